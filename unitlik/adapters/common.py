@@ -1,0 +1,117 @@
+"""What every adapter reads from a statsmodels result in the same way."""
+
+from typing import Any
+
+import numpy as np
+from statsmodels.genmod.families import links as sm_links
+
+from unitlik.adapters.rows import ModelRows
+from unitlik.arrays import Array
+from unitlik.likelihood import links
+from unitlik.likelihood.base import Likelihood
+from unitlik.likelihood.source import Reported, Source
+
+_PLAIN_LINKS: dict[str, links.Link] = {
+    "logit": links.Logit(),
+    "probit": links.Probit(),
+    "cauchy": links.Cauchit(),
+    "cloglog": links.CLogLog(),
+    "loglog": links.LogLog(),
+    "log": links.Log(),
+    "logc": links.LogComplement(),
+}
+
+
+class ForeignLink(links.Link):
+    """A link that only the user's own object knows."""
+
+    def __init__(self, link: Any) -> None:
+        self.link = link
+        self.increasing = bool(np.diff(link(np.array([0.4, 0.6]))).item() > 0)
+
+    def mean(self, eta: Array) -> links.Jet:
+        flat = np.ravel(eta)
+        parts = self.link.inverse(flat), self.link.inverse_deriv(flat), self.link.inverse_deriv2(flat)
+        value, first, second = (np.reshape(each, np.shape(eta)) for each in parts)
+        return value, first, second
+
+    def predictor(self, mean: Array) -> Array:
+        eta = self.link(mean)
+        # statsmodels clips probabilities, which would turn the limits 0 and 1 into walls.
+        if isinstance(self.link, sm_links.Logit):
+            return np.where((mean < 0) | (mean > 1), np.nan, np.where(mean % 1 == 0, (mean - 0.5) * np.inf, eta))
+        return eta
+
+
+def convert_link(link: Any) -> links.Link:
+    """Return the link that matches a statsmodels link of exactly this type."""
+    if type(link).__module__ != sm_links.__name__:
+        return ForeignLink(link)
+    if isinstance(link, sm_links.Power):
+        return links.Identity() if link.power == 1 else links.Power(float(link.power))
+    if isinstance(link, sm_links.NegativeBinomial):
+        return links.NegativeBinomialLink(float(link.alpha))
+    return _PLAIN_LINKS.get(type(link).__name__.lower()) or ForeignLink(link)
+
+
+def own_copy(values: Any) -> Array:
+    """Copy an array that the model may share with the user."""
+    return np.array(values, dtype=float, order="K")
+
+
+def weights_of(values: Any) -> Array | None:
+    weights = own_copy(values)
+    return None if (weights == 1).all() else weights
+
+
+def total_offset(model: Any) -> Array | None:
+    """Return offset plus exposure, which statsmodels has already logged."""
+    parts = [getattr(model, name, None) for name in ("offset", "exposure")]
+    present = [own_copy(part) for part in parts if part is not None]
+    return sum(present, np.zeros(len(model.endog))) if present else None
+
+
+def restrictions_of(results: Any) -> Array | None:
+    constraints = getattr(results, "constraints", None)
+    return None if constraints is None else own_copy(constraints.coefs)
+
+
+def reported_by(results: Any, inflation: float = 1.0) -> Reported | None:
+    """Return the fit's own estimates and covariance, if it has a covariance."""
+    if getattr(results, "cov_params_default", None) is None and results.normalized_cov_params is None:
+        return None
+    df = getattr(results, "df_resid_inference", results.df_resid) if results.use_t else np.inf
+    return Reported(own_copy(results.params), inflation * own_copy(results.cov_params()), float(df))
+
+
+def has_converged(results: Any) -> bool:
+    if hasattr(results, "constraints"):  # its flag is False even on success
+        return True
+    flag = (getattr(results, "mle_retvals", None) or {}).get("converged", getattr(results, "converged", True))
+    return bool(np.all(flag))
+
+
+def first_slope(model: Any, names: list[str]) -> str:
+    """Return the name of the first coefficient that is not the intercept."""
+    constant = getattr(model.data, "const_idx", None)
+    return next((name for place, name in enumerate(names) if place != constant), names[0])
+
+
+def make_source(results: Any, likelihood: Likelihood, title: str, **overrides: Any) -> Source:
+    """Return the source of an ordinary fit. Keywords replace any field."""
+    model, cov_type = results.model, getattr(results, "cov_type", "nonrobust")
+    formula = getattr(model, "formula", None)
+    notes = tuple(overrides.pop("notes", ()))
+    if hasattr(results, "constraints"):
+        notes += ("The fit has linear constraints, and the curves are maximised within them.",)
+    fields = {
+        "description": title if formula is None else f"{title}: {' '.join(str(formula).split())}",
+        "natural_focus": first_slope(model, likelihood.names[: np.shape(model.exog)[-1]]),
+        "robust": None if cov_type.lower() in ("nonrobust", "fixed scale", "fixed_scale") else cov_type,
+        "converged": has_converged(results),
+        "notes": notes,
+    } | overrides
+    fields["rows"] = fields.get("rows") or ModelRows(model)
+    if "reported" not in fields:
+        fields["reported"] = reported_by(results)
+    return Source(likelihood, **fields)

@@ -1,0 +1,60 @@
+"""`contributions`, the function and the method."""
+
+from typing import Any
+
+from unitlik.adapters.dispatch import adapt
+from unitlik.likelihood.source import Source
+from unitlik.results.build import build
+from unitlik.results.fit import Fit
+
+
+def source_of(results: Any) -> Source:
+    """Return what stands behind a statsmodels result or one of unitlik's own fits."""
+    return results.source if isinstance(results, Fit) else adapt(results)
+
+
+def contributions(
+    results: Any,
+    focus: Any = None,
+    *,
+    by: Any = None,
+    method: str | None = None,
+    prior: Any = None,
+    grid: Any = None,
+    **options: Any,
+) -> Any:
+    """Split a fit's log-likelihood for one quantity into a curve for each unit.
+
+    After ``import unitlik`` this is also a method of every statsmodels result.
+
+    Parameters
+    ----------
+    results
+        A fitted model.
+    focus
+        A parameter's name as statsmodels prints it, an expression in such names, or a callable that
+        takes the parameters by name. The default is the first coefficient after the intercept.
+    by
+        A column name, a list of names, or a value for each row. The default is one unit per row.
+    method
+        "profile" (the default) or "estimated".
+    grid
+        The values of the focus for ``curves`` and the plot. The default covers the interval.
+    solve_for
+        With "estimated", the parameter that moves an expression. The default is the first that it names.
+
+    Returns
+    -------
+    Contributions
+
+    Examples
+    --------
+    >>> import statsmodels.api as sm, statsmodels.formula.api as smf
+    >>> crime = sm.datasets.statecrime.load_pandas().data
+    >>> c = smf.ols("murder ~ poverty + urban", crime).fit().contributions("poverty")
+    >>> c.conf_int()
+    (0.476669, 0.985357)
+    >>> c.units["conflict"].idxmax()
+    'District of Columbia'
+    """
+    return build(source_of(results), focus, by=by, method=method, prior=prior, grid=grid, **options)

@@ -1,0 +1,1 @@
+"""What the curves say about the units, and whether it matters."""

@@ -1,0 +1,176 @@
+"""The table of units: what each one's curve does at the estimate, and where it peaks."""
+
+from collections.abc import Callable
+from itertools import pairwise
+from math import factorial
+
+import numpy as np
+import pandas as pd
+from scipy.optimize import elementwise
+
+from unitlik.arrays import Array, quiet
+from unitlik.checks.leave_out import shifts
+from unitlik.likelihood.units import Units
+from unitlik.marginal.chebyshev import Panel, approximate
+from unitlik.marginal.curve import Curve, unit_blocks, unit_curves
+from unitlik.marginal.intervals import level_set
+from unitlik.marginal.profile import Profile
+
+# With more units than this each is too weak to peak, so only the plotted range is searched.
+FEW_UNITS = 100
+SUPPORT = 2.0
+_WIDEST = 64  # standard errors
+_LEVEL = 1e-7  # curves that differ by less are level
+
+
+@quiet
+def unit_table(curve: Curve, profile: Profile, units: Units, span: tuple[float, float]) -> pd.DataFrame:
+    """Return a row per unit. `span` is the plotted range, in positions."""
+    panels = _search_panels(curve, units, span)
+    nodes = np.concatenate([panels[0].nodes[:1], *(panel.nodes[1:] for panel in panels)])
+    stencil, to_derivatives = _stencil(curve, span)
+    shape = np.empty((6, len(units)))
+    for which, values in unit_blocks(curve, units, np.r_[nodes, stencil]):
+        shape[:2, which] = to_derivatives @ np.nan_to_num(values[len(nodes) :], neginf=0)
+        shape[2:, which] = _scan(values[: len(nodes)], nodes, panels)
+    slope, bend, peak, lower, upper, conflict = shape
+
+    axis, total_bend = curve.focus.axis, bend.sum()
+    informative = abs(total_bend) > 1e-5 and not profile.is_flat
+    pull = slope / np.sqrt(-total_bend) if informative and total_bend < 0 else slope
+    columns = {
+        "n": units.sizes,
+        "pull": pull if np.isfinite(curve.peak) else np.zeros(len(units)),
+        "information": bend / total_bend + 0.0 if informative else np.zeros(len(units)),
+        **{
+            name: np.where(np.isfinite(t), axis.value(t), t)
+            for name, t in {"peak": peak, "lower": lower, "upper": upper}.items()
+        },
+        "conflict": conflict,
+        "shift": shifts(profile, units),
+    }
+    return pd.DataFrame(columns, index=units.labels, copy=False)
+
+
+def _stencil(curve: Curve, span: tuple[float, float]) -> tuple[Array, Array]:
+    """Return positions around the estimate, and weights that give slope and curvature per step from them.
+
+    An infinite estimate has no curvature, so its stand-in is the end of the 2-unit support.
+    """
+    centre, axis = curve.peak, curve.focus.axis
+    if np.isinf(centre):
+        ends = [end.position for piece in level_set(curve, SUPPORT) for end in piece if end.reason == "crossed"]
+        centre = min(ends, key=lambda t: abs(t - curve.anchor), default=curve.anchor)
+    step = min(curve.step, (span[1] - span[0]) / 4)
+    offsets = np.arange(-2, 3) * 0.02
+    room = np.array([centre - span[0], span[1] - centre]) / step
+    if room.min() < 0.05 and np.isfinite(curve.peak):
+        offsets = np.arange(5) * (0.005 if room[1] > room[0] else -0.005)
+    stencil = centre + step * offsets
+    # Curvature is not the same on every scale, and users mean the scale that they see.
+    seen = (axis.value(stencil) - axis.value(centre)) / (step * axis.rate(centre))
+    seen = seen if np.isfinite(seen).all() and len(set(seen)) == 5 else offsets
+    taylor = np.array([seen**power / factorial(power) for power in range(5)]).T
+    return stencil, np.linalg.inv(taylor)[1:3]
+
+
+def _search_panels(curve: Curve, units: Units, span: tuple[float, float]) -> list[Panel]:
+    """Cover the range to be searched with panels on which the units' curves are polynomials."""
+    if len(units) > FEW_UNITS:
+        return approximate(curve.pooled, *span, 1e-7, splits=4)
+
+    def cover(lower: float, upper: float) -> list[Panel]:
+        return approximate(lambda t: unit_curves(curve, units, t), lower, upper, 1e-5, splits=4)
+
+    panels = cover(*span)
+    for side in (-1, 1):
+        while (edge := _next_edge(curve, panels, side)) is not None:
+            inner = panels[0].nodes[0] if side < 0 else panels[-1].nodes[-1]
+            panels = cover(edge, inner) + panels if side < 0 else panels + cover(inner, edge)
+    return panels
+
+
+def _next_edge(curve: Curve, panels: list[Panel], side: int) -> float | None:
+    """Return how far to search next on one side, or None if every curve has closed or nothing is left."""
+    outer = panels[0] if side < 0 else panels[-1]
+    edge, at_edge = outer.nodes[0 if side < 0 else -1], outer.values[0 if side < 0 else -1]
+    highest = np.max([panel.values.max(axis=0) for panel in panels], axis=0)
+    still_open = (at_edge > highest - SUPPORT) & (np.ptp(outer.values, axis=0) > _LEVEL)
+    distance = side * (edge - curve.anchor) / curve.step
+    deepest = _WIDEST**2 / 2
+    if not still_open.any() or distance > 0.9 * _WIDEST or at_edge.sum() < -deepest / 2:
+        return None
+    further = curve.anchor + side * curve.step * min(max(4 * distance, 4), _WIDEST)
+    further = float(np.clip(further, *curve.focus.limits))
+    # Go only as far as the likelihood stays within reach, and stop once that adds little.
+    for _ in range(5):
+        if side * (further - edge) < 0.1 * curve.step:
+            break
+        if curve.pooled(np.array([further]))[0] > -deepest:
+            return further
+        further = (further + edge) / 2
+    return None
+
+
+def _scan(values: Array, nodes: Array, panels: list[Panel]) -> tuple[Array, Array, Array, Array]:
+    """Return the peak, the ends of the support and the height of curves, from their values (K, m) at nodes."""
+    best, height = values.argmax(axis=0), values.max(axis=0)
+    left, right = values[0] > height - _LEVEL, values[-1] > height - _LEVEL
+    peak = np.where(values[0] > values[-1] + _LEVEL, -np.inf, np.inf)
+    exact = _interpolant(values, panels)
+
+    inner = np.flatnonzero(~left & ~right)
+    # A curve that is highest at an edge can still turn between the edge and the next node.
+    for edge, next_node, at_edge in ((0, 1, left & ~right), (-1, -2, right & ~left)):
+        close = nodes[[edge]] + 1e-3 * (nodes[next_node] - nodes[edge])
+        size = len(panels[edge].nodes)
+        rise = panels[edge].weights(close)[0] @ (values[:size] if edge == 0 else values[-size:]) - height
+        inner = np.r_[inner, np.flatnonzero(at_edge & (rise > _LEVEL) & panels[edge].resolved)]
+    if len(inner):
+        before, after = (
+            nodes[np.maximum(best[inner] - 1, 0)],
+            nodes[np.minimum(best[inner] + 1, len(nodes) - 1)],
+        )
+        middle = np.clip(nodes[best[inner]], before + 1e-3 * (after - before), after - 1e-3 * (after - before))
+        tolerances = {"xatol": 1e-9 * (nodes[-1] - nodes[0]), "xrtol": 0}
+        found = elementwise.find_minimum(
+            lambda t, unit: -exact(t, unit), (before, middle, after), args=(inner,), tolerances=tolerances
+        )
+        peak[inner] = np.where(found.success, found.x, middle)
+        height[inner] = np.fmax(height[inner], -found.f_x)
+
+    ends = []
+    for side, ordered, places in ((-1, values, nodes), (1, values[::-1], nodes[::-1])):
+        end = np.full(values.shape[1], side * np.inf)
+        closed = np.flatnonzero(ordered[0] < height - SUPPORT)
+        if len(closed):
+            within = ordered[:, closed] >= height[closed] - SUPPORT
+            first = within.argmax(axis=0)
+            # A peak so sharp that no node is within its support is its own inner bracket.
+            inside = np.where(within.any(axis=0), places[first], peak[closed])
+            outside = np.where(within.any(axis=0), places[first - 1], places[0])
+            found = elementwise.find_root(
+                lambda t, unit, cut: exact(t, unit) - cut,
+                (np.minimum(inside, outside), np.maximum(inside, outside)),
+                args=(closed, height[closed] - SUPPORT),
+                tolerances={"xatol": 1e-11 * (nodes[-1] - nodes[0])},
+            )
+            end[closed] = np.where(found.success, found.x, inside)
+        ends.append(end)
+    return peak, ends[0], ends[1], np.maximum(height, 0)
+
+
+def _interpolant(values: Array, panels: list[Panel]) -> Callable[[Array, Array], Array]:
+    """Return a function that evaluates each of some units' curves at a position of its own."""
+    firsts = np.cumsum([0, *(len(panel.nodes) - 1 for panel in panels)])
+    breaks = [panel.nodes[0] for panel in panels[1:]]
+
+    def evaluate(t: Array, unit: Array) -> Array:
+        result, place = np.empty(len(t)), np.searchsorted(breaks, t)
+        for number, (panel, (first, last)) in enumerate(zip(panels, pairwise(firsts), strict=True)):
+            if (here := place == number).any():
+                own = values[first : last + 1][:, unit[here].astype(int)]
+                result[here] = np.einsum("uk,ku->u", panel.weights(t[here]), own)
+        return result
+
+    return evaluate

@@ -1,0 +1,1 @@
+"""Every way to name a quantity of interest, reduced to one `Focus`."""

@@ -1,0 +1,158 @@
+"""A focus: one smooth function of the parameters, and the axis along which it is searched."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from unitlik.arrays import Array, quiet
+from unitlik.likelihood.links import Identity, Link, Log
+from unitlik.likelihood.source import Source
+
+
+@dataclass(frozen=True)
+class Axis:
+    """An increasing map from a position t, where curves are well behaved, to the value that users see.
+
+    Everything below `results` works in positions: the odds ratio exp(x) is searched along x.
+    The value is `shift + factor * link.mean(sign * t)`.
+    """
+
+    link: Link = field(default_factory=Identity)
+    shift: float = 0.0
+    factor: float = 1.0
+
+    @property
+    def sign(self) -> int:
+        return 1 if (self.factor > 0) == self.link.increasing else -1
+
+    @property
+    def is_log(self) -> bool:
+        return isinstance(self.link, Log) and self.shift == 0 and self.factor > 0
+
+    @quiet
+    def value(self, position: Any) -> Any:
+        return self.shift + self.factor * self.link.mean(self.sign * np.asarray(position, float))[0]
+
+    @quiet
+    def position(self, value: Any) -> Any:
+        """Return the positions of values, with NaN for those that the map never reaches."""
+        return self.sign * self.link.predictor((np.asarray(value, float) - self.shift) / self.factor)
+
+    @quiet
+    def rate(self, position: Any) -> Any:
+        """Return the derivative of the value in the position."""
+        position = np.asarray(position, float)
+        return self.sign * self.factor * self.link.mean(self.sign * position)[1] * np.ones_like(position)
+
+
+class Level(NamedTuple):
+    """A function that is 0 where the focus is at position t, for a batch of parameters and positions."""
+
+    residual: Array
+    gradient: Array
+    """In the parameters, (B, p)."""
+    rate: Array
+    """Minus its derivative in t."""
+
+
+class Focus(ABC):
+    """A quantity of interest. A kind of focus implements `position` and `gradient`.
+
+    `uses` are the parameters that it depends on, with the one that it names first at the front.
+    """
+
+    label: str
+    uses: Array
+    axis: Axis = Axis()
+    limits: tuple[float, float] = (-np.inf, np.inf)
+    """Positions that are known to bound the focus."""
+    parameter: int | None = None
+    """The parameter that the focus is a monotone function of, if there is one."""
+    flat_levels: bool = False
+    """Whether each level set is a hyperplane."""
+    may_fold: bool = False
+    """Whether a level set may have several sheets, or the focus a pole, so that solvers must scout."""
+
+    @abstractmethod
+    def position(self, theta: Array) -> Array:
+        """Return the position on the axis, (B,), of parameters (B, p)."""
+
+    @abstractmethod
+    def gradient(self, theta: Array) -> Array:
+        """Return the gradient of the position, (B, p)."""
+
+    def value(self, theta: Array) -> Array:
+        return self.axis.value(self.position(theta))
+
+    def level(self, theta: Array, t: Array) -> Level:
+        return Level(self.position(theta) - t, self.gradient(theta), np.ones(len(theta)))
+
+    def curvature(self, theta: Array, t: float, basis: Array, steps: Array) -> Array:
+        """Return the Hessian of `level` along `basis` at one point, given a natural step per parameter."""
+        moving = self.uses[steps[self.uses] > 0]
+        moves = np.zeros((len(moving), len(theta)))
+        sizes = np.maximum(1e-5 * steps[moving], 1e-9 * np.abs(theta[moving]))
+        moves[np.arange(len(moving)), moving] = sizes
+        around = np.r_[theta + moves, theta - moves]
+        up, down = np.split(self.level(around, np.full(len(around), t)).gradient, 2)
+        hessian = basis[moving].T @ np.nan_to_num((up - down) / (2 * sizes[:, None])) @ basis
+        return (hessian + hessian.T) / 2
+
+
+class LinearFocus(Focus):
+    """A monotone function of a linear combination: `axis.link`'s predictor is `weights @ theta + offset`."""
+
+    flat_levels = True
+
+    def __init__(
+        self,
+        label: str,
+        weights: Array,
+        offset: float = 0.0,
+        axis: Axis | None = None,
+        uses: Array | None = None,
+    ) -> None:
+        self.label, self.axis = label, axis or Axis()
+        self.weights, self.offset = self.axis.sign * weights, self.axis.sign * offset
+        self.uses = np.flatnonzero(weights) if uses is None else uses[weights[uses] != 0]
+        self.parameter = int(self.uses[0]) if len(self.uses) == 1 else None
+
+    def position(self, theta: Array) -> Array:
+        return theta @ self.weights + self.offset
+
+    def gradient(self, theta: Array) -> Array:
+        return np.repeat(self.weights[None], len(theta), axis=0)
+
+
+class ScaleFocus(Focus):
+    """A positive power of a scale parameter, searched on the log scale."""
+
+    flat_levels = True
+    axis = Axis(Log())
+
+    def __init__(self, label: str, parameter: int, power: float = 1.0) -> None:
+        self.label, self.power = label, power
+        self.parameter, self.uses = parameter, np.array([parameter])
+
+    def position(self, theta: Array) -> Array:
+        return self.power * np.log(theta[:, self.uses[0]])
+
+    def gradient(self, theta: Array) -> Array:
+        gradient = np.zeros(theta.shape)
+        gradient[:, self.uses] = self.power / theta[:, self.uses]
+        return gradient
+
+    def level(self, theta: Array, t: Array) -> Level:
+        gradient, target = np.zeros(theta.shape), np.exp(t / self.power)
+        gradient[:, self.uses] = 1
+        return Level(theta[:, self.uses[0]] - target, gradient, target / self.power)
+
+
+class FocusRequest(ABC):
+    """A focus that takes its meaning from the fit, such as a prediction or net benefit."""
+
+    @abstractmethod
+    def resolve(self, source: Source) -> Focus:
+        """Return the focus in this fit's parameters, or raise a ValueError that says why there is none."""

@@ -1,0 +1,68 @@
+"""The door through which every form of `focus` comes in."""
+
+from typing import Any
+
+import numpy as np
+
+from unitlik.arrays import quiet
+from unitlik.focus.base import Focus, FocusRequest
+from unitlik.focus.expression import expression_focus
+from unitlik.focus.function import FunctionFocus
+from unitlik.likelihood.base import Likelihood
+from unitlik.likelihood.source import Source
+
+
+@quiet
+def resolve_focus(request: Any, source: Source) -> Focus:
+    """Reduce a name, an expression, a callable, a request or None to an estimable focus."""
+    likelihood = source.likelihood
+    if request is None:
+        request = likelihood.names[0] if source.natural_focus is None else source.natural_focus
+    if isinstance(request, Focus):
+        focus = request
+    elif isinstance(request, FocusRequest):
+        focus = request.resolve(source)
+    elif isinstance(request, str):
+        focus = expression_focus(request, likelihood)
+    elif callable(request):
+        focus = FunctionFocus(request, likelihood)
+    else:
+        raise TypeError(
+            f"A focus is a parameter's name, an expression in such names, or a callable, not {request!r}. "
+            f"The parameters are {', '.join(likelihood.names[:12])}."
+        )
+    check_estimable(focus, likelihood)
+    return focus
+
+
+def check_estimable(focus: Focus, likelihood: Likelihood) -> None:
+    """Refuse a focus that the data cannot determine, or that cannot vary."""
+    if not len(focus.uses):
+        raise ValueError(f"The focus {focus.label!r} depends on no parameter. Name one that the fit estimates.")
+    basis, aliased = likelihood.basis, likelihood.aliased
+    if not aliased.size and basis.shape[0] == basis.shape[1]:
+        return
+    # The second point keeps a gradient that is 0 by chance from passing for a constant.
+    nearby = likelihood.start + basis @ np.cos(np.arange(basis.shape[1])) * 1e-2
+    gradient = np.nan_to_num(focus.gradient(np.array([likelihood.start, nearby])))
+    moved = (np.abs(gradient @ aliased) > 1e-7 * (np.abs(gradient) @ np.abs(aliased))).any(axis=0)
+    if moved.any():
+        involved = [likelihood.names[each] for each in np.flatnonzero(aliased[:, np.argmax(moved)])]
+        cause = (
+            f"the columns of {', '.join(involved[:6])}{', ...' * (len(involved) > 6)} are aliased (collinear)"
+            if len(involved) > 1
+            else f"the column of {involved[0]} is all 0 in the rows used"
+        )
+        raise ValueError(
+            f"The focus {focus.label!r} is not estimable: {cause}. Remove a redundant term and fit again, or "
+            "choose a combination of parameters that the data determine."
+        )
+    reach = np.linalg.norm(basis, axis=1)
+    if not (
+        np.linalg.norm(gradient @ basis, axis=1)
+        > 1e-9 * (np.abs(gradient) @ np.maximum(reach, 1e-5 * reach.max(initial=0)))
+    ).any():
+        raise ValueError(
+            f"The focus {focus.label!r} is fixed by the fit's constraints, so it has no likelihood curve. "
+            "Choose another focus, or fit without that constraint."
+        )

@@ -1,0 +1,1 @@
+"""The `Likelihood` interface and the models that implement it."""

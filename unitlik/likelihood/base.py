@@ -1,0 +1,205 @@
+"""The one interface between models and everything that is done with them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from types import MappingProxyType
+from typing import NamedTuple
+
+import numpy as np
+
+from unitlik.arrays import ALL, Array, Rows, blocks
+from unitlik.likelihood.differences import differentiate, natural_steps
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A named parameter and its closed range. A scale is positive, and is searched on the log scale."""
+
+    name: str
+    lower: float = -np.inf
+    upper: float = np.inf
+    is_scale: bool = False
+
+    @classmethod
+    def scale(cls, name: str) -> "Parameter":
+        return cls(name, lower=0.0, is_scale=True)
+
+
+class Derivatives(NamedTuple):
+    """Value (B,), gradient (B, q) and Hessian (B, q, q) along the q columns of a basis."""
+
+    value: Array
+    gradient: Array
+    hessian: Array  # empty unless the second order was asked for
+
+
+class TermDerivatives(NamedTuple):
+    """Each term's derivatives, through the k quantities by which the parameters reach it.
+
+    With `design` Z (n, k, q), `score` u (n, k) and `information` D (n, k, k), a term's gradient is
+    Z'u and its Hessian is -Z'DZ.
+    """
+
+    design: Array
+    score: Array
+    information: Array
+
+    def gradients(self) -> Array:
+        return np.einsum("nk,nkq->nq", self.score, self.design)
+
+
+class Inequalities(NamedTuple):
+    """The valid parameters are those with `normals @ theta >= limits`."""
+
+    normals: Array
+    limits: Array
+
+
+class Likelihood(ABC):
+    """A log-likelihood that is a sum of independent terms, one for each row, group or study.
+
+    A model sets `parameters`, `start` and `n_terms`, and implements `terms`. Every other member has
+    a general default, which a model overrides to be faster or to declare structure. `theta` is a
+    batch of parameter vectors, (B, p), unless a method says otherwise. Instances never change.
+    """
+
+    parameters: tuple[Parameter, ...]
+    start: Array
+    """A valid parameter vector, as near to the maximum as is known."""
+    n_terms: int
+
+    derived: Mapping[str, str] = MappingProxyType({})
+    """Further names that a focus may use, each an expression in the parameters' names."""
+    dispersion: int | None = None
+    """The position of a free dispersion that is orthogonal to the rest; it calls for F intervals."""
+    dispersion_exponent: int = 1
+    """The power of that parameter to which variances are proportional: 2 for a standard deviation."""
+    concave: bool = False
+    """Whether a local maximum on any hyperplane is the global one there, so that solvers need not doubt it."""
+    cheap_hessian: bool = False
+    """Whether a Hessian costs little more than a gradient, so that solvers should always use it."""
+
+    @abstractmethod
+    def terms(self, theta: Array, rows: Rows = ALL) -> Array:
+        """Return the chosen terms, (B, n). They are -inf or NaN where `theta` is not valid."""
+
+    @property
+    def constant(self) -> float:
+        """What `terms` leave out of the full log-likelihood because it holds no parameter."""
+        return 0.0
+
+    @cached_property
+    def counts(self) -> Array:
+        """The number of observations in each term."""
+        return np.ones(self.n_terms)
+
+    @cached_property
+    def names(self) -> list[str]:
+        return [parameter.name for parameter in self.parameters]
+
+    @cached_property
+    def bounds(self) -> tuple[Array, Array]:
+        lower, upper = np.array([(each.lower, each.upper) for each in self.parameters], float).T
+        return lower, upper
+
+    @cached_property
+    def inequalities(self) -> Inequalities:
+        """All linear limits on the parameters, their own ranges included."""
+        lower, upper = self.bounds
+        below = np.flatnonzero(np.isfinite(lower))
+        above = np.flatnonzero(np.isfinite(upper))
+        normals = np.zeros((len(below) + len(above), len(lower)))
+        normals[np.arange(len(normals)), np.r_[below, above]] = np.repeat([1, -1], [len(below), len(above)])
+        return Inequalities(normals, np.r_[lower[below], -upper[above]])
+
+    @cached_property
+    def basis(self) -> Array:
+        """The directions in which parameters may move, (p, q), each of about one standard error.
+
+        Aliased and linearly constrained directions are left out.
+        """
+        return np.diag(natural_steps(self.loglik, self.start, self.bounds))
+
+    def coordinates(self, move: Array) -> Array:
+        """Return the steps along `basis` that come closest to a move of the parameters, (..., p)."""
+        reach = np.linalg.norm(self.basis, axis=1)
+        scale = np.divide(1, reach, out=np.zeros(len(reach)), where=reach > 0)
+        return np.linalg.lstsq(self.basis * scale[:, None], (move * scale).T, rcond=None)[0].T
+
+    @property
+    def aliased(self) -> Array:
+        """Directions along which no term changes, (p, k). A focus that moves along one is inestimable."""
+        return np.empty((len(self.parameters), 0))
+
+    @property
+    def neutral(self) -> Array:
+        """A valid, moderate parameter vector, even where the maximum is at infinity."""
+        return self.start
+
+    def starts(self) -> Array:
+        """Return more places to climb from, (K, p). A likelihood that may have several modes gives some."""
+        return np.empty((0, len(self.parameters)))
+
+    def loglik(self, theta: Array) -> Array:
+        """Return the sum of the terms, (B,), with -inf where `theta` is not valid."""
+        total = np.zeros(len(theta))
+        for rows in blocks(self.n_terms, len(theta)):
+            total += self.terms(theta, rows).sum(axis=1)
+        total[np.isnan(total)] = -np.inf
+        return total
+
+    def derivatives(self, theta: Array, basis: Array, order: int) -> Derivatives:
+        """Differentiate the sum along the columns of `basis`, which are about a standard error long."""
+        each = [differentiate(self.loglik, point, basis, order, self.bounds) for point in theta]
+        return Derivatives(*map(np.array, zip(*each, strict=True)))
+
+    def term_derivatives(self, theta: Array, basis: Array, rows: Rows = ALL) -> TermDerivatives:
+        """Differentiate each chosen term twice at one parameter vector, (p,)."""
+        _, score, hessian = differentiate(lambda at: self.terms(at, rows), theta, basis, 2, self.bounds)
+        information = -np.moveaxis(hessian, -1, 0)
+        return TermDerivatives(np.broadcast_to(np.eye(len(score)), information.shape), score.T, information)
+
+    def frozen(self, theta: Array) -> "Likelihood":
+        """Return the likelihood with whatever it maximises inside its terms held at its value for `theta`."""
+        return self
+
+    def take(self, rows: Array) -> "Likelihood":
+        """Return the likelihood of the terms at these positions, which may repeat."""
+        return Subset(self, rows)
+
+    def simulate(self, theta: Array, rng: np.random.Generator) -> "Likelihood":
+        """Return the likelihood of new data drawn at one parameter vector, with the same terms."""
+        raise ValueError("This model does not say how to draw new data. Pass your own generator as simulate=.")
+
+
+class Subset(Likelihood):
+    """Some terms of another likelihood."""
+
+    def __init__(self, whole: Likelihood, rows: Array) -> None:
+        self.whole, self.rows = whole, rows
+        self.parameters, self.start, self.n_terms = whole.parameters, whole.start, len(rows)
+        self.derived, self.dispersion, self.counts = whole.derived, whole.dispersion, whole.counts[rows]
+        self.dispersion_exponent = whole.dispersion_exponent
+        self.basis, self.inequalities, self.concave = whole.basis, whole.inequalities, whole.concave
+
+    def terms(self, theta: Array, rows: Rows = ALL) -> Array:
+        return self.whole.terms(theta, self.rows[rows])
+
+    @property
+    def aliased(self) -> Array:
+        return self.whole.aliased
+
+    @property
+    def neutral(self) -> Array:
+        return self.whole.neutral
+
+    def starts(self) -> Array:
+        return self.whole.starts()
+
+    def frozen(self, theta: Array) -> Likelihood:
+        return Subset(self.whole.frozen(theta), self.rows)
+
+    def simulate(self, theta: Array, rng: np.random.Generator) -> Likelihood:
+        return Subset(self.whole.simulate(theta, rng), self.rows)

@@ -1,0 +1,102 @@
+"""A likelihood together with what its fit knows about the data and claims about the answer."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from unitlik.arrays import Array
+from unitlik.errors import suggestion
+from unitlik.likelihood.base import Likelihood
+
+
+class DataRows:
+    """The rows of the user's data that a fit used.
+
+    Parameters
+    ----------
+    labels
+        The index of the rows used.
+    frame
+        The user's data, if there is a table of it.
+    positions
+        Where the rows used are among the `n_original` that the user gave. None means all of them.
+    """
+
+    labelled = True
+    """Whether `labels` are the user's own, and not positions made up for a fit from plain arrays."""
+
+    def __init__(
+        self,
+        labels: pd.Index,
+        frame: pd.DataFrame | None = None,
+        positions: Array | None = None,
+        n_original: int | None = None,
+    ) -> None:
+        self.labels, self._frame, self.positions = labels, frame, positions
+        self.n_original = n_original or (len(labels) if frame is None else len(frame))
+
+    def frame(self) -> pd.DataFrame | None:
+        """Return the user's data, with all of its original rows."""
+        return self._frame
+
+    def used(self, original: Any) -> Any:
+        """Return the rows used, from a pandas object of the original length."""
+        return original if self.positions is None else original.iloc[self.positions]
+
+    def column(self, name: Hashable) -> pd.Series:
+        """Return a column or an index level of the user's data, for the rows used."""
+        frame = self.frame()
+        if frame is not None and name in frame.columns:
+            if isinstance(frame[name], pd.DataFrame):
+                raise ValueError(f"The data have several columns called {name!r}. Rename all but one.")
+            return self.used(frame[name])
+        if name in self.labels.names:
+            return self.labels.get_level_values(name).to_series()
+        if frame is None:
+            raise ValueError(
+                f"This fit was made from arrays, so it has no column {name!r}. Pass the values themselves."
+            )
+        raise ValueError(f"The data have no column {name!r}. {suggestion(name, frame.columns)}")
+
+
+class Reported(NamedTuple):
+    """Estimates and their covariance as the user's own fit prints them, for the first parameters."""
+
+    params: Array
+    covariance: Array
+    df: float = np.inf
+    """The degrees of freedom of its Wald intervals; infinite for the normal."""
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """All that contributions are computed from. Every entry point reduces its input to one of these."""
+
+    likelihood: Likelihood
+    rows: DataRows
+    description: str
+    """The model in a few words, such as "OLS: murder ~ poverty"."""
+    natural_focus: Any = None
+    """The focus when the user names none, in any form that a user could give it."""
+    term_of_row: Array | None = None
+    """The term that each row belongs to. None means one term per row."""
+    term_labels: pd.Index | None = None
+    """The terms' labels, where they are not the rows'."""
+    reported: Reported | None = None
+    robust: str | None = None
+    """The name of the robust covariance in `reported`, which then also sets the width of intervals."""
+    quasi_scale: float = 1.0
+    """The factor by which the variance exceeds the likelihood's own."""
+    clusters: Array | None = None
+    """For terms that are not independent: each one's cluster. Intervals then take a sandwich adjustment."""
+    notes: tuple[str, ...] = ()
+    """Whatever limits trust, in plain sentences, for the summary."""
+    converged: bool = True
+    unit_noun: str = "row"
+    context: dict[str, Any] = field(default_factory=dict)
+    """Structure that particular foci need, such as the formula behind a prediction."""
+    own_curve: Callable[..., Any] | None = None
+    """For a model with its own way to integrate: (profile, method, prior) -> a curve, or None to decline."""

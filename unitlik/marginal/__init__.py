@@ -1,0 +1,1 @@
+"""Removing the nuisance parameters: the path solver, the curves that stand on it, and their intervals."""

@@ -1,0 +1,31 @@
+"""The ways to remove nuisance parameters, by name."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from unitlik.errors import suggestion
+from unitlik.likelihood.source import Source
+from unitlik.marginal.curve import Curve
+from unitlik.marginal.estimated import Estimated
+from unitlik.marginal.profile import Profile
+
+# Each method, with the keyword arguments that it takes.
+OPTIONS: Mapping[str, tuple[str, ...]] = {"estimated": ("solve_for",), "profile": ()}
+
+
+def choose_method(method: str | None, options: Mapping[str, Any]) -> str:
+    """Return the method that is meant, and refuse options that it would ignore."""
+    method = "profile" if method is None else method
+    if not isinstance(method, str) or method not in OPTIONS:
+        raise ValueError(f"There is no method {method!r}. {suggestion(method, OPTIONS)}")
+    for name in options:
+        owners = [each for each, taken in OPTIONS.items() if name in taken]
+        if not owners:
+            raise TypeError(f"contributions() got an unexpected keyword argument {name!r}.")
+        if method not in owners:
+            raise ValueError(f"{name}= has no effect with method={method!r}. Use method={owners[0]!r}.")
+    return method
+
+
+def make_curve(source: Source, profile: Profile, method: str, options: Mapping[str, Any]) -> Curve:
+    return Estimated(profile, **options) if method == "estimated" else profile

@@ -1,0 +1,82 @@
+"""Finding the likelihood's maxima, and places from which to look for other ridges."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+
+import numpy as np
+from scipy import stats
+
+from unitlik.arrays import Array, quiet
+from unitlik.errors import SearchError
+from unitlik.focus.base import Focus
+from unitlik.likelihood.base import Likelihood
+from unitlik.marginal.ascent import Ascent, Point
+from unitlik.marginal.geometry import norms, valid_loglik
+
+# Differences in log-likelihood below this are taken for ties.
+TIE = 1e-7
+# A mode this far below the best cannot reach any curve that is drawn or any interval.
+_HOPELESS = 50
+
+
+@quiet
+def find_modes(likelihood: Likelihood, extra_starts: Iterable[Array] = ()) -> list[Point]:
+    """Return the distinct local maxima that matter, best first."""
+    found = [_climb(likelihood)]
+    for start in [*likelihood.starts(), *extra_starts]:
+        if np.isfinite(valid_loglik(likelihood, start)):
+            with suppress(SearchError):
+                point = Ascent(likelihood, start).run()
+                if not any(_same(likelihood, point, other) for other in found):
+                    found.append(point)
+    found.sort(key=lambda point: -point.loglik)
+    return [point for point in found if point.loglik > found[0].loglik - _HOPELESS]
+
+
+def _climb(likelihood: Likelihood) -> Point:
+    try:
+        point = Ascent(likelihood, likelihood.start).run()
+    except SearchError:
+        if np.array_equal(likelihood.neutral, likelihood.start):
+            raise
+        return Ascent(likelihood, likelihood.neutral).run()
+    if point.flat.size and not np.array_equal(likelihood.neutral, likelihood.start):
+        # A start that has already run away may be so far out that rounding blurs the other parameters.
+        with suppress(SearchError):
+            again = Ascent(likelihood, likelihood.neutral).run()
+            return again if again.loglik > point.loglik - TIE else point
+    return point
+
+
+def _same(likelihood: Likelihood, point: Point, other: Point) -> bool:
+    if abs(point.loglik - other.loglik) > 10 * TIE + 1e-13 * abs(other.loglik):
+        return False
+    apart = np.linalg.solve(other.frame, likelihood.coordinates(point.theta - other.theta))
+    return bool(other.flat.size or norms(apart) < 0.01)
+
+
+class Scouts:
+    """Values of a curved focus on rays from the mode. They show other sheets of a level, at no cost in data."""
+
+    def __init__(self, focus: Focus, centre: Array, basis: Array) -> None:
+        used = basis[focus.uses]
+        _, sizes, span = np.linalg.svd(used / norms(used).clip(1e-300)[:, None], full_matrices=False)
+        span = span[sizes > 1e-12]
+        rays = stats.norm.ppf(stats.qmc.Halton(len(span), rng=0).random(1 if len(span) == 1 else 16))
+        self.rays = np.r_[rays, -rays] / np.tile(norms(rays), 2)[:, None]
+        self.radii = np.r_[0, np.geomspace(0.25, 60, 19)]
+        self.points = centre + (self.rays @ span @ basis.T)[:, None, :] * self.radii[:, None]
+        self.positions = focus.position(self.points.reshape(-1, len(centre))).reshape(self.points.shape[:2])
+
+    def starts(self, t: float, drop: float) -> list[Array]:
+        """Return points next to the level t, in different directions, that may be within `drop` of the mode."""
+        above = self.positions - t
+        rays, places = np.nonzero(above[:, :-1] * above[:, 1:] < 0)
+        chosen: list[int] = []
+        starts = []
+        for place, ray in sorted(zip(places, rays, strict=True)):
+            near_enough = self.radii[place] ** 2 / 2 < 4 * drop + 2
+            if near_enough and len(chosen) < 4 and (self.rays[chosen] @ self.rays[ray] < 0.5).all():
+                chosen.append(ray)
+                starts.append(self.points[ray, place + 1])
+        return starts

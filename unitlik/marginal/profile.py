@@ -1,0 +1,243 @@
+"""The profile likelihood: at each value of the focus, the best of every ridge that is known."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from unitlik.arrays import Array, quiet
+from unitlik.errors import SearchError
+from unitlik.focus.base import Focus
+from unitlik.likelihood.base import Likelihood
+from unitlik.marginal.ascent import Ascent, Point
+from unitlik.marginal.branch import Branch, start_on_level
+from unitlik.marginal.chebyshev import Panel, approximate
+from unitlik.marginal.curve import Curve
+from unitlik.marginal.geometry import norms
+from unitlik.marginal.modes import TIE, Scouts, find_modes
+
+# Where, in steps from the anchor, to look for a higher ridge before trusting the one being followed.
+_RUNGS = (1.0, 2.0, 3.5, 6.0, 12.0, 30.0, 100.0)
+
+
+class Profile(Curve):
+    """The likelihood maximised over everything but the focus.
+
+    Pass `modes` from `find_modes` to share them between foci. Positions in `probes` are checked for a
+    higher peak than those that the search finds by itself.
+    """
+
+    method = "profile"
+
+    @quiet
+    def __init__(
+        self,
+        likelihood: Likelihood,
+        focus: Focus,
+        modes: Sequence[Point] | None = None,
+        probes: Array | None = None,
+    ) -> None:
+        self.likelihood, self.focus = likelihood, focus
+        self._restarts = likelihood.starts()
+        modes = find_modes(likelihood) if modes is None else modes
+        for _ in range(10):
+            self._settle(modes)
+            higher = self._higher_point(probes)
+            if higher is None:
+                return
+            modes = self._promoted(higher)
+        raise SearchError("The likelihood keeps rising and may be unbounded. Bound its parameters.")
+
+    def _settle(self, modes: Sequence[Point]) -> None:
+        """Set the estimate, and the point from which the main ridge is followed."""
+        likelihood, focus = self.likelihood, self.focus
+        self.modes, self.mode = modes, modes[0]
+        self.peak_theta, self.top = self.mode.theta, self.mode.loglik
+        self.peak = self.anchor = float(focus.position(self.mode.theta[None])[0])
+        self.is_flat = False
+        self._panels: list[Panel] = []
+        self._explored = {-1: 0, 1: 0}
+        self._scouts: Scouts | None = None
+        gradient = focus.gradient(self.mode.theta[None])[0] @ likelihood.basis
+        self.standard_error, natural_error = float(norms(gradient @ self.mode.spread)), float(norms(gradient))
+        self.step = natural_error if self.mode.on_wall else self.standard_error
+        self.is_regular = not self.mode.on_wall
+        origin = replace(self.mode, t=self.peak, slope=0.0)
+        self._branches = []
+        if self.mode.flat.size and not (focus.flat_levels and self.standard_error < 100 * natural_error):
+            self._approach_from_neutral(origin)
+        else:
+            if np.isnan(self.peak):
+                raise ValueError(f"The focus {focus.label!r} is not defined at the estimates. Choose another.")
+            if not 0 < self.step < np.inf:
+                self.step, self.is_regular = self._spread_around(self.mode.theta), False
+            self._branches.append(Branch(likelihood, focus, origin, self.step))
+        others = [replace(mode, t=float(focus.position(mode.theta[None])[0])) for mode in modes[1:]]
+        others = [mode for mode in others if abs(mode.t - self.anchor) < 1e3 * self.step]
+        self._branches += [Branch(likelihood, focus, mode, self.step) for mode in others]
+        self.other_peaks = tuple(mode.t for mode in others)
+
+    def _spread_around(self, theta: Array) -> float:
+        moves = self.likelihood.basis.T
+        change = np.abs(self.focus.position(np.r_[theta + moves, theta - moves]) - self.focus.position(theta[None]))
+        step = change[np.isfinite(change)].max(initial=0)
+        if not step > 0:
+            raise ValueError(f"The focus {self.focus.label!r} does not vary near the estimates. Choose another.")
+        return float(step)
+
+    def _approach_from_neutral(self, limit: Point) -> None:
+        """Where the maximum is at infinity, follow the ridge from a moderate point and see where it leads."""
+        likelihood, focus, theta = self.likelihood, self.focus, self.likelihood.neutral
+        if not np.isfinite(focus.position(theta[None])[0]):
+            theta = theta + (limit.theta - theta) * 1e-3 + 1e-3 * likelihood.basis.sum(axis=1)
+        self.anchor = float(focus.position(theta[None])[0])
+        self.step = float(norms(focus.gradient(theta[None])[0] @ likelihood.basis))
+        if not 0 < self.step < np.inf:
+            self.step = self._spread_around(theta)
+        branch = Branch(likelihood, focus, Ascent(likelihood, theta, focus, self.anchor).run(), self.step)
+        self._branches, self.is_regular = [branch], False
+
+        def stays_at_top(side: float) -> bool:
+            far = self.anchor + side * (2 * np.nan_to_num(abs(self.peak - self.anchor), posinf=0) + 100 * self.step)
+            point = branch.solve(np.array([np.clip(far, *focus.limits)]))[0]
+            return point is not None and point.loglik > self.top - TIE
+
+        on_plateau = branch.origin.loglik > self.top - TIE
+        sides = [side for side in (-1, 1) if on_plateau or side == np.sign(self.peak - self.anchor)]
+        sides = [side for side in sides if stays_at_top(side)]
+        if len(sides) == 2:
+            # Every value is a maximum. The one that claims least stands in for them.
+            point = branch.solve(np.clip([0.0], *focus.limits))[0] or branch.origin
+            self.is_flat, self.peak, self.peak_theta = True, point.t, point.theta
+        elif sides:
+            self.peak = focus.limits[sides[0] > 0]
+        elif 1e-3 < self.standard_error / self.step < 1e6 and not on_plateau:
+            self.anchor, self.step, self.is_regular = self.peak, self.standard_error, not limit.on_wall
+            self._branches = [Branch(likelihood, focus, limit, self.step)]
+
+    def _higher_point(self, probes: Array | None) -> Point | None:
+        """Return a point on the profile that beats the mode, if a look around finds one."""
+        if self.likelihood.concave:
+            return None
+        t = self.anchor + self.step * np.array([-3.5, -2, -1, 1, 2, 3.5] if len(self._restarts) else [])
+        points = self._envelope(t if probes is None else np.r_[t, probes], precise=True)
+        best = max(filter(None, points), key=lambda point: point.loglik, default=None)
+        return best if best is not None and best.loglik > self.top + 10 * TIE else None
+
+    def _promoted(self, higher: Point) -> list[Point]:
+        modes = find_modes(self.likelihood, [higher.theta, *(mode.theta for mode in self.modes)])
+        if modes[0].loglik < higher.loglik - TIE:
+            # A spike too narrow to climb is its own summit.
+            modes.insert(0, replace(higher, spread=higher.frame))
+        return modes
+
+    def _explore(self, t: Array) -> None:
+        """Look for higher ridges, on each side as far out as the furthest of these positions."""
+        scouting = self.focus.may_fold and not self.focus.flat_levels
+        if not (scouting or len(self._restarts)):
+            return
+        if scouting and self._scouts is None:
+            centre = self._branches[0].origin
+            self._scouts = Scouts(self.focus, centre.theta, self.likelihood.basis @ centre.frame)
+        for side in (-1, 1):
+            furthest = np.nanmax(side * (t - self.anchor) / self.step, initial=0)
+            wanted = min(int(np.searchsorted(_RUNGS, furthest * 0.9)) + 1, len(_RUNGS)) if furthest > 0 else 0
+            for rung in _RUNGS[self._explored[side] : wanted]:
+                self._challenge(self.anchor + side * rung * self.step)
+            self._explored[side] = max(self._explored[side], wanted)
+
+    def _challenge(self, t: float) -> None:
+        if not self.focus.limits[0] <= t <= self.focus.limits[1]:
+            return
+        known = self._best(np.array([t]), precise=True)[0]
+        best = -np.inf if known is None else known.loglik
+        frame = np.eye(self.likelihood.basis.shape[1])
+        for start in [*self._restarts, *(self._scouts.starts(t, self.top - best) if self._scouts else ())]:
+            theta, value, walls = start_on_level(self.likelihood, self.focus, start, t, frame, None)
+            if theta is not None and np.isfinite(value):
+                with suppress(SearchError):
+                    point = Ascent(self.likelihood, theta, self.focus, t, frame, walls).run()
+                    if point.loglik > best + TIE + 1e-12 * abs(point.loglik):
+                        best = point.loglik
+                        self._branches.append(Branch(self.likelihood, self.focus, point, self.step))
+
+    def _best(self, t: Array, precise: bool) -> list[Point | None]:
+        best = self._branches[0].solve(t, precise)
+        for branch in self._branches[1:]:
+            # A side ridge that ends in a failure has still offered all the points that it reached.
+            with suppress(SearchError):
+                branch.solve(t, precise)
+            for place, point in enumerate(map(branch.known.get, t.tolist())):
+                rival = best[place]
+                if point is not None and (rival is None or point.loglik > rival.loglik + 1e-10):
+                    best[place] = point
+        return best
+
+    def _envelope(self, t: Array, precise: bool) -> list[Point | None]:
+        self._explore(t[np.isfinite(t)])
+        return self._best(t, precise)
+
+    def _states(self, t: Array, precise: bool = True) -> Array:
+        """Return each position's parameters, with the pooled curve as a last column."""
+        states = np.full((len(t), len(self.peak_theta) + 1), np.nan)
+        states[:, -1] = np.where(self.is_flat & np.isinf(t), 0, -np.inf)
+        states[t == self.peak] = [*self.peak_theta, 0]
+        rest = np.isfinite(t) & (t != self.peak)
+        for panel in self._panels:
+            inside = rest & panel.covers(t)
+            states[inside], rest = panel(t[inside]), rest & ~inside
+        for place, point in zip(np.flatnonzero(rest), self._envelope(t[rest], precise), strict=True):
+            if point is not None:
+                states[place, :-1], states[place, -1] = point.theta, point.loglik - self.top
+        return states
+
+    def _interpolate(self, t: Array) -> None:
+        """Where solving is dear and many positions are wanted, solve at a few and interpolate the path."""
+        t = t[np.isfinite(t) & ~np.any([panel.covers(t) for panel in self._panels], axis=0)]
+        if len(t) <= 17 or self.likelihood.cheap_hessian or not self.is_regular or np.ptp(t) == 0:
+            return
+
+        def whitened(nodes: Array) -> Array:
+            states = self._states(nodes)
+            moves = self.likelihood.coordinates(np.nan_to_num(states[:, :-1] - self.peak_theta))
+            return np.c_[np.linalg.solve(self.mode.frame, moves.T).T, states[:, -1]]
+
+        sizes = (9, 17, 33) if len(t) > 50 else (9, 17)
+        for panel in approximate(whitened, t.min(), t.max(), 1e-7, splits=0, sizes=sizes):
+            if panel.resolved and len(self._branches) == 1:
+                self._panels.append(replace(panel, values=self._states(panel.nodes)))
+
+    @quiet
+    def path(self, t: Array) -> Array:
+        self._interpolate(t)
+        return self._states(t)[:, :-1]
+
+    @quiet
+    def pooled(self, t: Array) -> Array:
+        self._interpolate(t)
+        return self._states(t, precise=False)[:, -1]
+
+    @quiet
+    def quick_ends(self, drop: float) -> tuple[float, float] | None:
+        """Solve for both ends at once on the signed root of the drop, which is nearly a straight line."""
+        if not self.is_regular or self.other_peaks or not self.step > 1e-9 * abs(self.peak):
+            return None
+        target = np.sqrt(2 * drop) * np.array([-1.0, 1.0])
+        away = target * self.step
+        for _ in range(8):
+            points = [point for point in self._envelope(self.peak + away, precise=False) if point is not None]
+            if len(points) < 2:
+                return None
+            root = np.sign(target) * np.sqrt([2 * (self.top - point.loglik) for point in points])
+            rate = -root / np.array([point.slope for point in points])
+            newton = away + (target - root) * rate
+            # The cubic that also matches the estimate and its standard error gains an order.
+            chord, gap = away / root, target - root
+            cubic = newton + gap**2 / root * (rate - chord + target / root * (rate - 2 * chord + self.step))
+            if not ((rate > 0) & (np.abs(cubic / (target * self.step) - 1.6) < 1.3)).all():
+                return None
+            if (np.abs(cubic - newton) < 3e-8 * self.step).all() and (np.abs(gap) < 0.02).all():
+                return self.peak + cubic[0], self.peak + cubic[1]
+            away = cubic
+        return None

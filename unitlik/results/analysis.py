@@ -1,0 +1,120 @@
+"""One focus of one fit, by one method: the state that a `Contributions` and its methods share."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from unitlik.arrays import Array
+from unitlik.checks.unit_table import unit_table
+from unitlik.focus.base import Focus
+from unitlik.likelihood.source import Source
+from unitlik.likelihood.units import Units
+from unitlik.marginal.curve import Curve
+from unitlik.marginal.intervals import Interval, level_set, plotting_range
+from unitlik.marginal.methods import make_curve
+from unitlik.marginal.profile import Profile
+from unitlik.marginal.rule import Rule, profile_rule
+
+GRID_SIZE = 101
+MAX_CELLS = 50_000_000
+
+
+@dataclass(frozen=True, eq=False)
+class Analysis:
+    """Computes each part once, when it is first needed. Nothing that it holds is handed to users uncopied."""
+
+    source: Source
+    focus: Focus
+    units: Units
+    method: str = "profile"
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """The method's own arguments, such as `prior` or `solve_for`."""
+    given_grid: Array | None = None
+
+    @cached_property
+    def profile(self) -> Profile:
+        probes = None if self.given_grid is None else self.focus.axis.position(self.given_grid)
+        return Profile(self.source.likelihood, self.focus, probes=probes)
+
+    @cached_property
+    def curve(self) -> Curve:
+        """The curve that is drawn."""
+        return make_curve(self.source, self.profile, self.method, self.options)
+
+    @property
+    def inferential(self) -> Curve:
+        """The curve that intervals and tests are read from."""
+        return self.profile if self.method == "estimated" else self.curve
+
+    @cached_property
+    def rule(self) -> Rule:
+        rule = profile_rule(self.source, self.profile)
+        return rule if self.inferential is self.profile else Rule(ratio=rule.ratio, notes=rule.notes)
+
+    @cached_property
+    def _intervals(self) -> dict[tuple[str, float], Interval]:
+        return {}
+
+    def interval(self, curve: Curve, drop: float) -> Interval:
+        if (curve.method, drop) not in self._intervals:
+            self._intervals[curve.method, drop] = Interval.on_axis(level_set(curve, drop), self.focus.axis)
+        found = self._intervals[curve.method, drop]
+        return Interval(found.pieces, found.reasons)
+
+    def conf_int(self, alpha: float) -> Interval:
+        return self.interval(self.inferential, self.rule.drop(alpha))
+
+    @property
+    def estimate(self) -> float:
+        return float(self.focus.axis.value(self.curve.peak))
+
+    @cached_property
+    def span(self) -> tuple[float, float]:
+        """The positions that a picture needs: a little beyond both the support and the interval."""
+        lower, upper = plotting_range(self.inferential, max(4.5, 1.8 * self.rule.drop(0.05)))
+        return lower, upper
+
+    @cached_property
+    def positions(self) -> Array:
+        """The grid, on the focus's axis."""
+        if self.given_grid is not None:
+            return self.to_positions(self.given_grid)
+        grid = np.linspace(*self.span, GRID_SIZE)
+        if self.span[0] < self.curve.peak < self.span[1]:
+            grid[1 + np.argmin(np.abs(grid[1:-1] - self.curve.peak))] = self.curve.peak
+        return grid
+
+    @cached_property
+    def grid(self) -> Array:
+        return self.focus.axis.value(self.positions) if self.given_grid is None else self.given_grid
+
+    def to_positions(self, values: Array) -> Array:
+        return np.where(values == self.estimate, self.curve.peak, self.focus.axis.position(values))
+
+    @cached_property
+    def table(self) -> pd.DataFrame:
+        return unit_table(self.curve, self.profile, self.units, self.span)
+
+
+def focus_values(values: Any, argument: str) -> Array:
+    """Return a number or a sequence of numbers as a new flat array."""
+    try:
+        array = np.array(values, float, ndmin=1)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{argument} must be values of the focus, such as [0.1, 0.5], not {values!r}.") from error
+    if array.ndim > 1 or np.isnan(array).any():
+        raise ValueError(f"{argument} must be a number or a flat list of numbers, with none missing.")
+    return array
+
+
+def check_cells(n_units: int, n_values: int) -> None:
+    if n_units * n_values > MAX_CELLS:
+        raise ValueError(
+            f"The curves of {n_units:,} units at {n_values:,} values would be more than {MAX_CELLS:,} numbers. "
+            "Use .units, .pooled or .plot(), which hold no such array, or at(values, units=...) for a few "
+            "values or units, or group the rows with by=."
+        )

@@ -1,0 +1,125 @@
+"""`Contributions`: each unit's log-likelihood curve for one focus, and the inference that they add up to."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from unitlik.arrays import Array
+from unitlik.marginal.curve import unit_curves
+from unitlik.marginal.intervals import Interval
+from unitlik.marginal.rule import LikelihoodRatioTest
+from unitlik.results.analysis import Analysis, check_cells, focus_values
+
+
+class Contributions:
+    """The units' curves for one focus. It never changes, and what it returns is yours to change.
+
+    Make one with ``results.contributions(focus)`` or :func:`unitlik.contributions`.
+    """
+
+    _analysis: Analysis
+
+    def __init__(self, analysis: Analysis) -> None:
+        analysis.curve  # noqa: B018 - a search that fails should do so in the call that asked for it
+        vars(self)["_analysis"] = analysis
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError("A Contributions cannot be changed. Call contributions() again for another.")
+
+    @property
+    def focus(self) -> str:
+        """The name of the quantity of interest."""
+        return self._analysis.focus.label
+
+    @property
+    def method(self) -> str:
+        """How the other parameters were removed."""
+        return self._analysis.method
+
+    @property
+    def estimate(self) -> float:
+        """Where the pooled curve peaks: ±inf under separation."""
+        return self._analysis.estimate
+
+    @property
+    def grid(self) -> Array:
+        """The default values of the focus."""
+        return self._analysis.grid.copy()
+
+    def at(self, values: Any, units: Any = None) -> pd.DataFrame:
+        """Return the units' curves at any values of the focus, as units × values. Each is 0 at the estimate.
+
+        Parameters
+        ----------
+        values
+            A number or a list of them. Every curve is -inf at a value that the focus cannot take.
+        units
+            A label or a list of labels, for those units alone.
+        """
+        values = focus_values(values, "values")
+        return self._curves(values, self._analysis.to_positions(values), units)
+
+    def _curves(self, values: Array, positions: Array, wanted: Any = None) -> pd.DataFrame:
+        units = self._analysis.units
+        chosen = None if wanted is None else units.find(wanted)
+        labels = units.labels.copy() if chosen is None else units.labels[chosen]
+        check_cells(len(labels), len(values))
+        curves = unit_curves(self._analysis.curve, units, positions, chosen)
+        return pd.DataFrame(curves.T, labels, pd.Index(values, name=self.focus, copy=True), copy=False)
+
+    @property
+    def curves(self) -> pd.DataFrame:
+        """``at(grid)``, built each time it is asked for."""
+        return self._curves(self._analysis.grid, self._analysis.positions)
+
+    @property
+    def pooled(self) -> pd.Series:
+        """The sum of the units' curves on the grid."""
+        values = self._analysis.curve.pooled(self._analysis.positions)
+        return pd.Series(values, pd.Index(self.grid, name=self.focus), name="pooled")
+
+    @property
+    def path(self) -> pd.DataFrame:
+        """The other parameters at each value on the grid."""
+        analysis = self._analysis
+        names = analysis.source.likelihood.names
+        path = pd.DataFrame(analysis.curve.path(analysis.positions), pd.Index(self.grid, name=self.focus), names)
+        return path.loc[:, path.columns != self.focus]
+
+    def to_frame(self) -> pd.DataFrame:
+        """Return the curves in long form, with the columns ``unit``, ``value`` and ``loglik``."""
+        curves = self.curves
+        return pd.DataFrame(
+            {
+                "unit": curves.index.to_flat_index().repeat(curves.shape[1]),
+                "value": np.tile(curves.columns, len(curves)),
+                "loglik": curves.to_numpy().ravel(),
+            }
+        )
+
+    @property
+    def units(self) -> pd.DataFrame:
+        """A row per unit: n, pull, information, peak, lower, upper, conflict and shift."""
+        return self._analysis.table.copy()
+
+    def support(self, drop: float = 2) -> Interval:
+        """Return the values at which the pooled curve, as drawn, is within `drop` of its peak."""
+        if not 0 < drop < np.inf:
+            raise ValueError(f"drop must be a positive number of log-likelihood units, such as 2, not {drop!r}.")
+        return self._analysis.interval(self._analysis.curve, float(drop))
+
+    def conf_int(self, alpha: float = 0.05) -> Interval:
+        """Return the likelihood-ratio confidence set: the values that :meth:`test` does not reject."""
+        return self._analysis.conf_int(alpha)
+
+    def test(self, value: float) -> LikelihoodRatioTest:
+        """Test that the focus equals `value`. The result has ``statistic`` and ``pvalue``."""
+        analysis, values = self._analysis, focus_values(value, "value")
+        if len(values) != 1:
+            raise ValueError("test() takes one value of the focus. Call it once for each.")
+        return analysis.rule.test(-analysis.inferential.pooled(analysis.to_positions(values))[0])
+
+    def __repr__(self) -> str:
+        units = self._analysis.units
+        return f"<Contributions of {len(units):,} units to {self.focus} ({self.method}): estimate {self.estimate:.6g}>"

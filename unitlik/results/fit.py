@@ -1,0 +1,45 @@
+"""`Fit`: a likelihood that unitlik itself has maximised."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from unitlik.likelihood.source import Source
+from unitlik.marginal.geometry import norms
+from unitlik.marginal.modes import find_modes
+from unitlik.results.build import build
+
+
+class Fit:
+    """A maximum-likelihood fit, with the same ``contributions()`` as a statsmodels result."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self._mode = find_modes(source.likelihood)[0]
+
+    @property
+    def params(self) -> pd.Series:
+        """The maximum-likelihood estimates."""
+        return pd.Series(self._mode.theta, self.source.likelihood.names, copy=True)
+
+    @property
+    def bse(self) -> pd.Series:
+        """Standard errors from the observed information: inf where it is 0, and NaN on a boundary."""
+        basis = self.source.likelihood.basis
+        errors = norms(basis @ self._mode.spread)
+        errors[norms(basis @ self._mode.flat) > 1e-3 * norms(basis)] = np.inf
+        return pd.Series(np.where(errors > 1e-9 * norms(basis), errors, np.nan), self.source.likelihood.names)
+
+    @cached_property
+    def llf(self) -> float:
+        """The log-likelihood at the estimates."""
+        return self._mode.loglik + self.source.likelihood.constant
+
+    def contributions(self, focus: Any = None, **options: Any) -> Any:
+        """Return each unit's curve for a focus. See :func:`unitlik.contributions`."""
+        return build(self.source, focus, **options)
+
+    def __repr__(self) -> str:
+        return f"<Fit: {self.source.description}>"
