@@ -104,7 +104,7 @@ def make_source(results: Any, likelihood: Likelihood, title: str, **overrides: A
     notes = tuple(overrides.pop("notes", ()))
     if hasattr(results, "constraints"):
         notes += ("The fit has linear constraints, and the curves are maximised within them.",)
-    fields = {
+    fields: dict[str, Any] = {
         "description": title if formula is None else f"{title}: {' '.join(str(formula).split())}",
         "natural_focus": first_slope(model, likelihood.names[: np.shape(model.exog)[-1]]),
         "robust": None if cov_type.lower() in ("nonrobust", "fixed scale", "fixed_scale") else cov_type,

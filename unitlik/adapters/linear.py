@@ -122,7 +122,7 @@ def _family(family: Any, known_scale: float | None, scale: float) -> families.Fa
             f"unitlik does not know the density of the GLM family {kind.__name__}. "
             "Write its row log-likelihood for unitlik.fit."
         )
-    exact = {0: dispersed.Gaussian, 2: dispersed.Gamma, 3: dispersed.InverseGaussian}
+    exact: dict[float, Any] = {0: dispersed.Gaussian, 2: dispersed.Gamma, 3: dispersed.InverseGaussian}
     if power in exact:
         return exact[power](link, known_scale)
     if 1 < power < 2 and not family.eql:

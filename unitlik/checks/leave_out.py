@@ -34,7 +34,7 @@ def shifts(profile: Profile, units: Units) -> Array:
         basis[scale] = 0
     with_scale = scale is not None and scale in focus.uses
     if with_scale:
-        relative = np.eye(len(theta))[:, [scale]] * theta[scale]
+        relative = np.diag(theta)[scale][:, None]
         parts = [likelihood.term_derivatives(theta, relative, rows).gradients() for rows in blocks(likelihood.n_terms)]
         scale_scores = units.total(np.concatenate(parts)[:, 0])
         remaining = likelihood.counts.sum() - units.total(likelihood.counts)
@@ -77,7 +77,8 @@ def _newton_steps(
             else:
                 parts = blocks(length, depth * size, _ELEMENTS)
                 sums = [_sums(likelihood.term_derivatives(theta, basis, rows[some]), 1) for some in parts]
-                yield which, *_solve(sum(each[0] for each in sums), sum(each[1] for each in sums), towards)
+                gradients, informations = zip(*sums, strict=True)
+                yield which, *_solve(np.sum(gradients, axis=0), np.sum(informations, axis=0), towards)
 
 
 def _sums(terms: TermDerivatives, n_units: int) -> tuple[Array, Array]:

@@ -46,7 +46,8 @@ def factorise(design: Array, weights: Array | None) -> Factor:
         block = design[rows] / norms
         block = block if weights is None else block * np.sqrt(weights[rows])[:, None]
         root = np.linalg.qr(np.r_[root, block], mode="r")
-    kept, frame = [], np.empty((min(root.shape), len(root)))
+    kept: list[int] = []
+    frame = np.empty((min(root.shape), len(root)))
     for position, column in enumerate(root.T):
         known = frame[: len(kept)]
         for _ in range(2):

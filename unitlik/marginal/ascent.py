@@ -103,6 +103,7 @@ class Ascent:
         self.theta = theta
         self.frame = np.eye(self.natural.shape[1]) if frame is None else frame
         self.walls = walls
+        self.value, self.slope, self.on_wall = -np.inf, np.nan, False
         self.radius = 10 + 3 * np.sqrt(likelihood.n_terms)
 
     def run(self) -> Point:
@@ -180,7 +181,7 @@ class Ascent:
             directions = self.natural @ model.directions
             move = self.walls.correction(self.theta + directions @ step, directions / np.sqrt(damping))
             if move is None:  # only by rounding, since no step at all is valid
-                shorter = min(radius, norms(model.lengths * step)) / 10
+                shorter = min(radius, float(norms(model.lengths * step))) / 10
                 return self._step(model, shorter) if shorter > 1e-13 else (np.zeros(len(self.frame)), 0.0)
             step = step + move / np.sqrt(damping)
         return model.directions @ step, float(step @ (model.gradient - step / 2))

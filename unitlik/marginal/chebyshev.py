@@ -73,4 +73,4 @@ def approximate(
         return [Panel(places, values, False)]
     middle = places[size // 2]
     halves = (lower, middle), (middle, upper)
-    return [panel for half in halves for panel in approximate(function, *half, tolerance, splits - 1, sizes)]
+    return [panel for a, b in halves for panel in approximate(function, a, b, tolerance, splits - 1, sizes)]

@@ -41,7 +41,7 @@ class Curve(ABC):
     def terms(self, t: Array) -> Terms:
         """Return a function from a choice of terms to their curves, (B, n)."""
         theta = self.path(t)
-        impossible, at_peak = np.isnan(theta).any(axis=1), t == self.peak
+        impossible, at_peak = np.isnan(theta.sum(axis=1)), t == self.peak
         theta = np.concatenate([self.peak_theta[None], np.where(impossible[:, None], self.peak_theta, theta)])
 
         @quiet

@@ -25,7 +25,7 @@ def complement(normals: Array) -> Array:
 
 def in_bounds(likelihood: Likelihood, theta: Array) -> Array:
     lower, upper = likelihood.bounds
-    return ((theta >= lower) & (theta <= upper)).all(axis=-1)
+    return np.asarray(((theta >= lower) & (theta <= upper)).all(axis=-1))
 
 
 def valid_loglik(likelihood: Likelihood, theta: Array) -> float:

@@ -77,6 +77,6 @@ class Scouts:
         for place, ray in sorted(zip(places, rays, strict=True)):
             near_enough = self.radii[place] ** 2 / 2 < 4 * drop + 2
             if near_enough and len(chosen) < 4 and (self.rays[chosen] @ self.rays[ray] < 0.5).all():
-                chosen.append(ray)
+                chosen.append(int(ray))
                 starts.append(self.points[ray, place + 1])
         return starts

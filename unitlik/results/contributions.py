@@ -10,9 +10,11 @@ from unitlik.marginal.curve import unit_curves
 from unitlik.marginal.intervals import Interval
 from unitlik.marginal.rule import LikelihoodRatioTest
 from unitlik.results.analysis import Analysis, check_cells, focus_values
+from unitlik.results.checking import CheckMethods
+from unitlik.results.posterior import PosteriorMethods
 
 
-class Contributions:
+class Contributions(PosteriorMethods, CheckMethods):
     """The units' curves for one focus. It never changes, and what it returns is yours to change.
 
     Make one with ``results.contributions(focus)`` or :func:`unitlik.contributions`.

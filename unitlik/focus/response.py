@@ -1,0 +1,13 @@
+"""Not built yet."""
+
+
+def difference() -> None:
+    raise NotImplementedError
+
+
+def prediction() -> None:
+    raise NotImplementedError
+
+
+def slope() -> None:
+    raise NotImplementedError

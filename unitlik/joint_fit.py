@@ -1,0 +1,5 @@
+"""Not built yet."""
+
+
+def joint() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""Not built yet."""
+
+
+def replication() -> None:
+    raise NotImplementedError

@@ -1,0 +1,13 @@
+"""Not built yet."""
+
+
+def cost_effectiveness() -> None:
+    raise NotImplementedError
+
+
+def icer() -> None:
+    raise NotImplementedError
+
+
+def nmb() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""Not built yet."""
+
+
+def fit() -> None:
+    raise NotImplementedError
