@@ -5,7 +5,8 @@ from typing import Any
 
 from statsmodels.base.model import Results
 
-from unitlik.adapters.linear import glm_source, least_squares_source
+from unitlik.adapters.grouped import conditional_logit_source, conditional_poisson_source, mixed_source
+from unitlik.adapters.linear import binary_source, glm_source, least_squares_source, poisson_source
 from unitlik.errors import UnsupportedFitError
 from unitlik.likelihood.source import Source
 
@@ -15,6 +16,12 @@ SERVED: dict[str, Callable[[Any], Source]] = {
     "WLS": least_squares_source,
     "GLS": least_squares_source,
     "GLM": glm_source,
+    "Logit": binary_source,
+    "Probit": binary_source,
+    "Poisson": poisson_source,
+    "MixedLM": mixed_source,
+    "ConditionalLogit": conditional_logit_source,
+    "ConditionalPoisson": conditional_poisson_source,
 }
 
 

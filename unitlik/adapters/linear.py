@@ -19,7 +19,7 @@ from unitlik.arrays import Array, quiet
 from unitlik.errors import UnsupportedFitError
 from unitlik.likelihood import dispersed, families
 from unitlik.likelihood.glm import glm
-from unitlik.likelihood.links import Identity
+from unitlik.likelihood.links import Identity, Log, Logit, Probit
 from unitlik.likelihood.source import Source
 
 
@@ -128,3 +128,15 @@ def _family(family: Any, known_scale: float | None, scale: float) -> families.Fa
     if 1 < power < 2 and not family.eql:
         return dispersed.Tweedie(link, float(power), known_scale)
     return dispersed.PowerVariance(link, float(power), scale)
+
+
+def binary_source(results: Any) -> Source:
+    """Logit and Probit. Weights and exposure are not read: these models keep them but ignore them."""
+    model, name = results.model, type(results.model).__name__
+    offset = getattr(model, "offset", None)
+    arrays = {"offset": None if offset is None else own_copy(offset)}
+    return regression_source(results, families.Binomial(Logit() if name == "Logit" else Probit()), name, arrays)
+
+
+def poisson_source(results: Any) -> Source:
+    return regression_source(results, families.Poisson(Log()), "Poisson", {"offset": total_offset(results.model)})
