@@ -98,5 +98,7 @@ class Source:
     unit_noun: str = "row"
     context: dict[str, Any] = field(default_factory=dict)
     """Structure that particular foci need, such as the formula behind a prediction."""
+    alone: Callable[..., pd.DataFrame | None] | None = None
+    """For units whose curves are not their own evidence: (focus, units) -> each one's own peak, lower and upper."""
     own_curve: Callable[..., Any] | None = None
     """For a model with its own way to integrate: (profile, method, prior) -> a curve, or None to decline."""

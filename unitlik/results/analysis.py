@@ -72,6 +72,11 @@ class Analysis:
     def estimate(self) -> float:
         return float(self.focus.axis.value(self.curve.peak))
 
+    @property
+    def is_flat(self) -> bool:
+        """Whether every value of the focus fits equally well, so that the estimate is only a stand-in."""
+        return self.inferential is self.profile and self.profile.is_flat
+
     @cached_property
     def span(self) -> tuple[float, float]:
         """The positions that a picture needs: a little beyond both the support and the interval."""

@@ -1,17 +1,23 @@
 """`Contributions`: each unit's log-likelihood curve for one focus, and the inference that they add up to."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
 from unitlik.arrays import Array
+from unitlik.display.text import Summary
 from unitlik.marginal.curve import unit_curves
 from unitlik.marginal.intervals import Interval
 from unitlik.marginal.rule import LikelihoodRatioTest
+from unitlik.results import findings
 from unitlik.results.analysis import Analysis, check_cells, focus_values
 from unitlik.results.checking import CheckMethods
 from unitlik.results.posterior import PosteriorMethods
+from unitlik.results.selection import largest
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 
 class Contributions(PosteriorMethods, CheckMethods):
@@ -121,6 +127,81 @@ class Contributions(PosteriorMethods, CheckMethods):
         if len(values) != 1:
             raise ValueError("test() takes one value of the focus. Call it once for each.")
         return analysis.rule.test(-analysis.inferential.pooled(analysis.to_positions(values))[0])
+
+    def summary(self, alpha: float = 0.05, top: int = 5) -> Summary:
+        """Return the estimate, the interval, the `top` units in most conflict, and whatever limits trust."""
+        analysis = self._analysis
+        if not (isinstance(top, int | np.integer) and top > 0):
+            raise ValueError(f"top must be a number of units, such as 5, not {top!r}.")
+        return Summary(
+            title=f"Contributions to {self.focus}",
+            facts=[*findings.facts(analysis, alpha), *self._method_facts(alpha)],
+            table=analysis.table.iloc[largest(analysis.table["conflict"].to_numpy(), top)],
+            notes=[*findings.about_units(analysis), *findings.cautions(analysis, alpha), *self._method_notes()],
+            caption="The units in most conflict" if top < len(analysis.units) else "The units, by conflict",
+        )
+
+    def _repr_html_(self) -> str:
+        return self.summary().as_html()
+
+    def plot(
+        self,
+        ax: "Axes | None" = None,
+        *,
+        anchor: float | None = None,
+        highlight: Any = None,
+        hue: Any = None,
+        rows: bool = False,
+        alpha: float = 0.05,
+        legend: bool = True,
+    ) -> "Axes":
+        """Draw the units' curves and the dashed pooled curve that they add up to.
+
+        Each of m units stands at 2/m at the estimate, so the pooled curve peaks at 2 and crosses 0 at the
+        ends of its 2-unit support. The band is :meth:`conf_int`.
+
+        Parameters
+        ----------
+        ax
+            The axes to draw on. The default is a new figure.
+        anchor
+            A value of the focus, such as a null, at which to pin every curve to 0.
+        highlight
+            The label or labels of the units to colour and name. The default is those in most conflict.
+        hue
+            A column, or a value for each row or unit, to colour the curves by.
+        rows
+            Whether to show each group's rows beneath it.
+        """
+        # Imported here so that `import unitlik` loads no plotting library.
+        from unitlik.display.curves import draw_curves
+        from unitlik.results.pictures import curve_picture
+
+        narrow = "Other parameters are held at their estimates, so these curves are too narrow."
+        warning = " ".join(filter(None, [narrow * (self.method == "estimated"), self._plot_warning()]))
+        options = {"alpha": alpha, "anchor": anchor, "highlight": highlight, "hue": hue, "rows": rows}
+        picture = curve_picture(self._analysis, overlays=self._overlays, warning=warning, **options)
+        return draw_curves(picture, ax, legend)
+
+    def plot_forest(
+        self, ax: "Axes | None" = None, *, kind: str | None = None, highlight: Any = None, alpha: float = 0.05
+    ) -> "Axes":
+        """Draw each unit's own peak and "support", or its ranked "pull" where units are too weak to peak.
+
+        `kind` chooses between the two. An arrow marks a support that runs out of view or does not close.
+        """
+        from unitlik.results.pictures import plot_forest
+
+        return plot_forest(self._analysis, alpha, highlight, kind, ax)
+
+    def plot_path(self, ax: "Axes | None" = None, *, parameters: Any = None, alpha: float = 0.05) -> "Axes":
+        """Draw how the other parameters, or the named `parameters`, move with the focus.
+
+        One parameter is drawn in its own units, and several in standard errors from their estimates.
+        """
+        from unitlik.results.pictures import plot_path
+
+        return plot_path(self._analysis, parameters, alpha, ax)
 
     def __repr__(self) -> str:
         units = self._analysis.units

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from unitlik.display.text import Summary, counted, number
 from unitlik.likelihood.source import Source
 from unitlik.marginal.geometry import norms
 from unitlik.marginal.modes import find_modes
@@ -40,6 +41,26 @@ class Fit:
     def contributions(self, focus: Any = None, **options: Any) -> Any:
         """Return each unit's curve for a focus. See :func:`unitlik.contributions`."""
         return build(self.source, focus, **options)
+
+    def summary(self) -> Summary:
+        """Return the estimates and their standard errors. For intervals, use :meth:`contributions`."""
+        source, table = self.source, pd.DataFrame({"estimate": self.params, "std err": self.bse})
+        notes = list(source.notes)
+        if np.isinf(table["std err"]).any():
+            notes.append(
+                "An infinite standard error marks a parameter with no finite estimate: its value is arbitrary."
+            )
+        if self._mode.on_wall:
+            notes.append("The maximum is on the boundary of the valid parameters, where standard errors mislead.")
+        facts = [
+            ("Model", source.description),
+            ("Units", counted(source.likelihood.n_terms, source.unit_noun)),
+            ("Log-likelihood", number(self.llf, 0.1)),
+        ]
+        return Summary("Maximum-likelihood fit", facts, table, notes)
+
+    def _repr_html_(self) -> str:
+        return self.summary().as_html()
 
     def __repr__(self) -> str:
         return f"<Fit: {self.source.description}>"

@@ -1,0 +1,232 @@
+"""The contribution plot: the units' curves, and the pooled curve that they add up to."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import seaborn as sns
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+
+from unitlik.arrays import Array
+from unitlik.display import style
+from unitlik.display.labels import Label, label_curves
+
+# Units whose curves all stay this close to level cannot be told apart beside the pooled curve.
+_TOO_SMALL = 0.45
+
+
+class Rest(NamedTuple):
+    """Units that are too many to draw one by one."""
+
+    name: str
+    lower: Array
+    upper: Array
+    total: Array
+    hue: int = -1
+
+
+@dataclass(frozen=True, eq=False)
+class CurvePicture:
+    """Everything in the plot, at its final height."""
+
+    x: Array
+    x_label: str
+    y_label: str
+    pooled: Array
+    lines: pd.DataFrame
+    """A row per distinct curve: `text` to write on it, whether it is `named`, its `hue`, its `unit`."""
+    curves: Array
+    """(lines, K)."""
+    bold: Array
+    """(lines, K): where each curve is within its own support."""
+    interval: Sequence[tuple[float, float]]
+    interval_name: str
+    estimate: float
+    units_name: str
+    log_x: bool = False
+    hue_names: Sequence[str] = ()
+    rest: Sequence[Rest] = ()
+    rows: Array | None = None
+    """(rows, K): the curves of the rows beneath the groups."""
+    row_lines: Array | None = None
+    """The line that each of those rows belongs to."""
+    overlays: Mapping[str, Array] = field(default_factory=dict)
+    warning: str | None = None
+
+
+def draw_curves(picture: CurvePicture, ax: Axes | None = None, legend: bool = True) -> Axes:
+    ax = style.axes_or_new(ax)
+    x, lines = picture.x, picture.lines
+    colours, hue_colours = _colours(picture)
+    style.focus_axis(ax, picture.x_label, (x[0], x[-1]), picture.log_x)
+    ax.axhline(0, color=style.GREY, linewidth=0.7, zorder=0.8, gid="zero")
+    key = _draw_units(ax, picture, colours, hue_colours)
+
+    main = {"pooled": (picture.pooled, style.POOLED_LINE)}
+    overlay_styles = {"prior": style.PRIOR_LINE, "posterior": style.POSTERIOR_LINE}
+    main |= {name: (y, overlay_styles[name]) for name, y in picture.overlays.items()}
+    heads = {}
+    for name, (y, line_style) in main.items():
+        shown = "likelihood" if name == "pooled" and picture.overlays else name
+        heads[shown] = ax.plot(x, _finite(y), zorder=5, gid=name, label=shown, **line_style)[0]
+    for rest in picture.rest:
+        colour = style.ink() if rest.hue < 0 else hue_colours[rest.hue]
+        key[f"sum of {rest.name}"] = ax.plot(x, _finite(rest.total), color=colour, linewidth=1, zorder=4, gid="rest")[0]
+    key = heads | {picture.interval_name: style.mark_interval(ax, picture.interval)} | key
+
+    ax.set_xlim(x[0], x[-1])
+    ax.set_ylabel(style.plain(picture.y_label))
+    style.warn(ax, picture.warning)
+    columns = min(len(key), 3 if max(map(len, key)) < 22 else 2)
+    _set_heights(ax, picture, headroom=0.02 + 0.055 * legend * -(-len(key) // columns))
+    obstacles: list[Any] = []
+    if legend:
+        options: dict[str, Any] = {"frameon": False, "fontsize": "small", "columnspacing": 1.4, "borderaxespad": 0}
+        names = [style.plain(name) for name in key]
+        obstacles.append(ax.legend(list(key.values()), [""] * len(key), loc="upper center", ncols=columns, **options))
+        # Set afterwards, since a legend would drop a name that starts with an underscore.
+        for text, name in zip(obstacles[0].get_texts(), names, strict=True):
+            text.set_text(name)
+    obstacles += _mark_estimate(ax, picture)
+    if picture.rest and np.nanmax(np.ptp(picture.curves, axis=1), initial=0) < 2 * _TOO_SMALL:
+        obstacles += _magnify(ax, picture, colours, hue_colours)
+
+    written = np.flatnonzero(lines["text"] != "")
+    labels = [
+        Label(
+            lines["text"].iat[i],
+            picture.curves[i],
+            colours[i] or style.GREY,
+            "small" if lines["named"].iat[i] else "x-small",
+        )
+        for i in written
+    ]
+    label_curves(ax, x, labels, [*(y for y, _ in main.values()), *picture.curves[written]], obstacles)
+    return ax
+
+
+def _finite(y: Array) -> Array:
+    return np.where(np.isfinite(y), y, np.nan)
+
+
+def _colours(picture: CurvePicture) -> tuple[list[Any], list[Any]]:
+    """Return each line's own colour, or None for an ordinary one, and the colours of the hue's levels."""
+    avoid = (style.LIKELIHOOD, style.PRIOR, style.POSTERIOR) if picture.overlays else (style.LIKELIHOOD,)
+    if picture.hue_names:
+        hue_colours = style.accents(len(picture.hue_names), avoid)
+        return [hue_colours[level] for level in picture.lines["hue"]], hue_colours
+    spare = iter(style.accents(int(picture.lines["named"].sum()), avoid))
+    return [next(spare) if named else None for named in picture.lines["named"]], []
+
+
+def _draw_lines(ax: Axes, x: Array, curves: Array, gids: Sequence[str], **line_style: Any) -> list[Line2D]:
+    """Draw one line for each curve that has a finite part, and return the lines."""
+    drawn = np.flatnonzero(np.isfinite(curves).any(axis=1))
+    if not len(drawn):
+        return []
+    tidy = pd.DataFrame({"unit": drawn.repeat(len(x)), "x": np.tile(x, len(drawn)), "y": curves[drawn].ravel()})
+    before = len(ax.lines)
+    labels = ax.get_xlabel(), ax.get_ylabel()
+    sns.lineplot(tidy, x="x", y="y", units="unit", estimator=None, sort=False, legend=False, ax=ax, **line_style)
+    ax.set(xlabel=labels[0], ylabel=labels[1])
+    lines = list(ax.lines)[before:]
+    for line, place in zip(lines, drawn, strict=True):
+        line.set_gid(gids[place])
+    return lines
+
+
+def _draw_units(ax: Axes, picture: CurvePicture, colours: list[Any], hue_colours: list[Any]) -> dict[str, Any]:
+    """Draw the units' own curves, and return their entries for the legend."""
+    x, curves, named = picture.x, _finite(picture.curves), picture.lines["named"].to_numpy()
+    ordinary = style.LIKELIHOOD if len(curves) <= 20 and not picture.rest else style.GREY
+    width = 1.7 if len(curves) <= 20 and not picture.rest else 1.0 if len(curves) <= 100 else 0.6
+    gids = [f"unit-{unit}" for unit in picture.lines["unit"]]
+    faint = np.flatnonzero(~picture.bold.all(axis=1) & np.isfinite(curves).any(axis=1))
+
+    if picture.rows is not None and picture.row_lines is not None:
+        beneath = _draw_lines(ax, x, picture.rows, ["row"] * len(picture.rows), linewidth=0.5, alpha=0.45, zorder=1)
+        for line, owner in zip(beneath, picture.row_lines, strict=True):
+            line.set_color(colours[owner] or style.GREY)
+    for line, place in zip(_draw_lines(ax, x, curves, gids, zorder=2), range(len(curves)), strict=True):
+        look = {"color": colours[place] or ordinary, "linewidth": width, "alpha": 0.8 if colours[place] else 0.55}
+        if named[place]:
+            look |= {"linewidth": 2.0, "alpha": 1.0, "zorder": 6}
+        if place in faint:
+            ax.plot(x, np.where(picture.bold[place], curves[place], np.nan), gid="support", **look)
+            look |= {"color": colours[place] or style.GREY, "linewidth": 0.6}
+        line.set(**look)
+
+    key: dict[str, Any] = {
+        name: Line2D([], [], color=colour, linewidth=1.7)
+        for name, colour in zip(picture.hue_names, hue_colours, strict=True)
+    }
+    if not key and not named.all() and not picture.rest:
+        key[picture.units_name] = Line2D([], [], color=ordinary, linewidth=width, alpha=0.55)
+    for rest in picture.rest:
+        colour = style.GREY if rest.hue < 0 else hue_colours[rest.hue]
+        band = ax.fill_between(x, _finite(rest.lower), _finite(rest.upper), color=colour, alpha=0.3, lw=0, gid="band")
+        if rest.hue < 0:
+            key[f"range of {rest.name}"] = band
+    return key
+
+
+def _set_heights(ax: Axes, picture: CurvePicture, headroom: float) -> None:
+    """Show the pooled curve's support with room to spare, and every unit's rise, but not every fall."""
+    pooled, curves = _finite(picture.pooled), _finite(picture.curves)
+    top = np.nanmax(pooled)
+    ends = np.clip(np.ravel(picture.interval), picture.x[0], picture.x[-1])
+    cut = np.nanmin([top - 2, *np.interp(ends, picture.x, pooled)])
+    floor = min(top - 2.4 * (top - cut), 0)
+    lowest = max(np.nanmin(np.r_[pooled, curves.ravel(), 0]), floor)
+    highest = np.nanmax(np.r_[top, 0, curves.ravel(), *(_finite(y) for y in picture.overlays.values())])
+    highest = min(highest, top + 3 * (top - floor))
+    span = max(highest - lowest, 1.0)
+    ax.set_ylim(lowest - 0.02 * span, highest + span * (0.04 + headroom / (1 - headroom)))
+
+
+def _mark_estimate(ax: Axes, picture: CurvePicture) -> list[Any]:
+    x, estimate = picture.x, picture.estimate
+    if x[0] <= estimate <= x[-1]:
+        ax.axvline(estimate, ymax=0.025, color=style.LIKELIHOOD, linewidth=2, gid="estimate")
+    if not (estimate < x[0] or estimate > x[-1]):
+        return []
+    right = estimate > x[-1]
+    value = {np.inf: "+∞", -np.inf: "−∞"}.get(estimate, f"{estimate:.3g}")
+    return [
+        ax.annotate(
+            f"estimate {value} →" if right else f"← estimate {value}",
+            (1 if right else 0, 0),
+            (-4 if right else 4, 5),
+            xycoords="axes fraction",
+            textcoords="offset points",
+            ha="right" if right else "left",
+            color=style.LIKELIHOOD,
+            fontsize="small",
+        )
+    ]
+
+
+def _magnify(ax: Axes, picture: CurvePicture, colours: list[Any], hue_colours: list[Any]) -> list[Any]:
+    """Show the units again on a scale of their own, in the empty space under the pooled curve."""
+    bottom, top = ax.get_ylim()
+    height = (min(np.nanmin(picture.curves), 0) - bottom) / (top - bottom) - 0.16
+    if height < 0.15:
+        return []
+    inset = ax.inset_axes((0.28, 0.04, 0.5, min(height, 0.45)), facecolor=ax.get_facecolor())
+    inset.set(xscale=ax.get_xscale(), xlim=ax.get_xlim())
+    _draw_units(inset, picture, colours, hue_colours)
+    inset.set_xticks([])
+    inset.minorticks_off()
+    inset.grid(False)
+    inset.locator_params(axis="y", nbins=3)
+    inset.tick_params(labelsize="x-small")
+    inset.set_title("the units, magnified", fontsize="x-small", pad=2)
+    inset.spines[:].set(visible=True, color=style.GREY, linewidth=0.6)
+    named = np.flatnonzero(picture.lines["named"])
+    inset.set_ylim(inset.get_ylim())
+    labels = [Label(picture.lines["text"].iat[i], picture.curves[i], colours[i], "x-small") for i in named]
+    label_curves(inset, picture.x, labels, list(picture.curves[named]))
+    return [inset, inset.title]

@@ -1,0 +1,121 @@
+"""Numbers, labels and summaries as text and as HTML."""
+
+import textwrap
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+_WIDTH = 88
+
+
+def number(value: Any, resolution: float = np.inf) -> str:
+    """Write a number to 4 significant digits, or to more if that is what it takes to show `resolution`."""
+    if isinstance(value, int | np.integer):
+        return f"{value:,}"
+    if np.isnan(value):
+        return "-"
+    if np.isinf(value):
+        return "+inf" if value > 0 else "-inf"
+    if value == 0:
+        return "0"
+    magnitude = int(np.floor(np.log10(abs(value))))
+    digits = min(max(4, magnitude + 2 - int(np.floor(np.log10(resolution))) if 0 < resolution < np.inf else 0), 15)
+    if not -4 <= magnitude < 9:
+        return f"{value:.{digits - 1}e}"
+    return (
+        f"{value:,.{max(digits - 1 - magnitude, 0)}f}"
+        if magnitude > 3
+        else f"{value:.{max(digits - 1 - magnitude, 0)}f}"
+    )
+
+
+def stretches(pieces: Iterable[tuple[float, float]]) -> str:
+    """Write the pieces of an interval, with enough digits to tell its ends apart."""
+    return " and ".join(f"({number(a, (b - a) / 10)} to {number(b, (b - a) / 10)})" for a, b in pieces)
+
+
+def label(unit: Any) -> str:
+    """Write a unit's label on one line."""
+    if isinstance(unit, tuple):
+        return ", ".join(map(label, unit))
+    if isinstance(unit, pd.Timestamp) and unit == unit.normalize():
+        return str(unit.date())
+    return " ".join(str(unit).splitlines())
+
+
+def counted(count: int, noun: str) -> str:
+    """Write "1 study" or "3 studies"."""
+    plural = {"study": "studies", "stratum": "strata"}.get(noun, f"{noun}s")
+    return f"{count:,} {noun if count == 1 else plural}"
+
+
+def listing(words: Sequence[str], most: int = 6) -> str:
+    """Write "a, b and c", or "a, b and 5 more"."""
+    words = [*words[: most - 1], f"{len(words) - most + 1:,} more"] if len(words) > most else words
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def cells(table: pd.DataFrame) -> list[list[str]]:
+    """Return a table as rows of text, with the header first and the index as the first column."""
+    header = [", ".join(str(name) for name in table.index.names if name is not None), *map(str, table.columns)]
+    body = zip(table.index, table.itertuples(index=False), strict=True)
+    return [header, *([label(unit), *map(_cell, row)] for unit, row in body)]
+
+
+def _cell(value: Any) -> str:
+    return number(value) if isinstance(value, int | float | np.number) and not isinstance(value, bool) else str(value)
+
+
+def render(template: str, **values: Any) -> str:
+    """Fill an HTML template. All values are escaped."""
+    return _environment().get_template(template).render(**values)
+
+
+@cache
+def _environment() -> Any:
+    import jinja2
+
+    loader = jinja2.PackageLoader("unitlik.display")
+    return jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Summary:
+    """A titled list of facts, a table and some sentences. It prints as text, and as HTML in a notebook."""
+
+    title: str
+    facts: Sequence[tuple[str, str]]
+    table: pd.DataFrame | None = None
+    notes: Sequence[str] = ()
+    caption: str = ""
+
+    def as_text(self) -> str:
+        """Return the summary as plain text."""
+        rows = [] if self.table is None else cells(self.table)
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        table = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
+        width = max([_WIDTH, *map(len, table)])
+        indent = max((len(name) for name, _ in self.facts), default=0) + 3
+
+        def wrapped(text: str, lead: str) -> str:
+            keep_words: dict[str, Any] = {"break_long_words": False, "break_on_hyphens": False}
+            return textwrap.fill(text, width, initial_indent=lead, subsequent_indent=" " * len(lead), **keep_words)
+
+        sections = [
+            [wrapped(value, f"{name}:".ljust(indent)) for name, value in self.facts],
+            [*filter(None, [self.caption]), *table],
+            [wrapped(note, "* ") for note in self.notes],
+        ]
+        body = f"\n{'-' * width}\n".join("\n".join(lines) for lines in sections if lines)
+        return "\n".join([self.title.center(width).rstrip(), "=" * width, body, "=" * width])
+
+    def as_html(self) -> str:
+        """Return the summary as an HTML fragment."""
+        return render("summary.html", summary=self, rows=[] if self.table is None else cells(self.table))
+
+    __str__ = __repr__ = as_text
+    _repr_html_ = as_html

@@ -1,0 +1,161 @@
+"""What an analysis found, and what limits trust in it, in plain sentences."""
+
+import numpy as np
+
+from unitlik.arrays import quiet
+from unitlik.display.text import counted, listing, number, stretches
+from unitlik.marginal.geometry import norms
+from unitlik.marginal.rule import wald_interval
+from unitlik.results.analysis import Analysis
+from unitlik.results.selection import Twins, largest, unit_names
+
+METHOD_NAMES = {
+    "estimated": "estimated likelihood",
+    "profile": "profile likelihood",
+    "modified": "modified profile likelihood",
+    "integrated": "integrated likelihood",
+}
+
+
+def estimate_text(analysis: Analysis) -> str:
+    if analysis.is_flat:
+        return "not determined"
+    return number(analysis.estimate, np.ptp(analysis.grid[[0, -1]]) / 20)
+
+
+@quiet
+def facts(analysis: Analysis, alpha: float) -> list[tuple[str, str]]:
+    """Return the head of the summary."""
+    units, level = analysis.units, f"{100 * (1 - alpha):g}%"
+    size = counted(len(units), units.noun)
+    if units.sizes.sum() != len(units):
+        size += f" of {counted(int(units.sizes.sum()), 'row')} in all"
+    lines = [
+        ("Model", analysis.source.description),
+        ("Method", METHOD_NAMES[analysis.method]),
+        ("Units", size),
+        ("Estimate", estimate_text(analysis)),
+        (f"{level} interval", f"{stretches(analysis.conf_int(alpha).pieces)}, by {analysis.rule.describe()}"),
+    ]
+    wald = wald_interval(analysis.source, analysis.profile, analysis.rule, alpha)
+    usable = wald[0] < wald[1] and (analysis.source.reported is not None or analysis.profile.is_regular)
+    return [*lines, (f"{level} Wald interval", stretches([wald]) if usable else "none")]
+
+
+@quiet
+def about_units(analysis: Analysis) -> list[str]:
+    """Say who conflicts with the estimate, what changes without them, and who carries the information."""
+    units, table = analysis.units, analysis.table
+    if analysis.is_flat or len(units) == 1:
+        return []
+    sentences = []
+    twins = Twins(analysis)
+    for twin in twins.in_most_conflict(table["conflict"].to_numpy())[:1]:
+        row, several = table.iloc[twins.firsts[twin]], twins.counts[twin] > 1
+        direction = "higher" if row["peak"] > analysis.estimate else "lower"
+        sentence = (
+            f"In most conflict: {twins.name(twin)}. {'Each curve' if several else 'Its curve'} rises "
+            f"{number(row['conflict'])} above its height at the estimate, towards {direction} values."
+        )
+        without = f"Without {'one of them' if several else 'it'}"
+        if np.isnan(row["shift"]):
+            sentence += f" {without} {analysis.focus.label} could not be estimated."
+        elif np.isfinite(analysis.profile.peak):
+            sentence += f" {without} the {'' if analysis.method in ('profile', 'estimated') else 'profile '}estimate would move by about {number(row['shift'])}."
+        sentences.append(sentence)
+
+    share = table["information"].to_numpy()
+    if share.any():
+        ranked = np.sort(share)[::-1]
+        half = int(np.argmax(np.cumsum(ranked) >= 0.5 - 1e-9)) + 1
+        top = largest(share, 1)
+        sentence = f"Most informative: {unit_names(units.labels[top], units.noun)}, with {_percent(ranked[0])} of the curvature."
+        sentences.append(sentence + (f" Half of it comes from {counted(half, units.noun)}." if half > 1 else ""))
+    return sentences
+
+
+def _percent(share: float) -> str:
+    return f"{100 * share:.0f}%" if share > 0.095 else f"{100 * share:.2g}%"
+
+
+@quiet
+def cautions(analysis: Analysis, alpha: float) -> list[str]:
+    """Say whatever limits trust in the estimate and the interval."""
+    notes = [*_about_the_peak(analysis), *_about_the_interval(analysis, alpha), *_about_the_fit(analysis)]
+    return [*notes, *analysis.rule.notes, *analysis.curve.notes, *analysis.source.notes]
+
+
+def _about_the_peak(analysis: Analysis) -> list[str]:
+    profile, curve, name = analysis.profile, analysis.curve, analysis.focus.label
+    likelihood, notes = profile.likelihood, []
+    if analysis.is_flat:
+        notes.append(
+            f"The likelihood is flat: every value of {name} fits equally well, so these data say nothing about it."
+        )
+    elif np.isinf(curve.peak):
+        notes.append(
+            f"The likelihood keeps rising as {name} goes to {number(analysis.estimate)} (separation, or an empty cell), "
+            "so the interval is open on that side. The fit's own estimate and Wald interval mean nothing."
+        )
+    running = norms(likelihood.basis @ profile.mode.flat) > 1e-3 * norms(likelihood.basis)
+    others = [likelihood.names[each] for each in np.flatnonzero(running) if each != analysis.focus.parameter]
+    if others:
+        notes.append(
+            f"There is no finite estimate of {listing(others)} (separation, or no information). The curves are "
+            "the limits, in which rows that are fitted perfectly add nothing."
+        )
+    if profile.mode.on_wall:
+        notes.append(
+            "The maximum is on the boundary of the valid parameters. The Wald interval does not apply there, "
+            "the interval's coverage is approximate, and the pulls need not sum to 0."
+        )
+    rivals = np.array([t for t in curve.other_peaks if abs(t - curve.peak) > 0.05 * curve.step])
+    for t, height in zip(rivals, curve.pooled(rivals) if len(rivals) else (), strict=True):
+        if height > -10 and (curve.pooled(t + curve.step * np.array([-0.05, 0.05])) < height).all():
+            notes.append(
+                f"The curve has another mode at {number(analysis.focus.axis.value(t))}, {number(abs(height))} lower."
+            )
+    return notes
+
+
+def _about_the_interval(analysis: Analysis, alpha: float) -> list[str]:
+    interval, source, notes = analysis.conf_int(alpha), analysis.source, []
+    if len(interval.pieces) > 1:
+        notes.append("The confidence set is not one interval: the values between its pieces are rejected.")
+    if "unbounded" in interval.reasons and np.isfinite(analysis.inferential.peak) and not analysis.is_flat:
+        notes.append(
+            f"The confidence set is unbounded: the data cannot rule out extreme values of {analysis.focus.label}."
+        )
+    for side, reason in zip(("lower", "upper"), interval.reasons, strict=True):
+        if reason == "boundary":
+            notes.append(f"The interval's {side} end is the limit of what {analysis.focus.label} can be.")
+    if analysis.rule.ratio != 1:
+        cause = "quasi-likelihood scale"
+        if source.robust or source.clusters is not None:
+            cause = f"{source.robust or 'sandwich'} covariance"
+        notes.append(
+            f"The interval and tests allow for the {cause}, which makes the variance "
+            f"{analysis.rule.ratio:.3g} times the model's. The curves are the model's own likelihood."
+        )
+    return notes
+
+
+def _about_the_fit(analysis: Analysis) -> list[str]:
+    source, profile, notes = analysis.source, analysis.profile, []
+    likelihood = profile.likelihood
+    if not source.converged:
+        notes.append("The fit had not converged. Everything here but the Wald interval comes from the true maximum.")
+    elif source.reported is not None and not profile.mode.flat.size and not likelihood.aliased.size:
+        given = source.reported.params
+        errors = np.maximum(norms(likelihood.basis @ profile.mode.spread), norms(likelihood.basis))[: len(given)]
+        if (np.abs(given - profile.mode.theta[: len(given)]) > 0.02 * errors + 1e-9 * np.abs(given)).any():
+            notes.append(
+                "The fit's estimates are not at the maximum of the likelihood. "
+                "Everything here but the Wald interval comes from the true maximum."
+            )
+    if likelihood.aliased.size:
+        notes.append(
+            f"The design has {counted(likelihood.aliased.shape[1], 'aliased column')}, "
+            "which the curves and the degrees of freedom leave out."
+        )
+    return notes

@@ -1,0 +1,305 @@
+"""Computing what each picture shows. The drawing is in `display`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+
+from unitlik.arrays import Array, quiet
+from unitlik.checks.unit_table import SUPPORT
+from unitlik.display.curves import CurvePicture, Rest
+from unitlik.display.forest import draw_forest, draw_pulls
+from unitlik.display.path import draw_path
+from unitlik.display.style import shortened
+from unitlik.display.text import counted, label
+from unitlik.errors import suggestion
+from unitlik.likelihood.units import Units, constant_within, group_rows
+from unitlik.marginal.chebyshev import approximate
+from unitlik.marginal.curve import unit_curves
+from unitlik.marginal.geometry import norms
+from unitlik.results.analysis import GRID_SIZE, Analysis, focus_values
+from unitlik.results.selection import Twins, largest
+
+MOST_CURVES = 250
+MOST_ROWS = 1000
+MOST_HUES = 12
+_EXTREMES = 20
+_MOST_FOREST_LINES = 60
+
+
+def interval_name(alpha: float) -> str:
+    return f"{100 * (1 - alpha):g}% interval"
+
+
+def _log_x(analysis: Analysis, x: Array) -> bool:
+    return analysis.focus.axis.is_log and x[0] > 0 and x[-1] > 8 * x[0]
+
+
+def _positions(analysis: Analysis, alpha: float, also: Array) -> Array:
+    """Return where to draw: the user's grid, or the default one widened to what else must be seen."""
+    if analysis.given_grid is not None:
+        return np.unique(analysis.positions[np.isfinite(analysis.positions)])
+    curve, (lower, upper) = analysis.curve, analysis.span
+    if alpha < 0.05:
+        ends = analysis.to_positions(np.array(analysis.conf_int(alpha)))
+        also = np.r_[also, ends[np.abs(ends - curve.anchor) < 30 * curve.step]]
+    if len(analysis.units) <= 20 and analysis.units.sizes.mean() > 1:
+        # A few strong units are worth seeing to their own peaks, as long as the pooled curve stays legible.
+        peaks = analysis.to_positions(analysis.table["peak"].to_numpy())
+        also = np.r_[also, peaks[np.abs(peaks - (lower + upper) / 2) < 1.3 * (upper - lower)]]
+    if ((also >= lower) & (also <= upper)).all():
+        return analysis.positions
+    margin = 0.05 * np.ptp(np.r_[also, lower, upper])
+    wide = np.clip([min(lower, also.min() - margin), max(upper, also.max() + margin)], *analysis.focus.limits)
+    return np.unique(np.r_[np.linspace(*wide, GRID_SIZE), analysis.positions[::2]])
+
+
+def _curves(analysis: Analysis, units: Units, t: Array, chosen: Array | None) -> Array:
+    """Return some units' curves, (m, K), from a few passes over the rows where the rows are many."""
+
+    def exact(at: Array) -> Array:
+        return unit_curves(analysis.curve, units, at, chosen)
+
+    analysis.curve.path(t)  # all the positions at once, so that a costly path is interpolated
+    if units.codes is not None and len(units.codes) > 20_000:
+        panel = approximate(exact, t[0], t[-1], 1e-6, splits=0)[0]
+        if panel.resolved:
+            return panel(t).T
+    return exact(t).T
+
+
+def _hue_codes(analysis: Analysis, hue: Any) -> tuple[Array, list[str]]:
+    """Return each unit's level of `hue`, given per row as `by` is, or per unit."""
+    units, source = analysis.units, analysis.source
+    if np.ndim(hue) == 1 and len(hue) == len(units) != len(source.rows.labels):
+        values = hue.reindex(units.labels) if isinstance(hue, pd.Series) else pd.Series(list(hue))
+        codes, levels = pd.factorize(values, sort=True)
+        if codes.min() < 0:
+            raise ValueError("hue is missing for some units. Give a value for each label of .units.")
+    else:
+        by_row, levels = group_rows(source.rows, hue, "hue")
+        unit_of_row = units.of_term if source.term_of_row is None else units.of_term[source.term_of_row]
+        codes = constant_within(by_row, unit_of_row, len(units))
+        if codes is None:
+            raise ValueError("hue varies within a unit, so it cannot colour the unit's curve. Add it to by=.")
+    if len(levels) > MOST_HUES:
+        raise ValueError(
+            f"hue has {len(levels):,} levels, and at most {MOST_HUES} can be told apart. "
+            "Bin it, for example with pandas.qcut, or use highlight=."
+        )
+    name = f"{hue} = " if isinstance(hue, str) and not all(isinstance(level, str) for level in levels) else ""
+    return codes, [shortened(f"{name}{label(level)}") for level in levels]
+
+
+def _named(analysis: Analysis, twins: Twins, highlight: Any) -> dict[int, int]:
+    """Return the classes to name, each with the unit whose label it shows."""
+    if highlight is None:
+        return {twin: twins.firsts[twin] for twin in twins.in_most_conflict(analysis.table["conflict"].to_numpy())}
+    chosen = analysis.units.find(highlight)
+    if len(chosen) > 30:
+        raise ValueError(f"highlight names {len(chosen):,} units, and at most 30 can be labelled. Use hue=.")
+    return {twins.codes[unit]: unit for unit in chosen[::-1]}
+
+
+def _text(twins: Twins, twin: int, unit: int | None) -> str:
+    count = twins.counts[twin]
+    times = f"×{count:,}" if count > 1 else ""
+    if unit is None:
+        return times
+    name = label(twins.labels[unit])
+    together = ", ".join(map(label, twins.labels[twins.members(twin)])) if count <= 4 else name
+    name = together if len(together) <= 24 else name
+    name = f"{twins.noun} {name}" if count == 1 and name.isdigit() else name
+    return f"{shortened(name)}  {times}".strip()
+
+
+@quiet
+def curve_picture(
+    analysis: Analysis,
+    *,
+    alpha: float,
+    anchor: float | None,
+    highlight: Any,
+    hue: Any,
+    rows: bool,
+    overlays: Callable[[Array], dict[str, Array]],
+    warning: str | None,
+) -> CurvePicture:
+    units, table, curve = analysis.units, analysis.table, analysis.curve
+    pinned = np.empty(0) if anchor is None else analysis.to_positions(focus_values(anchor, "anchor"))
+    if anchor is not None and not (len(pinned) == 1 and np.isfinite(pinned + curve.pooled(pinned)).all()):
+        raise ValueError(f"anchor must be one value at which the likelihood of {analysis.focus.label} is not 0.")
+    t = _positions(analysis, alpha, pinned)
+    t = np.union1d(t, pinned)
+
+    def placed(curves: Array, share: Array | float) -> Array:
+        """Stand curves at their share of 2 at the estimate, or pin them to 0 at the anchor."""
+        if anchor is None:
+            return curves + SUPPORT * np.reshape(share, (-1,) + (1,) * (curves.ndim - 1))
+        return curves - curves[..., t == pinned[0]]
+
+    hues, hue_names = (np.full(len(units), -1), []) if hue is None else _hue_codes(analysis, hue)
+    twins = Twins(analysis, None if hue is None else hues)
+    conflict = table["conflict"].to_numpy()
+    named = {} if hue is not None and highlight is None else _named(analysis, twins, highlight)
+    many = len(twins.counts) > MOST_CURVES
+    others = largest(conflict[twins.firsts], _EXTREMES) if many else np.arange(len(twins.counts))
+    drawn = pd.unique(np.r_[np.array(list(named), int), others])
+    shown = twins.firsts[drawn]
+    curves = _curves(analysis, units, t, shown)
+    marked = set(drawn[largest(twins.counts[drawn].astype(float), 8)])
+    lines = pd.DataFrame(
+        {
+            "text": [_text(twins, each, named.get(each)) if each in named or each in marked else "" for each in drawn],
+            "named": np.isin(drawn, list(named)),
+            "hue": hues[shown],
+            "unit": [named.get(each, twins.firsts[each]) for each in drawn],
+        }
+    )
+    pooled = curve.pooled(t)
+    rest = []
+    for level in np.unique(hues) if many else ():
+        left = ~np.isin(twins.codes, drawn) & (hues == level)
+        if left.any():
+            spread = placed(_curves(analysis, units, t, _outermost(table, left)), 1 / len(units))
+            total = pooled - twins.counts[drawn] @ curves if hue is None else _total(analysis, t, left)
+            name = f"the other {left.sum():,}" if hue is None else f"other {hue_names[level]}"
+            rest.append(Rest(name, spread.min(axis=0), spread.max(axis=0), placed(total, left.mean()), level))
+
+    beneath: dict[str, Any] = {}
+    if rows:
+        row_curves, owners = _rows_beneath(analysis, t, shown, lines["named"].to_numpy())
+        beneath = {"rows": placed(row_curves, 1 / len(units) / np.bincount(owners)[owners]), "row_lines": owners}
+    x = analysis.focus.axis.value(t)
+    return CurvePicture(
+        x=x,
+        x_label=analysis.focus.label,
+        y_label=f"{analysis.method} log-likelihood" + ("" if anchor is None else f", relative to {anchor:g}"),
+        pooled=placed(pooled, 1.0),
+        lines=lines,
+        curves=placed(curves, 1 / len(units)),
+        bold=(curves >= conflict[shown, None] - SUPPORT) | many,
+        interval=analysis.conf_int(alpha).pieces,
+        interval_name=interval_name(alpha),
+        estimate=np.nan if analysis.is_flat else analysis.estimate,
+        units_name=counted(len(units), units.noun),
+        log_x=_log_x(analysis, x),
+        hue_names=hue_names,
+        rest=rest,
+        overlays={name: placed(y, 1.0) for name, y in overlays(t).items()},
+        warning=warning,
+        **beneath,
+    )
+
+
+def _outermost(table: pd.DataFrame, among: Array) -> Array:
+    """Return the units that bound the others: the steepest, the most bent and the highest."""
+    places = np.flatnonzero(among)
+    pull, bend, conflict = (table[name].to_numpy()[places] for name in ("pull", "information", "conflict"))
+    # A curve's ends are near ±3 pull - 4.5 information.
+    orders = (pull, -pull, bend, -bend, conflict, pull + 1.5 * bend, 1.5 * bend - pull)
+    return places[np.unique(np.concatenate([largest(each, 8) for each in orders]))]
+
+
+def _total(analysis: Analysis, t: Array, among: Array) -> Array:
+    halves = Units(pd.RangeIndex(2), among.astype(int)[analysis.units.of_term], np.ones(2), "")
+    return _curves(analysis, halves, t, None)[1]
+
+
+def _rows_beneath(analysis: Analysis, t: Array, shown: Array, named: Array) -> tuple[Array, Array]:
+    """Return the curves of the rows in the groups shown, or in the named ones if those are too many."""
+    codes = analysis.units.codes
+    if codes is None:
+        raise ValueError("rows=True shows the rows beneath each group, but these units have no parts. Use by=.")
+    for lines in (np.arange(len(shown)), np.flatnonzero(named)):
+        line_of_unit = np.full(len(analysis.units), -1)
+        line_of_unit[shown[lines]] = lines
+        terms = np.flatnonzero(line_of_unit[codes] >= 0)
+        if 0 < len(terms) <= MOST_ROWS:
+            return analysis.curve.terms(t)(terms).T, line_of_unit[codes[terms]]
+    raise ValueError(f"rows=True draws at most {MOST_ROWS:,} rows. Name smaller groups with highlight=.")
+
+
+@quiet
+def plot_forest(analysis: Analysis, alpha: float, highlight: Any, kind: str | None, ax: Axes | None) -> Axes:
+    if kind not in (None, "support", "pull"):
+        raise ValueError(f"There is no kind {kind!r} of forest plot. {suggestion(kind, ['support', 'pull'])}")
+    units, focus, table = analysis.units, analysis.focus, analysis.table
+    twins = Twins(analysis)
+    named = np.isin(twins.codes, list(_named(analysis, twins, highlight)))
+    alone = analysis.source.alone and analysis.source.alone(focus, units)
+    note = (
+        "Each unit's peak and 2-unit support"
+        if alone is None
+        else f"Each {units.noun} alone: its peak and 2-unit support"
+    )
+    if alone is not None:
+        table = table.assign(**{name: alone[name].to_numpy() for name in alone})
+    closes = np.isfinite(table["peak"]) & np.isfinite(table["lower"]) & np.isfinite(table["upper"])
+    strong = alone is not None or np.isinf(analysis.curve.peak) or (closes.mean() >= 0.4 and units.sizes.mean() > 1)
+    if kind == "pull" or (kind is None and not strong):
+        pull = table["pull"].to_numpy()
+        chosen = np.union1d(largest(np.abs(pull), 30), np.flatnonzero(named)[:30])
+        chosen = chosen[np.argsort(-pull[chosen], kind="stable")]
+        note = f"The {len(chosen)} strongest of {counted(len(units), units.noun)}" if len(chosen) < len(units) else ""
+        x_label = f"pull on {focus.label} (slope at the estimate × standard error)"
+        return draw_pulls(_forest_lines(table, chosen, named), x_label, note, ax)
+
+    chosen = np.sort(largest(np.where(named, np.inf, table["conflict"]), _MOST_FOREST_LINES))
+    if len(chosen) < len(units):
+        note += f"; the {len(chosen)} in most conflict of {len(units):,}"
+    lines, interval = _forest_lines(table, chosen, named), analysis.conf_int(alpha)
+    marks = analysis.focus.axis.position(np.r_[lines[["peak", "lower", "upper"]].to_numpy().ravel(), *interval.pieces])
+    marks = np.r_[marks[np.isfinite(marks)], analysis.span]
+    # One very wide support must not squeeze all the others.
+    quartiles = np.percentile(marks, [25, 75])
+    fences = quartiles + 3 * np.ptp(quartiles) * np.array([-1, 1])
+    peaks = analysis.focus.axis.position(lines["peak"].to_numpy())
+    marks = np.r_[np.clip(marks, *fences), peaks[np.isfinite(peaks)], analysis.span]
+    limits = focus.axis.value(np.array([marks.min(), marks.max()]) + 0.03 * np.ptp(marks) * np.array([-1, 1]))
+    pooled_name = f"pooled, {interval_name(alpha)}"
+    log_x = _log_x(analysis, limits)
+    estimate = np.nan if analysis.is_flat else analysis.estimate
+    return draw_forest(lines, estimate, interval.pieces, pooled_name, focus.label, tuple(limits), log_x, note, ax)
+
+
+def _forest_lines(table: pd.DataFrame, chosen: Array, named: Array) -> pd.DataFrame:
+    lines = table.iloc[chosen].reset_index(drop=True)
+    level = (lines["conflict"] < 1e-6) & (lines["information"].abs() < 1e-6) & ~np.isfinite(lines["lower"])
+    return lines.assign(text=[label(each) for each in table.index[chosen]], named=named[chosen], level=level)
+
+
+@quiet
+def plot_path(analysis: Analysis, parameters: Any, alpha: float, ax: Axes | None) -> Axes:
+    profile, focus = analysis.profile, analysis.focus
+    likelihood, t = profile.likelihood, _positions(analysis, alpha, np.empty(0))
+    names, natural = likelihood.names, norms(likelihood.basis)
+    asked = [parameters] if isinstance(parameters, str) else parameters
+    for name in asked or ():
+        if name not in names:
+            raise ValueError(f"The fit has no parameter {name!r}. {suggestion(name, names)}")
+    free = [place for place, name in enumerate(names) if place != focus.parameter and natural[place] > 0]
+    chosen = np.array([names.index(name) for name in asked] if asked else free, int)
+    if not len(chosen):
+        raise ValueError(f"{focus.label} is the only parameter, so there is no path to draw. Use plot().")
+    path, y_label = analysis.curve.path(t)[:, chosen], names[chosen[0]]
+    if len(chosen) > 1:
+        errors = norms(likelihood.basis @ profile.mode.spread)[chosen]
+        runaway = norms(likelihood.basis @ profile.mode.flat)[chosen] > 1e-3 * natural[chosen]
+        centre = analysis.curve.path(np.array([analysis.curve.anchor]))[0, chosen]
+        path = (path - centre) / np.where(runaway | (errors < 1e-6 * natural[chosen]), natural[chosen], errors)
+        y_label = "change from the estimate, in standard errors"
+        if profile.is_regular:
+            # A parameter that is infinite all along the path has no movement to show.
+            path[:, runaway] = 0
+        else:
+            y_label = (
+                f"change from {focus.label} = {focus.axis.value(analysis.curve.anchor):.3g}, in rough standard errors"
+            )
+    order = largest(np.nanmax(np.abs(path), axis=0), MOST_CURVES)
+    x = focus.axis.value(t)
+    frame = pd.DataFrame(path[:, order], x, [names[place] for place in chosen[order]])
+    pieces = analysis.conf_int(alpha).pieces
+    return draw_path(frame, min(len(order), 8), pieces, focus.label, y_label, _log_x(analysis, x), ax)
