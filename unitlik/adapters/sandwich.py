@@ -1,0 +1,70 @@
+"""Robust covariances made again by statsmodels itself, so that each type keeps its small-sample corrections."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from statsmodels.base.model import LikelihoodModel, LikelihoodModelResults
+from statsmodels.regression.linear_model import OLS, RegressionModel
+
+from unitlik.arrays import Array
+from unitlik.likelihood.base import TermDerivatives
+from unitlik.likelihood.sandwich import Sandwich
+
+_PER_ROW = ("groups", "time")
+_SETTINGS = ("maxlags", "weights_func", "use_correction", "scaling_factor")
+
+
+class _Scores(LikelihoodModel):
+    """All that a sandwich reads from a model: the rows' scores, in coordinates where the information is 1."""
+
+    def __init__(self, scores: Array, counts: Array) -> None:
+        super().__init__(counts, scores, hasconst=False)
+        self.freq_weights = np.where(counts > 0, counts, 1)
+
+    def score_obs(self, params: Array) -> Array:
+        return self.exog.copy()
+
+    def hessian(self, params: Array) -> Array:
+        return -np.eye(len(params))
+
+
+@dataclass(frozen=True, eq=False)
+class _Recipe(Sandwich):
+    cov_type: str
+    settings: dict[str, Any]
+    per_row: dict[str, Array]
+    least_squares: bool
+
+    @property
+    def clusters(self) -> Array | None:  # type: ignore[override]
+        groups = self.per_row.get("groups")
+        return groups if groups is not None and groups.ndim == 1 else None
+
+    def take(self, rows: Array) -> Sandwich:
+        return replace(self, per_row={name: values[rows] for name, values in self.per_row.items()})
+
+    def covariance(self, terms: TermDerivatives, counts: Array) -> tuple[Array, float | None]:
+        if self.clusters is not None and (self.clusters == self.clusters[0]).all():
+            raise ValueError("Only one cluster is left, so there is no clustered covariance. Drop fewer units.")
+        options = {"cov_type": self.cov_type, "cov_kwds": self.settings | self.per_row}
+        if self.least_squares:
+            root = np.sqrt(terms.information[:, 0, 0])
+            residuals = terms.score[:, 0] / np.where(root > 0, root, 1)
+            results = OLS(residuals, terms.design[:, 0] * root[:, None], hasconst=False).fit(**options)
+        else:
+            scores = terms.gradients()
+            results = LikelihoodModelResults(_Scores(scores, counts), np.zeros(scores.shape[1]), **options)
+        return np.atleast_2d(results.cov_params_default), getattr(results, "df_resid_inference", None)
+
+
+def sandwich_of(results: Any) -> Sandwich | None:
+    """Return the recipe of a fit's robust covariance, or None if it has none."""
+    cov_type, given = getattr(results, "cov_type", "nonrobust"), getattr(results, "cov_kwds", None) or {}
+    if not cov_type.lower().startswith(("hc", "hac", "cluster")):
+        return None
+    settings = {name: given[name] for name in _SETTINGS if given.get(name) is not None}
+    per_row = {name: np.array(given[name]) for name in _PER_ROW if given.get(name) is not None}
+    if per_row:
+        settings["df_correction"] = given.get("adjust_df", True)
+    return _Recipe(cov_type, settings, per_row, isinstance(results.model, RegressionModel))

@@ -1,0 +1,22 @@
+"""A fit's robust covariance as a recipe, so that it can be made again from fewer rows."""
+
+from abc import ABC, abstractmethod
+
+from unitlik.arrays import Array
+from unitlik.likelihood.base import TermDerivatives
+
+
+class Sandwich(ABC):
+    clusters: Array | None
+    """Each term's cluster, if the recipe has one set of clusters."""
+
+    @abstractmethod
+    def take(self, rows: Array) -> "Sandwich":
+        """Return the recipe for the terms at these positions."""
+
+    @abstractmethod
+    def covariance(self, terms: TermDerivatives, counts: Array) -> tuple[Array, float | None]:
+        """Return the covariance along the basis of `terms`, which must whiten their total information.
+
+        The second result is the degrees of freedom, or None where they are the residuals'.
+        """
