@@ -1,6 +1,7 @@
 """The table of units: what each one's curve does at the estimate, and where it peaks."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import pairwise
 from math import factorial
 
@@ -10,6 +11,7 @@ from scipy.optimize import elementwise
 
 from unitlik.arrays import Array, quiet
 from unitlik.checks.leave_out import shifts
+from unitlik.errors import SearchError
 from unitlik.likelihood.units import Units
 from unitlik.marginal.chebyshev import Panel, approximate
 from unitlik.marginal.curve import Curve, unit_blocks, unit_curves
@@ -80,13 +82,15 @@ def _search_panels(curve: Curve, units: Units, span: tuple[float, float]) -> lis
         return approximate(curve.pooled, *span, 1e-7, splits=4)
 
     def cover(lower: float, upper: float) -> list[Panel]:
-        return approximate(lambda t: unit_curves(curve, units, t), lower, upper, 1e-5, splits=4)
+        return approximate(lambda t: unit_curves(curve, units, t), lower, upper, 1e-5, splits=3)
 
     panels = cover(*span)
     for side in (-1, 1):
-        while (edge := _next_edge(curve, panels, side)) is not None:
-            inner = panels[0].nodes[0] if side < 0 else panels[-1].nodes[-1]
-            panels = cover(edge, inner) + panels if side < 0 else panels + cover(inner, edge)
+        # The range searched ends where the path can no longer be followed, far outside any interval.
+        with suppress(SearchError):
+            while (edge := _next_edge(curve, panels, side)) is not None:
+                inner = panels[0].nodes[0] if side < 0 else panels[-1].nodes[-1]
+                panels = cover(edge, inner) + panels if side < 0 else panels + cover(inner, edge)
     return panels
 
 

@@ -75,13 +75,14 @@ def draw_curves(picture: CurvePicture, ax: Axes | None = None, legend: bool = Tr
     for rest in picture.rest:
         colour = style.ink() if rest.hue < 0 else hue_colours[rest.hue]
         key[f"sum of {rest.name}"] = ax.plot(x, _finite(rest.total), color=colour, linewidth=1, zorder=4, gid="rest")[0]
-    key = heads | {picture.interval_name: style.mark_interval(ax, picture.interval)} | key
+    columns = min(len(heads) + len(key) + 1, 4 if max(map(len, key), default=0) < 13 else 3 if not picture.rest else 2)
+    headroom = legend * (0.015 + 0.05 * -(-(len(heads) + len(key) + 1) // columns))
+    key = heads | {picture.interval_name: style.mark_interval(ax, picture.interval, 1 - headroom)} | key
 
     ax.set_xlim(x[0], x[-1])
     ax.set_ylabel(style.plain(picture.y_label))
     style.warn(ax, picture.warning)
-    columns = min(len(key), 3 if max(map(len, key)) < 22 else 2)
-    _set_heights(ax, picture, headroom=0.02 + 0.055 * legend * -(-len(key) // columns))
+    _set_heights(ax, picture, headroom)
     obstacles: list[Any] = []
     if legend:
         options: dict[str, Any] = {"frameon": False, "fontsize": "small", "columnspacing": 1.4, "borderaxespad": 0}
@@ -99,7 +100,7 @@ def draw_curves(picture: CurvePicture, ax: Axes | None = None, legend: bool = Tr
         Label(
             lines["text"].iat[i],
             picture.curves[i],
-            colours[i] or style.GREY,
+            colours[i] or style.ink(),
             "small" if lines["named"].iat[i] else "x-small",
         )
         for i in written
@@ -156,7 +157,7 @@ def _draw_units(ax: Axes, picture: CurvePicture, colours: list[Any], hue_colours
             look |= {"linewidth": 2.0, "alpha": 1.0, "zorder": 6}
         if place in faint:
             ax.plot(x, np.where(picture.bold[place], curves[place], np.nan), gid="support", **look)
-            look |= {"color": colours[place] or style.GREY, "linewidth": 0.6}
+            look |= {"color": colours[place] or style.GREY, "linewidth": 1.1 if named[place] else 0.6}
         line.set(**look)
 
     key: dict[str, Any] = {
@@ -181,10 +182,11 @@ def _set_heights(ax: Axes, picture: CurvePicture, headroom: float) -> None:
     cut = np.nanmin([top - 2, *np.interp(ends, picture.x, pooled)])
     floor = min(top - 2.4 * (top - cut), 0)
     lowest = max(np.nanmin(np.r_[pooled, curves.ravel(), 0]), floor)
-    highest = np.nanmax(np.r_[top, 0, curves.ravel(), *(_finite(y) for y in picture.overlays.values())])
+    others = [*picture.overlays.values(), *(rest.total for rest in picture.rest)]
+    highest = np.nanmax(np.r_[top, 0, curves.ravel(), *map(_finite, others)])
     highest = min(highest, top + 3 * (top - floor))
     span = max(highest - lowest, 1.0)
-    ax.set_ylim(lowest - 0.02 * span, highest + span * (0.04 + headroom / (1 - headroom)))
+    ax.set_ylim(lowest - 0.02 * span, highest + span * (0.05 + 1.1 * headroom / (1 - headroom)))
 
 
 def _mark_estimate(ax: Axes, picture: CurvePicture) -> list[Any]:

@@ -64,17 +64,19 @@ def focus_axis(ax: Axes, label: str, limits: tuple[float, float], log: bool = Fa
         ax.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if decades < 2.5 else (1,)))
         ax.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
         ax.xaxis.set_minor_formatter(NullFormatter())
+    else:
+        ax.locator_params(axis="x", nbins=7 if limits[1] - limits[0] > 0.05 * max(map(abs, limits)) else 5)
     ax.set_xlim(limits)
     ax.set_xlabel(plain(textwrap.fill(label, 75)))
 
 
-def mark_interval(ax: Axes, pieces: Iterable[tuple[float, float]]) -> Any:
+def mark_interval(ax: Axes, pieces: Iterable[tuple[float, float]], height: float = 1.0) -> Any:
     """Shade the reported interval within the axes' limits, and return a handle for a legend."""
     left, right = ax.get_xlim()
-    style: dict[str, Any] = {"color": LIKELIHOOD, "alpha": 0.09, "linewidth": 0}
+    style: dict[str, Any] = {"color": LIKELIHOOD, "alpha": 0.1, "linewidth": 0}
     for lower, upper in pieces:
         if lower < right and upper > left:
-            ax.axvspan(max(lower, left), min(upper, right), zorder=0.6, gid="interval", **style)
+            ax.axvspan(max(lower, left), min(upper, right), ymax=height, zorder=0.6, gid="interval", **style)
     return mpl.patches.Patch(**style)
 
 

@@ -59,6 +59,18 @@ def listing(words: Sequence[str], most: int = 6) -> str:
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 
+def aligned(column: pd.Series) -> pd.Series:
+    """Write a column of comparable numbers with one number of decimals, so that their points line up."""
+    sizes = column[np.isfinite(column)].abs()
+    if column.dtype.kind != "f" or not 1e-4 < sizes.max() < 1e9:
+        return column.map(number)
+    spread = np.ptp(column[np.isfinite(column)]) or sizes.max()
+    decimals = int(np.clip(3 - np.floor(np.log10(max(min(spread, sizes.max()), 1e-4 * sizes.max()))), 0, 8))
+    return column.map(
+        lambda value: f"{round(value, decimals) + 0.0:,.{decimals}f}" if np.isfinite(value) else number(value)
+    )
+
+
 def cells(table: pd.DataFrame) -> list[list[str]]:
     """Return a table as rows of text, with the header first and the index as the first column."""
     header = [", ".join(str(name) for name in table.index.names if name is not None), *map(str, table.columns)]

@@ -176,6 +176,15 @@ def plotting_range(curve: Curve, drop: float) -> tuple[float, float]:
     lower, upper = ends[0].position, ends[-1].position
     if np.isfinite(upper - lower) and upper - lower < 60 * curve.step:
         return lower, upper
+    if curve.focus.may_fold and np.isinf([lower, upper]).all():
+        # A ratio's curve is a plateau with one valley, which may be far narrower than the standard error.
+        for each in (2.0, 0.5, 0.1):
+            pieces = level_set(curve, each)
+            if len(pieces) > 1:
+                left, right = pieces[0][1].position, pieces[-1][0].position
+                marks = [left, right, *[curve.peak] * bool(abs(curve.peak - left) < 5 * (right - left))]
+                margin = max(right - left, 0.3 * (max(marks) - min(marks)))
+                return min(marks) - margin, max(marks) + margin
     # A curve that levels off is shown as far as it has features: its peak, its support and its rise.
     drops = (drop, 2.0, 0.5, 0.03) if np.isinf(curve.peak) or curve.peak != curve.anchor else (2.0, 0.5)
     marks = [end.position for each in drops for piece in level_set(curve, each) for end in piece]

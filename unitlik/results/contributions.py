@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from unitlik.arrays import Array
-from unitlik.display.text import Summary
+from unitlik.display.text import Summary, aligned
 from unitlik.marginal.curve import unit_curves
 from unitlik.marginal.intervals import Interval
 from unitlik.marginal.rule import LikelihoodRatioTest
@@ -136,7 +136,7 @@ class Contributions(PosteriorMethods, CheckMethods):
         return Summary(
             title=f"Contributions to {self.focus}",
             facts=[*findings.facts(analysis, alpha), *self._method_facts(alpha)],
-            table=analysis.table.iloc[largest(analysis.table["conflict"].to_numpy(), top)],
+            table=analysis.table.iloc[largest(analysis.table["conflict"].to_numpy(), top)].apply(aligned),
             notes=[*findings.about_units(analysis), *findings.cautions(analysis, alpha), *self._method_notes()],
             caption="The units in most conflict" if top < len(analysis.units) else "The units, by conflict",
         )

@@ -55,13 +55,14 @@ def about_units(analysis: Analysis) -> list[str]:
         direction = "higher" if row["peak"] > analysis.estimate else "lower"
         sentence = (
             f"In most conflict: {twins.name(twin)}. {'Each curve' if several else 'Its curve'} rises "
-            f"{number(row['conflict'])} above its height at the estimate, towards {direction} values."
+            f"{row['conflict']:.3g} above its height at the estimate, towards {direction} values."
         )
         without = f"Without {'one of them' if several else 'it'}"
         if np.isnan(row["shift"]):
             sentence += f" {without} {analysis.focus.label} could not be estimated."
         elif np.isfinite(analysis.profile.peak):
-            sentence += f" {without} the {'' if analysis.method in ('profile', 'estimated') else 'profile '}estimate would move by about {number(row['shift'])}."
+            which = "estimate" if analysis.inferential is analysis.profile else "profile estimate"
+            sentence += f" {without} the {which} would move by about {row['shift']:+.3g}."
         sentences.append(sentence)
 
     share = table["information"].to_numpy()
@@ -94,7 +95,7 @@ def _about_the_peak(analysis: Analysis) -> list[str]:
         )
     elif np.isinf(curve.peak):
         notes.append(
-            f"The likelihood keeps rising as {name} goes to {number(analysis.estimate)} (separation, or an empty cell), "
+            f"The likelihood keeps rising as {name} goes to {number(analysis.estimate)} (separation or an empty cell), "
             "so the interval is open on that side. The fit's own estimate and Wald interval mean nothing."
         )
     running = norms(likelihood.basis @ profile.mode.flat) > 1e-3 * norms(likelihood.basis)

@@ -25,8 +25,10 @@ from unitlik.results.selection import Twins, largest
 MOST_CURVES = 250
 MOST_ROWS = 1000
 MOST_HUES = 12
-_EXTREMES = 20
+_FEW_CURVES = 30
+_EXTREMES = 6
 _MOST_FOREST_LINES = 60
+_MOST_PULLS = 20
 
 
 def interval_name(alpha: float) -> str:
@@ -111,7 +113,7 @@ def _text(twins: Twins, twin: int, unit: int | None) -> str:
     name = label(twins.labels[unit])
     together = ", ".join(map(label, twins.labels[twins.members(twin)])) if count <= 4 else name
     name = together if len(together) <= 24 else name
-    name = f"{twins.noun} {name}" if count == 1 and name.isdigit() else name
+    name = f"{twins.noun} {name}" if name.isdigit() else name
     return f"{shortened(name)}  {times}".strip()
 
 
@@ -145,7 +147,11 @@ def curve_picture(
     conflict = table["conflict"].to_numpy()
     named = {} if hue is not None and highlight is None else _named(analysis, twins, highlight)
     many = len(twins.counts) > MOST_CURVES
-    others = largest(conflict[twins.firsts], _EXTREMES) if many else np.arange(len(twins.counts))
+    others = np.arange(len(twins.counts))
+    if many:
+        # As many from each side, so that the sum of the rest is not shifted by the choice alone.
+        signed = (conflict * np.sign(table["pull"].to_numpy() + 1e-300))[twins.firsts]
+        others = np.r_[largest(signed, _EXTREMES), largest(-signed, _EXTREMES)]
     drawn = pd.unique(np.r_[np.array(list(named), int), others])
     shown = twins.firsts[drawn]
     curves = _curves(analysis, units, t, shown)
@@ -180,7 +186,7 @@ def curve_picture(
         pooled=placed(pooled, 1.0),
         lines=lines,
         curves=placed(curves, 1 / len(units)),
-        bold=(curves >= conflict[shown, None] - SUPPORT) | many,
+        bold=(curves >= conflict[shown, None] - SUPPORT) | (len(drawn) > _FEW_CURVES) | many,
         interval=analysis.conf_int(alpha).pieces,
         interval_name=interval_name(alpha),
         estimate=np.nan if analysis.is_flat else analysis.estimate,
@@ -239,18 +245,28 @@ def plot_forest(analysis: Analysis, alpha: float, highlight: Any, kind: str | No
         table = table.assign(**{name: alone[name].to_numpy() for name in alone})
     closes = np.isfinite(table["peak"]) & np.isfinite(table["lower"]) & np.isfinite(table["upper"])
     strong = alone is not None or np.isinf(analysis.curve.peak) or (closes.mean() >= 0.4 and units.sizes.mean() > 1)
+    level = (table["conflict"] < 1e-6) & (table["information"].abs() < 1e-6) & ~np.isfinite(table["lower"])
+    table = table.assign(named=named, level=level)
+    # Identical rows share a line; groups and studies are listed whatever their curves.
+    listed = twins.firsts if units.noun == "row" else np.arange(len(units))
+
+    def lines_of(chosen: Array) -> pd.DataFrame:
+        counts = twins.counts[twins.codes[chosen]] if units.noun == "row" else np.ones(len(chosen), int)
+        names = zip(map(label, units.labels[chosen]), counts, strict=True)
+        text = [shortened(name) + (f"  ×{count:,}" if count > 1 else "") for name, count in names]
+        return table.iloc[chosen].reset_index(drop=True).assign(text=text)
+
     if kind == "pull" or (kind is None and not strong):
         pull = table["pull"].to_numpy()
-        chosen = np.union1d(largest(np.abs(pull), 30), np.flatnonzero(named)[:30])
+        chosen = listed[largest(np.where(named, np.inf, np.abs(pull))[listed], _MOST_PULLS)]
         chosen = chosen[np.argsort(-pull[chosen], kind="stable")]
-        note = f"The {len(chosen)} strongest of {counted(len(units), units.noun)}" if len(chosen) < len(units) else ""
-        x_label = f"pull on {focus.label} (slope at the estimate × standard error)"
-        return draw_pulls(_forest_lines(table, chosen, named), x_label, note, ax)
+        note = f"The {len(chosen)} strongest of {counted(len(units), units.noun)}" if len(chosen) < len(listed) else ""
+        return draw_pulls(lines_of(chosen), f"pull on {focus.label} (slope × standard error)", note, ax)
 
-    chosen = np.sort(largest(np.where(named, np.inf, table["conflict"]), _MOST_FOREST_LINES))
-    if len(chosen) < len(units):
+    chosen = np.sort(listed[largest(np.where(named, np.inf, table["conflict"])[listed], _MOST_FOREST_LINES)])
+    if len(chosen) < len(listed):
         note += f"; the {len(chosen)} in most conflict of {len(units):,}"
-    lines, interval = _forest_lines(table, chosen, named), analysis.conf_int(alpha)
+    lines, interval = lines_of(chosen), analysis.conf_int(alpha)
     marks = analysis.focus.axis.position(np.r_[lines[["peak", "lower", "upper"]].to_numpy().ravel(), *interval.pieces])
     marks = np.r_[marks[np.isfinite(marks)], analysis.span]
     # One very wide support must not squeeze all the others.
@@ -263,12 +279,6 @@ def plot_forest(analysis: Analysis, alpha: float, highlight: Any, kind: str | No
     log_x = _log_x(analysis, limits)
     estimate = np.nan if analysis.is_flat else analysis.estimate
     return draw_forest(lines, estimate, interval.pieces, pooled_name, focus.label, tuple(limits), log_x, note, ax)
-
-
-def _forest_lines(table: pd.DataFrame, chosen: Array, named: Array) -> pd.DataFrame:
-    lines = table.iloc[chosen].reset_index(drop=True)
-    level = (lines["conflict"] < 1e-6) & (lines["information"].abs() < 1e-6) & ~np.isfinite(lines["lower"])
-    return lines.assign(text=[label(each) for each in table.index[chosen]], named=named[chosen], level=level)
 
 
 @quiet

@@ -45,9 +45,13 @@ class Twins:
         return unit_names(self.labels[self.members(twin)], self.noun)
 
     def in_most_conflict(self, conflict: Array) -> Array:
-        """Return the classes that stand out from the rest, or else the first three."""
-        ranked = largest(conflict[self.firsts], _MOST_NAMED + 1)
-        heights = conflict[self.firsts[ranked]]
+        """Return the classes that stand out from the rest, or else the first three. The highest curve leads."""
+        alone = conflict[self.firsts]
+        # A few identical outliers mask each other, so they count together.
+        together = alone * np.where(self.counts <= _MOST_NAMED, self.counts, 1)
+        together[largest(alone, 1)] = np.nextafter(together.max(), np.inf)
+        ranked = largest(together, _MOST_NAMED + 1)
+        heights = together[ranked]
         notable = int((heights > max(0.03 * heights[0], 1e-6)).sum())
         gaps = np.flatnonzero(heights[:-1] > _GAP * heights[1:]) + 1
         # A gap counts only while most of the curves are below it.
