@@ -1,18 +1,138 @@
-"""What the estimates would be without each unit, for all units in one pass and with no refit."""
+"""What the estimates would be without some units, from one pass over the rows and with no refit."""
 
 from collections.abc import Iterator
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
+from scipy import special
 
 from unitlik.arrays import Array, blocks, quiet
-from unitlik.likelihood.base import Likelihood, TermDerivatives
+from unitlik.focus.base import LinearFocus
+from unitlik.likelihood.base import TermDerivatives
 from unitlik.likelihood.units import Units
-from unitlik.marginal.geometry import norms
+from unitlik.marginal.geometry import complement, norms
 from unitlik.marginal.profile import Profile
 
 # Keeps the step finite for a parameter that leaves with its unit.
 _RIDGE = 1e-11
+# A direction leaves with a unit that holds all but this share of its information.
+_LOST = 1e-7
 _ELEMENTS = 2**19
+
+
+class Steps(NamedTuple):
+    """One Newton step for each of some removals, along a basis that whitens the information."""
+
+    moves: Array
+    gains: Array
+    variances: Array
+    """The focus's variance afterwards, at the present dispersion."""
+    kept: Array
+    """Square matrices whose eigenvalues are the shares of information that remain, but for shares of 1."""
+
+
+class After(NamedTuple):
+    """What follows from `Steps`. The position is NaN where the focus could not be estimated."""
+
+    position: Array
+    variance: Array
+    scale_left: Array
+    """The maximum-likelihood dispersion, as a share of the present one."""
+
+
+def whitening_basis(profile: Profile) -> Array:
+    """Return directions that whiten the information, leaving out a dispersion and those with no information."""
+    likelihood = profile.likelihood
+    basis = likelihood.basis @ profile.mode.spread[:, profile.mode.flat.shape[1] :]
+    held = [each for each in likelihood.dispersions if each not in profile.focus.uses]
+    held += [] if likelihood.dispersion is None else [likelihood.dispersion]
+    held = [each for each in held if basis[each].any()]
+    if held:
+        basis = basis @ complement(basis[held])
+        basis[held] = 0
+    return basis
+
+
+class Expansion:
+    """The units' log-likelihoods to second order about the maximum. For a linear model that is exact.
+
+    A dispersion takes a step of its own, since a joint one would spoil the exact case. That costs a pass
+    over the rows, which is made only `with_scale`.
+    """
+
+    def __init__(self, profile: Profile, units: Units, with_scale: bool = True) -> None:
+        self.likelihood, self.focus, self.theta = profile.likelihood, profile.focus, profile.peak_theta
+        self.units, self.basis = units, whitening_basis(profile)
+        self.scale = self.likelihood.dispersion if with_scale else None
+        self.towards = self.focus.gradient(self.theta[None])[0] @ self.basis
+        self.other_variance = max(profile.standard_error**2 - self.towards @ self.towards, 0)
+
+    @cached_property
+    def scale_sums(self) -> Array:
+        """Each unit's score for the log of the dispersion and its number of observations, (m, 2)."""
+        if self.scale is None:
+            return np.broadcast_to(0.0, (len(self.units), 2))
+        likelihood, relative = self.likelihood, np.diag(self.theta)[self.scale][:, None]
+        parts = [likelihood.term_derivatives(self.theta, relative, rows) for rows in blocks(likelihood.n_terms)]
+        scores = np.concatenate([part.gradients()[:, 0] for part in parts]) / likelihood.dispersion_exponent
+        return np.c_[self.units.total(scores), self.units.total(likelihood.counts)]
+
+    def after(self, steps: Steps, scale_sums: Array, linearised: bool = False) -> After:
+        """Return where steps lead. A `linearised` focus is not evaluated, which may be dear, but extrapolated."""
+        likelihood, focus = self.likelihood, self.focus
+        moved, left = self.theta + steps.moves @ self.basis.T, np.ones(len(steps.gains))
+        if self.scale is not None:
+            remaining = likelihood.counts.sum() - scale_sums[:, 1]
+            left = np.maximum(1 - 2 * (scale_sums[:, 0] + steps.gains) / remaining, 0)
+            moved[:, self.scale] *= left ** (1 / likelihood.dispersion_exponent)
+        moved = np.clip(moved, *likelihood.bounds)
+        if linearised:
+            position = focus.position(self.theta[None]) + (moved - self.theta) @ focus.gradient(self.theta[None])[0]
+        else:
+            position = focus.position(moved)
+        estimable = np.abs(steps.variances) <= 1e7 * norms(self.towards) ** 2
+        return After(np.where(estimable, position, np.nan), steps.variances * left + self.other_variance, left)
+
+    def each(self, linearised: bool = False) -> After:
+        """Return what follows from removing each unit by itself."""
+        found = np.empty((3, len(self.units)))
+        for which, steps in self.steps():
+            found[:, which] = self.after(steps, self.scale_sums[which], linearised)
+        return After(*found)
+
+    def sums(self, rows: Array) -> tuple[Array, Array]:
+        """Return the gradient (1, q) and the information (1, q, q) of some terms together."""
+        some = blocks(len(rows), self.basis.shape[1], _ELEMENTS)
+        parts = [unit_sums(self.likelihood.term_derivatives(self.theta, self.basis, rows[each]), 1) for each in some]
+        gradients, informations = zip(*parts, strict=True)
+        return np.sum(gradients, axis=0), np.sum(informations, axis=0)
+
+    def steps(self) -> Iterator[tuple[Array | slice, Steps]]:
+        """Yield units, and the steps that their removals call for."""
+        likelihood, theta, basis, units, towards = self.likelihood, self.theta, self.basis, self.units, self.towards
+        size = basis.shape[1]
+        if not size:
+            nothing = np.zeros(len(units))
+            yield slice(None), Steps(np.empty((len(units), 0)), nothing, nothing, np.ones((len(units), 1, 1)))
+            return
+        depth = likelihood.term_derivatives(theta, basis, slice(0, 1)).score.shape[1]
+        if units.codes is None:
+            for rows in blocks(len(units), depth * size, _ELEMENTS):
+                yield rows, _steps(likelihood.term_derivatives(theta, basis, rows), 1, towards)
+            return
+        # Units with equally many terms make one stack of small systems.
+        order = np.argsort(units.codes, kind="stable")
+        lengths = np.bincount(units.codes, minlength=len(units))
+        firsts = np.cumsum(lengths) - lengths
+        for length in np.unique(lengths):
+            alike, per_block = np.flatnonzero(lengths == length), _ELEMENTS // (length * depth * size)
+            for which in np.array_split(alike, -(-len(alike) // max(per_block, 1))):
+                rows = order[(firsts[which, None] + np.arange(length)).ravel()]
+                if per_block:
+                    yield which, _steps(likelihood.term_derivatives(theta, basis, rows), length, towards)
+                else:
+                    yield which, solve_steps(*self.sums(rows), towards)
 
 
 @quiet
@@ -22,83 +142,57 @@ def shifts(profile: Profile, units: Units) -> Array:
     It is one Newton step on the other units' likelihood, which is exact for linear models. It is NaN
     where the other units cannot estimate the focus.
     """
-    likelihood, focus, theta = profile.likelihood, profile.focus, profile.peak_theta
-    result = np.zeros(len(units))
     if np.isinf(profile.peak) or profile.is_flat:
-        return result
-    basis = likelihood.basis @ profile.mode.spread[:, profile.mode.flat.shape[1] :]
-    scale = likelihood.dispersion
-    if scale is not None and basis[scale].any():
-        # The dispersion takes its own step, since a joint one would spoil the exact linear case.
-        basis = basis @ np.linalg.svd(basis[[scale]])[2][1:].T
-        basis[scale] = 0
-    with_scale = scale is not None and scale in focus.uses
-    if with_scale:
-        relative = np.diag(theta)[scale][:, None]
-        parts = [likelihood.term_derivatives(theta, relative, rows).gradients() for rows in blocks(likelihood.n_terms)]
-        scale_scores = units.total(np.concatenate(parts)[:, 0])
-        remaining = likelihood.counts.sum() - units.total(likelihood.counts)
-    towards = focus.gradient(theta[None])[0] @ basis
-    centre = focus.value(theta[None])[0]
-    for which, steps, gains, variances in _newton_steps(likelihood, theta, basis, units, towards):
-        moved = theta + steps @ basis.T
-        if with_scale:
-            exponent = likelihood.dispersion_exponent
-            left = 1 - 2 * (scale_scores[which] / exponent + gains) / remaining[which]
-            moved[:, scale] *= np.maximum(left, 0) ** (1 / exponent)
-        estimable = np.abs(variances) <= 1e7 * norms(towards) ** 2
-        result[which] = np.where(estimable, focus.value(np.clip(moved, *likelihood.bounds)) - centre, np.nan)
-    return result
+        return np.zeros(len(units))
+    focus = profile.focus
+    expansion = Expansion(profile, units, with_scale=profile.likelihood.dispersion in focus.uses)
+    return focus.axis.value(expansion.each().position) - focus.value(profile.peak_theta[None])[0]
 
 
-def _newton_steps(
-    likelihood: Likelihood, theta: Array, basis: Array, units: Units, towards: Array
-) -> Iterator[tuple[Array | slice, Array, Array, Array]]:
-    """Yield units, their steps along a whitening `basis`, the steps' gains, and the focus's variance after."""
-    size = basis.shape[1]
-    if not size:
-        yield slice(None), np.empty((len(units), 0)), np.zeros(len(units)), np.zeros(len(units))
-        return
-    depth = likelihood.term_derivatives(theta, basis, slice(0, 1)).score.shape[1]
-    if units.codes is None:
-        for rows in blocks(len(units), depth * size, _ELEMENTS):
-            yield rows, *_steps(likelihood.term_derivatives(theta, basis, rows), 1, towards)
-        return
-    # Units with equally many terms make one stack of small systems.
-    order = np.argsort(units.codes, kind="stable")
-    lengths = np.bincount(units.codes, minlength=len(units))
-    firsts = np.cumsum(lengths) - lengths
-    for length in np.unique(lengths):
-        alike, per_block = np.flatnonzero(lengths == length), _ELEMENTS // (length * depth * size)
-        for which in np.array_split(alike, -(-len(alike) // max(per_block, 1))):
-            rows = order[(firsts[which, None] + np.arange(length)).ravel()]
-            if per_block:
-                yield which, *_steps(likelihood.term_derivatives(theta, basis, rows), length, towards)
-            else:
-                parts = blocks(length, depth * size, _ELEMENTS)
-                sums = [_sums(likelihood.term_derivatives(theta, basis, rows[some]), 1) for some in parts]
-                gradients, informations = zip(*sums, strict=True)
-                yield which, *_solve(np.sum(gradients, axis=0), np.sum(informations, axis=0), towards)
+@quiet
+def least_squares_refits(profile: Profile, units: Units, alpha: float) -> Array:
+    """Return the estimate and the classical interval without each unit of a linear model, (m, 3).
+
+    The interval is NaN unless the focus is linear. All three are NaN where the subtraction has lost
+    too many digits, which only a refit can settle.
+    """
+    expansion, found = Expansion(profile, units), np.empty((len(units), 3))
+    remaining = profile.likelihood.counts.sum() - expansion.scale_sums[:, 1]
+    for which, steps in expansion.steps():
+        position, variance, left = expansion.after(steps, expansion.scale_sums[which])
+        shares = steps.kept[:, 0] if steps.kept.shape[1] == 1 else np.linalg.eigvals(steps.kept).real
+        half_width = -special.ndtri(alpha / 2) * np.sqrt(variance)
+        if expansion.scale is not None:
+            df = remaining[which] - expansion.basis.shape[1] + (shares < _LOST).sum(axis=1)
+            distinct, places = np.unique(df, return_inverse=True)
+            half_width = -special.stdtrit(distinct, alpha / 2)[places] * np.sqrt(variance * remaining[which] / df)
+        if not isinstance(profile.focus, LinearFocus) or expansion.scale in profile.focus.uses:
+            half_width[:] = np.nan
+        doubtful = (left < 1e-4) | ((shares > 100 * _RIDGE) & (shares < 1e-3)).any(axis=1)
+        position[doubtful] = np.nan
+        found[which] = profile.focus.axis.value(np.c_[position, position - half_width, position + half_width])
+    return found
 
 
-def _sums(terms: TermDerivatives, n_units: int) -> tuple[Array, Array]:
+def unit_sums(terms: TermDerivatives, n_units: int) -> tuple[Array, Array]:
     """Return the gradient and the information of each unit, whose terms are consecutive."""
     design = terms.design.reshape(n_units, -1, terms.design.shape[-1])
     weighted = np.einsum("nkl,nlq->nkq", terms.information, terms.design).reshape(design.shape)
     return (terms.score.reshape(n_units, 1, -1) @ design)[:, 0], design.transpose(0, 2, 1) @ weighted
 
 
-def _solve(gradient: Array, information: Array, towards: Array) -> tuple[Array, Array, Array]:
+def solve_steps(gradient: Array, information: Array, towards: Array) -> Steps:
+    """Return the steps for removing sets with these gradients (B, q) and informations (B, q, q)."""
     others = (1 + _RIDGE) * np.eye(len(towards)) - information
     solved = np.linalg.solve(others, np.stack([gradient, np.broadcast_to(towards, gradient.shape)], axis=-1))
-    return -solved[..., 0], (solved[..., 0] * gradient).sum(axis=1) / 2, solved[..., 1] @ towards
+    return Steps(-solved[..., 0], (solved[..., 0] * gradient).sum(axis=1) / 2, solved[..., 1] @ towards, others)
 
 
-def _steps(terms: TermDerivatives, length: int, towards: Array) -> tuple[Array, Array, Array]:
+def _steps(terms: TermDerivatives, length: int, towards: Array) -> Steps:
     n_terms, depth, size = terms.design.shape
     n_units, rank = n_terms // length, length * depth
     if rank >= size:
-        return _solve(*_sums(terms, n_units), towards)
+        return solve_steps(*unit_sums(terms, n_units), towards)
     # A unit of low rank needs only a system of that size (Woodbury's identity).
     design, score = terms.design.reshape(n_units, rank, size), terms.score.reshape(n_units, rank)
     leverage = np.einsum("mrq,msq->mrs", design, design) if rank == 1 else design @ design.transpose(0, 2, 1)
@@ -113,4 +207,4 @@ def _steps(terms: TermDerivatives, length: int, towards: Array) -> tuple[Array, 
     solved = sides / others if rank == 1 else np.linalg.solve(others, sides)
     gains = np.einsum("mr,mrs,ms->m", score, leverage, solved[..., 0]) / 2
     variances = towards @ towards + (reach * solved[..., 1]).sum(axis=1)
-    return -np.einsum("mr,mrq->mq", solved[..., 0], design), gains, variances
+    return Steps(-np.einsum("mr,mrq->mq", solved[..., 0], design), gains, variances, others)

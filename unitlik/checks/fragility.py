@@ -1,0 +1,185 @@
+"""Searching for few units whose removal does much. Approximations only propose sets; refits decide."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from unitlik.arrays import Array, quiet
+from unitlik.checks.leave_out import After, Expansion
+from unitlik.checks.set_search import LARGEST_SET, promising_sets, ranked
+from unitlik.errors import SearchError
+from unitlik.likelihood.units import Units
+from unitlik.marginal.curve import unit_curves
+from unitlik.marginal.profile import Profile
+
+_TRIED_PER_SIZE = 4
+_MOST_PRUNED = 25
+_MOST_SETBACKS = 20
+
+
+class Refit(NamedTuple):
+    """A fit to some of the units, in positions on the focus's axis."""
+
+    peak: float
+    root: float
+    """The signed root of twice the drop at the null: positive if the peak is above it."""
+    critical: float
+    """The size of root beyond which the null is rejected."""
+    profile: Profile | None
+    """None for a perfect fit, which has an estimate but no likelihood."""
+    units: Units
+
+    @property
+    def expandable(self) -> bool:
+        return self.profile is not None and np.isfinite(self.profile.peak) and 0 < self.profile.standard_error < np.inf
+
+
+@dataclass(frozen=True)
+class Goal:
+    """To move the estimate in a `direction` until it, or an end of its interval, has passed the null.
+
+    `end` is 0 for the estimate, 1 for the end that leads and -1 for the end that trails. With no null,
+    the goal is to get as far as possible.
+    """
+
+    direction: int
+    end: int = 0
+    null: float = np.nan
+
+    def reached(self, fit: Refit, step: float) -> bool:
+        if self.end == 0:
+            return bool(self.direction * (fit.peak - self.null) > 1e-7 * step)
+        return bool(self.direction * fit.root + self.end * fit.critical > 0)
+
+    def distance(self, fit: Refit) -> float:
+        """Return roughly how many standard errors remain to go."""
+        return float(-self.direction * fit.root - self.end * fit.critical)
+
+    def merit(self, fit: Refit, after: After) -> Array:
+        """Return how many standard errors some removals would gain."""
+        assert fit.profile is not None
+        error = fit.profile.standard_error
+        moved = self.direction * (after.position - fit.profile.peak) / error
+        return moved if self.end == 0 else moved + self.end * fit.critical * (np.sqrt(after.variance) / error - 1)
+
+    def merits(self, fit: Refit) -> Array:
+        """Return the merit of removing each unit by itself."""
+        profile = fit.profile
+        assert profile is not None
+        if fit.expandable:
+            return self.merit(fit, Expansion(profile, fit.units).each(linearised=True))
+        # An estimate at infinity or on a boundary has no expansion, but each curve says whom it favours.
+        inside = profile.anchor + profile.step * (1 if profile.peak == profile.focus.limits[0] else -1)
+        towards = inside if np.isnan(self.null) or self.null == profile.peak else self.null
+        favour = unit_curves(profile, fit.units, np.array([towards]))[0]
+        return -self.direction * np.sign(towards - profile.peak) * favour / max(abs(fit.root), 1)
+
+
+class SetSearch:
+    """Searches among the units of one fit. `refit` takes the positions of units to leave out."""
+
+    def __init__(self, refit: Callable[[Array], Refit], whole: Refit) -> None:
+        assert whole.profile is not None
+        self._refit, self.whole, self.step = refit, whole, whole.profile.step
+        self.failures: Counter[str] = Counter()
+        """Why refits failed. A set that leaves the focus inestimable is one such."""
+
+    def refit(self, dropped: Array) -> Refit | None:
+        try:
+            return self._refit(dropped)
+        except (ValueError, SearchError) as error:
+            self.failures[str(error)] += 1
+            return None
+
+    def _overturns(self, goal: Goal, dropped: Array) -> bool:
+        fit = self.refit(dropped)
+        return fit is not None and goal.reached(fit, self.step)
+
+    @quiet
+    def smallest(self, goal: Goal, limit: int) -> Array | None:
+        """Return the smallest set found, of at most `limit` units, whose removal reaches the goal."""
+        path, reached = self._greedy(goal, limit)
+        best = self._pruned(goal, path) if reached else None
+        needed = goal.distance(self.whole)
+        for sets, merits in self._promising(goal, limit if best is None else len(best) - 1):
+            # The expansion understates what a removal does, so half of the way is worth a refit.
+            for dropped in sets[merits > 0.5 * needed][:_TRIED_PER_SIZE]:
+                if self._overturns(goal, dropped):
+                    return self._pruned(goal, dropped)
+        return best
+
+    @quiet
+    def furthest(self, direction: int, size: int) -> Array | None:
+        """Return the set of this size that was found to move the estimate furthest in a direction."""
+        goal = Goal(direction)
+        candidates = [self._greedy(goal, size)[0]]
+        if size <= LARGEST_SET:
+            for sets, _ in self._promising(goal, size)[size - 1 :]:
+                candidates += list(sets[: 2 * _TRIED_PER_SIZE])
+        elif self.whole.expandable:
+            assert self.whole.profile is not None
+            leverage = Expansion(self.whole.profile, self.whole.units, with_scale=False).each(linearised=True)
+            candidates.append(ranked(leverage.variance, size))
+        fits = [(self.refit(each), each) for each in candidates if len(each) == size]
+        moved = [(direction * fit.peak, each) for fit, each in fits if fit is not None]
+        return max(moved, key=lambda pair: pair[0], default=(0, None))[1]
+
+    def _promising(self, goal: Goal, largest: int) -> list[tuple[Array, Array]]:
+        if not (self.whole.expandable and largest):
+            return []
+        assert self.whole.profile is not None
+        expansion = Expansion(self.whole.profile, self.whole.units)
+        return list(promising_sets(expansion, partial(goal.merit, self.whole), largest))
+
+    def _greedy(self, goal: Goal, limit: int) -> tuple[Array, bool]:
+        """Remove the best units and refit, again and again. Return them in order, and whether that was enough."""
+        fit, dropped, setbacks = self.whole, np.empty(0, int), 0
+        barred = np.zeros(len(fit.units), bool)
+        while len(dropped) < limit:
+            remaining = np.delete(np.arange(len(barred)), dropped)
+            merits = np.where(barred[remaining], np.nan, goal.merits(fit))
+            order = ranked(merits, limit - len(dropped))
+            block = self._block(goal.distance(fit), merits[order], limit)
+            while len(order) and setbacks < _MOST_SETBACKS:
+                trial = np.r_[dropped, remaining[order[:block]]]
+                new = self.refit(trial)
+                if new is not None and goal.reached(new, self.step):
+                    return self._shortest(goal, trial, len(dropped)), True
+                if new is not None and (new.profile is not None or len(trial) == limit):
+                    fit, dropped = new, trial
+                    break
+                setbacks += 1
+                if block == 1:
+                    barred[remaining[order[0]]] = True
+                    order = ranked(np.where(barred[remaining], np.nan, merits), 1)
+                block = max(block // 2, 1)
+            else:
+                break
+        return dropped, False
+
+    @staticmethod
+    def _block(distance: float, merits: Array, limit: int) -> int:
+        """Return how many units to remove before the next refit: a part of what seems to be needed."""
+        enough = np.flatnonzero(np.cumsum(merits) >= distance)
+        if not len(enough):
+            return max(limit // 20, 1)
+        return max(min(enough[0] // (2 if enough[0] > 100 else 5), limit // 10), 1)
+
+    def _shortest(self, goal: Goal, path: Array, too_few: int) -> Array:
+        """Bisect for the shortest start of a path that still reaches the goal."""
+        enough = len(path)
+        while enough - too_few > 1:
+            middle = (too_few + enough) // 2
+            too_few, enough = (too_few, middle) if self._overturns(goal, path[:middle]) else (middle, enough)
+        return path[:enough]
+
+    def _pruned(self, goal: Goal, dropped: Array) -> Array:
+        """Put back each unit that the goal turns out not to need."""
+        for unit in dropped[:-1] if len(dropped) <= _MOST_PRUNED else ():
+            if self._overturns(goal, dropped[dropped != unit]):
+                dropped = dropped[dropped != unit]
+        return dropped

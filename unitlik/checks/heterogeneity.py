@@ -1,0 +1,128 @@
+"""Is the focus common to the groups? The likelihood ratio against one value for each."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
+
+import numpy as np
+from scipy import special
+
+from unitlik.arrays import Array, quiet
+from unitlik.checks.conflict import maximum
+from unitlik.checks.leave_out import unit_sums
+from unitlik.checks.split import GroupFocus, Layout
+from unitlik.errors import SearchError
+from unitlik.focus.resolve import check_estimable
+from unitlik.likelihood.base import Likelihood
+from unitlik.likelihood.glm import LeastSquares
+from unitlik.likelihood.units import Units
+from unitlik.marginal.geometry import in_bounds, norms
+from unitlik.marginal.modes import find_modes
+from unitlik.marginal.profile import Profile
+
+MOST_GROUPS = 200
+# χ² is trusted while the statistic's mean is within this many of its standard deviations of the χ² mean.
+_MOST_EXCESS = 0.1
+
+
+class Comparison:
+    """The fit with one value of the focus for each group, beside the common fit."""
+
+    @quiet
+    def __init__(self, profile: Profile, units: Units) -> None:
+        if not 2 <= len(units) <= MOST_GROUPS:
+            raise ValueError(
+                f"heterogeneity() compares 2 to {MOST_GROUPS} groups, but there are {len(units):,} units. "
+                "Name the groups with by=, or use calibrate() to ask whether any one unit stands out."
+            )
+        self.profile, self.units, self.layout = profile, units, Layout(profile, len(units))
+        whole = profile.likelihood
+        try:
+            start = whole.neutral if profile.mode.flat.size else profile.mode.theta
+            self.split = self.layout.split(whole, units.of_term, start)
+            self.modes = find_modes(self.split)
+        except (ValueError, SearchError) as error:
+            raise type(error)(
+                f"There is no fit with one {profile.focus.label} for each {units.noun}. "
+                f"Name larger groups with by=. The cause: {error}"
+            ) from error
+        self.statistic = max(2 * (self.modes[0].loglik - profile.top), 0.0)
+        foci = [GroupFocus(profile.focus, self.layout, group) for group in range(len(units))]
+        self.groups = [self._profile(focus) for focus in foci]
+        """Each group's profile, or None where its own value is aliased."""
+        # A group that no value suits better than another, such as one with no events, adds no freedom.
+        flat = sum(each is not None and each.is_flat for each in self.groups)
+        self.df = self.split.basis.shape[1] - whole.basis.shape[1] - flat
+        if self.df < 1:
+            raise ValueError(
+                f"Fewer than two of the {units.noun}s can estimate {profile.focus.label} for themselves, so there "
+                "is nothing to compare. Choose groups within which it can be estimated."
+            )
+
+    def _profile(self, focus: GroupFocus) -> Profile | None:
+        with suppress(ValueError):
+            check_estimable(focus, self.split)
+            return Profile(self.split, focus, self.modes)
+        return None
+
+    @cached_property
+    def residual_df(self) -> float:
+        if self.split.dispersion is None:
+            return np.inf
+        return float(self.split.counts.sum()) - self.split.basis.shape[1] + 1
+
+    def large_sample_pvalue(self, ratio: float, df: float) -> float:
+        """Refer the statistic, over a variance `ratio`, to χ², or to F with `df` in its denominator."""
+        statistic = self.statistic
+        if self.residual_df < np.inf:
+            statistic = self.residual_df * np.expm1(statistic / self.split.counts.sum())
+        if df == np.inf:
+            return float(special.chdtrc(self.df, statistic / ratio))
+        return float(special.fdtrc(self.df, df, statistic / ratio / self.df))
+
+    @cached_property
+    @quiet
+    def too_small(self) -> bool:
+        """Whether the groups are too small for χ², judged by how far their curves are from parabolas."""
+        if isinstance(self.split, LeastSquares):
+            return False
+        whole, units = self.profile.likelihood, self.units
+        informative = [each is not None and not each.is_flat for each in self.groups]
+        excess = sum(self._bartlett(np.flatnonzero(units.of_term == each)) for each in np.flatnonzero(informative))
+        nuisance = whole.basis.shape[1] - 1
+        excess *= 1 + 2 * nuisance / len(units)
+        if nuisance and not whole.concave and self.split.dispersion is None:
+            # Variances that the groups' own values can eat into inflate the statistic further.
+            excess += self.df * (nuisance + self.df / 2) / whole.n_terms
+        return not excess < _MOST_EXCESS * np.sqrt(2 * self.df)
+
+    def _bartlett(self, rows: Array) -> float:
+        """Return about how much one group adds to the mean of the statistic, from its skewness and kurtosis."""
+        whole, theta = self.profile.likelihood, self.profile.mode.theta
+        direction = self.layout.direction[:, None] / norms(whole.coordinates(self.layout.direction))
+        slope, information = (each.item() for each in unit_sums(whole.term_derivatives(theta, direction, rows), 1))
+        step = 1 / np.sqrt(information)
+        points = theta + np.outer([0, -step, step], direction)
+        if not (np.isfinite(step) and in_bounds(whole, points).all()):
+            return np.inf
+        centre, below, above = whole.terms(points, rows).sum(axis=1)
+        skewness, kurtosis = 6 * ((above - below) / 2 - slope * step), 12 * (above + below - 2 * centre + 1)
+        return float(5 * skewness**2 + 3 * abs(kurtosis)) / 12
+
+
+def simulated_statistic(
+    draw: Callable[[np.random.Generator], Likelihood], layout: Layout, codes: Array, rng: np.random.Generator
+) -> float:
+    return _statistic(draw(rng), layout, codes)
+
+
+def permuted_statistic(likelihood: Likelihood, layout: Layout, codes: Array, rng: np.random.Generator) -> float:
+    return _statistic(likelihood, layout, rng.permutation(codes))
+
+
+@quiet
+def _statistic(likelihood: Likelihood, layout: Layout, codes: Array) -> float:
+    # Only heights are wanted, so Newton's steps may follow a small group's estimate towards infinity.
+    common = maximum(likelihood, steps=30)
+    apart = maximum(layout.split(likelihood, codes, common.theta), steps=30)
+    return max(2 * (apart.loglik - common.loglik), 0.0)

@@ -1,0 +1,113 @@
+"""Running many replicates through joblib, with one answer for one seed however the work is shared out."""
+
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from unitlik.arrays import Array
+from unitlik.errors import SearchError
+
+# Enough chunks to keep workers busy and the bar moving, and few enough that the data are seldom sent.
+_CHUNKS = 32
+_SECONDS_BEFORE_BAR = 2
+
+
+class Failure(NamedTuple):
+    """A replicate that raised an error."""
+
+    reason: str
+    bad_input: bool
+
+
+@dataclass(frozen=True)
+class Runner:
+    """How replicates are run. With `n_jobs=None`, an enclosing `joblib.parallel_config` decides."""
+
+    n_jobs: int | None = None
+    progress: bool = True
+
+    def map(self, task: Callable[[Any], Any], items: Sequence[Any], name: str) -> Iterator[Any]:
+        """Yield `task(item)` in order, or a `Failure` where it raised."""
+        from joblib import Parallel, delayed
+        from tqdm import tqdm
+
+        size = max(-(-len(items) // _CHUNKS), 1)
+        jobs = (delayed(_run_chunk)(task, items[first : first + size]) for first in range(0, len(items), size))
+        with tqdm(
+            total=len(items), desc=name, delay=_SECONDS_BEFORE_BAR, leave=False, disable=not self.progress
+        ) as bar:
+            for outcomes in Parallel(self.n_jobs, return_as="generator", batch_size=1)(jobs):
+                bar.update(len(outcomes))
+                yield from outcomes
+
+
+def _run_chunk(task: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+    outcomes = []
+    for item in items:
+        try:
+            outcomes.append(task(item))
+        except Exception as error:  # a user's generator may raise anything
+            outcomes.append(Failure(f"{type(error).__name__}: {error}", isinstance(error, ValueError | TypeError)))
+    return outcomes
+
+
+class Replicates:
+    """Random replicates. The k-th has a stream of its own, so it is the same wherever and whenever it runs."""
+
+    def __init__(self, rng: Any, runner: Runner) -> None:
+        self.entropy = np.random.default_rng(rng).integers(2**32, size=4).tolist()
+        self.runner = runner
+
+    def generator(self, number: int) -> np.random.Generator:
+        return _generator(self.entropy, number)
+
+    def run(
+        self, task: Callable[[np.random.Generator], Any], numbers: range, name: str, failures: Counter[str]
+    ) -> Iterator[Any]:
+        """Yield the results of the replicates that succeed, and count the others in `failures` by reason."""
+        failed = []
+        for outcome in self.runner.map(partial(_seeded, task, self.entropy), numbers, name):
+            if isinstance(outcome, Failure):
+                failed.append(outcome)
+            else:
+                yield outcome
+        failures.update(each.reason for each in failed)
+        if failed and len(failed) == len(numbers):
+            kind = ValueError if failed[0].bad_input else SearchError
+            raise kind(f"All {len(numbers):,} replicates failed. The first: {failed[0].reason}")
+        if failed:
+            warnings.warn(failure_note(Counter(each.reason for each in failed), len(numbers)), stacklevel=4)
+
+
+def _generator(entropy: list[int], number: int) -> np.random.Generator:
+    return np.random.default_rng(np.random.SeedSequence(entropy, spawn_key=(number,)))
+
+
+def _seeded(task: Callable[[np.random.Generator], Any], entropy: list[int], number: int) -> Any:
+    return task(_generator(entropy, number))
+
+
+def failure_note(failures: Counter[str], total: int, what: str = "replicates", fate: str = "left out") -> str:
+    reason, count = failures.most_common(1)[0]
+    return f"{failures.total():,} of {total:,} {what} failed and are {fate}, {count:,} of them with {reason}"
+
+
+def require_count(value: Any, argument: str, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+        raise ValueError(f"{argument} must be a whole number, {least} or more, not {value!r}.")
+    return int(value)
+
+
+def tie_level(observed: Any) -> Any:
+    """Return the least simulated statistic that counts as reaching this one. Discrete data tie, up to rounding."""
+    return observed * (1 - 3e-4 * np.sign(observed)) - 1e-6
+
+
+def monte_carlo_pvalue(simulated: Array, observed: Any) -> Any:
+    """Count the observed data as one of the replicates, so that a p-value is valid and never 0."""
+    return (1 + len(simulated) - np.searchsorted(np.sort(simulated), tie_level(observed))) / (1 + len(simulated))

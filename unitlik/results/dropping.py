@@ -1,0 +1,146 @@
+"""Analyses without some units: refitted, or only subtracted."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from unitlik.arrays import Array
+from unitlik.checks.reduced import Selection, held_dispersion, portable, refreshed
+from unitlik.checks.subtracted import OnPath
+from unitlik.focus.base import Focus
+from unitlik.focus.resolve import check_estimable
+from unitlik.likelihood.source import Source
+from unitlik.likelihood.units import Units
+from unitlik.marginal.curve import Curve
+from unitlik.marginal.profile import Profile
+from unitlik.marginal.rule import Rule
+from unitlik.results.analysis import Analysis
+from unitlik.results.selection import unit_names
+
+
+def find_units(units: Units, wanted: Any) -> Array:
+    """Return the positions of the units with some labels, or of those that a mask over `.units` marks."""
+    flags = pd.api.types.is_list_like(wanted) and pd.api.types.infer_dtype(list(wanted)) == "boolean"
+    if not flags or units.labels.inferred_type == "boolean":
+        return units.find(wanted)
+    if isinstance(wanted, pd.Series) and not wanted.index.equals(units.labels) and wanted.index.is_unique:
+        wanted = wanted.reindex(units.labels)
+    if len(wanted) != len(units) or pd.isna(np.asarray(wanted)).any():
+        raise ValueError(f"A mask needs True or False for each of the {len(units):,} rows of .units. Or give labels.")
+    return np.flatnonzero(np.asarray(wanted, bool))
+
+
+def require_refittable(analysis: Analysis) -> None:
+    if isinstance(analysis, Subtracted):
+        raise ValueError("These curves were only subtracted, so there is no model to refit. Use drop(refit=True).")
+    if "draws" in analysis.options:
+        raise ValueError(
+            "These curves come from posterior draws, which belong to all the data and cannot be refitted. "
+            "Leave draws= out, or use drop(refit=False)."
+        )
+
+
+def for_workers(analysis: Analysis) -> Analysis:
+    """Return the analysis with nothing computed yet and nothing that cannot be sent to another process."""
+    units = replace(analysis.units, labels=pd.RangeIndex(len(analysis.units)))
+    return replace(analysis, source=portable(analysis.source), units=units, given_grid=None)
+
+
+def on_grid(analysis: Analysis, grid: Array) -> Analysis:
+    """Return the analysis with another grid, and with what it has already computed."""
+    new = replace(analysis, given_grid=grid)
+    vars(new).update(profile=analysis.profile, curve=analysis.curve, table=analysis.table)
+    return new
+
+
+def reanalysed(analysis: Analysis, source: Source, focus: Focus, units: Units) -> Analysis:
+    """Return the same analysis of a source whose likelihood has changed."""
+    check_estimable(focus, source.likelihood)
+    new = replace(analysis, source=source, focus=focus, units=units)
+    profile = new.profile
+    new = replace(new, source=refreshed(source, analysis.source, profile, lambda: analysis.rule.ratio))
+    vars(new)["profile"] = profile
+    return new
+
+
+def without(analysis: Analysis, dropped: Array) -> Analysis:
+    """Return what a fresh fit to the other units would give."""
+    stay = Selection(analysis.source, analysis.units, dropped)
+    source = stay.source(analysis.source.likelihood.take(stay.terms))
+    new = reanalysed(analysis, source, analysis.focus.take(stay.rows), stay.units)
+    if new.is_flat and not analysis.is_flat:
+        raise ValueError(f"The focus {analysis.focus.label!r} is not estimable: every value fits equally well.")
+    return new
+
+
+def perfect_fit_peak(analysis: Analysis, dropped: Array) -> float | None:
+    """Return the position of the estimate if the other units fit perfectly, with residuals to spare."""
+    likelihood, focus = analysis.source.likelihood, analysis.focus
+    if likelihood.dispersion is None or likelihood.dispersion in focus.uses:
+        return None
+    stay = Selection(analysis.source, analysis.units, dropped)
+    held = held_dispersion(likelihood, stay.terms)
+    profile = Profile(held, focus.take(stay.rows))
+    scores = held.term_derivatives(profile.peak_theta, held.basis).score
+    spare = held.counts.sum() > held.basis.shape[1] - profile.mode.flat.shape[1]
+    return profile.peak if spare and not profile.is_flat and np.abs(scores).max() < 1e-5 else None
+
+
+@dataclass(frozen=True, eq=False)
+class Subtracted(Analysis):
+    """The curves that remain, on the path that all the units found. Its `whole` is the analysis of them all."""
+
+    whole: Analysis | None = None
+    terms: Array | None = None
+
+    @cached_property
+    def curve(self) -> Curve:
+        if self.method != "estimated":
+            return self.profile
+        assert self.whole is not None and self.terms is not None
+        curve = Profile(OnPath(self.whole.curve, self.terms), self.focus)
+        curve.method, curve.notes = self.method, self.whole.curve.notes
+        return curve
+
+    @cached_property
+    def rule(self) -> Rule:
+        assert self.whole is not None
+        return self.whole.rule
+
+
+def subtracted(analysis: Analysis, dropped: Array) -> Analysis:
+    stay = Selection(analysis.source, analysis.units, dropped)
+    likelihood = OnPath(analysis.inferential, stay.terms)
+    note = (
+        "The dropped curves were only subtracted. The other parameters keep the path that all the data gave "
+        "them, so the estimate and interval are not a fresh fit's: drop(refit=True) gives those."
+    )
+    notes = tuple(dict.fromkeys((*analysis.source.notes, note)))
+    source = replace(stay.source(likelihood), reported=None, converged=True, alone=None, notes=notes)
+    grid = analysis.given_grid
+    return Subtracted(source, likelihood.focus, stay.units, analysis.method, {}, grid, analysis, stay.terms)
+
+
+def dropped_analysis(analysis: Analysis, dropped: Array, refit: bool) -> Analysis:
+    """Return the analysis that `drop` shows, with the units that went named in its description and its errors."""
+    if not len(dropped):
+        return analysis
+    names = unit_names(analysis.units.labels[dropped], analysis.units.noun)
+    if refit:
+        require_refittable(analysis)
+    try:
+        new = without(analysis, dropped) if refit else subtracted(analysis, dropped)
+    except ValueError as error:
+        peak = perfect_fit_peak(analysis, dropped) if refit and len(dropped) < len(analysis.units) else None
+        if peak is None:
+            raise type(error)(f"Without {names}: {error}") from error
+        raise ValueError(
+            f"Without {names} the model fits the data perfectly (σ = 0), with {analysis.focus.label} = "
+            f"{analysis.focus.axis.value(peak):.6g}, so there are no curves. Use refit=False, or drop fewer units."
+        ) from error
+    named = replace(new, source=replace(new.source, description=f"{new.source.description}, without {names}"))
+    vars(named)["profile"] = new.profile
+    return named

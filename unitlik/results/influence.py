@@ -1,0 +1,192 @@
+"""The tables of what removals do: every unit in turn, the sets that overturn a conclusion, the strongest set."""
+
+import warnings
+from collections import Counter
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from unitlik.arrays import Array, quiet
+from unitlik.checks.fragility import Goal, Refit, SetSearch
+from unitlik.checks.leave_out import least_squares_refits
+from unitlik.checks.replicates import Failure, Runner, failure_note, require_count
+from unitlik.display.text import counted, number
+from unitlik.focus.base import LinearFocus, ScaleFocus
+from unitlik.likelihood.glm import LeastSquares
+from unitlik.results.analysis import Analysis, focus_values
+from unitlik.results.dropping import for_workers, perfect_fit_peak, without
+
+MOST_REFITS = 20_000
+MOST_REFITTED_ROWS = 500_000_000
+_MOST_REFITS_FOR_INTERVALS = 500
+
+
+def _refit(analysis: Analysis, dropped: Array) -> Analysis | float:
+    """Return the analysis without some units, or only the position of the estimate if the rest fit perfectly."""
+    try:
+        return without(analysis, dropped)
+    except ValueError:
+        peak = perfect_fit_peak(analysis, dropped)
+        if peak is None:
+            raise
+        return peak
+
+
+def _numbers(analysis: Analysis, alpha: float, dropped: Any) -> tuple[float, float, float]:
+    """Return the estimate and the ends of the interval without some units."""
+    new = _refit(analysis, np.atleast_1d(dropped))
+    if isinstance(new, Analysis):
+        return new.estimate, new.conf_int(alpha).lower, new.conf_int(alpha).upper
+    estimate = float(analysis.focus.axis.value(new))
+    return estimate, estimate, estimate
+
+
+@quiet
+def _shift(estimates: Array, estimate: float) -> Array:
+    return np.where(estimates == estimate, 0.0, estimates - estimate)
+
+
+def leave_one_out(
+    analysis: Analysis, chosen: Array, alpha: float, intervals: bool | None, runner: Runner
+) -> pd.DataFrame:
+    analysis.rule.quantile(alpha)
+    source, focus = analysis.source, analysis.focus
+    found = np.full((len(chosen), 3), np.nan)
+    fixed_focus = focus.take(np.arange(max(len(source.rows.labels) - 1, 1))) is focus
+    if isinstance(source.likelihood, LeastSquares) and analysis.inferential is analysis.profile and fixed_focus:
+        found = least_squares_refits(analysis.profile, analysis.units, alpha)[chosen]
+        classical = source.robust is None and source.clusters is None and source.quasi_scale == 1
+        if not classical:
+            found[:, 1:] = np.nan
+        if intervals is None and not (classical and isinstance(focus, LinearFocus)):
+            intervals = len(chosen) <= _MOST_REFITS_FOR_INTERVALS
+    width = 1 if intervals is False else 3
+    pending = np.flatnonzero(np.isnan(found[:, :width]).any(axis=1))
+    if len(pending) > MOST_REFITS or len(pending) * source.likelihood.n_terms > MOST_REFITTED_ROWS:
+        raise ValueError(
+            f'That would take {len(pending):,} refits of {source.likelihood.n_terms:,} rows. .units["shift"] has '
+            "one Newton step for every unit: pass the labels of the largest as units=, or group the rows with by=."
+        )
+    failures = {}
+    outcomes = runner.map(partial(_numbers, for_workers(analysis), alpha), chosen[pending], "refits")
+    for outcome, place in zip(outcomes, pending, strict=True):
+        if isinstance(outcome, Failure):
+            failures[place], found[place] = outcome.reason, np.nan
+        else:
+            found[place] = outcome
+    columns = {"estimate": found[:, 0], "shift": _shift(found[:, 0], analysis.estimate)}
+    if width == 3:
+        columns |= {"lower": found[:, 1], "upper": found[:, 2]}
+    table = pd.DataFrame(columns, index=analysis.units.labels[chosen])
+    table.attrs["n_failed"] = len(failures)
+    if failures:
+        table["note"] = [failures.get(place, "") for place in range(len(table))]
+        warnings.warn(failure_note(Counter(failures.values()), len(table), "refits", "NaN"), stacklevel=3)
+    return table
+
+
+@quiet
+def _summarised(analysis: Analysis | float, whole: Analysis, null: float, alpha: float) -> Refit:
+    if not isinstance(analysis, Analysis):
+        on_null = abs(analysis - null) < 1e-7 * whole.profile.step
+        return Refit(analysis, 0.0 if on_null else np.sign(analysis - null) * np.inf, 1.0, None, whole.units)
+    curve, root = analysis.inferential, np.nan
+    if not np.isnan(null):
+        root = np.sign(curve.peak - null) * np.sqrt(max(-2 * curve.pooled(np.array([null]))[0], 0))
+    return Refit(curve.peak, root, np.sqrt(2 * analysis.rule.drop(alpha)), analysis.profile, analysis.units)
+
+
+def _search(analysis: Analysis, null: float, alpha: float) -> SetSearch:
+    if analysis.is_flat:
+        raise ValueError(f"These data say nothing about {analysis.focus.label}, so no unit has any influence on it.")
+    lean = for_workers(analysis)
+    return SetSearch(
+        lambda dropped: _summarised(_refit(lean, dropped), analysis, null, alpha),
+        _summarised(analysis, analysis, null, alpha),
+    )
+
+
+def _row(analysis: Analysis, dropped: Array | None, alpha: float) -> dict[str, Any]:
+    if dropped is None:
+        return {"n_dropped": np.nan, "units": [], "estimate": np.nan, "lower": np.nan, "upper": np.nan}
+    numbers = dict(zip(("estimate", "lower", "upper"), _numbers(analysis, alpha, dropped), strict=True))
+    return {"n_dropped": len(dropped), "units": analysis.units.labels[np.sort(dropped)].tolist(), **numbers}
+
+
+def _table(rows: dict[str, dict[str, Any]], sets: dict[str, Array | None], search: SetSearch) -> pd.DataFrame:
+    table = pd.DataFrame(list(rows.values()), index=list(rows))
+    table.attrs["positions"] = {name: [] if each is None else sorted(each.tolist()) for name, each in sets.items()}
+    table.attrs["n_failed"] = search.failures.total()
+    return table
+
+
+def _caveats(analysis: Analysis, dropped: Array | None) -> str:
+    labels = analysis.units.labels
+    if dropped is None or labels.is_unique or labels.isin(labels[dropped]).sum() == len(dropped):
+        return ""
+    return f" Other units share these labels; the positions are {sorted(dropped.tolist())}."
+
+
+def default_null(analysis: Analysis) -> float:
+    """Return 1 for a ratio such as exp(x), and otherwise 0."""
+    return float(analysis.focus.axis.is_log and not isinstance(analysis.focus, ScaleFocus))
+
+
+def fragility(analysis: Analysis, null: Any, alpha: float, max_dropped: int | None) -> pd.DataFrame:
+    values = focus_values(default_null(analysis) if null is None else null, "null")
+    if len(values) != 1:
+        raise ValueError("null must be one value of the focus, such as 0.")
+    units, position, shown = analysis.units, float(analysis.to_positions(values)[0]), f"{values[0]:g}"
+    limit = len(units) // 2 if max_dropped is None else min(require_count(max_dropped, "max_dropped"), len(units) - 1)
+    possible = np.isfinite(position) and np.isfinite(analysis.inferential.pooled(np.array([position]))[0])
+    search = _search(analysis, position if possible else np.nan, alpha)
+    whole = search.whole
+    side = int(np.sign(whole.peak - position)) if possible and abs(whole.peak - position) > 1e-7 * search.step else 0
+    significant = abs(whole.root) > whole.critical
+
+    sets: dict[str, Array | None] = {"sign": None, "significance": None}
+    if side:
+        sets["sign"] = search.smallest(Goal(-side, 0, position), limit)
+    goals = (
+        [Goal(-side, 1, position)] if significant else [Goal(each, -1, position) for each in (side or 1, -side or -1)]
+    )
+    for goal in goals if possible else ():
+        best = sets["significance"]
+        found = search.smallest(goal, limit if best is None else len(best) - 1)
+        sets["significance"] = best if found is None else found
+    if significant and sets["sign"] is not None:
+        # Whatever takes the estimate across the null has also ended its significance on this side.
+        sets["significance"] = min((each for each in (sets["significance"], sets["sign"]) if each is not None), key=len)
+
+    rows = {name: _row(analysis, dropped, alpha) for name, dropped in sets.items()}
+    for name, row in rows.items():
+        if not possible:
+            note = f"No set found: {analysis.focus.label} cannot be {shown}. Pass another value as null=."
+        elif name == "sign" and not side:
+            note = f"No set found: the estimate is {shown} already."
+        elif sets[name] is None:
+            note = f"No set found among those of up to {counted(limit, units.noun)}."
+            note += f" {counted(search.failures.total(), 'refit')} failed." * bool(search.failures)
+        elif name == "sign":
+            note = f"The estimate falls below {shown}." if side > 0 else f"The estimate rises above {shown}."
+        elif row["lower"] <= values[0] <= row["upper"] and significant:
+            note = f"The interval now includes {shown}."
+        else:
+            note = f"The interval now excludes {shown}{' from the other side' * bool(significant)}."
+        row["note"] = note + _caveats(analysis, sets[name])
+    return _table(rows, sets, search)
+
+
+def most_influential(analysis: Analysis, size: int, alpha: float) -> pd.DataFrame:
+    if require_count(size, "size") >= len(analysis.units):
+        raise ValueError(f"size must be less than the number of units, {number(len(analysis.units))}.")
+    search = _search(analysis, np.nan, alpha)
+    sets = {"down": search.furthest(-1, size), "up": search.furthest(1, size)}
+    if all(each is None for each in sets.values()):
+        cause = f" {search.failures.most_common(1)[0][0]}" if search.failures else ""
+        raise ValueError(f"No {counted(size, analysis.units.noun)} were found that can be left out.{cause}")
+    table = _table({name: _row(analysis, dropped, alpha) for name, dropped in sets.items()}, sets, search)
+    table.insert(3, "shift", _shift(table["estimate"].to_numpy(), analysis.estimate))
+    return table.sort_values("shift", key=np.abs, ascending=False, kind="stable")

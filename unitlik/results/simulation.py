@@ -1,0 +1,112 @@
+"""Where simulated data come from: the fitted model, the prior predictive, or the user's own generator."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from unitlik.arrays import Array
+from unitlik.checks.reduced import is_quasi
+from unitlik.checks.replicates import Replicates
+from unitlik.likelihood.base import Likelihood
+from unitlik.likelihood.glm import GeneralisedLinear, check_response
+from unitlik.marginal.bayesian import CurveWithPrior
+from unitlik.results.analysis import Analysis
+
+# Parameters are drawn from a prior all at once, in a stream that no replicate has.
+_PRIOR_STREAM = 2**31
+_PRIOR_DRAWS = 4096
+
+
+@dataclass(frozen=True, eq=False)
+class Simulator:
+    """Draws the likelihood of one new data set."""
+
+    likelihood: Likelihood
+    parameters: Array
+    """(K, p): each data set is drawn at one of these, chosen at random."""
+    description: str
+    own: Callable[..., Any] | None = None
+    probe: str = ""
+    """A parameter that a user's fit can be asked about, to get at its likelihood."""
+
+    def __call__(self, rng: np.random.Generator) -> Likelihood:
+        theta = self.parameters[rng.integers(len(self.parameters)) if len(self.parameters) > 1 else 0]
+        if self.own is None:
+            return self.likelihood.simulate(theta, rng)
+        if _required_arguments(self.own) == 2:
+            return self._likelihood_of(self.own(pd.Series(theta, self.likelihood.names, copy=True), rng))
+        return self._likelihood_of(self.own(rng))
+
+    @property
+    def basis(self) -> Array | None:
+        """The basis that every data set shares, if they keep the design."""
+        return self.likelihood.basis if self.own is None else None
+
+    def _likelihood_of(self, drawn: Any) -> Likelihood:
+        old = self.likelihood
+        if hasattr(drawn, "contributions"):
+            drawn = drawn.contributions(self.probe)
+        if hasattr(drawn, "_analysis"):
+            new: Likelihood = drawn._analysis.source.likelihood
+            if new.names != old.names or new.n_terms != old.n_terms:
+                raise ValueError(
+                    f"simulate= must return a fit like the real one, with the parameters {', '.join(old.names[:8])} "
+                    f"and {old.n_terms:,} terms. It has {', '.join(new.names[:8])} and {new.n_terms:,}."
+                )
+            return new
+        if not isinstance(old, GeneralisedLinear) or np.shape(drawn) != (old.n_terms,):
+            response = f", or {old.n_terms:,} new responses" * isinstance(old, GeneralisedLinear)
+            raise TypeError(
+                f"simulate= must return the model fitted to new data{response}. "
+                f"It returned a {type(drawn).__name__} of shape {np.shape(drawn)}."
+            )
+        y = np.array(drawn, float)
+        check_response(old.density, y)
+        return replace(old, data=old.density.columns(**{**old.data, "y": y}), start=old.neutral).with_best_dispersion()
+
+
+def _required_arguments(function: Callable[..., Any]) -> int:
+    arguments = inspect.signature(function).parameters.values()
+    return sum(each.default is each.empty and each.kind < each.VAR_POSITIONAL for each in arguments)
+
+
+def make_simulator(analysis: Analysis, simulate: Any, replicates: Replicates, use_prior: bool) -> Simulator:
+    """Reduce `simulate` to a simulator, or raise a ValueError if the model cannot draw data and none is given."""
+    likelihood, fitted = analysis.source.likelihood, isinstance(simulate, str) and simulate == "fitted"
+    if not (simulate is None or fitted or (callable(simulate) and _required_arguments(simulate) <= 2)):
+        raise TypeError(f'simulate must be a function of rng, or of params and rng, or "fitted", not {simulate!r}.')
+    parameters, description = analysis.profile.peak_theta[None], "the fitted model"
+    if use_prior and not fitted and isinstance(analysis.curve, CurveWithPrior):
+        parameters, description = _from_prior(analysis, replicates.generator(_PRIOR_STREAM))
+    if callable(simulate):
+        probe = likelihood.names[analysis.focus.uses[0]]
+        return Simulator(likelihood, parameters, "your own generator", simulate, probe)
+    if is_quasi(analysis.source):
+        raise ValueError(
+            "A quasi-likelihood fit has no distribution to draw new data from. Pass your own generator as "
+            "simulate=, or fit a model with the extra variance in it, such as the negative binomial."
+        )
+    likelihood.simulate(analysis.profile.peak_theta, replicates.generator(_PRIOR_STREAM))
+    return Simulator(likelihood, parameters, description)
+
+
+def _from_prior(analysis: Analysis, rng: np.random.Generator) -> tuple[Array, str]:
+    curve, prior, names = analysis.curve, analysis.options.get("prior"), analysis.source.likelihood.names
+    assert isinstance(curve, CurveWithPrior)
+    try:
+        return curve.draw_parameters(_PRIOR_DRAWS, rng), "the prior predictive"
+    except ValueError:
+        estimates = analysis.profile.peak_theta[None]
+    if not (isinstance(prior, Mapping) and prior and all(name in names for name in prior)):
+        return estimates, "the fitted model, since the prior cannot be drawn from"
+    parameters = estimates.repeat(_PRIOR_DRAWS, axis=0)
+    lower, upper = analysis.source.likelihood.bounds
+    for name, distribution in prior.items():
+        place = names.index(name)
+        shares = rng.uniform(*distribution.cdf([lower[place], upper[place]]), _PRIOR_DRAWS)
+        parameters[:, place] = distribution.ppf(shares)
+    return parameters, "the prior predictive, with the parameters that have no prior at their estimates"
