@@ -1,0 +1,1 @@
+"""Likelihoods with one term for each study, from whatever the study reported."""

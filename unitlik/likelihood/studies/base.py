@@ -1,0 +1,185 @@
+"""What a kind of study must say about itself, and how its own parameters and its random effect are removed."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from unitlik.arrays import Array
+from unitlik.errors import SearchError
+from unitlik.likelihood.studies.newton import Jet, eliminate, maximise
+from unitlik.likelihood.studies.quadrature import integrate
+
+LOG_ROOT_2PI = np.log(2 * np.pi) / 2
+
+
+@dataclass(frozen=True, eq=False)
+class Studies(ABC):
+    """Studies of one kind. Each has a log-likelihood in its effect and in `n_own` parameters of its own.
+
+    Every field that is an array has one entry per study. Methods work on flat batches of problems, in which
+    `study` says whose data each problem has.
+    """
+
+    n_own = 0
+    concave = True
+    """Whether each study's profile log-likelihood for its effect is concave."""
+    effect_range = (-np.inf, np.inf)
+    largest_tau = np.inf
+
+    @abstractmethod
+    def jet(self, effect: Array, own: Array, study: Array) -> Jet:
+        """Return the log-likelihood and its derivatives in (effect, *own).
+
+        `effect` is (E,) or (E, K). `study` and each row of `own` are then (E,) or (E, 1).
+        """
+
+    @abstractmethod
+    def rough(self) -> tuple[Array, Array]:
+        """Return a finite estimate and standard error for each study. They only start searches."""
+
+    @abstractmethod
+    def draw(self, effect: Array, own: Array, rng: np.random.Generator) -> Self:
+        """Return the same studies with new data."""
+
+    @cached_property
+    def guess(self) -> tuple[Array, Array]:
+        return self.rough()
+
+    def __len__(self) -> int:
+        return len(self.guess[0])
+
+    @property
+    def constant(self) -> float:
+        return 0.0
+
+    @cached_property
+    def silent(self) -> Array:
+        """Whether each study's likelihood is 1 at every effect, once its own parameters are maximised."""
+        return np.zeros(len(self), bool)
+
+    @property
+    def has_corner(self) -> bool:
+        """Whether the likelihood has a corner at no effect, where a search must start if it is to end there."""
+        return False
+
+    def known_peaks(self) -> Array:
+        """Return the peak of each study that needs no search, as at an end of the range, and else NaN."""
+        return np.full(len(self), np.nan)
+
+    def own_start(self, effect: Array, study: Array) -> tuple[Array, Array]:
+        """Return own parameters, (n_own, E), that suit these effects, and a long step in each."""
+        return np.empty((0, len(study))), np.empty((0, len(study)))
+
+    def torn(self, mean: Array, study: Array) -> Array:
+        """Return whether a study might explain a far mean by its own parameters, and so have a second mode."""
+        return np.zeros(len(study), bool)
+
+    def holding(self, effect: Array) -> Self:
+        """Return the studies with whatever `jet` itself maximises held at its value for these effects."""
+        return self
+
+    def take(self, rows: Array) -> Self:
+        columns = {field.name: getattr(self, field.name) for field in fields(self)}
+        return replace(self, **{name: each[rows] for name, each in columns.items() if isinstance(each, np.ndarray)})
+
+    def common(self, effect: Array, study: Array, held: Array | None = None) -> tuple[Jet, Array]:
+        """Return the jet in the effect with the own parameters maximised, or else `held`, and those parameters."""
+        own, reach = self.own_start(effect, study)
+        if held is not None or not self.n_own:
+            own = own if held is None else held
+            return _first(self.jet(effect, own, study), 1), own
+        own, jet, converged = maximise(lambda at, which: self.jet(effect[which], at, study[which]), own, reach)
+        _require(converged)
+        return eliminate(jet, 1), own
+
+    def random(self, mean: Array, tau: Array, study: Array, held: Array | None = None) -> tuple[Jet, Array]:
+        """Return the same in (mean, tau), for an effect drawn from a normal distribution."""
+        estimate, error = (each[study] for each in self.guess)
+        jet, own = self._random_from(tau * (estimate - mean) / (tau**2 + error**2), mean, tau, study, held)
+        torn = np.flatnonzero(self.torn(mean, study) & (tau > 0)) if held is None else np.empty(0, int)
+        if len(torn):
+            # One explanation is an effect near the study's own estimate, and the other an effect near the mean.
+            for z in (np.zeros(len(torn)), np.clip(((estimate - mean) / tau)[torn], -1e3, 1e3)):
+                rival, rival_own = self._random_from(z, mean[torn], tau[torn], study[torn], None)
+                wins = rival.value > np.fmax(jet.value[torn], -np.inf) + 1e-9
+                jet.put(torn[wins], rival.at(wins))
+                own[:, torn[wins]] = rival_own[:, wins]
+        # The likelihood is even in tau. Exact zeros let a search stay at 0 where that is a maximum.
+        at_zero = tau == 0
+        jet.gradient[1, at_zero] = jet.hessian[0, 1, at_zero] = jet.hessian[1, 0, at_zero] = 0
+        return jet, own
+
+    def _random_from(self, z: Array, mean: Array, tau: Array, study: Array, held: Array | None) -> tuple[Jet, Array]:
+        """Climb to the joint mode of the standardised effect z and the own parameters, and integrate about it."""
+        own, reach = self.own_start(mean + tau * z, study)
+        free = self.n_own if held is None else 0
+
+        def joint(at: Array, which: Array) -> Jet:
+            spread, others = tau[which], at[1:] if held is None else held[:, which]
+            value, gradient, hessian = _first(self.jet(mean[which] + spread * at[0], others, study[which]), 1 + free)
+            gradient[0] = gradient[0] * spread - at[0]
+            hessian[0] *= spread
+            hessian[:, 0] *= spread
+            hessian[0, 0] -= 1
+            return Jet(value - at[0] ** 2 / 2, gradient, hessian)
+
+        stride = 3 / np.hypot(1, tau / self.guess[1][study])
+        mode, jet, _ = maximise(joint, np.r_[z[None], own[:free]], np.r_[stride[None], reach[:free]], 1e-3, 60)
+        width = 1 / np.sqrt(np.fmax(-jet.hessian[0, 0], 1))
+        if not free:
+            own = own if held is None else held
+            return _first(self._averaged(mean, tau, own, study, mode[0], width), 2), own
+        # The mode in z follows the own parameters as they move.
+        drift = np.nan_to_num(jet.hessian[0, 1:] * width**2)
+
+        def averaged(at: Array, which: Array) -> Jet:
+            centre = mode[0, which] + (drift[:, which] * (at - mode[1:, which])).sum(axis=0)
+            return self._averaged(mean[which], tau[which], at, study[which], centre, width[which])
+
+        own, jet, converged = maximise(averaged, mode[1:], reach, 1e-9)
+        _require(converged)
+        return eliminate(jet, 2), own
+
+    def _averaged(self, mean: Array, tau: Array, own: Array, study: Array, centre: Array, width: Array) -> Jet:
+        """Return the jet in (mean, tau, *own) of the log of the likelihood's average over the random effect."""
+
+        def integrand(z: Array, which: Array) -> Jet:
+            jet = self.jet(mean[which, None] + tau[which, None] * z, own[:, which, None], study[which, None])
+            return jet._replace(value=jet.value - z**2 / 2)
+
+        found = integrate(integrand, centre, width)
+        z, (_, gradient, hessian) = found.nodes, found.jets
+        # The mean and tau can be differentiated through the likelihood or through the normal density. The
+        # first cancels badly where the study is the sharper of the two, and misses corners. The second
+        # cancels badly where tau is small.
+        sharp = ((width < 0.7) | found.refined) & (tau > 0)
+        chosen = sharp[found.owner]
+        coordinates = np.r_[0, np.arange(len(gradient))]
+        score, bend = gradient[coordinates], hessian[coordinates[:, None], coordinates]
+        score[1] *= z
+        bend[1] *= z
+        bend[:, 1] *= z
+        if chosen.any():
+            u, inverse = z[chosen], 1 / tau[found.owner[chosen], None]
+            score[0, chosen], score[1, chosen] = u * inverse, (u**2 - 1) * inverse
+            bend[:2, :, chosen] = bend[:, :2, chosen] = 0
+            bend[0, 0, chosen], bend[1, 1, chosen] = -(inverse**2), (1 - 3 * u**2) * inverse**2
+            bend[0, 1, chosen] = bend[1, 0, chosen] = -2 * u * inverse**2
+        expected = found.mean(score)
+        score -= expected[:, found.owner, None]
+        return Jet(found.log - LOG_ROOT_2PI, expected, found.mean(bend + score * score[:, None]))
+
+
+def _first(jet: Jet, size: int) -> Jet:
+    return Jet(jet.value, jet.gradient[:size], jet.hessian[:size, :size])
+
+
+def _require(converged: Array) -> None:
+    if not converged.all():
+        raise SearchError(
+            "The search for one study's own parameters did not converge. Ask for values nearer to the estimate, "
+            "or check that study's numbers."
+        )

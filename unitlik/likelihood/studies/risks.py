@@ -1,0 +1,179 @@
+"""Two-by-two tables, for the log risk ratio and the risk difference.
+
+Both risks must stay between 0 and 1, so the range of the control risk depends on the effect. It is therefore
+maximised at each effect, before a random effect is averaged over.
+"""
+
+from abc import abstractmethod
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+from scipy import special
+
+from unitlik.arrays import Array
+from unitlik.likelihood.studies.newton import Jet
+from unitlik.likelihood.studies.tables import Tables
+
+
+def _over(count: Array, chance: Array) -> Array:
+    return np.where(count > 0, count / chance, 0)
+
+
+@dataclass(frozen=True, eq=False)
+class Risks(Tables):
+    """Two binomials whose risks differ by the effect on the scale of a link."""
+
+    held_risk: Array | None = None
+
+    @abstractmethod
+    def control_risk(self, effect: Array, study: Array) -> Array:
+        """Return the most likely control risk."""
+
+    @abstractmethod
+    def treated_risk(self, control: Array, effect: Array) -> Array:
+        """Return the treated risk, which may be out of range."""
+
+    @abstractmethod
+    def _arm(self, events: Array, total: Array, risk: Array) -> tuple[Array, Array, Array]:
+        """Return the slope and curvature on the link's scale, and whether the risk is at an end of its range."""
+
+    @abstractmethod
+    def _cornered(self) -> Array:
+        """Return whether each study's curve has a corner at no effect, where both risks meet an end."""
+
+    @cached_property
+    def has_corner(self) -> bool:
+        return bool(self._cornered().any())
+
+    def jet(self, effect: Array, own: Array, study: Array) -> Jet:
+        jet = self._one_sided(effect, study)
+        if self.has_corner:
+            corner = (effect == 0) & self._cornered()[study]
+            jet.gradient[0] = np.where(corner, self._corner_slopes[study], jet.gradient[0])
+        return jet
+
+    @cached_property
+    def _corner_slopes(self) -> Array:
+        """Return slopes at no effect, within each corner, that bring the pooled slope as near to 0 as can be."""
+        everyone = np.arange(len(self))
+        left, right = (self._one_sided(np.full(len(self), side), everyone).gradient[0] for side in (-1e-13, 1e-13))
+        left, right = np.where(self.silent, 0, [left, right])
+        return left + (right - left) * np.clip(left.sum() / (left - right).sum(), 0, 1)
+
+    def _one_sided(self, effect: Array, study: Array) -> Jet:
+        treated, n_treated, control, n_control = self.cells(study)
+        base = self.control_risk(effect, study) if self.held_risk is None else self.held_risk[study] + 0 * effect
+        risk = self.treated_risk(base, effect)
+        valid = (np.abs(risk - 0.5) < 0.5 + 1e-14) & (np.abs(base - 0.5) <= 0.5)
+        risk = np.clip(risk, 0, 1)
+        value = special.xlogy(treated, risk) + special.xlog1py(n_treated - treated, -risk)
+        value += special.xlogy(control, base) + special.xlog1py(n_control - control, -base)
+        slope, bend, stuck = self._arm(treated, n_treated, risk)
+        if self.held_risk is None:
+            base_slope, base_bend, base_stuck = self._arm(control, n_control, base)
+            both = bend + base_bend
+            # At the maximum the two arms' slopes cancel, and the flatter arm's is the more accurate.
+            slope = np.where(stuck | (~base_stuck & (base_bend > bend)), -base_slope, slope)
+            bend = np.select([stuck, base_stuck, both < 0], [base_bend, bend, bend * base_bend / both], 0)
+        return Jet.scalar(np.where(valid, value, -np.inf), slope, bend)
+
+    def holding(self, effect: Array) -> Self:
+        return replace(self, held_risk=self.control_risk(effect, np.arange(len(self))))
+
+    def draw(self, effect: Array, own: Array, rng: np.random.Generator) -> Self:
+        effect = np.clip(effect, *self.effect_range)
+        control = self.control_risk(effect, np.arange(len(self)))
+        return self.with_risks(self.treated_risk(control, effect), control, rng)
+
+    def _rough_risks(self) -> tuple[Array, Array]:
+        totals = np.array([self.n_treated, self.n_control])
+        risks = (np.array([self.treated, self.control]) + 0.5) / (totals + 1)
+        return risks, risks * (1 - risks) / totals
+
+
+@dataclass(frozen=True, eq=False)
+class RiskRatios(Risks):
+    """The effect is the log of the treated risk over the control risk."""
+
+    @cached_property
+    def silent(self) -> Array:
+        return self.events == 0
+
+    def rough(self) -> tuple[Array, Array]:
+        risks, variances = self._rough_risks()
+        return np.log(risks[0] / risks[1]), np.sqrt((variances / risks**2).sum(axis=0))
+
+    def known_peaks(self) -> Array:
+        return np.log(self.treated / self.n_treated) - np.log(self.control / self.n_control)
+
+    def _cornered(self) -> Array:
+        return self.events == self.n_treated + self.n_control
+
+    def treated_risk(self, control: Array, effect: Array) -> Array:
+        return control * np.exp(np.clip(effect, -300, 300))
+
+    def control_risk(self, effect: Array, study: Array) -> Array:
+        treated, n_treated, control, n_control = self.cells(study)
+        ratio, events = self.treated_risk(np.ones(1), effect), treated + control
+        first, second = ratio * (n_treated + control), n_control + treated
+        # The smaller root of a quadratic, with its discriminant as a sum of positive parts.
+        spread = np.sqrt((first - second) ** 2 + 4 * ratio * (n_treated - treated) * (n_control - control))
+        return np.minimum(2 * events / (first + second + spread), 1)
+
+    def _arm(self, events: Array, total: Array, risk: Array) -> tuple[Array, Array, Array]:
+        failures = total - events
+        stuck = (failures == 0) & (risk > 1 - 1e-14)
+        return events - risk * _over(failures, 1 - risk), -risk * _over(failures, (1 - risk) ** 2), stuck
+
+
+@dataclass(frozen=True, eq=False)
+class RiskDifferences(Risks):
+    """The effect is the treated risk minus the control risk."""
+
+    effect_range = (-1.0, 1.0)
+    largest_tau = np.inf
+
+    @cached_property
+    def silent(self) -> Array:
+        return np.zeros(len(self), bool)
+
+    def rough(self) -> tuple[Array, Array]:
+        risks, variances = self._rough_risks()
+        return risks[0] - risks[1], np.sqrt(variances.sum(axis=0))
+
+    def known_peaks(self) -> Array:
+        return self.treated / self.n_treated - self.control / self.n_control
+
+    def _cornered(self) -> Array:
+        return self.possible[0] == self.possible[1]
+
+    def treated_risk(self, control: Array, effect: Array) -> Array:
+        return control + effect
+
+    def control_risk(self, effect: Array, study: Array) -> Array:
+        treated, n_treated, control, n_control = self.cells(study)
+        lowest, highest = np.maximum(-effect, 0), np.minimum(1 - effect, 1)
+
+        def slopes(risk: Array) -> tuple[Array, Array]:
+            one, other = self._arm(treated, n_treated, risk + effect), self._arm(control, n_control, risk)
+            return one[0] + other[0], one[1] + other[1]
+
+        # The score is a cubic whose middle root is wanted. Newton steps restore the digits that rare events lose.
+        total, events = n_treated + n_control, treated + control
+        b = (effect * (n_treated + 2 * n_control) - total - events) / (3 * total)
+        c = (events + effect * (effect * n_control - total - 2 * control)) / total
+        radius = np.sqrt(np.maximum(b**2 - c / 3, 1e-300))
+        cosine = np.nan_to_num((b**3 - b * c / 2 + control * effect * (1 - effect) / (2 * total)) / radius**3)
+        risk = np.clip(2 * radius * np.cos((np.pi + np.arccos(np.clip(cosine, -1, 1))) / 3) - b, lowest, highest)
+        for _ in range(2):
+            slope, bend = slopes(risk)
+            risk = np.clip(risk - np.nan_to_num(slope / bend), lowest, highest)
+        return np.select([slopes(lowest)[0] <= 0, slopes(highest)[0] >= 0], [lowest, highest], risk)
+
+    def _arm(self, events: Array, total: Array, risk: Array) -> tuple[Array, Array, Array]:
+        failures, risk = total - events, np.clip(risk, 0, 1)
+        stuck = ((events == 0) & (risk == 0)) | ((failures == 0) & (risk > 1 - 1e-15))
+        slope = _over(events, risk) - _over(failures, 1 - risk)
+        return slope, -_over(events, risk**2) - _over(failures, (1 - risk) ** 2), stuck

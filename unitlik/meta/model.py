@@ -1,0 +1,138 @@
+"""From studies of any kind, and the user's choices, to the source of a fit."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from unitlik.adapters.moderators import moderator_design
+from unitlik.arrays import Array
+from unitlik.checks.unit_table import SUPPORT
+from unitlik.display.text import counted, label, listing
+from unitlik.errors import suggestion
+from unitlik.focus.base import Focus
+from unitlik.likelihood.base import Parameter
+from unitlik.likelihood.source import Source
+from unitlik.likelihood.studies.alone import own_intervals
+from unitlik.likelihood.studies.base import Studies
+from unitlik.likelihood.studies.pooled import Pooled
+from unitlik.likelihood.units import Units
+from unitlik.meta.sheet import Sheet, folded
+
+# With fewer studies than this, the χ² cut-off is too low for a random-effects interval.
+_FEW_STUDIES = 10
+
+
+class Measure(NamedTuple):
+    """What a study's effect is."""
+
+    description: str
+    derived: Mapping[str, str] = {}
+    """Further names for the effect, on its own scale and on others."""
+    natural_focus: str = "effect"
+
+
+def choose(value: Any, argument: str, choices: Iterable[str], aliases: Mapping[str, str] = {}) -> str:
+    """Return the choice that is meant, in any letter case."""
+    choice = aliases.get(folded(value), folded(value))
+    if choice not in choices:
+        raise ValueError(f"There is no {argument}={value!r}. {suggestion(value, choices)}")
+    return choice
+
+
+def named_studies(labels: Iterable[Any]) -> str:
+    return listing([label(each) for each in labels])
+
+
+def make_source(
+    sheet: Sheet,
+    studies: Studies,
+    measure: Measure,
+    effects: str,
+    moderators: str | Sequence[str] | None,
+    notes: Sequence[str] = (),
+    **more: Any,
+) -> Source:
+    is_random = choose(effects, "effects", ("common", "random"), {"fixed": "common", "equal": "common"}) == "random"
+    design, names = _design(sheet, moderators)
+    derived = dict(measure.derived) if "effect" in names else {}
+    limits = studies.effect_range if names == ["effect"] else ()
+    parameters = [Parameter(name, *limits) for name in names]
+    notes, informative = list(notes), int((~studies.silent).sum())
+    if studies.silent.any():
+        notes.append(
+            f"With the same outcome for everyone, {named_studies(sheet.studies[studies.silent])} cannot favour any "
+            "value of this effect. Such a study stays listed, with a flat curve."
+        )
+    if is_random:
+        if len(studies) <= np.linalg.matrix_rank(design):
+            raise ValueError(
+                f"Random effects need more studies than coefficients, but there are {counted(len(studies), 'study')} "
+                f"and {counted(len(names), 'coefficient')}. Use effects='common'."
+            )
+        parameters.append(Parameter("tau", 0.0, studies.largest_tau))
+        derived["tau2"] = "tau ** 2"
+        notes.append(
+            "The studies' curves share tau, so none is that study's own evidence. The forest plot shows each alone."
+        )
+        if informative - len(names) < _FEW_STUDIES:
+            notes.append(
+                f"Tau rests on {counted(informative, 'study')}. With so few, likelihood intervals tend to be too "
+                "narrow: check with calibrate()."
+            )
+    if "effect" in names:
+        derived["Intercept"] = "effect"
+    if len(names) > 1 and "effect" in names:
+        notes.append("The parameter 'effect' is the intercept: the effect where every moderator is 0.")
+    derived = {name: text for name, text in derived.items() if name not in names}
+    slopes = [name for name in names if name != "effect"]
+    description = f"{'random-effects' if is_random else 'common-effect'} meta-analysis of {measure.description}"
+    return Source(
+        Pooled(studies, design, tuple(parameters), derived),
+        sheet,
+        description + (f", with {listing(slopes)}" if slopes else ""),
+        natural_focus=slopes[0] if slopes else measure.natural_focus,
+        term_of_row=sheet.codes if len(sheet.codes) > len(studies) else None,
+        term_labels=sheet.studies,
+        notes=tuple(notes),
+        unit_noun="study",
+        alone=partial(_alone, studies, sheet.studies, len(parameters)) if not slopes else None,
+        context={"measure": measure},
+        **more,
+    )
+
+
+def _design(sheet: Sheet, moderators: str | Sequence[str] | None) -> tuple[Array, list[str]]:
+    if moderators is None:
+        return np.ones((len(sheet.studies), 1)), ["effect"]
+    if not isinstance(moderators, str):
+        if not isinstance(moderators, list | tuple | pd.Index) or not all(isinstance(each, str) for each in moderators):
+            raise TypeError("moderators must be a formula, such as '~ dose + C(region)', or a list of column names.")
+        moderators = " + ".join(["1", *(each if each.isidentifier() else f"Q({each!r})" for each in moderators)])
+    matrix, names = moderator_design(moderators, sheet.per_study)
+    for taken in {"effect", "tau"} & set(names):
+        raise ValueError(f"A moderator cannot be called {taken!r}, which names a parameter. Rename the column.")
+    for study, column in np.argwhere(~np.isfinite(matrix))[:1]:
+        raise ValueError(
+            f"The moderator {names[column]} is not finite for study {label(sheet.studies[study])!r}. "
+            "Change the formula, or leave the study out."
+        )
+    design = np.broadcast_to(matrix, (len(sheet.studies), len(names))).copy()
+    return design, ["effect" if name == "Intercept" else name for name in names]
+
+
+def studies_alone(studies: Studies, labels: pd.Index, drop: float) -> pd.DataFrame:
+    return pd.DataFrame(np.transpose(own_intervals(studies, drop)), labels, ["peak", "lower", "upper"])
+
+
+def _alone(studies: Studies, labels: pd.Index, size: int, focus: Focus, units: Units) -> pd.DataFrame | None:
+    """Return each study's own peak and support, if the focus is the effect and the units are studies."""
+    if focus.parameter != 0 or units.codes is not None:
+        return None
+    table = studies_alone(studies.take(labels.get_indexer(units.labels)), units.labels, SUPPORT)
+    theta = np.zeros((table.size, size))
+    theta[:, 0] = table.to_numpy().ravel()
+    values = focus.value(theta).reshape(table.shape)
+    return pd.DataFrame(np.c_[values[:, 0], np.sort(values[:, 1:])], table.index, table.columns)

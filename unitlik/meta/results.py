@@ -1,0 +1,147 @@
+"""`MetaFit`: a fit whose units are studies."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from unitlik.arrays import quiet
+from unitlik.checks.unit_table import SUPPORT
+from unitlik.likelihood.source import Source
+from unitlik.likelihood.studies.pooled import Pooled
+from unitlik.likelihood.studies.reporting import Chance, Selected
+from unitlik.marginal.rule import Rule
+from unitlik.meta.model import studies_alone
+from unitlik.meta.sheet import Sheet, folded
+from unitlik.results.fit import Fit
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_SELECTED = "Each study's likelihood is multiplied by the chance of its report that you assumed."
+
+
+class MetaFit(Fit):
+    """A meta-analysis. Its ``params`` are ``effect``, any moderators' coefficients, and ``tau`` if it is random."""
+
+    def __init__(self, source: Source, reports: pd.DataFrame) -> None:
+        super().__init__(source)
+        self._reports = reports
+
+    @property
+    def _pooled(self) -> Pooled:
+        likelihood = self.source.likelihood
+        pooled = likelihood.whole if isinstance(likelihood, Selected) else likelihood
+        assert isinstance(pooled, Pooled)
+        return pooled
+
+    @property
+    def _sheet(self) -> Sheet:
+        assert isinstance(self.source.rows, Sheet)
+        return self.source.rows
+
+    def studies(self, alpha: float | None = None) -> pd.DataFrame:
+        """Return what each study says alone: the ``peak`` of its own likelihood, and ``lower`` and ``upper``.
+
+        They are on the scale of ``effect``. The interval is the 2-unit support, or with `alpha` the
+        likelihood-ratio confidence interval. A study with a flat likelihood has no peak.
+        """
+        drop = SUPPORT if alpha is None else Rule().drop(alpha)
+        return studies_alone(self._pooled.studies, self._sheet.studies.copy(), drop)
+
+    def plot(self, ax: "Axes | None" = None, *, focus: Any = None, **options: Any) -> "Axes":
+        """Draw the studies' curves. This is short for ``contributions(focus).plot(ax, **options)``."""
+        return self.contributions(focus).plot(ax, **options)
+
+    def plot_forest(self, ax: "Axes | None" = None, *, focus: Any = None, **options: Any) -> "Axes":
+        """Draw each study alone, above the pooled interval. The default focus is the effect."""
+        if focus is None and self._pooled.width > 1:
+            return self._forest_with_moderators(ax)
+        return self.contributions(focus).plot_forest(ax, **options)
+
+    def _forest_with_moderators(self, ax: "Axes | None") -> "Axes":
+        from unitlik.display.studies import draw_fitted_forest
+
+        fitted = self._pooled.design @ self._mode.theta[: self._pooled.width]
+        return draw_fitted_forest(self.studies().assign(fitted=fitted), "effect", ax)
+
+    def with_reporting(self, chance: Chance | None) -> "MetaFit":
+        """Return the fit in which each study's likelihood is multiplied by the chance that it reported this.
+
+        Parameters
+        ----------
+        chance
+            ``chance(summary, params)`` returns a probability. `summary` maps the table's columns to one
+            study's values, or for a study of two rows maps "control" and "treated" to such rows. `params` maps
+            the names in :attr:`params` to numbers. A chance that ignores `params` changes no curve.
+
+        Examples
+        --------
+        >>> from scipy.special import expit
+        >>> import unitlik
+        >>> table = {"study": ["A", "B"], "estimate": [0.5, 0.3], "se": [0.2, 0.2]}
+        >>> fit = unitlik.meta.estimates(table, effects="common")
+        >>> moved = fit.with_reporting(lambda summary, params: expit(5 * (summary["estimate"] - params["effect"])))
+        >>> print(round(fit.params["effect"], 3), round(moved.params["effect"], 3))
+        0.4 0.317
+        """
+        notes = tuple(note for note in self.source.notes if note != _SELECTED)
+        source = replace(self.source, likelihood=self._pooled, notes=notes)
+        if chance is not None:
+            if not callable(chance):
+                raise TypeError(f"The chance of reporting must be a function of (summary, params), not {chance!r}.")
+            selected = Selected(self._pooled, self._summaries(), chance)
+            impossible = np.isinf(selected.log_chances(selected.start[None])[0])
+            if impossible.any():
+                raise ValueError(
+                    f"The chance of reporting is 0 for study {self._sheet.studies[impossible].tolist()[0]!r} near the "
+                    "estimates, yet the study did report this. Use a smooth function that stays above 0."
+                )
+            source = replace(source, likelihood=selected, notes=(*notes, _SELECTED), own_curve=None)
+        return type(self)(source, self._reports)
+
+    def _summaries(self) -> list[tuple[Any, Any]]:
+        sheet = self._sheet
+        cells = sheet.cells.to_dict("records") if sheet.cells.columns.is_unique else [{}] * len(sheet.codes)
+        rows = [
+            {**{folded(name): cell for name, cell in given.items()}, **given, **clean}
+            for given, clean in zip(cells, self._reports.to_dict("records"), strict=True)
+        ]
+        if len(rows) == len(sheet.studies):
+            return list(zip(sheet.studies.tolist(), rows, strict=True))
+        arms: list[dict[str, Any]] = [{} for _ in sheet.studies]
+        for study, row in zip(sheet.codes, rows, strict=True):
+            arms[study][row["arm"]] = row
+        return list(zip(sheet.studies.tolist(), arms, strict=True))
+
+    def _scenarios(self, chances: "Chance | Mapping[str, Chance | MetaFit]", focus: Any) -> dict[str, Any]:
+        named = chances if isinstance(chances, Mapping) else {"selective": chances}
+        fits = {name: each if isinstance(each, MetaFit) else self.with_reporting(each) for name, each in named.items()}
+        return {str(name): fit.contributions(focus) for name, fit in {"as reported": self, **fits}.items()}
+
+    def sensitivity(
+        self, chances: "Chance | Mapping[str, Chance | MetaFit]", focus: Any = None, alpha: float = 0.05
+    ) -> pd.DataFrame:
+        """Return the estimate and interval as reported, and under each named chance of reporting or other fit."""
+        found = {name: (each.estimate, *each.conf_int(alpha)) for name, each in self._scenarios(chances, focus).items()}
+        return pd.DataFrame.from_dict(found, orient="index", columns=["estimate", "lower", "upper"])
+
+    @quiet
+    def plot_sensitivity(
+        self, chances: "Chance | Mapping[str, Chance | MetaFit]", focus: Any = None, ax: "Axes | None" = None
+    ) -> "Axes":
+        """Draw how the pooled curve, and those of up to 15 studies, move in each case of :meth:`sensitivity`."""
+        from unitlik.display.studies import draw_sensitivity
+
+        scenarios = self._scenarios(chances, focus)
+        values = np.unique(np.concatenate([each.grid for each in scenarios.values()]))
+        values = np.linspace(values[0], values[-1], 121)
+        frames = []
+        for name, each in scenarios.items():
+            curves = each.at(values).to_numpy()
+            shown = np.r_[[curves.sum(axis=0) + SUPPORT], curves[: len(curves) * (len(curves) <= 15)] + 2 / len(curves)]
+            long = {"line": np.arange(len(shown)).repeat(len(values)), "value": np.tile(values, len(shown))}
+            frames.append(pd.DataFrame({"scenario": name, **long, "loglik": shown.ravel()}))
+        return draw_sensitivity(pd.concat(frames, ignore_index=True), scenarios["as reported"].focus, ax)

@@ -1,0 +1,207 @@
+"""A table as it comes from a spreadsheet. Each cell gives its clean value, or an error that names it."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from unitlik.arrays import Array
+from unitlik.errors import suggestion
+from unitlik.likelihood.source import DataRows
+
+MAX_ROWS = 100_000
+_NOT_REPORTED = {"", "na", "n/a", "n.a.", "nan", "nr", "n.r.", "null", "not reported", "-", "–", "—", ".", "#n/a"}
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.ASCII)
+_GROUPED = re.compile(r"[+-]?\d{1,3}([ '’]\d{3})+(\.\d*)?|[+-]?\d{1,3}(,\d{3}){2,}(\.\d*)?|[+-]?\d{1,3},\d{3}\.\d*")
+_TOTALS = {"total", "totals", "grand_total", "sum", "overall", "pooled"}
+
+
+def tidy(text: str) -> str:
+    """Return text without stray spaces or invisible marks."""
+    return " ".join(unicodedata.normalize("NFC", text).replace("\ufeff", "").replace("\u200b", "").split())
+
+
+def folded(name: Any) -> str:
+    """Return a name in the form that all its spellings share: "Treated Events " is "treated_events"."""
+    return tidy(str(name)).casefold().replace(" ", "_")
+
+
+def _is_blank(cell: Any) -> bool:
+    return not tidy(cell) if isinstance(cell, str) else pd.isna(cell) is True
+
+
+def _blanks(column: pd.Series) -> Array:
+    return column.isna().to_numpy() if column.dtype.kind in "fiub" else np.array([*map(_is_blank, column)], bool)
+
+
+def _as_number(cell: Any) -> float | None:
+    """Return a cell's number, NaN if it is empty, or None if it holds something else."""
+    if not isinstance(cell, str):
+        if _is_blank(cell):
+            return np.nan
+        return float(cell) if hasattr(cell, "__float__") and not isinstance(cell, bool | np.bool_) else None
+    text = tidy(unicodedata.normalize("NFKC", cell)).casefold().replace("−", "-").removeprefix("'")
+    if text in _NOT_REPORTED:
+        return np.nan
+    if _GROUPED.fullmatch(text):
+        text = re.sub("[ '’,]", "", text)
+    # A superscript is a footnote, though it normalises to a digit.
+    return float(text) if _NUMBER.fullmatch(text) and not re.search("[⁰¹²³⁴-⁹]", cell) else None
+
+
+class Sheet(DataRows):
+    """The rows that are not empty, with the study that each belongs to."""
+
+    def __init__(self, data: Any, study: Hashable | None) -> None:
+        if not isinstance(data, pd.DataFrame | Mapping | list):
+            raise TypeError(
+                f"data must be a pandas DataFrame or a dict of columns, not {type(data).__name__}. "
+                "Read a file with pandas.read_csv or pandas.read_excel."
+            )
+        frame = pd.DataFrame(data).copy()
+        if len(frame) > MAX_ROWS:
+            raise ValueError(f"The table has {len(frame):,} rows, and the limit is {MAX_ROWS:,}. Leave some out.")
+        filled = np.flatnonzero(np.any([~_blanks(column) for _, column in frame.items()], axis=0))
+        if not len(filled):
+            raise ValueError("The table has no studies. Give it a row for each.")
+        super().__init__(frame.index[filled], frame, filled)
+        self.cells = frame.iloc[filled]
+        self.studies, self.codes = self.labels.to_flat_index(), np.arange(len(filled))
+        self._named = False
+        self.study_column = self.find("study" if study is None else study, "study", required=study is not None)
+        if self.study_column is None:
+            if not self.studies.is_unique:
+                raise ValueError("The table has no column 'study', and its index repeats. Add one, or pass study=.")
+        else:
+            self.codes, self.studies = self.levels(self.study_column)
+            is_total = np.array([folded(name).rstrip(":") in _TOTALS for name in self.studies])
+            self.refuse(is_total[self.codes], self.study_column, "looks like a total of the studies. Remove the row")
+            self._named = True
+        self.studies = self.studies.rename("study")
+
+    def find(self, name: Hashable, keyword: str | None = None, required: bool = True) -> pd.Series | None:
+        """Return the column with this name in any letter case and spacing."""
+        places = [place for place, each in enumerate(self.cells.columns) if folded(each) == folded(name)]
+        if len(places) > 1:
+            both = " and ".join(repr(self.cells.columns[place]) for place in places)
+            raise ValueError(f"The columns {both} have the same name. Remove or rename all but one.")
+        if places:
+            return self.cells.iloc[:, places[0]]
+        for level in self.labels.names:
+            if level is not None and folded(level) == folded(name):
+                return self.labels.get_level_values(level).to_series()
+        if not required:
+            return None
+        way_out = f" Name the column with {keyword}=." if keyword else ""
+        if self.cells.shape[1] == 1 or sum(str(each).startswith("Unnamed") for each in self.cells.columns) > 1:
+            way_out += " If the table was read from a file, check its separator (sep=) and header row (skiprows=)."
+        raise ValueError(f"The table has no column {name!r}. {suggestion(name, self.cells.columns)}{way_out}")
+
+    def require(self, name: Hashable, keyword: str | None = None) -> pd.Series:
+        column = self.find(name, keyword)
+        assert column is not None
+        return column
+
+    def column(self, name: Hashable) -> pd.Series:
+        """Return a column to group by, with the spellings of each label made one."""
+        column = self.require(name)
+        if column.dtype.kind != "O" or isinstance(column.dtype, pd.CategoricalDtype):
+            return column
+        return pd.Series(_one_spelling(column), column.index, name=column.name)
+
+    def place(self, row: int) -> str:
+        """Describe a row so that the user can find it."""
+        study = f" (study {self.studies.tolist()[self.codes[row]]!r})" if self._named else ""
+        return f"row {self.labels.tolist()[row]!r}{study}"
+
+    def refuse(self, wrong: Array, column: pd.Series, problem: str | Callable[[int], str]) -> None:
+        """Raise an error that names the first wrong cell, if there is one."""
+        if wrong.any():
+            row = int(np.argmax(wrong))
+            cell = column.tolist()[row]
+            shown = "" if _is_blank(cell) else f" {cell!r}" if isinstance(cell, str) else f" {cell}"
+            more = f" The column has {wrong.sum() - 1:,} more like it." if wrong.sum() > 1 else ""
+            problem = problem if isinstance(problem, str) else problem(row)
+            raise ValueError(f"In {self.place(row)}, column {column.name!r}: the cell{shown[:60]} {problem}.{more}")
+
+    def levels(self, column: pd.Series) -> tuple[Array, pd.Index]:
+        """Return each row's label as a code, and the labels in order of appearance."""
+        self.refuse(_blanks(column), column, "is empty. Fill it in, also where the spreadsheet had merged cells")
+        codes, labels = pd.factorize(pd.Series(_one_spelling(column), dtype=object))
+        labels = pd.Index(labels.tolist(), tupleize_cols=False)
+        # An empty row turns a column of whole numbers into floats.
+        return codes, labels.astype(int) if labels.dtype.kind == "f" and (labels % 1 == 0).all() else labels
+
+    def numbers(self, column: pd.Series, complete: bool = True) -> Array:
+        """Return a column as floats, with NaN for empty cells if these are allowed."""
+        if column.dtype.kind in "fiu":
+            values = column.to_numpy(float, na_value=np.nan, copy=True)
+        else:
+            parsed = [*map(_as_number, column)]
+            self.refuse(np.array([each is None for each in parsed]), column, lambda row: _not_a_number(column, row))
+            values = np.array(parsed, float)
+        self.refuse(np.isinf(values), column, "is infinite. Give a finite number, or leave the study out")
+        self.refuse(np.isnan(values) & complete, column, "is missing. Fill it in, or leave the study out")
+        return values
+
+    def counts(self, column: pd.Series, least: int) -> Array:
+        values = self.numbers(column)
+        wrong = (np.abs(values - np.rint(values)) > 1e-9) | (values < least)
+        self.refuse(wrong, column, f"must be a whole number, {least} or more")
+        self.refuse(values > 1e12, column, "is above the limit of 10¹²")
+        return np.rint(values)
+
+    def events_of(self, events: Hashable, total: Hashable, prefix: str = "") -> tuple[Array, Array]:
+        """Return one arm's events and totals."""
+        columns = self.require(events, f"{prefix}events"), self.require(total, f"{prefix}total")
+        hits, trials = self.counts(columns[0], 0), self.counts(columns[1], 1)
+        self.refuse(hits > trials, columns[0], lambda row: f"is above the total, {trials[row]:.0f}. Correct one")
+        return hits, trials
+
+    def require_one_row_each(self, advice: str = "") -> None:
+        if self.study_column is not None:
+            repeated = pd.Series(self.codes).duplicated().to_numpy()
+            problem = f"repeats an earlier study. Remove the row, or give each study a label of its own{advice}"
+            self.refuse(repeated, self.study_column, problem)
+
+    def per_study(self, name: str) -> pd.Series:
+        """Return a moderator's value for each study, as numbers if that is what the column holds."""
+        column = self.require(name)
+        values = self.column(name).reset_index(drop=True)
+        if column.dtype.kind != "b" and not isinstance(column.dtype, pd.CategoricalDtype):
+            parsed = [*map(_as_number, column)]
+            n_numbers = sum(each is not None and not np.isnan(each) for each in parsed)
+            n_commas = sum(bool(re.fullmatch(r"\s*[-−]?\d+,\d+\s*", str(cell))) for cell in column)
+            # A few words among numbers are slips, not the levels of a factor.
+            if n_numbers + n_commas >= parsed.count(None):
+                values = pd.Series(self.numbers(column, complete=False))
+        first = values.groupby(self.codes).first()
+        self.refuse(first.isna().to_numpy()[self.codes], column, "is missing. Fill it in, or leave the study out")
+        differs = values.notna() & (values != first.take(self.codes).reset_index(drop=True))
+        self.refuse(differs.to_numpy(bool), column, "differs from the study's other arm. Give each study one value")
+        if first.dtype == "category":
+            return first.cat.remove_unused_categories()
+        # Whole numbers stay whole, so that C(dose) names its levels 1 and 2.
+        whole = first.dtype.kind == "f" and (first % 1 == 0).all() and first.abs().max() < 1e4
+        return first.astype(int) if whole else pd.Series(first.tolist())
+
+
+def _one_spelling(column: pd.Series) -> list[Any]:
+    """Return the cells, with labels that differ only in case or spacing spelt as the first of them is."""
+    first: dict[str, str] = {}
+    return [
+        (first.setdefault(folded(cell), tidy(cell)) or None) if isinstance(cell, str) else cell
+        for cell in column.tolist()
+    ]
+
+
+def _not_a_number(column: pd.Series, row: int) -> str:
+    if re.fullmatch(r"[^,]*\d,\d[^,]*", str(column.iloc[row])):
+        return (
+            "has a comma, which may mark decimals or thousands. "
+            "Read the file with decimal=',' or with thousands=',' to say which"
+        )
+    return "is not a number. Keep only the number, or empty the cell if it was not reported"
