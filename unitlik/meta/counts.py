@@ -113,7 +113,9 @@ def proportions(
     sheet = Sheet(data, study)
     hits, trials = sheet.events_of(events, total)
     sheet.require_one_row_each()
-    measure = Measure("proportions, on the logit scale", {"logit": "effect", "proportion": "expit(effect)"}, "proportion")
+    measure = Measure(
+        "proportions, on the logit scale", {"logit": "effect", "proportion": "expit(effect)"}, "proportion"
+    )
     source = make_source(sheet, Proportions(hits, trials), measure, effects, moderators)
     return MetaFit(source, pd.DataFrame({"events": hits, "total": trials}))
 
@@ -190,4 +192,6 @@ def two_by_two(
             )
         tables = Conditional(*counts)
     names = ["treated_events", "treated_total", "control_events", "control_total"]
-    return MetaFit(make_source(sheet, tables, scale, effects, moderators), pd.DataFrame(np.transpose(counts), columns=names))
+    return MetaFit(
+        make_source(sheet, tables, scale, effects, moderators), pd.DataFrame(np.transpose(counts), columns=names)
+    )

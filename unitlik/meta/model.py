@@ -1,6 +1,7 @@
 """From studies of any kind, and the user's choices, to the source of a fit."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -89,8 +90,9 @@ def make_source(
     derived = {name: text for name, text in derived.items() if name not in names}
     slopes = [name for name in names if name != "effect"]
     description = f"{'random-effects' if is_random else 'common-effect'} meta-analysis of {measure.description}"
-    return Source(
-        Pooled(studies, design, tuple(parameters), derived),
+    likelihood = Pooled(studies, design, tuple(parameters), derived)
+    source = Source(
+        likelihood,
         sheet,
         description + (f", with {listing(slopes)}" if slopes else ""),
         natural_focus=slopes[0] if slopes else measure.natural_focus,
@@ -98,9 +100,16 @@ def make_source(
         term_labels=sheet.studies,
         notes=tuple(notes),
         unit_noun="study",
-        alone=partial(_alone, studies, sheet.studies, len(parameters)) if not slopes else None,
-        context={"measure": measure},
         **more,
+    )
+    return with_likelihood(source, likelihood)
+
+
+def with_likelihood(source: Source, likelihood: Pooled) -> Source:
+    """Return the source with this likelihood, and with the means to show each of its studies alone."""
+    alone = partial(_alone, likelihood.studies, source.term_labels, len(likelihood.parameters))
+    return replace(
+        source, likelihood=likelihood, alone=alone if likelihood.names[: likelihood.width] == ["effect"] else None
     )
 
 

@@ -23,6 +23,15 @@ if TYPE_CHECKING:
 _SELECTED = "Each study's likelihood is multiplied by the chance of its report that you assumed."
 
 
+def report_rows(sheet: Sheet, clean: pd.DataFrame) -> list[dict[Any, Any]]:
+    """Return each row for a user's function: its cells under the user's names, and the clean ones under ours."""
+    names = list(sheet.cells.columns)
+    return [
+        {**dict(zip([*map(folded, names), *names], cells * 2, strict=True)), **cleaned}
+        for cells, cleaned in zip(sheet.cells.to_numpy(object).tolist(), clean.to_dict("records"), strict=True)
+    ]
+
+
 class MetaFit(Fit):
     """A meta-analysis. Its ``params`` are ``effect``, any moderators' coefficients, and ``tau`` if it is random."""
 
@@ -104,11 +113,7 @@ class MetaFit(Fit):
 
     def _summaries(self) -> list[tuple[Any, Any]]:
         sheet = self._sheet
-        cells = sheet.cells.to_dict("records") if sheet.cells.columns.is_unique else [{}] * len(sheet.codes)
-        rows = [
-            {**{folded(name): cell for name, cell in given.items()}, **given, **clean}
-            for given, clean in zip(cells, self._reports.to_dict("records"), strict=True)
-        ]
+        rows = report_rows(sheet, self._reports)
         if len(rows) == len(sheet.studies):
             return list(zip(sheet.studies.tolist(), rows, strict=True))
         arms: list[dict[str, Any]] = [{} for _ in sheet.studies]

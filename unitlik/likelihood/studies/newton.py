@@ -26,6 +26,10 @@ class Jet(NamedTuple):
     def at(self, which: Array | slice) -> "Jet":
         return Jet(self.value[which], self.gradient[:, which], self.hessian[:, :, which])
 
+    def shaped(self, shape: tuple[int, ...]) -> "Jet":
+        """Return a flat jet with its problems in another shape."""
+        return Jet(*(part.reshape(*part.shape[:-1], *shape) for part in self))
+
     def put(self, which: Array | slice, other: "Jet") -> None:
         self.value[which], self.gradient[:, which], self.hessian[:, :, which] = other
 

@@ -57,8 +57,7 @@ class Pooled(Likelihood):
             else:
                 found, own[:, some] = self.studies.common(mean[some], study[some], held)
             jet.put(some, found)
-        shaped = Jet(*(part.reshape(*part.shape[:-1], *means.shape) for part in jet))
-        return shaped, own.reshape(len(own), *means.shape)
+        return jet.shaped(means.shape), own.reshape(len(own), *means.shape)
 
     def _jets(self, theta: Array) -> Jet:
         # Solvers ask for the value at a point and then for its derivatives, and one pass gives both.

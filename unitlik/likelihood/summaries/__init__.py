@@ -1,0 +1,1 @@
+"""The likelihood of what was reported about a continuous sample, when the sample itself was not."""

@@ -1,0 +1,161 @@
+"""Families of distributions for one observation, each with a location m and a log spread s.
+
+For a family on the whole line m is the median, and for a positive family it is the log of the median.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import special, stats
+
+from unitlik.arrays import Array
+from unitlik.errors import suggestion
+from unitlik.likelihood.studies.base import LOG_ROOT_2PI
+
+
+@dataclass(frozen=True)
+class Family(ABC):
+    """Arguments broadcast. `quantile` takes a normal score z, so that both tails keep their digits."""
+
+    name: str
+    positive: bool
+
+    has_spread = True
+    """Whether s changes the distribution."""
+
+    @abstractmethod
+    def log(self, kind: str, y: Any, m: Any, s: Any) -> Array:
+        """Return the log of the "pdf", the "cdf" or the "sf"."""
+
+    @abstractmethod
+    def quantile(self, z: Any, m: Any, s: Any) -> Array:
+        """Return the value below which the share Φ(z) lies."""
+
+    def linear(self, y: Any) -> Array:
+        """Return values on the scale that m shifts."""
+        return np.log(y) if self.positive else np.asarray(y, float)
+
+    def value(self, linear: Any) -> Array:
+        return np.exp(linear) if self.positive else linear
+
+    def unit(self, s: float) -> float:
+        """Return about one standard deviation on the linear scale."""
+        return float(np.ptp(self.linear(self.quantile(np.array([-1.0, 1.0]), 0.0, s))) / 2)
+
+    def match(self, values: Array, z: Array) -> tuple[float, float]:
+        """Return the (m, s) that best puts values at these normal scores. With no spread to go by, s is NaN."""
+        linear = self.linear(values)
+        if np.ptp(linear) == 0:
+            return float(linear[0]), np.nan if self.has_spread else 0.0
+        s = self._spreads_to_try(float(np.ptp(linear)))
+        residuals = linear - self.linear(self.quantile(z, 0.0, s[:, None]))
+        best = np.nanargmin(residuals.var(axis=1))
+        return float(residuals[best].mean()), float(s[best])
+
+    def _spreads_to_try(self, width: float) -> Array:
+        return np.log(width) + np.linspace(-6, 2, 81)
+
+
+@dataclass(frozen=True)
+class Normal(Family):
+    """The normal, or if positive the lognormal. exp(s) is the standard deviation on the linear scale."""
+
+    def log(self, kind: str, y: Any, m: Any, s: Any) -> Array:
+        linear = self.linear(y)
+        z = (linear - m) * np.exp(-s)
+        if kind == "pdf":
+            return -(z**2) / 2 - (s + LOG_ROOT_2PI) - (linear if self.positive else 0)
+        return special.log_ndtr(z if kind == "cdf" else -z)
+
+    def quantile(self, z: Any, m: Any, s: Any) -> Array:
+        return self.value(m + np.exp(s) * z)
+
+
+NORMAL, LOGNORMAL = Normal("normal", False), Normal("lognormal", True)
+
+
+@dataclass(frozen=True)
+class _FromScipy(Family):
+    distribution: Any
+    shapes: tuple[float, ...] = ()
+
+    @abstractmethod
+    def _arguments(self, m: Any, s: Any) -> tuple[Any, ...]:
+        """Return the shapes, the loc and the scale."""
+
+    def log(self, kind: str, y: Any, m: Any, s: Any) -> Array:
+        return getattr(self.distribution, f"log{kind}")(y, *self._arguments(m, s))
+
+    def quantile(self, z: Any, m: Any, s: Any) -> Array:
+        tail, arguments = special.ndtr(-np.abs(z)), self._arguments(m, s)
+        return np.where(z < 0, self.distribution.ppf(tail, *arguments), self.distribution.isf(tail, *arguments))
+
+
+@dataclass(frozen=True)
+class _LocationScale(_FromScipy):
+    median: float = 0.0
+
+    def _arguments(self, m: Any, s: Any) -> tuple[Any, ...]:
+        return *self.shapes, m - self.median * np.exp(s), np.exp(s)
+
+
+@dataclass(frozen=True)
+class _ScaleOnly(_FromScipy):
+    median: float = 1.0
+
+    has_spread = False
+
+    def _arguments(self, m: Any, s: Any) -> tuple[Any, ...]:
+        return *self.shapes, 0.0, np.exp(m + 0 * s) / self.median
+
+    def _spreads_to_try(self, width: float) -> Array:
+        return np.zeros(1)
+
+
+@dataclass(frozen=True)
+class _ScaleAndShape(_FromScipy):
+    def _arguments(self, m: Any, s: Any) -> tuple[Any, ...]:
+        return np.exp(s), 0.0, np.exp(m) / self.distribution.ppf(0.5, np.exp(s))
+
+    def _spreads_to_try(self, width: float) -> Array:
+        return np.linspace(-4, 9, 131)
+
+
+def as_family(given: Any) -> Family:
+    """Reduce a name or a scipy.stats distribution, frozen or not, to a family."""
+    if isinstance(given, str):
+        name = "".join(given.casefold().split()).replace("-", "")
+        aliases = {"normal": "norm", "gaussian": "norm", "lognormal": "lognorm", "log_normal": "lognorm"}
+        aliases |= {"weibull": "weibull_min", "exponential": "expon", "loglogistic": "fisk"}
+        found = getattr(stats, aliases.get(name, name), None)
+        if not isinstance(found, stats.rv_continuous | stats.rv_discrete):
+            known = ["normal", "lognormal", "gamma", "weibull", "logistic", "exponential"]
+            raise ValueError(f"There is no family {given!r}. {suggestion(given, known)}")
+        given = found
+    distribution = getattr(given, "dist", given)
+    if not isinstance(distribution, stats.rv_continuous):
+        raise ValueError(
+            "A family must be continuous: 'normal', 'lognormal', or a scipy.stats distribution such as "
+            f"scipy.stats.gamma or scipy.stats.t(4), not {getattr(distribution, 'name', given)!r}."
+        )
+    name, is_frozen = distribution.name, distribution is not given
+    if name == "norm" or (name == "lognorm" and not is_frozen):
+        return NORMAL if name == "norm" else LOGNORMAL
+    if distribution.numargs and not is_frozen:
+        if distribution.numargs == 1 and distribution.support(1.5) == (0, np.inf):
+            return _ScaleAndShape(name, True, distribution)
+        raise ValueError(f"Give the family its shape, as in scipy.stats.{name}({distribution.shapes}).")
+    shape_names = (distribution.shapes or "").replace(",", " ").split()
+    named = dict(zip(shape_names, given.args, strict=False)) | given.kwds if is_frozen else {}
+    shapes = tuple(float(named[each]) for each in shape_names)
+    name += f"({', '.join(f'{each:g}' for each in shapes)})" if shapes else ""
+    lower, upper = distribution.support(*shapes)
+    if upper != np.inf or lower not in (0, -np.inf):
+        raise ValueError(
+            f"The family {name} lies on ({lower:g}, {upper:g}), so its ends would move with the effect. "
+            "Use one on the whole line or on the positive numbers, after transforming the summaries if need be."
+        )
+    kind = _ScaleOnly if lower == 0 else _LocationScale
+    return kind(name, bool(lower == 0), distribution, shapes, float(distribution.median(*shapes)))

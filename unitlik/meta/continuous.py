@@ -1,0 +1,205 @@
+"""Meta-analysis of a continuous outcome, from whichever summaries each study reported."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from unitlik.arrays import Array
+from unitlik.display.text import listing
+from unitlik.likelihood.summaries.arm import SelectedArm
+from unitlik.likelihood.summaries.families import LOGNORMAL, Family
+from unitlik.likelihood.summaries.order_statistics import QUARTILE_RULES
+from unitlik.likelihood.summaries.reports import Report
+from unitlik.likelihood.summaries.studies import Arms, Summaries
+from unitlik.meta.model import Measure, choose, make_source
+from unitlik.meta.results import report_rows
+from unitlik.meta.sheet import Sheet
+from unitlik.meta.summaries_fit import SummariesFit, settle
+from unitlik.meta.summary_table import SUMMARIES, arm_of_rows, describe_arm, families_of_rows, read_summaries
+
+_MEASURES = {
+    (1, False): Measure("means", {"mean": "effect"}),
+    (2, False): Measure("differences in means", {"difference": "effect"}),
+    (1, True): Measure("log medians", {"log_median": "effect", "median": "exp(effect)"}),
+    (2, True): Measure("log ratios of means", {"log_ratio": "effect", "ratio": "exp(effect)"}),
+}
+_RULE_ALIASES = {str(number): name for number, name in enumerate(QUARTILE_RULES[:9], 1)}
+
+
+def summaries(
+    data: Any,
+    *,
+    effects: str,
+    family: Any = None,
+    scale: str | None = None,
+    moderators: str | Sequence[str] | None = None,
+    quartiles: str | int = "linear",
+    rounding: float | Hashable | None = None,
+    statistics: Mapping[str, Callable[..., Any]] | None = None,
+    monte_carlo: bool = False,
+    draws: int = 400,
+    seed: int | np.random.Generator = 0,
+    arm_reporting: Callable[[Mapping[str, Any], Array, Array], Any] | None = None,
+    control: Any = None,
+    study: Hashable | None = None,
+    arm: Hashable | None = None,
+    n: Hashable = "n",
+    mean: Hashable | None = None,
+    sd: Hashable | None = None,
+    min: Hashable | None = None,
+    q1: Hashable | None = None,
+    median: Hashable | None = None,
+    q3: Hashable | None = None,
+    max: Hashable | None = None,
+) -> SummariesFit:
+    """Pool studies of one or two arms by the likelihood of the summaries that each reported.
+
+    Each study has a spread of its own, which its arms share, and its own control level.
+
+    Parameters
+    ----------
+    data
+        A row for each arm, with ``n`` and any of ``mean``, ``sd``, ``min``, ``q1``, ``median``, ``q3`` and
+        ``max``. Cells that were not reported are empty. Without a column ``arm``, each study has one arm.
+    effects, moderators, study
+        As for :func:`estimates`.
+    family
+        "normal", "lognormal", or a continuous scipy.stats distribution or its name. To let it differ by study,
+        give a column's name or a dict from study to family. The default is a column ``family``, else "normal".
+    scale
+        "raw" makes ``effect`` the mean or the difference in means. "log" makes it the log of the median or of
+        the ratio of means. The default is "raw" if some study is normal, and "log" for positive families.
+    quartiles
+        How the studies computed quartiles: a `method` of numpy.quantile, R's type from 1 to 9, or "tukey" for
+        hinges. The default is that of R, NumPy and Excel. SPSS uses 6, and SAS and Stata use 2.
+    rounding
+        The unit to which order statistics were rounded, or a column of such units. By default they are taken to
+        be exact, except that a row with ties is taken to be rounded to its last digit.
+    statistics
+        Further summaries, as a dict from a column's name to the function of a sample that gives it. A function
+        that takes ``axis`` is much quicker.
+    monte_carlo
+        Whether to simulate even where an exact likelihood is known, to compare the two.
+    draws, seed
+        The number of conditional samples at each of the few parameter values that are simulated, and their seed.
+    arm_reporting
+        ``arm_reporting(summary, location, spread)`` returns the chance that an arm reported this summary, for
+        arrays of its own parameters: for the normal the mean and sd, and for the lognormal those of the logs.
+        For a chance that depends on the effect, see :meth:`MetaFit.with_reporting`.
+    control
+        The label of the control arm, unless it is "control", "placebo", "comparator" or 0.
+    arm, n, mean, sd, min, q1, median, q3, max
+        The columns, if they have other names.
+
+    Returns
+    -------
+    SummariesFit
+
+    Examples
+    --------
+    >>> import unitlik
+    >>> table = [
+    ...     {"study": "A", "n": 20, "mean": 10.2, "sd": 2.1},
+    ...     {"study": "B", "n": 25, "min": 5.9, "median": 9.4, "max": 14.0},
+    ...     {"study": "C", "n": 30, "q1": 8.6, "median": 10.1, "q3": 11.3},
+    ... ]
+    >>> unitlik.meta.summaries(table, effects="common").contributions().conf_int()
+    (9.4, 10.4)
+    """
+    statistics = _checked_statistics(statistics)
+    rule = choose(quartiles, "quartiles", QUARTILE_RULES, _RULE_ALIASES)
+    if not isinstance(draws, int | np.integer) or draws < 50:
+        raise ValueError(f"draws must be a whole number, 50 or more, not {draws!r}.")
+    sheet = Sheet(data, study)
+    treated, families = arm_of_rows(sheet, arm, control), families_of_rows(sheet, family)
+    on_log_scale = _on_log_scale(scale, families)
+    names = dict(zip(("n", *SUMMARIES), (n, mean, sd, min, q1, median, q3, max), strict=True))
+    table = read_summaries(sheet, names, statistics, np.array([each.positive for each in families]))
+    units, entropy = _rounding(sheet, rounding), np.random.default_rng(seed).integers(2**32)
+    order, per_study = (
+        np.lexsort([sheet.codes] if treated is None else [treated, sheet.codes]),
+        1 + (treated is not None),
+    )
+    cells, reports = table.to_dict("records"), []
+    for place, row in enumerate(order):
+        values = {name: value for name, value in cells[row].items() if not np.isnan(value)}
+        whose, size, stream = describe_arm(sheet, row, treated), int(values.pop("n")), np.array([entropy, place])
+        reports.append(
+            Report(whose, families[row], size, values, statistics, rule, units[row], monte_carlo, draws, stream)
+        )
+    arms, notes = [report.arm() for report in reports], _notes(reports, rule)
+    if treated is not None:
+        table["arm"] = np.where(treated, "treated", "control")
+    if arm_reporting is not None:
+        rows = report_rows(sheet, table)
+        arms = [
+            SelectedArm(each, partial(arm_reporting, rows[row]), report.whose)
+            for each, row, report in zip(arms, order, reports, strict=True)
+        ]
+        notes.append("Each arm's likelihood is multiplied by the chance of its report that you assumed.")
+    studies = Summaries(Arms(arms, per_study), reports, per_study * np.arange(len(sheet.studies)), on_log_scale)
+    _require_usable(studies, sheet, order)
+    measure = _MEASURES[per_study, on_log_scale]
+    described = f"{measure.description} ({listing([*dict.fromkeys(each.name for each in families)])})"
+    source = make_source(sheet, studies, measure._replace(description=described), effects, moderators, notes)
+    return settle(source, table)
+
+
+def _checked_statistics(statistics: Any) -> dict[str, Callable[..., Any]]:
+    if statistics is None:
+        return {}
+    if not isinstance(statistics, Mapping) or not all(map(callable, statistics.values())):
+        raise TypeError("statistics must map columns to functions of a sample, as in {'iqr': scipy.stats.iqr}.")
+    for name in statistics.keys() & {"n", "arm", *SUMMARIES}:
+        raise ValueError(f"{name!r} is a built-in column. Give the column of your own summary another name.")
+    return dict(statistics)
+
+
+def _on_log_scale(scale: str | None, families: Sequence[Family]) -> bool:
+    needs_logs = [each.name for each in families if each.positive and each is not LOGNORMAL]
+    if scale is None:
+        return bool(needs_logs) or all(each.positive for each in families)
+    if choose(scale, "scale", ("raw", "log")) == "log":
+        return True
+    if needs_logs:
+        raise ValueError(f"The {needs_logs[0]} family has its effect on the log scale. Leave scale out.")
+    return False
+
+
+def _rounding(sheet: Sheet, rounding: Any) -> Array:
+    if isinstance(rounding, str):
+        column = sheet.require(rounding, "rounding")
+        units = np.nan_to_num(sheet.numbers(column, complete=False))
+        sheet.refuse(units < 0, column, "must be a unit of rounding, such as 0.1, or empty")
+        return units
+    if rounding is not None and not (isinstance(rounding, int | float | np.number) and 0 <= rounding < np.inf):
+        raise ValueError(f"rounding must be a unit such as 0.1, or the name of a column, not {rounding!r}.")
+    return np.full(len(sheet.codes), rounding or 0.0)
+
+
+def _require_usable(studies: Summaries, sheet: Sheet, order: Array) -> None:
+    arms = studies.arms
+    for place in np.flatnonzero(np.isnan(arms.s))[:1]:
+        raise ValueError(
+            f"The study in {sheet.place(order[place])} reports nothing about its spread, so its likelihood has no "
+            "maximum. Add its sd, its range or its quartiles, or leave it out."
+        )
+    for place in np.flatnonzero(studies.on_log_scale & ~arms.positive & (arms.m <= 0))[:1]:
+        raise ValueError(f"The arm in {sheet.place(order[place])} is not positive, so it has no log. Use scale='raw'.")
+
+
+def _notes(reports: Sequence[Report], rule: str) -> list[str]:
+    notes = []
+    ordered = [report for report in reports if report.used != ["mean", "sd"]]
+    if any(report.ranks.keys() & {"q1", "q3"} for report in ordered):
+        notes.append(f"Quartiles are taken to follow the {rule!r} rule.")
+    if tied := [f"{report.whose} to {report.unit:g}" for report in ordered if report.unit != report.rounding]:
+        notes.append(
+            f"Ties show that values were rounded, and are taken to be: {listing(tied)}. Set this with rounding=."
+        )
+    if short := [report.whose for report in ordered if report.values.keys() - {*report.used}]:
+        notes.append(f"In {listing(short)}, so small a sample ties some summaries to others, and those are left out.")
+    return notes

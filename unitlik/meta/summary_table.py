@@ -1,0 +1,142 @@
+"""From a table of reported summaries to one checked report for each arm."""
+
+from collections.abc import Callable, Hashable, Mapping
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from unitlik.arrays import Array
+from unitlik.display.text import label, listing
+from unitlik.errors import suggestion
+from unitlik.likelihood.summaries.families import NORMAL, Family, as_family
+from unitlik.likelihood.summaries.order_statistics import SHARES
+from unitlik.meta.sheet import Sheet, folded
+
+SUMMARIES = ("mean", "sd", *SHARES)
+_CONTROL_NAMES = ("control", "placebo", "comparator")
+_MAX_SIZE = 10_000_000
+# Columns that would be passed over in silence, though they plainly hold a summary.
+_OTHER_NAMES = {
+    "mean": ("average", "avg"),
+    "sd": ("std", "stdev", "st_dev", "s.d.", "standard_deviation"),
+    "min": ("minimum",),
+    "q1": ("lower_quartile", "first_quartile", "p25"),
+    "median": ("med",),
+    "q3": ("upper_quartile", "third_quartile", "p75"),
+    "max": ("maximum",),
+}
+
+
+def arm_of_rows(sheet: Sheet, arm: Hashable | None, control: Any) -> Array | None:
+    """Return 0 for each control row and 1 for each treated row, or None if the studies have one arm."""
+    column = sheet.find("arm" if arm is None else arm, "arm", required=arm is not None or control is not None)
+    if column is None or (column.isna().all() and control is None):
+        sheet.require_one_row_each(". If the rows are arms, name their column with arm=")
+        return None
+    codes, levels = sheet.levels(column)
+    if len(levels) == 1 and control is None:
+        sheet.require_one_row_each()
+        return None
+    names = [folded(each) for each in levels]
+    if control is None:
+        known = [name for name in names if name in _CONTROL_NAMES] or (["0"] if set(names) == {"0", "1"} else [])
+        if len(known) != 1:
+            raise ValueError(
+                f"The arms are {listing([repr(each) for each in levels.tolist()])}. Say which is the control arm, "
+                f"as in control={levels.tolist()[0]!r}."
+            )
+        control = known[0]
+    if folded(control) not in names:
+        raise ValueError(f"Column {column.name!r} has no arm {control!r}. {suggestion(control, levels.tolist())}")
+    treated = (codes != names.index(folded(control))).astype(int)
+    has_control = np.bincount(sheet.codes, 1 - treated)[sheet.codes] > 0
+    has_treated = np.bincount(sheet.codes, treated)[sheet.codes] > 0
+    way_out = "Add the missing arm, correct the labels, or leave the study out"
+    sheet.refuse(~has_control, column, f"is in a study with no {control!r} arm. {way_out}")
+    sheet.refuse(~has_treated, column, f"is in a study with no treated arm. {way_out}")
+    repeated = pd.Series(2 * sheet.codes + treated).duplicated().to_numpy()
+    sheet.refuse(repeated, column, "is one arm too many: a study has one control arm and one treated arm. Remove one")
+    return treated
+
+
+def families_of_rows(sheet: Sheet, family: Any) -> list[Family]:
+    """Return each row's family, from one for all, a mapping by study, or the name of a column."""
+    if isinstance(family, Mapping | pd.Series):
+        known = [folded(each) for each in sheet.studies]
+        for name, _ in family.items():
+            if folded(name) not in known:
+                raise ValueError(
+                    f"family names a study {name!r} that the table lacks. {suggestion(name, sheet.studies)}"
+                )
+        chosen = {folded(name): as_family(each) for name, each in family.items()}
+        return [chosen.get(known[code], NORMAL) for code in sheet.codes]
+    column = (
+        sheet.find("family" if family is None else family, required=False) if isinstance(family, str | None) else None
+    )
+    if column is None:
+        return [as_family("normal" if family is None else family)] * len(sheet.codes)
+    given = sheet.per_study(column.name).take(sheet.codes).tolist()
+    parsed = {}
+    for each in dict.fromkeys(given):
+        try:
+            parsed[each] = as_family(each)
+        except ValueError as error:
+            sheet.refuse(
+                np.array([cell == each for cell in given]), column, f"cannot be used. {str(error).rstrip('.')}"
+            )
+    return [parsed[each] for each in given]
+
+
+def read_summaries(
+    sheet: Sheet, names: Mapping[str, Hashable | None], statistics: Mapping[str, Callable[..., Any]], positive: Array
+) -> pd.DataFrame:
+    """Return `n` and a column for each summary that the table has, once they are known to be possible."""
+    columns = {"n": sheet.require(names["n"], "n")}
+    for key in SUMMARIES:
+        spellings = [names[key]] if names[key] is not None else [key, *_OTHER_NAMES[key]]
+        spellings = [each for each in spellings if folded(each) not in map(folded, statistics)]
+        found = (sheet.find(each, key, required=names[key] is not None) for each in spellings)
+        if (column := next((each for each in found if each is not None), None)) is not None:
+            columns[key] = column
+    columns |= {name: sheet.require(name) for name in statistics}
+    table = pd.DataFrame({key: sheet.numbers(column, complete=False) for key, column in columns.items()})
+    table["n"] = sheet.counts(columns["n"], 1)
+    sheet.refuse(table["n"].to_numpy() > _MAX_SIZE, columns["n"], f"is above the limit of {_MAX_SIZE:,}")
+    sheet.refuse(
+        table.iloc[:, 1:].isna().all(axis=1).to_numpy(),
+        columns["n"],
+        f"has no summary beside it. Fill in some of {', '.join(SUMMARIES)}, or leave the study out",
+    )
+    _check(sheet, columns, table, positive)
+    return table
+
+
+def _check(sheet: Sheet, columns: Mapping[str, pd.Series], table: pd.DataFrame, positive: Array) -> None:
+    values = {key: table[key].to_numpy() if key in table else np.full(len(table), np.nan) for key in ("n", *SUMMARIES)}
+
+    def refuse(wrong: Array, key: str, problem: str, other: str | None = None) -> None:
+        if wrong.any():
+            beside = "" if other is None else f" {columns[other].name!r}, {values[other][np.argmax(wrong)]:g}"
+            sheet.refuse(wrong, columns[key], problem.format(beside))
+
+    n, mean, sd, lowest, highest = (values[key] for key in ("n", "mean", "sd", "min", "max"))
+    refuse(lowest > highest, "min", "is above{}. Correct one of them", "max")
+    for key in ("median", "q1", "q3", "mean"):
+        refuse(values[key] < lowest, key, "is outside the range: it is below{}. Correct one of them", "min")
+        refuse(values[key] > highest, key, "is outside the range: it is above{}. Correct one of them", "max")
+    for lower, upper in combinations(("q1", "median", "q3"), 2):
+        refuse(values[lower] > values[upper], lower, "is above{}. Correct one of them", upper)
+    refuse(sd <= 0, "sd", "must be above 0. Correct it, or empty the cell")
+    refuse((sd > 0) & (n < 2), "sd", "cannot come from one observation. Empty the cell, or correct n")
+    # One extreme alone moves the mean by 1 / n of the range.
+    cramped = np.minimum(mean - lowest, highest - mean) * n <= (highest - lowest) * (1 + 1e-12)
+    refuse(cramped & (n > 2) & np.isnan(sd), "mean", "is too near an end of the range for{}. Correct one", "n")
+    for key in ("mean", *SHARES):
+        refuse(positive & (values[key] <= 0), key, "must be above 0 for this family. Use the normal for this study")
+
+
+def describe_arm(sheet: Sheet, row: int, treated: Array | None) -> str:
+    arm = "" if treated is None else f" ({('control', 'treated')[treated[row]]})"
+    return label(sheet.studies[sheet.codes[row]]) + arm
