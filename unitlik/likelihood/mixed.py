@@ -1,0 +1,228 @@
+"""The linear mixed model: each group is normal, with a covariance that is linear in the variance parameters."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple, Self
+
+import numpy as np
+from scipy import linalg
+
+from unitlik.arrays import ALL, Array, Rows, quiet
+from unitlik.likelihood.base import Derivatives, Parameter
+from unitlik.likelihood.design import Factor, factorise
+from unitlik.likelihood.stacked import Stack, Stacked, alike, products
+
+# Second modes, such as one with a variance at 0, need few groups for each variance parameter.
+_GROUPS_PER_VARIANCE_FOR_RESTARTS = 15
+_NONE = np.empty(0)
+
+
+class Group(NamedTuple):
+    """One group's rows. Its random effects have the covariance `sum(theta[k] * patterns[k])`."""
+
+    fixed: Array
+    """(n, p + 1): the fixed effects' design, and then the response less the fit at `origin`."""
+    random: Array
+    """(n, z)."""
+    patterns: Array
+    """(K, z, z). The last goes with the residual variance."""
+
+
+@dataclass(eq=False)
+class _Groups(Stack):
+    """Groups whose rows are rotated so that the random effects reach only the first few, the outer rows.
+
+    The other rows are independent, and are reduced to a triangle. Padding is rows of 0.
+    """
+
+    members: Array
+    outer: Array  # (m, r, p + 1)
+    parts: Array  # (m, K, r, r), what each variance parameter adds to the outer rows' covariance
+    inner: Array  # (m, w, p + 1)
+    n_outer: Array
+    n_inner: Array  # before they were reduced
+    origin: Array
+
+    def __post_init__(self) -> None:
+        self.width = self.outer[0].size + self.inner[0].size + self.parts[0].size
+
+    def covariance(self, theta: Array, which: Rows) -> Array:
+        size = self.outer.shape[1]
+        padding = np.eye(size) * (np.arange(size) >= self.n_outer[which, None, None])
+        return np.tensordot(theta[:, len(self.origin) :], self.parts[which], (1, 1)) + padding
+
+    def jet(self, theta: Array, which: Rows, basis: Array, order: int, summed: bool) -> Derivatives:
+        p, outer, inner, n_inner = len(self.origin), self.outer[which], self.inner[which], self.n_inner[which]
+        to_residual = np.c_[self.origin - theta[:, :p], np.ones(len(theta))]
+        residual, rest = (np.tensordot(to_residual, rows, (1, 2)) for rows in (outer, inner))
+        scale = np.where(n_inner > 0, theta[:, -1:], 1.0)
+        misfit = (rest * rest).sum(axis=2) / scale
+        covariance = self.covariance(theta, which)
+        sign, log_determinant = np.linalg.slogdet(covariance)
+        valid = (sign > 0) & np.isfinite(log_determinant)
+        covariance[~valid] = np.eye(outer.shape[1])
+        precision = np.linalg.inv(covariance) if order else _NONE
+        weighted = (precision @ residual[..., None] if order else np.linalg.solve(covariance, residual[..., None]))[
+            ..., 0
+        ]
+        distance = (weighted * residual).sum(axis=2)
+        value = -(log_determinant + distance + n_inner * np.log(scale) + misfit) / 2
+        value[~valid | (distance < 0)] = -np.inf
+        if not order:
+            return Derivatives(value, _NONE, _NONE)
+
+        parts, on_mean, on_variance = self.parts[which], basis[:p], basis[p:]
+        moves, inner_moves = outer[..., :p] @ on_mean, inner[..., :p] @ on_mean
+        pushed = np.swapaxes((parts @ weighted[:, :, None, :, None])[..., 0], 2, 3)
+        spread = (weighted[:, :, None] @ pushed)[:, :, 0] - np.einsum("bmij,mkij->bmk", precision, parts)
+        spread[..., -1] += (misfit - n_inner) / scale
+        inner_score = (rest[:, :, None] @ inner_moves)[:, :, 0] / scale[..., None]
+        gradient = (weighted[:, :, None] @ moves)[:, :, 0] + inner_score + spread @ on_variance / 2
+        if order < 2:
+            return Derivatives(value, gradient, _NONE)
+
+        # With V linear in its parameters, all but the trace is one quadratic form in X dβ + dV V⁻¹ e.
+        joint = moves + pushed @ on_variance
+        relative = precision[:, :, None] @ parts
+        flat = (*value.shape, -1, parts.shape[1])
+        left, right = (relative.transpose(0, 1, *axes, 2).reshape(flat) for axes in ((3, 4), (4, 3)))
+        traces = products(left, right, summed)
+        own = n_inner / scale**2
+        traces[..., -1, -1] += own.sum(axis=1, keepdims=True) if summed else own
+        inner_joint = (inner_moves + (rest / scale[..., None])[..., None] * basis[-1]) / np.sqrt(scale)[..., None, None]
+        hessian = on_variance.T @ traces @ on_variance / 2 - products(joint, precision @ joint, summed)
+        return Derivatives(value, gradient, hessian - products(inner_joint, inner_joint, summed))
+
+    def take(self, members: Array, which: Array) -> Self:
+        arrays = ("outer", "parts", "inner", "n_outer", "n_inner")
+        return replace(self, members=members, **{name: getattr(self, name)[which] for name in arrays})
+
+    def draw(self, theta: Array, rng: np.random.Generator) -> Self:
+        p, outer, inner = len(self.origin), self.outer.copy(), self.inner.copy()
+        noise = rng.standard_normal(outer.shape[:2]) * (np.arange(outer.shape[1]) < self.n_outer[:, None])
+        outer[..., p] = (np.linalg.cholesky(self.covariance(theta[None], ALL)[0]) @ noise[..., None])[..., 0]
+        noise = rng.standard_normal(inner.shape[:2]) * (np.arange(inner.shape[1]) < self.n_inner[:, None])
+        if inner.shape[1] > p:
+            # The triangle's last row stands for all the rows that the design does not reach.
+            noise[:, p] = np.sqrt(2 * rng.standard_gamma(np.maximum(self.n_inner - p, 0) / 2))
+        inner[..., p] = np.sqrt(theta[-1]) * noise
+        for rows in (outer, inner):
+            rows[..., p] += rows[..., :p] @ (theta[:p] - self.origin)
+        return replace(self, outer=outer, inner=inner)
+
+
+def stack_groups(groups: Iterable[Group], origin: Array) -> list[_Groups]:
+    """Reduce each group to a few rows, so that no later work grows with its size."""
+    reduced, counts = [], []
+    for fixed, random, patterns in groups:
+        triangle, size = np.linalg.qr(np.c_[random, fixed], mode="r"), random.shape[1]
+        reach = triangle[:size, :size]
+        parts = reach @ patterns @ reach.T
+        parts[-1] += np.eye(len(reach))
+        reduced.append((triangle[:size, size:], parts, triangle[size:, size:]))
+        counts.append((len(reach), len(fixed) - len(reach), len(triangle) - len(reach)))
+    n_outer, n_inner, n_kept = np.array(counts).T
+    stacks = []
+    for members in alike(np.maximum(n_outer, 2), np.maximum(n_kept, 8)):
+        outer, parts, inner = map(_padded, zip(*(reduced[each] for each in members), strict=True))
+        stacks.append(_Groups(members, outer, parts, inner, n_outer[members], n_inner[members], origin))
+    return stacks
+
+
+def _padded(arrays: Sequence[Array]) -> Array:
+    stacked = np.zeros((len(arrays), *np.max([each.shape for each in arrays], axis=0)))
+    for place, each in zip(stacked, arrays, strict=True):
+        place[tuple(map(slice, each.shape))] = each
+    return stacked
+
+
+@dataclass(eq=False)
+class Mixed(Stacked):
+    """The parameters are the fixed effects, the variances and covariances, and last the residual variance."""
+
+    stacks: Sequence[_Groups]
+    parameters: tuple[Parameter, ...]
+    start: Array
+    moderate: Array
+    """Variance parameters that are well inside their range."""
+    covariances: tuple[Array, ...] = ()
+    derived: Mapping[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.n_terms, self.n_fixed = sum(len(stack.members) for stack in self.stacks), len(self.stacks[0].origin)
+        self.counts = np.empty(self.n_terms)
+        for stack in self.stacks:
+            self.counts[stack.members] = stack.n_outer + stack.n_inner
+
+    @property
+    def constant(self) -> float:
+        return -float(self.counts.sum()) * np.log(2 * np.pi) / 2
+
+    def _valid(self, theta: Array) -> Array:
+        valid = np.isfinite(theta).all(axis=1) & (theta >= self.bounds[0]).all(axis=1)
+        for slots in self.covariances:
+            matrices = np.where(valid[:, None, None], theta[:, slots], 0)
+            spreads = np.sqrt(np.diagonal(matrices, axis1=1, axis2=2)).clip(1e-150)
+            correlations = (matrices / spreads[:, :, None] / spreads[:, None, :]).clip(-2, 2)
+            valid &= np.linalg.eigvalsh(correlations)[:, 0] > -1e-13
+        return valid
+
+    @quiet
+    def terms(self, theta: Array, rows: Rows = ALL) -> Array:
+        return np.where(self._valid(theta)[:, None], super().terms(theta, rows), -np.inf)
+
+    @quiet
+    def derivatives(self, theta: Array, basis: Array, order: int) -> Derivatives:
+        found = super().derivatives(theta, basis, order)
+        return found._replace(value=np.where(self._valid(theta), found.value, -np.inf))
+
+    @cached_property
+    def _factors(self) -> tuple[Factor, Array]:
+        """Return the fixed effects' factorised design, and a design with the variances' expected information."""
+        theta, p = (self.start + 0.01 * self.neutral)[None] / 1.01, self.n_fixed
+        on_mean, on_variance = [], []
+        for stack in self.stacks:
+            whitening = np.linalg.inv(np.linalg.cholesky(stack.covariance(theta, ALL)[0]))
+            on_mean += [whitening @ stack.outer[..., :p], stack.inner[..., :p] / np.sqrt(theta[0, -1])]
+            parts = whitening[:, None] @ stack.parts @ np.swapaxes(whitening, 1, 2)[:, None]
+            inner = np.eye(parts.shape[1])[-1:] * np.sqrt(stack.n_inner.sum()) / theta[0, -1]
+            on_variance += [np.moveaxis(parts, 1, -1).reshape(-1, parts.shape[1]), inner]
+        design = np.concatenate([each.reshape(each.shape[0] * each.shape[1], p) for each in on_mean])
+        return factorise(design, None), np.concatenate(on_variance) / np.sqrt(2)
+
+    @cached_property
+    def _variance_factor(self) -> Factor:
+        return factorise(self._factors[1], None)
+
+    @cached_property
+    def basis(self) -> Array:
+        # Aliased variances stay free to move: holding one still could keep another from its whole range.
+        aliased = self._variance_factor.aliased
+        lengths = np.linalg.norm(np.abs(self._factors[1]) @ np.abs(aliased), axis=0)
+        idle = aliased / np.where(lengths > 0, lengths, 1 / self.moderate[-1])
+        return linalg.block_diag(self._factors[0].whitening, np.c_[self._variance_factor.whitening, idle])
+
+    @property
+    def aliased(self) -> Array:
+        return linalg.block_diag(self._factors[0].aliased, self._variance_factor.aliased)
+
+    @property
+    def neutral(self) -> Array:
+        return np.r_[self.start[: self.n_fixed], self.moderate]
+
+    def starts(self) -> Array:
+        size = len(self.moderate) - 1
+        if self.n_terms > _GROUPS_PER_VARIANCE_FOR_RESTARTS * size:
+            return super().starts()
+        starts = np.tile(self.neutral, (2, 1))
+        starts[:, self.n_fixed : -1] *= np.array([[1e-3], [10.0]])
+        return starts
+
+    def take(self, rows: Array) -> Self:
+        numbers, places = self._places[:, rows]
+        chosen = [(stack, np.flatnonzero(numbers == number)) for number, stack in enumerate(self.stacks)]
+        return replace(self, stacks=[stack.take(some, places[some]) for stack, some in chosen if len(some)])
+
+    def simulate(self, theta: Array, rng: np.random.Generator) -> Self:
+        return replace(self, stacks=[stack.draw(theta, rng) for stack in self.stacks], start=theta)
