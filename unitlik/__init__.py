@@ -11,6 +11,7 @@ from unitlik.focus.response import difference, prediction, slope
 from unitlik.joint_fit import joint
 from unitlik.marginal.intervals import Interval
 from unitlik.replication_check import replication
+from unitlik.reporting import report
 from unitlik.results.contributions import Contributions
 from unitlik.results.fit import Fit
 from unitlik.trials import cost_effectiveness, icer, nmb
@@ -33,6 +34,7 @@ __all__ = [
     "nmb",
     "prediction",
     "replication",
+    "report",
     "slope",
 ]
 

@@ -8,6 +8,10 @@ class UnsupportedFitError(ValueError):
     """The fit has no likelihood that can be split into units."""
 
 
+class NoIntervalError(ValueError):
+    """The curve exists, but does not give the interval that was asked for."""
+
+
 class SearchError(RuntimeError):
     """A numerical search failed, so there is no number to report."""
 

@@ -77,7 +77,9 @@ def draw_curves(picture: CurvePicture, ax: Axes | None = None, legend: bool = Tr
         key[f"sum of {rest.name}"] = ax.plot(x, _finite(rest.total), color=colour, linewidth=1, zorder=4, gid="rest")[0]
     columns = min(len(heads) + len(key) + 1, 4 if max(map(len, key), default=0) < 13 else 3 if not picture.rest else 2)
     headroom = legend * (0.015 + 0.05 * -(-(len(heads) + len(key) + 1) // columns))
-    key = heads | {picture.interval_name: style.mark_interval(ax, picture.interval, 1 - headroom)} | key
+    if picture.interval:
+        heads[picture.interval_name] = style.mark_interval(ax, picture.interval, 1 - headroom)
+    key = heads | key
 
     ax.set_xlim(x[0], x[-1])
     ax.set_ylabel(style.plain(picture.y_label))
@@ -156,7 +158,12 @@ def _draw_units(ax: Axes, picture: CurvePicture, colours: list[Any], hue_colours
         if named[place]:
             look |= {"linewidth": 2.0, "alpha": 1.0, "zorder": 6}
         if place in faint:
-            ax.plot(x, np.where(picture.bold[place], curves[place], np.nan), gid="support", **look)
+            ax.plot(
+                x,
+                np.where(picture.bold[place], curves[place], np.nan),
+                gid=gids[place].replace("unit", "support"),
+                **look,
+            )
             look |= {"color": colours[place] or style.GREY, "linewidth": 1.1 if named[place] else 0.6}
         line.set(**look)
 

@@ -44,6 +44,8 @@ def accents(count: int, avoid: Iterable[Any] = (LIKELIHOOD,)) -> list[Any]:
         return saturation > 0.2 and all(0.04 < abs(hue - other) < 0.96 for other in taken)
 
     usable = [colour for colour in sns.color_palette() if distinct(colour)] or sns.color_palette()
+    # Red goes last, since many readers cannot tell it from green.
+    usable = sorted(usable, key=lambda colour: not 0.03 < mpl.colors.rgb_to_hsv(colour)[0] < 0.97)
     return list(sns.color_palette(usable if count <= len(usable) else "husl", count))
 
 

@@ -47,10 +47,13 @@ def label(unit: Any) -> str:
     return " ".join(str(unit).splitlines())
 
 
+def plural(noun: str) -> str:
+    return {"study": "studies", "stratum": "strata"}.get(noun, f"{noun}s")
+
+
 def counted(count: int, noun: str) -> str:
     """Write "1 study" or "3 studies"."""
-    plural = {"study": "studies", "stratum": "strata"}.get(noun, f"{noun}s")
-    return f"{count:,} {noun if count == 1 else plural}"
+    return f"{count:,} {noun if count == 1 else plural(noun)}"
 
 
 def listing(words: Sequence[str], most: int = 6) -> str:

@@ -86,6 +86,10 @@ class Focus(ABC):
     def value(self, theta: Array) -> Array:
         return self.axis.value(self.position(theta))
 
+    def take(self, rows: Array) -> "Focus":
+        """Return the focus for a fit to some of the rows used. One that averages over the rows changes."""
+        return self
+
     def level(self, theta: Array, t: Array) -> Level:
         return Level(self.position(theta) - t, self.gradient(theta), np.ones(len(theta)))
 

@@ -76,6 +76,10 @@ class Likelihood(ABC):
     """The position of a free dispersion that is orthogonal to the rest; it calls for F intervals."""
     dispersion_exponent: int = 1
     """The power of that parameter to which variances are proportional: 2 for a standard deviation."""
+    dispersions: tuple[int, ...] = ()
+    """The positions of the free dispersions, where there are several. Leave-out steps hold them still."""
+    single_ridge_above: float = np.inf
+    """A log-likelihood above which there is one mode and one ridge, so that `starts` need not be tried."""
     concave: bool = False
     """Whether a local maximum on any hyperplane is the global one there, so that solvers need not doubt it."""
     cheap_hessian: bool = False
@@ -181,7 +185,7 @@ class Subset(Likelihood):
         self.whole, self.rows = whole, rows
         self.parameters, self.start, self.n_terms = whole.parameters, whole.start, len(rows)
         self.derived, self.dispersion, self.counts = whole.derived, whole.dispersion, whole.counts[rows]
-        self.dispersion_exponent = whole.dispersion_exponent
+        self.dispersion_exponent, self.dispersions = whole.dispersion_exponent, whole.dispersions
         self.basis, self.inequalities, self.concave = whole.basis, whole.inequalities, whole.concave
 
     def terms(self, theta: Array, rows: Rows = ALL) -> Array:

@@ -10,6 +10,7 @@ import pandas as pd
 from unitlik.arrays import Array
 from unitlik.errors import suggestion
 from unitlik.likelihood.base import Likelihood
+from unitlik.likelihood.sandwich import Sandwich
 
 
 class DataRows:
@@ -88,6 +89,8 @@ class Source:
     reported: Reported | None = None
     robust: str | None = None
     """The name of the robust covariance in `reported`, which then also sets the width of intervals."""
+    sandwich: Sandwich | None = None
+    """How to make that covariance again from fewer rows."""
     quasi_scale: float = 1.0
     """The factor by which the variance exceeds the likelihood's own."""
     clusters: Array | None = None
@@ -100,5 +103,7 @@ class Source:
     """Structure that particular foci need, such as the formula behind a prediction."""
     alone: Callable[..., pd.DataFrame | None] | None = None
     """For units whose curves are not their own evidence: (focus, units) -> each one's own peak, lower and upper."""
+    own_rule: Callable[..., Any] | None = None
+    """For a model with several dispersions or variances: (source, profile) -> the rule for its intervals."""
     own_curve: Callable[..., Any] | None = None
     """For a model with its own way to integrate: (profile, method, prior) -> a curve, or None to decline."""

@@ -31,7 +31,7 @@ class Point:
     theta: Array
     loglik: float
     frame: Array
-    """(q, q): `likelihood.basis @ frame` whitens the curvature here, or near here."""
+    """(q, q): `likelihood.basis @ frame` whitens the curvature near here. Its columns are orthogonal, longest first."""
     spread: Array
     """(q, r): the same within the walls that bind. Its columns are orthogonal, longest first."""
     t: float = np.nan
@@ -129,12 +129,18 @@ class Ascent:
                     continue
                 if not predicted < 1e-7 + 100 * noise:
                     break
-            elif norms(step) < 1e-2 and (last := self._moved(step)) is not None:
-                self.theta, self.value = np.clip(last, *self.likelihood.bounds), self.value + predicted
+            else:
+                self._finish(*((step, predicted) if norms(step) < 1e-2 else self._step(model, 1e-2)))
             if not self._escape(model, noise):
                 spread = _capped(model)
                 return Point(self.theta, self.value, self.frame, spread, self.t, self.slope, self.walls, self.on_wall)
         raise SearchError(self._failure("did not converge"))
+
+    def _finish(self, step: Array, predicted: float) -> None:
+        """Take a last step, too short to be worth checking against the data."""
+        theta = self._moved(step)
+        if theta is not None:
+            self.theta, self.value = np.clip(theta, *self.likelihood.bounds), self.value + predicted
 
     def _failure(self, what: str) -> str:
         where = "" if self.focus is None else f" at {self.focus.label} = {self.focus.axis.value(self.t):.6g}"

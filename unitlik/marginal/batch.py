@@ -11,12 +11,15 @@ import numpy as np
 from unitlik.arrays import Array
 from unitlik.focus.base import Focus
 from unitlik.likelihood.base import Likelihood
-from unitlik.marginal.ascent import RIDGE, Point
+from unitlik.marginal.ascent import FLAT, Point
 from unitlik.marginal.geometry import in_bounds, norms, project
 
 # Errors in standard errors. The pooled curve is second-order in them, and unit curves are first-order.
 _PRECISE = 5e-9
 _ROUGH_STEP = 3e-4
+# Along a direction that runs to infinity, a gradient below this is rounding and is not followed.
+_SPENT = 1e-11
+_RIDGE = 1e-13
 _MAX_ELEMENTS = 2**24
 
 
@@ -36,7 +39,10 @@ def _solve(
     likelihood: Likelihood, focus: Focus, t: Array, theta: Array, near: Point, precise: bool
 ) -> dict[float, Point]:
     natural = likelihood.basis
-    basis = natural @ near.frame
+    lengths = norms(near.frame.T)
+    shrink = 1 / np.sqrt(1 + _RIDGE * lengths**2)
+    basis, lengths = natural @ near.frame * shrink, lengths * shrink
+    spent = np.where(lengths > FLAT, _SPENT * lengths, 0)
     solved = {}
     theta, going = project(focus, theta, t, basis, natural)
     last_step, last_value = np.full(len(t), np.nan), np.full(len(t), -np.inf)
@@ -50,6 +56,8 @@ def _solve(
         if not len(t):
             break
         value, gradient, hessian = likelihood.derivatives(theta, basis, 2 if renew else 1)
+        if spent[0]:
+            gradient = np.where(np.abs(gradient) < spent, 0, gradient)
         level = focus.level(theta, t)
         normal = level.gradient @ basis
         going = np.isfinite(value + gradient.sum(axis=1)) & (value > last_value - 1e-6 - 1e-12 * np.abs(value))
@@ -57,7 +65,7 @@ def _solve(
             for row in np.flatnonzero(going) if not focus.flat_levels else ():
                 multiplier = gradient[row] @ normal[row] / (normal[row] @ normal[row])
                 hessian[row] -= multiplier * focus.curvature(theta[row], t[row], basis, norms(natural))
-            inverse, definite = _inverse_on_level(-hessian + RIDGE * near.frame.T @ near.frame, normal)
+            inverse, definite = _inverse_on_level(np.diag(_RIDGE * lengths**2) - hessian, normal)
             going &= definite
         up, across = (gradient, normal) if inverse is None else (_apply(inverse, gradient), _apply(inverse, normal))
         multiplier = ((normal * up).sum(axis=1) + level.residual) / (normal * across).sum(axis=1)

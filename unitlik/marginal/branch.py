@@ -85,6 +85,17 @@ class Branch:
         left, right = (np.array([self.known[each].theta for each in side.tolist()]) for side in (lower, upper))
         return sources, left + share[:, None] * (right - left)
 
+    def _start(self, point: Point, t: float, walls: Walls | None) -> tuple[Array | None, float, Walls | None]:
+        """Return the better of two guesses at t: along the local tangent, and straight on from the origin."""
+        found = start_on_level(self.likelihood, self.focus, point.theta, t, point.frame, walls)
+        travelled = point.t - self.origin.t
+        if found[1] < point.loglik - 1 and abs(travelled) >= self.step:
+            # On the way to infinity the curvature fades, and the tangent with it.
+            straight = point.theta + (point.theta - self.origin.theta) * (t - point.t) / travelled
+            other = start_on_level(self.likelihood, self.focus, straight, t, point.frame, found[2])
+            return other if other[1] > found[1] else found
+        return found
+
     def _walk(self, point: Point, t: float) -> None:
         """Go from a solved point to t, in strides that shrink where the going is hard."""
         side, stride = np.sign(t - point.t), float(self._stride(point.t))
@@ -92,9 +103,11 @@ class Branch:
         for _ in range(1000):
             stride = min(stride, abs(t - point.t), float(self._stride(point.t)))
             target = t if stride == abs(t - point.t) else point.t + side * stride
-            theta, value, walls = start_on_level(self.likelihood, self.focus, point.theta, target, point.frame, walls)
+            theta, value, walls = self._start(point, target, walls)
             tiny = stride <= 1e-10 * self.step + 1e-14 * abs(point.t)
-            plausible = point.loglik - value < 100 + 20 * abs(self.origin.loglik - point.loglik)
+            plausible = point.loglik - value < (1e4 if self.unique else 100) + 20 * abs(
+                self.origin.loglik - point.loglik
+            )
             if theta is not None and np.isfinite(value) and (plausible or tiny):
                 try:
                     point = Ascent(self.likelihood, theta, self.focus, target, point.frame, walls).run()

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -53,6 +54,14 @@ class Curve(ABC):
             return values
 
         return evaluate
+
+    def also_show(self) -> tuple[float, ...]:
+        """Return positions that a picture must cover, besides the pooled curve's own range."""
+        return ()
+
+    def refusal(self, pieces: Any) -> str | None:
+        """Return why these pieces from `level_set` are no interval to report, if they are none."""
+        return None
 
     def quick_ends(self, drop: float) -> tuple[float, float] | None:
         """Return where the curve has dropped this much, if a short cut is sure to find the whole set."""

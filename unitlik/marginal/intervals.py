@@ -110,6 +110,8 @@ class _Search:
         for side in (-1, 1):
             if curve.focus.may_fold and side * np.inf in self.samples and -side * np.inf not in self.samples:
                 self._come_round(-side)
+        if np.isinf(list(self.samples)).any() and curve.focus.limits[0] < 0 < curve.focus.limits[1]:
+            self.height(0.0)  # long strides over a plateau can step across a valley, and most valleys hold 0
         self._find_gaps()
 
         ordered = sorted(self.samples)

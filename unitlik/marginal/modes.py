@@ -23,7 +23,8 @@ _HOPELESS = 50
 def find_modes(likelihood: Likelihood, extra_starts: Iterable[Array] = ()) -> list[Point]:
     """Return the distinct local maxima that matter, best first."""
     found = [_climb(likelihood)]
-    for start in [*likelihood.starts(), *extra_starts]:
+    restarts = () if found[0].loglik > likelihood.single_ridge_above else likelihood.starts()
+    for start in [*restarts, *extra_starts]:
         if np.isfinite(valid_loglik(likelihood, start)):
             with suppress(SearchError):
                 point = Ascent(likelihood, start).run()

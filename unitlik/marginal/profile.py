@@ -39,7 +39,7 @@ class Profile(Curve):
         probes: Array | None = None,
     ) -> None:
         self.likelihood, self.focus = likelihood, focus
-        self._restarts = likelihood.starts()
+        self._restarts, self._scouting = likelihood.starts(), focus.may_fold and not focus.flat_levels
         modes = find_modes(likelihood) if modes is None else modes
         for _ in range(10):
             self._settle(modes)
@@ -120,7 +120,8 @@ class Profile(Curve):
         """Return a point on the profile that beats the mode, if a look around finds one."""
         if self.likelihood.concave:
             return None
-        t = self.anchor + self.step * np.array([-3.5, -2, -1, 1, 2, 3.5] if len(self._restarts) else [])
+        doubtful = len(self._restarts) and self.top <= self.likelihood.single_ridge_above
+        t = self.anchor + self.step * np.array([-3.5, -2, -1, 1, 2, 3.5] if doubtful else [])
         points = self._envelope(t if probes is None else np.r_[t, probes], precise=True)
         best = max(filter(None, points), key=lambda point: point.loglik, default=None)
         return best if best is not None and best.loglik > self.top + 10 * TIE else None
@@ -134,10 +135,7 @@ class Profile(Curve):
 
     def _explore(self, t: Array) -> None:
         """Look for higher ridges, on each side as far out as the furthest of these positions."""
-        scouting = self.focus.may_fold and not self.focus.flat_levels
-        if not (scouting or len(self._restarts)):
-            return
-        if scouting and self._scouts is None:
+        if self._scouting and self._scouts is None:
             centre = self._branches[0].origin
             self._scouts = Scouts(self.focus, centre.theta, self.likelihood.basis @ centre.frame)
         for side in (-1, 1):
@@ -153,7 +151,8 @@ class Profile(Curve):
         known = self._best(np.array([t]), precise=True)[0]
         best = -np.inf if known is None else known.loglik
         frame = np.eye(self.likelihood.basis.shape[1])
-        for start in [*self._restarts, *(self._scouts.starts(t, self.top - best) if self._scouts else ())]:
+        restarts = () if best > self.likelihood.single_ridge_above else self._restarts
+        for start in [*restarts, *(self._scouts.starts(t, self.top - best) if self._scouts else ())]:
             theta, value, walls = start_on_level(self.likelihood, self.focus, start, t, frame, None)
             if theta is not None and np.isfinite(value):
                 with suppress(SearchError):
@@ -175,6 +174,10 @@ class Profile(Curve):
         return best
 
     def _envelope(self, t: Array, precise: bool) -> list[Point | None]:
+        points = self._best(t, precise)
+        lowest = min((-np.inf if point is None else point.loglik for point in points), default=np.inf)
+        if not self._scouting and (not len(self._restarts) or lowest > self.likelihood.single_ridge_above):
+            return points
         self._explore(t[np.isfinite(t)])
         return self._best(t, precise)
 
@@ -237,7 +240,8 @@ class Profile(Curve):
             cubic = newton + gap**2 / root * (rate - chord + target / root * (rate - 2 * chord + self.step))
             if not ((rate > 0) & (np.abs(cubic / (target * self.step) - 1.6) < 1.3)).all():
                 return None
-            if (np.abs(cubic - newton) < 3e-8 * self.step).all() and (np.abs(gap) < 0.02).all():
+            error = gap**2 * (np.abs(rate - chord) + np.abs(chord - self.step)) / np.abs(root)
+            if (error < 1e-7 * np.minimum(rate, self.step)).all() and (np.abs(gap) < 0.02).all():
                 return self.peak + cubic[0], self.peak + cubic[1]
             away = cubic
         return None

@@ -70,6 +70,8 @@ class Rule:
 @quiet
 def profile_rule(source: Source, profile: Profile) -> Rule:
     """Return the rule under which a profile claims no more than the fit that it came from."""
+    if source.own_rule is not None:
+        return source.own_rule(source, profile)
     likelihood = profile.likelihood
     observations = residual_df = df = np.inf
     if likelihood.dispersion is not None:

@@ -10,6 +10,7 @@ import pandas as pd
 
 from unitlik.arrays import Array
 from unitlik.checks.unit_table import unit_table
+from unitlik.errors import NoIntervalError
 from unitlik.focus.base import Focus
 from unitlik.likelihood.source import Source
 from unitlik.likelihood.units import Units
@@ -18,6 +19,7 @@ from unitlik.marginal.intervals import Interval, level_set, plotting_range
 from unitlik.marginal.methods import make_curve
 from unitlik.marginal.profile import Profile
 from unitlik.marginal.rule import Rule, profile_rule
+from unitlik.results.selection import Twins
 
 GRID_SIZE = 101
 MAX_CELLS = 50_000_000
@@ -61,12 +63,22 @@ class Analysis:
 
     def interval(self, curve: Curve, drop: float) -> Interval:
         if (curve.method, drop) not in self._intervals:
-            self._intervals[curve.method, drop] = Interval.on_axis(level_set(curve, drop), self.focus.axis)
+            pieces = level_set(curve, drop)
+            if reason := curve.refusal(pieces):
+                raise NoIntervalError(reason)
+            self._intervals[curve.method, drop] = Interval.on_axis(pieces, self.focus.axis)
         found = self._intervals[curve.method, drop]
         return Interval(found.pieces, found.reasons)
 
     def conf_int(self, alpha: float) -> Interval:
         return self.interval(self.inferential, self.rule.drop(alpha))
+
+    def pieces(self, alpha: float) -> list[tuple[float, float]]:
+        """Return the stretches of the confidence set to show: none, if the curve gives no interval."""
+        try:
+            return self.conf_int(alpha).pieces
+        except NoIntervalError:
+            return []
 
     @property
     def estimate(self) -> float:
@@ -81,7 +93,8 @@ class Analysis:
     def span(self) -> tuple[float, float]:
         """The positions that a picture needs: a little beyond both the support and the interval."""
         lower, upper = plotting_range(self.inferential, max(4.5, 1.8 * self.rule.drop(0.05)))
-        return lower, upper
+        also = self.curve.also_show()
+        return min([lower, *also]), max([upper, *also])
 
     @cached_property
     def positions(self) -> Array:
@@ -103,6 +116,10 @@ class Analysis:
     @cached_property
     def table(self) -> pd.DataFrame:
         return unit_table(self.curve, self.profile, self.units, self.span)
+
+    @cached_property
+    def twins(self) -> Twins:
+        return Twins.of(self.curve, self.units, self.span)
 
 
 def focus_values(values: Any, argument: str) -> Array:

@@ -4,10 +4,11 @@ import numpy as np
 
 from unitlik.arrays import quiet
 from unitlik.display.text import counted, listing, number, stretches
+from unitlik.errors import NoIntervalError
 from unitlik.marginal.geometry import norms
 from unitlik.marginal.rule import wald_interval
 from unitlik.results.analysis import Analysis
-from unitlik.results.selection import Twins, largest, unit_names
+from unitlik.results.selection import largest, unit_names
 
 METHOD_NAMES = {
     "estimated": "estimated likelihood",
@@ -27,7 +28,7 @@ def estimate_text(analysis: Analysis) -> str:
 def facts(analysis: Analysis, alpha: float) -> list[tuple[str, str]]:
     """Return the head of the summary."""
     units, level = analysis.units, f"{100 * (1 - alpha):g}%"
-    size = counted(len(units), units.noun)
+    pieces, size = analysis.pieces(alpha), counted(len(units), units.noun)
     if units.sizes.sum() != len(units):
         size += f" of {counted(int(units.sizes.sum()), 'row')} in all"
     lines = [
@@ -35,7 +36,7 @@ def facts(analysis: Analysis, alpha: float) -> list[tuple[str, str]]:
         ("Method", METHOD_NAMES[analysis.method]),
         ("Units", size),
         ("Estimate", estimate_text(analysis)),
-        (f"{level} interval", f"{stretches(analysis.conf_int(alpha).pieces)}, by {analysis.rule.describe()}"),
+        (f"{level} interval", f"{stretches(pieces)}, by {analysis.rule.describe()}" if pieces else "none: see below"),
     ]
     wald = wald_interval(analysis.source, analysis.profile, analysis.rule, alpha)
     usable = wald[0] < wald[1] and (analysis.source.reported is not None or analysis.profile.is_regular)
@@ -49,7 +50,7 @@ def about_units(analysis: Analysis) -> list[str]:
     if analysis.is_flat or len(units) == 1:
         return []
     sentences = []
-    twins = Twins(analysis)
+    twins = analysis.twins
     for twin in twins.in_most_conflict(table["conflict"].to_numpy())[:1]:
         row, several = table.iloc[twins.firsts[twin]], twins.counts[twin] > 1
         direction = "higher" if row["peak"] > analysis.estimate else "lower"
@@ -69,8 +70,8 @@ def about_units(analysis: Analysis) -> list[str]:
     if share.any():
         ranked = np.sort(share)[::-1]
         half = int(np.argmax(np.cumsum(ranked) >= 0.5 - 1e-9)) + 1
-        top = largest(share, 1)
-        sentence = f"Most informative: {unit_names(units.labels[top], units.noun)}, with {_percent(ranked[0])} of the curvature."
+        top = unit_names(units.labels[largest(share, 1)], units.noun)
+        sentence = f"Most informative: {top}, with {_percent(ranked[0])} of the curvature."
         sentences.append(sentence + (f" Half of it comes from {counted(half, units.noun)}." if half > 1 else ""))
     return sentences
 
@@ -120,7 +121,10 @@ def _about_the_peak(analysis: Analysis) -> list[str]:
 
 
 def _about_the_interval(analysis: Analysis, alpha: float) -> list[str]:
-    interval, source, notes = analysis.conf_int(alpha), analysis.source, []
+    try:
+        interval, source, notes = analysis.conf_int(alpha), analysis.source, []
+    except NoIntervalError as error:
+        return [str(error)]
     if len(interval.pieces) > 1:
         notes.append("The confidence set is not one interval: the values between its pieces are rejected.")
     if "unbounded" in interval.reasons and np.isfinite(analysis.inferential.peak) and not analysis.is_flat:

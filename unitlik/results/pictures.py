@@ -13,7 +13,7 @@ from unitlik.display.curves import CurvePicture, Rest
 from unitlik.display.forest import draw_forest, draw_pulls
 from unitlik.display.path import draw_path
 from unitlik.display.style import shortened
-from unitlik.display.text import counted, label
+from unitlik.display.text import counted, label, plural
 from unitlik.errors import suggestion
 from unitlik.likelihood.units import Units, constant_within, group_rows
 from unitlik.marginal.chebyshev import approximate
@@ -45,7 +45,7 @@ def _positions(analysis: Analysis, alpha: float, also: Array) -> Array:
         return np.unique(analysis.positions[np.isfinite(analysis.positions)])
     curve, (lower, upper) = analysis.curve, analysis.span
     if alpha < 0.05:
-        ends = analysis.to_positions(np.array(analysis.conf_int(alpha)))
+        ends = analysis.to_positions(np.ravel(analysis.pieces(alpha)))
         also = np.r_[also, ends[np.abs(ends - curve.anchor) < 30 * curve.step]]
     if len(analysis.units) <= 20 and analysis.units.sizes.mean() > 1:
         # A few strong units are worth seeing to their own peaks, as long as the pooled curve stays legible.
@@ -54,7 +54,7 @@ def _positions(analysis: Analysis, alpha: float, also: Array) -> Array:
     if ((also >= lower) & (also <= upper)).all():
         return analysis.positions
     margin = 0.05 * np.ptp(np.r_[also, lower, upper])
-    wide = np.clip([min(lower, also.min() - margin), max(upper, also.max() + margin)], *analysis.focus.limits)
+    wide = np.clip([min(lower, also.min() - margin), max(upper, also.max() + margin)], *curve.focus.limits)
     return np.unique(np.r_[np.linspace(*wide, GRID_SIZE), analysis.positions[::2]])
 
 
@@ -113,7 +113,8 @@ def _text(twins: Twins, twin: int, unit: int | None) -> str:
     name = label(twins.labels[unit])
     together = ", ".join(map(label, twins.labels[twins.members(twin)])) if count <= 4 else name
     name = together if len(together) <= 24 else name
-    name = f"{twins.noun} {name}" if name.isdigit() else name
+    if name.replace(", ", "").isdigit():
+        name = f"{plural(twins.noun) if ',' in name else twins.noun} {name}"
     return f"{shortened(name)}  {times}".strip()
 
 
@@ -143,7 +144,7 @@ def curve_picture(
         return curves - curves[..., t == pinned[0]]
 
     hues, hue_names = (np.full(len(units), -1), []) if hue is None else _hue_codes(analysis, hue)
-    twins = Twins(analysis, None if hue is None else hues)
+    twins = analysis.twins if hue is None else analysis.twins.split(hues)
     conflict = table["conflict"].to_numpy()
     named = {} if hue is not None and highlight is None else _named(analysis, twins, highlight)
     many = len(twins.counts) > MOST_CURVES
@@ -187,7 +188,7 @@ def curve_picture(
         lines=lines,
         curves=placed(curves, 1 / len(units)),
         bold=(curves >= conflict[shown, None] - SUPPORT) | (len(drawn) > _FEW_CURVES) | many,
-        interval=analysis.conf_int(alpha).pieces,
+        interval=analysis.pieces(alpha),
         interval_name=interval_name(alpha),
         estimate=np.nan if analysis.is_flat else analysis.estimate,
         units_name=counted(len(units), units.noun),
@@ -233,7 +234,7 @@ def plot_forest(analysis: Analysis, alpha: float, highlight: Any, kind: str | No
     if kind not in (None, "support", "pull"):
         raise ValueError(f"There is no kind {kind!r} of forest plot. {suggestion(kind, ['support', 'pull'])}")
     units, focus, table = analysis.units, analysis.focus, analysis.table
-    twins = Twins(analysis)
+    twins = analysis.twins
     named = np.isin(twins.codes, list(_named(analysis, twins, highlight)))
     alone = analysis.source.alone and analysis.source.alone(focus, units)
     note = (
@@ -266,8 +267,8 @@ def plot_forest(analysis: Analysis, alpha: float, highlight: Any, kind: str | No
     chosen = np.sort(listed[largest(np.where(named, np.inf, table["conflict"])[listed], _MOST_FOREST_LINES)])
     if len(chosen) < len(listed):
         note += f"; the {len(chosen)} in most conflict of {len(units):,}"
-    lines, interval = lines_of(chosen), analysis.conf_int(alpha)
-    marks = analysis.focus.axis.position(np.r_[lines[["peak", "lower", "upper"]].to_numpy().ravel(), *interval.pieces])
+    lines, pieces = lines_of(chosen), analysis.pieces(alpha)
+    marks = analysis.focus.axis.position(np.r_[lines[["peak", "lower", "upper"]].to_numpy().ravel(), *pieces])
     marks = np.r_[marks[np.isfinite(marks)], analysis.span]
     # One very wide support must not squeeze all the others.
     quartiles = np.percentile(marks, [25, 75])
@@ -278,7 +279,7 @@ def plot_forest(analysis: Analysis, alpha: float, highlight: Any, kind: str | No
     pooled_name = f"pooled, {interval_name(alpha)}"
     log_x = _log_x(analysis, limits)
     estimate = np.nan if analysis.is_flat else analysis.estimate
-    return draw_forest(lines, estimate, interval.pieces, pooled_name, focus.label, tuple(limits), log_x, note, ax)
+    return draw_forest(lines, estimate, pieces, pooled_name, focus.label, tuple(limits), log_x, note, ax)
 
 
 @quiet
@@ -311,5 +312,5 @@ def plot_path(analysis: Analysis, parameters: Any, alpha: float, ax: Axes | None
     order = largest(np.nanmax(np.abs(path), axis=0), MOST_CURVES)
     x = focus.axis.value(t)
     frame = pd.DataFrame(path[:, order], x, [names[place] for place in chosen[order]])
-    pieces = analysis.conf_int(alpha).pieces
+    pieces = analysis.pieces(alpha)
     return draw_path(frame, min(len(order), 8), pieces, focus.label, y_label, _log_x(analysis, x), ax)

@@ -4,9 +4,9 @@ import numpy as np
 import pandas as pd
 
 from unitlik.arrays import Array, quiet
-from unitlik.display.text import counted, label, listing
-from unitlik.marginal.curve import unit_curves
-from unitlik.results.analysis import Analysis
+from unitlik.display.text import label, listing, plural
+from unitlik.likelihood.units import Units
+from unitlik.marginal.curve import Curve, unit_curves
 
 _MOST_NAMED = 6
 _GAP = 2.5
@@ -21,21 +21,27 @@ def largest(values: Array, count: int) -> Array:
 
 
 class Twins:
-    """The units sorted into classes with identical curves. `apart` keeps units with different codes apart."""
+    """The units sorted into classes with identical curves. Equal `keys` make a class."""
 
-    @quiet
-    def __init__(self, analysis: Analysis, apart: Array | None = None) -> None:
-        self.labels, self.noun = analysis.units.labels, analysis.units.noun
-        lower, upper = analysis.span
-        probes = unit_curves(analysis.curve, analysis.units, np.array([lower, 0.37 * lower + 0.63 * upper, upper]))
-        fingerprint = np.array([1, np.pi, np.e]) @ np.clip(probes, -1e6, 1e6)
-        # Single precision forgives rounding in a curve of any size; the offset does so for a level one.
-        self.codes = pd.factorize((fingerprint + 1e-4).astype(np.float32))[0]
-        if apart is not None:
-            self.codes = pd.factorize(self.codes * (apart.max() + 1) + apart)[0]
+    def __init__(self, units: Units, keys: Array) -> None:
+        self.units, self.labels, self.noun = units, units.labels, units.noun
+        self.codes = pd.factorize(keys)[0]
         self.counts = np.bincount(self.codes)
         self.firsts = np.empty(len(self.counts), int)
         self.firsts[self.codes[::-1]] = np.arange(len(self.codes))[::-1]
+
+    @classmethod
+    @quiet
+    def of(cls, curve: Curve, units: Units, span: tuple[float, float]) -> "Twins":
+        probes = unit_curves(curve, units, np.array([span[0], 0.37 * span[0] + 0.63 * span[1], span[1]]))
+        fingerprint = np.array([1, np.pi, np.e]) @ np.clip(probes, -1e6, 1e6)
+        # Ten digits forgive rounding in a curve of any size, and the offset does so for a level one.
+        mantissa, exponent = np.frexp(np.abs(fingerprint) + 0.1234567)
+        return cls(units, np.ldexp(np.rint(mantissa * 2**32), exponent) * np.where(fingerprint < -1e-9, -1, 1))
+
+    def split(self, levels: Array) -> "Twins":
+        """Return classes that also keep units of different levels apart."""
+        return Twins(self.units, self.codes * (levels.max() + 1) + levels)
 
     def members(self, twin: int) -> Array:
         return np.flatnonzero(self.codes == twin)
@@ -64,5 +70,5 @@ def unit_names(labels: pd.Index, noun: str) -> str:
     words = [label(each) for each in labels[:5]]
     text = listing(words) if len(labels) <= 5 else f"{', '.join(words[:3])} and {len(labels) - 3:,} more"
     if not all(word[:1].isalpha() and len(word) > 1 for word in words):
-        return f"{counted(len(labels), noun).split(' ', 1)[1]} {text}"
+        return f"{noun if len(labels) == 1 else plural(noun)} {text}"
     return text

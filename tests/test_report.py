@@ -1,0 +1,112 @@
+"""The HTML report, as a file and in a browser."""
+
+import re
+import shutil
+
+import matplotlib as mpl
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+import statsmodels.api as sm
+import statsmodels.formula.api as smf
+
+import unitlik
+
+LABELS = ["<b>", "$5 or $6", "Zürich", "</script><script>window.hacked = 1</script>", 'id="unit-3" &amp;']
+
+
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    crime = sm.datasets.statecrime.load_pandas().data
+    crime = crime.rename(
+        index=dict(zip(["District of Columbia", "Maryland", "Alaska", "Texas", "Ohio"], LABELS, strict=True))
+    )
+    crime.loc["$5 or $6", "murder"] = 25
+    fit = smf.ols("murder ~ poverty + urban + I(2 * urban)", crime).fit()
+    settings, path = dict(mpl.rcParams), tmp_path_factory.mktemp("report") / "report.html"
+    assert unitlik.report(fit, path) == path
+    assert dict(mpl.rcParams) == settings and not plt.get_fignums()
+    return path, fit
+
+
+@pytest.fixture(scope="module")
+def page(written):
+    playwright = pytest.importorskip("playwright.sync_api")
+    chromium = shutil.which("chromium") or pytest.skip("chromium is not on the PATH")
+    with playwright.sync_playwright() as driver:
+        browser = driver.chromium.launch(executable_path=chromium)
+        page, problems = browser.new_page(viewport={"width": 1300, "height": 2000}), []
+        page.on("pageerror", problems.append)
+        page.on("request", lambda request: request.url.startswith(("file:", "data:")) or problems.append(request.url))
+        page.goto(written[0].as_uri())
+        yield page
+        assert not problems
+        browser.close()
+
+
+def test_the_page_stands_alone_and_says_what_was_found(written):
+    path, fit = written
+    html = path.read_text(encoding="utf-8")
+    assert not re.search(r"(src|href)=\"(?!#|data:)", html) and "<b>" not in html
+    assert (
+        html.index("Overview") < html.index("The estimate of poverty is") < html.index("The estimate of Intercept is")
+    )
+    assert f"is {fit.params['poverty']:.4f}" in html and "<strong>urban</strong> has no section" in html
+    refit = smf.ols("murder ~ poverty + urban", fit.model.data.frame.drop(LABELS[:2])).fit()
+    assert f"the estimate is {refit.params['poverty']:.4f}" in html
+    assert f"statsmodels {sm.__version__}" in html and "unitlik.report(" in html and str(path.parent) not in html
+
+
+def test_labels_appear_as_typed(page):
+    assert set(LABELS) <= set(page.locator("#focus-1 tbody th").all_text_contents())
+    assert set(LABELS[:2]) <= set(page.locator("#focus-1 .curves svg text").all_text_contents())
+    assert page.evaluate("window.hacked") is None
+
+
+def test_pointing_at_a_curve_names_it_and_marks_its_row(page):
+    unit = page.locator("#focus-1 tr", has_text="$5 or $6").get_attribute("data-unit")
+    spot = page.locator(f'#focus-1 g[data-unit="{unit}"] path').evaluate(
+        """path => {
+            const {x, y} = path.getPointAtLength(path.getTotalLength() * 0.1).matrixTransform(path.getScreenCTM());
+            return {x, y};
+        }"""
+    )
+    page.mouse.move(spot["x"], spot["y"] + 1)
+    assert page.locator("#tooltip").inner_text() == "$5 or $6"
+    assert page.locator("tr.marked th").all_text_contents() == ["$5 or $6"]
+
+
+def test_the_table_sorts_by_value(page, written):
+    units = written[1].contributions("poverty").units
+    for ascending in (False, True):
+        page.locator("#focus-1 thead th", has_text="pull").click()
+        assert page.locator("#focus-1 tbody th").all_text_contents() == list(
+            units.sort_values("pull", ascending=ascending).index
+        )
+
+
+def test_it_prints_whole_tables_without_the_pointing_hints(page):
+    page.emulate_media(media="print")
+    assert not page.locator("#focus-1 .screen").first.is_visible()
+    assert page.locator("#focus-1 .units").evaluate("box => box.scrollHeight <= box.clientHeight + 1")
+    page.emulate_media(media="screen")
+
+
+def test_many_rows_make_a_small_page(tmp_path):
+    rng = np.random.default_rng(0)
+    X = sm.add_constant(rng.normal(size=100_000))
+    path = unitlik.report(sm.OLS(rng.normal(size=len(X)), X).fit().contributions(), tmp_path / "large.html")
+    assert path.stat().st_size < 300_000 and "of 100,000 rows" in path.read_text(encoding="utf-8")
+
+
+def test_bad_arguments_are_named(written, tmp_path):
+    fit = written[1]
+    with pytest.raises(ValueError, match="Did you mean 'poverty'"):
+        unitlik.report(fit, tmp_path / "a.html", focus="povrty")
+    with pytest.raises(ValueError, match="no column 'region'"):
+        unitlik.report(fit, tmp_path / "a.html", by="region")
+    with pytest.raises(ValueError, match="folder that exists"):
+        unitlik.report(fit, tmp_path / "missing" / "a.html")
+    with pytest.raises(ValueError, match="already has its focus"):
+        unitlik.report(fit.contributions(), tmp_path / "a.html", focus="urban")
+    assert not list(tmp_path.iterdir())

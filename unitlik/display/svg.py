@@ -1,0 +1,47 @@
+"""Pictures as SVG that can stand inline in one page, many at a time."""
+
+import io
+import re
+from collections.abc import Callable
+from xml.etree import ElementTree
+
+import matplotlib as mpl
+import seaborn as sns
+from markupsafe import Markup
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.text import Text
+
+# Text stays text, and the same picture always gives the same file.
+_SETTINGS = {"svg.fonttype": "none", "svg.hashsalt": "unitlik", "font.size": 10}
+_CURVE = re.compile(r"(?:unit|support)-(\d+)")
+
+
+def inline_svg(draw: Callable[[Axes], object], size: tuple[float, float], description: str) -> tuple[Markup, list[int]]:
+    """Draw on new axes, outside pyplot and the user's theme. Return the SVG, and the units whose curves it has.
+
+    Each such curve carries its unit's position as `data-unit`.
+    """
+    with mpl.style.context(["default", _SETTINGS]):
+        figure = Figure(figsize=size, layout="constrained")
+        ax = figure.subplots()
+        sns.despine(ax=ax)
+        draw(ax)
+        for text in figure.findobj(Text):
+            text.set_path_effects([])  # an outlined label would be written as shapes
+        written = io.StringIO()
+        figure.savefig(written, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
+
+    root, units = ElementTree.fromstring(written.getvalue()), []
+    for element in root.iter():
+        element.tag = element.tag.rpartition("}")[2]
+        element.attrib = {name.rpartition("}")[2]: value for name, value in element.attrib.items()}
+        if element.tag == "style":
+            element.text = ""
+        if element.tag == "g" and (curve := _CURVE.fullmatch(element.attrib.pop("id", ""))):
+            element.set("data-unit", curve.group(1))
+            units.append(int(curve.group(1)))
+        if "d" in element.attrib:
+            element.set("d", re.sub(r"(\.\d\d)\d+|\s+", lambda found: found.group(1) or " ", element.attrib["d"]))
+    root.attrib = {"viewBox": root.attrib["viewBox"], "role": "img", "aria-label": description}
+    return Markup(ElementTree.tostring(root, encoding="unicode")), sorted(set(units))

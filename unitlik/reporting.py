@@ -1,0 +1,118 @@
+"""`report`: one self-contained HTML page on a fit."""
+
+import os
+import platform
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from unitlik.api import source_of
+from unitlik.display.text import render
+from unitlik.errors import SearchError
+from unitlik.likelihood.source import Source
+from unitlik.results.build import build
+from unitlik.results.contributions import Contributions
+
+MOST_FOCI = 30
+
+
+def report(
+    results: Any,
+    path: str | os.PathLike[str] = "report.html",
+    focus: Any = None,
+    *,
+    by: Any = None,
+    alpha: float = 0.05,
+    title: str | None = None,
+    **options: Any,
+) -> Path:
+    """Write a page with the findings in words, the pictures and a sortable table of units. It needs no network.
+
+    Parameters
+    ----------
+    results
+        A fit, or a :class:`Contributions`.
+    path
+        The file to write. One that exists is replaced.
+    focus
+        A focus, or a list of them for a section each. The default is the first 30 coefficients.
+    by, **options
+        As for :func:`contributions`.
+    alpha
+        One minus the level of the intervals.
+    title
+        The page's heading. The default describes the model.
+
+    Returns
+    -------
+    pathlib.Path
+        The file written.
+    """
+    # Imported here so that `import unitlik` loads no plotting library.
+    from unitlik.results.page import section
+
+    path = Path(path)
+    if not path.parent.is_dir() or path.is_dir():
+        raise ValueError(f"The report cannot be written to {str(path)!r}. Name a file in a folder that exists.")
+    arguments = {"focus": focus, "by": by, **options}
+    sections, skipped, left_out = [], [], 0
+    if isinstance(results, Contributions):
+        if any(value is not None for value in arguments.values()):
+            raise ValueError("A Contributions already has its focus, units and method. Pass the fit to choose others.")
+        source, sections = results._analysis.source, [section(results, alpha, 1)]
+    else:
+        source = source_of(results)
+        foci = _coefficients(source) if focus is None else list(focus) if isinstance(focus, list | tuple) else [focus]
+        if not foci or (focus is not None and len(foci) > MOST_FOCI):
+            raise ValueError(f"A report covers 1 to {MOST_FOCI} foci, and {len(foci)} were given.")
+        foci, left_out = foci[:MOST_FOCI], max(len(foci) - MOST_FOCI, 0)
+        for each in tqdm(foci, desc="report", delay=5, leave=False):
+            try:
+                sections.append(section(build(source, each, by=by, **options), alpha, len(foci)))
+            except (ValueError, SearchError) as error:
+                # One inestimable coefficient must not cost the user the others.
+                skipped.append((each, error))
+        if skipped and (focus is not None or not sections):
+            raise skipped[0][1]
+
+    given = arguments | {"alpha": None if alpha == 0.05 else alpha, "title": title}
+    keywords = [f"{name}={_brief(value)}" for name, value in given.items() if value is not None]
+    first = repr(results) if isinstance(results, Contributions) else f"<{source.description}>"
+    page = render(
+        "report.html",
+        title=title or source.description,
+        sections=sections,
+        skipped=skipped,
+        left_out=left_out,
+        level=f"{100 * (1 - alpha):g}%",
+        call=f"unitlik.report({', '.join([first, repr(path.name), *keywords])})",
+        versions={"Python": platform.python_version()}
+        | {name: version(name) for name in ("unitlik", "statsmodels", "numpy", "scipy", "pandas", "matplotlib")},
+    )
+    path.write_text(page, encoding="utf-8")
+    return path
+
+
+def _coefficients(source: Source) -> list[Any]:
+    """Return the fit's natural focus, then its other coefficients, with any before that one (the intercept) last."""
+    likelihood, natural = source.likelihood, source.natural_focus
+    names = [each.name for each in likelihood.parameters if not each.is_scale] or likelihood.names
+    if isinstance(natural, str) and natural in names:
+        return names[names.index(natural) :] + names[: names.index(natural)]
+    return names if natural is None else [natural, *names]
+
+
+def _brief(value: Any) -> str:
+    """Write an argument as it was typed, where that is short and holds no data."""
+    if isinstance(value, list | tuple) and len(value) <= MOST_FOCI:
+        return f"[{', '.join(map(_brief, value))}]"
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{key!r}: {_brief(each)}' for key, each in value.items())}}}"
+    if hasattr(value, "dist"):  # a frozen scipy.stats distribution
+        arguments = [*map(repr, value.args), *(f"{name}={each!r}" for name, each in value.kwds.items())]
+        return f"{value.dist.name}({', '.join(arguments)})"
+    if hasattr(value, "shape") or isinstance(value, list | tuple) or " at 0x" in repr(value):
+        return f"<{getattr(value, '__name__', type(value).__name__).strip('<>')}>"
+    return repr(value)
