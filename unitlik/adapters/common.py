@@ -5,10 +5,13 @@ from typing import Any
 import numpy as np
 from statsmodels.genmod.families import links as sm_links
 
+from unitlik.adapters.design import ModelDesign
 from unitlik.adapters.rows import ModelRows
+from unitlik.adapters.sandwich import sandwich_of
 from unitlik.arrays import Array
 from unitlik.likelihood import links
 from unitlik.likelihood.base import Likelihood
+from unitlik.likelihood.regression import Regression
 from unitlik.likelihood.source import Reported, Source
 
 _PLAIN_LINKS: dict[str, links.Link] = {
@@ -78,10 +81,10 @@ def restrictions_of(results: Any) -> Array | None:
 
 def reported_by(results: Any, inflation: float = 1.0) -> Reported | None:
     """Return the fit's own estimates and covariance, if it has a covariance."""
-    if getattr(results, "cov_params_default", None) is None and results.normalized_cov_params is None:
+    if all(getattr(results, name, None) is None for name in ("cov_params_default", "normalized_cov_params")):
         return None
     df = getattr(results, "df_resid_inference", results.df_resid) if results.use_t else np.inf
-    return Reported(own_copy(results.params), inflation * own_copy(results.cov_params()), float(df))
+    return Reported(own_copy(results.params).ravel("F"), inflation * own_copy(results.cov_params()), float(df))
 
 
 def has_converged(results: Any) -> bool:
@@ -106,12 +109,16 @@ def make_source(results: Any, likelihood: Likelihood, title: str, **overrides: A
         notes += ("The fit has linear constraints, and the curves are maximised within them.",)
     fields: dict[str, Any] = {
         "description": title if formula is None else f"{title}: {' '.join(str(formula).split())}",
-        "natural_focus": first_slope(model, likelihood.names[: np.shape(model.exog)[-1]]),
         "robust": None if cov_type.lower() in ("nonrobust", "fixed scale", "fixed_scale") else cov_type,
+        "sandwich": sandwich_of(results),
         "converged": has_converged(results),
         "notes": notes,
     } | overrides
     fields["rows"] = fields.get("rows") or ModelRows(model)
+    if "natural_focus" not in fields:
+        fields["natural_focus"] = first_slope(model, likelihood.names[: np.shape(model.exog)[-1]])
+    if isinstance(likelihood, Regression) or type(model).__name__ == "MixedLM":
+        fields["context"] = {**fields.get("context", {}), "design": ModelDesign(model, fields["rows"], likelihood)}
     if "reported" not in fields:
         fields["reported"] = reported_by(results)
     return Source(likelihood, **fields)

@@ -1,48 +1,62 @@
-"""Which statsmodels fits are served, by which adapter, and what to tell those who bring the others."""
+"""Which adapter serves which statsmodels fit."""
 
 from collections.abc import Callable
 from typing import Any
 
-from statsmodels.base.model import Results
+from statsmodels.base.model import GenericLikelihoodModel, Results
+from statsmodels.genmod.bayes_mixed_glm import BayesMixedGLMResults
+from statsmodels.regression.rolling import RollingRegressionResults
 
-from unitlik.adapters.grouped import conditional_logit_source, conditional_poisson_source, mixed_source
-from unitlik.adapters.linear import binary_source, glm_source, least_squares_source, poisson_source
-from unitlik.errors import UnsupportedFitError
+from unitlik.adapters import counts, grouped, linear, responses
+from unitlik.adapters.generic import generic_source
+from unitlik.adapters.refusals import check_servable, unknown_model
 from unitlik.likelihood.source import Source
 
-# By exact class, since subclasses such as GEE and GLMGam have other likelihoods or none.
+# By exact class, since a subclass may have another likelihood or none.
 SERVED: dict[str, Callable[[Any], Source]] = {
-    "OLS": least_squares_source,
-    "WLS": least_squares_source,
-    "GLS": least_squares_source,
-    "GLM": glm_source,
-    "Logit": binary_source,
-    "Probit": binary_source,
-    "Poisson": poisson_source,
-    "MixedLM": mixed_source,
-    "ConditionalLogit": conditional_logit_source,
-    "ConditionalPoisson": conditional_poisson_source,
+    "OLS": linear.least_squares_source,
+    "WLS": linear.least_squares_source,
+    "GLS": linear.least_squares_source,
+    "GLM": linear.glm_source,
+    "Logit": linear.binary_source,
+    "Probit": linear.binary_source,
+    "Poisson": linear.poisson_source,
+    "NegativeBinomial": counts.count_source,
+    "NegativeBinomialP": counts.count_source,
+    "GeneralizedPoisson": counts.count_source,
+    "ZeroInflatedPoisson": counts.zero_inflated_source,
+    "ZeroInflatedNegativeBinomialP": counts.zero_inflated_source,
+    "ZeroInflatedGeneralizedPoisson": counts.zero_inflated_source,
+    "TruncatedLFPoisson": counts.truncated_source,
+    "TruncatedLFNegativeBinomialP": counts.truncated_source,
+    "TruncatedLFGeneralizedPoisson": counts.truncated_source,
+    "HurdleCountModel": counts.hurdle_source,
+    "MNLogit": responses.multinomial_source,
+    "OrderedModel": responses.ordered_source,
+    "BetaModel": responses.beta_source,
+    "TLinearModel": responses.student_source,
+    "MixedLM": grouped.mixed_source,
+    "ConditionalLogit": grouped.conditional_logit_source,
+    "ConditionalPoisson": grouped.conditional_poisson_source,
 }
 
 
 def adapt(results: Any) -> Source:
     """Return the likelihood and the rows behind a statsmodels result."""
     results = getattr(results, "_results", results)
-    if not hasattr(results, "model") or not hasattr(results, "params"):
+    if not hasattr(results, "model"):
         hint = "Call .fit() first." if hasattr(results, "fit") else "Fit a model with statsmodels or unitlik.fit."
         raise TypeError(f"contributions needs the results of a fit, not a {type(results).__name__}. {hint}")
-    model, name = results.model, type(results.model).__name__
-    if getattr(results, "regularized", False) or type(results).__name__.startswith(("Regularized", "L1")):
-        raise UnsupportedFitError(
-            "A regularized fit maximises a penalty as well as a likelihood. Use .fit(), with prior= for shrinkage."
-        )
-    if name not in SERVED or not type(model).__module__.startswith("statsmodels."):
-        raise UnsupportedFitError(f"unitlik does not serve {name} fits. It serves {', '.join(SERVED)}.")
-    if model.endog is None:
-        raise UnsupportedFitError("This fit's data were removed (remove_data). Fit again, and keep the data.")
-    return SERVED[name](results)
+    check_servable(results)
+    model, kind = results.model, type(results.model)
+    if kind.__name__ in SERVED and kind.__module__.startswith("statsmodels."):
+        return SERVED[kind.__name__](results)
+    if isinstance(model, GenericLikelihoodModel) or hasattr(model, "loglikeobs"):
+        return generic_source(results)
+    raise unknown_model(model)
 
 
 def attach(method: Callable[..., Any]) -> None:
     """Give every statsmodels result the method, wrapped or not, and unpickled ones too."""
-    setattr(Results, method.__name__, method)
+    for kind in (Results, BayesMixedGLMResults, RollingRegressionResults):
+        setattr(kind, method.__name__, method)

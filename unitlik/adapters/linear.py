@@ -14,7 +14,6 @@ from unitlik.adapters.common import (
     total_offset,
     weights_of,
 )
-from unitlik.adapters.formula import formula_spec
 from unitlik.arrays import Array, quiet
 from unitlik.errors import UnsupportedFitError
 from unitlik.likelihood import dispersed, families
@@ -39,7 +38,7 @@ def regression_source(
         restrictions=restrictions_of(results),
         **arrays,
     )
-    return make_source(results, likelihood, title, context={"formula": formula_spec(model)}, **overrides)
+    return make_source(results, likelihood, title, **overrides)
 
 
 def _known_scale(results: Any) -> float | None:

@@ -1,0 +1,229 @@
+"""A fit's linear predictors at other values of its variables."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from unitlik.adapters.formula import build_design, column_names, formula_spec, formula_variables, mentioned
+from unitlik.arrays import Array
+from unitlik.errors import suggestion
+from unitlik.focus.response import Design
+from unitlik.likelihood.base import Likelihood
+from unitlik.likelihood.design import Predictor
+from unitlik.likelihood.dispersed import Gaussian
+from unitlik.likelihood.families import Binomial
+from unitlik.likelihood.links import Identity
+from unitlik.likelihood.regression import Regression
+from unitlik.likelihood.source import DataRows
+
+_ROWS_CHECKED = 200
+
+
+class ModelDesign(Design):
+    """The design of a regression, or the fixed part of a mixed model. A fit from arrays has its columns as variables."""
+
+    def __init__(self, model: Any, rows: DataRows, likelihood: Likelihood) -> None:
+        self.rows, self.spec, self.names = rows, formula_spec(model), column_names(model)
+        self.parameter_names, self.exog = likelihood.names, model.exog
+        self.offsets = {name: getattr(model, name, None) for name in ("offset", "exposure")}
+        if isinstance(likelihood, Regression):
+            self.density, self.predictors = likelihood.density, list(likelihood.predictors)
+            # A binomial row stands for each of its trials.
+            self.weights = likelihood.weights if isinstance(self.density, Binomial) else likelihood.repeats
+        else:
+            self.density, self.weights = Gaussian(Identity()), None
+            self.predictors = [Predictor(slice(0, len(self.names)), model.exog)]
+        if getattr(self.density, "link", None) is not None:
+            self.predictors = self.predictors[:1]
+        if self.predictors[0].offset is None:
+            self.offsets = dict.fromkeys(self.offsets)
+
+    @cached_property
+    def frame(self) -> pd.DataFrame:
+        """The user's data in the rows used, or the columns of a fit from arrays."""
+        frame = None if self.spec is None else self.rows.frame()
+        if frame is None:
+            return pd.DataFrame(self.exog, columns=self.names, index=range(len(self.rows.labels)))
+        return self.rows.used(frame).reset_index(drop=True)
+
+    @cached_property
+    def variables(self) -> list[str]:
+        if self.spec is not None:
+            return formula_variables(self.spec, self.frame.columns)
+        return [name for name, column in self.frame.items() if not (column == 1).all()]
+
+    def column(self, name: str) -> pd.Series:
+        known = [*self.variables, *(each for each in self._own_columns if each not in self.variables)]
+        if name not in known:
+            raise ValueError(f"The model has no variable {name!r}. {suggestion(name, known)}")
+        return self.frame[name] if name in self.variables else pd.Series(self._own_columns[name], name=name)
+
+    def reference_level(self, name: str, levels: Sequence[Any]) -> Any:
+        coded = " ".join(each for each in self.names if mentioned(each.partition("[T.")[0], [name]))
+        uncoded = [level for level in levels if f"[T.{level}]" not in coded]
+        return uncoded[0] if len(uncoded) == 1 else None
+
+    def with_values(self, name: str, values: Any) -> list[Predictor]:
+        table = self.frame[self.variables].copy()
+        if name in self.variables:
+            table[name] = self._like(name, pd.Series(values, table.index))
+        for column in self._own_columns:
+            if column != name and mentioned(column, [name]):
+                raise ValueError(
+                    f"The inflation column {column!r} was made outside the formula, so it cannot follow {name!r}. "
+                    "Put the same term in the model's formula, or use the variable itself in exog_infl."
+                )
+        own = self._own_columns | {name: values}
+        return self._predictors(self._matrix(table), own, self.predictors[0].offset)
+
+    def at(self, row: Any, offset: float | None, exposure: float | None) -> tuple[list[Predictor], dict[str, Any]]:
+        if not isinstance(row, Mapping):
+            if self.spec is not None or len(row) != len(self.names):
+                raise ValueError(f"Give the new row as a dict or a one-row DataFrame of {', '.join(self.variables)}.")
+            row = dict(zip(self.names, row, strict=True))
+        needed = list(dict.fromkeys([*self.variables, *self._own_columns]))
+        if absent := [name for name in needed if name not in row or pd.isna(row[name])]:
+            raise ValueError(
+                f"The new row has no value for {', '.join(map(repr, absent))}. Give one for each of {', '.join(needed)}."
+            )
+        shown = {name: row[name] for name in needed}
+        table = pd.DataFrame({name: self._like(name, pd.Series([row[name]])) for name in self.variables}, index=[0])
+        total = 0.0
+        for kind, value in (("offset", offset), ("exposure", exposure)):
+            if value is None and self.offsets[kind] is None:
+                continue
+            shown[kind] = value = self._offset_in(row, kind) if value is None else value
+            total += np.log(value) if kind == "exposure" else value
+        if not np.isfinite(total):
+            raise ValueError("The new row's offset must be finite, and its exposure above 0.")
+        return self._predictors(self._matrix(table), row, np.array([total])), shown
+
+    def _offset_in(self, row: Mapping[Hashable, Any], kind: str) -> float:
+        """Return the offset or exposure that a new row holds in the column that the fit took it from."""
+        fitted = np.asarray(self.offsets[kind], float)
+        for name in row:
+            if name in self.frame and name not in self.variables and _is_number(self.frame[name]):
+                column = self.frame[name].to_numpy(float, na_value=np.nan)
+                if _same(np.log(column), fitted):
+                    return float(row[name] if kind == "exposure" else np.log(row[name]))
+                if _same(column, fitted):
+                    return float(np.exp(row[name]) if kind == "exposure" else row[name])
+        neutral = float(kind == "exposure")
+        return neutral if kind in self.variables else float(row.get(kind, neutral))
+
+    def _like(self, name: str, values: pd.Series) -> pd.Series:
+        """Return new values of a variable in a type that its formula terms accept."""
+        column = self.frame[name]
+        if _is_number(column):
+            if not (_is_number(values) or pd.api.types.is_bool_dtype(values)):
+                raise ValueError(f"{name!r} is a number in the data, but {values.iloc[0]!r} is not.")
+            whole = column.dtype.kind in "iu" and (values % 1 == 0).all()
+            return values.astype("int64" if whole else float)
+        if pd.api.types.is_datetime64_any_dtype(column):
+            return pd.to_datetime(values)
+        levels = column.unique().tolist()
+        if unseen := [value for value in values.unique().tolist() if value not in levels]:
+            raise ValueError(f"The fit saw no level {unseen[0]!r} of {name!r}. {suggestion(unseen[0], levels)}")
+        return values.astype(column.dtype)
+
+    @cached_property
+    def _second_design(self) -> list[tuple[str, Array, int | None]]:
+        """Each column of a design that the formula did not build, with the formula's column that equals it."""
+        found = []
+        for predictor in self.predictors[1:]:
+            if predictor.design is not None and predictor.design is not self.predictors[0].design:
+                for name, column in zip(self.parameter_names[predictor.slots], predictor.design.T, strict=True):
+                    twins = (place for place, other in enumerate(self.exog.T) if _same(column, other))
+                    found.append((name.removeprefix("inflate_"), column, next(twins, None)))
+        return [(self._free_name(name, column), column, twin) for name, column, twin in found]
+
+    def _free_name(self, name: str, column: Array) -> str:
+        """Return a column's own name, unless a variable with other values has it."""
+        clashes = name in self.variables and not (_is_number(self.frame[name]) and _same(self.frame[name], column))
+        return f"inflate_{name}" if clashes else name
+
+    @cached_property
+    def _own_columns(self) -> dict[str, Array]:
+        """The second design's columns that must be given by name."""
+        return {name: column for name, column, twin in self._second_design if twin is None and np.ptp(column) > 0}
+
+    def _predictors(self, matrix: Array, own: Mapping[str, Any], offset: Array | None) -> list[Predictor]:
+        second = np.empty((len(matrix), len(self._second_design)))
+        for place, (name, column, twin) in enumerate(self._second_design):
+            second[:, place] = (
+                own[name] if name in self._own_columns else column[0] if twin is None else matrix[:, twin]
+            )
+        first, *others = self.predictors
+        return [
+            Predictor(first.slots, matrix, offset),
+            *(
+                each if each.design is None else replace(each, design=matrix if each.design is first.design else second)
+                for each in others
+            ),
+        ]
+
+    def _matrix(self, table: pd.DataFrame) -> Array:
+        """Return the design of new rows. Rows of the fit are built with them, and must come out as they did."""
+        if self.spec is None or not self.variables:
+            if self.spec is not None and np.ptp(self.exog, axis=0).any():
+                raise ValueError("The formula's variables are not columns of its data. Put them there and fit again.")
+            matrix = np.ones((len(table), len(self.names)))
+            matrix[:, [self.names.index(name) for name in table]] = table
+        else:
+            sample = np.unique(np.linspace(0, len(self.frame) - 1, _ROWS_CHECKED).astype(int))[::-1]
+            again, matrix = self._built_together(sample, table)
+            if not _same(again, self.exog[sample]):
+                matrix = self._translated(table)
+        if not np.isfinite(matrix).all():
+            raise ValueError(
+                f"The term {self.names[np.argmin(np.isfinite(matrix).all(axis=0))]} is not finite at the new values. "
+                "Choose values in its range."
+            )
+        return matrix
+
+    def _built_together(self, rows: Array, table: pd.DataFrame) -> list[Array]:
+        known = self.frame[self.variables].iloc[rows]
+        try:
+            return np.split(build_design(self.spec, pd.concat([known, table]), keep_missing=True), [len(known)])
+        except Exception as error:  # the engines raise anything
+            raise ValueError(
+                f"The formula cannot be evaluated at the new values: {str(error).splitlines()[0]} "
+                "Use levels that the fit saw and values within a spline's range, and keep every variable in the data."
+            ) from error
+
+    def _translated(self, table: pd.DataFrame) -> Array:
+        """Build new rows where a term such as I(x - x.mean()) changes with the rows that it is given.
+
+        If the fit's columns are linear combinations of the changed ones, the same combinations serve the new rows.
+        """
+        rows = np.arange(len(self.frame))[::-1]
+        again, matrix = self._built_together(rows, table)
+        fitted = self.exog[rows]
+        changed = [place for place in range(len(self.names)) if not _same(again[:, place], fitted[:, place])]
+        if not changed:
+            return matrix
+        sizes = np.r_[np.abs(again).max(axis=0).clip(1e-300), 1]
+        known, new = (np.c_[each, np.ones(len(each))] / sizes for each in (again, matrix))
+        if np.isfinite(known).all():
+            combinations = np.linalg.lstsq(known, fitted[:, changed], rcond=None)[0]
+            if _same(known @ combinations, fitted[:, changed]):
+                matrix = matrix.copy()
+                matrix[:, changed] = new @ combinations
+                return matrix
+        raise ValueError(
+            f"The term {self.names[changed[0]]} depends on the other rows, or on something that has changed since "
+            "the fit, so it has no value for a new row. Use center() or standardize(), or make it a column of the data."
+        )
+
+
+def _is_number(column: pd.Series) -> bool:
+    return column.dtype.kind in "fiu"
+
+
+def _same(left: Any, right: Array) -> bool:
+    """Whether arrays agree to rounding, judged by the size of each column."""
+    return bool((np.abs(left - right) <= 1e-10 * np.abs(right).max(axis=0)).all())

@@ -1,0 +1,60 @@
+"""The statsmodels fits that have no likelihood to split into units, and what to use in their place."""
+
+from typing import Any
+
+from unitlik.errors import UnsupportedFitError
+
+_CLUSTERED = 'Use GLM with cov_type="cluster" and by= for the clusters, or MixedLM.'
+_OWN = "Write its row log-likelihood for unitlik.fit."
+_INSTRUMENTS = "Fit the two stages as one row log-likelihood with unitlik.fit."
+_EACH = "Fit each response by itself, and combine the fits with unitlik.joint."
+_PENALTY = "maximises a penalty as well as a likelihood. Use a plain .fit(), with prior= for shrinkage."
+_SERIES = (
+    "is a time series model, whose rows are not independent. Use OLS on lagged columns, "
+    "or write the one-step log-likelihoods for unitlik.fit."
+)
+
+# By the name of the model's class or of any base class. Each reason follows that name.
+REFUSED = {
+    "GEE": f"solves estimating equations, and has no likelihood. {_CLUSTERED}",
+    "QIF": f"minimises a quadratic inference function, and has no likelihood. {_CLUSTERED}",
+    "RLM": "is an M-estimator, and has no likelihood. Use TLinearModel, which also resists outliers.",
+    "QuantReg": "minimises a check loss, and has no likelihood. Use TLinearModel for a robust centre.",
+    "GLMGam": "penalises its splines. Use GLM with fixed splines in the formula, such as bs(x, df=5).",
+    "GLSAR": 'has autocorrelated errors, so its rows have no separate terms. Use OLS with cov_type="HAC".',
+    "PHReg": (
+        "has a partial likelihood, whose terms are risk sets and not rows. Use a Poisson GLM on "
+        "follow-up split into periods, with exposure= for the time at risk."
+    ),
+    "PenalizedMixin": _PENALTY,
+    "TheilGLS": _PENALTY,
+    "RecursiveLS": "is a sequence of fits. Use OLS on the rows that you want.",
+    "RollingWLS": "is a sequence of fits. Use OLS on the window that you want.",
+    "TimeSeriesModel": _SERIES,
+    "IV2SLS": f"uses instruments, and has no likelihood. {_INSTRUMENTS}",
+    "GMM": f"matches moments, and has no likelihood. {_INSTRUMENTS}",
+    "_BayesMixedGLM": f"approximates a posterior. {_CLUSTERED}",
+    "ProcessMLE": "has correlated rows. Use MixedLM.",
+    "ConditionalMNLogit": "has no term for each stratum here. Use ConditionalLogit for each pair of categories.",
+    "MICE": "pools several imputed fits. Use contributions() on the fit to each imputed data set.",
+    "MultivariateLS": f"has several responses. {_EACH}",
+    "_MultivariateOLS": f"has several responses. {_EACH}",
+}
+
+
+def check_servable(results: Any) -> None:
+    """Refuse a fit that is known to have no row likelihood, or to have lost it."""
+    model, name = results.model, type(results.model).__name__
+    if getattr(results, "regularized", False) or type(results).__name__.startswith(("Regularized", "L1")):
+        raise UnsupportedFitError(f"A regularized {name} fit {_PENALTY}")
+    if type(results).__name__ in ("MICEResults", "MIResults"):
+        raise UnsupportedFitError(f"A multiple imputation (MICE, MI) {REFUSED['MICE']}")
+    for kind in type(model).__mro__:
+        if kind.__name__ in REFUSED and kind.__module__.startswith("statsmodels."):
+            raise UnsupportedFitError(f"{name} {REFUSED[kind.__name__]}")
+    if getattr(model, "endog", ()) is None:
+        raise UnsupportedFitError(f"This {name} fit's data were removed (remove_data). Fit again, and keep the data.")
+
+
+def unknown_model(model: Any) -> UnsupportedFitError:
+    return UnsupportedFitError(f"{type(model).__name__} has no row log-likelihood that unitlik knows. {_OWN}")

@@ -1,0 +1,256 @@
+"""Foci that average a model's mean over rows: at one setting, between two, or along a variable."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations_with_replacement
+from typing import Literal
+
+import numpy as np
+
+from unitlik.arrays import ALL, Array
+from unitlik.focus.base import Axis, Focus, Level, LinearFocus
+from unitlik.likelihood.base import Derivatives
+from unitlik.likelihood.design import Predictor
+from unitlik.likelihood.dual import Dual
+from unitlik.likelihood.links import Identity, Log
+from unitlik.likelihood.means import Mean
+
+# Other sheets of a level come within reach only with few rows for each parameter.
+_ROWS_PER_PARAMETER_FOR_FOLDS = 40
+
+
+@dataclass(frozen=True, eq=False)
+class Averaging:
+    """What to average, and over which rows. The two settings are lists of predictors.
+
+    A "difference" or "ratio" compares the second setting with the first. For a "slope", the second
+    holds the rates at which the first changes. A "prediction" has one setting, of one row.
+    """
+
+    kind: Literal["prediction", "slope", "difference", "ratio"]
+    label: str
+    mean: Mean
+    settings: Sequence[Sequence[Predictor]]
+    weights: Array
+    size: int
+    """The number of parameters."""
+
+    def take(self, rows: Array) -> "Averaging":
+        settings = [[each.take(rows) for each in setting] for setting in self.settings]
+        return replace(self, settings=settings, weights=self.weights[rows])
+
+    def focus(self) -> Focus:
+        """Return the simplest focus that this is."""
+        if not self.weights.all():
+            return _with_recipe(self.take(np.flatnonzero(self.weights)).focus(), self)
+        link = self.mean.link
+        if self.kind == "prediction":
+            return _Prediction(self) if link is None else _linked_prediction(self)
+        if isinstance(link, Identity):
+            return _LinearRatio(self) if self.kind == "ratio" else _LinearAverage(self)
+        if self.kind == "ratio" and isinstance(link, Log):
+            change = self.change(0)
+            if (np.ptp(change, axis=0) <= 1e-12 * np.abs(change[0])).all():
+                return LinearFocus(self.label, self.embedded(change[0]), axis=Axis(link))
+        return {"slope": _Slope, "difference": _Difference, "ratio": _Ratio}[self.kind](self)
+
+    def design(self, setting: int, index: int = 0) -> Array:
+        design = self.settings[setting][index].design
+        return np.zeros((1, 1)) if design is None else design
+
+    def change(self, index: int) -> Array:
+        """Return how one predictor's design differs between the settings."""
+        return self.design(-1, index) - (self.design(0, index) if self.kind in ("difference", "ratio") else 0)
+
+    def embedded(self, coefficients: Array, index: int = 0) -> Array:
+        weights = np.zeros(self.size)
+        weights[self.settings[0][index].slots] = coefficients
+        return weights
+
+    def average(self, values: Array) -> Array:
+        return self.weights @ values / self.weights.sum()
+
+    def linear_form(self, setting: int) -> tuple[Array, float]:
+        """Return the weights and the offset of the first predictor's average."""
+        offset = self.settings[setting][0].offset
+        return self.embedded(self.average(self.design(setting))), 0.0 if offset is None else float(self.average(offset))
+
+    def uses(self) -> Array:
+        """Return the parameters that matter, with those of the variable that changes first."""
+        changing, present = np.zeros(self.size), np.zeros(self.size)
+        for index, predictor in enumerate(self.settings[0]):
+            changing[predictor.slots] = self.change(index).any(axis=0)
+            present[predictor.slots] = predictor.design is None or predictor.design.any(axis=0)
+        return np.r_[np.flatnonzero(changing), np.flatnonzero(present * (1 - changing))]
+
+
+class _Averaged(Focus):
+    recipe: Averaging
+
+    def take(self, rows: Array) -> Focus:
+        return self.recipe.take(rows).focus()
+
+
+def _with_recipe(focus: Focus, recipe: Averaging) -> Focus:
+    if isinstance(focus, _Averaged):
+        focus.recipe = recipe
+    return focus
+
+
+def _linked_prediction(recipe: Averaging) -> Focus:
+    assert recipe.mean.link is not None
+    focus = LinearFocus(recipe.label, *recipe.linear_form(0), Axis(recipe.mean.link))
+    lower, upper = np.array(recipe.mean.link.predictor_range(*recipe.mean.range))[:: focus.axis.sign] * focus.axis.sign
+    focus.limits = lower, upper
+    return focus
+
+
+class _LinearAverage(_Averaged, LinearFocus):
+    def __init__(self, recipe: Averaging) -> None:
+        self.recipe = recipe
+        LinearFocus.__init__(self, recipe.label, recipe.embedded(recipe.average(recipe.change(0))))
+
+
+class _LinearRatio(_Averaged):
+    """A ratio of two linear forms. Its set is Fieller's, and may be two rays."""
+
+    flat_levels = may_fold = True
+
+    def __init__(self, recipe: Averaging) -> None:
+        self.recipe, self.label, self.uses = recipe, recipe.label, recipe.uses()
+        self.weights, self.offsets = map(np.array, zip(recipe.linear_form(0), recipe.linear_form(1), strict=True))
+
+    def position(self, theta: Array) -> Array:
+        bottom, top = (theta @ self.weights.T + self.offsets).T
+        return top / bottom
+
+    def gradient(self, theta: Array) -> Array:
+        level = self.level(theta, self.position(theta))
+        return level.gradient / level.rate[:, None]
+
+    def level(self, theta: Array, t: Array) -> Level:
+        bottom, top = (theta @ self.weights.T + self.offsets).T
+        return Level(top - t * bottom, self.weights[1] - t[:, None] * self.weights[0], bottom)
+
+
+class _Curved(_Averaged):
+    """An average with curved levels."""
+
+    def __init__(self, recipe: Averaging) -> None:
+        self.recipe, self.label, self.uses = recipe, recipe.label, recipe.uses()
+        self.mean, self.settings, self.shares = recipe.mean, recipe.settings, recipe.weights / recipe.weights.sum()
+        self.may_fold = 1 < len(self.shares) <= _ROWS_PER_PARAMETER_FOR_FOLDS * len(self.uses)
+
+    @abstractmethod
+    def expand(self, theta: Array, order: int, basis: Array) -> Derivatives:
+        """Return the position, its gradient in the parameters, and for one point its Hessian along `basis`."""
+
+    def _in_batches(self, theta: Array, order: int) -> tuple[Array, Array]:
+        size, no_basis = max(2**16 // len(self.shares), 1), np.empty((theta.shape[1], 0))
+        value, gradient = np.empty(len(theta)), np.empty(theta.shape)
+        for first in range(0, len(theta), size):
+            some = slice(first, first + size)
+            value[some], gradient[some], _ = self.expand(theta[some], order, no_basis)
+        return value, gradient
+
+    def position(self, theta: Array) -> Array:
+        return self._in_batches(theta, 0)[0]
+
+    def gradient(self, theta: Array) -> Array:
+        return self._in_batches(theta, 1)[1]
+
+    def level(self, theta: Array, t: Array) -> Level:
+        value, gradient = self._in_batches(theta, 1)
+        return Level(value - t, gradient, np.ones(len(theta)))
+
+    def curvature(self, theta: Array, t: float, basis: Array, steps: Array) -> Array:
+        return np.nan_to_num(self.expand(theta[None], 2, basis).hessian)
+
+    def _total(self, rows: Dual, predictors: Sequence[Predictor], basis: Array) -> Derivatives:
+        """Average rows that are functions of the predictors, and carry their derivatives to the parameters."""
+        gradient, hessian = np.zeros((len(rows.value), len(basis))), np.zeros((basis.shape[1],) * 2)
+        for index, first in rows.first.items():
+            predictor, weighted = predictors[index], first * self.shares
+            shared = predictor.design is None
+            gradient[:, predictor.slots] += weighted.sum(-1, keepdims=True) if shared else weighted @ predictor.design
+        if basis.size:
+            moves = [np.broadcast_to(each.along(basis, ALL), (len(self.shares), basis.shape[1])) for each in predictors]
+            for (i, j), second in rows.second.items():
+                part = (moves[i].T * np.ravel(second * self.shares)) @ moves[j]
+                hessian += part if i == j else part + part.T
+        return Derivatives(rows.value @ self.shares, gradient, hessian)
+
+    def _log_average(self, setting: Sequence[Predictor], theta: Array, order: int, basis: Array) -> Derivatives:
+        """Return the log of the average mean. It stays finite where the means themselves underflow."""
+        logs = self.mean.log([each(theta, ALL) for each in setting], order)
+        largest = logs.value.max(axis=1, keepdims=True)
+        scaled = np.exp(logs.value - largest)
+        value, gradient, hessian = self._total(logs.through((scaled, scaled, scaled)), setting, basis)
+        gradient /= value[:, None]
+        along = gradient[0] @ basis
+        return Derivatives(largest[:, 0] + np.log(value), gradient, hessian / value[0] - np.outer(along, along))
+
+
+def _minus(left: Derivatives, right: Derivatives) -> Derivatives:
+    return Derivatives(*(a - b for a, b in zip(left, right, strict=True)))
+
+
+class _Prediction(_Curved):
+    """A mean that needs several predictors, on the log scale, or the logit scale for a probability."""
+
+    def __init__(self, recipe: Averaging) -> None:
+        super().__init__(recipe)
+        self.axis = Axis(self.mean.search_link)
+
+    def take(self, rows: Array) -> Focus:
+        return self
+
+    def expand(self, theta: Array, order: int, basis: Array) -> Derivatives:
+        setting = self.settings[0]
+        return self._total(self.mean.linked([each(theta, ALL) for each in setting], order), setting, basis)
+
+
+class _Ratio(_Curved):
+    axis = Axis(Log())
+
+    def expand(self, theta: Array, order: int, basis: Array) -> Derivatives:
+        return _minus(*(self._log_average(setting, theta, order, basis) for setting in self.settings[::-1]))
+
+
+class _Difference(_Curved):
+    def __init__(self, recipe: Averaging) -> None:
+        super().__init__(recipe)
+        width = self.mean.range[1] - self.mean.range[0]
+        self.limits = -width, width
+
+    def expand(self, theta: Array, order: int, basis: Array) -> Derivatives:
+        means = [(self.mean([each(theta, ALL) for each in setting], order), setting) for setting in self.settings]
+        return _minus(*(self._total(rows, setting, basis) for rows, setting in means[::-1]))
+
+
+class _Slope(_Curved):
+    def expand(self, theta: Array, order: int, basis: Array) -> Derivatives:
+        at = [each(theta, ALL) for each in self.settings[0]]
+        rates = {k: each(theta, ALL) for k, each in enumerate(self.settings[1]) if each.design is not None}
+        mean, count = self.mean(at, min(order + 1, 2)), len(at)
+
+        def bend(i: int, j: int) -> Array:
+            return mean.second.get((min(i, j), max(i, j)), 0.0)
+
+        # The rates are further predictors, numbered after the first ones.
+        rows = Dual(sum(mean.first[k] * rate for k, rate in rates.items()), {}, {}, order)
+        if order:
+            rows.first = {i: sum(bend(i, k) * rate for k, rate in rates.items()) for i in range(count)}
+            rows.first |= {count + k: mean.first[k] for k in rates}
+        if order > 1:
+            rows.second = {(i, count + k): bend(i, k) for i in range(count) for k in rates}
+            # Third derivatives only steer the search, so a difference along the rates is enough.
+            step = 1e-5 * self.mean.unit(at[0]) / np.max(np.abs(list(rates.values())), axis=0).clip(1e-100)
+            up, down = (
+                self.mean([each + side * rates[k] if k in rates else each for k, each in enumerate(at)], 2).second
+                for side in (step, -step)
+            )
+            pairs = (pair for pair in combinations_with_replacement(range(count), 2) if pair in up)
+            rows.second |= {pair: (up[pair] - down[pair]) / (2 * step) for pair in pairs}
+        return self._total(rows, [*self.settings[0], *self.settings[1]], basis)
