@@ -1,13 +1,18 @@
 """From a source and the user's arguments to a result."""
 
+from collections.abc import Mapping
 from typing import Any
 
+from unitlik.arrays import Array
+from unitlik.focus.base import Focus
 from unitlik.focus.resolve import resolve_focus
 from unitlik.likelihood.source import Source
-from unitlik.likelihood.units import make_units
+from unitlik.likelihood.units import Units, make_units
 from unitlik.marginal.methods import choose_method
 from unitlik.results.analysis import Analysis, focus_values
 from unitlik.results.contributions import Contributions
+from unitlik.results.pair import GRID_SIZE, MAX_POINTS, Pair
+from unitlik.results.surface import Surface
 
 
 def build(
@@ -19,11 +24,56 @@ def build(
     grid: Any = None,
     **options: Any,
 ) -> Any:
-    """Return the contributions that `unitlik.contributions` documents."""
+    """Return the contributions that `unitlik.contributions` documents.
+
+    Two entries of the source's context have a say. "foci" maps further names to foci, and "grouped" takes
+    (source, by) to (source, units), for a fit whose intervals depend on which rows are the same subject's.
+    """
     options = {name: value for name, value in options.items() if value is not None}
     method = choose_method(method, options)
-    if grid is not None:
-        grid = focus_values(grid, "grid")
-        if len(grid) < 2:
-            raise ValueError("grid must list two or more values of the focus, such as numpy.linspace(0, 1, 51).")
-    return Contributions(Analysis(source, resolve_focus(focus, source), make_units(source, by), method, options, grid))
+    source, units = (
+        source.context["grouped"](source, by) if "grouped" in source.context else (source, make_units(source, by))
+    )
+    if isinstance(focus, list | tuple):
+        if len(focus) == 2:
+            return _surface(source, focus, units, method, options, grid)
+        if len(focus) != 1:
+            raise ValueError(f"Give one focus for curves, or two for surfaces, not {len(focus)}. Ask for each in turn.")
+        focus = focus[0]
+    return Contributions(Analysis(source, _focus(focus, source), units, method, options, _grid(grid)))
+
+
+def _focus(request: Any, source: Source) -> Focus:
+    if isinstance(request, str):
+        request = source.context.get("foci", {}).get("_".join(request.lower().split()), request)
+    return resolve_focus(request, source)
+
+
+def _grid(grid: Any) -> Array | None:
+    if grid is None:
+        return None
+    values = focus_values(grid, "grid")
+    if len(values) < 2:
+        raise ValueError("grid must list two or more values of the focus, such as numpy.linspace(0, 1, 51).")
+    return values
+
+
+def _surface(source: Source, foci: Any, units: Units, method: str, options: Mapping[str, Any], grid: Any) -> Surface:
+    if method not in ("profile", "estimated"):
+        raise ValueError(
+            f"Two foci take method='profile' or 'estimated', and no prior. For {method!r}, ask for each alone."
+        )
+    solve_for = options.get("solve_for", (None, None))
+    if not isinstance(solve_for, list | tuple) or len(solve_for) != 2:
+        raise ValueError("With two foci, solve_for must name two parameters, one for each.")
+    size, grids = (grid, (None, None)) if isinstance(grid, int) else (GRID_SIZE, (None, None) if grid is None else grid)
+    if size < 3 or not hasattr(grids, "__len__") or len(grids) != 2:
+        raise ValueError(
+            "With two foci, grid must be two lists of values, one for each, or a number of values above 2."
+        )
+    given = [_grid(each) for each in grids]
+    rows, columns = (size if each is None else len(each) for each in given)
+    if rows * columns > MAX_POINTS:
+        raise ValueError(f"A grid of {rows:,} × {columns:,} is more than {MAX_POINTS:,} points. Use a coarser one.")
+    first, second = (Analysis(source, _focus(foci[k], source), units, given_grid=given[k]) for k in (0, 1))
+    return Surface(Pair((first, second), method, (solve_for[0], solve_for[1]), size))

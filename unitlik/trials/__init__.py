@@ -1,13 +1,6 @@
-"""Not built yet."""
+"""Cost-effectiveness in a randomised trial."""
 
+from unitlik.trials.fit import CostEffectiveness, cost_effectiveness
+from unitlik.trials.foci import icer, incremental_cost, incremental_effect, nmb
 
-def cost_effectiveness() -> None:
-    raise NotImplementedError
-
-
-def icer() -> None:
-    raise NotImplementedError
-
-
-def nmb() -> None:
-    raise NotImplementedError
+__all__ = ["CostEffectiveness", "cost_effectiveness", "icer", "incremental_cost", "incremental_effect", "nmb"]

@@ -1,0 +1,102 @@
+"""The interval rule of a product of fits, under which it claims no more than they do."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from unitlik.arrays import Array
+from unitlik.focus.base import LinearFocus
+from unitlik.likelihood.product import Part, Product, sum_derivatives
+from unitlik.likelihood.source import Source
+from unitlik.marginal.ascent import Point
+from unitlik.marginal.geometry import norms
+from unitlik.marginal.modes import find_modes
+from unitlik.marginal.profile import Profile
+from unitlik.marginal.rule import Rule, profile_rule
+from unitlik.marginal.shares import Share, combined_rule
+
+
+class JointRule:
+    """Each fit answers for its share of the information: with its own dispersion, scale or robust covariance."""
+
+    def __init__(self, sources: Mapping[Hashable, Source]) -> None:
+        self.sources = sources
+        self._modes: dict[Hashable, list[Point]] = {}
+
+    def __call__(self, source: Source, profile: Profile) -> Rule:
+        rule = combined_rule(self._shares(profile))
+        if source.clusters is None:
+            return rule
+        sandwich = profile_rule(replace(source, own_rule=None), profile)
+        df = min(rule.df, len(np.unique(source.clusters)) - 1.0)
+        ratio = sandwich.ratio if rule.ratio == 1 else max(sandwich.ratio, rule.ratio)
+        return replace(rule, df=df, ratio=ratio, notes=tuple(dict.fromkeys(rule.notes + sandwich.notes)))
+
+    def _shares(self, profile: Profile) -> list[Share]:
+        product, theta = profile.likelihood, profile.peak_theta
+        assert isinstance(product, Product)
+        spread = product.basis @ profile.mode.spread
+        towards = profile.focus.gradient(theta[None])[0] @ spread / profile.standard_error
+        regular = bool(np.isfinite(towards).all()) and profile.peak == profile.anchor
+        tangent = spread @ towards if regular else None
+        weights, leverages = np.empty((2, len(product.parts)))
+        for number, part in enumerate(product.parts):
+            weights[number] = part.likelihood.counts.sum()
+            # Only a free dispersion needs to know how many parameters its rows have paid for.
+            along = np.c_[
+                spread @ np.nan_to_num(towards), spread[:, : None if part.likelihood.dispersion is not None else 0]
+            ]
+            information = -sum_derivatives([part], theta[None], along, 2).hessian[0].diagonal()
+            leverages[number] = np.clip(information[1:].sum(), 0, part.likelihood.basis.shape[1])
+            weights[number] = max(information[0], 0) if regular else weights[number]
+
+        # Fits that share a dispersion pool their residuals.
+        strata: dict[Hashable, list[int]] = {}
+        for number, part in enumerate(product.parts):
+            dispersion = part.likelihood.dispersion
+            strata.setdefault(("alone", number) if dispersion is None else part.places[dispersion], []).append(number)
+        shares = []
+        for members in strata.values():
+            parts = [product.parts[number] for number in members]
+            claims = [
+                self._claim(part, tangent if weights[k] > 1e-12 else None)
+                for k, part in zip(members, parts, strict=True)
+            ]
+            own = weights[members] + 1e-300
+            rule = replace(
+                min(claims, key=lambda each: each.df), ratio=float(np.average([c.ratio for c in claims], 0, own))
+            )
+            if parts[0].likelihood.dispersion is not None:
+                observations = float(sum(part.likelihood.counts.sum() for part in parts))
+                left = max(round(observations - max(leverages[members].sum() - 1, 0), 4), 1.0)
+                rule = replace(rule, observations=observations, residual_df=left, df=min(left, rule.df))
+            shares.append(Share(float(own.sum()), rule))
+        return shares
+
+    def _claim(self, part: Part, tangent: Array | None) -> Rule:
+        """Return a fit's own rule for moves along the tangent, but for what a free dispersion adds to it."""
+        source = self.sources[part.name]
+        if tangent is None or (source.robust is None and source.clusters is None and source.own_rule is None):
+            quasi = source.quasi_scale != 1 and source.reported is not None
+            rule = Rule(df=source.reported.df if quasi and source.reported else np.inf, ratio=source.quasi_scale)
+        else:
+            rule = profile_rule(source, self._own_profile(part.name, tangent[part.places]))
+            if source.likelihood.dispersion is not None and rule.df == rule.residual_df:
+                rule = replace(rule, df=np.inf)
+        if rule.ratio != 1 and part.likelihood is not source.likelihood:
+            note = f"The fit {part.name!r} keeps its original ratio of variances. Fit again to renew it."
+            rule = replace(rule, notes=(*rule.notes, note))
+        return rule
+
+    def _own_profile(self, name: Hashable, direction: Array) -> Profile:
+        """Return a fit's own profile of the linear focus whose path sets out in this direction."""
+        likelihood = self.sources[name].likelihood
+        if name not in self._modes:
+            self._modes[name] = find_modes(likelihood)
+        modes, span = self._modes[name], np.c_[likelihood.basis, likelihood.aliased]
+        hessian = likelihood.derivatives(modes[0].theta[None], np.c_[direction, likelihood.basis], 2).hessian[0]
+        reach = np.where(norms(span) > 0, norms(span), 1)
+        slopes = np.r_[-hessian[0, 1:], np.zeros(likelihood.aliased.shape[1])]
+        weights = np.linalg.lstsq(span.T / reach, slopes, rcond=None)[0] / reach
+        return Profile(likelihood, LinearFocus(f"the focus in the fit {name!r}", weights), modes)

@@ -1,0 +1,40 @@
+"""One rule for an estimate that draws on several sources, each of which has a rule of its own."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from unitlik.marginal.rule import Rule
+
+
+class Share(NamedTuple):
+    weight: float
+    """In proportion to the source's part in the likelihood's variance of the focus."""
+    rule: Rule
+
+
+def combined_rule(shares: Sequence[Share]) -> Rule:
+    """Add up the variances that the sources claim, with Satterthwaite's degrees of freedom.
+
+    With one source this is its own rule. With two samples the interval is close to Welch's.
+    """
+    weights = np.array([share.weight for share in shares]) / sum(share.weight for share in shares)
+    observations, residual_df, df, ratios = np.array(
+        [(rule.observations, rule.residual_df, rule.df, rule.ratio) for _, rule in shares], float
+    ).T
+    unbiased = weights * np.divide(observations, residual_df, out=np.ones(len(shares)), where=residual_df < np.inf)
+    claimed = unbiased * ratios
+    # This many observations give one free dispersion's profile the same fourth derivative as theirs.
+    effective = _reciprocal(np.sum(weights**2 / observations))
+    return Rule(
+        effective,
+        effective / float(unbiased.sum()),
+        _reciprocal(np.sum((claimed / claimed.sum()) ** 2 / df)),
+        float(claimed.sum() / unbiased.sum()),
+        tuple(dict.fromkeys(note for _, rule in shares for note in rule.notes)),
+    )
+
+
+def _reciprocal(value: float) -> float:
+    return float(1 / value) if value > 1e-14 else np.inf

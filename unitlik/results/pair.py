@@ -1,0 +1,170 @@
+"""Two foci of one fit: the state that a `Surface` and its pictures share."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from unitlik.arrays import Array, quiet
+from unitlik.focus.base import LinearFocus
+from unitlik.marginal.curve import unit_blocks
+from unitlik.marginal.estimated import Estimated
+from unitlik.marginal.geometry import norms
+from unitlik.marginal.intervals import plotting_range
+from unitlik.marginal.profile import Profile
+from unitlik.marginal.rule import LikelihoodRatioTest, Rule, profile_rule
+from unitlik.marginal.sheet import Sheet, Subspace, Visited
+from unitlik.results.analysis import Analysis
+
+GRID_SIZE = 41
+MAX_POINTS = 250_000
+
+
+class PairRule(Rule):
+    """The rule for two foci at once. Its statistic is χ² with 2 degrees of freedom, or F(2, df)."""
+
+    def quantile(self, alpha: float) -> float:
+        super().quantile(alpha)  # which checks alpha
+        return float(np.sqrt(-2 * np.log(alpha) * special.exprel(-2 * np.log(alpha) / self.df)))
+
+    def test(self, drop: float) -> LikelihoodRatioTest:
+        statistic = super().test(drop).statistic
+        if self.df == np.inf:
+            return LikelihoodRatioTest(statistic, float(np.exp(-statistic / 2)))
+        return LikelihoodRatioTest(statistic / 2, float(special.fdtrc(2, self.df, statistic / 2)))
+
+    def describe(self) -> str:
+        return super().describe().replace("(1", "(2", 1)
+
+
+@dataclass(frozen=True, eq=False)
+class Pair:
+    """Computes each part once, when it is first needed. The margins are each focus's own profile analysis."""
+
+    margins: tuple[Analysis, Analysis]
+    method: str = "profile"
+    solve_for: tuple[str | None, str | None] = (None, None)
+    size: int = GRID_SIZE
+    """The number of values of a focus that has no given grid."""
+
+    @property
+    def labels(self) -> list[str]:
+        return [each.focus.label for each in self.margins]
+
+    @cached_property
+    @quiet
+    def profile(self) -> Sheet:
+        first, second = (each.profile for each in self.margins)
+        likelihood = first.likelihood
+        # The second point keeps gradients that are parallel by chance from passing for one focus.
+        nearby = likelihood.neutral + likelihood.basis @ np.cos(np.arange(likelihood.basis.shape[1])) * 1e-2
+        normals = np.array([each.focus.gradient(np.array([likelihood.neutral, nearby])) for each in (first, second)])
+        normals = normals @ likelihood.basis
+        normals /= norms(normals)[..., None]
+        if (norms(normals[0] - normals[1] * (normals[0] * normals[1]).sum(axis=1, keepdims=True)) < 1e-9).all():
+            raise ValueError(
+                f"The foci {self.labels[0]!r} and {self.labels[1]!r} determine each other, so they have a curve and "
+                "no surface. Pass one of them alone, or two that can vary separately."
+            )
+        return Sheet(first, second)
+
+    @cached_property
+    @quiet
+    def sheet(self) -> Sheet:
+        """The surface that is drawn."""
+        if self.method == "profile":
+            return self.profile
+        first, second = self.profile.profiles
+        names = first.likelihood.names
+        moved = self.solve_for[0] or names[first.focus.uses[0]]
+        others = [names[each] for each in second.focus.uses if names[each] != moved]
+        if not others and self.solve_for[0] is None:
+            moved, others = names[first.focus.uses[1]], [moved]
+        if not others or moved == self.solve_for[1]:
+            raise ValueError(f"solve_for must name a different parameter for each focus, and both have {moved!r}.")
+        curves = Estimated(first, moved), Estimated(second, self.solve_for[1] or others[0])
+        plane = Subspace(curves[0].likelihood, first.peak_theta, np.c_[curves[0].direction, curves[1].direction])
+        return Sheet(Profile(plane, first.focus), Profile(plane, second.focus))
+
+    @cached_property
+    @quiet
+    def rule(self) -> PairRule:
+        rules = [each.rule for each in self.margins]
+        widest = max(rules, key=lambda rule: replace(rule, ratio=1.0).drop(0.05))
+        ratio, notes = max(rule.ratio for rule in rules), tuple(dict.fromkeys(rules[0].notes + rules[1].notes))
+        if rules[0].ratio != rules[1].ratio and all(each.is_regular for each in self.profile.profiles):
+            ratio = max(ratio, self._largest_ratio())
+        return PairRule(widest.observations, widest.residual_df, min(rule.df for rule in rules), ratio, notes)
+
+    def _largest_ratio(self) -> float:
+        """Return the most that the fit's own variance exceeds the likelihood's, for any mix of the foci."""
+        source, first = self.margins[0].source, self.margins[0].profile
+        gradients = np.concatenate([each.focus.gradient(first.peak_theta[None]) for each in self.margins])
+        root = np.linalg.qr((gradients @ first.likelihood.basis @ first.mode.spread).T, mode="r")
+        one, other = np.linalg.solve(root.T, gradients)
+        a, b, both = (
+            profile_rule(
+                source, Profile(first.likelihood, LinearFocus("a mix of the foci", weights), first.modes)
+            ).ratio
+            for weights in (one, other, one + other)
+        )
+        return float((a + b) / 2 + np.hypot((a - b) / 2, both - (a + b) / 2))
+
+    @property
+    def deepest(self) -> float:
+        """The drop that a picture shows: somewhat beyond the 95% region."""
+        return max(5.5, 1.8 * self.rule.drop(0.05))
+
+    def grid_for(self, drop: float) -> list[Array]:
+        """Return each focus's positions: those that were given, or enough to show this drop."""
+        grids = []
+        for margin in self.margins:
+            if margin.given_grid is not None:
+                grids.append(margin.positions)
+                continue
+            grid, peak = np.linspace(*plotting_range(margin.profile, drop), self.size), margin.profile.peak
+            if grid[0] < peak < grid[-1]:
+                grid[1 + np.argmin(np.abs(grid[1:-1] - peak))] = peak
+            grids.append(grid)
+        return grids
+
+    @cached_property
+    def positions(self) -> list[Array]:
+        return self.grid_for(self.deepest)
+
+    def values(self, positions: list[Array]) -> list[Array]:
+        """Return the values at positions from `grid_for`."""
+        pairs = zip(self.margins, positions, strict=True)
+        return [each.focus.axis.value(t) if each.given_grid is None else each.given_grid.copy() for each, t in pairs]
+
+    @cached_property
+    def states(self) -> Array:
+        return self.sheet.on_grid(*self.positions)
+
+    def to_positions(self, points: Array, sheet: Sheet) -> Array:
+        found = np.array([each.to_positions(values) for each, values in zip(self.margins, points.T, strict=True)]).T
+        found[(points == [each.estimate for each in self.margins]).all(axis=1)] = [each.peak for each in sheet.profiles]
+        return found
+
+    def visit(self, states: Any) -> Visited:
+        return Visited(self.sheet.likelihood, self.sheet.peak_theta, states.reshape(-1, states.shape[-1]))
+
+    @cached_property
+    @quiet
+    def table(self) -> pd.DataFrame:
+        units = self.margins[0].units
+        # Many units are each nearly a plane, whose highest point a coarse grid finds.
+        stride = max(self.size // 13, 1) if self.sheet.likelihood.n_terms > 5000 else 1
+        states = self.states[::stride, ::stride]
+        shown, conflict = self.visit(states[states[..., -1] >= -self.deepest]), np.zeros(len(units))
+        for which, values in unit_blocks(shown, units, shown.positions):
+            conflict[which] = values.max(axis=0, initial=0)
+        own = {
+            f"{name}[{each.focus.label}]": each.table[name].to_numpy()
+            for name in ("pull", "shift")
+            for each in self.margins
+        }
+        return pd.DataFrame({"n": units.sizes, "conflict": conflict, **own}, index=units.labels)

@@ -1,0 +1,295 @@
+"""`Surface`: each unit's log-likelihood for two foci at once, and the joint region that they add up to."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from unitlik.arrays import Array
+from unitlik.display.text import Summary, aligned, counted, number, stretches
+from unitlik.marginal.curve import unit_curves
+from unitlik.marginal.intervals import Interval, level_set
+from unitlik.marginal.rule import LikelihoodRatioTest
+from unitlik.marginal.sheet import Sheet
+from unitlik.results.analysis import check_cells, focus_values
+from unitlik.results.contributions import Contributions
+from unitlik.results.findings import METHOD_NAMES, estimate_text
+from unitlik.results.pair import Pair
+from unitlik.results.selection import largest, unit_names
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_MOST_SLICES = 2000
+
+
+def _points(first: Any, second: Any = None) -> Array:
+    """Return a pair, a list of pairs, or the two foci's values side by side, as (m, 2)."""
+    try:
+        points = np.array(first, float, ndmin=2) if second is None else np.c_[tuple(np.broadcast_arrays(first, second))]
+    except (TypeError, ValueError):
+        points = np.empty(0)
+    if points.ndim != 2 or points.shape[1] != 2:
+        raise ValueError("A point is a value of each focus, such as (0.1, 2.0). Give one, or a list of them.")
+    return focus_values(points.ravel(), "Each point").reshape(-1, 2)
+
+
+class Region:
+    """The pairs of values at which a surface is within `drop` of its peak. Ask with ``(a, b) in region``."""
+
+    def __init__(self, pair: Pair, sheet: Sheet, drop: float) -> None:
+        self._pair, self._sheet, self._drop = pair, sheet, drop
+
+    @property
+    def drop(self) -> float:
+        """How far below its peak the surface is on the edge."""
+        return self._drop
+
+    def contains(self, first: Any, second: Any = None) -> bool:
+        """Return whether one point is in the region."""
+        return bool(_height(self._pair, self._sheet, first, second) >= -self.drop)
+
+    __contains__ = contains
+
+    @cached_property
+    def bounds(self) -> tuple[Interval, Interval]:
+        """How far the region reaches in each focus. These intervals hold at once, so each is wider than its own."""
+        first, second = (Interval.on_axis(level_set(each, self.drop), each.focus.axis) for each in self._sheet.profiles)
+        return first, second
+
+    @property
+    def boundary(self) -> pd.DataFrame:
+        """Points on the edge, in order round it. An unbounded region has only the part that is in view."""
+        points = self._sheet.outline(self.drop, [(t.min(), t.max()) for t in self._pair.positions])
+        values = [each.focus.axis.value(t) for each, t in zip(self._pair.margins, points.T, strict=True)]
+        return pd.DataFrame(np.transpose(values), columns=self._pair.labels)
+
+    def __repr__(self) -> str:
+        reach = [f"{name} in {each!r}" for name, each in zip(self._pair.labels, self.bounds, strict=True)]
+        return f"<Region within {self.drop:.4g} of the peak: {', '.join(reach)}>"
+
+
+def _height(pair: Pair, sheet: Sheet, first: Any, second: Any) -> float:
+    points = _points(first, second)
+    if len(points) != 1:
+        raise ValueError("Give one point, such as (0, 0). Ask once for each.")
+    return float(sheet.at(pair.to_positions(points, sheet))[0, -1])
+
+
+class Surface:
+    """The units' surfaces for two foci. It never changes, and what it returns is yours to change.
+
+    Make one with ``results.contributions((first, second))``.
+
+    Examples
+    --------
+    >>> import statsmodels.api as sm, statsmodels.formula.api as smf
+    >>> crime = sm.datasets.statecrime.load_pandas().data
+    >>> s = smf.ols("murder ~ poverty + urban", crime).fit().contributions(("poverty", "urban"))
+    >>> s.pooled.shape
+    (41, 41)
+    >>> (0.7, 0.0) in s.conf_region()
+    False
+    >>> s.units["conflict"].idxmax()
+    'District of Columbia'
+    """
+
+    _pair: Pair
+
+    def __init__(self, pair: Pair) -> None:
+        pair.sheet  # noqa: B018 - a search that fails should do so in the call that asked for it
+        vars(self)["_pair"] = pair
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError("A Surface cannot be changed. Call contributions() again for another.")
+
+    @property
+    def focus(self) -> tuple[str, ...]:
+        """The names of the two quantities of interest."""
+        return tuple(self._pair.labels)
+
+    @property
+    def method(self) -> str:
+        """How the other parameters were removed."""
+        return self._pair.method
+
+    @property
+    def estimate(self) -> tuple[float, ...]:
+        """Where the pooled surface peaks."""
+        return tuple(each.estimate for each in self._pair.margins)
+
+    @property
+    def margins(self) -> tuple[Contributions, ...]:
+        """Each focus's own profile curves, with their intervals and checks."""
+        return tuple(Contributions(each) for each in self._pair.margins)
+
+    @property
+    def grid(self) -> tuple[Array, ...]:
+        """The default values of each focus."""
+        return tuple(self._pair.values(self._pair.positions))
+
+    def _grid_index(self) -> pd.MultiIndex:
+        return pd.MultiIndex.from_product(self.grid, names=self.focus)
+
+    def _surfaces(self, states: Array, columns: pd.MultiIndex, chosen: Array | None) -> pd.DataFrame:
+        units, visited = self._pair.margins[0].units, self._pair.visit(states)
+        labels = units.labels.copy() if chosen is None else units.labels[chosen]
+        return pd.DataFrame(unit_curves(visited, units, visited.positions, chosen).T, labels, columns, copy=False)
+
+    def at(self, first: Any, second: Any = None, *, units: Any = None) -> pd.DataFrame:
+        """Return the units' surfaces at any points, as units × points. Each is 0 at the estimate.
+
+        Parameters
+        ----------
+        first, second
+            A pair of values or a list of pairs; or each focus's values, which are paired in order.
+        units
+            A label or a list of labels, for those units alone.
+        """
+        pair, points, known = self._pair, _points(first, second), self._pair.margins[0].units
+        chosen = None if units is None else known.find(units)
+        check_cells(len(known if chosen is None else chosen), len(points))
+        if len(np.unique(points[:, pair.sheet.held])) > _MOST_SLICES:
+            raise ValueError(
+                f"at() takes up to {_MOST_SLICES:,} scattered points. For more, pass grid= and read .surfaces."
+            )
+        columns = pd.MultiIndex.from_arrays(points.T, names=self.focus)
+        return self._surfaces(pair.sheet.at(pair.to_positions(points, pair.sheet)), columns, chosen)
+
+    @property
+    def surfaces(self) -> pd.DataFrame:
+        """The units' surfaces at every point of the grid, as units × points, built each time it is asked for."""
+        columns = self._grid_index()
+        check_cells(len(self._pair.margins[0].units), len(columns))
+        return self._surfaces(self._pair.states, columns, None)
+
+    curves = surfaces
+
+    @property
+    def pooled(self) -> pd.DataFrame:
+        """The sum of the units' surfaces, with a row for each value of the first focus and a column for the second."""
+        rows, columns = (pd.Index(values, name=name) for values, name in zip(self.grid, self.focus, strict=True))
+        return pd.DataFrame(self._pair.states[..., -1], rows, columns, copy=True)
+
+    @property
+    def path(self) -> pd.DataFrame:
+        """The other parameters at each point of the grid."""
+        names = self._pair.sheet.likelihood.names
+        path = pd.DataFrame(self._pair.states[..., :-1].reshape(-1, len(names)), self._grid_index(), names, copy=True)
+        return path.loc[:, ~path.columns.isin(self.focus)]
+
+    def to_frame(self) -> pd.DataFrame:
+        """Return the surfaces in long form, with the columns ``unit``, ``first``, ``second`` and ``loglik``."""
+        surfaces = self.surfaces
+        first, second = (np.tile(surfaces.columns.get_level_values(k), len(surfaces)) for k in (0, 1))
+        unit = surfaces.index.to_flat_index().repeat(surfaces.shape[1])
+        return pd.DataFrame({"unit": unit, "first": first, "second": second, "loglik": surfaces.to_numpy().ravel()})
+
+    @property
+    def units(self) -> pd.DataFrame:
+        """A row per unit: n, conflict (its highest point near the region), and its pull and shift on each focus."""
+        return self._pair.table.copy()
+
+    def support(self, drop: float = 2) -> Region:
+        """Return the region in which the pooled surface, as drawn, is within `drop` of its peak."""
+        if not 0 < drop < np.inf:
+            raise ValueError(f"drop must be a positive number of log-likelihood units, such as 2, not {drop!r}.")
+        return Region(self._pair, self._pair.sheet, float(drop))
+
+    def conf_region(self, alpha: float = 0.05) -> Region:
+        """Return the joint confidence region: the pairs of values that :meth:`test` does not reject."""
+        return Region(self._pair, self._pair.profile, self._pair.rule.drop(alpha))
+
+    def conf_int(self, alpha: float = 0.05) -> tuple[Interval, Interval]:
+        """Return how far the joint region reaches in each focus. For one focus alone, use `margins`."""
+        return self.conf_region(alpha).bounds
+
+    def test(self, first: Any, second: Any = None) -> LikelihoodRatioTest:
+        """Test that the foci equal a pair of values. The statistic is χ²(2), or F(2, df) with a free dispersion."""
+        return self._pair.rule.test(-_height(self._pair, self._pair.profile, first, second))
+
+    def summary(self, alpha: float = 0.05) -> Summary:
+        """Return the estimates, the joint region, the units in most conflict and whatever limits trust."""
+        pair, region, level = self._pair, self.conf_region(alpha), f"{100 * (1 - alpha):g}%"
+        source, units, table = pair.margins[0].source, pair.margins[0].units, pair.table
+        facts = [
+            ("Model", source.description),
+            ("Method", METHOD_NAMES[pair.method]),
+            ("Units", counted(len(units), units.noun)),
+            (f"{level} joint region", f"within {number(region.drop)} of the peak, by {pair.rule.describe()}"),
+        ]
+        for order, margin, reach in zip(("First", "Second"), pair.margins, region.bounds, strict=True):
+            alone = stretches(margin.conf_int(alpha).pieces)
+            text = f"{estimate_text(margin)}; the region reaches {stretches(reach.pieces)}; by itself {alone}"
+            facts.append((f"{order} focus", f"{margin.focus.label} = {text}"))
+        top = largest(table["conflict"].to_numpy(), 5)
+        shown = (
+            table.iloc[top].apply(aligned).set_axis(["n", "conflict", "pull 1", "pull 2", "shift 1", "shift 2"], axis=1)
+        )
+        notes = [*self._notes(top[:1], region), *pair.rule.notes, *source.notes]
+        return Summary(
+            f"Contributions to {' and '.join(self.focus)}", facts, shown, notes, "The units in most conflict:"
+        )
+
+    def _notes(self, top: Array, region: Region) -> list[str]:
+        pair, units, notes = self._pair, self._pair.margins[0].units, []
+        if (conflict := pair.table["conflict"].iloc[top[0]]) > 1e-6:
+            notes.append(
+                f"In most conflict: {unit_names(units.labels[top], units.noun)}. "
+                f"Its surface rises {conflict:.3g} above its height at the estimate."
+            )
+        for name, reach in zip(self.focus, region.bounds, strict=True):
+            if "unbounded" in reach.reasons:
+                notes.append(f"The region is unbounded: the data cannot rule out extreme values of {name}.")
+        if pair.profile.profiles[0].mode.on_wall:
+            notes.append("The maximum is on the boundary of the valid parameters, so the coverage is approximate.")
+        if pair.rule.ratio != 1:
+            notes.append(
+                f"The region and tests allow for the fit's own variance, which for some mix of the foci is "
+                f"{pair.rule.ratio:.3g} times the model's, and for none is more. The surfaces are the model's own."
+            )
+        if pair.method == "estimated":
+            notes.append(
+                "The surfaces hold the other parameters at their estimates, so they are too narrow. "
+                "The region and tests are the profile likelihood's."
+            )
+        return notes
+
+    def plot(self, ax: "Axes | None" = None, *, alpha: float = 0.05, highlight: Any = None) -> "Axes":
+        """Draw the pooled surface's contours and the joint region, with the units.
+
+        A few groups are each outlined where they are within 2 of their own peak. Other units are dots, at
+        where the estimate would move without them.
+
+        Parameters
+        ----------
+        ax
+            The axes to draw on. The default is a new figure.
+        alpha
+            The shaded region has confidence 1 - alpha.
+        highlight
+            The units to name. The default is those in most conflict.
+        """
+        from unitlik.display.contours import draw_contours
+        from unitlik.results.surface_pictures import contour_picture
+
+        return draw_contours(contour_picture(self._pair, alpha, highlight), ax)
+
+    def plot_units(self, units: Any = None) -> "Figure":
+        """Draw a panel for each of some units, one for the sum of the rest, and one for the pooled surface.
+
+        The default is the units in most conflict.
+        """
+        from unitlik.display.contours import draw_panels
+        from unitlik.results.surface_pictures import unit_panels
+
+        return draw_panels(*unit_panels(self._pair, units))
+
+    def _repr_html_(self) -> str:
+        return self.summary().as_html()
+
+    def __repr__(self) -> str:
+        units, (first, second) = self._pair.margins[0].units, self.estimate
+        return f"<Surface of {len(units):,} units for {' and '.join(self.focus)}: estimate ({first:.6g}, {second:.6g})>"

@@ -1,0 +1,113 @@
+"""Computing what the pictures of a surface show. The drawing is in `display`."""
+
+from typing import Any
+
+import numpy as np
+from scipy.interpolate import RectBivariateSpline
+
+from unitlik.arrays import Array, quiet
+from unitlik.checks.unit_table import SUPPORT
+from unitlik.display.contours import ContourPicture, Layer, Plane
+from unitlik.display.style import shortened
+from unitlik.display.text import counted, label
+from unitlik.likelihood.units import Units
+from unitlik.marginal.curve import unit_curves
+from unitlik.results.pair import Pair
+from unitlik.results.selection import largest
+
+_FEW_GROUPS = 8
+_MOST_DOTS = 500
+_MOST_NAMED = 10
+_FINE = 161
+
+
+class _View:
+    """A grid of a pair's states, in order, that is smoothed for drawing."""
+
+    def __init__(self, pair: Pair, drop: float | None = None) -> None:
+        positions = pair.positions if drop is None else pair.grid_for(drop)
+        states = pair.states if drop is None else pair.sheet.on_grid(*positions)
+        kept = [order[np.isfinite(t[order])] for t in positions for order in [np.unique(t, return_index=True)[1]]]
+        self.pair, self.states = pair, states[np.ix_(*kept)]
+        self.coarse = self.fine = [t[order] for t, order in zip(positions, kept, strict=True)]
+        if np.isfinite(self.states[..., -1]).all() and min(self.states.shape[:2]) > 3:
+            self.fine = [np.linspace(t[0], t[-1], _FINE) for t in self.coarse]
+        axes = [each.focus.axis for each in pair.margins]
+        x, y = (axis.value(t) for axis, t in zip(axes, self.fine, strict=True))
+        log_x, log_y = (axis.is_log and 0 < 8 * v[0] < v[-1] for axis, v in zip(axes, (x, y), strict=True))
+        first, second = (each.estimate for each in pair.margins)
+        self.plane = Plane(x, y, pair.labels[0], pair.labels[1], (first, second), log_x, log_y)
+
+    def smoothed(self, heights: Array) -> Array:
+        if self.fine is self.coarse:
+            return heights
+        return RectBivariateSpline(*self.coarse, np.maximum(heights, -1e6))(*self.fine)
+
+    def of_units(self, chosen: Array) -> list[Array]:
+        visited = self.pair.visit(self.states)
+        heights = unit_curves(visited, self.pair.margins[0].units, visited.positions, chosen)
+        return [self.smoothed(each.reshape(self.states.shape[:2])) for each in heights.T]
+
+    @property
+    def pooled(self) -> Array:
+        return self.smoothed(self.states[..., -1])
+
+
+def _name(units: Units, unit: int) -> str:
+    name = label(units.labels[unit])
+    return shortened(f"{units.noun} {name}" if name.isdigit() else name)
+
+
+def _chosen(pair: Pair, wanted: Any) -> Array:
+    if wanted is None:
+        conflict = pair.table["conflict"].to_numpy()
+        top = largest(conflict, 3)
+        return top[conflict[top] > max(0.3 * conflict[top[0]], 1e-6)]
+    chosen = pair.margins[0].units.find(wanted)
+    if len(chosen) > _MOST_NAMED:
+        raise ValueError(f"That names {len(chosen):,} units, and at most {_MOST_NAMED} can be shown. Name fewer.")
+    return chosen
+
+
+@quiet
+def contour_picture(pair: Pair, alpha: float, highlight: Any, with_units: bool = True) -> ContourPicture:
+    units, shaded = pair.margins[0].units, pair.rule.drop(alpha)
+    outlined = with_units and 1 < len(units) <= _FEW_GROUPS and units.sizes.mean() > 1
+    # Each of m like groups has a support √m times as wide as the pooled one.
+    drop = max(1.5 * shaded, pair.deepest, 6.0 * len(units) * outlined)
+    view = _View(pair, None if drop == pair.deepest else drop)
+    levels = {f"{100 * (1 - each):g}%": pair.rule.drop(each) for each in (0.5, 0.2) if each > alpha}
+    levels[f"{100 * (1 - alpha):g}%"] = shaded
+    warning = None
+    if pair.method == "estimated":
+        warning = "Other parameters are held at their estimates, so these regions are too narrow."
+    if outlined:
+        chosen = np.arange(len(units)) if highlight is None else _chosen(pair, highlight)
+        layers = [Layer(_name(units, unit), each) for unit, each in zip(chosen, view.of_units(chosen), strict=True)]
+        return ContourPicture(view.plane, view.pooled, levels, outlines=layers, support=SUPPORT, warning=warning)
+    if not with_units:
+        return ContourPicture(view.plane, view.pooled, levels, warning=warning)
+    moves = pair.table.iloc[:, -2:].to_numpy()
+    named, dots = _chosen(pair, highlight), moves + view.plane.estimate
+    furthest = largest(np.hypot(*(moves / [each.profile.step for each in pair.margins]).T), _MOST_DOTS)
+    return ContourPicture(
+        view.plane,
+        view.pooled,
+        levels,
+        dots=dots[np.setdiff1d(furthest, named)],
+        named={_name(units, unit): dots[unit] for unit in named if np.isfinite(dots[unit]).all()},
+        noun=units.noun,
+        warning=warning,
+    )
+
+
+@quiet
+def unit_panels(pair: Pair, wanted: Any) -> tuple[Plane, list[Layer], float]:
+    """Return the surfaces of some units, of the rest together and of all, with the drop of the 95% region."""
+    units, view = pair.margins[0].units, _View(pair)
+    chosen = np.arange(len(units)) if wanted is None and len(units) <= 5 else _chosen(pair, wanted)
+    layers = [Layer(_name(units, unit), each) for unit, each in zip(chosen, view.of_units(chosen), strict=True)]
+    if len(chosen) < len(units):
+        rest = view.pooled - np.sum([each.heights for each in layers], axis=0)
+        layers.append(Layer(f"the other {counted(len(units) - len(chosen), units.noun)}", rest))
+    return view.plane, [*layers, Layer("pooled: their sum", view.pooled)], pair.rule.drop(0.05)

@@ -1,0 +1,248 @@
+"""From a trial's table, as people keep it, to the patients that the likelihood reads."""
+
+import unicodedata
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from unitlik.adapters.covariates import Formula
+from unitlik.arrays import Array
+from unitlik.display.text import counted, label, listing
+from unitlik.errors import suggestion
+from unitlik.likelihood.source import DataRows
+from unitlik.trials.likelihood import Outcome
+
+_MOST_ARMS = 20
+MISSING = ("use", "drop", "raise")
+
+
+def _key(value: Any) -> str:
+    """Return a label in one form, whatever its case, spaces and accents, and whether 1 is 1.0, "1" or True."""
+    try:
+        return repr(float(value))
+    except (TypeError, ValueError):
+        return " ".join(unicodedata.normalize("NFKC", str(value)).casefold().split())
+
+
+def _blank(column: pd.Series) -> Array:
+    if column.dtype.kind in "fiub":
+        return column.isna().to_numpy()
+    codes, values = pd.factorize(column)
+    return np.array([*(isinstance(each, str) and not each.strip() for each in values), True])[codes]
+
+
+class TrialTable:
+    """The user's table. It settles which rows are patients, and keeps notes on what it did with the others."""
+
+    def __init__(
+        self, data: Any, cost: Hashable, effect: Hashable, arm: Hashable, missing: str, namespace: Mapping[str, Any]
+    ) -> None:
+        if not (isinstance(data, Mapping) or hasattr(data, "columns")):
+            raise TypeError(
+                f"data must be a table with a row per patient, such as a DataFrame, not {type(data).__name__}."
+            )
+        plain = not isinstance(data, pd.DataFrame)
+        self.frame = (
+            pd.DataFrame({name: data[name] for name in getattr(data, "columns", data)}) if plain else data.copy()
+        )
+        self.whole = DataRows(self.frame.index, self.frame)
+        self.notes: list[str] = []
+        self.arm_name = self._column_name(arm, "arm")
+        self.formulas: dict[str, Formula] = {}
+        self.names = {
+            what: self._outcome_name(given, what, namespace) for what, given in [("cost", cost), ("effect", effect)]
+        }
+        if len({self.arm_name, *self.names.values()}) < 3:
+            raise ValueError("cost, effect and arm must be three different columns.")
+        self.values = {what: self._numbers(name) for what, name in self.names.items()}
+        self.covariates = [name for name in self.frame.columns if self._is_covariate(name)]
+        self.kept = np.flatnonzero(self._patients(missing))
+        everyone = len(self.kept) == len(self.frame)
+        self.rows = self.whole if everyone else DataRows(self.frame.index[self.kept], self.frame, self.kept)
+        self._read_arms()
+
+    def _column_name(self, name: Any, argument: str) -> Hashable:
+        if not isinstance(name, Hashable) or name is None:
+            raise TypeError(f"{argument} must be the name of a column of data. Put the values in a column first.")
+        self.whole.column(name)
+        return name
+
+    def _outcome_name(self, given: Any, what: str, namespace: Mapping[str, Any]) -> Hashable:
+        if not isinstance(given, str) or "~" not in given or given in self.frame.columns:
+            return self._column_name(given, what)
+        formula = self.formulas[what] = Formula(given, namespace, what)
+        if formula.outcome is None:
+            raise ValueError(
+                f"The {what} formula must have one plain column on its left, as in '{what} ~ age', as arms are "
+                "compared on the original scale. For skewed costs, use cost_family='gamma' or 'lognormal'."
+            )
+        for name in formula.variables & formula.factors:
+            self.whole.column(name)
+        return self._column_name(formula.outcome, what)
+
+    def _is_covariate(self, name: Hashable) -> bool:
+        used = [what for what, formula in self.formulas.items() if name in formula.variables]
+        if used and name in self.names.values():
+            raise ValueError(
+                f"The {used[0]} formula has the outcome {name!r} on its right, where only baseline covariates belong. "
+                "Leave it out: the effect is always modelled given the cost."
+            )
+        return bool(used) and name != self.arm_name
+
+    def _where(self, marked: Array) -> str:
+        """Return some rows of the whole table in words."""
+        found = np.flatnonzero(marked)
+        words = [label(each) for each in self.frame.index[found[:5]]]
+        rest = [f"{len(found) - 5:,} more"] * (len(found) > 5)
+        return f"row{'s' * (len(found) > 1)} {listing(words + rest)}"
+
+    def _numbers(self, name: Hashable) -> Array:
+        column = self.whole.column(name)
+        blank = _blank(column)
+        if column.dtype.kind in "fiub":
+            values = column.to_numpy(float, na_value=np.nan)
+        else:
+            text = column.astype(str).str.strip().str.lower().replace({"true": "1", "false": "0"})
+            values = pd.to_numeric(text.to_numpy(object), errors="coerce").astype(float)
+        if (wrong := ~np.isfinite(values) & ~blank).any():
+            raise ValueError(
+                f"The column {name!r} must hold numbers, but has others, such as {str(column[wrong].iloc[0])!r}, in "
+                f"{self._where(wrong)}. Write plain numbers such as 1234.5 (0 and 1 for a binary effect), and leave "
+                "missing values empty."
+            )
+        return values
+
+    def _patients(self, missing: str) -> Array:
+        """Return which rows to fit."""
+        no_cost, no_effect = (np.isnan(values) for values in self.values.values())
+        neither, one, no_arm = no_cost & no_effect, no_cost ^ no_effect, _blank(self.whole.column(self.arm_name))
+        kept = ~neither
+        if missing == "raise" and (lacking := one | (neither & ~no_arm)).any():
+            raise ValueError(
+                f"A cost or an effect is missing in {self._where(lacking)}. Pass missing='use' to keep the outcome "
+                "that a patient has, or missing='drop' to leave such patients out."
+            )
+        self._note(neither & ~no_arm, "Left out, with neither a cost nor an effect")
+        if missing == "drop":
+            self._note(one, "Left out, with only one of the two outcomes")
+            kept &= ~one
+        for name in (self.arm_name, *self.covariates):
+            lacking = kept & (no_arm if name == self.arm_name else _blank(self.whole.column(name)))
+            if lacking.any() and missing != "drop":
+                raise ValueError(
+                    f"{name!r} is missing in {self._where(lacking)}, which {'has' if lacking.sum() == 1 else 'have'} an "
+                    "outcome. Fill it in, or pass missing='drop' to leave out every patient with a missing value."
+                )
+            self._note(lacking, f"Left out, with {name} missing")
+            kept &= ~lacking
+        self._note(kept & no_effect, "Kept, with a cost but no effect (taken to be missing at random)")
+        self._note(kept & no_cost, "Kept, with an effect but no cost (taken to be missing at random)")
+        if not kept.any():
+            raise ValueError("The data have no patient with an arm and an outcome. Check the columns that were named.")
+        return kept
+
+    def _note(self, marked: Array, what: str) -> None:
+        if marked.any():
+            self.notes.append(f"{what}: {counted(int(marked.sum()), 'patient')}, in {self._where(marked)}.")
+
+    def _read_arms(self) -> None:
+        """Set each patient's arm. Labels that differ only as typed are one arm, named by its commonest form."""
+        codes, typed = pd.factorize(self.rows.column(self.arm_name))
+        forms: dict[str, list[int]] = {}
+        for code in np.argsort(-np.bincount(codes), kind="stable"):
+            forms.setdefault(_key(typed[code]), []).append(code)
+        if len(forms) > _MOST_ARMS:
+            raise ValueError(
+                f"The column {self.arm_name!r} has {len(forms):,} different values, and a trial may have at most "
+                f"{_MOST_ARMS} arms. Name the column that holds each patient's arm."
+            )
+        self.keys = sorted(forms)
+        self.levels = [typed[forms[key][0]] for key in self.keys]
+        self.arms = tuple(f"{each:g}" if isinstance(each, float) else str(each).strip() for each in self.levels)
+        self.arm = np.array([self.keys.index(_key(each)) for each in typed])[codes]
+        for name, key in zip(self.arms, self.keys, strict=True):
+            if len(forms[key]) > 1:
+                self.notes.append(
+                    f"The labels {listing([repr(str(typed[each])) for each in forms[key]])} are one arm, {name}."
+                )
+
+    def comparison(self, control: Any, treated: Any) -> tuple[int, int]:
+        """Return the control arm and the arm that is compared with it."""
+        sizes = listing(
+            [f"{name!r} ({size:,})" for name, size in zip(self.arms, np.bincount(self.arm), strict=True)], 12
+        )
+        if len(self.arms) < 2:
+            raise ValueError(f"The column {self.arm_name!r} has only the arm {sizes}. A comparison needs two.")
+        if control is None:
+            raise ValueError(f"Say which arm the other is compared with, as control=. The arms are {sizes}.")
+        for argument, name in (("control", control), ("treated", treated)):
+            if name is not None and _key(name) not in self.keys:
+                raise ValueError(
+                    f"{argument}={name!r} is not an arm in {self.arm_name!r}. {suggestion(name, self.arms)}"
+                )
+        first = self.keys.index(_key(control))
+        if treated is None and len(self.arms) > 2:
+            raise ValueError(
+                f"The column {self.arm_name!r} has {len(self.arms)} arms: {sizes}. Name the one to compare with "
+                f"{self.arms[first]!r} as treated=, or correct any label that is misspelt."
+            )
+        second = 1 - first if treated is None else self.keys.index(_key(treated))
+        if first == second:
+            raise ValueError(f"treated and control are both {self.arms[first]!r}. Name two different arms.")
+        return first, second
+
+    def refuse(self, marked: Array, problem: str, way_out: str) -> None:
+        """Raise an error if any patient is marked."""
+        if marked.any():
+            rows = np.zeros(len(self.frame), bool)
+            rows[self.kept[marked]] = True
+            raise ValueError(f"{problem} in {self._where(rows)}. {way_out}")
+
+    def outcome(self, what: str, control: int) -> Outcome:
+        values, shape = self.values[what][self.kept], (len(self.arms), len(self.kept))
+        formula = self.formulas.get(what)
+        if formula is None or not formula.factors:
+            return Outcome(values, np.ones((*shape, 1)), ())
+        frame = pd.DataFrame({name: self._covariate(name, formula) for name in self.covariates}, range(shape[1]))
+
+        def in_arms(arm: Array) -> pd.DataFrame:
+            version = frame.copy()
+            version[self.arm_name] = self._arm_column(arm, control)
+            return version
+
+        own = in_arms(self.arm)
+        by_arm = self.arm_name in formula.variables
+        designs, names = formula.designs(
+            own, [in_arms(np.full(shape[1], a)) if by_arm else own for a in range(shape[0])]
+        )
+        self.refuse(~np.isfinite(designs).all(axis=(0, 2)), f"The {what} formula is not finite", "Check its functions.")
+        # Centred in each arm, an arm's intercept is its marginal mean, and terms in the arm alone vanish.
+        varying = np.flatnonzero(np.ptp(designs, axis=1).any(axis=0))
+        centred = designs[:, :, varying] - designs[:, :, varying].mean(axis=1, keepdims=True)
+        return Outcome(
+            values, np.concatenate([np.ones((*shape, 1)), centred], axis=2), tuple(names[k] for k in varying)
+        )
+
+    def _arm_column(self, arm: Array, control: int) -> pd.Categorical:
+        numeric = self.whole.column(self.arm_name).dtype.kind in "fiub"
+        levels = pd.Index(self.levels if numeric else self.arms, dtype=object)
+        return pd.Categorical(levels[arm], levels[np.argsort(np.arange(len(levels)) != control, kind="stable")])
+
+    def _covariate(self, name: Hashable, formula: Formula) -> Any:
+        column = self.rows.column(name)
+        if isinstance(column.dtype, pd.CategoricalDtype):
+            return column.cat.remove_unused_categories().array
+        if column.dtype.kind in "fiub":
+            return column.to_numpy(getattr(column.dtype, "numpy_dtype", None))
+        values = column.to_numpy(object)
+        numbers = pd.to_numeric(column.astype(str).str.strip().to_numpy(object), errors="coerce")
+        if np.isnan(numbers).any():
+            return values
+        if name in formula.factors and any(isinstance(each, str) for each in values) and len(set(numbers)) > 2:
+            raise ValueError(
+                f"The covariate {name!r} holds numbers as text, which may be amounts or labels. "
+                f"Convert it with pandas.to_numeric, or write C({name}) in the formula."
+            )
+        return numbers
