@@ -1,12 +1,14 @@
 """What any curve with a prior can say: the posterior, its quantiles, and how far prior and data conflict."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
-from scipy import special
+from scipy import interpolate, special
 
 from unitlik.arrays import Array, quiet
+from unitlik.errors import SearchError
 from unitlik.marginal.curve import Curve
 from unitlik.marginal.distribution import Distribution, ImproperError
 from unitlik.marginal.ranges import Range
@@ -62,13 +64,14 @@ class CurveWithPrior(Curve):
     def posterior_quantile(self, shares: Array) -> Array:
         return self.posterior.quantile(shares)
 
+    def also_show(self) -> tuple[float, ...]:
+        lower, left, middle, right, upper = self.posterior_quantile(np.array([0.004, 0.16, 0.5, 0.84, 0.996]))
+        # A heavy tail would squeeze everything else out of the picture.
+        return max(lower, middle - 5 * (middle - left)), min(upper, middle + 5 * (right - middle))
+
     def prior_sample(self) -> Array | None:
         """Return equally likely positions that stand for the prior, or None if it is improper."""
-        try:
-            prior = Distribution(self.log_prior, Range(*self.focus.limits), self.seeds())
-        except ImproperError:
-            return None
-        return prior.quantile((np.arange(PRIOR_SAMPLE) + 0.5) / PRIOR_SAMPLE)
+        return even_sample(self.log_prior, Range(*self.focus.limits), self.seeds())
 
     @cached_property
     @quiet
@@ -91,8 +94,17 @@ class CurveWithPrior(Curve):
                     break
             places = np.unique(places)
         roots = np.sign(self.peak - places) * np.sqrt(np.clip(-2 * self.pooled(places), 0, 1e4))
-        below = special.ndtr(np.interp(sample, places, roots)).mean()
+        line = interpolate.make_interp_spline(places, roots, k=1)
+        below = special.ndtr(line(np.clip(sample, -1e100, 1e100))).mean()
         return float(2 * min(below, 1 - below))
+
+
+def even_sample(log_density: Callable[[Array], Array], limits: Range, seeds: list[tuple[float, float]]) -> Array | None:
+    """Return evenly spaced quantiles of a density, or None if it has no integral that can be found."""
+    try:
+        return Distribution(log_density, limits, seeds).quantile((np.arange(PRIOR_SAMPLE) + 0.5) / PRIOR_SAMPLE)
+    except (ImproperError, SearchError):
+        return None
 
 
 def improper(names: list[str]) -> ImproperError:

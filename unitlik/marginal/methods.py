@@ -6,16 +6,25 @@ from typing import Any
 from unitlik.errors import suggestion
 from unitlik.likelihood.source import Source
 from unitlik.marginal.curve import Curve
+from unitlik.marginal.draws import FromDraws
 from unitlik.marginal.estimated import Estimated
+from unitlik.marginal.integrated import Integrated
+from unitlik.marginal.modified import Modified
 from unitlik.marginal.profile import Profile
 
 # Each method, with the keyword arguments that it takes.
-OPTIONS: Mapping[str, tuple[str, ...]] = {"estimated": ("solve_for",), "profile": ()}
+OPTIONS: Mapping[str, tuple[str, ...]] = {
+    "estimated": ("solve_for",),
+    "profile": (),
+    "modified": (),
+    "integrated": ("prior", "draws", "prior_draws"),
+}
 
 
 def choose_method(method: str | None, options: Mapping[str, Any]) -> str:
     """Return the method that is meant, and refuse options that it would ignore."""
-    method = "profile" if method is None else method
+    if method is None:
+        method = "integrated" if options.keys() & OPTIONS["integrated"] else "profile"
     if not isinstance(method, str) or method not in OPTIONS:
         raise ValueError(f"There is no method {method!r}. {suggestion(method, OPTIONS)}")
     for name in options:
@@ -28,4 +37,12 @@ def choose_method(method: str | None, options: Mapping[str, Any]) -> str:
 
 
 def make_curve(source: Source, profile: Profile, method: str, options: Mapping[str, Any]) -> Curve:
-    return Estimated(profile, **options) if method == "estimated" else profile
+    if method == "profile":
+        return profile
+    if method == "estimated":
+        return Estimated(profile, **options)
+    prior = options.get("prior")
+    if "draws" in options or "prior_draws" in options:
+        return FromDraws(profile, **options)
+    own = source.own_curve and source.own_curve(profile, method, prior)
+    return own or (Modified(profile) if method == "modified" else Integrated(profile, prior))

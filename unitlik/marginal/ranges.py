@@ -49,7 +49,9 @@ class Range(NamedTuple):
     def inside(self, x: float, step: float) -> float:
         """Return `x`, or if it is on an end or beyond, a point about a step inside."""
         margin = min(step, (self.upper - self.lower) / 4)
-        return self.lower + margin if x <= self.lower else self.upper - margin if x >= self.upper else x
+        if x <= self.lower + 1e-6 * margin:
+            return self.lower + margin
+        return self.upper - margin if x >= self.upper - 1e-6 * margin else x
 
     def free_step(self, x: float, step: float) -> float:
         """Return the length on the line that matches a step at `x`. Near an end, it is at most 1."""

@@ -1,24 +1,196 @@
 """The methods of a `Contributions` that concern priors and adjusted likelihoods."""
 
-from unitlik.arrays import Array
-from unitlik.results.analysis import Analysis
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from unitlik.arrays import Array, quiet
+from unitlik.checks.replication import Distortion, distortion
+from unitlik.marginal.bayesian import CurveWithPrior
+from unitlik.marginal.intervals import Interval
+from unitlik.marginal.methods import OPTIONS, choose_method
+from unitlik.marginal.rule import Rule
+from unitlik.results import method_notes
+from unitlik.results.analysis import GRID_SIZE, Analysis, focus_values
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 class PosteriorMethods:
     _analysis: Analysis
 
+    def _with_prior(self, call: str) -> CurveWithPrior:
+        curve = self._analysis.curve
+        if not isinstance(curve, CurveWithPrior):
+            raise ValueError(
+                f"{call} needs a prior, and these curves are the {curve.method} likelihood. Pass prior= to "
+                'contributions(), or method="integrated" for a flat one.'
+            )
+        return curve
+
+    def _values_and_positions(self, values: Any) -> tuple[pd.Index, Array]:
+        analysis = self._analysis
+        given = analysis.grid if values is None else focus_values(values, "values")
+        positions = analysis.positions if values is None else analysis.to_positions(given)
+        return pd.Index(given, name=analysis.focus.label, copy=True), positions
+
+    @quiet
+    def _per_value(self, log_density: Array, t: Array) -> Array:
+        """Turn a log density of the position into one of the value."""
+        values = log_density - np.log(np.abs(self._analysis.focus.axis.rate(t)))
+        return np.where(np.isfinite(t) & (log_density != -np.inf), values, -np.inf)
+
+    def log_prior(self, values: Any = None) -> pd.Series:
+        """Return the log density that the prior implies for the focus, at `values` or on the grid.
+
+        It is normalised where the prior is given by proper distributions.
+
+        Examples
+        --------
+        >>> import statsmodels.api as sm, statsmodels.formula.api as smf
+        >>> from scipy import stats
+        >>> crime = sm.datasets.statecrime.load_pandas().data
+        >>> c = smf.ols("murder ~ poverty", crime).fit().contributions("poverty", prior={"poverty": stats.norm(0, 1)})
+        >>> c.log_prior([0, 1]).round(3).tolist()
+        [-0.919, -1.419]
+        """
+        index, t = self._values_and_positions(values)
+        return pd.Series(self._per_value(self._with_prior("log_prior()").log_prior(t), t), index, name="log_prior")
+
+    def log_posterior(self, values: Any = None) -> pd.Series:
+        """Return :meth:`log_prior` plus the pooled curve: the log posterior density, up to a constant."""
+        index, t = self._values_and_positions(values)
+        density = self._with_prior("log_posterior()").log_posterior(t)
+        return pd.Series(self._per_value(density, t), index, name="log_posterior")
+
+    def credible_int(self, alpha: float = 0.05) -> Interval:
+        """Return the interval that leaves `alpha` / 2 of the posterior in each tail."""
+        curve = self._with_prior("credible_int()")
+        Rule().quantile(alpha)  # refuses an alpha that is no probability
+        lower, upper = curve.focus.axis.value(curve.posterior_quantile(np.array([alpha / 2, 1 - alpha / 2])))
+        return Interval([(float(lower), float(upper))], ("crossed", "crossed"))
+
+    @property
+    def prior_conflict(self) -> float:
+        """The two-sided p-value of the estimate among those that the prior predicts. It is NaN if the prior is flat."""
+        conflict = self._with_prior("prior_conflict").conflict
+        return np.nan if conflict is None else conflict
+
+    @property
+    def integration_error(self) -> float:
+        """The largest estimated error of the integrated curve within 3 of its peak, in log-likelihood units."""
+        return method_notes.largest_error(self._analysis, self._with_prior("integration_error"))
+
+    @quiet
+    def split(self, values: Any = None) -> pd.DataFrame:
+        """Return the integrated curve as ``profile`` + ``laplace`` + ``remainder``, with its ``error``.
+
+        The Laplace term is what a normal approximation to the integral adds to the profile, and the
+        remainder is what that approximation misses. Each is 0 at the estimate. From ``draws=`` there
+        is no Laplace term, and the remainder is the whole difference.
+        """
+        curve, (index, t) = self._with_prior("split()"), self._values_and_positions(values)
+        # Where the estimate is infinite, the parts are measured from a finite place.
+        t = np.r_[curve.peak if np.isfinite(curve.peak) else curve.anchor, t]
+        integrated, profile = curve.pooled(t), self._analysis.profile.pooled(t)
+        known, laplace, error = np.isfinite(integrated), np.full(len(t), np.nan), np.full(len(t), np.nan)
+        laplace[known], error[known] = curve.laplace(t[known]), curve.error(t[known])
+        profile += integrated[0] - profile[0]
+        laplace += integrated[0] - laplace[0] - profile
+        columns = {"profile": profile, "laplace": laplace, "remainder": integrated - profile - np.nan_to_num(laplace)}
+        return pd.DataFrame(columns | {"integrated": integrated, "error": error}).iloc[1:].set_axis(index)
+
+    def plot_methods(
+        self, methods: Sequence[str] | None = None, *, prior: Any = None, axes: Any = None, **options: Any
+    ) -> "Figure":
+        """Draw the estimated, profile and integrated curves side by side, on shared axes.
+
+        Parameters
+        ----------
+        methods
+            The methods to draw, in order. "modified" may be among them.
+        prior
+            The prior of the integrated panel. The default is this result's own, or else flat.
+        axes
+            One matplotlib Axes for each method. The default is a new figure.
+        **options
+            Any of :meth:`plot`'s, such as `anchor`, `highlight` or `hue`.
+        """
+        from unitlik.display.panels import side_by_side
+        from unitlik.results.pictures import interval_name
+
+        methods = ("estimated", "profile", "integrated") if methods is None else methods
+        methods = list(dict.fromkeys([methods] if isinstance(methods, str) else methods))
+        if not methods or (axes is not None and np.size(axes) != len(methods)):
+            raise ValueError("plot_methods() needs one or more methods, and as many axes if axes= is given.")
+        if prior is not None and "integrated" not in methods:
+            raise ValueError('prior= has no effect without "integrated" among the methods.')
+        analyses = [self._by_method(choose_method(method, {}), prior) for method in methods]
+        spans = [end for each in analyses for end in each.span]
+        grid = self._analysis.given_grid
+        if grid is None:
+            grid = self._analysis.focus.axis.value(np.linspace(min(spans), max(spans), GRID_SIZE))
+        legend, panels = options.pop("legend", True), {}
+        for each in analyses:
+            shown: Any = type(self)(_sharing(each, ("profile", "curve", "table"), given_grid=grid))  # type: ignore[call-arg]
+            title = each.method + " (too narrow)" * (each.method == "estimated")
+            title += " (misleads)" * (each.method == "profile" and shown._distortion is not None)
+            panels[title] = partial(shown.plot, legend=False, **options)
+        axes = None if axes is None else list(np.ravel(axes))
+        return side_by_side(panels, interval_name(options.get("alpha", 0.05)), axes, legend)
+
+    def _by_method(self, method: str, prior: Any) -> Analysis:
+        analysis = self._analysis
+        if method == "integrated" and prior is not None:
+            return _sharing(analysis, ("profile",), method=method, options={"prior": prior})
+        options = {name: value for name, value in analysis.options.items() if name in OPTIONS[method]}
+        return (
+            analysis if method == analysis.method else _sharing(analysis, ("profile",), method=method, options=options)
+        )
+
+    @cached_property
+    def _distortion(self) -> Distortion | None:
+        analysis = self._analysis
+        return distortion(analysis.source, analysis.profile) if analysis.method in ("profile", "estimated") else None
+
     def _method_facts(self, alpha: float) -> list[tuple[str, str]]:
         """Return the lines that the method adds to the summary's head."""
-        return []
+        curve = self._analysis.curve
+        return method_notes.prior_facts(self._analysis, curve, alpha) if isinstance(curve, CurveWithPrior) else []
 
     def _method_notes(self) -> list[str]:
         """Return the sentences that the method adds to the summary's notes."""
-        return []
+        analysis = self._analysis
+        if isinstance(analysis.curve, CurveWithPrior):
+            return method_notes.prior_notes(analysis, analysis.curve)
+        if analysis.method == "modified":
+            return method_notes.modified_notes(analysis)
+        return [] if self._distortion is None else [method_notes.distortion_note(analysis, self._distortion)]
 
     def _plot_warning(self) -> str | None:
         """Return one short line for the plot, if the curve as drawn misleads."""
-        return None
+        return self._distortion and method_notes.distortion_warning(self._analysis, self._distortion)
 
+    @quiet
     def _overlays(self, t: Array) -> dict[str, Array]:
         """Return the log "prior" and "posterior" at positions, each 0 at its own highest, if there is a prior."""
-        return {}
+        curve = self._analysis.curve
+        if not isinstance(curve, CurveWithPrior):
+            return {}
+        lines = {
+            "prior": self._per_value(curve.log_prior(t), t),
+            "posterior": self._per_value(curve.log_posterior(t), t),
+        }
+        return {name: y - y[np.isfinite(y)].max() for name, y in lines.items() if np.isfinite(y).any()}
+
+
+def _sharing(analysis: Analysis, parts: tuple[str, ...], **changes: Any) -> Analysis:
+    """Return a changed analysis that keeps some of the parts already computed."""
+    changed = replace(analysis, **changes)
+    vars(changed).update({part: getattr(analysis, part) for part in parts})
+    return changed

@@ -1,0 +1,135 @@
+"""How much data stands behind each parameter, and whether too little of it makes the profile mislead."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from unitlik.arrays import Array, quiet
+from unitlik.errors import SearchError
+from unitlik.likelihood.base import Likelihood
+from unitlik.likelihood.families import Binomial, Poisson
+from unitlik.likelihood.regression import Regression
+from unitlik.likelihood.source import Source
+from unitlik.likelihood.units import Units
+from unitlik.marginal.curve import Curve
+from unitlik.marginal.geometry import norms
+from unitlik.marginal.modified import Modified, adjustment_for
+from unitlik.marginal.profile import Profile
+
+# The profile misleads if the modified likelihood peaks this many standard errors away, or is this much wider.
+SHIFT, WIDTH = 0.5, 0.1
+# Its shift is of the order of the number of other parameters over the root of the number of observations.
+_SAFE = 0.12
+_MANY_UNITS = 10
+
+
+@quiet
+def replication_table(likelihood: Likelihood, units: Units) -> pd.DataFrame:
+    """Return a row per parameter: the observations and units that inform it, and whose it is."""
+    rows = []
+    for informed in _informing(likelihood):
+        members = np.flatnonzero(units.total(informed * likelihood.counts))
+        if len(members) <= 1:
+            scope = "one unit" if len(members) else "none"
+        else:
+            scope = "common" if len(members) >= min(_MANY_UNITS, len(units) / 4) else "few units"
+        owner = units.labels[members[0]] if len(members) == 1 else None
+        rows.append((likelihood.counts @ informed, len(members), scope, owner))
+    observations, n_units, scopes, owners = zip(*rows, strict=True)
+    whole = np.allclose(observations, np.rint(observations))
+    columns = {
+        "observations": np.rint(observations).astype(int) if whole else observations,
+        "units": n_units,
+        "scope": scopes,
+        "unit": pd.array(list(owners), object),
+    }
+    return pd.DataFrame(columns, pd.Index(likelihood.names, name="parameter"))
+
+
+def _informing(likelihood: Likelihood) -> Iterator[Array]:
+    """Yield for each parameter a mask of the terms that depend on it."""
+    steps, theta = norms(likelihood.basis), likelihood.neutral
+    columns = {}
+    if isinstance(likelihood, Regression) and len(likelihood.predictors) == 1 + (likelihood.dispersion is not None):
+        design = likelihood.predictors[0].design
+        columns = {} if design is None else dict(enumerate(design.T, likelihood.predictors[0].slots.start))
+    centre = likelihood.terms(theta[None]) if len(columns) < len(theta) else None
+    for slot, step in enumerate(steps):
+        if not step > 0:
+            yield np.zeros(likelihood.n_terms, bool)
+        elif slot in columns:
+            yield columns[slot] != 0
+        else:
+            moved = np.tile(theta, (2, 1))
+            moved[:, slot] += step * np.array([0.7, -0.4])
+            change = np.abs(likelihood.terms(np.clip(moved, *likelihood.bounds)) - centre)
+            yield (np.isfinite(change) & (change > 1e-12)).any(axis=0)
+
+
+class Distortion(NamedTuple):
+    """How the profile differs from the modified likelihood. Places are positions on the focus's axis."""
+
+    modified_peak: float
+    shift: float
+    """The profile's peak less the modified one, in the modified standard error."""
+    width: float
+    """The profile's standard error over the modified one."""
+
+    def exceeds(self, share: float = 1.0) -> bool:
+        return abs(self.shift) > share * SHIFT or abs(self.width - 1) > share * WIDTH
+
+
+@quiet
+def distortion(source: Source, profile: Profile) -> Distortion | None:
+    """Return how the profile misleads, or None if it does not or cannot be judged. The cheap tests come first."""
+    likelihood = profile.likelihood
+    if not profile.is_regular or not np.isfinite(profile.peak):
+        return None
+    try:
+        curve = source.own_curve and source.own_curve(profile, "modified", None)
+        if curve is None:
+            safe = likelihood.basis.shape[1] - 1 < _SAFE * np.sqrt(_observations(likelihood))
+            if safe or not _from_a_parabola(profile).exceeds(0.7):
+                return None
+            curve = Modified(profile)
+        found = _between(profile, curve)
+    except (SearchError, ValueError):  # a caution that cannot be worked out must not cost the user the summary
+        return None
+    return found if found.exceeds() and np.isfinite(found).all() else None
+
+
+def _observations(likelihood: Likelihood) -> float:
+    """Return the number of independent terms, or of the rarer outcome if that is fewer."""
+    if not isinstance(likelihood, Regression):
+        return likelihood.n_terms
+    total = float(likelihood.counts.sum())
+    if isinstance(likelihood.density, Binomial | Poisson):
+        y, weights = likelihood.data["y"], likelihood.counts if likelihood.weights is None else likelihood.weights
+        events = float(weights @ y)
+        return min(events, weights.sum() - events) if isinstance(likelihood.density, Binomial) else events
+    return total
+
+
+def _from_a_parabola(profile: Profile) -> Distortion:
+    step = min(profile.step, *np.abs(np.subtract(profile.focus.limits, profile.peak)) / 2)
+    down, middle, up = adjustment_for(profile)(profile.peak + step * np.array([-1.0, 0.0, 1.0]))
+    ratio = profile.step / step
+    bend = max(1 - (up + down - 2 * middle) * ratio**2, 1e-6)
+    move = (up - down) / 2 * ratio / bend
+    return Distortion(profile.peak + move * profile.step, -move * np.sqrt(bend), np.sqrt(bend))
+
+
+def _between(profile: Profile, modified: Curve) -> Distortion:
+    step = min(0.2 * profile.step, *np.abs(np.subtract(profile.focus.limits, modified.peak)) / 2)
+    error = step / np.sqrt(-modified.pooled(modified.peak + step * np.array([-1.0, 1.0])).sum())
+    return Distortion(modified.peak, (profile.peak - modified.peak) / error, profile.standard_error / error)
+
+
+def has_binary_strata(likelihood: Likelihood) -> bool:
+    """Return whether this is a binomial regression in which most parameters are dummies for a few rows each."""
+    if not (isinstance(likelihood, Regression) and isinstance(likelihood.density, Binomial)):
+        return False
+    shares = np.array([informed.mean() for informed in _informing(likelihood)])
+    return bool((shares <= 0.25).sum() >= max(3, len(shares) / 2))

@@ -1,0 +1,111 @@
+"""The prior that the parameters' prior implies for the focus."""
+
+from dataclasses import replace
+
+import numpy as np
+from scipy.sparse import csgraph
+
+from unitlik.arrays import Array, quiet
+from unitlik.errors import SearchError
+from unitlik.focus.base import LinearFocus, ScaleFocus
+from unitlik.marginal.bayesian import PRIOR_SAMPLE, even_sample
+from unitlik.marginal.centring import summits
+from unitlik.marginal.distribution import ImproperError
+from unitlik.marginal.margin import Margin, parameter_at
+from unitlik.marginal.profile import Profile
+from unitlik.marginal.ranges import Range
+from unitlik.marginal.slices import Slice, Space
+from unitlik.marginal.table import ERROR, VALUE, Table
+
+
+class ImpliedPrior:
+    """The log density of the focus's position, from the parameters that the focus depends on a priori."""
+
+    @quiet
+    def __init__(self, space: Space, profile: Profile) -> None:
+        self.prior, self.focus = space.prior, profile.focus
+        tied = space.tied_to(self.focus)
+        labels = csgraph.connected_components(space.coupled, directed=False)[1]
+        self.space = replace(space.only(np.isin(labels, labels[tied])), likelihood=None)
+        self.block = self.space.moving
+        self.held = bool(self.block.sum() == len(self.focus.uses) == 1) and isinstance(
+            self.focus, LinearFocus | ScaleFocus
+        )
+        """Whether the focus is one parameter with a prior of its own."""
+        inner = self.focus.position(self.prior.typical(profile.likelihood.neutral)[0][None])[0]
+        self._seeds = [(profile.anchor, profile.step), (inner, profile.step)]
+        self.notes: tuple[str, ...] = ()
+        self._table: Table | None = None
+        flat = (self.prior.flat & self.prior.doubtful)[self.space.free]
+        self.is_flat = bool(flat.any())
+        """Whether the prior is known to be improper."""
+        spreads_evenly = flat & ~np.isin(np.arange(len(flat)), self.space.bounded) & self.space.tied_to(self.focus)
+        if self.held or (isinstance(self.focus, LinearFocus) and spreads_evenly.any()):
+            return
+        try:
+            self._table = self._integrated(profile)
+        except (ImproperError, SearchError):
+            if not self.prior.doubtful[self.block].any():
+                raise
+            self.is_flat = True
+            self.notes = (
+                f"Improper priors on the parameters of {self.focus.label} imply no density for it, so it is taken "
+                "as flat and the curve is the marginal posterior. Proper priors would tell prior from likelihood.",
+            )
+
+    def _integrated(self, profile: Profile) -> Table:
+        space, neutral = self.space, profile.likelihood.neutral
+        centre, spread = self.prior.typical(neutral if profile.mode.flat.size else profile.mode.theta)
+        space = replace(space, steps=np.where(np.isfinite(spread[space.free]), spread[space.free], space.steps))
+        u, steps = space.place(centre)
+        flat = (self.prior.flat & self.prior.doubtful)[space.free]
+        if flat.sum() > 1:
+            raise ImproperError
+        # A flat parameter has no top, so it stays where the data put it.
+        piece = Slice(space)
+        modes = summits(piece, [u[None]], steps)
+        if not modes:
+            raise SearchError("The prior is 0 at its own centre. Check its parameters.")
+        if self.prior.doubtful[self.block].any():
+            bump = modes[0].bump
+            usable = (
+                np.isfinite(bump.root).all() and (np.abs(bump.root).max(axis=1) < 1e9 * steps).all() and not flat.any()
+            )
+            modes = modes if usable else [modes[0]._replace(u=u, bump=bump._replace(centre=u, root=np.diag(steps)))]
+        margin = Margin(space, self.focus, modes)
+        if margin.size > 3:
+            margin.tolerance, margin.most_points = 3e-3, min(margin.most_points, 2**13)
+        top = margin.laplace(profile.anchor)
+        margin.depth = lambda t, laplace: min(top - laplace, 30.0) if np.isfinite(top) else 0.0
+        table = Table(margin, Range(*self.focus.limits), profile.anchor, profile.step, "Implied prior")
+        table(np.array([profile.anchor]))
+        return table
+
+    @quiet
+    def __call__(self, t: Array) -> Array:
+        values, finite = np.full(len(t), -np.inf), np.isfinite(t) & (t >= self.focus.limits[0])
+        finite &= t <= self.focus.limits[1]
+        if self._table is not None:
+            values[finite] = self._table(t[finite])[:, VALUE]
+        elif not self.held:
+            values[finite] = 0
+        elif finite.any():
+            theta, slot = np.tile(self.space.base, (finite.sum(), 1)), self.focus.uses[0]
+            theta[:, slot] = parameter_at(self.focus, t[finite])
+            rates = np.abs(self.focus.gradient(theta)[:, slot])
+            values[finite] = self.prior.log_density(theta, self.block) - np.log(rates)
+        return np.where(np.isnan(values), -np.inf, values)
+
+    def error(self, t: Array) -> Array:
+        return np.zeros(len(t)) if self._table is None else self._table(t)[:, ERROR]
+
+    @quiet
+    def sample(self) -> Array | None:
+        """Return equally likely positions, or None if the prior is improper."""
+        if self.is_flat:
+            return None
+        try:
+            t = self.focus.position(self.space.draw(PRIOR_SAMPLE, np.random.default_rng(0), evenly=True))
+        except ValueError:  # there is only a density to go by
+            return even_sample(self, Range(*self.focus.limits), self._seeds)
+        return t[~np.isnan(t)]

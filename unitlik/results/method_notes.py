@@ -1,0 +1,110 @@
+"""What the summary and the plot say about priors, and about a profile that misleads."""
+
+import numpy as np
+
+from unitlik.arrays import quiet
+from unitlik.checks.replication import SHIFT, WIDTH, Distortion, has_binary_strata
+from unitlik.display.text import number, stretches
+from unitlik.likelihood.mixed import Mixed
+from unitlik.marginal.bayesian import CurveWithPrior
+from unitlik.results.analysis import Analysis
+
+_CONDITIONAL = "conditional logistic regression (statsmodels' ConditionalLogit)"
+
+
+@quiet
+def largest_error(analysis: Analysis, curve: CurveWithPrior) -> float:
+    """Return the largest numerical error of the pooled curve, where it is within the 95% interval or near it."""
+    t = np.linspace(*analysis.span, 25)
+    return float(np.nanmax(curve.error(t[curve.pooled(t) > -3]), initial=0))
+
+
+def prior_facts(analysis: Analysis, curve: CurveWithPrior, alpha: float) -> list[tuple[str, str]]:
+    shares = np.array([alpha / 2, 0.5, 1 - alpha / 2])
+    lower, median, upper = analysis.focus.axis.value(curve.posterior_quantile(shares))
+    error, conflict = largest_error(analysis, curve), curve.conflict
+    return [
+        ("Prior", curve.prior_description),
+        ("Posterior median", number(median, (upper - lower) / 20)),
+        (f"{100 * (1 - alpha):g}% credible interval", stretches([(lower, upper)])),
+        ("Prior-data conflict", "not defined for an improper prior" if conflict is None else _p(conflict)),
+        ("Integration", curve.integration + (f", error about {error:.1g}" if error else "")),
+    ]
+
+
+def _p(value: float) -> str:
+    return "p < 0.001" if value < 0.001 else f"p = {value:.2g}"
+
+
+def prior_notes(analysis: Analysis, curve: CurveWithPrior) -> list[str]:
+    notes = []
+    if curve.conflict is not None and curve.conflict < 0.05:
+        notes.append(
+            f"The prior and the data conflict ({_p(curve.conflict)}): the prior would rarely give an estimate "
+            "this far out. The posterior is a compromise that neither may support."
+        )
+    if (error := largest_error(analysis, curve)) > 0.02:
+        notes.append(
+            f"The integrated curve is known only to about {error:.1g} log-likelihood units, which can move the "
+            f"ends of an interval by {error / 2:.1g} standard errors."
+        )
+    if analysis.rule.ratio != 1:
+        notes.append(
+            "The posterior and its credible interval take the model's likelihood as it is, with no such allowance."
+        )
+    return notes
+
+
+def modified_notes(analysis: Analysis) -> list[str]:
+    if not has_binary_strata(analysis.source.likelihood):
+        return []
+    return [
+        "With binary outcomes in very small strata the modification removes only part of the profile's bias. "
+        f"For those, use {_CONDITIONAL}."
+    ]
+
+
+def _interval_allows(analysis: Analysis, found: Distortion) -> bool:
+    """Return whether the F rule has already widened the interval by what the curve lacks."""
+    rule = analysis.rule
+    allowed = np.sqrt(rule.residual_df / rule.observations) if np.isfinite(rule.residual_df) else np.nan
+    return abs(found.shift) <= SHIFT and found.width > allowed * (1 - WIDTH)
+
+
+def _faults(analysis: Analysis, found: Distortion) -> str:
+    faults = []
+    if abs(found.shift) > SHIFT / 2:
+        faults.append(f"peaks about {abs(found.shift):.1f} standard errors too {'high' if found.shift > 0 else 'low'}")
+    if abs(found.width - 1) > WIDTH:
+        faults.append(f"is about {abs(found.width - 1):.0%} too {'narrow' if found.width < 1 else 'wide'}")
+    return " and ".join(faults)
+
+
+def distortion_warning(analysis: Analysis, found: Distortion) -> str:
+    if _interval_allows(analysis, found):
+        repair = "The interval allows for this."
+    elif has_binary_strata(analysis.source.likelihood):
+        repair = "Use conditional logistic regression."
+    else:
+        repair = 'Use method="modified".'
+    return f"Too little replication: the profile {_faults(analysis, found)}. {repair}"
+
+
+def distortion_note(analysis: Analysis, found: Distortion) -> str:
+    likelihood, axis = analysis.source.likelihood, analysis.focus.axis
+    others = likelihood.basis.shape[1] - 1
+    grouped = analysis.source.term_labels is not None or isinstance(likelihood, Mixed)
+    cause = f"only {likelihood.counts.sum() / others:.3g} observations for each of the {others:,} other parameters"
+    cause = f"only {likelihood.n_terms:,} independent units" if grouped or others < 2 else cause
+    note = f"Too little replication: with {cause}, the profile likelihood {_faults(analysis, found)}."
+    if _interval_allows(analysis, found):
+        return f'{note} The interval and tests already allow for this; support() does not. method="modified" widens the curve.'
+    if abs(found.shift) > SHIFT / 2:
+        peaks = [number(float(axis.value(t))) for t in (found.modified_peak, analysis.profile.peak)]
+        note += f" The modified likelihood puts {analysis.focus.label} at {peaks[0]}, not {peaks[1]}."
+    if has_binary_strata(likelihood):
+        return (
+            f"{note} The full bias away from 0 is larger still: in matched pairs the profile doubles the log odds "
+            f'ratio. The repair is {_CONDITIONAL}; method="modified" goes part of the way.'
+        )
+    return f'{note} The repair is method="modified" (REML, for a variance). unitlik.replication() lists the parameters.'
