@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from scipy import special
 
 from unitlik.arrays import Array
+from unitlik.likelihood.base import Parameter
 from unitlik.likelihood.compound import CompoundDensity
 from unitlik.likelihood.density import Columns
 from unitlik.likelihood.dual import Dual, log1mexp, where
-from unitlik.likelihood.links import CLogLog, Link, Logit, LogLog, Probit
+from unitlik.likelihood.links import CLogLog, Jet, Link, Logit, LogLog, Probit
 
 
 class Categorical(CompoundDensity):
@@ -58,6 +60,20 @@ class Multinomial(Categorical):
     def typical_information(self, data: Columns, predictors: Sequence[Array]) -> Sequence[float]:
         shares = self._shares(data)[1:]
         return list(shares * (1 - shares))
+
+
+class GapCoordinate(Link):
+    """Searches the log of a narrow gap, but a wide gap itself, since separation widens gaps along straight lines."""
+
+    def mean(self, eta: Array) -> Jet:
+        near = np.maximum(eta, -40)
+        gap = np.logaddexp(0, near)
+        slope = special.expit(near) / gap
+        return np.log(gap) + (eta - near), slope, slope * (special.expit(-near) - slope)
+
+    def predictor(self, mean: Array) -> Array:
+        gap = np.exp(np.minimum(mean, 100))
+        return mean + gap + np.log(special.exprel(-gap))
 
 
 class Ordered(Categorical):
@@ -111,6 +127,9 @@ class Ordered(Categorical):
             return np.zeros(())
         cuts = self.distribution.predictor(np.cumsum(self._shares(data))[:-1])
         return cuts[0] if index == 1 else np.log(cuts[index - 1] - cuts[index - 2])
+
+    def stretch(self, index: int, parameter: Parameter) -> Link | None:
+        return GapCoordinate() if index > 1 else None
 
     def typical_information(self, data: Columns, predictors: Sequence[Array]) -> Sequence[float]:
         return [0.5, 0.5, *self._shares(data)[1:-1]]

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -14,8 +14,23 @@ from unitlik.likelihood.density import Columns, Density, RowJet
 from unitlik.likelihood.design import Predictor
 from unitlik.likelihood.dual import Dual
 from unitlik.likelihood.glm import unused_name
-from unitlik.likelihood.links import Link
+from unitlik.likelihood.links import Jet, Link
 from unitlik.likelihood.regression import Regression
+
+
+@dataclass(frozen=True)
+class LogAbove(Link):
+    """A search coordinate that is the parameter itself just above `lower`, and its logarithm from `unit` further on."""
+
+    lower: float
+    unit: float
+
+    def mean(self, eta: Array) -> Jet:
+        excess = np.expm1((eta - self.lower) / self.unit)
+        return self.lower + self.unit * excess, 1 + excess, (1 + excess) / self.unit
+
+    def predictor(self, mean: Array) -> Array:
+        return self.lower + self.unit * np.log1p((mean - self.lower) / self.unit)
 
 
 class CompoundDensity(Density):
@@ -40,6 +55,10 @@ class CompoundDensity(Density):
         """Return values of a shared parameter from which to look for other modes."""
         return ()
 
+    def stretch(self, index: int, parameter: Parameter) -> Link | None:
+        """Return the coordinate in which to search a shared parameter, if not its own."""
+        return None
+
     def log_density(self, data: Columns, predictors: Sequence[Array]) -> Array:
         return self.evaluate(data, predictors, 0).value
 
@@ -52,6 +71,12 @@ class Compound(Regression):
     """A regression whose density knows moderate values for its shared parameters as well."""
 
     density: CompoundDensity
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        shared = {each.slots.start: index for index, each in enumerate(self.predictors) if each.design is None}
+        links = {place: self.density.stretch(index, self.parameters[place]) for place, index in shared.items()}
+        self.stretches = {place: link for place, link in links.items() if link is not None}
 
     @cached_property
     @quiet

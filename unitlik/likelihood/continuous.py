@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from unitlik.arrays import Array
-from unitlik.likelihood.compound import CompoundDensity
+from unitlik.likelihood.base import Parameter
+from unitlik.likelihood.compound import CompoundDensity, LogAbove
 from unitlik.likelihood.density import Columns
 from unitlik.likelihood.dual import Dual, exp, gammaln, log, log1p, log1p_ratio, stirling_error
 from unitlik.likelihood.links import Identity, Link
@@ -91,8 +92,11 @@ class StudentT(CompoundDensity):
     def neutral_predictor(self, data: Columns, index: int) -> Array:
         return data["y"] if index == 0 else np.array(5.0 if self._is_df(index) else self.spread)
 
+    def stretch(self, index: int, parameter: Parameter) -> Link | None:
+        return LogAbove(parameter.lower, 2.0) if self._is_df(index) else None
+
     def trial_values(self, index: int) -> Sequence[float]:
         return (30.0, 1.0, 3.0) if self._is_df(index) else (self.spread, self.spread / 4)
 
     def typical_information(self, data: Columns, predictors: Sequence[Array]) -> Sequence[float]:
-        return [self.spread**-2, *[0.003] * (self.known_df is None), self.spread**-2]
+        return [self.spread**-2, *[0.03] * (self.known_df is None), self.spread**-2]

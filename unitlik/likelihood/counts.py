@@ -8,14 +8,15 @@ import numpy as np
 from scipy import special
 
 from unitlik.arrays import Array
-from unitlik.likelihood.compound import CompoundDensity
+from unitlik.likelihood.base import Parameter
+from unitlik.likelihood.compound import CompoundDensity, LogAbove
 from unitlik.likelihood.count_laws import CountLaw
 from unitlik.likelihood.density import Columns
 from unitlik.likelihood.dual import Dual, logaddexp, where
 from unitlik.likelihood.links import CLogLog, Link, Log
 
 # Under separation a log mean runs to infinity. Past this, a log-density is linear in it to rounding.
-_FAR = 80.0
+_FAR = 200.0
 
 
 def count_columns(y: Array) -> Columns:
@@ -74,15 +75,13 @@ class CountDensity(CompoundDensity):
     def trial_values(self, index: int) -> Sequence[float]:
         return [self.shape_units[index] * each for each in (0.0, 10.0, 0.5)] if index in self.shape_units else ()
 
+    def stretch(self, index: int, parameter: Parameter) -> Link | None:
+        return LogAbove(0.0, self.shape_units[index]) if parameter.lower == 0 else None
+
     def typical_information(self, data: Columns, predictors: Sequence[Array]) -> Sequence[float]:
-        information = [0.2] * len(predictors)
-        spread = 1.0
-        for index, unit in self.shape_units.items():
-            widening = 1 + abs(predictors[index].item()) / unit
-            information[index] = 0.3 / (unit * min(widening, 10 * (1 + self.level))) ** 2
-            spread = min(widening, 1 + self.level) if index == 1 else spread
-        information[0] = self.level / spread
-        return information
+        on_shapes = {index: 0.2 / unit**2 for index, unit in self.shape_units.items()}
+        overdispersion = 1 + min(abs(predictors[1].item()) / self.shape_units[1], self.level) if self.size > 1 else 1
+        return [self.level / overdispersion, *(on_shapes.get(index, 0.2) for index in range(1, len(predictors)))]
 
 
 class Counts(CountDensity):
