@@ -6,29 +6,36 @@ Importing unitlik gives every statsmodels result a ``contributions()`` method.
 from unitlik import meta
 from unitlik.adapters.dispatch import attach
 from unitlik.api import contributions
-from unitlik.errors import SearchError, UnsupportedFitError
+from unitlik.errors import NoIntervalError, SearchError, UnsupportedFitError
 from unitlik.focus.response import difference, prediction, slope
-from unitlik.joint_fit import joint
+from unitlik.joint_fit import JointFit, joint
 from unitlik.marginal.intervals import Interval
 from unitlik.replication_check import replication
 from unitlik.reporting import report
 from unitlik.results.contributions import Contributions
 from unitlik.results.fit import Fit
-from unitlik.trials import cost_effectiveness, icer, nmb
+from unitlik.results.surface import Surface
+from unitlik.trials import CostEffectiveness, cost_effectiveness, icer, incremental_cost, incremental_effect, nmb
 from unitlik.user_fit import fit
 
 __version__ = "0.1.0"
 __all__ = [
     "Contributions",
+    "CostEffectiveness",
     "Fit",
     "Interval",
+    "JointFit",
+    "NoIntervalError",
     "SearchError",
+    "Surface",
     "UnsupportedFitError",
     "contributions",
     "cost_effectiveness",
     "difference",
     "fit",
     "icer",
+    "incremental_cost",
+    "incremental_effect",
     "joint",
     "meta",
     "nmb",

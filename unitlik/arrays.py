@@ -1,10 +1,12 @@
-"""Array types, and the two habits that all numerical code here shares."""
+"""Array types, and the habits that all numerical code here shares."""
 
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import stats
 
 Array: TypeAlias = NDArray[Any]
 Rows: TypeAlias = slice | Array
@@ -18,6 +20,14 @@ def blocks(length: int, width: int = 1, elements: int = _CACHE_ELEMENTS) -> Iter
     """Cut `range(length)` into slices, so that an array of slice × `width` stays in the cache."""
     size = max(elements // max(width, 1), 16)
     return (slice(first, min(first + size, length)) for first in range(0, length, size))
+
+
+@lru_cache(64)
+def scattered(count: int, size: int) -> Array:
+    """Return evenly scattered standard normal points, (count, size). They are always the same, and read-only."""
+    points = stats.norm.ppf(stats.qmc.Halton(size, rng=0).random(count))
+    points.flags.writeable = False
+    return points
 
 
 def quiet(function: Function) -> Function:

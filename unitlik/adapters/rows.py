@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from unitlik.adapters.formula import build_design, formula_spec
+from unitlik.adapters.formula import build_design, column_names, formula_spec
 from unitlik.arrays import Array
 from unitlik.likelihood.source import DataRows
 
@@ -33,7 +33,7 @@ class ModelRows(DataRows):
         if kept is not None and positions is not None:
             labels, positions = labels[kept], positions[kept]
         super().__init__(labels, None, positions, n_original)
-        self._spec, self._names = formula_spec(model), (model.endog_names, model.exog_names)
+        self._spec, self._names = formula_spec(model), (model.endog_names, column_names(model))
         self._endog, self._exog = model.endog, model.exog
 
     def frame(self) -> pd.DataFrame | None:

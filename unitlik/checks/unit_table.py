@@ -35,22 +35,18 @@ def unit_table(curve: Curve, profile: Profile, units: Units, span: tuple[float, 
     for which, values in unit_blocks(curve, units, np.r_[nodes, stencil]):
         shape[:2, which] = to_derivatives @ np.nan_to_num(values[len(nodes) :], neginf=0)
         shape[2:, which] = _scan(values[: len(nodes)], nodes, panels)
-    slope, bend, peak, lower, upper, conflict = shape
+    slope, bend, peak, lower, upper, _ = shape
 
     axis, total_bend = curve.focus.axis, bend.sum()
     informative = abs(total_bend) > 1e-5 and not profile.is_flat
-    pull = slope / np.sqrt(-total_bend) if informative and total_bend < 0 else slope
-    columns = {
-        "n": units.sizes,
-        "pull": pull if np.isfinite(curve.peak) else np.zeros(len(units)),
-        "information": bend / total_bend + 0.0 if informative else np.zeros(len(units)),
-        **{
-            name: np.where(np.isfinite(t), axis.value(t), t)
-            for name, t in {"peak": peak, "lower": lower, "upper": upper}.items()
-        },
-        "conflict": conflict,
-        "shift": shifts(profile, units),
-    }
+    # In place, since a million units make each column large.
+    slope /= np.sqrt(-total_bend) if informative and total_bend < 0 else 1
+    bend /= total_bend
+    slope[:], bend[:] = slope if np.isfinite(curve.peak) else 0, bend + 0.0 if informative else 0
+    for t in (peak, lower, upper):
+        t[np.isfinite(t)] = axis.value(t[np.isfinite(t)])
+    names = "n", "pull", "information", "peak", "lower", "upper", "conflict", "shift"
+    columns = dict(zip(names, [units.sizes, *shape, shifts(profile, units)], strict=True))
     return pd.DataFrame(columns, index=units.labels, copy=False)
 
 

@@ -74,6 +74,8 @@ class Focus(ABC):
     """Whether each level set is a hyperplane."""
     may_fold: bool = False
     """Whether a level set may have several sheets, or the focus a pole, so that solvers must scout."""
+    one_sheet: bool = False
+    """Whether each level set is known to be in one piece, so that a focus with a pole needs no scouts."""
 
     @abstractmethod
     def position(self, theta: Array) -> Array:

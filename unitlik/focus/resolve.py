@@ -8,6 +8,7 @@ from unitlik.arrays import quiet
 from unitlik.focus.base import Focus, FocusRequest
 from unitlik.focus.expression import expression_focus
 from unitlik.focus.function import FunctionFocus
+from unitlik.focus.variances import recognise
 from unitlik.likelihood.base import Likelihood
 from unitlik.likelihood.source import Source
 
@@ -32,7 +33,7 @@ def resolve_focus(request: Any, source: Source) -> Focus:
             f"The parameters are {', '.join(likelihood.names[:12])}."
         )
     check_estimable(focus, likelihood)
-    return focus
+    return recognise(focus, likelihood)
 
 
 def check_estimable(focus: Focus, likelihood: Likelihood) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 
 from unitlik.arrays import ALL, Array, Rows, blocks
 from unitlik.likelihood.differences import differentiate, natural_steps
+from unitlik.likelihood.links import Link
 
 
 @dataclass(frozen=True)
@@ -80,10 +81,16 @@ class Likelihood(ABC):
     """The positions of the free dispersions, where there are several. Leave-out steps hold them still."""
     single_ridge_above: float = np.inf
     """A log-likelihood above which there is one mode and one ridge, so that `starts` need not be tried."""
+    stretches: Mapping[int, Link] = MappingProxyType({})
+    """Parameters, by position, that are climbed along a link's predictor. A link leaves finite bounds in place."""
     concave: bool = False
     """Whether a local maximum on any hyperplane is the global one there, so that solvers need not doubt it."""
     cheap_hessian: bool = False
     """Whether a Hessian costs little more than a gradient, so that solvers should always use it."""
+    covariances: tuple[Array, ...] = ()
+    """Matrices of parameters, as their positions (k, k), that must be positive semi-definite."""
+    smooth: bool | None = True
+    """False if it has kinks, steps or edges near the maximum, and None if it may have some elsewhere."""
 
     @abstractmethod
     def terms(self, theta: Array, rows: Rows = ALL) -> Array:
@@ -146,6 +153,10 @@ class Likelihood(ABC):
         """Return more places to climb from, (K, p). A likelihood that may have several modes gives some."""
         return np.empty((0, len(self.parameters)))
 
+    def rivals(self, theta: Array) -> Array:
+        """Return places from which to look for another ridge at the same focus as one point, (p,), of the profile."""
+        return self.starts()
+
     def loglik(self, theta: Array) -> Array:
         """Return the sum of the terms, (B,), with -inf where `theta` is not valid."""
         total = np.zeros(len(theta))
@@ -183,10 +194,12 @@ class Subset(Likelihood):
 
     def __init__(self, whole: Likelihood, rows: Array) -> None:
         self.whole, self.rows = whole, rows
+        self.covariances, self.smooth = whole.covariances, whole.smooth
         self.parameters, self.start, self.n_terms = whole.parameters, whole.start, len(rows)
         self.derived, self.dispersion, self.counts = whole.derived, whole.dispersion, whole.counts[rows]
         self.dispersion_exponent, self.dispersions = whole.dispersion_exponent, whole.dispersions
         self.basis, self.inequalities, self.concave = whole.basis, whole.inequalities, whole.concave
+        self.stretches = dict(whole.stretches)
 
     def terms(self, theta: Array, rows: Rows = ALL) -> Array:
         return self.whole.terms(theta, self.rows[rows])

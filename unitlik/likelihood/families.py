@@ -20,6 +20,7 @@ from unitlik.likelihood.links import (
     LogLog,
     Power,
     Probit,
+    SymmetricLink,
     compose,
 )
 
@@ -106,23 +107,27 @@ class Binomial(Family):
 
     def columns(self, y: Array, **others: Array) -> Columns:
         if ((y == 0) | (y == 1)).all():
-            return {**others, "y": y, "saturated": np.zeros(len(y))}
+            return {name: column for name, column in others.items() if name != "saturated"} | {"y": y}
         return {**others, "y": y, "saturated": special.xlogy(y, y) + special.xlogy(1 - y, 1 - y)}
 
     def kernel(self, data: Columns, eta: Array, order: int) -> Jet:
-        y = data["y"]
+        y, saturated = data["y"], data.get("saturated")  # absent where every response is 0 or 1
         if isinstance(self.link, Logit):
-            return _logistic(y, data["saturated"], eta, order)
+            return _logistic(y, saturated, eta, order)
+        if saturated is None and isinstance(self.link, SymmetricLink):
+            sign = 2 * y - 1
+            value, first, second = self.link.log_mean(sign * eta)
+            return value, sign * first, second
         event, no_event = self.link.log_tails(eta)
         parts: list[Any] = [None] * 3
         for k in range(order + 1):
             parts[k] = times(y, event[k]) + times(1 - y, no_event[k])
-        return parts[0] - data["saturated"], parts[1], parts[2]
+        return parts[0] - data.get("saturated", 0.0), parts[1], parts[2]
 
     def constant(self, data: Columns) -> Array:
         trials, y = data.get("trials", 1.0), data["y"]
         ways = -np.log1p(trials) - special.betaln(trials * y + 1, trials * (1 - y) + 1)
-        return data["saturated"] + ways / trials
+        return data.get("saturated", 0.0) + ways / trials
 
     def sample(self, data: Columns, predictors: Sequence[Array], repeats: Array, rng: np.random.Generator) -> Columns:
         trials = data.get("trials", 1.0) * np.where(repeats == 0, 1, repeats)
@@ -132,14 +137,15 @@ class Binomial(Family):
         return self.columns(**{**data, "y": events / np.rint(trials)})
 
 
-def _logistic(y: Array, saturated: Array, eta: Array, order: int) -> Jet:
+def _logistic(y: Array, saturated: Array | None, eta: Array, order: int) -> Jet:
     """The commonest kernel, with one exponential, and with precise tails on both sides."""
     size = np.abs(eta)
     odds = np.exp(-size)
     miss = y - (eta > 0)
     value = miss * eta
     value -= np.log1p(odds, out=size)
-    value -= saturated
+    if saturated is not None:
+        value -= saturated
     if order == 0:
         return value, None, None
     smaller = np.divide(odds, np.add(odds, 1, out=size), out=odds)

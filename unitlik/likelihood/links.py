@@ -157,8 +157,13 @@ class Probit(SymmetricLink):
         return special.ndtri(mean)
 
     def log_mean(self, eta: Array) -> Jet:
-        hazard = np.sqrt(2 / np.pi) / special.erfcx(-eta / np.sqrt(2))
-        return special.log_ndtr(eta), hazard, np.clip(-hazard * (eta + hazard), -1, 0)
+        mean = special.ndtr(eta)
+        value, hazard = np.log(mean), np.exp(-0.5 * eta * eta) / (np.sqrt(2 * np.pi) * mean)
+        # The slower forms are needed only where the mean underflows or rounds to 1.
+        if (far := np.abs(eta) > 5).any():
+            value[far] = special.log_ndtr(eta[far])
+            hazard[far] = np.sqrt(2 / np.pi) / special.erfcx(-eta[far] / np.sqrt(2))
+        return value, hazard, np.clip(-hazard * (eta + hazard), -1, 0)
 
 
 class Cauchit(SymmetricLink):

@@ -6,9 +6,9 @@ from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
-from scipy import linalg, optimize, stats
+from scipy import linalg, optimize
 
-from unitlik.arrays import ALL, Array, Rows, blocks, quiet
+from unitlik.arrays import ALL, Array, Rows, blocks, quiet, scattered
 from unitlik.likelihood.base import Derivatives, Inequalities, Likelihood, Parameter, TermDerivatives
 from unitlik.likelihood.density import Columns, Density
 from unitlik.likelihood.design import Predictor
@@ -193,7 +193,7 @@ class Regression(Likelihood):
         size = self.basis.shape[1]
         if self.density.concave or self.n_terms > _ROWS_PER_PARAMETER_FOR_RESTARTS * size:
             return super().starts()
-        spread = stats.norm.ppf(stats.qmc.Halton(size, rng=0).random(8))
+        spread = scattered(8, size)
         # One step of the basis moves the predictors by about 1 / sqrt(n) of their own spread.
         moves = spread @ self.basis.T * np.sqrt(self.n_terms / size) * np.resize([0.7, 2.0], (8, 1))
         moves[:, [each.is_scale for each in self.parameters]] = 0

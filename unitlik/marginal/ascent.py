@@ -6,7 +6,8 @@ at infinity is approached until what is left to gain is below rounding.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,10 @@ from unitlik.arrays import Array
 from unitlik.errors import SearchError
 from unitlik.focus.base import Focus
 from unitlik.likelihood.base import Likelihood
+from unitlik.marginal.chart import Chart
 from unitlik.marginal.geometry import Walls, complement, norms, project, valid_loglik
+from unitlik.marginal.simplex import Surroundings
+from unitlik.marginal.stretch import Stretched, StretchedFocus
 
 # The least curvature, in natural units, that any direction is taken to have.
 RIDGE = 1e-20
@@ -109,9 +113,44 @@ class Ascent:
     def run(self) -> Point:
         """Return the maximum, or raise a SearchError."""
         try:
-            return self._climb()
+            if self.likelihood.covariances:
+                return self._climb_in_chart()
+            if self.likelihood.stretches:
+                return self._climb_stretched()
+            return self._climb() if self.likelihood.smooth else self._climb_rough()
         except np.linalg.LinAlgError as error:
             raise SearchError(self._failure("met a curvature that cannot be factorised")) from error
+
+    def _climb_in_chart(self) -> Point:
+        chart = Chart(self.likelihood, self.theta, self.focus, self.t)
+        top = Ascent(chart, chart.start, chart.focus, self.t).run()
+        inside, singular = chart.settled(top.theta)
+        self.theta, focus = chart.natural(inside[None])[0], self.focus
+        moves = self.likelihood.coordinates((chart.jacobian(inside) @ chart.basis @ top.spread).T).T
+        directions, lengths, _ = np.linalg.svd(moves, full_matrices=False)
+        spread = (directions * lengths)[:, lengths > 1e-9]
+        self.focus = None if chart.focus is None else focus
+        self._expand()
+        return Point(self.theta, top.loglik, self.frame, spread, self.t, top.slope, None, top.on_wall or singular)
+
+    def _climb_rough(self) -> Point:
+        """Fall back on a search without derivatives where Newton's method cannot be trusted, or fails."""
+        start = self.theta
+        if self.likelihood.smooth is None:
+            with suppress(SearchError):
+                return self._climb()
+        top = Surroundings(self.likelihood, start, self.focus, self.t).summit()
+        if top is None:
+            raise SearchError(self._failure("did not converge"))
+        frame, on_wall = np.eye(len(self.frame)), bool(np.any(top[0] == np.array(self.likelihood.bounds)))
+        return Point(*top, frame, frame, self.t, on_wall=on_wall)
+
+    def _climb_stretched(self) -> Point:
+        inner = Stretched(self.likelihood)
+        start, focus = inner.inward(self.theta), self.focus and StretchedFocus(self.focus, inner)
+        point = Ascent(inner, start, focus, self.t, inner.carried(self.frame, start, -1), self.walls)._climb()
+        frame, spread = (inner.carried(each, point.theta, 1) for each in (point.frame, point.spread))
+        return replace(point, theta=inner.outward(point.theta)[0], frame=frame, spread=spread)
 
     def _climb(self) -> Point:
         idle = 0

@@ -8,7 +8,9 @@ from unitlik.focus.base import Focus
 from unitlik.likelihood.base import Likelihood
 from unitlik.marginal.ascent import Ascent, Point
 from unitlik.marginal.batch import solve_batch
+from unitlik.marginal.chart import Chart
 from unitlik.marginal.geometry import Walls, project, valid_loglik
+from unitlik.marginal.simplex import Surroundings
 
 
 def start_on_level(
@@ -28,6 +30,15 @@ def start_on_level(
             found, value = moved[0], valid_loglik(likelihood, moved[0])
         if np.isfinite(value) or (keep is None and not arrived[0]) or (walls and not len(walls.limits)):
             break
+    if value == -np.inf and likelihood.covariances:
+        chart = Chart(likelihood, theta, focus, t)
+        inside: Array | None = chart.start
+        if chart.focus is not None:
+            inside = start_on_level(chart, chart.focus, chart.start, t, np.eye(chart.basis.shape[1]), None)[0]
+        found = None if inside is None else chart.natural(inside[None])[0]
+        value = -np.inf if found is None else valid_loglik(likelihood, found)
+    elif value == -np.inf and found is not None and not likelihood.smooth:
+        found, value = Surroundings(likelihood, found, focus, t).any_valid()
     return found, value, walls
 
 
@@ -40,7 +51,7 @@ class Branch:
         self.reach = list(focus.limits)
         self.unique = likelihood.concave and focus.flat_levels
         # At infinity only `Ascent` can tell a maximum from a ridge that has turned back.
-        self.batched = not origin.on_wall and (self.unique or not origin.flat.size)
+        self.batched = likelihood.smooth is not False and not origin.on_wall and (self.unique or not origin.flat.size)
 
     def solve(self, t: Array, precise: bool = True) -> list[Point | None]:
         """Return the maximum at each position, or None where the focus cannot take that value."""

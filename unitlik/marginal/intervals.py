@@ -132,7 +132,9 @@ class _Search:
             heights.append(self.height(t))
             if t == limit or (uphill and heights[-1] >= self.cut):
                 return
-            if doubling >= 10 and heights[-1] >= self.cut:
+            # A curve that has already come to rest below its peak need not be followed until numbers overflow.
+            at_rest = len(heights) > 2 and heights[-1] < -1e-6 and abs(heights[-2] - heights[-1]) < 1e-9
+            if (doubling >= 10 or at_rest) and heights[-1] >= self.cut:
                 before, last = heights[-3] - heights[-2], heights[-2] - heights[-1]
                 levelling = last < 0.8 * before and heights[-1] - 5 * last > self.cut
                 if np.isinf(limit) and (last < 1e-9 or levelling):

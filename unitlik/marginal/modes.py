@@ -4,9 +4,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 import numpy as np
-from scipy import stats
 
-from unitlik.arrays import Array, quiet
+from unitlik.arrays import Array, quiet, scattered
 from unitlik.errors import SearchError
 from unitlik.focus.base import Focus
 from unitlik.likelihood.base import Likelihood
@@ -63,21 +62,22 @@ class Scouts:
         used = basis[focus.uses]
         _, sizes, span = np.linalg.svd(used / norms(used).clip(1e-300)[:, None], full_matrices=False)
         span = span[sizes > 1e-12]
-        rays = stats.norm.ppf(stats.qmc.Halton(len(span), rng=0).random(1 if len(span) == 1 else 16))
+        rays = scattered(1 if len(span) == 1 else 16, len(span))
         self.rays = np.r_[rays, -rays] / np.tile(norms(rays), 2)[:, None]
         self.radii = np.r_[0, np.geomspace(0.25, 60, 19)]
         self.points = centre + (self.rays @ span @ basis.T)[:, None, :] * self.radii[:, None]
         self.positions = focus.position(self.points.reshape(-1, len(centre))).reshape(self.points.shape[:2])
 
-    def starts(self, t: float, drop: float) -> list[Array]:
-        """Return points next to the level t, in different directions, that may be within `drop` of the mode."""
+    def starts(self, t: float) -> list[Array]:
+        """Return a point beside each sheet of the level t that comes near enough to the mode to compete."""
         above = self.positions - t
         rays, places = np.nonzero(above[:, :-1] * above[:, 1:] < 0)
+        share = np.nan_to_num(above[rays, places] / (above[rays, places] - above[rays, places + 1]))
+        radii = self.radii[places] + share * np.diff(self.radii)[places]
         chosen: list[int] = []
-        starts = []
-        for place, ray in sorted(zip(places, rays, strict=True)):
-            near_enough = self.radii[place] ** 2 / 2 < 4 * drop + 2
-            if near_enough and len(chosen) < 4 and (self.rays[chosen] @ self.rays[ray] < 0.5).all():
-                chosen.append(int(ray))
-                starts.append(self.points[ray, place + 1])
-        return starts
+        for each in np.argsort(radii):
+            # A crossing that is not well short of a sheet's tangent plane is on that sheet, or behind it.
+            depths = radii[each] * self.rays[rays[chosen]] @ self.rays[rays[each]]
+            if radii[each] < 2 * radii.min() + 1 and len(chosen) < 4 and (depths < 0.5 * radii[chosen]).all():
+                chosen.append(int(each))
+        return list(self.points[rays[chosen], places[chosen] + 1])

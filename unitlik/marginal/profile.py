@@ -1,6 +1,6 @@
 """The profile likelihood: at each value of the focus, the best of every ridge that is known."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -39,7 +39,10 @@ class Profile(Curve):
         probes: Array | None = None,
     ) -> None:
         self.likelihood, self.focus = likelihood, focus
-        self._restarts, self._scouting = likelihood.starts(), focus.may_fold and not focus.flat_levels
+        self._restarts, self._scouting = (
+            likelihood.starts(),
+            focus.may_fold and not (focus.flat_levels or focus.one_sheet),
+        )
         modes = find_modes(likelihood) if modes is None else modes
         for _ in range(10):
             self._settle(modes)
@@ -148,11 +151,16 @@ class Profile(Curve):
     def _challenge(self, t: float) -> None:
         if not self.focus.limits[0] <= t <= self.focus.limits[1]:
             return
+        scouted = self._scouts.starts(t) if self._scouts else []
+        if len(scouted) < 2 and not len(self._restarts) and self.is_regular and not self.likelihood.cheap_hessian:
+            return  # one sheet in sight, which is the one being followed
         known = self._best(np.array([t]), precise=True)[0]
         best = -np.inf if known is None else known.loglik
         frame = np.eye(self.likelihood.basis.shape[1])
-        restarts = () if best > self.likelihood.single_ridge_above else self._restarts
-        for start in [*restarts, *(self._scouts.starts(t, self.top - best) if self._scouts else ())]:
+        restarts: Iterable[Array] = ()
+        if len(self._restarts) and not best > self.likelihood.single_ridge_above:
+            restarts = self._restarts if known is None else self.likelihood.rivals(known.theta)
+        for start in [*restarts, *scouted]:
             theta, value, walls = start_on_level(self.likelihood, self.focus, start, t, frame, None)
             if theta is not None and np.isfinite(value):
                 with suppress(SearchError):

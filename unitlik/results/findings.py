@@ -50,12 +50,13 @@ def about_units(analysis: Analysis) -> list[str]:
     if analysis.is_flat or len(units) == 1:
         return []
     sentences = []
-    twins = analysis.twins
-    for twin in twins.in_most_conflict(table["conflict"].to_numpy())[:1]:
-        row, several = table.iloc[twins.firsts[twin]], twins.counts[twin] > 1
+    first = largest(table["conflict"].to_numpy(), 1)[0]
+    row, alike = table.iloc[first], analysis.twins.alike(first)
+    if row["conflict"] > 1e-6:
+        several = len(alike) > 1
         direction = "higher" if row["peak"] > analysis.estimate else "lower"
         sentence = (
-            f"In most conflict: {twins.name(twin)}. {'Each curve' if several else 'Its curve'} rises "
+            f"In most conflict: {unit_names(alike, units.noun)}. {'Each curve' if several else 'Its curve'} rises "
             f"{row['conflict']:.3g} above its height at the estimate, towards {direction} values."
         )
         without = f"Without {'one of them' if several else 'it'}"

@@ -111,7 +111,7 @@ def _text(twins: Twins, twin: int, unit: int | None) -> str:
     if unit is None:
         return times
     name = label(twins.labels[unit])
-    together = ", ".join(map(label, twins.labels[twins.members(twin)])) if count <= 4 else name
+    together = ", ".join(map(label, twins.alike(unit))) if count <= 4 else name
     name = together if len(together) <= 24 else name
     if name.replace(", ", "").isdigit():
         name = f"{plural(twins.noun) if ',' in name else twins.noun} {name}"

@@ -1,12 +1,14 @@
 """Which units to name, and which have the same curve."""
 
+from functools import cached_property
+
 import numpy as np
 import pandas as pd
 
 from unitlik.arrays import Array, quiet
 from unitlik.display.text import label, listing, plural
 from unitlik.likelihood.units import Units
-from unitlik.marginal.curve import Curve, unit_curves
+from unitlik.marginal.curve import Curve, unit_blocks
 
 _MOST_NAMED = 6
 _GAP = 2.5
@@ -14,7 +16,7 @@ _GAP = 2.5
 
 def largest(values: Array, count: int) -> Array:
     """Return the positions of the largest values, largest first and in their own order among ties."""
-    values = np.nan_to_num(values, nan=-np.inf)
+    values = np.fmax(values, -np.inf)
     cut = np.partition(values, -count)[-count] if count < len(values) else -np.inf
     candidates = np.flatnonzero(values >= cut)
     return candidates[np.argsort(-values[candidates], kind="stable")][:count]
@@ -24,31 +26,40 @@ class Twins:
     """The units sorted into classes with identical curves. Equal `keys` make a class."""
 
     def __init__(self, units: Units, keys: Array) -> None:
-        self.units, self.labels, self.noun = units, units.labels, units.noun
-        self.codes = pd.factorize(keys)[0]
-        self.counts = np.bincount(self.codes)
-        self.firsts = np.empty(len(self.counts), int)
-        self.firsts[self.codes[::-1]] = np.arange(len(self.codes))[::-1]
+        self.units, self.labels, self.noun, self.keys = units, units.labels, units.noun, keys
 
     @classmethod
     @quiet
     def of(cls, curve: Curve, units: Units, span: tuple[float, float]) -> "Twins":
-        probes = unit_curves(curve, units, np.array([span[0], 0.37 * span[0] + 0.63 * span[1], span[1]]))
-        fingerprint = np.array([1, np.pi, np.e]) @ np.clip(probes, -1e6, 1e6)
-        # Ten digits forgive rounding in a curve of any size, and the offset does so for a level one.
-        mantissa, exponent = np.frexp(np.abs(fingerprint) + 0.1234567)
-        return cls(units, np.ldexp(np.rint(mantissa * 2**32), exponent) * np.where(fingerprint < -1e-9, -1, 1))
+        keys = np.empty(len(units))
+        for which, probes in unit_blocks(curve, units, np.array([span[0], 0.37 * span[0] + 0.63 * span[1], span[1]])):
+            fingerprint = np.array([1, np.pi, np.e]) @ np.clip(probes, -1e6, 1e6)
+            # Ten digits forgive rounding in a curve of any size, and the offset does so for a level one.
+            mantissa, exponent = np.frexp(np.abs(fingerprint) + 0.1234567)
+            keys[which] = np.ldexp(np.rint(mantissa * 2**32), exponent) * np.where(fingerprint < -1e-9, -1, 1)
+        return cls(units, keys)
+
+    @cached_property
+    def codes(self) -> Array:
+        return pd.factorize(self.keys)[0]
+
+    @cached_property
+    def counts(self) -> Array:
+        return np.bincount(self.codes)
+
+    @cached_property
+    def firsts(self) -> Array:
+        firsts = np.empty(len(self.counts), int)
+        firsts[self.codes[::-1]] = np.arange(len(self.codes))[::-1]
+        return firsts
 
     def split(self, levels: Array) -> "Twins":
         """Return classes that also keep units of different levels apart."""
         return Twins(self.units, self.codes * (levels.max() + 1) + levels)
 
-    def members(self, twin: int) -> Array:
-        return np.flatnonzero(self.codes == twin)
-
-    def name(self, twin: int) -> str:
-        """Return a class's units in words: "Ohio", "row 4", or "rows 10, 11 and 12"."""
-        return unit_names(self.labels[self.members(twin)], self.noun)
+    def alike(self, unit: int) -> pd.Index:
+        """Return the labels of the units that have this unit's curve."""
+        return self.labels[self.keys == self.keys[unit]]
 
     def in_most_conflict(self, conflict: Array) -> Array:
         """Return the classes that stand out from the rest, or else the first three. The highest curve leads."""
