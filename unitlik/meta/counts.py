@@ -11,6 +11,7 @@ from unitlik.likelihood.studies.simple import Estimates, Proportions
 from unitlik.likelihood.studies.tables import Conditional, Tables, Unconditional
 from unitlik.meta.model import Measure, choose, make_source
 from unitlik.meta.results import MetaFit
+from unitlik.meta.risk_priors import risk_curve
 from unitlik.meta.sheet import Sheet
 
 MAX_CONDITIONAL_EVENTS = 20_000_000
@@ -193,5 +194,6 @@ def two_by_two(
         tables = Conditional(*counts)
     names = ["treated_events", "treated_total", "control_events", "control_total"]
     return MetaFit(
-        make_source(sheet, tables, scale, effects, moderators), pd.DataFrame(np.transpose(counts), columns=names)
+        make_source(sheet, tables, scale, effects, moderators, own_curve=risk_curve),
+        pd.DataFrame(np.transpose(counts), columns=names),
     )

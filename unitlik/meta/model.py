@@ -73,7 +73,7 @@ def make_source(
                 f"Random effects need more studies than coefficients, but there are {counted(len(studies), 'study')} "
                 f"and {counted(len(names), 'coefficient')}. Use effects='common'."
             )
-        parameters.append(Parameter("tau", 0.0, studies.largest_tau))
+        parameters.append(Parameter("tau", lower=0.0))
         derived["tau2"] = "tau ** 2"
         notes.append(
             "The studies' curves share tau, so none is that study's own evidence. The forest plot shows each alone."

@@ -108,7 +108,7 @@ class MetaFit(Fit):
                     f"The chance of reporting is 0 for study {self._sheet.studies[impossible].tolist()[0]!r} near the "
                     "estimates, yet the study did report this. Use a smooth function that stays above 0."
                 )
-            source = replace(source, likelihood=selected, notes=(*notes, _SELECTED), own_curve=None)
+            source = replace(source, likelihood=selected, notes=(*notes, _SELECTED))
         return type(self)(source, self._reports)
 
     def _summaries(self) -> list[tuple[Any, Any]]:

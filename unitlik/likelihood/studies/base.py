@@ -27,7 +27,6 @@ class Studies(ABC):
     concave = True
     """Whether each study's profile log-likelihood for its effect is concave."""
     effect_range = (-np.inf, np.inf)
-    largest_tau = np.inf
 
     @abstractmethod
     def jet(self, effect: Array, own: Array, study: Array) -> Jet:
@@ -65,6 +64,11 @@ class Studies(ABC):
         """Whether the likelihood has a corner at no effect, where a search must start if it is to end there."""
         return False
 
+    @property
+    def breaks(self) -> Array | None:
+        """The effects, (m, k) with NaN for none, at which each study's log-likelihood is not smooth."""
+        return None
+
     def known_peaks(self) -> Array:
         """Return the peak of each study that needs no search, as at an end of the range, and else NaN."""
         return np.full(len(self), np.nan)
@@ -97,19 +101,32 @@ class Studies(ABC):
 
     def random(self, mean: Array, tau: Array, study: Array, held: Array | None = None) -> tuple[Jet, Array]:
         """Return the same in (mean, tau), for an effect drawn from a normal distribution."""
+        jet, own = Jet.zeros(2, mean.shape), np.empty((self.n_own, len(mean)))
+        spread = tau > 1e-9 * self.guess[1][study]
+        for which, method in ((~spread, self._near_common), (spread, self._best_average)):
+            if which.any():
+                found, own[:, which] = method(mean[which], tau[which], study[which], _some(held, which))
+                jet.put(which, found)
+        return jet, own
+
+    def _near_common(self, mean: Array, tau: Array, study: Array, held: Array | None) -> tuple[Jet, Array]:
+        """Expand about tau = 0. The slope there is exactly 0, so a search can stay where that is a maximum."""
+        common, own = self.common(mean, study, held)
+        partial = self.jet(mean, own, study) if self.n_own else common
+        excess, zero = partial.hessian[0, 0] + partial.gradient[0] ** 2, np.zeros(len(mean))
+        hessian = np.array([[common.hessian[0, 0], zero], [zero, excess]])
+        return Jet(common.value, np.array([common.gradient[0], tau * excess]), hessian), own
+
+    def _best_average(self, mean: Array, tau: Array, study: Array, held: Array | None) -> tuple[Jet, Array]:
         estimate, error = (each[study] for each in self.guess)
         jet, own = self._random_from(tau * (estimate - mean) / (tau**2 + error**2), mean, tau, study, held)
-        torn = np.flatnonzero(self.torn(mean, study) & (tau > 0)) if held is None else np.empty(0, int)
+        torn = np.flatnonzero(self.torn(mean, study) & (held is None))
         if len(torn):
-            # One explanation is an effect near the study's own estimate, and the other an effect near the mean.
-            for z in (np.zeros(len(torn)), np.clip(((estimate - mean) / tau)[torn], -1e3, 1e3)):
-                rival, rival_own = self._random_from(z, mean[torn], tau[torn], study[torn], None)
-                wins = rival.value > np.fmax(jet.value[torn], -np.inf) + 1e-9
-                jet.put(torn[wins], rival.at(wins))
-                own[:, torn[wins]] = rival_own[:, wins]
-        # The likelihood is even in tau. Exact zeros let a search stay at 0 where that is a maximum.
-        at_zero = tau == 0
-        jet.gradient[1, at_zero] = jet.hessian[0, 1, at_zero] = jet.hessian[1, 0, at_zero] = 0
+            # The study's effect may instead be near the mean, with the study's own parameters taking the strain.
+            rival, rival_own = self._random_from(np.zeros(len(torn)), mean[torn], tau[torn], study[torn], None)
+            wins = rival.value > np.fmax(jet.value[torn], -np.inf) + 1e-9
+            jet.put(torn[wins], rival.at(wins))
+            own[:, torn[wins]] = rival_own[:, wins]
         return jet, own
 
     def _random_from(self, z: Array, mean: Array, tau: Array, study: Array, held: Array | None) -> tuple[Jet, Array]:
@@ -150,12 +167,13 @@ class Studies(ABC):
             jet = self.jet(mean[which, None] + tau[which, None] * z, own[:, which, None], study[which, None])
             return jet._replace(value=jet.value - z**2 / 2)
 
-        found = integrate(integrand, centre, width)
+        breaks = None if self.breaks is None else (self.breaks[study] - mean[:, None]) / tau[:, None]
+        found = integrate(integrand, centre, width, breaks)
         z, (_, gradient, hessian) = found.nodes, found.jets
         # The mean and tau can be differentiated through the likelihood or through the normal density. The
         # first cancels badly where the study is the sharper of the two, and misses corners. The second
         # cancels badly where tau is small.
-        sharp = ((width < 0.7) | found.refined) & (tau > 0)
+        sharp = (width < 0.7) | found.refined
         chosen = sharp[found.owner]
         coordinates = np.r_[0, np.arange(len(gradient))]
         score, bend = gradient[coordinates], hessian[coordinates[:, None], coordinates]
@@ -175,6 +193,10 @@ class Studies(ABC):
 
 def _first(jet: Jet, size: int) -> Jet:
     return Jet(jet.value, jet.gradient[:size], jet.hessian[:size, :size])
+
+
+def _some(held: Array | None, which: Array) -> Array | None:
+    return None if held is None else held[:, which]
 
 
 def _require(converged: Array) -> None:

@@ -36,7 +36,8 @@ def _clenshaw_curtis() -> _Rule:
 
     coarse = np.zeros(_SIZE)
     coarse[::2] = weights(_SIZE // 2 + 1)
-    return _Rule(chebyshev.chebpts2(_SIZE), weights(_SIZE), coarse, 1e-8)
+    # The end nodes lie just inside, so that each side of a jump sees its own value.
+    return _Rule(chebyshev.chebpts2(_SIZE) * (1 - 1e-12), weights(_SIZE), coarse, 1e-8)
 
 
 _WHOLE, _PIECE = _stretched_trapezoid(), _clenshaw_curtis()
@@ -64,11 +65,13 @@ class Integrals(NamedTuple):
         return np.add.reduceat(sums, np.searchsorted(self.owner, np.arange(len(self.log))), axis=-1)
 
 
-def integrate(log_integrand: Callable[[Array, Array], Jet], mode: Array, width: Array) -> Integrals:
+def integrate(
+    log_integrand: Callable[[Array, Array], Jet], mode: Array, width: Array, breaks: Array | None = None
+) -> Integrals:
     """Integrate exp(`log_integrand(x, which).value`) for nodes x, (P, K), of the problems `which`, (P,).
 
     `mode` and `width` need only be rough: the range grows until its ends are negligible, and is split
-    wherever two rules disagree.
+    wherever two rules disagree. It is also split at `breaks`, (E, k), the known places where the integrand is not smooth.
     """
     count, rule = len(mode), _WHOLE
     owner, middle, half = np.arange(count), mode, _WIDTHS * width
@@ -89,6 +92,12 @@ def integrate(log_integrand: Callable[[Array, Array], Jet], mode: Array, width: 
         unfinished = outer & (height[:, [0, -1]].T > _NEGLIGIBLE)
         rough = np.abs(mass - height @ rule.coarse * half) > allowed
         rough |= unfinished.any(axis=0) & (rule is _WHOLE)
+        cut = np.zeros(len(owner))
+        if breaks is not None:
+            offsets = (breaks[owner] - middle[:, None]) / half[:, None]
+            nearest = np.take_along_axis(offsets, np.argsort(np.abs(offsets), axis=1)[:, :1], axis=1)[:, 0]
+            broken = np.abs(nearest) < 1 - 1e-9
+            rough, cut = rough | broken, np.where(broken, nearest, 0)
         if round_ == _ROUNDS - 1 or len(owner) > 64 * count:
             rough[:] = unfinished[:] = False
         panels = owner, x, half[:, None] * rule.fine, jets
@@ -97,11 +106,12 @@ def integrate(log_integrand: Callable[[Array, Array], Jet], mode: Array, width: 
             break
         kept.append((owner[~rough], x[~rough], panels[2][~rough], jets.at(~rough)))
         refined[owner[rough]] = True
-        # The new panels: both halves of each rough one, and a longer one beyond each unfinished end.
+        # The new panels: both parts of each rough one, and a longer one beyond each unfinished end.
         parents = np.concatenate([np.flatnonzero(each) for each in (rough, rough, *unfinished)])
         kind = np.repeat(np.arange(4), [rough.sum(), rough.sum(), *unfinished.sum(axis=1)])
-        owner, middle = owner[parents], middle[parents] + half[parents] * np.array([-0.5, 0.5, -3, 3])[kind]
-        half, outer, rule = half[parents] * np.where(kind < 2, 0.5, 2), np.array([kind == 2, kind == 3]), _PIECE
+        lower, upper = (np.choose(kind, ends) for ends in ([-1, cut[parents], -5, 1], [cut[parents], 1, -1, 5]))
+        owner, middle = owner[parents], middle[parents] + half[parents] * (lower + upper) / 2
+        half, outer, rule = half[parents] * (upper - lower) / 2, np.array([kind == 2, kind == 3]), _PIECE
     return _gather(kept, top, refined)
 
 

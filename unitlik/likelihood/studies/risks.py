@@ -14,11 +14,21 @@ from scipy import special
 
 from unitlik.arrays import Array
 from unitlik.likelihood.studies.newton import Jet
-from unitlik.likelihood.studies.tables import Tables
+from unitlik.likelihood.studies.tables import Ends, Tables
 
 
 def _over(count: Array, chance: Array) -> Array:
     return np.where(count > 0, count / chance, 0)
+
+
+def _by_arm(effect: Array, higher: list[Array], lower: list[Array]) -> Array:
+    """Put the treated arm's entries first, given those of the arms with the higher and the lower risk."""
+    return np.where(effect > 0, [*higher, *lower], [*lower, *higher])
+
+
+def _ends_by_risk(effect: Array, treated: Ends, control: Ends) -> list[Array]:
+    """Return the ends for the arm with the higher risk, and then those for the other."""
+    return [np.where(effect > 0, *pair) for pair in zip((*treated, *control), (*control, *treated), strict=True)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,10 +58,12 @@ class Risks(Tables):
         return bool(self._cornered().any())
 
     def jet(self, effect: Array, own: Array, study: Array) -> Jet:
-        jet = self._one_sided(effect, study)
-        if self.has_corner:
-            corner = (effect == 0) & self._cornered()[study]
-            jet.gradient[0] = np.where(corner, self._corner_slopes[study], jet.gradient[0])
+        if not self.has_corner or effect.ndim > 1:
+            return self._one_sided(effect, study)
+        # Newton steps never land on a corner, so one that comes this close has arrived. Integrals need no help.
+        arrived = np.abs(effect) < 3e-6 * self.guess[1].min()
+        jet = self._one_sided(np.where(arrived, 0, effect), study)
+        jet.gradient[0] = np.where(arrived & self._cornered()[study], self._corner_slopes[study], jet.gradient[0])
         return jet
 
     @cached_property
@@ -108,11 +120,30 @@ class RiskRatios(Risks):
     def known_peaks(self) -> Array:
         return np.log(self.treated / self.n_treated) - np.log(self.control / self.n_control)
 
+    @cached_property
+    def breaks(self) -> Array:
+        """Where an arm in which everyone had the event reaches a risk of 1."""
+        treated, n_treated, control, n_control = self.cells(slice(None))
+        places = np.log(np.c_[n_treated + control, n_control + treated] / (n_treated + n_control)[:, None]) * [-1, 1]
+        return np.where(np.c_[treated == n_treated, control == n_control], places, np.nan)
+
     def _cornered(self) -> Array:
         return self.events == self.n_treated + self.n_control
 
     def treated_risk(self, control: Array, effect: Array) -> Array:
         return control * np.exp(np.clip(effect, -300, 300))
+
+    def link(self, risk: Array) -> Array:
+        return np.log(risk)
+
+    def sweep(self, x: Array, effect: Array) -> tuple[Array, Array]:
+        high, not_high, size = special.log_expit(x), special.log_expit(-x), np.abs(effect)
+        not_low = np.logaddexp(not_high, high + np.log(-np.expm1(-size)))
+        return _by_arm(effect, [high, not_high], [high - size, not_low]), 2 * high + not_high - size
+
+    def sweep_range(self, effect: Array, treated: Ends, control: Ends) -> tuple[Array, Array]:
+        (a, b, c, d), ratio = _ends_by_risk(effect, treated, control), self.treated_risk(np.ones(1), np.abs(effect))
+        return special.logit(np.maximum(a, c * ratio)), special.logit(np.minimum(b, d * ratio))
 
     def control_risk(self, effect: Array, study: Array) -> Array:
         treated, n_treated, control, n_control = self.cells(study)
@@ -133,7 +164,6 @@ class RiskDifferences(Risks):
     """The effect is the treated risk minus the control risk."""
 
     effect_range = (-1.0, 1.0)
-    largest_tau = np.inf
 
     @cached_property
     def silent(self) -> Array:
@@ -146,31 +176,49 @@ class RiskDifferences(Risks):
     def known_peaks(self) -> Array:
         return self.treated / self.n_treated - self.control / self.n_control
 
+    @cached_property
+    def breaks(self) -> Array:
+        """Where an arm with one outcome for everyone reaches a risk of 0 or 1, and the ends of the range."""
+        treated, n_treated, control, n_control = self.cells(slice(None))
+        counts, total = np.c_[treated, control, n_treated - treated, n_control - control], n_treated + n_control
+        sizes, others = np.c_[n_treated, n_control, n_treated, n_control], counts[:, [1, 0, 3, 2]]
+        places = 2 * others / (total[:, None] + np.sqrt(total[:, None] ** 2 - 4 * sizes * others)) * [-1, 1, 1, -1]
+        return np.c_[np.where(counts == 0, places, np.nan), np.tile(self.effect_range, (len(self), 1))]
+
     def _cornered(self) -> Array:
         return self.possible[0] == self.possible[1]
 
     def treated_risk(self, control: Array, effect: Array) -> Array:
         return control + effect
 
+    def link(self, risk: Array) -> Array:
+        return risk
+
+    def sweep(self, x: Array, effect: Array) -> tuple[Array, Array]:
+        room, size = np.log1p(-np.abs(effect)), np.log(np.abs(effect))
+        low, not_high = room + special.log_expit(x), room + special.log_expit(-x)
+        logs = _by_arm(effect, [np.logaddexp(low, size), not_high], [low, np.logaddexp(not_high, size)])
+        return logs, low + not_high - room
+
+    def sweep_range(self, effect: Array, treated: Ends, control: Ends) -> tuple[Array, Array]:
+        (a, b, c, d), size = _ends_by_risk(effect, treated, control), np.abs(effect)
+        return special.logit(np.maximum(a - size, c) / (1 - size)), special.logit(np.minimum(b - size, d) / (1 - size))
+
     def control_risk(self, effect: Array, study: Array) -> Array:
         treated, n_treated, control, n_control = self.cells(study)
         lowest, highest = np.maximum(-effect, 0), np.minimum(1 - effect, 1)
 
-        def slopes(risk: Array) -> tuple[Array, Array]:
-            one, other = self._arm(treated, n_treated, risk + effect), self._arm(control, n_control, risk)
-            return one[0] + other[0], one[1] + other[1]
-
-        # The score is a cubic whose middle root is wanted. Newton steps restore the digits that rare events lose.
+        # The score is a cubic whose middle root is wanted. A Newton step restores the digits that rare events lose.
         total, events = n_treated + n_control, treated + control
         b = (effect * (n_treated + 2 * n_control) - total - events) / (3 * total)
         c = (events + effect * (effect * n_control - total - 2 * control)) / total
         radius = np.sqrt(np.maximum(b**2 - c / 3, 1e-300))
         cosine = np.nan_to_num((b**3 - b * c / 2 + control * effect * (1 - effect) / (2 * total)) / radius**3)
         risk = np.clip(2 * radius * np.cos((np.pi + np.arccos(np.clip(cosine, -1, 1))) / 3) - b, lowest, highest)
-        for _ in range(2):
-            slope, bend = slopes(risk)
-            risk = np.clip(risk - np.nan_to_num(slope / bend), lowest, highest)
-        return np.select([slopes(lowest)[0] <= 0, slopes(highest)[0] >= 0], [lowest, highest], risk)
+        one, other = self._arm(treated, n_treated, risk + effect), self._arm(control, n_control, risk)
+        risk = np.clip(risk - np.nan_to_num((one[0] + other[0]) / (one[1] + other[1])), lowest, highest)
+        beyond = [side * (effect - self.breaks[study, place]) >= 0 for place, side in enumerate((-1, 1, 1, -1))]
+        return np.where(beyond[0] | beyond[1], lowest, np.where(beyond[2] | beyond[3], highest, risk))
 
     def _arm(self, events: Array, total: Array, risk: Array) -> tuple[Array, Array, Array]:
         failures, risk = total - events, np.clip(risk, 0, 1)

@@ -10,9 +10,6 @@ from unitlik.arrays import Array
 from unitlik.likelihood.studies.base import LOG_ROOT_2PI, Studies
 from unitlik.likelihood.studies.newton import Jet
 
-# On a logit or log scale this already puts nearly every study's risk at 0 or 1.
-LARGEST_LOG_TAU = 100.0
-
 
 def binomial_jet(events: Array, total: Array, logit: Array) -> tuple[Array, Array, Array]:
     """Return the binomial log-likelihood and its two derivatives in the logit."""
@@ -71,8 +68,6 @@ class Proportions(Studies):
 
     events: Array
     total: Array
-
-    largest_tau = LARGEST_LOG_TAU
 
     def rough(self) -> tuple[Array, Array]:
         logit, variance = rough_logit(self.events, self.total)

@@ -10,10 +10,11 @@ from scipy import special
 from unitlik.arrays import Array, blocks
 from unitlik.likelihood.studies.base import Studies
 from unitlik.likelihood.studies.newton import Jet
-from unitlik.likelihood.studies.simple import LARGEST_LOG_TAU, binomial_jet, log_choose, rough_logit
+from unitlik.likelihood.studies.simple import binomial_jet, log_choose, rough_logit
 
 # So many counts about the mode, at most this many standard deviations apart, sum a table to 11 digits.
 _WINDOW, _SPACING = 65, 1 / 3.5
+Ends = tuple[float, float]
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,8 +25,6 @@ class Tables(Studies):
     n_treated: Array
     control: Array
     n_control: Array
-
-    largest_tau = LARGEST_LOG_TAU
 
     def cells(self, study: Array | slice) -> tuple[Array, Array, Array, Array]:
         return self.treated[study], self.n_treated[study], self.control[study], self.n_control[study]
@@ -65,6 +64,24 @@ class Tables(Studies):
         root = np.abs(linear) + np.sqrt(linear**2 + 4 * others * events * ratio)
         lower = np.where(linear > 0, np.log(2 * events / root) - np.abs(effect), np.log(root / (2 * others)))
         return lower - np.minimum(effect, 0)
+
+    def link(self, risk: Array) -> Array:
+        """Return risks on the scale where the effect is their difference."""
+        return special.logit(risk)
+
+    def sweep(self, x: Array, effect: Array) -> tuple[Array, Array]:
+        """Let x, on the whole line, sweep the pairs of risks that have this effect.
+
+        Return the logs of the treated risk, its complement, the control risk and its complement, and the log
+        Jacobian from (x, effect) to the risks.
+        """
+        logs = special.log_expit([x + effect, -x - effect, x, -x])
+        return logs, logs.sum(axis=0)
+
+    def sweep_range(self, effect: Array, treated: Ends, control: Ends) -> tuple[Array, Array]:
+        """Return the range of x that keeps each risk between its given ends."""
+        (a, b), (c, d) = special.logit(treated), special.logit(control)
+        return np.maximum(a - effect, c), np.minimum(b - effect, d)
 
     def with_risks(self, treated: Array, control: Array, rng: np.random.Generator) -> Self:
         counts = rng.binomial(np.array([self.n_treated, self.n_control], int), np.clip([treated, control], 0, 1))

@@ -1,0 +1,55 @@
+"""Pictures that only a meta-analysis has: studies against a meta-regression, and curves under rival assumptions."""
+
+import numpy as np
+import pandas as pd
+import seaborn as sns
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+
+from unitlik.display import style
+from unitlik.display.forest import draw_forest
+from unitlik.display.text import label
+
+_MOST_LINES = 60
+_DASHES = ["--", "-", "-.", ":"]
+
+
+def draw_fitted_forest(table: pd.DataFrame, x_label: str, ax: Axes | None = None) -> Axes:
+    """Draw each study's own `peak`, `lower` and `upper`, in the order of its `fitted` effect, which is marked."""
+    note = "Each study alone: its peak and 2-unit support"
+    width = table["upper"] - table["lower"]
+    if len(table) > _MOST_LINES:
+        note += f"; the {_MOST_LINES} most precise of {len(table):,}"
+        table = table.iloc[np.argsort(width.to_numpy(), kind="stable")[:_MOST_LINES]]
+    table = table.assign(information=width**-2, level=table["peak"].isna(), named=False).sort_values("fitted")
+    table = table.assign(text=[style.shortened(label(each)) for each in table.index]).reset_index(drop=True)
+    marks = table[["peak", "lower", "upper", "fitted"]].to_numpy()
+    marks = marks[np.isfinite(marks)]
+    limits = marks.min() - 0.03 * np.ptp(marks), marks.max() + 0.03 * np.ptp(marks)
+    ax = draw_forest(table, np.nan, [], "◆ fitted by the moderators", x_label, limits, False, note, ax)
+    points = pd.DataFrame({"fitted": table["fitted"], "row": range(len(table))})
+    sns.scatterplot(points, x="fitted", y="row", marker="D", color=style.LIKELIHOOD, s=26, zorder=4, ax=ax)
+    ax.set(xlabel=style.plain(x_label), ylabel="")
+    return ax
+
+
+def draw_sensitivity(frame: pd.DataFrame, x_label: str, ax: Axes | None = None) -> Axes:
+    """Draw `loglik` against `value` for each `scenario`. Its `line` 0 is the pooled curve, and the rest studies."""
+    ax, names = style.axes_or_new(ax), list(frame["scenario"].unique())
+    ax.axhline(0, color=style.GREY, linewidth=0.8, zorder=0.7)
+    handles = []
+    for place, colour in enumerate([style.LIKELIHOOD, *style.accents(len(names) - 1)]):
+        curves = frame[(frame["scenario"] == names[place]) & np.isfinite(frame["loglik"])]
+        look = {"color": colour, "linestyle": _DASHES[place % len(_DASHES)]}
+        for lines, weight in ((curves["line"] > 0, {"lw": 0.7, "alpha": 0.5}), (curves["line"] == 0, {"lw": 2.2})):
+            if lines.any():
+                sns.lineplot(
+                    curves[lines], x="value", y="loglik", units="line", estimator=None, ax=ax, **look, **weight
+                )
+        handles.append(Line2D([], [], linewidth=2.2, **look))
+    style.focus_axis(ax, x_label, (frame["value"].min(), frame["value"].max()))
+    ax.set(ylim=(-2.5, 3.4), ylabel="profile log-likelihood")
+    texts = [style.plain(style.shortened(name)) for name in names]
+    ax.legend(handles, texts, loc="upper center", ncols=min(len(names), 3), frameon=False, fontsize="small")
+    style.warn(ax, "Thick curves are pooled, and thin ones are studies" if frame["line"].any() else None)
+    return ax
