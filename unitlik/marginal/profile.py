@@ -235,7 +235,7 @@ class Profile(Curve):
         if not self.is_regular or self.other_peaks or not self.step > 1e-9 * abs(self.peak):
             return None
         target = np.sqrt(2 * drop) * np.array([-1.0, 1.0])
-        away = target * self.step
+        away, tolerance = target * self.step, 3e-9 if self.likelihood.cheap_hessian else 1e-7
         for _ in range(8):
             points = [point for point in self._envelope(self.peak + away, precise=False) if point is not None]
             if len(points) < 2:
@@ -249,7 +249,7 @@ class Profile(Curve):
             if not ((rate > 0) & (np.abs(cubic / (target * self.step) - 1.6) < 1.3)).all():
                 return None
             error = gap**2 * (np.abs(rate - chord) + np.abs(chord - self.step)) / np.abs(root)
-            if (error < 1e-7 * np.minimum(rate, self.step)).all() and (np.abs(gap) < 0.02).all():
+            if (error < tolerance * np.minimum(rate, self.step)).all() and (np.abs(gap) < 0.02).all():
                 return self.peak + cubic[0], self.peak + cubic[1]
             away = cubic
         return None
