@@ -3,6 +3,7 @@
 from typing import Any
 
 from unitlik.adapters.dispatch import adapt
+from unitlik.likelihood.recorded import with_resolution
 from unitlik.likelihood.source import Source
 from unitlik.results.build import build
 from unitlik.results.fit import Fit
@@ -21,6 +22,7 @@ def contributions(
     method: str | None = None,
     prior: Any = None,
     grid: Any = None,
+    resolution: Any = None,
     **options: Any,
 ) -> Any:
     """Split a fit's log-likelihood for one quantity into a curve for each unit.
@@ -40,6 +42,10 @@ def contributions(
         "profile" (the default) or "estimated".
     grid
         The values of the focus for ``curves`` and the plot. The default covers the interval.
+    resolution
+        For a continuous response, the width of the interval to which it was recorded, such as 0.1 for
+        one decimal; or a column name, or a width for each row. The probability of that interval then
+        replaces the density. It is on the scale of the response as the model has it.
     solve_for
         With "estimated", the parameter that moves an expression. The default is the first that it names.
 
@@ -57,4 +63,7 @@ def contributions(
     >>> c.units["conflict"].idxmax()
     'District of Columbia'
     """
-    return build(source_of(results), focus, by=by, method=method, prior=prior, grid=grid, **options)
+    source = source_of(results)
+    if resolution is not None:
+        source = with_resolution(source, resolution)
+    return build(source, focus, by=by, method=method, prior=prior, grid=grid, **options)

@@ -8,7 +8,6 @@ import pandas as pd
 from scipy import sparse
 
 from unitlik.adapters.common import make_source, own_copy
-from unitlik.adapters.formula import formula_spec
 from unitlik.arrays import Array, quiet
 from unitlik.errors import UnsupportedFitError
 from unitlik.likelihood.base import Parameter
@@ -62,7 +61,6 @@ def mixed_source(results: Any) -> Source:
         unit_noun="group",
         reported=reported if (reported.covariance.diagonal() > 0).all() else None,
         notes=notes,
-        context={"formula": formula_spec(model)},
     )
 
 

@@ -10,20 +10,30 @@ Batched = Callable[[Array], Array]
 
 
 def differentiate(
-    function: Batched, point: Array, basis: Array, order: int, bounds: tuple[Array, Array]
+    function: Batched,
+    point: Array,
+    basis: Array,
+    order: int,
+    bounds: tuple[Array, Array],
+    noise: float = 0.0,
+    smooth_only: bool = False,
+    thrifty: bool = False,
 ) -> tuple[Array, Array, Array]:
     """Return the value, gradient (q, ...) and Hessian (q, q, ...) of a log-likelihood along `basis`.
 
-    `function` maps points (B, p) to values (B, ...), and is never called outside `bounds`.
+    `function` maps points (B, p) to values (B, ...), and is never called outside `bounds`. `noise` is
+    the error in its sum, if that is more than rounding. With `smooth_only`, the derivatives at a kink are NaN.
+    `thrifty` takes cross derivatives from one side, for half the points and an error of the order of the step.
     """
     value = function(point[None])[0]
     size = basis.shape[1]
+    blank = np.broadcast_to(np.nan, (size, size, *value.shape))
+    undefined = value, np.full((size, *value.shape), np.nan), blank if order > 1 else np.empty(0)
     if not np.isfinite(value).all():
-        blank = np.full((size, size, *value.shape), np.nan)
-        return value, blank[0], blank if order > 1 else np.empty(0)
+        return undefined
     # This step balances rounding in the value against the third derivative.
-    nominal = np.cbrt(3e-15 * max(np.abs(value).sum(), 300.0))
-    steps = np.full(size, nominal)
+    nominal = np.cbrt(max(3e-15 * max(np.abs(value).sum(), 300.0), 3 * noise))
+    steps, last_bend = np.full(size, nominal), np.full(size, np.nan)
     for _ in range(12):
         moves = (basis * steps).T
         margin = 2.000001 * np.abs(moves).max(axis=0, initial=0)
@@ -34,7 +44,12 @@ def differentiate(
         up, down = np.split(function(np.clip(np.r_[centre + moves, centre - moves], *bounds)), 2)
         bend = up + down - 2 * middle
         # A basis that is too long for the curvature here would give a secant, not a derivative.
-        too_long = ~(np.abs(bend.reshape(size, -1).sum(axis=1)) < 100 * nominal**2)
+        total_bend = np.abs(bend.reshape(size, -1).sum(axis=1))
+        # A step 8 times shorter bends 64 times less where the function is smooth, but 8 times less at a kink.
+        if smooth_only and ((last_bend < 1e-2) & (last_bend < 20 * total_bend)).any():
+            return undefined
+        too_long = ~(total_bend < 100 * nominal**2)
+        last_bend = np.where(too_long, total_bend, np.nan)
         too_long |= (2 * np.abs(moves) > room * 1.000001).any(axis=1)
         if not too_long.any():
             break
@@ -49,8 +64,11 @@ def differentiate(
     first, second = np.triu_indices(size, 1)
     if size > 1:
         diagonal = moves[first] + moves[second]
-        ahead, behind = np.split(function(np.clip(np.r_[centre + diagonal, centre - diagonal], *bounds)), 2)
-        cross = (ahead + behind - 2 * middle - bend[first] - bend[second]) / 2
+        ahead = function(np.clip(centre + diagonal, *bounds))
+        cross = (ahead - up[first]) - (up[second] - middle)
+        if not thrifty:
+            behind = function(np.clip(centre - diagonal, *bounds))
+            cross = (cross + (behind - down[first]) - (down[second] - middle)) / 2
         hessian[first, second] = hessian[second, first] = cross
     hessian /= per_step * per_step[:, None]
     if shifted:
@@ -59,16 +77,18 @@ def differentiate(
     return value, gradient, hessian if order > 1 else np.empty(0)
 
 
-def natural_steps(loglik: Batched, point: Array, bounds: tuple[Array, Array]) -> Array:
+def natural_steps(loglik: Batched, point: Array, bounds: tuple[Array, Array], guess: Array | None = None) -> Array:
     """Return for each parameter a step that changes the log-likelihood by about a half."""
     value = loglik(point[None])[0]
-    guess = 0.1 * np.where(point == 0, 1, np.abs(point))
+    guess = 0.1 * np.where(point == 0, 1, np.abs(point)) if guess is None else guess
     steps, short, long = guess.copy(), np.zeros(len(point)), np.full(len(point), np.inf)
     pending = np.arange(len(point))
     for _ in range(24):
         moves = np.diag(steps)[pending]
         change = np.abs(loglik(np.clip(np.r_[point + moves, point - moves], *bounds)) - value)
-        change = np.maximum(*np.split(change, 2))
+        # On the edge of the valid parameters, only the side that is inside has a scale.
+        ahead, behind = np.split(change, 2)
+        change = np.where(np.isinf(ahead + behind), np.minimum(ahead, behind), np.maximum(ahead, behind))
         spans_range = steps[pending] > (bounds[1] - bounds[0])[pending]
         settled = (change < 2) & ((change > 0.1) | spans_range)
         pending, change = pending[~settled], change[~settled]
