@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from itertools import pairwise
 from math import factorial
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -74,11 +75,13 @@ def _stencil(curve: Curve, span: tuple[float, float]) -> tuple[Array, Array]:
 
 def _search_panels(curve: Curve, units: Units, span: tuple[float, float]) -> list[Panel]:
     """Cover the range to be searched with panels on which the units' curves are polynomials."""
+    # No polynomial fits a curve with kinks, so refining would only spend costly searches.
+    effort: dict[str, Any] = {"splits": 0, "sizes": (17,)} if curve.likelihood.smooth is False else {"splits": 3}
     if len(units) > FEW_UNITS:
-        return approximate(curve.pooled, *span, 1e-7, splits=4)
+        return approximate(curve.pooled, *span, 1e-7, **effort)
 
     def cover(lower: float, upper: float) -> list[Panel]:
-        return approximate(lambda t: unit_curves(curve, units, t), lower, upper, 1e-5, splits=3)
+        return approximate(lambda t: unit_curves(curve, units, t), lower, upper, 1e-5, **effort)
 
     panels = cover(*span)
     for side in (-1, 1):

@@ -130,6 +130,8 @@ class Binomial(Family):
         return data.get("saturated", 0.0) + ways / trials
 
     def sample(self, data: Columns, predictors: Sequence[Array], repeats: Array, rng: np.random.Generator) -> Columns:
+        if "trials" not in data and repeats.max() <= 1:
+            return {"y": (rng.random(len(repeats)) < self.link.mean(predictors[0])[0]).astype(float)}
         trials = data.get("trials", 1.0) * np.where(repeats == 0, 1, repeats)
         if not np.allclose(trials, np.rint(trials)):
             raise ValueError("Binomial rows need whole numbers of trials to be simulated. Pass simulate=.")

@@ -108,7 +108,7 @@ def _split(rows: DataRows, by: Any, argument: str) -> list[Any]:
         return [by]
     if not by:
         raise ValueError(f"{argument} is empty. Name a column, or leave it out.")
-    if all(hasattr(key, "shape") and np.ndim(key) == 1 for key in by):
+    if any(hasattr(key, "shape") and np.ndim(key) == 1 for key in by[:10]):
         return list(by)
     if len(by) not in (len(rows.labels), rows.n_original):
         return list(by) if len(by) <= 10 and all(isinstance(key, str) for key in by) else [pd.Index(by)]

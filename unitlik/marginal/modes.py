@@ -29,8 +29,10 @@ def find_modes(likelihood: Likelihood, extra_starts: Iterable[Array] = ()) -> li
                 point = Ascent(likelihood, start).run()
                 if not any(_same(likelihood, point, other) for other in found):
                     found.append(point)
-    found.sort(key=lambda point: -point.loglik)
-    return [point for point in found if point.loglik > found[0].loglik - _HOPELESS]
+    # Of maxima that tie, such as a mixture's with its labels switched, the one nearest to the start leads.
+    best = max(point.loglik for point in found)
+    found.sort(key=lambda point: -point.loglik if point.loglik < best - TIE / 100 else -np.inf)
+    return [point for point in found if point.loglik >= found[0].loglik - _HOPELESS]
 
 
 def _climb(likelihood: Likelihood) -> Point:

@@ -206,7 +206,8 @@ class Profile(Curve):
     def _interpolate(self, t: Array) -> None:
         """Where solving is dear and many positions are wanted, solve at a few and interpolate the path."""
         t = t[np.isfinite(t) & ~np.any([panel.covers(t) for panel in self._panels], axis=0)]
-        if len(t) <= 17 or self.likelihood.cheap_hessian or not self.is_regular or np.ptp(t) == 0:
+        smooth = self.is_regular and self.likelihood.smooth is not False
+        if len(t) <= 17 or self.likelihood.cheap_hessian or not smooth or np.ptp(t) == 0:
             return
 
         def whitened(nodes: Array) -> Array:
