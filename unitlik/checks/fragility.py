@@ -85,15 +85,25 @@ class SetSearch:
     def __init__(self, refit: Callable[[Array], Refit], whole: Refit) -> None:
         assert whole.profile is not None
         self._refit, self.whole, self.step = refit, whole, whole.profile.step
+        self._known: dict[bytes, Refit | None] = {}
         self.failures: Counter[str] = Counter()
         """Why refits failed. A set that leaves the focus inestimable is one such."""
 
-    def refit(self, dropped: Array) -> Refit | None:
+    def _full_refit(self, dropped: Array) -> Refit | None:
         try:
-            return self._refit(dropped)
+            fit = self._refit(dropped)
         except (ValueError, SearchError) as error:
             self.failures[str(error)] += 1
-            return None
+            fit = None
+        self._known[np.sort(dropped).tobytes()] = fit and fit._replace(profile=None, units=self.whole.units)
+        return fit
+
+    def refit(self, dropped: Array) -> Refit | None:
+        """Return the numbers of the fit without some units, or None if it fails. No set is fitted twice."""
+        key = np.sort(dropped).tobytes()
+        if key not in self._known:
+            self._full_refit(dropped)
+        return self._known[key]
 
     def _overturns(self, goal: Goal, dropped: Array) -> bool:
         fit = self.refit(dropped)
@@ -118,8 +128,8 @@ class SetSearch:
         goal = Goal(direction)
         candidates = [self._greedy(goal, size)[0]]
         if size <= LARGEST_SET:
-            for sets, _ in self._promising(goal, size)[size - 1 :]:
-                candidates += list(sets[: 2 * _TRIED_PER_SIZE])
+            for sets, merits in self._promising(goal, size)[size - 1 :]:
+                candidates += list(sets[merits >= merits[:1] - 0.3 * np.abs(merits[:1])][: 2 * _TRIED_PER_SIZE])
         elif self.whole.expandable:
             assert self.whole.profile is not None
             leverage = Expansion(self.whole.profile, self.whole.units, with_scale=False).each(linearised=True)
@@ -146,7 +156,7 @@ class SetSearch:
             block = self._block(goal.distance(fit), merits[order], limit)
             while len(order) and setbacks < _MOST_SETBACKS:
                 trial = np.r_[dropped, remaining[order[:block]]]
-                new = self.refit(trial)
+                new = self._full_refit(trial)
                 if new is not None and goal.reached(new, self.step):
                     return self._shortest(goal, trial, len(dropped)), True
                 if new is not None and (new.profile is not None or len(trial) == limit):

@@ -40,7 +40,7 @@ class Comparison:
         try:
             start = whole.neutral if profile.mode.flat.size else profile.mode.theta
             self.split = self.layout.split(whole, units.of_term, start)
-            self.modes = find_modes(self.split)
+            self.modes = find_modes(self.split, self._starts_on_bound())
         except (ValueError, SearchError) as error:
             raise type(error)(
                 f"There is no fit with one {profile.focus.label} for each {units.noun}. "
@@ -52,12 +52,19 @@ class Comparison:
         """Each group's profile, or None where its own value is aliased."""
         # A group that no value suits better than another, such as one with no events, adds no freedom.
         flat = sum(each is not None and each.is_flat for each in self.groups)
-        self.df = self.split.basis.shape[1] - whole.basis.shape[1] - flat
+        self.df = self.split.basis.shape[1] - whole.basis.shape[1] + self.layout.no_tau - flat
         if self.df < 1:
             raise ValueError(
                 f"Fewer than two of the {units.noun}s can estimate {profile.focus.label} for themselves, so there "
                 "is nothing to compare. Choose groups within which it can be estimated."
             )
+
+    def _starts_on_bound(self) -> Array:
+        """A group whose variance is 0 can pin the shared parameters down, which makes a mode of its own."""
+        pivot, count = self.profile.likelihood.parameters[self.layout.pivot], len(self.units)
+        starts = np.tile(self.split.start, (count, 1))
+        np.fill_diagonal(starts[:, self.layout.own], pivot.lower)
+        return starts[:0] if self.split.concave or pivot.is_scale or np.isinf(pivot.lower) else starts
 
     def _profile(self, focus: GroupFocus) -> Profile | None:
         with suppress(ValueError):
@@ -86,26 +93,38 @@ class Comparison:
         """Whether the groups are too small for χ², judged by how far their curves are from parabolas."""
         if isinstance(self.split, LeastSquares):
             return False
-        whole, units = self.profile.likelihood, self.units
-        informative = [each is not None and not each.is_flat for each in self.groups]
-        excess = sum(self._bartlett(np.flatnonzero(units.of_term == each)) for each in np.flatnonzero(informative))
-        nuisance = whole.basis.shape[1] - 1
-        excess *= 1 + 2 * nuisance / len(units)
+        whole, nuisance = self.profile.likelihood, self.profile.likelihood.basis.shape[1] - 1
+        groups = [group for group, each in enumerate(self.groups) if each is not None and not each.is_flat]
+        excess = sum(map(self._bartlett, groups)) * (1 + 2 * nuisance / len(self.units))
         if nuisance and not whole.concave and self.split.dispersion is None:
-            # Variances that the groups' own values can eat into inflate the statistic further.
-            excess += self.df * (nuisance + self.df / 2) / whole.n_terms
+            # Variances that the groups' own values eat into inflate the statistic further.
+            before = sum(self._slope_and_information(group, self.profile.mode.theta)[1] for group in groups)
+            own = [self.layout.to_group(group) @ self.modes[0].theta for group in groups]
+            after = sum(self._slope_and_information(group, at)[1] for group, at in zip(groups, own, strict=True))
+            seen = np.abs(np.log(np.divide(after, before))) / 2 + nuisance / whole.counts.sum()
+            excess += self.df * np.fmin(seen, (nuisance + self.df / 2) / whole.n_terms)
         return not excess < _MOST_EXCESS * np.sqrt(2 * self.df)
 
-    def _bartlett(self, rows: Array) -> float:
+    @cached_property
+    def _direction(self) -> Array:
+        return self.layout.direction / norms(self.profile.likelihood.coordinates(self.layout.direction))
+
+    def _slope_and_information(self, group: int, theta: Array) -> tuple[float, float]:
+        rows = np.flatnonzero(self.units.of_term == group)
+        slope, information = unit_sums(
+            self.profile.likelihood.term_derivatives(theta, self._direction[:, None], rows), 1
+        )
+        return slope.item(), information.item()
+
+    def _bartlett(self, group: int) -> float:
         """Return about how much one group adds to the mean of the statistic, from its skewness and kurtosis."""
         whole, theta = self.profile.likelihood, self.profile.mode.theta
-        direction = self.layout.direction[:, None] / norms(whole.coordinates(self.layout.direction))
-        slope, information = (each.item() for each in unit_sums(whole.term_derivatives(theta, direction, rows), 1))
+        slope, information = self._slope_and_information(group, theta)
         step = 1 / np.sqrt(information)
-        points = theta + np.outer([0, -step, step], direction)
+        points = theta + np.outer([0, -step, step], self._direction)
         if not (np.isfinite(step) and in_bounds(whole, points).all()):
             return np.inf
-        centre, below, above = whole.terms(points, rows).sum(axis=1)
+        centre, below, above = whole.terms(points, np.flatnonzero(self.units.of_term == group)).sum(axis=1)
         skewness, kurtosis = 6 * ((above - below) / 2 - slope * step), 12 * (above + below - 2 * centre + 1)
         return float(5 * skewness**2 + 3 * abs(kurtosis)) / 12
 
@@ -113,15 +132,16 @@ class Comparison:
 def simulated_statistic(
     draw: Callable[[np.random.Generator], Likelihood], layout: Layout, codes: Array, rng: np.random.Generator
 ) -> float:
-    return _statistic(draw(rng), layout, codes)
+    return quick_statistic(draw(rng), layout, codes)
 
 
 def permuted_statistic(likelihood: Likelihood, layout: Layout, codes: Array, rng: np.random.Generator) -> float:
-    return _statistic(likelihood, layout, rng.permutation(codes))
+    return quick_statistic(likelihood, layout, rng.permutation(codes))
 
 
 @quiet
-def _statistic(likelihood: Likelihood, layout: Layout, codes: Array) -> float:
+def quick_statistic(likelihood: Likelihood, layout: Layout, codes: Array) -> float:
+    """Return the statistic as replicates compute it. The real data must go the same way to be compared with them."""
     # Only heights are wanted, so Newton's steps may follow a small group's estimate towards infinity.
     common = maximum(likelihood, steps=30)
     apart = maximum(layout.split(likelihood, codes, common.theta), steps=30)

@@ -146,7 +146,10 @@ def shifts(profile: Profile, units: Units) -> Array:
         return np.zeros(len(units))
     focus = profile.focus
     expansion = Expansion(profile, units, with_scale=profile.likelihood.dispersion in focus.uses)
-    return focus.axis.value(expansion.each().position) - focus.value(profile.peak_theta[None])[0]
+    # A curved average over the rows would cost a pass over them for each unit.
+    n_terms = profile.likelihood.n_terms
+    dear = len(units) * n_terms > _ELEMENTS and not focus.flat_levels and focus.take(np.arange(n_terms)) is not focus
+    return focus.axis.value(expansion.each(linearised=dear).position) - focus.value(profile.peak_theta[None])[0]
 
 
 @quiet

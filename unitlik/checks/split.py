@@ -10,6 +10,7 @@ from unitlik.checks.leave_out import unit_sums
 from unitlik.focus.base import Focus, Level
 from unitlik.likelihood.base import Derivatives, Inequalities, Likelihood
 from unitlik.likelihood.glm import GeneralisedLinear
+from unitlik.likelihood.studies.pooled import Pooled
 from unitlik.marginal.geometry import norms
 from unitlik.marginal.profile import Profile
 
@@ -40,7 +41,10 @@ class Layout:
         sizes = np.abs(direction) / reach
         self.pivot, self.n_groups = int(np.argmax(sizes)), n_groups
         self.direction = np.where(sizes > 1e-10 * sizes.max(), direction / direction[self.pivot], 0)
-        self.origin = np.r_[: self.pivot, np.full(n_groups, self.pivot), self.pivot + 1 : len(span)]
+        random = isinstance(likelihood, Pooled) and likelihood.is_random and not self.direction[-1]
+        self.no_tau = random and n_groups == likelihood.n_terms and focus.parameter == 0
+        """Whether each study gets its own effect, so that a last parameter, tau, is 0 and can go."""
+        self.origin = np.r_[: self.pivot, np.full(n_groups, self.pivot), self.pivot + 1 : len(span) - self.no_tau]
         """The whole's parameter behind each split one."""
         self.own = slice(self.pivot, self.pivot + n_groups)
 
@@ -61,22 +65,21 @@ class Layout:
         """Return the split likelihood of terms in these groups, started from the whole's `theta`."""
         pivot = whole.parameters[self.pivot]
         own = [replace(pivot, name=f"{pivot.name}[{group}]") for group in range(self.n_groups)]
-        parameters = (*whole.parameters[: self.pivot], *own, *whole.parameters[self.pivot + 1 :])
+        parameters = (*whole.parameters[: self.pivot], *own, *whole.parameters[self.pivot + 1 :])[: len(self.origin)]
         scale = whole.dispersion
         shared_scale = scale is None or not self.direction[scale]
         dispersion = None if scale is None or not shared_scale else int(np.argmax(self.origin == scale))
+        if isinstance(whole, Pooled) and not self.direction[whole.width :].any():
+            return Pooled(whole.studies, self._interaction(whole.design, codes), parameters)
         small = whole.n_terms * self.n_groups <= _MOST_DESIGN_CELLS
         if not (isinstance(whole, GeneralisedLinear) and shared_scale and small):
             split = Split(whole, codes, self)
             split.parameters, split.start, split.dispersion = parameters, self.common(theta), dispersion
             return split
-        # In one linear predictor the split is an interaction, which keeps the model's speed and aliasing.
         mean, *others = whole.predictors
         assert mean.design is not None
-        width = mean.design.shape[1] + self.n_groups - 1
-        design = mean.design[:, self.origin[:width]]
-        design[:, self.own] = 0
-        design[np.arange(len(codes)), self.pivot + codes] = mean.design @ self.direction[mean.slots]
+        design = self._interaction(mean.design, codes)
+        width = design.shape[1]
         restrictions = whole.restrictions
         return replace(
             whole,
@@ -90,6 +93,13 @@ class Layout:
             dispersion=dispersion,
             derived={},
         ).with_best_dispersion()
+
+    def _interaction(self, design: Array, codes: Array) -> Array:
+        """Split a linear predictor by its design, which keeps the model's own speed and its sense of aliasing."""
+        wider = design[:, self.origin[: design.shape[1] + self.n_groups - 1]]
+        wider[:, self.own] = 0
+        wider[np.arange(len(codes)), self.pivot + codes] = design @ self.direction[: design.shape[1]]
+        return wider
 
 
 class Split(Likelihood):

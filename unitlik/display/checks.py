@@ -1,6 +1,7 @@
 """The pictures of the checks: before and after, the envelope, the line-up and the bootstrap band."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import matplotlib as mpl
 import matplotlib.pyplot as plt
@@ -12,6 +13,7 @@ from matplotlib.figure import Figure
 
 from unitlik.arrays import Array
 from unitlik.display import style
+from unitlik.display.labels import Label, label_curves
 
 _ENVELOPE = "#d9a441"
 
@@ -32,11 +34,21 @@ def link_panels(before: Axes, after: Axes, titles: Sequence[str]) -> None:
     """Put two contribution plots on one scale, and repeat the first one's pooled curve faintly in the second."""
     old = next(line for line in before.lines if line.get_gid() == "pooled")
     after.plot(*old.get_data(), color=style.GREY, linestyle=(0, (1, 2)), linewidth=1.4, zorder=3, gid="before")
+    clear_of = [*after.texts, *filter(None, [after.get_legend()])]
     lows, highs = zip(before.get_ylim(), after.get_ylim(), strict=True)
     for ax, title in zip((before, after), titles, strict=True):
         ax.set_ylim(min(lows), max(highs))
         _add_note(ax, title, fontsize="medium", style="normal")
     after.set_ylabel("")
+    x, y = map(np.asarray, old.get_data())
+    others = [np.asarray(line.get_ydata()) for line in after.lines if np.shape(line.get_ydata()) == x.shape]
+    label_curves(after, x, [Label("pooled, before", y, style.GREY)], others, clear_of)
+
+
+def other_colours(used: int) -> Any:
+    """Return a context in which the theme's first few accents come last, so that no colour has two meanings."""
+    colours = style.accents(6)
+    return sns.color_palette(colours[used % 6 :] + colours[: used % 6])
 
 
 def _add_note(ax: Axes, note: str, **look: str) -> None:

@@ -12,6 +12,7 @@ from unitlik.arrays import Array, quiet
 from unitlik.checks.replicates import Replicates
 from unitlik.display.text import Summary, counted, number
 from unitlik.focus.resolve import check_estimable
+from unitlik.marginal.chebyshev import approximate
 from unitlik.marginal.curve import unit_curves
 from unitlik.results.analysis import Analysis
 from unitlik.results.calibration import Simulated
@@ -21,6 +22,8 @@ from unitlik.results.selection import unit_names
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+_NODES = (9, 17, 33)
+
 
 @quiet
 def _resampled_curve(analysis: Analysis, unit: int, t: Array, rng: np.random.Generator) -> Array:
@@ -28,10 +31,22 @@ def _resampled_curve(analysis: Analysis, unit: int, t: Array, rng: np.random.Gen
     units = analysis.units
     times = np.insert(np.bincount(rng.integers(len(units) - 1, size=len(units) - 1), minlength=len(units) - 1), unit, 1)
     terms = np.repeat(np.arange(len(units.of_term)), times[units.of_term])
-    likelihood = analysis.source.likelihood.take(terms)
-    check_estimable(analysis.focus, likelihood)
-    curve = replace(analysis, source=replace(analysis.source, likelihood=likelihood)).curve
-    return curve.terms(t)(np.flatnonzero(units.of_term[terms] == unit)).sum(axis=1)
+    source = analysis.source
+    unit_of_row = units.of_term if source.term_of_row is None else units.of_term[source.term_of_row]
+    likelihood = source.likelihood.take(terms)
+    focus = analysis.focus.take(np.repeat(np.arange(len(unit_of_row)), times[unit_of_row]))
+    check_estimable(focus, likelihood)
+    curve = replace(analysis, source=replace(source, likelihood=likelihood), focus=focus).curve
+    own = np.flatnonzero(units.of_term[terms] == unit)
+
+    def exact(at: Array) -> Array:
+        return curve.terms(at)(own).sum(axis=1)
+
+    if len(t) > 2 * _NODES[-1] and np.isfinite(t).all():
+        panel = approximate(exact, t.min(), t.max(), 1e-6, splits=0, sizes=_NODES)[0]
+        if panel.resolved:
+            return panel(t)
+    return exact(t)
 
 
 class Bootstrap(Simulated):

@@ -225,10 +225,9 @@ class Calibration(Simulated):
         analysis, envelope = self._analysis, self.envelope(alpha)
         ax = self._wrap(on_grid(analysis, analysis.grid)).plot(ax, alpha=alpha, **options)
         n_sims, n_failed = envelope.attrs["n_sims"], envelope.attrs["n_failed"]
-        note = (
-            f"Shaded: {100 * (1 - alpha):g}% envelope of the outermost curves in {n_sims - n_failed} simulations"
-            f"{f' ({n_failed} more failed)' * bool(n_failed)}. Most conflict: p = {self._table['adjusted_pvalue'].min():.2g}."
-        )
+        note = f"Gold: {100 * (1 - alpha):g}% envelope of all the curves, from {n_sims - n_failed} simulations"
+        note += f" ({n_failed} more failed)" * bool(n_failed)
+        note += f". Most conflict: p = {self._table['adjusted_pvalue'].min():.2g}."
         add_envelope(ax, envelope + 2 / len(analysis.units), note)
         return ax
 

@@ -1,6 +1,7 @@
 """The methods of a `Contributions` that ask whether an odd curve matters, and whether it could be chance."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -55,7 +56,7 @@ class CheckMethods:
         >>> crime = sm.datasets.statecrime.load_pandas().data
         >>> c = smf.ols("murder ~ poverty + urban", crime).fit().contributions("poverty")
         >>> round(c.estimate, 3), round(c.drop("District of Columbia").estimate, 3)
-        (0.731, 0.508)
+        (0.731, 0.54)
         """
         analysis = self._analysis
         return self._like(dropped_analysis(analysis, find_units(analysis.units, units), refit))
@@ -67,7 +68,7 @@ class CheckMethods:
 
         `ax` is a pair of axes. Other keywords are those of :meth:`plot`.
         """
-        from unitlik.display.checks import link_panels, two_panels
+        from unitlik.display.checks import link_panels, other_colours, two_panels
 
         before = self._analysis
         dropped = find_units(before.units, units)
@@ -79,12 +80,15 @@ class CheckMethods:
         grid = grid if before.given_grid is None else before.given_grid
         labels = before.units.labels[dropped]
         named = {"highlight": labels.tolist()} if before.units.labels.isin(labels).sum() <= _MOST_HIGHLIGHTED else {}
-        panels, titles = two_panels(ax), []
+        panels = two_panels(ax)
+        self._like(on_grid(before, grid)).plot(panels[0], **(options | named))
+        with nullcontext() if "hue" in options else other_colours(len(dropped)):
+            self._like(on_grid(after, grid)).plot(panels[1], **options)
         heads = "All units", f"{'Without' if refit else 'Subtracting'} {unit_names(labels, before.units.noun)}"
-        for analysis, panel, head, marks in zip((before, after), panels, heads, (named, {}), strict=True):
-            self._like(on_grid(analysis, grid)).plot(panel, **(options | marks))
-            interval = analysis.conf_int(options.get("alpha", 0.05))
-            titles.append(f"{head}\n{number(analysis.estimate)} {stretches(interval.pieces)}")
+        titles = [
+            f"{head}\n{number(each.estimate)} {stretches(each.pieces(options.get('alpha', 0.05)))}"
+            for head, each in zip(heads, (before, after), strict=True)
+        ]
         link_panels(panels[0], panels[1], titles)
         return panels[0].figure  # type: ignore[return-value]
 
@@ -140,7 +144,7 @@ class CheckMethods:
         >>> crime = sm.datasets.statecrime.load_pandas().data
         >>> c = smf.ols("murder ~ poverty + urban", crime).fit().contributions("urban")
         >>> c.fragility().loc["significance", "n_dropped"].item()
-        4
+        6
         """
         return influence.fragility(self._refittable(), null, alpha, max_dropped)
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from unitlik.checks.heterogeneity import Comparison, permuted_statistic, simulated_statistic
+from unitlik.checks.heterogeneity import Comparison, permuted_statistic, quick_statistic, simulated_statistic
 from unitlik.checks.reduced import refreshed
 from unitlik.checks.replicates import Replicates, monte_carlo_pvalue
 from unitlik.display.text import Summary, aligned, counted, label, number
@@ -17,7 +17,7 @@ from unitlik.likelihood.source import Source
 from unitlik.likelihood.units import Units, constant_within
 from unitlik.marginal.intervals import Interval, level_set
 from unitlik.marginal.profile import Profile
-from unitlik.marginal.rule import Rule, profile_rule
+from unitlik.marginal.rule import profile_rule
 from unitlik.results.analysis import Analysis
 from unitlik.results.calibration import Simulated
 from unitlik.results.simulation import make_simulator
@@ -57,7 +57,8 @@ class Heterogeneity(Simulated):
         self._analysis, self._units, self._alpha, self._notes = analysis, units, alpha, []
         self._comparison = comparison = Comparison(analysis.profile, units)
         self.statistic, self.df = comparison.statistic, comparison.df
-        self._ratio, denominator = self._variance()
+        self._ratio, self._denominator = self._variance()
+        denominator = self._denominator
         self.pvalue = self.large_sample_pvalue = comparison.large_sample_pvalue(self._ratio, denominator)
         self.reference = f"chi-squared({self.df})" if denominator == np.inf else f"F({self.df}, {denominator:g})"
         self.n_sims, self._failures, self.simulated = 0, Counter(), np.empty(0)
@@ -72,10 +73,10 @@ class Heterogeneity(Simulated):
         """Return the factor by which the variance exceeds the model's, and the denominator's degrees of freedom."""
         analysis, comparison = self._analysis, self._comparison
         source, df = analysis.source, comparison.residual_df
-        plain = replace(source, robust=None, sandwich=None, clusters=None)
+        plain = replace(source, robust=None, sandwich=None, clusters=None, own_rule=None)
         own = next((each for each in comparison.groups if each is not None), None)
         self._source = replace(plain, likelihood=comparison.split)
-        if source.robust is None and source.clusters is None:
+        if source.robust is None and source.clusters is None and source.own_rule is None:
             # Differences between the groups must not count towards the scale that they are judged by.
             if own is not None:
                 self._source = refreshed(self._source, plain, own, lambda: 1.0)
@@ -90,18 +91,20 @@ class Heterogeneity(Simulated):
                 "clustered covariance allows for. This test and these intervals take the rows as independent."
             )
             return source.quasi_scale, df
-        self._notes.append(
-            f"The statistic and the intervals allow for the robust covariance by its average effect, "
-            f"a variance {analysis.rule.ratio:.3g} times the model's."
-        )
+        if analysis.rule.ratio != 1:
+            self._notes.append(
+                "The statistic and the intervals allow for the fit's own covariance by its average effect, "
+                f"a variance {analysis.rule.ratio:.3g} times the model's."
+            )
         return analysis.rule.ratio, min(df, analysis.rule.df)
 
     def _simulate(self, stages: tuple[int, ...], simulate: Any, replicates: Replicates) -> None:
         task, self.reference, ratio = self._task(simulate, replicates)
+        observed = quick_statistic(self._analysis.source.likelihood, self._comparison.layout, self._units.of_term)
         for total in stages:
             found = replicates.run(task, range(self.n_sims, total), "simulations", self._failures)
             self.simulated, self.n_sims = np.r_[self.simulated, list(found)], total
-            self.pvalue = float(monte_carlo_pvalue(self.simulated, self.statistic / ratio))
+            self.pvalue = float(monte_carlo_pvalue(self.simulated, observed / ratio))
             if self.pvalue > _PLAINLY_LARGE:
                 break
 
@@ -119,7 +122,9 @@ class Heterogeneity(Simulated):
         return task, f"simulation from {simulator.description}", self._ratio if simulator.own is None else 1.0
 
     def _interval(self, profile: Profile) -> Interval:
-        rule: Rule = replace(profile_rule(self._source, profile), ratio=self._ratio)
+        analysis = self._analysis
+        rule = analysis.rule if analysis.source.own_rule else profile_rule(self._source, profile)
+        rule = replace(rule, ratio=self._ratio, df=min(rule.df, self._denominator))
         return Interval.on_axis(level_set(profile, rule.drop(self._alpha)), profile.focus.axis)
 
     @cached_property
@@ -155,6 +160,11 @@ class Heterogeneity(Simulated):
         notes = [f"Each group has its own {analysis.focus.label}. The other parameters stay as the model has them."]
         if silent := int(table["estimate"].isna().sum()):
             notes.append(f"{counted(silent, units.noun)} cannot estimate {analysis.focus.label}.")
+        if self._comparison.layout.no_tau:
+            notes.append(
+                "The model already lets the studies differ at random, and this asks whether they differ by more. "
+                'To test whether they differ at all, fit with effects="common".'
+            )
         if analysis.inferential is not analysis.profile:
             notes.append(f"All of this is from the profile likelihood, not the {analysis.method} one.")
         caption = f"Each group's estimate and {100 * (1 - self._alpha):g}% interval"
@@ -182,8 +192,8 @@ class Heterogeneity(Simulated):
             level=table["estimate"].isna().to_numpy(),
             named=False,
         )
-        note = f"Each group's own estimate and {100 * (1 - self._alpha):g}% interval. Heterogeneity: p = {self.pvalue:.2g}."
-        pieces, log_x = analysis.conf_int(self._alpha).pieces, axis.is_log and limits[1] > 8 * limits[0]
+        note = f"Own estimates and {100 * (1 - self._alpha):g}% intervals. Heterogeneity: p = {self.pvalue:.2g}."
+        pieces, log_x = analysis.pieces(self._alpha), axis.is_log and limits[1] > 8 * limits[0]
         return draw_forest(
             lines, analysis.estimate, pieces, "common", analysis.focus.label, tuple(limits), log_x, note, ax
         )

@@ -54,8 +54,8 @@ def leave_one_out(
     analysis.rule.quantile(alpha)
     source, focus = analysis.source, analysis.focus
     found = np.full((len(chosen), 3), np.nan)
-    fixed_focus = focus.take(np.arange(max(len(source.rows.labels) - 1, 1))) is focus
-    if isinstance(source.likelihood, LeastSquares) and analysis.inferential is analysis.profile and fixed_focus:
+    linear = isinstance(source.likelihood, LeastSquares) and analysis.inferential is analysis.profile
+    if linear and focus.take(np.arange(source.likelihood.n_terms)) is focus:
         found = least_squares_refits(analysis.profile, analysis.units, alpha)[chosen]
         classical = source.robust is None and source.clusters is None and source.quasi_scale == 1
         if not classical:
@@ -162,20 +162,21 @@ def fragility(analysis: Analysis, null: Any, alpha: float, max_dropped: int | No
 
     rows = {name: _row(analysis, dropped, alpha) for name, dropped in sets.items()}
     for name, row in rows.items():
+        dropped = sets[name]
         if not possible:
             note = f"No set found: {analysis.focus.label} cannot be {shown}. Pass another value as null=."
         elif name == "sign" and not side:
             note = f"No set found: the estimate is {shown} already."
-        elif sets[name] is None:
+        elif dropped is None:
             note = f"No set found among those of up to {counted(limit, units.noun)}."
             note += f" {counted(search.failures.total(), 'refit')} failed." * bool(search.failures)
         elif name == "sign":
             note = f"The estimate falls below {shown}." if side > 0 else f"The estimate rises above {shown}."
-        elif row["lower"] <= values[0] <= row["upper"] and significant:
+        elif significant and (fit := search.refit(dropped)) and abs(fit.root) <= fit.critical:
             note = f"The interval now includes {shown}."
         else:
             note = f"The interval now excludes {shown}{' from the other side' * bool(significant)}."
-        row["note"] = note + _caveats(analysis, sets[name])
+        row["note"] = note + _caveats(analysis, dropped)
     return _table(rows, sets, search)
 
 

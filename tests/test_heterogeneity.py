@@ -1,0 +1,135 @@
+"""One value of the focus for each group, against statsmodels fits with an interaction."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.api as sm
+import statsmodels.formula.api as smf
+from scipy import special, stats
+
+import unitlik
+from unitlik.api import source_of
+from unitlik.likelihood.base import Subset
+
+POISSON, BINOMIAL = sm.families.Poisson(), sm.families.Binomial()
+
+
+def sites(n=240, groups=4, seed=1):
+    rng = np.random.default_rng(seed)
+    data = pd.DataFrame({"x": rng.normal(size=n), "z": rng.normal(size=n), "site": np.arange(n) % groups})
+    eta = data.x * (0.4 + 0.3 * (data.site == 1)) + 0.3 * data.z
+    return data.assign(
+        arm=rng.integers(2, size=n),
+        y=rng.normal(eta),
+        count=rng.poisson(np.exp(1 + eta)),
+        event=rng.binomial(1, special.expit(eta)),
+    )
+
+
+def test_least_squares_gives_the_f_test_and_t_intervals():
+    data = sites(24)
+    common, apart = smf.ols("y ~ C(site) + x + z", data).fit(), smf.ols("y ~ C(site) + x:C(site) + z", data).fit()
+    result = common.contributions("x", by="site").heterogeneity(alpha=0.1)
+    assert (result.statistic, result.df) == (pytest.approx(2 * (apart.llf - common.llf)), 3)
+    assert (result.pvalue, result.n_sims) == (pytest.approx(apart.compare_f_test(common)[1]), 0)
+    expected = pd.concat([apart.params, apart.conf_int(0.1)], axis=1).filter(like="x:", axis=0)
+    np.testing.assert_allclose(result.groups[["estimate", "lower", "upper"]], expected, atol=1e-7)
+    assert "F(3, 15)" in repr(result)
+    drawn = [line.get_xdata() for line in result.plot().lines[:4]]
+    np.testing.assert_allclose(drawn, expected.iloc[:, 1:], atol=1e-7)
+
+
+@pytest.mark.parametrize("structured", [True, False])
+def test_large_groups_give_the_chi_squared_test_with_or_without_a_design_matrix(structured):
+    data = sites()
+    common = smf.glm("count ~ x + z", data, family=POISSON).fit()
+    apart = smf.glm("count ~ x:C(site) + z", data, family=POISSON).fit()
+    source = source_of(common)
+    opaque = unitlik.Fit(replace(source, likelihood=Subset(source.likelihood, np.arange(len(data)))))
+    result = (common if structured else opaque).contributions("exp(x)").heterogeneity(by="site")
+    statistic = common.deviance - apart.deviance
+    assert (result.statistic, result.df, result.n_sims) == (pytest.approx(statistic), 3, 0)
+    assert result.pvalue == pytest.approx(stats.chi2.sf(statistic, 3), rel=1e-5)
+    for site, row in result.groups.iterrows():
+        own = apart.contributions(f"x:C(site)[{site}]")
+        assert row[["estimate", "lower", "upper"]].tolist() == pytest.approx(np.exp([own.estimate, *own.conf_int()]))
+
+
+def test_a_sum_of_parameters_varies_where_it_applies():
+    data = sites()
+    common = smf.ols("y ~ arm * x", data).fit()
+    apart = smf.ols("y ~ arm + I(x * (1 - arm)) + I(x * arm):C(site)", data).fit()
+    result = common.contributions("x + arm:x", by="site").heterogeneity()
+    assert result.statistic == pytest.approx(2 * (apart.llf - common.llf))
+    np.testing.assert_allclose(result.groups["estimate"], apart.params.filter(like="site"))
+
+
+def test_a_standard_deviation_for_each_group():
+    data = sites()
+    residuals = smf.ols("y ~ C(site)", data).fit().resid
+    variances = (residuals**2).groupby(data.site).mean()
+    result = smf.ols("y ~ C(site)", data).fit().contributions("sigma", by="site").heterogeneity(n_sims=0)
+    assert result.statistic == pytest.approx(60 * np.log(variances.mean() / variances).sum())
+    np.testing.assert_allclose(result.groups["estimate"], np.sqrt(variances), rtol=1e-6)
+
+
+def test_a_quasi_scale_comes_from_the_larger_model():
+    data = sites()
+    common = smf.glm("count ~ x", data, family=POISSON).fit(scale="X2", tol=1e-12)
+    apart = smf.glm("count ~ x:C(site)", data, family=POISSON).fit(scale="X2", tol=1e-12)
+    ratio = (common.deviance - apart.deviance) / apart.scale / 3
+    c = common.contributions("x", by="site")
+    assert c.heterogeneity().pvalue == pytest.approx(stats.f.sf(ratio, 3, apart.df_resid), rel=1e-5)
+    assert c.heterogeneity(n_sims=9).reference == "shuffling the groups"
+
+
+def test_groups_that_cannot_tell_add_no_freedom():
+    data = sites()
+    data.loc[data.site == 0, "count"] = 0
+    data.loc[data.site == 1, "x"] = 2.0
+
+    def test(rows):
+        fit = smf.glm("count ~ C(site) + x", rows, family=POISSON).fit()
+        return fit.contributions("x", by="site").heterogeneity(n_sims=0)
+
+    result, informative = test(data), test(data[data.site > 1])
+    assert (result.df, result.statistic) == (1, pytest.approx(informative.statistic, abs=1e-6))
+    assert result.groups["estimate"].isna().tolist() == [True, True, False, False]
+
+
+def test_small_groups_are_simulated():
+    events = np.array([0, 1, 3, 1, 0, 2, 1, 0, 1, 2])
+    results = sm.GLM(np.c_[events, 3 - events], np.ones(10), BINOMIAL).fit()
+    result = results.contributions(by=np.arange(10)).heterogeneity()
+    assert result.reference == "simulation from the fitted model"
+    assert result.groups["estimate"].iloc[[0, 2]].tolist() == [-np.inf, np.inf]
+
+    def statistic(counts):
+        def loglik(share):
+            return stats.binom.logpmf(counts, 3, share).sum(axis=-1)
+
+        return 2 * (loglik(counts / 3) - loglik(counts.mean(axis=-1, keepdims=True) / 3))
+
+    simulated = statistic(np.random.default_rng(0).binomial(3, events.mean() / 3, (20_000, 10)))
+    exact = np.mean(simulated > statistic(events) - 1e-9)
+    assert result.statistic == pytest.approx(statistic(events))
+    assert (
+        abs(result.pvalue - exact)
+        < 3 * np.sqrt(exact * (1 - exact) / result.n_sims)
+        < exact - result.large_sample_pvalue
+    )
+
+
+@pytest.mark.parametrize(
+    ("focus", "by", "message"),
+    [
+        ("x", None, "2 to 200 groups"),
+        ("x", np.zeros(240), "2 to 200 groups"),
+        ("C(site)[T.1]", "site", "Fewer than two"),
+    ],
+)
+def test_groups_that_cannot_be_compared_are_refused(focus, by, message):
+    with pytest.raises(ValueError, match=message):
+        smf.ols("y ~ x + C(site)", sites()).fit().contributions(focus, by=by).heterogeneity()
