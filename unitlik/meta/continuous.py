@@ -107,7 +107,7 @@ def summaries(
     ...     {"study": "C", "n": 30, "q1": 8.6, "median": 10.1, "q3": 11.3},
     ... ]
     >>> unitlik.meta.summaries(table, effects="common").contributions().conf_int()
-    (9.4, 10.4)
+    (9.41571, 10.436)
     """
     statistics = _checked_statistics(statistics)
     rule = choose(quartiles, "quartiles", QUARTILE_RULES, _RULE_ALIASES)

@@ -67,7 +67,7 @@ def estimates(
     >>> fit.params.round(3).to_dict()
     {'effect': 0.5, 'tau': 0.258}
     >>> fit.contributions("tau").conf_int()
-    (0, 0.980263)
+    (0, 0.943574)
     """
     sheet = Sheet(data, study)
     columns = sheet.require(estimate, "estimate"), sheet.require(se if variance is None else variance, "se")
@@ -114,9 +114,7 @@ def proportions(
     sheet = Sheet(data, study)
     hits, trials = sheet.events_of(events, total)
     sheet.require_one_row_each()
-    measure = Measure(
-        "proportions, on the logit scale", {"logit": "effect", "proportion": "expit(effect)"}, "proportion"
-    )
+    measure = Measure("proportions, on the logit scale", {"proportion": "expit(effect)", "logit": "effect"})
     source = make_source(sheet, Proportions(hits, trials), measure, effects, moderators)
     return MetaFit(source, pd.DataFrame({"events": hits, "total": trials}))
 
@@ -168,7 +166,7 @@ def two_by_two(
     ...     "control_total": [42, 25, 40],
     ... }
     >>> unitlik.meta.two_by_two(table, effects="common").contributions("odds_ratio").conf_int()
-    (0.0524, 0.8)
+    (0.053074, 0.838118)
     """
     kind, scale = _MEASURES[choose(measure, "measure", _MEASURES, _SHORT)]
     if conditional not in (None, True, False):

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from unitlik.adapters.moderators import moderator_design
-from unitlik.arrays import Array
+from unitlik.arrays import Array, quiet
 from unitlik.checks.unit_table import SUPPORT
 from unitlik.display.text import counted, label, listing
 from unitlik.errors import suggestion
@@ -18,7 +18,7 @@ from unitlik.likelihood.base import Parameter
 from unitlik.likelihood.source import Source
 from unitlik.likelihood.studies.alone import own_intervals
 from unitlik.likelihood.studies.base import Studies
-from unitlik.likelihood.studies.pooled import Pooled
+from unitlik.likelihood.studies.pooled import LARGEST_IDLE_TAU, Pooled
 from unitlik.likelihood.units import Units
 from unitlik.meta.sheet import Sheet, folded
 
@@ -31,8 +31,7 @@ class Measure(NamedTuple):
 
     description: str
     derived: Mapping[str, str] = {}
-    """Further names for the effect, on its own scale and on others."""
-    natural_focus: str = "effect"
+    """Further names for the effect, on its own scale and on others. The first is the natural focus."""
 
 
 def choose(value: Any, argument: str, choices: Iterable[str], aliases: Mapping[str, str] = {}) -> str:
@@ -73,6 +72,8 @@ def make_source(
                 f"Random effects need more studies than coefficients, but there are {counted(len(studies), 'study')} "
                 f"and {counted(len(names), 'coefficient')}. Use effects='common'."
             )
+        if studies.all_one_sided:
+            notes.append(_without_finite_peaks(studies))
         parameters.append(Parameter("tau", lower=0.0))
         derived["tau2"] = "tau ** 2"
         notes.append(
@@ -95,7 +96,7 @@ def make_source(
         likelihood,
         sheet,
         description + (f", with {listing(slopes)}" if slopes else ""),
-        natural_focus=slopes[0] if slopes else measure.natural_focus,
+        natural_focus=slopes[0] if slopes else next(iter(measure.derived), "effect"),
         term_of_row=sheet.codes if len(sheet.codes) > len(studies) else None,
         term_labels=sheet.studies,
         notes=tuple(notes),
@@ -103,6 +104,19 @@ def make_source(
         **more,
     )
     return with_likelihood(source, likelihood)
+
+
+@quiet
+def _without_finite_peaks(studies: Studies) -> str:
+    """Refuse random effects that an infinite tau explains about as well as any, or else return a note."""
+    peaks = studies.known_peaks()[~studies.silent]
+    # At an infinite tau each study's likelihood is a half. Three that agree put that outside a 95% interval.
+    if len(peaks) < 3 or len(set(peaks)) > 1:
+        raise ValueError(
+            "Every informative study has an empty cell, so these data cannot tell tau from infinity, and a "
+            "random effect has no bounded interval. Use effects='common'."
+        )
+    return f"Every study has an empty cell, so the data put no limit on tau. It is searched up to {LARGEST_IDLE_TAU:g}."
 
 
 def with_likelihood(source: Source, likelihood: Pooled) -> Source:
@@ -144,4 +158,7 @@ def _alone(studies: Studies, labels: pd.Index, size: int, focus: Focus, units: U
     theta = np.zeros((table.size, size))
     theta[:, 0] = table.to_numpy().ravel()
     values = focus.value(theta).reshape(table.shape)
+    # As in the table of units, an end that does not close is infinite on every scale.
+    rising = np.sign(focus.gradient(np.zeros((1, size)))[0, 0])
+    values = np.where(np.isinf(table), rising * table, values)
     return pd.DataFrame(np.c_[values[:, 0], np.sort(values[:, 1:])], table.index, table.columns)

@@ -20,6 +20,7 @@ from unitlik.results.fit import Fit
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+_MOST_STUDY_CURVES = 26
 _SELECTED = "Each study's likelihood is multiplied by the chance of its report that you assumed."
 
 
@@ -94,7 +95,7 @@ class MetaFit(Fit):
         >>> fit = unitlik.meta.estimates(table, effects="common")
         >>> moved = fit.with_reporting(lambda summary, params: expit(5 * (summary["estimate"] - params["effect"])))
         >>> print(round(fit.params["effect"], 3), round(moved.params["effect"], 3))
-        0.4 0.317
+        0.4 0.319
         """
         notes = tuple(note for note in self.source.notes if note != _SELECTED)
         source = replace(self.source, likelihood=self._pooled, notes=notes)
@@ -137,7 +138,7 @@ class MetaFit(Fit):
     def plot_sensitivity(
         self, chances: "Chance | Mapping[str, Chance | MetaFit]", focus: Any = None, ax: "Axes | None" = None
     ) -> "Axes":
-        """Draw how the pooled curve, and those of up to 15 studies, move in each case of :meth:`sensitivity`."""
+        """Draw how the pooled curve, and the studies' if they are few, move in each case of :meth:`sensitivity`."""
         from unitlik.display.studies import draw_sensitivity
 
         scenarios = self._scenarios(chances, focus)
@@ -146,7 +147,9 @@ class MetaFit(Fit):
         frames = []
         for name, each in scenarios.items():
             curves = each.at(values).to_numpy()
-            shown = np.r_[[curves.sum(axis=0) + SUPPORT], curves[: len(curves) * (len(curves) <= 15)] + 2 / len(curves)]
+            shown = curves.sum(axis=0)[None] + SUPPORT
+            if len(curves) * len(scenarios) <= _MOST_STUDY_CURVES:
+                shown = np.r_[shown, curves + SUPPORT / len(curves)]
             long = {"line": np.arange(len(shown)).repeat(len(values)), "value": np.tile(values, len(shown))}
             frames.append(pd.DataFrame({"scenario": name, **long, "loglik": shown.ravel()}))
         return draw_sensitivity(pd.concat(frames, ignore_index=True), scenarios["as reported"].focus, ax)

@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from unitlik.arrays import Array
+from unitlik.arrays import Array, quiet
 from unitlik.errors import SearchError
 from unitlik.likelihood.studies.newton import Jet, eliminate, maximise
 from unitlik.likelihood.studies.quadrature import integrate
@@ -72,6 +72,13 @@ class Studies(ABC):
     def known_peaks(self) -> Array:
         """Return the peak of each study that needs no search, as at an end of the range, and else NaN."""
         return np.full(len(self), np.nan)
+
+    @property
+    @quiet
+    def all_one_sided(self) -> bool:
+        """Whether some studies peak at an infinite effect, and none at a finite one."""
+        peaks = self.known_peaks()[~self.silent]
+        return len(peaks) > 0 and bool(np.isinf(peaks).all())
 
     def own_start(self, effect: Array, study: Array) -> tuple[Array, Array]:
         """Return own parameters, (n_own, E), that suit these effects, and a long step in each."""

@@ -15,6 +15,8 @@ from unitlik.likelihood.studies.newton import Jet
 
 _PROBLEMS_AT_ONCE = 1024
 _SCANNED_STUDIES = 30
+LARGEST_IDLE_TAU = 100.0
+"""Where every study peaks at infinity the likelihood levels off in tau, so the search for it needs an end."""
 
 
 @dataclass(eq=False)
@@ -35,6 +37,8 @@ class Pooled(Likelihood):
         self.n_terms, self.width = self.design.shape
         self.is_random = len(self.parameters) > self.width
         self.concave, self.cheap_hessian = self.studies.concave and not self.is_random, True
+        if self.is_random and self.studies.all_one_sided:
+            self.parameters = (*self.parameters[:-1], replace(self.parameters[-1], upper=LARGEST_IDLE_TAU))
         self._latest: tuple[bytes, Jet] | None = None
 
     @property

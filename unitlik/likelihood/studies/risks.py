@@ -63,7 +63,7 @@ class Risks(Tables):
         # Newton steps never land on a corner, so one that comes this close has arrived. Integrals need no help.
         arrived = np.abs(effect) < 3e-6 * self.guess[1].min()
         jet = self._one_sided(np.where(arrived, 0, effect), study)
-        jet.gradient[0] = np.where(arrived & self._cornered()[study], self._corner_slopes[study], jet.gradient[0])
+        jet.gradient[0] = np.where(arrived, self._corner_slopes[study], jet.gradient[0])
         return jet
 
     @cached_property

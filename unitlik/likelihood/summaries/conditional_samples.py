@@ -57,10 +57,7 @@ class Sampler:
         slopes = (misses[:-1] - misses[-1]) / _STEP
         directions, triangle = np.linalg.qr(np.nan_to_num(slopes))
         if not (np.abs(triangle.diagonal()) > 1e-6 * np.linalg.norm(slopes, axis=0)).all():
-            raise ValueError(
-                "one of the summaries follows from the others, or does not move smoothly with the data, as a "
-                "count does not. Empty its cell"
-            )
+            raise ConflictError
         return directions.T, np.linalg.inv(triangle)
 
     def _solve(self, rest: Array, start: Array, directions: Array, whiten: Array) -> tuple[Array, Array]:
@@ -136,8 +133,16 @@ def matching_parameters(family: Family, n: int, summarise: Summarise, target: Ar
         m, s = origin + move * [family.unit(origin[1]), family.has_spread]
         return np.nan_to_num((summarise(family.quantile(scores, m, s)[None])[0] - target) @ whiten, nan=1e6)
 
-    for _ in range(3):
-        whiten = Sampler(family, n, summarise, target, *point).frame(np.zeros(n + 1))[1]
+    for attempt in range(3):
+        sampler = Sampler(family, n, summarise, target, *point)
+        try:
+            whiten = sampler.frame(np.zeros(n + 1))[1]
+        except ConflictError:
+            if attempt:
+                raise
+            raise ValueError(
+                "one of the summaries follows from the others, or is not a smooth function of the data. Empty its cell"
+            ) from None
         move = optimize.least_squares(misses, np.zeros(2), args=(point, whiten), max_nfev=40, ftol=1e-3, xtol=1e-3).x
         point = point + move * [family.unit(point[1]), family.has_spread]
         if np.abs(move).max() < 0.3:

@@ -71,7 +71,9 @@ class OrderStatistics(Arm):
         # In a large sample an order statistic is pinned down more closely than the rounding.
         sharpness = np.sqrt(self.n) * self.rounding / max(np.ptp(self.values) / 2, self.rounding)
         tied = (np.abs(self.values - self.values[place]) < self.rounding).sum() > 1
-        nodes, weights = unit_rule(int(min(6 + 16 * tied + 5 * sharpness, 64)))
+        # Tied values share a cell, where the integrand has a corner that is sharper the closer their ranks are.
+        for_corner = tied * max(16, 160 / (1 + np.diff(self.ranks).min(initial=np.inf)))
+        nodes, weights = unit_rule(int(min(6 + for_corner + 5 * sharpness, 64)))
         return self.values[place] + self.rounding * (nodes - 0.5), weights
 
     def _unseen(self, place: int, s: Array) -> _Unseen:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.polynomial import chebyshev
 
-from unitlik.arrays import Array, blocks
+from unitlik.arrays import Array, blocks, quiet
 from unitlik.likelihood.studies.newton import Jet
 from unitlik.likelihood.summaries.arm import Arm
 
@@ -56,6 +56,7 @@ class Tiles:
         self._count += 1
         return self._count - 1
 
+    @quiet
     def jet(self, m: Array, s: Array, arm: Array) -> Jet:
         """Return the jets in (m, s) at flat arrays of points. They are NaN absurdly far from the data."""
         centre, spread, unit = self.frames[:, arm]
