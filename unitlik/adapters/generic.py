@@ -2,81 +2,39 @@
 
 import copy
 import warnings
-from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import stats
 
 from unitlik.adapters.common import first_slope, make_source, own_copy
-from unitlik.arrays import ALL, Array, Rows, quiet
+from unitlik.arrays import Array, quiet
 from unitlik.errors import UnsupportedFitError
-from unitlik.likelihood.base import Likelihood, Parameter, TermDerivatives
+from unitlik.likelihood.base import Parameter
 from unitlik.likelihood.glm import unused_name
+from unitlik.likelihood.opaque import Opaque
 from unitlik.likelihood.source import Source
+from unitlik.marginal.survey import survey
 
-_ROWS_PER_PARAMETER_FOR_RESTARTS = 40
 
+class _Rows(NamedTuple):
+    model: Any
 
-class RowsOfModel(Likelihood):
-    """A model's own `loglikeobs`. It gives all rows at once, so the last answers are kept for the next block."""
-
-    def __init__(self, model: Any, names: list[str], start: Array) -> None:
-        self.model, self.start, self.n_terms = model, start, len(model.endog)
-        self.parameters = tuple(self._parameter(place, name) for place, name in enumerate(names))
-        self._last_terms: tuple[bytes, Array] = (b"", np.empty(0))
-        self._last_derivatives: tuple[bytes, TermDerivatives | None] = (b"", None)
-
-    def _parameter(self, place: int, name: str) -> Parameter:
-        """Keep a parameter to its side of 0 if the model ignores its sign, as with a scale that is squared."""
-        factors = np.ones((3, len(self.start)))
-        factors[:, place] = 1, -1, 1.1
-        here, mirrored, moved = map(self._rows, self.start * factors)
-        if not np.array_equal(here, mirrored) or np.array_equal(here, moved):
-            return Parameter(name)
-        return Parameter(name, lower=0.0) if self.start[place] > 0 else Parameter(name, upper=0.0)
-
-    def _rows(self, point: Array) -> Array:
+    def __call__(self, theta: Array) -> Array:
         try:
-            return np.asarray(self.model.loglikeobs(point.copy()), float).ravel()
+            return np.asarray(self.model.loglikeobs(theta.copy()), float).ravel()
         except (ArithmeticError, ValueError):  # how math and linalg say that parameters are not valid
-            return np.full(self.n_terms, np.nan)
+            return np.full(len(self.model.endog), -np.inf)
 
-    def terms(self, theta: Array, rows: Rows = ALL) -> Array:
-        key, values = self._last_terms
-        if key != theta.tobytes() or not len(theta):
-            values = np.reshape([self._rows(point) for point in theta], (len(theta), self.n_terms))
-            self._last_terms = theta.tobytes(), values
-        return values[:, rows].copy()
 
-    def loglik(self, theta: Array) -> Array:
-        totals = np.array([self._rows(point).sum() for point in theta])
-        return np.where(np.isnan(totals), -np.inf, totals)
+def _parameter(function: _Rows, theta: Array, here: Array, place: int, name: str) -> Parameter:
+    """Keep a parameter to its side of 0 if the model ignores its sign, as with a scale that is squared."""
 
-    def term_derivatives(self, theta: Array, basis: Array, rows: Rows = ALL) -> TermDerivatives:
-        wanted, (key, found) = theta.tobytes() + basis.tobytes(), self._last_derivatives
-        if found is None or key != wanted:
-            found = super().term_derivatives(theta, basis)
-            self._last_derivatives = wanted, found
-        return TermDerivatives(*(each[rows].copy() for each in found))
+    def matters(factor: float) -> bool:
+        return not np.array_equal(function(np.where(np.arange(len(theta)) == place, factor * theta, theta)), here)
 
-    @cached_property
-    @quiet
-    def neutral(self) -> Array:
-        """The model's own first guess, if the fit may have run off to infinity from there."""
-        guess = own_copy(getattr(self.model, "start_params", np.full(len(self.start), 0.1)))
-        if guess.shape != self.start.shape:
-            return self.start
-        guess = np.clip(guess, *self.bounds)
-        drop = np.subtract(*self.loglik(np.array([self.start, guess])))
-        return guess if drop < 10 * self.n_terms else self.start
-
-    def starts(self) -> Array:
-        size = len(self.start)
-        if self.n_terms > _ROWS_PER_PARAMETER_FOR_RESTARTS * size:
-            return super().starts()
-        moves = stats.norm.ppf(stats.qmc.Halton(size, rng=0).random(2)) @ self.basis.T * np.sqrt(self.n_terms / size)
-        return np.clip(np.r_[self.neutral[None], self.start + moves, self.start - moves], *self.bounds)
+    if matters(-1) or not matters(1.1):
+        return Parameter(name)
+    return Parameter(name, lower=0.0) if theta[place] > 0 else Parameter(name, upper=0.0)
 
 
 def _private_copy(model: Any) -> Any:
@@ -115,5 +73,8 @@ def generic_source(results: Any) -> Source:
             "Make the two agree; put a penalty in prior= instead."
         )
     names = _names(results.model, len(start))
-    likelihood = RowsOfModel(model, names, start)
+    function = _Rows(model)
+    parameters = tuple(_parameter(function, start, rows.ravel(), place, each) for place, each in enumerate(names))
+    steps = np.diag(np.where(start == 0, 1, np.abs(start)) / np.sqrt(rows.size))
+    likelihood = survey(Opaque(function, parameters, start, rows.size, steps, start), np.empty((0, len(start))))[0]
     return make_source(results, likelihood, name, natural_focus=first_slope(results.model, names))

@@ -49,10 +49,8 @@ class Averaging:
             return _Prediction(self) if link is None else _linked_prediction(self)
         if isinstance(link, Identity):
             return _LinearRatio(self) if self.kind == "ratio" else _LinearAverage(self)
-        if self.kind == "ratio" and isinstance(link, Log):
-            change = self.change(0)
-            if (np.ptp(change, axis=0) <= 1e-12 * np.abs(change[0])).all():
-                return LinearFocus(self.label, self.embedded(change[0]), axis=Axis(link))
+        if self.kind == "ratio" and isinstance(link, Log) and self.is_uniform():
+            return LinearFocus(self.label, self.embedded(self.change(0)[0]), axis=Axis(link))
         return {"slope": _Slope, "difference": _Difference, "ratio": _Ratio}[self.kind](self)
 
     def design(self, setting: int, index: int = 0) -> Array:
@@ -62,6 +60,11 @@ class Averaging:
     def change(self, index: int) -> Array:
         """Return how one predictor's design differs between the settings."""
         return self.design(-1, index) - (self.design(0, index) if self.kind in ("difference", "ratio") else 0)
+
+    def is_uniform(self) -> bool:
+        """Return whether the first predictor changes by the same amount in every row."""
+        change = self.change(0)
+        return bool((np.ptp(change, axis=0) <= 1e-9 * np.abs(change[0])).all())
 
     def embedded(self, coefficients: Array, index: int = 0) -> Array:
         weights = np.zeros(self.size)
@@ -110,6 +113,10 @@ class _LinearAverage(_Averaged, LinearFocus):
     def __init__(self, recipe: Averaging) -> None:
         self.recipe = recipe
         LinearFocus.__init__(self, recipe.label, recipe.embedded(recipe.average(recipe.change(0))))
+        self.same_in_all_rows = recipe.is_uniform()
+
+    def take(self, rows: Array) -> Focus:
+        return self if self.same_in_all_rows else super().take(rows)
 
 
 class _LinearRatio(_Averaged):

@@ -33,7 +33,7 @@ class Stretched(Likelihood):
     def inward(self, theta: Array) -> Array:
         point = theta.copy()
         for place, link in self.whole.stretches.items():
-            point[..., place] = link.predictor(theta[..., place])
+            point[..., place] = link.predictor(np.maximum(theta[..., place], self.bounds[0][place]))
         return point
 
     def outward(self, point: Array) -> Array:
@@ -45,7 +45,7 @@ class Stretched(Likelihood):
 
     def carried(self, frame: Array, point: Array, power: int) -> Array:
         """Return a frame in the parameters' coordinates (power 1) or from them (-1), with orthogonal columns."""
-        rates = self.outward(point)[1, self.places].clip(1 / _MOST, _MOST) ** power
+        rates = np.fmin(self.outward(point)[1, self.places], _MOST).clip(1 / _MOST) ** power
         per_column = np.where(self.basis[self.places] != 0, rates[:, None], 1).prod(axis=0)
         directions, lengths, _ = np.linalg.svd(frame * per_column[:, None], full_matrices=False)
         return directions * lengths.clip(1e-10, 1e10)
@@ -75,6 +75,7 @@ class StretchedFocus(Focus):
         self.whole, self.outward = whole, likelihood.outward
         self.label, self.uses, self.axis = whole.label, whole.uses, whole.axis
         self.flat_levels = whole.flat_levels and (len(self.uses) == 1 or set(likelihood.places).isdisjoint(self.uses))
+        self.link = likelihood.whole.stretches.get(self.uses[0]) if self.flat_levels else None
 
     def position(self, theta: Array) -> Array:
         return self.whole.position(self.outward(theta)[0])
@@ -84,9 +85,15 @@ class StretchedFocus(Focus):
         return self.whole.gradient(theta) * rate
 
     def level(self, theta: Array, t: Array) -> Level:
-        theta, rate, _ = self.outward(theta)
-        level = self.whole.level(theta, t)
-        return level._replace(gradient=level.gradient * rate)
+        natural, rate, _ = self.outward(theta)
+        residual, gradient, pace = self.whole.level(natural, t)
+        if self.link is None:
+            return Level(residual, gradient * rate, pace)
+        # The level is one value of a stretched parameter, and is restated to be linear in its coordinate.
+        place = self.uses[0]
+        target = self.link.predictor(natural[:, place] - residual / gradient[:, place])
+        pace = pace / (gradient[:, place] * self.link.mean(target)[1])
+        return Level(theta[:, place] - target, (gradient != 0) * 1.0, pace)
 
     def curvature(self, theta: Array, t: float, basis: Array, steps: Array) -> Array:
         theta, rate, bend = self.outward(theta)
