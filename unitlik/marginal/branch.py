@@ -11,6 +11,7 @@ from unitlik.marginal.batch import solve_batch
 from unitlik.marginal.chart import Chart
 from unitlik.marginal.geometry import Walls, project, valid_loglik
 from unitlik.marginal.simplex import Surroundings
+from unitlik.marginal.stretch import Stretched, StretchedFocus
 
 
 def start_on_level(
@@ -20,6 +21,11 @@ def start_on_level(
 
     The point is None if the focus cannot get there from here.
     """
+    if likelihood.stretches:
+        inner = Stretched(likelihood)
+        theta, focus = inner.inward(theta), StretchedFocus(focus, inner)
+        point, height, walls = start_on_level(inner, focus, theta, t, inner.carried(frame, theta, -1), walls)
+        return None if point is None else inner.outward(point)[0], height, walls
     natural, found, value = likelihood.basis, None, -np.inf
     # The likelihood may be 0 on a wall, so first try to stay well clear of them.
     for keep in (None, 0.2, 1e-3, 1e-7, 0.0)[walls is not None :]:
@@ -99,6 +105,11 @@ class Branch:
     def _start(self, point: Point, t: float, walls: Walls | None) -> tuple[Array | None, float, Walls | None]:
         """Return the better of two guesses at t: along the local tangent, and straight on from the origin."""
         found = start_on_level(self.likelihood, self.focus, point.theta, t, point.frame, walls)
+        if point.flat.size and not self.focus.flat_levels and found[1] < point.loglik - 1:
+            # At infinity a curved focus has lost its gradient, so the way back starts from a moderate point.
+            frame = np.eye(len(point.frame))
+            other = start_on_level(self.likelihood, self.focus, self.likelihood.neutral, t, frame, found[2])
+            found = other if other[1] > found[1] else found
         travelled = point.t - self.origin.t
         if found[1] < point.loglik - 1 and abs(travelled) >= self.step:
             # On the way to infinity the curvature fades, and the tangent with it.

@@ -152,6 +152,9 @@ class Profile(Curve):
         if not self.focus.limits[0] <= t <= self.focus.limits[1]:
             return
         scouted = self._scouts.starts(t) if self._scouts else []
+        if self._scouts and self.mode.flat.size:
+            # Rays from a mode at infinity miss the ridges on which what ran away is finite.
+            scouted.append(self.likelihood.neutral)
         if len(scouted) < 2 and not len(self._restarts) and self.is_regular and not self.likelihood.cheap_hessian:
             return  # one sheet in sight, which is the one being followed
         known = self._best(np.array([t]), precise=True)[0]
