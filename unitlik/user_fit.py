@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from unitlik.arrays import Array, quiet
 from unitlik.display.text import counted
@@ -72,7 +73,7 @@ def fit(
     >>> result.params.round(4).to_dict()
     {'mean': 1.8}
     >>> result.contributions("mean").conf_int()
-    (0.837, 5.02)
+    (0.837491, 5.01951)
     """
     for name, function in {"loglik": loglik, "cdf": cdf, "simulate": simulate}.items():
         if not callable(function) and (function is not None or name == "loglik"):
@@ -99,9 +100,18 @@ def fit(
     name = getattr(loglik, "__name__", "")
     description = f"your log-likelihood{f' {name}()' * (name.isidentifier() and name != 'loglik')}"
     notes += _notes(likelihood, others, searched)
-    return Fit(
+    return OwnFit(
         Source(likelihood, rows, f"{description}, {counted(len(layout.start), 'parameter')}", notes=tuple(notes))
     )
+
+
+class OwnFit(Fit):
+    """The fit of a user's own log-likelihood."""
+
+    @property
+    def bse(self) -> pd.Series:
+        """Standard errors from the observed information: inf for what the data do not determine, NaN on a boundary."""
+        return super().bse.mask(self.source.likelihood.aliased.any(axis=1), np.inf)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,6 +1,6 @@
 """MixedLM, ConditionalLogit and ConditionalPoisson: fits whose likelihood has a term for each group."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,8 +8,9 @@ import pandas as pd
 from scipy import sparse
 
 from unitlik.adapters.common import make_source, own_copy
+from unitlik.adapters.rows import ModelRows
 from unitlik.arrays import Array, quiet
-from unitlik.errors import UnsupportedFitError
+from unitlik.errors import UnsupportedFitError, suggestion
 from unitlik.likelihood.base import Parameter
 from unitlik.likelihood.conditional import Conditional
 from unitlik.likelihood.design import Predictor
@@ -30,6 +31,17 @@ class _Variances(NamedTuple):
     free: Array
     blocks: list[Array]
     """The sets of two or more effects that may be correlated."""
+
+
+class _MixedRows(ModelRows):
+    def column(self, name: Hashable) -> pd.Series:
+        frame = self.frame()
+        if frame is not None and name not in [*frame.columns, *self.labels.names]:
+            raise ValueError(
+                f"The fit's data have no column {name!r}. {suggestion(name, frame.columns)} With missing='drop', "
+                f"MixedLM keeps only the formula's columns: pass the values themselves, as data[{name!r}]."
+            )
+        return super().column(name)
 
 
 @quiet
@@ -56,6 +68,7 @@ def mixed_source(results: Any) -> Source:
         results,
         likelihood,
         "MixedLM",
+        rows=_MixedRows(model),
         term_of_row=term_of_row,
         term_labels=pd.Index(model.group_labels, tupleize_cols=False),
         unit_noun="group",

@@ -157,7 +157,12 @@ class Rounded:
             mass, centre = np.where(count == 1, 1 - rest, np.nan), np.nanmax(spikes[spiked], axis=1)
             spread = (mass * np.exp(-self.log_density(theta, rows[spiked], centre)) / np.sqrt(2 * np.pi)).clip(1e-300)
             below, above = (special.ndtr((end[spiked, 0] - centre) / spread) for end in (lower, upper))
-            values[spiked] = np.logaddexp(values[spiked], np.log(mass * (above - below)))
+            # The rest of the density goes on beneath the spike.
+            left, right = centre - _window(centre), centre + _window(centre)
+            beneath = np.exp(self.log_density(theta, rows[spiked], right))
+            overlap = right.clip(lower[spiked, 0], upper[spiked, 0]) - left.clip(lower[spiked, 0], upper[spiked, 0])
+            inside = (mass - beneath * (right - left)).clip(0) * (above - below) + beneath * overlap
+            values[spiked] = np.logaddexp(values[spiked], np.log(inside))
         if np.isnan(values).any():
             raise UnresolvedError(
                 f"The density is too sharp to integrate over the interval around {self.y[rows][np.isnan(values)][0]:g} "
@@ -187,8 +192,9 @@ class Rounded:
         wrong = ~((np.abs(mass - 1) < 1e-6) | ((spikes > 0) & (mass < 1)))
         if wrong.any():
             raise UnresolvedError(
-                f"resolution= needs a density that integrates to 1, but at the parameters {np.round(theta, 6).tolist()} "
-                f"exp(loglik) integrates to {mass[wrong][0]:.7g}. Keep every constant in loglik, and return -inf outside "
-                f"the response's range. If it does both, it has a component too narrow to find. {_WAY_OUT}"
+                "resolution= needs a density that integrates to 1, but at the parameters "
+                f"{np.round(theta, 6).tolist()} exp(loglik) integrates to {mass[wrong][0]:.7g}. Keep every constant "
+                "in loglik, and return -inf outside the response's range. If it does both, it has a component too "
+                f"narrow to find. {_WAY_OUT}"
             )
         self._audited = theta.copy()

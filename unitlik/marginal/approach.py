@@ -16,7 +16,7 @@ from unitlik.marginal.geometry import norms
 
 _MAX_STEPS = 60
 _SECANTS = 6
-_LARGEST = 100  # logarithm
+_LARGEST = 100  # logarithm of the distance from a bound
 
 
 class Unbounded:
@@ -29,7 +29,9 @@ class Unbounded:
         self.edge, self.side = np.where(below, self.lower, self.upper), np.where(below, 1, -1)
 
     def theta(self, u: Array) -> Array:
-        theta = np.where(self.one, self.edge + self.side * np.exp(np.minimum(u, _LARGEST)), u)
+        theta = np.where(self.one, self.edge + self.side * np.exp(u), u)
+        if not self.both.any():
+            return theta
         between = self.lower + (self.upper - self.lower) * special.expit(u)
         return np.where(self.both, np.minimum(between, self.upper), theta)
 
@@ -40,7 +42,7 @@ class Unbounded:
         return np.where(np.isinf(u), 4 * np.sign(u), u)
 
     def rate(self, u: Array) -> Array:
-        rate = np.where(self.one, self.side * np.exp(np.minimum(u, _LARGEST)), 1)
+        rate = np.where(self.one, self.side * np.exp(u), 1)
         return np.where(self.both, (self.upper - self.lower) * special.expit(u) * special.expit(-u), rate)
 
 
@@ -62,23 +64,25 @@ class Approach:
     def _at(self, u: Array) -> tuple[Array, float]:
         rows = self.function(self.space.theta(u))
         total = rows.sum()
-        return rows, total if np.isfinite(total) else -np.inf
+        return rows, total if np.isfinite(total) and not (u[self.space.one] > _LARGEST).any() else -np.inf
 
     def _scores(self, u: Array, rows: Array, directions: Array) -> tuple[Array, Array]:
         """Return the rows' scores, (q, n), and the directions, rescaled where rounding or curvature blurred them."""
         wanted, directions = _difference_step(rows), directions.copy()
         scores = np.zeros((directions.shape[1], len(rows)))
-        for score, direction in zip(scores, directions.T, strict=True):
+        points = self.space.theta(u + wanted * directions.T)
+        for score, direction, point in zip(scores, directions.T, points, strict=True):
             given = direction.copy()
             for _ in range(5):
-                change = self.function(self.space.theta(u + wanted * direction)) - rows
-                size = np.sqrt(change @ change) / wanted
+                np.subtract(self.function(point), rows, out=score)
+                size = np.sqrt(score @ score) / wanted
                 if 1e-2 < size < 1e2:
-                    score[:] = change / wanted
                     break
                 direction *= np.clip(1 / size, 1e-5, 1e5) if np.isfinite(size) else -1e-3
+                point = self.space.theta(u + wanted * direction)
             else:
-                direction[:] = given
+                direction[:], score[:] = given, 0
+        scores *= 1 / wanted
         return scores, directions
 
     def run(self, start: Array) -> Arrival:

@@ -7,8 +7,8 @@ import numpy as np
 
 from unitlik.arrays import Array, quiet
 from unitlik.errors import SearchError
-from unitlik.likelihood.differences import natural_steps
 from unitlik.likelihood.design import factorise
+from unitlik.likelihood.differences import natural_steps
 from unitlik.likelihood.opaque import Expansion, Opaque, find_owners
 from unitlik.marginal.approach import Approach, Arrival, Unbounded
 from unitlik.marginal.ascent import Ascent
@@ -89,8 +89,9 @@ def _climb_elsewhere(blank: Opaque, start: Array, found: list[Opaque]) -> None:
     if not (arrival.loglik > top + 1e-6 or (matters and not _reached(arrival.theta, found, 0.3))):
         return
     other = _settle(replace(blank, moderate=start), arrival)
-    # A component that shrinks onto one row has no maximum, only the end of floating point.
-    if not found or (other.steps > 1e-7 * found[0].steps).all():
+    # A component that shrinks onto one row has no maximum: it is only stopped by a bound such as 1e-6.
+    on_bound = (other.start == np.array(other.bounds)).any()
+    if not (found and on_bound and (other.steps < 1e-3 * found[0].steps).any()):
         found.append(other)
 
 
@@ -105,7 +106,12 @@ def _settle(blank: Opaque, arrival: Arrival) -> Opaque:
     likelihood = _without_aliases(_by_parameter(blank, theta))
     if len(theta) > MANY_PARAMETERS:
         likelihood = replace(likelihood, owners=find_owners(likelihood))
-    likelihood = _by_parameter(likelihood, Ascent(likelihood, theta).run().theta)
+    for _ in range(10):
+        # After a long climb the steps from its foot are no guide, and may have ended it early.
+        foot, top = _height(likelihood), Ascent(likelihood, likelihood.start).run()
+        likelihood = _by_parameter(likelihood, top.theta)
+        if top.loglik < foot + 1:
+            break
     if not (likelihood.steps > 1e-14 * np.abs(likelihood.start) + 1e-100).all():
         raise SearchError(
             "The likelihood keeps rising as a spread shrinks to 0, so it has no maximum. Bound that parameter "
@@ -155,7 +161,11 @@ def _without_aliases(likelihood: Opaque) -> Opaque:
 
 def _whitened(likelihood: Opaque) -> Opaque:
     """Tell apart two causes of a long ridge: parameters that are nearly collinear, and a maximum at infinity."""
-    plain = likelihood
+    plain, theta = likelihood, likelihood.start
+    onwards = np.diag(theta - plain.moderate)
+    ahead, behind = (plain.loglik(theta + sign * onwards) > _height(plain) - 1e-6 for sign in (10, -1))
+    if (ahead & ~behind).any():
+        return _from_on_the_way(plain, onwards[:, ahead & ~behind])
     for _ in range(3):
         top = Ascent(likelihood, likelihood.start).run()
         theta, lengths = top.theta, norms(top.frame.T)
@@ -165,9 +175,7 @@ def _whitened(likelihood: Opaque) -> Opaque:
         axes = axes * _steps_along(likelihood, theta, axes)
         level = likelihood.loglik(np.r_[theta + 3 * axes.T, theta - 3 * axes.T]) > top.loglik - 1e-6
         if level.any():
-            # Out there a step means nothing, so the steps are those of a moderate point.
-            moderate = _on_the_way(plain, axes[:, level.reshape(2, -1).any(axis=0)], top.loglik)
-            return replace(_by_parameter(plain, moderate), start=theta, moderate=moderate, noise=plain.noise)
+            return _from_on_the_way(plain, axes[:, level.reshape(2, -1).any(axis=0)])
         if top.on_wall or norms(axes.T / plain.steps).max() > 1e9:
             break
         likelihood = replace(likelihood, start=theta, directions=axes, owners=None)
@@ -180,14 +188,17 @@ def _steps_along(likelihood: Opaque, theta: Array, axes: Array) -> Array:
     return natural_steps(lambda at: likelihood.loglik(theta + at @ axes.T), 0 * ones, everywhere, ones)
 
 
-def _on_the_way(likelihood: Opaque, ridges: Array, top: float) -> Array:
-    """Return the first point from the user's start to a maximum at infinity that is within a few units of it."""
+def _from_on_the_way(likelihood: Opaque, ridges: Array) -> Opaque:
+    """Out along level ridges a step means nothing, so take the steps from the first point a few units below them."""
     space = Unbounded(likelihood.bounds)
     shares = np.abs(ridges.T) / likelihood.steps
     running = (shares > 1e-2 * shares.max(axis=1, keepdims=True)).any(axis=0)
     first, last = space.free(np.where(running, likelihood.moderate, likelihood.start)), space.free(likelihood.start)
     points = space.theta(first + np.outer(np.r_[0, np.geomspace(1e-3, 1, 40)], last - first))
-    return points[np.argmax(likelihood.loglik(points) > top - 3 - len(first))]
+    moderate = points[np.argmax(likelihood.loglik(points) > _height(likelihood) - 3 - len(first))]
+    return replace(
+        _by_parameter(likelihood, moderate), start=likelihood.start, moderate=moderate, noise=likelihood.noise
+    )
 
 
 def _if_regular(likelihood: Opaque, attempts: int = 2) -> Opaque | None:
