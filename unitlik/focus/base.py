@@ -95,6 +95,10 @@ class Focus(ABC):
     def level(self, theta: Array, t: Array) -> Level:
         return Level(self.position(theta) - t, self.gradient(theta), np.ones(len(theta)))
 
+    def snap(self, theta: Array, t: Array) -> Array:
+        """Return points that are on their levels but for rounding, exactly on them if the focus is a parameter."""
+        return theta
+
     def curvature(self, theta: Array, t: float, basis: Array, steps: Array) -> Array:
         """Return the Hessian of `level` along `basis` at one point, given a natural step per parameter."""
         moving = self.uses[steps[self.uses] > 0]
@@ -130,6 +134,13 @@ class LinearFocus(Focus):
 
     def gradient(self, theta: Array) -> Array:
         return np.repeat(self.weights[None], len(theta), axis=0)
+
+    def snap(self, theta: Array, t: Array) -> Array:
+        # A spike in the likelihood can be narrower than the spacing of floats.
+        if self.parameter is not None:
+            theta = theta.copy()
+            theta[:, self.parameter] = (t - self.offset) / self.weights[self.parameter]
+        return theta
 
 
 class ScaleFocus(Focus):

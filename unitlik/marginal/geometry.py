@@ -142,7 +142,9 @@ def project(
         stuck[moving] = True
     else:
         return theta, np.abs(residual) <= 1e-11 * scale + rounding
-    return theta, np.abs(residual) <= 1e-8 * scale + 10 * rounding
+    arrived = np.abs(residual) <= 1e-8 * scale + 10 * rounding
+    theta[arrived] = focus.snap(theta[arrived], t[arrived])
+    return theta, arrived
 
 
 def _inside(walls: Walls, theta: Array, step: Array, normal: Array, basis: Array, keep: float) -> Array:

@@ -204,6 +204,8 @@ class Profile(Curve):
         for place, point in zip(np.flatnonzero(rest), self._envelope(t[rest], precise), strict=True):
             if point is not None:
                 states[place, :-1], states[place, -1] = point.theta, point.loglik - self.top
+        solved = np.isfinite(t) & (t != self.peak) & ~np.isnan(states[:, 0])
+        states[solved, :-1] = self.focus.snap(states[solved, :-1], t[solved])
         return states
 
     def _interpolate(self, t: Array) -> None:
