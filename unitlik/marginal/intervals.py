@@ -84,6 +84,8 @@ class _Search:
     def __init__(self, curve: Curve, drop: float) -> None:
         self.curve, self.cut, self.stride = curve, -drop, curve.step * np.sqrt(2 * drop)
         self.samples: dict[float, float] = {curve.peak: 0.0}
+        # A peak that is far out is reached from the anchor, and the way back from it is not walked.
+        self.far_side = np.sign(curve.peak - curve.anchor) * (abs(curve.peak - curve.anchor) > 8 * curve.step)
 
     def height(self, t: float) -> float:
         if t not in self.samples:
@@ -102,9 +104,10 @@ class _Search:
     def pieces(self) -> Pieces:
         curve = self.curve
         peaks = sorted(t for t in (curve.peak, *curve.other_peaks) if np.isfinite(t) and self.inside(t))
-        for seed in peaks if np.isfinite(curve.peak) else [*peaks, curve.anchor]:
+        for seed in [*peaks, curve.anchor] if self.far_side or np.isinf(curve.peak) else peaks:
             for side in (-1, 1):
-                self._walk(seed, side)
+                if not (seed == curve.peak and side == -self.far_side):
+                    self._walk(seed, side)
         for left, right in pairwise(peaks):
             self.height((left + right) / 2)
         for side in (-1, 1):
@@ -124,7 +127,7 @@ class _Search:
     def _walk(self, seed: float, side: int) -> None:
         """Double the distance from a seed until the curve leaves the set, or plainly never will."""
         limit, heights = self.curve.focus.limits[side > 0], [self.height(seed)]
-        uphill = self.curve.peak == side * np.inf
+        uphill = side == self.far_side and (seed == self.curve.anchor or np.isinf(self.curve.peak))
         for doubling in range(200):
             if self.inside(seed) if uphill else heights[-1] < self.cut:
                 return

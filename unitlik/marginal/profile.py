@@ -70,7 +70,7 @@ class Profile(Curve):
         self._branches = []
         if self.mode.flat.size and not (focus.flat_levels and self.standard_error < 100 * natural_error):
             self._approach_from_neutral(origin)
-        else:
+        elif not (focus.may_fold and not self._scouting and self._approach_pole()):
             if np.isnan(self.peak):
                 raise ValueError(f"The focus {focus.label!r} is not defined at the estimates. Choose another.")
             if not 0 < self.step < np.inf:
@@ -80,6 +80,29 @@ class Profile(Curve):
         others = [mode for mode in others if abs(mode.t - self.anchor) < 1e3 * self.step]
         self._branches += [Branch(likelihood, focus, mode, self.step) for mode in others]
         self.other_peaks = tuple(mode.t for mode in others)
+
+    def _approach_pole(self) -> bool:
+        """If a ratio's denominator is all but 0, follow the ridge from where the curve has its features."""
+        likelihood, focus, theta = self.likelihood, self.focus, self.mode.theta
+        level = focus.level(np.array([theta, theta]), np.array([0.0, 1.0]))
+        spread = likelihood.basis @ self.mode.spread
+        top, bottom = level.gradient[0] @ spread, (level.gradient[0] - level.gradient[1]) @ spread
+        distance = level.rate[0] / norms(bottom)
+        if not abs(distance) < 0.02:
+            return False
+        centre = top @ bottom / (bottom @ bottom)
+        excess = level.residual[0] - centre * level.rate[0]
+        self.step = float(np.hypot(excess, norms(top - centre * bottom)) / norms(bottom))
+        side = np.sign(excess * (level.rate[0] if abs(distance) > 1e-6 else 1)) or 1.0
+        if abs(self.peak - centre) < 10 * self.step:
+            self.anchor = self.peak
+        else:
+            self.anchor = float(centre + side * self.step)
+            self.peak = self.peak if abs(distance) > 1e-6 else float(side * np.inf)
+        start = start_on_level(likelihood, focus, theta, self.anchor, self.mode.frame, None)[0]
+        origin = Ascent(likelihood, theta if start is None else start, focus, self.anchor).run()
+        self._branches, self.is_regular = [Branch(likelihood, focus, origin, self.step)], False
+        return True
 
     def _spread_around(self, theta: Array) -> float:
         moves = self.likelihood.basis.T
@@ -102,9 +125,13 @@ class Profile(Curve):
         self._branches, self.is_regular = [branch], False
 
         def stays_at_top(side: float) -> bool:
-            far = self.anchor + side * (2 * np.nan_to_num(abs(self.peak - self.anchor), posinf=0) + 100 * self.step)
-            point = branch.solve(np.array([np.clip(far, *focus.limits)]))[0]
-            return point is not None and point.loglik > self.top - TIE
+            past = np.nan_to_num(abs(self.peak - self.anchor), posinf=0)
+            # A curve that falls just beyond a finite estimate need not be followed to where searches are hard.
+            for far in self.anchor + side * np.array([past + self.step] * bool(past) + [2 * past + 100 * self.step]):
+                point = branch.solve(np.array([np.clip(far, *focus.limits)]))[0]
+                if point is None or not point.loglik > self.top - TIE:
+                    return False
+            return True
 
         on_plateau = branch.origin.loglik > self.top - TIE
         sides = [side for side in (-1, 1) if on_plateau or side == np.sign(self.peak - self.anchor)]

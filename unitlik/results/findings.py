@@ -96,8 +96,9 @@ def _about_the_peak(analysis: Analysis) -> list[str]:
             f"The likelihood is flat: every value of {name} fits equally well, so these data say nothing about it."
         )
     elif np.isinf(curve.peak):
+        cause = "separation or an empty cell" if profile.mode.flat.size else "its denominator is 0"
         notes.append(
-            f"The likelihood keeps rising as {name} goes to {number(analysis.estimate)} (separation or an empty cell), "
+            f"The likelihood keeps rising as {name} goes to {number(analysis.estimate)} ({cause}), "
             "so the interval is open on that side. The fit's own estimate and Wald interval mean nothing."
         )
     running = norms(likelihood.basis @ profile.mode.flat) > 1e-3 * norms(likelihood.basis)
