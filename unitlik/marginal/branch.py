@@ -104,17 +104,19 @@ class Branch:
 
     def _start(self, point: Point, t: float, walls: Walls | None) -> tuple[Array | None, float, Walls | None]:
         """Return the better of two guesses at t: along the local tangent, and straight on from the origin."""
-        found = start_on_level(self.likelihood, self.focus, point.theta, t, point.frame, walls)
-        if point.flat.size and not self.focus.flat_levels and found[1] < point.loglik - 1:
-            # At infinity a curved focus has lost its gradient, so the way back starts from a moderate point.
-            frame = np.eye(len(point.frame))
+        # At infinity the tangent to a curved level flings what ran away so far that it never comes back.
+        adrift = point.flat.size and not self.focus.flat_levels
+        frame = np.eye(len(point.frame)) if adrift else point.frame
+        found = start_on_level(self.likelihood, self.focus, point.theta, t, frame, walls)
+        if adrift and found[1] < point.loglik - 1:
+            # The focus may have lost its gradient there too, so the way back starts from a moderate point.
             other = start_on_level(self.likelihood, self.focus, self.likelihood.neutral, t, frame, found[2])
             found = other if other[1] > found[1] else found
         travelled = point.t - self.origin.t
         if found[1] < point.loglik - 1 and abs(travelled) >= self.step:
             # On the way to infinity the curvature fades, and the tangent with it.
             straight = point.theta + (point.theta - self.origin.theta) * (t - point.t) / travelled
-            other = start_on_level(self.likelihood, self.focus, straight, t, point.frame, found[2])
+            other = start_on_level(self.likelihood, self.focus, straight, t, frame, found[2])
             return other if other[1] > found[1] else found
         return found
 
