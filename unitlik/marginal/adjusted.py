@@ -47,7 +47,7 @@ def find_peak(
         while edge != limits[side > 0] and heights[edge] > max(heights.values()) - 0.1:
             distance = abs(edge - centre) / step
             steady = distance > 1e3 and gains[-1] > max(0.9 * gains[-2], 0.05)
-            if steady or distance > 1e7 or (distance > 200 and abs(gains[-1]) + abs(gains[-2]) < 2 * noise):
+            if steady or distance > 1e7 or (distance > 30 and abs(gains[-1]) + abs(gains[-2]) < 6 * noise):
                 if heights[edge] > max(heights.values()) - 3 * noise:
                     rising[side] = Peak(side * np.inf, edge, max(heights.values()), (), bool(steady))
                 break

@@ -50,6 +50,11 @@ class CurveWithPrior(Curve):
         values[possible] = np.where(pooled == -np.inf, pooled, values[possible] + pooled)
         return values
 
+    @property
+    def reach(self) -> Range:
+        """Positions between which all of the posterior lies."""
+        return Range(*self.focus.limits)
+
     def seeds(self) -> list[tuple[float, float]]:
         """Return positions near which the posterior may have mass, each with a length to search by."""
         return [(t, self.step) for t in (self.anchor, *self.other_peaks)]
@@ -57,7 +62,7 @@ class CurveWithPrior(Curve):
     @cached_property
     def posterior(self) -> Distribution:
         try:
-            return Distribution(self.log_posterior, Range(*self.focus.limits), self.seeds())
+            return Distribution(self.log_posterior, self.reach, self.seeds())
         except ImproperError:
             raise improper([self.focus.label]) from None
 
@@ -71,7 +76,7 @@ class CurveWithPrior(Curve):
 
     def prior_sample(self) -> Array | None:
         """Return equally likely positions that stand for the prior, or None if it is improper."""
-        return even_sample(self.log_prior, Range(*self.focus.limits), self.seeds())
+        return even_sample(self.log_prior, self.reach, self.seeds())
 
     @cached_property
     @quiet

@@ -13,7 +13,7 @@ from unitlik.marginal.cubature import Bump
 from unitlik.marginal.geometry import norms
 from unitlik.marginal.slices import Slice
 
-_TRIAL_LENGTHS = (np.array([1, 2, 0.5]), np.array([4, 16, 0.2, 0.05, 1e-2, 1e-3, 1e-4, 1e-6]))
+_TRIAL_LENGTHS = (np.array([1, 2, 0.5]), np.r_[4, 16, 0.4 ** np.arange(2, 28)])
 _DIFFERENCE = 0.01  # in conditional standard deviations
 
 
@@ -27,8 +27,8 @@ class Summit(NamedTuple):
 def climb(piece: Slice, u: Array, height: float, steps: Array) -> Summit:
     """Return the top that Newton steps reach from a point, given natural lengths for all the coordinates."""
     steps = steps[piece.kept]
-    root = np.diag(steps)
-    for _ in range(80 if len(steps) else 0):
+    root, idle = np.diag(steps), 0
+    for _ in range(60 if len(steps) else 0):
         gradient, hessian = _expand(piece, u, steps)
         if not np.isfinite(gradient.sum() + hessian.sum()):
             if (steps < 1e-4 * np.abs(root).max(axis=1)).all():
@@ -39,19 +39,21 @@ def climb(piece: Slice, u: Array, height: float, steps: Array) -> Summit:
         curvatures, axes = np.linalg.eigh(-hessian * scale * scale[:, None])
         spread = scale[:, None] * axes / np.sqrt(np.maximum(np.abs(curvatures), 1e-13 + 1e-4 * (scale.max() > 99)))
         slope, root, steps = gradient @ spread, steps[:, None] * spread, steps * scale
-        if slope @ slope < 1e-7 and np.abs(np.log(scale)).max() < 2:
+        if slope @ slope < 1e-6 and np.abs(np.log(scale)).max() < 2:
             break
         gain, move = 0.0, root @ slope * min(1, 1e3 / norms(slope))
         start = u
         for lengths in _TRIAL_LENGTHS:
             trials = piece.follow(start[piece.kept] + lengths[:, None] * move, start)
-            values = piece.space.log_density(trials)
+            values = piece.log_density(trials)
             best = int(np.argmax(values))
             if values[best] > height:
                 u, gain, height = trials[best], gain + values[best] - height, float(values[best])
             if gain and best == 0:
                 break
-        if gain < 1e-8 + 1e-13 * abs(height) and np.abs(np.log(scale)).max() < 2:
+        # A climb that gains far less than it was promised is at a kink, a wall or a fold.
+        idle += gain < 1e-8 + 1e-13 * abs(height) + 1e-3 * min(slope @ slope, 1)
+        if idle > (1 if np.abs(np.log(scale)).max() < 2 else 3):
             break
     triangle = np.linalg.qr(root.T, mode="r").T
     return Summit(u, Bump(u[piece.kept], triangle * np.sign(triangle.diagonal()), height))
@@ -71,7 +73,7 @@ def _expand(piece: Slice, u: Array, steps: Array) -> tuple[Array, Array]:
     theta = space.theta(points)
     if not np.isfinite(theta).all():
         return np.full(size, np.nan), np.empty(0)
-    values, hessian = space.log_prior(points, theta), np.zeros((size, size))
+    values, hessian = space.log_prior(points, theta) + piece.log_share(theta), np.zeros((size, size))
     if space.likelihood is not None:
         _, (slope,), (bend,) = space.likelihood.derivatives(theta[:1], space.likelihood.basis, 2)
         along = (theta - theta[0]) @ space.to_basis
@@ -84,14 +86,43 @@ def _expand(piece: Slice, u: Array, steps: Array) -> tuple[Array, Array]:
     return (up - down)[:size] / (2 * _DIFFERENCE), hessian + np.diag(bends[:size]) + cross + cross.T
 
 
+def fitted(piece: Slice, summit: Summit) -> Bump:
+    """Return the summit's bump, mended along any axis where its curvature says little about its width.
+
+    That is so on a plateau between cliffs, at a kink and against a wall.
+    """
+    bump, size = summit.bump, len(piece.kept)
+
+    def drops(axes: Array, lengths: Array) -> Array:
+        moves = np.multiply.outer(np.outer([-1, 1], lengths), bump.root.T[axes])
+        points = piece.follow(bump.centre + moves.reshape(-1, size), summit.u)
+        return bump.height - piece.log_density(points).reshape(moves.shape[:-1])
+
+    near = drops(np.arange(size), np.ones(1))[:, 0] if size else np.empty((2, 0))
+    axes = np.flatnonzero((near.max(axis=0) > 4) | (near.max(axis=0) < 0.1))
+    if not len(axes):
+        return bump
+    lengths = np.geomspace(1e-12, 1e3, 91)
+    beyond = drops(axes, lengths) > 1
+    left, right = np.where(beyond.any(axis=1), lengths[beyond.argmax(axis=1)], 1.0)
+    shifts, scales = np.zeros(size), np.ones(size)
+    shifts[axes], scales[axes] = (right - left) / 3.5, (right + left) / 3.5
+    return Bump(bump.centre + bump.root @ shifts, bump.root * scales, bump.height)
+
+
 def summits(piece: Slice, groups: list[Array], steps: Array) -> list[Summit]:
     """Climb from the best of each group of starts, and return the distinct tops that matter, best first."""
     found: list[Summit] = []
     for group in groups:
         starts = piece.enter(group[np.isfinite(group).all(axis=1)])
-        heights = piece.space.log_density(starts)
-        if len(starts) and np.isfinite(heights.max()):
-            summit = climb(piece, starts[np.argmax(heights)], heights.max(), steps)
+        heights = piece.log_density(starts)
+        if not len(starts) or not np.isfinite(heights.max()):
+            continue
+        # Starts that share the best one's kept coordinates lie on other sheets, which have tops of their own.
+        best = starts[np.argmax(heights), piece.kept]
+        sheets = np.flatnonzero((starts[:, piece.kept] == best).all(axis=1) & (heights > heights.max() - 30))
+        for start in sheets[np.unique(starts[sheets], axis=0, return_index=True)[1]][:3]:
+            summit = climb(piece, starts[start], heights[start], steps)
             if all(other.bump.squares(summit.bump.centre[None])[0] > 1 for other in found):
                 found.append(summit)
     found.sort(key=lambda summit: -summit.bump.log_mass)

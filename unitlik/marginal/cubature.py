@@ -62,8 +62,19 @@ def integrate(function: LogFunction, bumps: Sequence[Bump], tolerance: float, mo
 
     allowed = tolerance / np.maximum(special.softmax([bump.log_mass for bump in bumps]) * len(bumps), 0.05)
     parts = [rule(partial(shared, which), bump, allowed[which], most_points) for which, bump in enumerate(bumps)]
+    return added(parts)
+
+
+def added(parts: Sequence[Integral]) -> Integral:
+    if len(parts) == 1:
+        return parts[0]
     logs, errors = np.array(parts).T
     return Integral(float(special.logsumexp(logs)), float(np.nansum(special.softmax(logs) * errors)))
+
+
+def _easing(effort: float) -> float:
+    """Return how far to relax a tolerance. Where refining is slow, each digit costs more than it is worth."""
+    return max(1.0, effort / 128) ** 0.5
 
 
 def _weighed(function: LogFunction, bump: Bump, z: Array, log_weights: Array) -> tuple[Array, float]:
@@ -104,6 +115,7 @@ def _lattice(size: int, spacing: float, radius: float) -> tuple[Array, Array, Ar
 
 def _quadrature(function: LogFunction, bump: Bump, tolerance: float, most_points: int) -> Integral:
     size = len(bump.centre)
+    most_points = min(most_points, (2**14, 2**16, 2**18)[size - 1])
     spacing, radius, previous, refits = (0.3, 0.6, 0.85)[size - 1], 4.8, None, int(size > 1)
     while True:
         z, log_weights, second, rim = _lattice(size, spacing, radius)
@@ -116,15 +128,15 @@ def _quadrature(function: LogFunction, bump: Bump, tolerance: float, most_points
         if outer > tolerance / 4 and radius < 40:
             spacing *= max(1.0, (len(z) * 1.4**size / most_points) ** (1 / size))
             radius *= 1.4
-        elif error < tolerance or 4 * len(z) > most_points:
-            return Integral(value, np.inf if outer > 3e-3 else error + outer)
+        elif error < tolerance * _easing(len(z) / 4**size) or 4 * len(z) > most_points:
+            return Integral(value, np.inf if outer > 3e-3 and radius >= 40 else error + outer)
         elif refits and (error > 30 * tolerance or shares.max() > 0.3):
             bump, refits = _refitted(bump, z, shares), 0
         else:
             spacing, previous = spacing / (3, 1.7, 1.45)[size - 1], value
 
 
-@lru_cache(maxsize=8)
+@lru_cache(maxsize=16)
 def _sample(size: int, count: int, df: float) -> tuple[Array, Array]:
     """Return mirrored draws from a t distribution, replicate by replicate, and their log weights.
 
@@ -149,8 +161,9 @@ def _sampling(function: LogFunction, bump: Bump, tolerance: float, most_points: 
         if not np.isfinite(value):
             return Integral(value, 0.0 if value < 0 else np.inf)
         error = float(shares.reshape(_REPLICATES, -1).sum(axis=1).std(ddof=1) * np.sqrt(_REPLICATES))
-        if error < tolerance or 2 * count > most_points:
+        target = tolerance * _easing(count / 16)
+        if error < target or 2 * count > most_points:
             return Integral(value, error)
         if 1 / (shares @ shares) < 0.7 * count:
             bump, df = _refitted(bump, z, shares), 4.0 + size
-        count *= 4 if error > 2 * tolerance and 4 * count <= most_points else 2
+        count *= 4 if error > 3 * target and 4 * count <= most_points else 2

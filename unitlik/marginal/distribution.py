@@ -10,7 +10,7 @@ from unitlik.errors import SearchError
 from unitlik.marginal.ranges import Range
 
 # A tail is followed until its mass is this far below the rest, in logs.
-_NEGLIGIBLE = 16.0
+_NEGLIGIBLE = 14.0
 _DOUBLINGS = 44
 _NODES, _WEIGHTS = legendre.leggauss(16)
 _TO_SERIES = np.linalg.inv(legendre.legvander(_NODES, 15))

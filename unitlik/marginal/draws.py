@@ -17,7 +17,7 @@ from unitlik.marginal.log_density import LogDensity, supported
 from unitlik.marginal.prior import Prior
 from unitlik.marginal.profile import Profile
 from unitlik.marginal.ranges import Range
-from unitlik.marginal.slices import Space
+from unitlik.marginal.space import Space
 
 FEWEST_DRAWS = 200
 _USE_PRIOR = "Take more draws, or pass prior= without draws= to integrate directly."

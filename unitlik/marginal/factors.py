@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,9 @@ class Marginal:
                 "arguments, with a scale above 0."
             )
         self.support = Range(*map(float, distribution.support()))
+        if isinstance(getattr(distribution, "dist", None), type(stats.norm)):
+            # SciPy's checks cost far more than this, and an integral asks for it thousands of times.
+            self.logpdf = partial(_normal, float(middle), float(distribution.std()))
 
     def __str__(self) -> str:
         given = self.distribution
@@ -44,6 +48,10 @@ class Marginal:
             return type(given).__name__ if " at 0x" in str(given) else str(given)
         named = (f"{name}={_short(value)}" for name, value in given.kwds.items())
         return f"{given.dist.name}({', '.join([*map(_short, given.args), *named])})"
+
+
+def _normal(mean: float, sd: float, x: Array) -> Array:
+    return -0.5 * ((x - mean) / sd) ** 2 - np.log(sd * np.sqrt(2 * np.pi))
 
 
 def _short(value: Any) -> str:
@@ -176,7 +184,8 @@ class Joint(Factor):
         ranges = [Range(*ends) for ends in zip(*likelihood.bounds, strict=True)]
         self._steps = np.where(norms(likelihood.basis) > 0, norms(likelihood.basis), 1.0)
         middle = np.array([each.inside(*at) for each, *at in zip(ranges, likelihood.neutral, self._steps, strict=True)])
-        self._lines, self._batch = ranges, Batched(function, likelihood.names, self._around(middle, 7, 0.5), "prior")
+        self._lines = ranges
+        self._batch = Batched(function, likelihood.names, self._around(middle, 7, 0.5), "prior")
         self.inner = self._valid_point(middle)
         """A point at which the density is positive."""
         rays = [self._ray(slot) for slot in range(len(middle))]

@@ -5,17 +5,24 @@ from dataclasses import replace
 import numpy as np
 from scipy.sparse import csgraph
 
-from unitlik.arrays import Array, quiet
+from unitlik.arrays import Array, blocks, quiet
 from unitlik.errors import SearchError
 from unitlik.focus.base import LinearFocus, ScaleFocus
+from unitlik.focus.expression import ExpressionFocus
+from unitlik.focus.function import FunctionFocus
 from unitlik.marginal.bayesian import PRIOR_SAMPLE, even_sample
 from unitlik.marginal.centring import summits
+from unitlik.marginal.cubature import MOST_FOR_QUADRATURE
 from unitlik.marginal.distribution import ImproperError
+from unitlik.marginal.log_density import LocalDensity
 from unitlik.marginal.margin import Margin, parameter_at
 from unitlik.marginal.profile import Profile
 from unitlik.marginal.ranges import Range
-from unitlik.marginal.slices import Slice, Space
+from unitlik.marginal.slices import Slice
+from unitlik.marginal.space import Space
 from unitlik.marginal.table import ERROR, VALUE, Table
+
+_FORMULAS = (LinearFocus, ScaleFocus, ExpressionFocus, FunctionFocus)
 
 
 class ImpliedPrior:
@@ -34,6 +41,7 @@ class ImpliedPrior:
         """Whether the focus is one parameter with a prior of its own."""
         inner = self.focus.position(self.prior.typical(profile.likelihood.neutral)[0][None])[0]
         self._seeds = [(profile.anchor, profile.step), (inner, profile.step)]
+        self.reach = self._reach(profile)
         self.notes: tuple[str, ...] = ()
         self._table: Table | None = None
         flat = (self.prior.flat & self.prior.doubtful)[self.space.free]
@@ -52,6 +60,22 @@ class ImpliedPrior:
                 f"Improper priors on the parameters of {self.focus.label} imply no density for it, so it is taken "
                 "as flat and the curve is the marginal posterior. Proper priors would tell prior from likelihood.",
             )
+
+    def _reach(self, profile: Profile) -> Range:
+        """Return the focus's limits, narrowed to 0 or 1 if it seems unable to pass them, as a square or a share is."""
+        limits = Range(*self.focus.limits)
+        if self.held:
+            return limits
+        if isinstance(self.focus, LinearFocus):
+            used = self.focus.uses
+            ends = np.sort(np.array(self.prior.ranges)[used] * self.focus.weights[used, None], axis=1)
+            return limits.within(Range(*ends.sum(axis=0) + self.focus.offset))
+        u, steps = self.space.place(profile.likelihood.neutral)
+        sizes = np.geomspace(0.1, 1e6, 2048)[:, None] * steps
+        sizes[:, self.space.bounded] = np.minimum(sizes[:, self.space.bounded], 10)
+        t = self.focus.position(self.space.theta(u + sizes * np.random.default_rng(0).standard_normal(sizes.shape)))
+        lowest, highest = np.nanmin(t), np.nanmax(t)
+        return limits.within(Range(0.0 if lowest >= 0 else -np.inf, 1.0 if 0.999 < highest <= 1 else np.inf))
 
     def _integrated(self, profile: Profile) -> Table:
         space, neutral = self.space, profile.likelihood.neutral
@@ -73,11 +97,15 @@ class ImpliedPrior:
             )
             modes = modes if usable else [modes[0]._replace(u=u, bump=bump._replace(centre=u, root=np.diag(steps)))]
         margin = Margin(space, self.focus, modes)
-        if margin.size > 3:
-            margin.tolerance, margin.most_points = 3e-3, min(margin.most_points, 2**13)
+        # A focus such as an average effect reads every row for each draw.
+        rows = 1 if isinstance(self.focus, _FORMULAS) else profile.likelihood.n_terms
+        size = 2 ** int(np.clip(np.log2(3e7 / (rows + 20 * len(space.base))), 14, 18))
+        draws = None if _integrates_quickly(margin) else self._draws(size)
+        if draws is not None:
+            return Table(LocalDensity(draws), self.reach, profile.anchor, profile.step, "Implied prior")
         top = margin.laplace(profile.anchor)
         margin.depth = lambda t, laplace: min(top - laplace, 30.0) if np.isfinite(top) else 0.0
-        table = Table(margin, Range(*self.focus.limits), profile.anchor, profile.step, "Implied prior")
+        table = Table(margin, self.reach, profile.anchor, profile.step, "Implied prior")
         table(np.array([profile.anchor]))
         return table
 
@@ -104,8 +132,22 @@ class ImpliedPrior:
         """Return equally likely positions, or None if the prior is improper."""
         if self.is_flat:
             return None
+        draws = self._draws(PRIOR_SAMPLE)
+        return even_sample(self, self.reach, self._seeds) if draws is None else draws
+
+    def _draws(self, size: int) -> Array | None:
         try:
-            t = self.focus.position(self.space.draw(PRIOR_SAMPLE, np.random.default_rng(0), evenly=True))
+            theta = self.space.draw(size, np.random.default_rng(0), evenly=True)
         except ValueError:  # there is only a density to go by
-            return even_sample(self, Range(*self.focus.limits), self._seeds)
-        return t[~np.isnan(t)]
+            return None
+        t = np.concatenate([self.focus.position(theta[some]) for some in blocks(size, 8)])
+        return t[np.isfinite(t)]
+
+
+def _integrates_quickly(margin: Margin) -> bool:
+    """Return whether the levels are simple enough that integrating over them beats counting draws."""
+    focus = margin.focus
+    if isinstance(focus, LinearFocus) or not margin.size:
+        return True
+    simple = all(pivot.unique for pivot in margin.pivots) or margin.size == 1
+    return isinstance(focus, _FORMULAS) and simple and margin.size <= MOST_FOR_QUADRATURE

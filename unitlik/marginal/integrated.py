@@ -17,7 +17,8 @@ from unitlik.marginal.prior import Prior
 from unitlik.marginal.profile import Profile
 from unitlik.marginal.propriety import check_proper, check_tails
 from unitlik.marginal.ranges import Range
-from unitlik.marginal.slices import Slice, Space
+from unitlik.marginal.slices import Slice
+from unitlik.marginal.space import Space
 from unitlik.marginal.table import ERROR, VALUE, Table
 
 MOST_PARAMETERS = 300
@@ -39,12 +40,10 @@ class Integrated(Adjusted, CurveWithPrior):
         self._space = space = Space.of(self.prior, likelihood)
         check_proper(space, profile)
         self.implied = ImpliedPrior(space, profile)
-        path = None if likelihood.concave else profile.path
-        self._margin = margin = Margin(space, self.focus, self._modes(), self.implied.held, path)
-        spreads = [margin.spread(mode)[:2] for mode in margin.modes]
-        self._seeds = [(t, step if 0 < step < np.inf else profile.step) for t, step in spreads]
+        self._margin = margin = Margin(space, self.focus, self._modes(), self.implied.held, profile.path)
+        self._seeds = [(t, step if 0 < step < np.inf else profile.step) for t, step, _ in margin.spreads]
         self._set_depth()
-        self._table = Table(margin, Range(*self.focus.limits), profile.anchor, profile.step, "Integrating")
+        self._table = Table(margin, self.reach, profile.anchor, profile.step, "Integrating")
         self.noise = 1e-7 if not margin.size else margin.tolerance
         self._describe()
 
@@ -128,6 +127,10 @@ class Integrated(Adjusted, CurveWithPrior):
     @quiet
     def error(self, t: Array) -> Array:
         return np.hypot(np.nan_to_num(self._column(t, ERROR)), self.implied.error(t))
+
+    @property
+    def reach(self) -> Range:
+        return self.implied.reach
 
     def log_prior(self, t: Array) -> Array:
         return self.implied(t)

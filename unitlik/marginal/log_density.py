@@ -1,9 +1,10 @@
-"""A smooth log density from draws, by Poisson regression on their histogram (Lindsey's method)."""
+"""Smooth log densities from draws: one polynomial for a few thousand, and local parabolas for very many."""
 
 from collections.abc import Callable
 
 import numpy as np
 from numpy.polynomial import chebyshev
+from scipy import optimize
 
 from unitlik.arrays import Array
 from unitlik.likelihood.families import Poisson
@@ -37,7 +38,7 @@ def supported(draws: Array) -> Range:
 class LogDensity:
     """The log density of some draws, less a known `offset`, as a polynomial over the range `within`.
 
-    The polynomial is in the draws themselves or, if that suits their tails better, in their arcsinh.
+    It is fitted by Poisson regression on their histogram. The polynomial is in the draws themselves or, if that suits their tails better, in their arcsinh.
     """
 
     def __init__(self, draws: Array, within: Range, offset: Callable[[Array], Array] = np.zeros_like) -> None:
@@ -74,3 +75,32 @@ class LogDensity:
         """Return the standard error of the difference from the value at `reference`."""
         design = self._design(np.r_[reference, x], len(self._coefficients) - 1)
         return np.linalg.norm((design[1:] - design[0]) @ self._spread, axis=1)
+
+
+class LocalDensity:
+    """The log density at a place, from the normal density that matches the draws under a kernel there."""
+
+    def __init__(self, draws: Array) -> None:
+        # The means of runs of sorted draws lose nothing that a kernel could see, and the tails stay whole.
+        draws, run = np.sort(draws), max(len(draws) // 4096, 1)
+        firsts = np.r_[:512, np.arange(512, len(draws) - 512, run), len(draws) - 512 : len(draws)]
+        self._weights = np.diff(np.r_[firsts, len(draws)]) / len(draws)
+        self._places = np.add.reduceat(draws, firsts) / self._weights / len(draws)
+        self._share = 1.2 * len(draws) ** -0.25
+
+    def _kernel(self, t: float, width: float) -> Array:
+        return self._weights * np.exp(-0.5 * ((self._places - t) / width) ** 2)
+
+    def _log_density(self, t: float, width: float) -> float:
+        kernel = self._kernel(t, width)
+        mean = np.average(self._places - t, weights=kernel)
+        variance = np.average((self._places - t - mean) ** 2, weights=kernel)
+        return float(np.log(kernel.sum() / np.sqrt(2 * np.pi * variance)) - mean**2 / variance / 2)
+
+    def __call__(self, t: float) -> Array:
+        """Return the value, its error and the error allowed, as a `Table` wants them."""
+        gaps = np.abs(self._places - t)
+        ends = np.log([gaps.max() * 1e-15, gaps.max()])
+        width = np.exp(optimize.brentq(lambda x: self._kernel(t, np.exp(x)).sum() - self._share, *ends, xtol=1e-6))
+        value = self._log_density(t, width)
+        return np.array([value, np.hypot(value - self._log_density(t, width / 1.5), 0.003), 0.003])

@@ -1,6 +1,7 @@
 """The margin of a density: its integral over each level of the focus."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -10,10 +11,11 @@ from unitlik.arrays import Array
 from unitlik.errors import SearchError
 from unitlik.focus.base import Focus, LinearFocus, ScaleFocus
 from unitlik.marginal.bayesian import improper
-from unitlik.marginal.centring import Summit, summits
-from unitlik.marginal.cubature import MOST_FOR_QUADRATURE, integrate
+from unitlik.marginal.centring import Summit, fitted, summits
+from unitlik.marginal.cubature import MOST_FOR_QUADRATURE, added, integrate
 from unitlik.marginal.geometry import norms
-from unitlik.marginal.slices import Level, Pivot, Slice, Space
+from unitlik.marginal.slices import Level, Slice, choose_pivots
+from unitlik.marginal.space import Space
 
 LAPLACE = 3
 """The column after those that a `Table` reads."""
@@ -39,7 +41,7 @@ class Margin:
         Whether the focus is one parameter that is independent of the rest a priori. Its own prior is then
         left out, and the integral is the integrated likelihood itself.
     path
-        More parameter vectors to climb from at a position, for a density that may have several ridges.
+        The profile's path, to climb from far out, or where there may be several ridges.
     """
 
     def __init__(
@@ -57,64 +59,81 @@ class Margin:
         """How far below what matters a value is. Far down, less accuracy will do."""
         centre, self._steps = modes[0].u, np.linalg.norm(np.linalg.inv(modes[0].bump.root), axis=0) ** -1
         self._others = ~space.tied_to(focus) if held else np.ones(len(space.free), bool)
-        self._pivot = None if held else Pivot.choose(space, focus, centre, norms(modes[0].bump.root))
+        self.pivots = [] if held else choose_pivots(space, focus, centre, norms(modes[0].bump.root))
+        self.spreads = [self._spread(mode) for mode in modes]
         rows = 0 if space.likelihood is None else space.likelihood.n_terms
         self.most_points = int(np.clip(4e7 / (rows + 30 * len(space.base)), 2**12, 2**17))
 
-    def spread(self, mode: Summit) -> tuple[float, float, Array]:
+    def _spread(self, mode: Summit) -> tuple[float, float, Array]:
         """Return the position at a mode, its standard deviation, and how the coordinates go with it."""
         moves = 1e-3 * mode.bump.root.T
         t = self.focus.position(self.space.theta(mode.u + np.r_[0 * moves[:1], moves, -moves]))
         rates = np.subtract(*np.split(t[1:], 2)) / 2e-3
         return float(t[0]), float(norms(rates)), mode.bump.root @ rates / (rates @ rates)
 
-    def _slice(self, t: float) -> Slice:
-        if self._pivot is not None:
-            return Level(self.space, self.focus, self._pivot, t)
-        base = self.space.base.copy()
-        base[self.focus.uses] = parameter_at(self.focus, np.array(t))
-        return Slice(replace(self.space.only(self._others), base=base))
+    def _pieces(self, t: float) -> list[tuple[Slice, list[Summit]]]:
+        """Return the slices whose integrals add up to the margin at t, each with its tops."""
+        if not self.focus.limits[0] <= t <= self.focus.limits[1]:
+            return []
+        pieces: list[Slice] = [Level(self.space, self.focus, pivot, t) for pivot in self.pivots]
+        if not pieces:
+            base = self.space.base.copy()
+            base[self.focus.uses] = parameter_at(self.focus, np.array(t))
+            pieces = [Slice(replace(self.space.only(self._others), base=base))]
+        topped = [(piece, found) for piece in pieces if (found := self._summits(piece, t))]
+        for piece, found in topped:
+            if isinstance(piece, Level):
+                piece.near = found[0].u[piece.pivot.place]
+        return topped
 
     def _summits(self, piece: Slice, t: float) -> list[Summit]:
-        groups = []
-        for mode in self.modes:
-            at, _, tangent = self.spread(mode)
-            groups.append(mode.u + np.outer([0, 0.1, 0.5, 1], np.nan_to_num((t - at) * tangent)))
-        if self._pivot is not None and not self._pivot.unique:
-            # Each sheet of the level may have a top of its own.
-            groups += [np.r_[each[None], each[None]] for each in piece.enter(groups[0][:1])[1:3]]
-        if self.path is not None:
-            groups += [self.space.place(theta)[0][None] for theta in self.path(np.array([t]))]
+        groups = [
+            mode.u + np.outer([0, 0.1, 0.5, 1], np.nan_to_num((t - at) * tangent))
+            for mode, (at, _, tangent) in zip(self.modes, self.spreads, strict=True)
+        ]
+        at, spread, _ = self.spreads[0]
+        likelihood = self.space.likelihood
+        if self.path is not None and likelihood is not None and (not likelihood.concave or abs(t - at) > 12 * spread):
+            with suppress(SearchError):
+                on_path = self.space.place(self.path(np.array([t]))[0])[0][None]
+                groups = [np.r_[groups[0], on_path], *groups[1:]] if likelihood.concave else [*groups, on_path]
         steps = self._steps[self._others]
         found = summits(piece, [group[:, self._others] for group in groups], steps)
         if found or not self.size:
             return found
         mode = self.modes[0]
         scatter = stats.norm.ppf(np.random.default_rng(0).random((128, len(mode.u)))) * norms(mode.bump.root)
-        return summits(piece, [(mode.u + scatter * np.geomspace(1, 200, 128)[:, None])[:, self._others]], steps)
+        # A small level, such as a small circle, is most often near 0.
+        shrunk = mode.u * np.geomspace(0.3, 1e-12, 24)[:, None] ** self.space.tied_to(self.focus)
+        starts = np.r_[mode.u + scatter * np.geomspace(1, 200, 128)[:, None], shrunk]
+        return summits(piece, [starts[:, self._others]], steps)
 
     def laplace(self, t: float) -> float:
-        piece = self._slice(t)
-        return self._laplace(piece, self._summits(piece, t))
+        return float(np.logaddexp.reduce([self._laplace(*each) for each in self._pieces(t)]))
 
     def _laplace(self, piece: Slice, found: list[Summit]) -> float:
-        if not found:
-            return -np.inf
-        bump = found[0].bump
-        # On a level, the integrand has a Jacobian that the density lacks.
-        height = piece.log_integrand(bump.centre[None])[0] if self._pivot is not None else bump.height
-        return bump.log_mass + (height - bump.height if np.isfinite(height) else 0)
+        stretch = piece.log_stretch(found[0].u[None])[0] if isinstance(piece, Level) else 0.0
+        return found[0].bump.log_mass - (stretch if np.isfinite(stretch) else 0)
 
     def __call__(self, t: float) -> Array:
-        inside = self.focus.limits[0] <= t <= self.focus.limits[1]
-        piece = self._slice(t)
-        found = self._summits(piece, t) if inside else []
-        if not found:
+        pieces = self._pieces(t)
+        if not pieces:
             return np.array([-np.inf, 0, 0, -np.inf])
-        laplace = self._laplace(piece, found)
+        masses = np.array([self._laplace(*each) for each in pieces])
+        laplace = float(np.logaddexp.reduce(masses))
         depth = max(self.depth(t, laplace), 0)
         tolerance = self.tolerance * (1 + depth / 2 + max(depth - 12, 0) ** 1.5 / 10)
-        value, error = integrate(piece.log_integrand, [each.bump for each in found], tolerance, self.most_points)
+        parts = [
+            integrate(
+                piece.log_integrand,
+                [fitted(piece, each) for each in found],
+                tolerance * min(slack, 30),
+                self.most_points,
+            )
+            for (piece, found), slack in zip(pieces, np.exp(laplace - masses), strict=True)
+            if slack < 1e7
+        ]
+        value, error = added(parts)
         if depth > 500 and not (np.isfinite(value + error) and error < 1):
             value, error = laplace, float(self.size)  # so deep that rounding hides the shape
         names = [self.space.prior.names[slot] for slot in self.space.free if self.space.prior.doubtful[slot]]
@@ -126,4 +145,4 @@ class Margin:
                 f"{self.focus.axis.value(t):.6g} did not settle (error {error:.2g}). Give the parameters with "
                 "little data firmer priors, or run a sampler and pass its draws=."
             )
-        return np.array([value, error, tolerance / 2, laplace])
+        return np.array([value, error, tolerance, laplace])

@@ -9,7 +9,7 @@ from unitlik.marginal.ascent import Ascent
 from unitlik.marginal.bayesian import improper
 from unitlik.marginal.geometry import norms
 from unitlik.marginal.profile import Profile
-from unitlik.marginal.slices import Space
+from unitlik.marginal.space import Space
 
 
 class _Confined(Subset):
@@ -47,7 +47,7 @@ def check_tails(space: Space, u: Array, steps: Array) -> None:
     if not len(doubtful):
         return
     bounded = np.isin(doubtful, space.bounded)
-    distances = np.where(bounded[:, None], [9.0, 15.0], steps[doubtful, None] * [1e4, 1e7])
+    distances = np.where(bounded[:, None], [14.0, 20.0], steps[doubtful, None] * [1e4, 1e7])
     moves = np.eye(len(u))[doubtful][:, None, None, :] * (distances[:, None, :, None] * [[[-1]], [[1]]])
     heights = space.log_density(u + np.r_[np.zeros((1, len(u))), moves.reshape(-1, len(u))])
     near, far = np.moveaxis(heights[1:].reshape(-1, 2, 2), -1, 0)

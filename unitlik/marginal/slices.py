@@ -1,127 +1,20 @@
-"""A density over the parameters, cut along one level of the focus, in coordinates that have no bounds.
+"""A density over the parameters, cut along one level of the focus.
 
 One coordinate, the pivot, is solved for to keep the level. The others are integrated over.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy import linalg, stats
+from scipy import stats
 from scipy.optimize import elementwise
 
 from unitlik.arrays import Array, blocks
 from unitlik.focus.base import Focus
-from unitlik.likelihood.base import Likelihood
-from unitlik.marginal.geometry import norms, project
-from unitlik.marginal.prior import Prior
+from unitlik.marginal.space import Space
 
-
-@dataclass(frozen=True, eq=False)
-class Space:
-    """The parameters `free`, each mapped to the line, with the density of `prior` times `likelihood` over them."""
-
-    prior: Prior
-    likelihood: Likelihood | None
-    free: Array
-    base: Array
-    """Supplies the parameters that are not free."""
-    moves: Array
-    """(p, k): how all the parameters move with each free one."""
-    steps: Array
-    """A natural length for each free parameter."""
-    to_basis: Array
-    """(p, q): turns a move of the parameters into steps along the likelihood's basis."""
-
-    @classmethod
-    def of(cls, prior: Prior, likelihood: Likelihood) -> "Space":
-        """Return the space within the fit's constraints. An aliased coefficient with no prior stays at 0."""
-        basis, aliased, base = likelihood.basis, likelihood.aliased, likelihood.start
-        whole = np.c_[basis, aliased]
-        scale = np.where(norms(whole) > 0, norms(whole), np.inf)
-        to_basis = (np.linalg.pinv(whole / scale[:, None]) / scale)[: basis.shape[1]].T
-        left_out = (norms(basis) == 0) & prior.flat
-        if aliased.size and left_out.any():
-            base = base - aliased @ np.linalg.lstsq(aliased[left_out], base[left_out], rcond=None)[0]
-            aliased = aliased @ linalg.null_space(aliased[left_out])
-        span = np.c_[basis, aliased]
-        steps = np.where(norms(basis) > 0, norms(basis), norms(span))
-        free, moves = np.arange(len(base)), np.eye(len(base))
-        if span.shape[1] < len(base):
-            scaled = span / np.where(steps > 1e-14 * steps.max(), steps, np.inf)[:, None]
-            free = np.sort(linalg.qr(scaled.T, pivoting=True)[2][: span.shape[1]])
-            moves = scaled @ np.linalg.inv(scaled[free])
-            moves = np.where(np.abs(moves) > 1e-9, moves, 0) * steps[:, None] / steps[free]
-        # Bounded parameters go first, so that a scale, which sets the width of the rest, has an axis of its own.
-        order = np.argsort([prior.ranges[slot].is_line for slot in free], kind="stable")
-        return cls(prior, likelihood, free[order], base, moves[:, order], steps[free[order]], to_basis)
-
-    def only(self, kept: Array) -> "Space":
-        return replace(self, free=self.free[kept], moves=self.moves[:, kept], steps=self.steps[kept])
-
-    @cached_property
-    def moving(self) -> Array:
-        return np.asarray(self.moves.any(axis=1))
-
-    @cached_property
-    def bounded(self) -> list[int]:
-        return [place for place, slot in enumerate(self.free) if not self.prior.ranges[slot].is_line]
-
-    @cached_property
-    def coupled(self) -> Array:
-        """Which pairs of coordinates interact in the prior."""
-        reach = (self.moves != 0).astype(float)
-        return reach.T @ self.prior.coupled @ reach > 0
-
-    def tied_to(self, focus: Focus) -> Array:
-        """Return a mask of the coordinates that move the focus."""
-        return np.asarray(self.moves[focus.uses].any(axis=0))
-
-    def theta(self, u: Array) -> Array:
-        x = u.copy()
-        for place in self.bounded:
-            x[:, place] = self.prior.ranges[self.free[place]].bounded(u[:, place])
-        plain = self.moving.sum() == len(self.free)
-        theta = np.tile(self.base, (len(u), 1)) if plain else self.base + (x - self.base[self.free]) @ self.moves.T
-        theta[:, self.free] = x
-        return theta
-
-    def place(self, theta: Array) -> tuple[Array, Array]:
-        """Return coordinates close to one parameter vector, and a natural length in each."""
-        u, steps = theta[self.free], self.steps.copy()
-        for place in self.bounded:
-            line = self.prior.ranges[self.free[place]]
-            x = line.inside(u[place], steps[place])
-            u[place], steps[place] = line.free(x), line.free_step(x, steps[place])
-        return u, steps
-
-    def draw(self, size: int, rng: np.random.Generator, evenly: bool = False) -> Array:
-        """Return parameter vectors from the prior."""
-        if self.moving.sum() > len(self.free):
-            raise ValueError("Parameters cannot be drawn from a prior within linear constraints. Fit without them.")
-        return np.where(self.moving, self.prior.draw(size, rng, self.moving, evenly), self.base)
-
-    def log_prior(self, u: Array, theta: Array) -> Array:
-        """Return the log prior density of the coordinates."""
-        total = self.prior.log_density(theta, self.moving)
-        for place in self.bounded:
-            total += self.prior.ranges[self.free[place]].log_rate(u[:, place])
-        lower, upper = np.array(self.prior.ranges)[self.moving].reshape(-1, 2).T
-        # Rounding can put a point on an end of its range, where a density may be infinite.
-        inside = ((theta[:, self.moving] > lower) & (theta[:, self.moving] < upper)).all(axis=1)
-        return np.where(inside & (total < np.inf), total, -np.inf)
-
-    def log_density(self, u: Array) -> Array:
-        theta = self.theta(u)
-        total = np.full(len(u), -np.inf)
-        finite = np.flatnonzero(np.isfinite(theta).all(axis=1))
-        if len(finite):
-            total[finite] = self.log_prior(u[finite], theta[finite])
-        if self.likelihood is not None:
-            possible = np.flatnonzero(total > -np.inf)
-            for some in blocks(len(possible), min(self.likelihood.n_terms, 256)):
-                total[possible[some]] += self.likelihood.loglik(theta[possible[some]])
-        return np.where(total < np.inf, total, -np.inf)
+_MOST_PIVOTS = 3
 
 
 class Slice:
@@ -142,36 +35,55 @@ class Slice:
         """Return points of the slice that have the same kept coordinates as these."""
         return u
 
+    def log_share(self, theta: Array) -> Array | float:
+        """Return the log of the part of the density that is this slice's to integrate."""
+        return 0.0
+
+    def log_density(self, u: Array) -> Array:
+        return self.space.log_density(u)
+
     def log_integrand(self, v: Array) -> Array:
-        return self.space.log_density(v)
+        return self.log_density(v)
 
 
 @dataclass(frozen=True, eq=False)
 class Pivot:
-    """The coordinate to solve for, the places at which to look for it, and whether it has but one solution."""
+    """A coordinate to solve for, the places at which to look for it, and whether it has but one solution."""
 
     place: int
     grid: Array
     unique: bool
+    rivals: Array | None = None
+    """Where several pivots share a level: a move of the parameters for each coordinate, (p, k), or 0."""
 
-    @classmethod
-    def choose(cls, space: Space, focus: Focus, centre: Array, spread: Array) -> "Pivot":
-        """Choose the coordinate in which the focus is most nearly linear, where the density has its mass."""
-        tied = np.flatnonzero(space.tied_to(focus))
-        probes = centre + 1.5 * spread * stats.norm.ppf(stats.qmc.Halton(len(centre), rng=0).random(24))
-        rates = np.log(np.abs(focus.gradient(space.theta(probes)) @ space.moves[:, tied]))
-        rates = np.nan_to_num(rates, nan=-700, neginf=-700, posinf=700)
-        effect = np.median(rates, axis=0) + np.log(
-            np.abs(space.theta((centre + spread)[None]) - space.theta(centre[None]))[0, space.free[tied]]
-        )
-        cost = rates.std(axis=0) + 0.3 * np.isin(tied, space.bounded) + 0.02 * (effect.max() - effect)
-        place = int(tied[np.argmin(np.nan_to_num(cost, nan=np.inf))])
-        size = 81 if len(tied) == 1 else 25 if len(tied) < 4 else 13
-        grid = centre[place] + spread[place] * np.sinh(np.linspace(-1, 1, size) * (9 if len(tied) < 4 else 3))
+
+def choose_pivots(space: Space, focus: Focus, centre: Array, spread: Array) -> list[Pivot]:
+    """Choose the coordinate in which the focus is most nearly linear, where the density has its mass.
+
+    On a circle or a hyperbola, every coordinate stops moving the focus somewhere. Then they share the level.
+    """
+    tied = np.flatnonzero(space.tied_to(focus))
+    probes = centre + 1.5 * spread * stats.norm.ppf(stats.qmc.Halton(len(centre), rng=0).random(24))
+    lengths = np.subtract(*space.theta(np.array([centre + spread, centre])))[space.free]
+    rates = np.log(np.abs(focus.gradient(space.theta(probes)) @ space.moves * lengths))[:, tied]
+    rates = np.nan_to_num(rates, nan=-700, neginf=-700, posinf=700)
+    cost = rates.std(axis=0) + 0.3 * np.isin(tied, space.bounded) - 0.02 * np.median(rates, axis=0)
+    size, reach = (81, 9) if len(tied) == 1 else (17, 3.2) if len(tied) <= _MOST_PIVOTS else (11, 2.7)
+    pivots, stalls = [], np.median(rates, axis=0) - rates.min(axis=0) > 2
+    for choice in np.argsort(cost)[:_MOST_PIVOTS]:
+        place = int(tied[choice])
+        grid = centre[place] + spread[place] * np.sinh(np.linspace(-reach, reach, size))
+        # A turn far from the mass brings in a second sheet only where neither sheet matters.
         lines = np.repeat(probes[:8], size, axis=0)
-        lines[:, place] = np.tile(grid, 8)
+        lines[:, place] = np.tile(
+            grid if len(tied) == 1 else centre[place] + spread[place] * np.linspace(-5, 5, size), 8
+        )
         changes = np.diff(focus.position(space.theta(lines)).reshape(8, size))
-        return cls(place, grid, not ((changes > 1e-13).any(axis=1) & (changes < -1e-13).any(axis=1)).any())
+        turns = ((changes > 1e-13).any(axis=1) & (changes < -1e-13).any(axis=1)).any()
+        if not (turns or stalls[choice]) or not 1 < len(tied) <= _MOST_PIVOTS:
+            return [Pivot(place, grid, not turns)]
+        pivots.append(Pivot(place, grid, not turns, space.moves * lengths))
+    return pivots
 
 
 class Level(Slice):
@@ -182,7 +94,8 @@ class Level(Slice):
         self.kept = np.delete(np.arange(len(space.free)), pivot.place)
         self.line, self.direction = space.prior.ranges[space.free[pivot.place]], space.moves[:, [pivot.place]]
         self._alone = space.tied_to(focus).sum() == 1
-        self._near = pivot.grid[len(pivot.grid) // 2]
+        self.near = pivot.grid[len(pivot.grid) // 2]
+        """Where searches for the pivot start."""
 
     @property
     def coupled(self) -> Array:
@@ -194,10 +107,23 @@ class Level(Slice):
         return np.insert(v, self.pivot.place, pivots, axis=1)
 
     def _solve(self, v: Array, near: float) -> Array:
-        """Return the pivots that Newton's method finds, with NaN where it finds none."""
-        theta, length = self.space.theta(self._with(v, near)), self.space.steps[self.pivot.place]
-        theta, arrived = project(self.focus, theta, np.full(len(v), self.t), self.direction, self.direction * length)
-        return np.where(arrived, self.line.free(theta[:, self.space.free[self.pivot.place]]), np.nan)
+        """Return the pivots that the secant method finds, with NaN where it finds none."""
+        theta, move = self.space.theta(self._with(v, near)), self.direction[:, 0]
+        slot, length = self.space.free[self.pivot.place], self.space.steps[self.pivot.place]
+        found, rows = np.full(len(v), np.nan), np.arange(len(v))
+        gap = self.focus.position(theta) - self.t
+        step = np.where(theta[:, slot] + 0.01 * length < self.line.upper, 0.01, -0.01) * length
+        for count in range(20):
+            theta, before = theta + np.outer(step, move), gap
+            gap = self.focus.position(theta) - self.t
+            step = np.where(gap == 0, 0, step * gap / (before - gap))
+            done = np.abs(step) < 1e-7 * length + 1e-13 * np.abs(theta[:, slot])
+            found[rows[done]] = (theta[:, slot] + step)[done]
+            going = ~done & np.isfinite(step) & ((np.abs(gap) < np.abs(before)) | (count < 2))
+            if not going.any():
+                break
+            rows, theta, gap, step = rows[going], theta[going], gap[going], step[going]
+        return self.line.free(found)
 
     def follow(self, v: Array, near: Array) -> Array:
         pivot = near[self.pivot.place]
@@ -216,14 +142,17 @@ class Level(Slice):
 
     @cached_property
     def _own_roots(self) -> Array:
-        return self._search(np.zeros((1, len(self.kept))))[1]
+        v = np.zeros((1, len(self.kept)))
+        pivots = self._scan(v)[1]
+        pivots = pivots if len(pivots) else self._solve(v, self.near)
+        return pivots[np.isfinite(pivots)]
 
     def _search(self, v: Array) -> tuple[Array, Array]:
         if not self.pivot.unique:
             return self._scan(v)
-        pivots = self._solve(v, self._near)
+        pivots = self._solve(v, self.near)
         found, lost = np.flatnonzero(np.isfinite(pivots)), np.flatnonzero(~np.isfinite(pivots))
-        if not len(lost) or (self.focus.flat_levels and not self._alone):
+        if not len(lost) or self.focus.flat_levels:
             return found, pivots[found]
         rows, more = self._scan(v[lost])
         return np.r_[found, lost[rows]], np.r_[pivots[found], more]
@@ -236,7 +165,9 @@ class Level(Slice):
                 return self.focus.level(theta, np.full(len(theta), self.t)).residual.reshape(pivots.shape)
             return self.focus.position(theta).reshape(pivots.shape) - self.t
 
-        rows, grid = np.broadcast_arrays(np.arange(len(v))[:, None], self.pivot.grid)
+        # The grid's ends are pushed far out, to catch solutions that lie deep in a tail.
+        grid = np.r_[self.pivot.grid[0] - 30 * np.ptp(self.pivot.grid), self.pivot.grid]
+        rows, grid = np.broadcast_arrays(np.arange(len(v))[:, None], np.r_[grid, grid[-1] + np.ptp(grid)])
         grid, values = grid.copy(), residual(grid, rows)
         # Two solutions close to a turning point are told apart by moving a node onto it.
         slopes = np.diff(values) / np.diff(grid)
@@ -262,7 +193,22 @@ class Level(Slice):
             rows, pivots = self._roots(v[some])
             if len(rows):
                 u = self._with(v[some][rows], pivots)
-                rates = self.focus.gradient(self.space.theta(u)) @ self.direction[:, 0]
-                logs = self.space.log_density(u) - np.log(np.abs(rates)) - self.line.log_rate(pivots)
+                logs = self.log_density(u) - self.log_stretch(u)
                 np.logaddexp.at(total[some], rows, np.where(logs < np.inf, logs, -np.inf))
         return total
+
+    def log_share(self, theta: Array) -> Array | float:
+        if self.pivot.rivals is None:
+            return 0.0
+        # A pivot's share fades smoothly where the level runs along it.
+        claims = np.abs(self.focus.gradient(theta) @ self.pivot.rivals)
+        claims = (claims / claims.max(axis=1, keepdims=True)) ** 6
+        return np.nan_to_num(np.log(claims[:, self.pivot.place] / claims.sum(axis=1)), nan=-np.inf, neginf=-np.inf)
+
+    def log_density(self, u: Array) -> Array:
+        return self.space.log_density(u) + (0 if self.pivot.rivals is None else self.log_share(self.space.theta(u)))
+
+    def log_stretch(self, u: Array) -> Array:
+        """Return the log of the rate at which the pivot moves the focus."""
+        rates = self.focus.gradient(self.space.theta(u)) @ self.direction[:, 0]
+        return np.log(np.abs(rates)) + self.line.log_rate(u[:, self.pivot.place])

@@ -10,9 +10,12 @@ from unitlik.marginal.chebyshev import Panel, nodes, to_coefficients
 from unitlik.marginal.ranges import Range
 
 VALUE, ERROR, TOLERANCE = range(3)
-# The middle stretch reaches this many steps to each side, and each further one four times as far.
-_MIDDLE = 6.75
-_DEEPEST = 9
+# The middle stretch reaches this many steps to each side. The others end at these multiples of that,
+# which from `_FAR` on are counted in logarithms.
+_MIDDLE, _FAR = 6.75, 16
+_ENDS = np.r_[1, 4, _FAR + 4 * np.arange(200)]
+_ENDS = np.r_[-_ENDS[::-1], _ENDS]
+_DEEPEST = 8
 
 
 class Table:
@@ -29,17 +32,20 @@ class Table:
         self._known: dict[float, Array] = {}
         self._panels: dict[tuple[float, float], Panel] = {}
 
+    def _position(self, x: Array) -> Array:
+        x = np.where(np.abs(x) > _FAR, np.sign(x) * _FAR * np.exp(np.abs(x) - _FAR), x)
+        return self.limits.bounded(self.centre + self.reach * x)
+
     def __call__(self, t: Array) -> Array:
         if not len(t):
-            return np.empty((0, self.exact(self.limits.bounded([self.centre])).shape[1]))
-        u = self.limits.free(t)
-        ring = np.ceil(np.log2(np.maximum(np.abs(u - self.centre) / self.reach, 1)) / 2) * np.sign(u - self.centre)
-        inner = np.isfinite(u)
+            return self.exact(self._position(np.zeros(1)))[:0]
+        x = (self.limits.free(t) - self.centre) / self.reach
+        x = np.where(np.abs(x) > _FAR, np.sign(x) * (_FAR + np.log(np.abs(x) / _FAR)), x)
+        stretch, inner = np.searchsorted(_ENDS, x), np.isfinite(x)
         parts = [(np.flatnonzero(~inner), self.exact(t[~inner]))] if not inner.all() else []
-        for number in np.unique(ring[inner]):
-            ends = np.sort(np.sign(number) * 4 ** (abs(number) - np.arange(2))) if number else np.array([-1, 1])
-            here = np.flatnonzero(ring == number)
-            parts.append((here, self._within(u[here], *(self.centre + self.reach * ends), 0)))
+        for number in np.unique(stretch[inner]):
+            here = np.flatnonzero(stretch == number)
+            parts.append((here, self._within(x[here], _ENDS[number - 1], _ENDS[number], 0)))
         places, values = map(np.concatenate, zip(*parts, strict=True))
         return values[np.argsort(places)]
 
@@ -50,33 +56,39 @@ class Table:
             self._known[each] = self.function(each)
         return np.array([self._known[each] for each in t.tolist()])
 
-    def _within(self, u: Array, lower: float, upper: float, depth: int) -> Array:
+    def _within(self, x: Array, lower: float, upper: float, depth: int) -> Array:
         if (lower, upper) not in self._panels:
-            self._panels[lower, upper] = self._panel(lower, upper, (9, 17) if depth else (9, 17, 33))
+            self._panels[lower, upper] = self._panel(lower, upper, depth)
         panel = self._panels[lower, upper]
         finite = np.isfinite(panel.values[:, VALUE])
         if panel.resolved or (depth == _DEEPEST and finite.all()):
-            values = panel(u)
-            values[:, ERROR] = np.interp(u, panel.nodes, panel.values[:, ERROR])
+            values = panel(x)
+            values[:, ERROR] = np.interp(x, panel.nodes, panel.values[:, ERROR])
             return values
         if not finite.any() or (depth >= 4 and not finite.all()):
-            return self.exact(self.limits.bounded(u))
-        middle, values = (lower + upper) / 2, np.empty((len(u), panel.values.shape[1]))
-        for half, ends in ((u <= middle, (lower, middle)), (u > middle, (middle, upper))):
+            return self.exact(self._position(x))
+        middle, values = (lower + upper) / 2, np.empty((len(x), panel.values.shape[1]))
+        for half, ends in ((x <= middle, (lower, middle)), (x > middle, (middle, upper))):
             if half.any():
-                values[half] = self._within(u[half], *ends, depth + 1)
+                values[half] = self._within(x[half], *ends, depth + 1)
         return values
 
-    def _panel(self, lower: float, upper: float, sizes: tuple[int, ...]) -> Panel:
-        for size in sizes:
+    def _panel(self, lower: float, upper: float, depth: int) -> Panel:
+        for size in (9, 17, 33):
             places = nodes(lower, upper, size)
-            values = self.exact(self.limits.bounded(places))
+            values = self.exact(self._position(places))
             if not np.isfinite(values[:, VALUE]).all():
                 break
             coefficients = np.abs(to_coefficients(size) @ values[:, VALUE])
-            tail = coefficients[-2:].max()
+            tail, noise = coefficients[-2:].max(), np.median(values[:, ERROR]) + 1e-13 * coefficients[0]
+            # A stretch that has been halved many times surrounds a cusp, and holds little of the curve.
+            allowed = values[:, TOLERANCE].min() * 2 ** max(depth - 4, 0) + noise
             values[:, ERROR] = np.hypot(values[:, ERROR], tail)
-            noise = np.median(self.exact(self.limits.bounded(places))[:, ERROR]) + 1e-13 * coefficients[0]
-            if tail < values[:, TOLERANCE].min() + noise:
+            if tail < allowed:
                 return Panel(places, values, True)
+            # Twice the nodes gain as much again as the last half of these did, and halving may gain more.
+            if (size > 9 or depth > 1) and tail**2 > allowed * coefficients[size // 2 - 1 : size // 2 + 1].max() * (
+                30 / 2**depth if size > 9 else 30
+            ):
+                break
         return Panel(places, values, False)
