@@ -68,7 +68,9 @@ def frame_plane(ax: Axes, plane: Plane, x_limits: Any = None, y_limits: Any = No
 
 def draw_regions(ax: Axes, picture: ContourPicture) -> dict[str, Any]:
     """Draw the nested regions, the estimate and the units, and return their entries for a legend."""
-    grid, key = _grid(picture.plane, picture.pooled), {}
+    grid = _grid(picture.plane, picture.pooled)
+    key: dict[str, Any] = {}
+    look: dict[str, Any]
     for depth, (name, drop) in enumerate(reversed(list(picture.levels.items()))):
         ax.contourf(*grid, [-drop, np.inf], colors=[style.LIKELIHOOD], alpha=0.12, zorder=1).set_gid(f"region {name}")
         look = {"linewidths": 0.7, "linestyles": "-"} if depth else {"linewidths": 2.0, "linestyles": "--"}
@@ -95,7 +97,8 @@ def draw_regions(ax: Axes, picture: ContourPicture) -> dict[str, Any]:
 def add_key(ax: Axes, key: Mapping[str, Any]) -> None:
     """Put the legend above the axes, where it can hide nothing."""
     options: dict[str, Any] = {"frameon": False, "fontsize": "small", "columnspacing": 1.1, "handletextpad": 0.5}
-    columns = len(key) if sum(map(len, key)) < 58 else -(-len(key) // 2)
+    rows = 1 if sum(map(len, key)) < 58 else 2 if max(map(len, key)) < 40 else len(key)
+    columns = -(-len(key) // rows)
     names = [style.plain(name) for name in key]
     legend = ax.legend(
         list(key.values()), names, loc="lower center", bbox_to_anchor=(0.5, 0.99), ncols=columns, **options
@@ -133,7 +136,7 @@ def _outline_units(ax: Axes, picture: ContourPicture) -> dict[str, Any]:
         if heights.min() < cut:
             outline = ax.contour(x, y, heights, [cut], colors=[colour], linewidths=1.4, linestyles="-", zorder=2)
             outline.set_gid(f"unit-{layer.name}")
-            points = outline.get_paths()[0].vertices
+            points = np.asarray(outline.get_paths()[0].vertices)
             away = (ax.transData.transform(points) - ax.transData.transform([[x.mean(), y.mean()]])) / ax.bbox.size
             # Its name goes where it is furthest from the crowd in the middle, but not on the frame.
             spot = points[np.argmax(np.hypot(*away.T) - 10 * np.maximum(np.abs(away).max(axis=1) - 0.42, 0))]

@@ -10,11 +10,10 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter
 
-from unitlik.arrays import Array
 from unitlik.display import style
 from unitlik.display.contours import ContourPicture, add_key, draw_regions, frame_plane, name_dots
 from unitlik.display.labels import Label, label_curves
-from unitlik.display.text import number
+from unitlik.display.text import number, stretches
 
 _K_LABEL = "willingness to pay for one unit of effect, k"
 
@@ -35,17 +34,8 @@ def _against_k(ax: Axes | None, values: pd.Series, y_label: str, marked: float |
     return ax, line
 
 
-def _mark(ax: Axes, curve: pd.Series, k: float, text: str, colour: Any, lines: Sequence[Array]) -> None:
-    """Put a named dot on a curve at k, clear of the names before it."""
-    x = curve.index.to_numpy()
-    y = float(np.interp(k, x, curve))
-    dot = ax.plot(k, y, "o", color=colour, markersize=5.5, zorder=6, gid=text, scalex=False, scaley=False)[0]
-    x = np.union1d(np.linspace(x[0], x[-1], 300), [k])
-    only_there = np.where(np.abs(x - k) <= 1.5 * np.ptp(x) / 299, y, np.nan)
-    others = [np.interp(x, curve.index, each) for each in lines]
-    label_curves(
-        ax, x, [Label(text, only_there, colour)], others, [dot, *(each for each in ax.texts if each.get_text())]
-    )
+def _dot(ax: Axes, k: float, y: float, colour: Any) -> Line2D:
+    return ax.plot(k, y, "o", color=colour, markersize=6, zorder=6, scalex=False, scaley=False)[0]
 
 
 def draw_net_benefit(
@@ -65,19 +55,17 @@ def draw_net_benefit(
     ax.axhline(0, color=style.GREY, linewidth=0.8, gid="zero")
     ax.yaxis.set_major_formatter(FuncFormatter(_amount))
     ax.set_ylim(ax.get_ylim())
-    key: dict[str, Any] = {"estimate": line, f"{level} interval": band}
+    key: dict[str, Any] = {f"estimate and {level} interval": (band, line)}
+    if marked is not None:
+        height, lower, upper = (float(np.interp(marked, k, table[name])) for name in table)
+        text = f"at k = {_amount(marked)}: {number(height)} {stretches([(lower, upper)])}"
+        key[text] = _dot(ax, marked, height, style.LIKELIHOOD)
+    key[f"ICER {number(ratio)}"] = _dot(ax, ratio if np.isfinite(ratio) else np.nan, 0, accent)
+    key[f"its {level} set {stretches(pieces)}"] = Line2D([], [], color=accent, linewidth=2.2)
     for lower, upper in pieces:
         if lower < k[-1] and upper > k[0]:
-            shown = np.clip([lower, upper], k[0], k[-1])
-            key[f"{level} set for the ICER"] = ax.plot(shown, [0, 0], color=accent, linewidth=2.2, gid="icer")[0]
+            ax.plot(np.clip([lower, upper], k[0], k[-1]), [0, 0], color=accent, linewidth=2.2, gid="icer")
     add_key(ax, key)
-    zero, lines = table["estimate"] * 0, [*table.to_numpy().T, np.zeros(len(k))]
-    for value, prefix in [(ratio, "ICER "), *((end, "") for piece in pieces for end in piece)]:
-        if k[0] <= value <= k[-1]:
-            _mark(ax, zero, value, prefix + number(value), accent, lines)
-    if marked is not None:
-        text = f"{number(np.interp(marked, k, table['estimate']))} at k = {_amount(marked)}"
-        _mark(ax, table["estimate"], marked, text, style.LIKELIHOOD, lines)
     return ax
 
 
@@ -88,8 +76,8 @@ def draw_acceptability(curve: pd.Series, comparison: str, marked: float | None, 
     ax.set_ylim(-0.01, 1.01)
     ax.set_yticks([0.025, 0.25, 0.5, 0.75, 0.975], ["0.025", "0.25", "0.5", "0.75", "0.975"])
     if marked is not None:
-        text = f"{np.interp(marked, curve.index, curve):.3f} at k = {_amount(marked)}"
-        _mark(ax, curve, marked, text, style.LIKELIHOOD, [curve.to_numpy()])
+        height = float(np.interp(marked, curve.index, curve))
+        add_key(ax, {f"at k = {_amount(marked)}: {height:.3f}": _dot(ax, marked, height, style.LIKELIHOOD)})
     return ax
 
 
@@ -104,16 +92,15 @@ def draw_plane(picture: ContourPicture, slopes: Sequence[float], ax: Axes | None
     ax.axvline(0, color=style.GREY, linewidth=0.8, zorder=0.8)
     ax.yaxis.set_major_formatter(FuncFormatter(_amount))
     add_key(ax, draw_regions(ax, picture))
-    corners = []
     for x, horizontal, effect, width in ((0.01, "left", "less", -left), (0.99, "right", "more", right)):
-        for y, vertical, cost in ((0.01, "bottom", "cheaper"), (0.99, "top", "dearer")):
-            if width > 0.17 * (right - left):
+        for y, vertical, cost, height in ((0.01, "bottom", "less", -bottom), (0.99, "top", "more", top)):
+            if width > 0.17 * (right - left) and height > 0.11 * (top - bottom):
                 look: dict[str, Any] = {"ha": horizontal, "va": vertical, "fontsize": "x-small", "color": style.GREY}
-                corners.append(ax.text(x, y, f"{cost},\n{effect} effect", transform=ax.transAxes, **look))
+                ax.text(x, y, f"{cost} cost,\n{effect} effect", transform=ax.transAxes, **look)
     name_dots(ax, picture)
-    x = np.linspace(left, right, 400)
-    for k in slopes:
-        ax.plot(x, k * x, color=style.ink(), linewidth=1, zorder=4, gid=f"k = {k:g}", scalex=False, scaley=False)
-    labels = [Label(f"k = {_amount(k)}", k * x, style.ink()) for k in slopes]
-    label_curves(ax, x, labels, [each.y for each in labels], [each for each in ax.texts if each.get_text()])
+    along = np.linspace(left, right, 400)
+    labels = [Label(f"k = {_amount(k)}", k * along, style.ink()) for k in slopes]
+    for each in labels:
+        ax.plot(along, each.y, color=each.colour, linewidth=1, zorder=4, gid=each.text, scalex=False, scaley=False)
+    label_curves(ax, along, labels, [each.y for each in labels], [each for each in ax.texts if each.get_text()])
     return ax

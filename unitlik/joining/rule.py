@@ -40,16 +40,16 @@ class JointRule:
         towards = profile.focus.gradient(theta[None])[0] @ spread / profile.standard_error
         regular = bool(np.isfinite(towards).all()) and profile.peak == profile.anchor
         tangent = spread @ towards if regular else None
-        weights, leverages = np.empty((2, len(product.parts)))
-        for number, part in enumerate(product.parts):
-            weights[number] = part.likelihood.counts.sum()
-            # Only a free dispersion needs to know how many parameters its rows have paid for.
-            along = np.c_[
-                spread @ np.nan_to_num(towards), spread[:, : None if part.likelihood.dispersion is not None else 0]
-            ]
-            information = -sum_derivatives([part], theta[None], along, 2).hessian[0].diagonal()
-            leverages[number] = np.clip(information[1:].sum(), 0, part.likelihood.basis.shape[1])
-            weights[number] = max(information[0], 0) if regular else weights[number]
+        # Only a free dispersion needs to know how many parameters its rows have paid for.
+        dispersed = any(part.likelihood.dispersion is not None for part in product.parts)
+        along = np.c_[spread @ np.nan_to_num(towards), spread[:, profile.mode.flat.shape[1] : None if dispersed else 0]]
+        bends = np.array(
+            [sum_derivatives([part], theta[None], along, 2).hessian[0].diagonal() for part in product.parts]
+        )
+        sizes = np.array([part.likelihood.counts.sum() for part in product.parts])
+        weights = np.maximum(-bends[:, 0], 0) if regular else sizes
+        most = [part.likelihood.basis.shape[1] for part in product.parts]
+        leverages = np.clip((bends[:, 1:] / bends[:, 1:].sum(axis=0)).sum(axis=1), 0, most)
 
         # Fits that share a dispersion pool their residuals.
         strata: dict[Hashable, list[int]] = {}
@@ -68,7 +68,7 @@ class JointRule:
                 min(claims, key=lambda each: each.df), ratio=float(np.average([c.ratio for c in claims], 0, own))
             )
             if parts[0].likelihood.dispersion is not None:
-                observations = float(sum(part.likelihood.counts.sum() for part in parts))
+                observations = float(sizes[members].sum())
                 left = max(round(observations - max(leverages[members].sum() - 1, 0), 4), 1.0)
                 rule = replace(rule, observations=observations, residual_df=left, df=min(left, rule.df))
             shares.append(Share(float(own.sum()), rule))

@@ -5,14 +5,14 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from scipy import linalg
+from scipy import linalg, sparse
 
 from unitlik.arrays import ALL, Array, Rows, quiet
 from unitlik.likelihood.base import Derivatives, Inequalities, Likelihood, Parameter, TermDerivatives
 
 # With a free dispersion, a log-likelihood is concave until it has dropped log(2) / 2 per observation.
 CONCAVE_DROP = 0.3
-_MOST_RIVALS = 6
+_MOST_VIEWS = 6
 
 
 class Part(NamedTuple):
@@ -62,7 +62,7 @@ class Product(Likelihood):
     def _split(self, rows: Rows) -> Iterator[tuple[Part, Array, Array]]:
         """Yield each part that has some of these terms, where they are among them, and which of its own they are."""
         owner, own_term = self.owner[rows], self.own_term[rows]
-        for number in np.flatnonzero(np.bincount(owner)):
+        for number in np.flatnonzero(np.bincount(owner)).tolist():
             where = np.flatnonzero(owner == number)
             yield self.parts[number], where, own_term[where]
 
@@ -123,7 +123,9 @@ class JointLikelihood(Product):
         self.cheap_hessian = all(model.cheap_hessian for model in models)
         self.concave = all(model.concave and (model.dispersion is None or len(parts) == 1) for model in models)
         scales = [part.places[each] for part in parts for each in _dispersions(part.likelihood)]
-        self.dispersions = tuple(sorted(set(scales)))
+        self.dispersions, self.covariances = tuple(sorted(set(scales))), _covariances(parts)
+        self.smooth = min((model.smooth for model in models), key=[False, None, True].index)
+        self.stretches = {int(part.places[k]): link for part in parts for k, link in part.likelihood.stretches.items()}
 
         places = np.concatenate([part.places for part in parts])
         self._present, self._first = np.unique(places, return_index=True)
@@ -182,14 +184,14 @@ class JointLikelihood(Product):
 
     @cached_property
     @quiet
-    def _rivals(self) -> Array:
+    def _own_views(self) -> Array:
         """Return the parameters as each part would have them, for those that are least like the compromise."""
         compromise = self._agreed(self._own_starts)
         losses = [
             np.subtract(*part.likelihood.loglik(np.array([part.likelihood.start, compromise[part.places]])))
             for part in self.parts
         ]
-        return np.array([self._agreed(self._own_starts, firm) for firm in np.argsort(losses)[-_MOST_RIVALS:]])
+        return np.array([self._agreed(self._own_starts, firm) for firm in np.argsort(losses)[-_MOST_VIEWS:]])
 
     def _best_start(self) -> Array:
         start = self._agreed(self._own_starts)
@@ -197,7 +199,7 @@ class JointLikelihood(Product):
         if np.isfinite(values).all():
             return start if values[0] >= values[1] else self._neutral
         # Some part is invalid there, so try each part's own view, and the way from there to the moderate point.
-        tried = np.concatenate([[start, self._neutral], self._rivals, (self._rivals + self._neutral) / 2])
+        tried = np.concatenate([[start, self._neutral], self._own_views, (self._own_views + self._neutral) / 2])
         values = self.loglik(tried)
         if not np.isfinite(values).any():
             raise ValueError(
@@ -239,9 +241,9 @@ class JointLikelihood(Product):
     def starts(self) -> Array:
         if self.concave:
             return super().starts()
-        found, first = list(self._rivals) if len(self._copies) else [], 0
+        found, first = list(self._own_views) if len(self._copies) else [], 0
         for number, part in enumerate(self.parts):
-            for own in part.likelihood.starts()[:_MOST_RIVALS]:
+            for own in part.likelihood.starts()[:_MOST_VIEWS]:
                 stacked = self._own_starts.copy()
                 stacked[first : first + len(own)] = own
                 found.append(self._agreed(stacked, number))
@@ -273,7 +275,21 @@ def _dispersions(model: Likelihood) -> tuple[int, ...]:
     return model.dispersions if model.dispersion is None else (model.dispersion,)
 
 
+def _covariances(parts: Sequence[Part]) -> tuple[Array, ...]:
+    matrices = {part.places[own].tobytes(): part.places[own] for part in parts for own in part.likelihood.covariances}
+    entries = [place for each in matrices.values() for place in np.unique(each)]
+    if len(set(entries)) < len(entries):
+        raise ValueError("The fits would share only part of a covariance matrix. Make all of it common, or none.")
+    return tuple(matrices.values())
+
+
 def _null_space(rows: Array) -> Array:
-    """Return the directions that rows of about unit length leave free."""
-    _, sizes, directions = np.linalg.svd(rows)
-    return directions[(sizes > 1e-9).sum() :].T
+    """Return the directions that rows of about unit length leave free, mixing only columns that a row ties."""
+    tied = (rows != 0).astype(float)
+    count, groups = sparse.csgraph.connected_components(tied.T @ tied)
+    found = [np.empty((rows.shape[1], 0))]
+    for group in range(count):
+        own = rows[:, groups == group]
+        _, sizes, directions = np.linalg.svd(own[own.any(axis=1)])
+        found.append(np.eye(rows.shape[1])[:, groups == group] @ directions[(sizes > 1e-9).sum() :].T)
+    return np.concatenate(found, axis=1)

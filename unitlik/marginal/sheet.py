@@ -23,7 +23,7 @@ class Subspace(Likelihood):
         self.whole, self.start, self.basis = whole, start, basis
         self.parameters, self.n_terms, self.bounds = whole.parameters, whole.n_terms, whole.bounds
         self.concave, self.cheap_hessian = whole.concave, whole.cheap_hessian
-        self.single_ridge_above = whole.single_ridge_above
+        self.single_ridge_above, self.smooth = whole.single_ridge_above, whole.smooth
 
     def terms(self, theta: Array, rows: Rows = ALL) -> Array:
         return self.whole.terms(theta, rows)
@@ -49,9 +49,14 @@ class _Slice(Subspace):
         self.pinned, self.t, self._restarts = profile.focus, t, restarts
         natural = profile.likelihood.basis
         self.normal = self.pinned.level(start[None], np.array([t])).gradient
-        basis = natural @ complement(self.normal @ natural)
+        across = self.normal @ natural
+        tied = across[0] != 0
+        basis = np.c_[natural[:, tied] @ complement(across[:, tied]), natural[:, ~tied]]
         basis[norms(basis) < 1e-12 * norms(natural)] = 0
         super().__init__(profile.likelihood, start, basis)
+        # Searches in other coordinates would bend the hyperplane, unless it leaves their parameters free.
+        self.covariances = tuple(each for each in self.whole.covariances if not np.isin(each, self.pinned.uses).any())
+        self.stretches = {place: link for place, link in self.whole.stretches.items() if place not in self.pinned.uses}
 
     def placed(self, theta: Array) -> Array:
         """Return the parameters of the whole likelihood that these stand for."""
@@ -81,6 +86,10 @@ class _Slice(Subspace):
     def starts(self) -> Array:
         return self._starts
 
+    def rivals(self, theta: Array) -> Array:
+        found = self.whole.rivals(self.placed(theta[None])[0])
+        return np.reshape([self._on_level(each) for each in found], found.shape)
+
 
 class _CurvedSlice(_Slice):
     """The same for a curved level set. Parameters move in its tangent plane, and stand for their shadows on it."""
@@ -88,6 +97,9 @@ class _CurvedSlice(_Slice):
     def __init__(self, profile: Profile, t: float, start: Array, restarts: Array) -> None:
         super().__init__(profile, t, start, restarts)
         whitened = self.whole.basis @ profile.mode.frame if profile.is_regular else self.whole.basis
+        if special := [*self.stretches, *(place for each in self.covariances for place in each.flat)]:
+            whitened = whitened @ complement(whitened[special])
+            whitened[special] = 0
         across = self.normal @ whitened
         self.direction, self.concave = whitened @ across.T / norms(across), False
         self._last: tuple[Array, Array, Array] = (np.empty(0),) * 3
@@ -149,6 +161,7 @@ class _Shadowed(Focus):
     def __init__(self, within: _CurvedSlice, focus: Focus) -> None:
         self.within, self.focus = within, focus
         self.label, self.axis, self.limits, self.may_fold = focus.label, focus.axis, focus.limits, focus.may_fold
+        self.one_sheet = focus.one_sheet
         self.uses = np.union1d(focus.uses, within.pinned.uses)
 
     def position(self, theta: Array) -> Array:
@@ -195,6 +208,11 @@ class Visited(Curve):
         return self.states[t, -1]
 
 
+def _cost_of_holding(profile: Profile) -> tuple[bool, ...]:
+    focus, matrices = profile.focus, profile.likelihood.covariances
+    return any(np.isin(each, focus.uses).any() for each in matrices), not focus.flat_levels, focus.may_fold
+
+
 class Sheet:
     """The likelihood maximised over all but two foci. Points are pairs of positions on their axes.
 
@@ -204,14 +222,14 @@ class Sheet:
     def __init__(self, first: Profile, second: Profile) -> None:
         self.profiles = first, second
         self.likelihood, self.peak_theta, self.top = first.likelihood, first.peak_theta, first.top
-        # Holding a focus still is cheapest where its level sets are hyperplanes.
-        self.held = min((1, 0), key=lambda k: (not self.profiles[k].focus.flat_levels, self.profiles[k].focus.may_fold))
+        self.held = min((1, 0), key=lambda k: _cost_of_holding(self.profiles[k]))
         self._restarts = self.likelihood.starts()
         self._slices: dict[float, Profile | None] = {}
 
     def _slices_at(self, t: Array) -> list[Profile | None]:
         """Return the profile of the moving focus for each position of the held one."""
         held, moving = self.profiles[self.held], self.profiles[1 - self.held].focus
+        t = np.where(np.isnan(t), np.inf, t)
         new = np.array([each for each in t.tolist() if each not in self._slices])
         kind = _Slice if held.focus.flat_levels else _CurvedSlice
         for position, start in zip(new.tolist(), held.path(new) if len(new) else (), strict=True):

@@ -103,7 +103,7 @@ class Pair:
         """Return the most that the fit's own variance exceeds the likelihood's, for any mix of the foci."""
         source, first = self.margins[0].source, self.margins[0].profile
         gradients = np.concatenate([each.focus.gradient(first.peak_theta[None]) for each in self.margins])
-        root = np.linalg.qr((gradients @ first.likelihood.basis @ first.mode.spread).T, mode="r")
+        root = np.linalg.qr((gradients @ first.likelihood.basis @ first.mode.spread).T).R
         one, other = np.linalg.solve(root.T, gradients)
         a, b, both = (
             profile_rule(

@@ -53,9 +53,10 @@ class _View:
         return self.smoothed(self.states[..., -1])
 
 
-def _name(units: Units, unit: int) -> str:
+def _name(units: Units, unit: Any) -> str:
     name = label(units.labels[unit])
-    return shortened(f"{units.noun} {name}" if name.isdigit() else name)
+    noun = units.labels.name if units.noun == "group" and units.labels.name else units.noun
+    return shortened(f"{noun} {name}" if name.isdigit() else name)
 
 
 def _chosen(pair: Pair, wanted: Any) -> Array:

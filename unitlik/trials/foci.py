@@ -89,7 +89,7 @@ class _Contrast(_OfTrial):
 class _Ratio(_OfTrial):
     """The ratio is at t where net benefit at k = t is 0, which stays smooth where the effects are equal."""
 
-    may_fold = True
+    may_fold = one_sheet = True
 
     def __init__(self, label: str, cost: Increment, effect: Increment) -> None:
         self.label, self.cost, self.effect = label, cost, effect
@@ -137,7 +137,7 @@ class Comparison(FocusRequest):
         elif any(each.parts for _, each in increments):
             focus = _Contrast(label, increments)
             if not self.on_cost:
-                focus.limits = (-1.0, 1.0)
+                focus.limits = (-1 + 1e-7, 1 - 1e-7)  # no finite logits reach 1 itself
         else:
             weights = np.sum([weight * each.weights for weight, each in increments], axis=0)
             focus = _LinearContrast(label, weights, uses=_in_order([each.uses for _, each in increments]))

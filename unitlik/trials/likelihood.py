@@ -113,6 +113,7 @@ class TrialLikelihood(Product):
     def __init__(self, trial: Trial) -> None:
         self.trial, (parameters, self.places) = trial, trial.layout
         self.has_cost, self.has_effect = ~np.isnan(trial.cost.values), ~np.isnan(trial.effect.values)
+        self._effect = EFFECT_FAMILIES["binary" if trial.binary else "normal"]
         self.complete = self.has_cost & self.has_effect
         self.arms = np.union1d(np.flatnonzero(np.bincount(trial.arm)), [trial.control, trial.treated])
         self.sizes = np.bincount(trial.arm[self.complete], minlength=len(trial.arms))
@@ -123,9 +124,10 @@ class TrialLikelihood(Product):
         if trial.cost_family.is_normal and not trial.binary:
             self.summed_parts = [self._part(rows, True) for rows in groups]
         self.cheap_hessian = sum(part.likelihood.n_terms for part in self.summed_parts) * len(parameters) ** 2 < 200_000
-        # A lognormal's sigma is part of its mean, so it is no mere dispersion.
-        scales = [self.places.effect_scale, *[self.places.cost_scale] * (trial.cost_family.name != "lognormal")]
-        self.dispersions = tuple(np.concatenate(scales, axis=None).tolist())
+        # Slopes belong to the arms' covariances too, and a lognormal's sigma belongs to its mean.
+        spreads = [self.places.slope, self.places.effect_scale]
+        spreads += [self.places.cost_scale] * (trial.cost_family.name != "lognormal")
+        self.dispersions = tuple(np.unique(np.concatenate(spreads, axis=None)).tolist())
 
         self.start = np.array([float(each.is_scale) for each in parameters])
         self._free: list[Array] = []
@@ -151,7 +153,7 @@ class TrialLikelihood(Product):
         if condensed and len(rows) > 2 * sum(each.shape[1] for each in columns):
             columns, weights = _same_moments(columns)
         designs, cost, effect = columns[:2], columns[2][:, 0], columns[3][:, 0]
-        family = EFFECT_FAMILIES["binary" if trial.binary else "normal"]
+        family = self._effect
         if not self.has_effect[rows[0]]:
             density = trial.cost_family.density
             part = trial.part(arm, density, density.columns(cost), designs[:1], weights)
@@ -226,6 +228,11 @@ class TrialLikelihood(Product):
         trial, effect, arm = self.trial, self.trial.effect.values, self.trial.arm
         design, places = self._design(trial.effect), np.unique(self.places.effect)
         self.level_arms = self.arms[self._per_arm(effect, self.complete)[self.arms] % 1 == 0] if trial.binary else []
+        if trial.binary and np.ptp(effect[self.has_effect & np.isin(arm, [trial.control, trial.treated])]) == 0:
+            raise ValueError(
+                f"Every patient in the comparison {trial.comparison} has the same effect, so it has no model. "
+                "Check the column, or compare the costs alone with a regression."
+            )
         # An arm whose binary effects are all the same says nothing of how they go with cost: its slope stays at 0.
         slopes = np.unique(self.places.slope[np.setdiff1d(self.arms, self.level_arms).astype(int)])
         design = np.c_[design, (self.places.slope[arm] == slopes) * excess[:, None]]
@@ -269,6 +276,24 @@ class TrialLikelihood(Product):
         for start, arm in zip(found, (self.trial.control, self.trial.treated), strict=True):
             start[np.r_[self.places.cost_scale[arm], self.places.effect_scale[arm]]] *= 5
         return found
+
+    def rivals(self, theta: Array) -> Array:
+        """Return the points with about the same increments as `theta`, at which one arm alone has given way."""
+        trial, places, link = self.trial, self.places, self.trial.cost_family.density.link
+        pair = np.array([trial.control, trial.treated])
+        found, moves = np.tile(self.start, (2, 1)), []
+        for intercepts, own in ((places.cost[pair, 0], link), (places.effect[pair, 0], self._effect.link)):
+            best, present = own.mean(self.start[intercepts])[0], own.mean(theta[intercepts])[0]
+            moves.append((present - best) - (present - best)[::-1])
+            found[[0, 1], intercepts] = own.predictor(best + moves[-1])
+        for start, arm, on_cost, on_effect in zip(found, pair, *moves, strict=True):
+            scale, misfit = places.cost_scale[arm], start[places.cost[arm, 0]] - self.start[places.cost[arm, 0]]
+            start[scale] = (
+                start[scale] + misfit**2 if trial.cost_family.name == "gamma" else np.hypot(start[scale], misfit)
+            )
+            scale = places.effect_scale[arm]
+            start[scale] = np.hypot(start[scale], on_effect - start[places.slope[arm]] * on_cost)
+        return np.where(np.isfinite(found).all(axis=1, keepdims=True), found, self.starts())
 
     def take(self, rows: Array) -> Likelihood:
         return TrialLikelihood(self.trial.take(rows))

@@ -108,7 +108,7 @@ class TrialTable:
             values = pd.to_numeric(text.to_numpy(object), errors="coerce").astype(float)
         if (wrong := ~np.isfinite(values) & ~blank).any():
             raise ValueError(
-                f"The column {name!r} must hold numbers, but has others, such as {str(column[wrong].iloc[0])!r}, in "
+                f"The column {name!r} must hold numbers, not the likes of {str(column[wrong].iloc[0])!r} in "
                 f"{self._where(wrong)}. Write plain numbers such as 1234.5 (0 and 1 for a binary effect), and leave "
                 "missing values empty."
             )
@@ -217,7 +217,7 @@ class TrialTable:
         designs, names = formula.designs(
             own, [in_arms(np.full(shape[1], a)) if by_arm else own for a in range(shape[0])]
         )
-        self.refuse(~np.isfinite(designs).all(axis=(0, 2)), f"The {what} formula is not finite", "Check its functions.")
+        self.refuse(~np.isfinite(designs.sum(axis=(0, 2))), f"The {what} formula is not finite", "Check its functions.")
         # Centred in each arm, an arm's intercept is its marginal mean, and terms in the arm alone vanish.
         varying = np.flatnonzero(np.ptp(designs, axis=1).any(axis=0))
         centred = designs[:, :, varying] - designs[:, :, varying].mean(axis=1, keepdims=True)

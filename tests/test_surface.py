@@ -1,0 +1,176 @@
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.api as sm
+import statsmodels.formula.api as smf
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+from scipy import optimize, stats
+from trial_data import ByHand, assert_constrained_maximum, simulated_trial
+
+import unitlik
+from unitlik import incremental_cost, incremental_effect
+
+CRIME = sm.datasets.statecrime.load_pandas().data
+OLS = smf.ols("murder ~ poverty + urban + single", CRIME).fit()
+TRIAL = simulated_trial(120)
+POISSON_DATA = TRIAL.assign(
+    y=(TRIAL["cost"] // 1500).astype(int), a=(TRIAL["age"] - 60) / 10, b=1 * (TRIAL["arm"] == "new")
+)
+POISSON = smf.glm("y ~ a + b + effect", POISSON_DATA, family=sm.families.Poisson()).fit()
+SURFACE = OLS.contributions(("poverty", "urban"))
+
+
+def normal_rows(poverty, urban):
+    left = CRIME["murder"] - poverty * CRIME["poverty"] - urban * CRIME["urban"]
+    residuals = sm.OLS(left, sm.add_constant(CRIME["single"])).fit().resid
+    return stats.norm.logpdf(residuals, scale=residuals.std(ddof=0))
+
+
+def poisson_rows(a, b):
+    data = POISSON_DATA
+    model = sm.GLM(
+        data["y"], sm.add_constant(data["effect"]), sm.families.Poisson(), offset=a * data["a"] + b * data["b"]
+    )
+    return stats.poisson.logpmf(data["y"], model.fit(tol=1e-13).mu)
+
+
+@pytest.mark.parametrize(
+    ("results", "foci", "rows"),
+    [
+        (OLS, ["poverty", "urban"], normal_rows),
+        (POISSON, ("exp(a)", "a + b"), lambda first, second: poisson_rows(np.log(first), second - np.log(first))),
+        (POISSON, ("a / b", "b"), lambda ratio, b: poisson_rows(ratio * b, b)),
+        (POISSON, ("b", lambda a, b: a + b**3), lambda b, second: poisson_rows(second - b**3, b)),
+    ],
+)
+def test_unit_surfaces_against_refits_on_the_grid_and_off_it(results, foci, rows):
+    surface = results.contributions(foci, grid=19 if callable(foci[1]) else None)
+    top, surfaces = rows(*surface.estimate), surface.surfaces
+    assert_allclose(surfaces.sum().to_numpy().reshape(surface.pooled.shape), surface.pooled, atol=1e-6)
+    assert surface.pooled.max(axis=None) == pytest.approx(0, abs=1e-9)
+    for point in surfaces.columns[[7, 200, -30]]:
+        assert_allclose(surfaces[point], rows(*point) - top, atol=1e-6)
+    point = 1.1 * np.array(surface.estimate)
+    assert_allclose(surface.at(point).iloc[:, 0], rows(*point) - top, atol=1e-6)
+    assert (surface.at(*surface.estimate) == 0).all(axis=None)
+
+
+def test_two_curved_foci():
+    surface = POISSON.contributions(("a + b ** 3", "exp(a) - b"), grid=5)
+    first, second = surface.grid[0][1], surface.grid[1][3]
+    b = optimize.brentq(lambda b: np.exp(first - b**3) - b - second, -3, 3, xtol=1e-14)
+    expected = poisson_rows(first - b**3, b) - poisson_rows(*POISSON.params[["a", "b"]])
+    assert_allclose(surface.surfaces[first, second], expected, atol=1e-6)
+
+
+def test_the_plane_of_a_trial_with_gamma_costs_and_a_binary_effect():
+    found = unitlik.cost_effectiveness(TRIAL, effect="ok", control="usual", cost_family="gamma")
+    surface = found.contributions((incremental_effect(), incremental_cost()), grid=([0.0, 0.1], [400, 500]))
+    by_hand = ByHand(TRIAL, "gamma", True)
+    theta = surface.path.iloc[-1]
+    assert_constrained_maximum(by_hand, theta, found.bse, by_hand.increments, np.array([0.1, 500]))
+    assert_allclose(surface.pooled.iloc[1, 1], by_hand.terms(theta).sum() - found.llf, atol=1e-6)
+
+
+@given(st.floats(-0.5, 1), st.floats(-0.1, 0.1), st.floats(0.001, 0.5))
+def test_for_least_squares_the_test_and_region_are_the_f_tests(poverty, urban, alpha):
+    expected = OLS.f_test((np.eye(4)[1:3], [poverty, urban]))
+    assert_allclose(SURFACE.test((poverty, urban)), [expected.fvalue, expected.pvalue], rtol=1e-7)
+    assert ((poverty, urban) in SURFACE.conf_region(alpha)) == (expected.pvalue > alpha)
+
+
+def test_region_has_an_exact_boundary_and_scheffes_bounds():
+    region = SURFACE.conf_region(0.1)
+    assert_allclose(
+        [OLS.f_test((np.eye(4)[1:3], point)).pvalue for point in region.boundary.to_numpy()], 0.1, atol=1e-6
+    )
+    reach = np.sqrt(2 * stats.f.ppf(0.9, 2, OLS.df_resid)) * OLS.bse["urban"]
+    assert_allclose(region.bounds[1], OLS.params["urban"] + np.array([-reach, reach]))
+    assert_allclose(SURFACE.margins[0].conf_int(), OLS.conf_int().loc["poverty"])
+
+
+def test_without_a_dispersion_the_test_is_the_likelihood_ratio():
+    smaller = smf.glm("y ~ effect", POISSON_DATA, family=sm.families.Poisson()).fit()
+    statistic = 2 * (POISSON.llf - smaller.llf)
+    assert_allclose(POISSON.contributions(("a", "b")).test(0, 0), [statistic, stats.chi2.sf(statistic, 2)], rtol=1e-7)
+
+
+def test_a_robust_region_just_holds_the_fits_own_ellipse():
+    robust = OLS.model.fit(cov_type="HC1", use_t=True)
+    block = np.ix_([1, 2], [1, 2])
+    ratios = np.linalg.eigvals(
+        np.linalg.solve(OLS.cov_params().to_numpy()[block], robust.cov_params().to_numpy()[block])
+    )
+    assert_allclose(
+        robust.contributions(("poverty", "urban")).conf_region().drop, ratios.max() * SURFACE.conf_region().drop
+    )
+
+
+def test_mean_and_sigma_with_nothing_left_to_maximise():
+    y = CRIME["poverty"]
+    surface = smf.ols("poverty ~ 1", CRIME).fit().contributions(("Intercept", "sigma"))
+    expected = stats.norm.logpdf(y, 13, 4) - stats.norm.logpdf(y, y.mean(), y.std(ddof=0))
+    assert_allclose(surface.at(13, 4).iloc[:, 0], expected, atol=1e-9)
+    assert surface.test(13, -1).pvalue == 0
+    assert np.isfinite(surface.pooled).all(axis=None)
+
+
+def test_estimated_surfaces_hold_the_rest_still():
+    surface = OLS.contributions(("poverty", "poverty + urban"), method="estimated")
+    moved = OLS.resid - (0.5 - OLS.params["poverty"]) * CRIME["poverty"] - (0.02 - OLS.params["urban"]) * CRIME["urban"]
+    assert_allclose(surface.at(0.5, 0.52).iloc[:, 0], (OLS.resid**2 - moved**2) / (2 * OLS.ssr / 51), atol=1e-8)
+    assert_allclose(surface.test(0.5, 0.52), SURFACE.test(0.5, 0.02))
+    assert "too narrow" in str(surface.summary())
+
+
+def test_separation_and_boundaries():
+    cells = pd.DataFrame({"g": list("abc"), "events": [4, 0, 7], "others": [8, 12, 5]})
+    surface = (
+        smf.glm("events + others ~ g", cells, family=sm.families.Binomial())
+        .fit()
+        .contributions(("g[T.b]", "g[T.c]"), grid=7)
+    )
+    assert surface.estimate[0] == -np.inf
+    assert surface.conf_region().bounds[0].reasons[0] == "unbounded"
+    top = stats.binom.logpmf([4, 7], 12, [4 / 12, 7 / 12]).sum()
+
+    def misfit(base):
+        return -stats.binom.logpmf([4, 0, 7], 12, 1 / (1 + np.exp(-base - np.array([0, -2, 1.5])))).sum()
+
+    assert_allclose(surface.at(-2, 1.5).sum(), -optimize.minimize_scalar(misfit).fun - top, atol=1e-6)
+    assert "unbounded" in str(surface.summary())
+    assert surface.plot().get_xlabel() == "g[T.b]"
+
+
+def test_groups_tables_and_pictures():
+    grouped = POISSON.contributions(("a", "b"), by="site")
+    rows = POISSON.contributions(("a", "b")).at([(0, 0), (0.2, 0.1)])
+    assert_allclose(grouped.at([0, 0.2], [0, 0.1]), rows.groupby(TRIAL["site"]).sum(), atol=1e-9)
+    assert_allclose(grouped.to_frame().groupby(["first", "second"])["loglik"].sum(), grouped.pooled.stack(), atol=1e-6)
+    assert {text.get_text() for text in grouped.plot().texts} >= set("abcd")
+    assert [ax.get_title() for ax in grouped.plot_units().axes[:5]] == [*"abcd", "pooled: their sum"]
+
+    assert_allclose(SURFACE.units["shift[urban]"], -OLS.get_influence().dfbeta[:, 2], atol=1e-9)
+    ax = SURFACE.plot()
+    assert "without District of Columbia" in {text.get_text() for text in ax.texts}
+    edge = next(each for each in ax.collections if each.get_gid() == "contour 95%").get_paths()[0].vertices
+    assert_allclose([OLS.f_test((np.eye(4)[1:3], point)).pvalue for point in edge[::40]], 0.05, atol=1e-4)
+    assert "District of Columbia" in SURFACE._repr_html_()
+
+
+@pytest.mark.parametrize(
+    ("foci", "options", "message"),
+    [
+        (("poverty", "exp(2 * poverty)"), {}, "determine each other"),
+        (("poverty", "urban", "single"), {}, "two for surfaces"),
+        (("poverty", "urbane"), {}, "Did you mean 'urban'"),
+        (("poverty", "urban"), {"grid": [0, 1, 2]}, "two lists"),
+        (("poverty", "urban"), {"grid": 5000}, "coarser"),
+        (("poverty", "urban"), {"method": "modified"}, "each alone"),
+    ],
+)
+def test_bad_input_names_its_cause(foci, options, message):
+    with pytest.raises(ValueError, match=message):
+        OLS.contributions(foci, **options)
