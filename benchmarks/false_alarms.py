@@ -9,7 +9,6 @@ sets drawn from the true model, which no user knows.
 import sys
 
 import numpy as np
-import pandas as pd
 import statsmodels.api as sm
 from scipy import special
 
@@ -55,7 +54,16 @@ def trial(family, layout, planted, rng):
         results = sm.GLM(y, exog, sm.families.Binomial() if family == "binomial" else sm.families.Poisson()).fit()
     calibration = unitlik.contributions(results, "x1", by=groups).calibrate(N_SIMS, rng, progress=False)
     assert calibration.n_failed == 0
-    return calibration.pvalue, results.get_influence().cooks_distance[0].max()
+    return calibration.pvalue, cooks_distances(family, exog, y, results).max()
+
+
+def cooks_distances(family, exog, y, results):
+    """Return what get_influence() does, but without failing where a fitted probability is 0 or 1."""
+    mean = results.fittedvalues
+    variance = {"Gaussian": np.full(len(y), results.scale), "binomial": mean * (1 - mean), "Poisson": mean}[family]
+    variance = np.maximum(variance, 1e-12)
+    leverage = (np.linalg.qr(exog * np.sqrt(variance[:, None]))[0] ** 2).sum(axis=1)
+    return (y - mean) ** 2 / variance * leverage / (1 - leverage) ** 2 / exog.shape[1]
 
 
 def trials(family, layout, planted, count):
@@ -63,21 +71,22 @@ def trials(family, layout, planted, count):
     return np.array([trial(family, layout, planted, rng) for _ in range(count)]).T
 
 
-def table(n_null, n_planted):
-    found = []
+def rates(n_null, n_planted):
+    """Yield each case, and the shares of its data sets flagged by calibrate(), by Cook at 5%, and by Cook > 4/n."""
     for family in FAMILIES:
         for layout, (n, groups) in LAYOUTS.items():
             pvalues, cooks = trials(family, layout, "nothing", n_null)
             threshold = np.quantile(cooks, 0.95)
-            found.append((family, layout, "nothing", np.mean(pvalues <= 0.05), 0.05, np.mean(cooks > 4 / n)))
+            yield (family, layout, "nothing"), (np.mean(pvalues <= 0.05), 0.05, np.mean(cooks > 4 / n))
             for planted in (
                 ["outlier far out in x", "outlier far out in z"] if groups is None else ["one group's slope"]
             ):
                 pvalues, cooks = trials(family, layout, planted, n_planted)
-                rates = np.mean(pvalues <= 0.05), np.mean(cooks > threshold), np.mean(cooks > 4 / n)
-                found.append((family, layout, planted, *rates))
-    return pd.DataFrame(found, columns=["family", "units", "planted", "calibrate", "Cook at 5%", "Cook > 4/n"])
+                shares = np.mean(pvalues <= 0.05), np.mean(cooks > threshold), np.mean(cooks > 4 / n)
+                yield (family, layout, planted), shares
 
 
 if __name__ == "__main__":
-    print(table(*(map(int, sys.argv[1:]) if len(sys.argv) > 1 else (1000, 300))).round(3).to_string(index=False))
+    print("family | units | planted | calibrate | Cook at 5% | Cook > 4/n")
+    for case, shares in rates(*(map(int, sys.argv[1:]) if len(sys.argv) > 1 else (800, 200))):
+        print(*case, *(f"{share:.1%}" for share in shares), sep=" | ", flush=True)

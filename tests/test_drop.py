@@ -1,5 +1,6 @@
 """Dropping units, one set or each in turn, against fresh statsmodels fits."""
 
+import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
@@ -145,7 +146,9 @@ def test_a_perfect_fit_is_refused_with_its_estimate():
 
 def test_before_and_after_share_a_scale():
     c = ols(sites()).fit().contributions("x", by="site")
+    theme = plt.rcParams["axes.prop_cycle"]
     before, after = c.plot_drop("c", rows=True).axes
+    assert plt.rcParams["axes.prop_cycle"] == theme
     assert (before.get_xlim(), before.get_ylim()) == (after.get_xlim(), after.get_ylim())
     for gid, result in (("pooled", c.drop("c")), ("before", c)):
         x, y = next(line for line in after.lines if line.get_gid() == gid).get_data()

@@ -13,6 +13,7 @@ The data here are **simulated**, and the genes are pure noise. The seed was chos
 the usual test finds an effect.
 """
 
+import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import seaborn as sns
@@ -69,16 +70,18 @@ def pipeline(rng):
     return analyse(rng.binomial(1, risk))
 
 
-calibration = c.calibrate(199, rng=1, simulate=pipeline, statistic=lambda each: each.test(0).statistic)
+calibration = c.calibrate(199, rng=1, simulate=pipeline, progress=False, statistic=lambda each: each.test(0).statistic)
 false_alarms = np.mean(calibration.simulated > stats.chi2.ppf(0.95, 1))
 print(f"the usual 5% test rejects {false_alarms:.0%} of the time; calibrated p = {calibration.pvalue:.2f}")
 
-ax = sns.ecdfplot(x=calibration.simulated, complementary=True, label="the whole pipeline, with no effect")
+_, ax = plt.subplots(layout="constrained")
+sns.ecdfplot(x=calibration.simulated, complementary=True, label="the whole pipeline, with no effect", ax=ax)
 sizes = np.linspace(0, 12, 200)
 ax.plot(sizes, stats.chi2.sf(sizes, 1), color="grey", linestyle="--", label="χ²(1)")
 ax.axvline(naive.statistic, color="C1", label="these data")
 ax.set(xlim=(0, 12), xlabel="likelihood-ratio statistic", ylabel="chance of a larger one")
 ax.legend(frameon=False)
+sns.despine(ax=ax)
 
 # %%
 # Is the coefficient common?

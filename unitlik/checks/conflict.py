@@ -10,19 +10,18 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg
 
-from unitlik.arrays import Array, quiet
+from unitlik.arrays import Array, blocks, quiet
 from unitlik.checks.unit_table import FEW_UNITS
 from unitlik.focus.base import Focus
 from unitlik.likelihood.base import Likelihood
 from unitlik.likelihood.glm import LeastSquares
 from unitlik.likelihood.units import Units
-from unitlik.marginal.curve import Curve, unit_blocks
-from unitlik.marginal.geometry import in_bounds, norms
+from unitlik.marginal.geometry import in_bounds
 from unitlik.marginal.modes import find_modes
 
 # Standard errors from the estimate. They cover the ranges that the table of units searches.
-_NEAR = np.outer([-1, 1], [1.0, 3.0]).ravel()
-_FAR = np.outer([-1, 1], np.geomspace(0.25, 64, 17)).ravel()
+_NEAR = np.array([0.0, -1, 1, -3, 3])
+_FAR = np.append(0, np.outer([-1, 1], np.geomspace(0.25, 64, 17)))
 
 
 class Maximum(NamedTuple):
@@ -32,18 +31,28 @@ class Maximum(NamedTuple):
     """(p, r): directions that whiten the information."""
 
 
+class Design(NamedTuple):
+    """What simulated data sets can take from the real fit, where they differ from it only in their responses."""
+
+    basis: Array
+    spread: Array
+
+
 @quiet
-def maximum(likelihood: Likelihood, basis: Array | None = None, steps: int = 8) -> Maximum:
+def maximum(likelihood: Likelihood, design: Design | None = None, steps: int = 8) -> Maximum:
     """Return a replicate's maximum, to a thousandth of a standard error.
 
-    Simulated data start beside their maximum, where a few plain Newton steps along a known `basis` cost
-    a third of the general solver. Whatever is not that easy goes to the general solver.
+    Simulated data start beside their maximum, where a few plain Newton steps cost a fraction of the
+    general solver. Whatever is not that easy goes to the general solver.
     """
     if likelihood.concave:
+        basis, theta, last = likelihood.basis if design is None else design.basis, likelihood.start, -np.inf
+        bounded = _is_bounded(likelihood)
         if isinstance(likelihood, LeastSquares):
-            likelihood = likelihood.with_best_dispersion()
-        basis = likelihood.basis if basis is None else basis
-        theta, last = likelihood.start, -np.inf
+            theta = likelihood.with_best_dispersion().start
+        elif design is not None and not bounded:
+            theta = _approach(likelihood, design.spread)
+        close = min(max(1e-6 * likelihood.n_terms, 1e-5), 2e-3)
         for _ in range(steps):
             value, gradient, hessian = likelihood.derivatives(theta[None], basis, 2)
             root, failed = linalg.lapack.dpotrf(-hessian[0], clean=True)
@@ -52,51 +61,62 @@ def maximum(likelihood: Likelihood, basis: Array | None = None, steps: int = 8) 
             inverse = linalg.lapack.dtrtri(root)[0]
             spread, score = basis @ inverse, gradient[0] @ inverse
             theta, last = theta + spread @ score, value[0]
-            if not in_bounds(likelihood, theta):
+            if bounded and not in_bounds(likelihood, theta):
                 break
-            if score @ score < 1e-5:
+            if score @ score < close:
                 return Maximum(theta, last + score @ score / 2, spread)
     mode = find_modes(likelihood)[0]
     return Maximum(mode.theta, mode.loglik, likelihood.basis @ mode.spread)
 
 
-class Tangent(Curve):
-    """The likelihood along the profile's tangent. Its positions are standard errors from the estimate."""
+def _is_bounded(likelihood: Likelihood) -> bool:
+    return any(each.lower > -np.inf or each.upper < np.inf for each in likelihood.parameters)
 
-    method, peak, anchor, step = "tangent", 0.0, 0.0, 1.0
 
-    def __init__(self, likelihood: Likelihood, focus: Focus, top: Maximum, basis: Array) -> None:
-        self.likelihood, self.focus, self.peak_theta, self.top = likelihood, focus, top.theta, top.loglik
-        gradient = focus.gradient(top.theta[None])[0]
-        spread = top.spread
-        # An estimate at infinity or on a boundary has no standard error to go by.
-        if not 1e-6 < norms(gradient @ spread) / norms(gradient @ basis) < 100:
-            spread = basis
-        self.direction = spread @ (gradient @ spread) / norms(gradient @ spread)
+def _approach(likelihood: Likelihood, spread: Array) -> Array:
+    """Go most of the way from the start with the real fit's curvature, which spares two Hessians."""
+    theta = likelihood.start
+    for _ in range(3):
+        score = likelihood.derivatives(theta[None], spread, 1).gradient[0]
+        if not score @ score < 20 + 3 * len(score):
+            break
+        theta = theta + spread @ score
+        if score @ score < 3e-2:
+            break
+    return theta
 
-    def path(self, t: Array) -> Array:
-        likelihood, peak = self.likelihood, self.peak_theta
-        theta = peak + t[:, None] * self.direction
-        for place, parameter in enumerate(likelihood.parameters):
-            if parameter.is_scale and peak[place] > 0:
-                theta[:, place] = peak[place] * np.exp(np.clip(t * self.direction[place] / peak[place], -30, 30))
-        scale = likelihood.dispersion
-        if scale is not None and scale not in self.focus.uses:
-            theta[:, scale] *= (1 + t * t / likelihood.counts.sum()) ** (1 / likelihood.dispersion_exponent)
-        return np.clip(theta, *likelihood.bounds)
 
-    def pooled(self, t: Array) -> Array:
-        return self.likelihood.loglik(self.path(t)) - self.top
+def _tangent(likelihood: Likelihood, focus: Focus, top: Maximum, basis: Array, distances: Array) -> Array:
+    """Return the parameters at so many standard errors from the estimate."""
+    peak = top.theta
+    gradient = focus.gradient(peak[None])[0]
+    spread, along, natural = top.spread, gradient @ top.spread, gradient @ basis
+    # An estimate at infinity or on a boundary has no standard error to go by.
+    if not 1e-12 < (along @ along) / (natural @ natural) < 1e4:
+        spread, along = basis, natural
+    if not 0 < along @ along < np.inf:
+        raise ValueError(f"The focus {focus.label!r} has no gradient at the estimates.")
+    moves = distances[:, None] * (spread @ along / np.sqrt(along @ along))
+    theta = peak + moves
+    for place, parameter in enumerate(likelihood.parameters):
+        if parameter.is_scale and peak[place] > 0:
+            theta[:, place] = peak[place] * np.exp(np.clip(moves[:, place] / peak[place], -30, 30))
+    scale = likelihood.dispersion
+    if scale is not None and scale not in focus.uses:
+        theta[:, scale] *= (1 + distances**2 / likelihood.counts.sum()) ** (1 / likelihood.dispersion_exponent)
+    return theta.clip(*likelihood.bounds) if _is_bounded(likelihood) else theta
 
 
 @quiet
-def conflicts(likelihood: Likelihood, focus: Focus, units: Units, basis: Array | None = None) -> Array:
+def conflicts(likelihood: Likelihood, focus: Focus, units: Units, design: Design | None = None) -> Array:
     """Fit the likelihood, and return how far each unit's curve rises above its height at the estimate."""
-    basis = likelihood.basis if basis is None else basis
-    curve = Tangent(likelihood, focus, maximum(likelihood, basis), basis)
-    if not np.isfinite(curve.direction).all():
-        raise ValueError(f"The focus {focus.label!r} has no gradient at the estimates.")
-    heights = np.empty(len(units))
-    for which, values in unit_blocks(curve, units, _FAR if len(units) <= FEW_UNITS else _NEAR):
-        heights[which] = values.max(axis=0, initial=0)
-    return heights
+    basis = likelihood.basis if design is None else design.basis
+    theta = _tangent(likelihood, focus, maximum(likelihood, design), basis, _FAR if len(units) <= FEW_UNITS else _NEAR)
+    heights, totals = np.empty(len(units)), np.zeros((len(theta), 0 if units.codes is None else len(units)))
+    for rows in blocks(likelihood.n_terms, len(theta), 2**17):
+        values = likelihood.terms(theta, rows)
+        if units.codes is None:
+            heights[rows] = np.fmax.reduce(values) - values[0]
+        else:
+            totals += [np.bincount(units.codes[rows], each, len(units)) for each in values]
+    return heights if units.codes is None else np.fmax.reduce(totals) - totals[0]

@@ -76,7 +76,7 @@ class Goal:
         inside = profile.anchor + profile.step * (1 if profile.peak == profile.focus.limits[0] else -1)
         towards = inside if np.isnan(self.null) or self.null == profile.peak else self.null
         favour = unit_curves(profile, fit.units, np.array([towards]))[0]
-        return -self.direction * np.sign(towards - profile.peak) * favour / max(abs(fit.root), 1)
+        return -self.direction * np.sign(towards - profile.peak) * favour / np.fmax(abs(fit.root), 1)
 
 
 class SetSearch:

@@ -13,7 +13,7 @@ from unitlik.arrays import Array
 from unitlik.errors import SearchError
 
 # Enough chunks to keep workers busy and the bar moving, and few enough that the data are seldom sent.
-_CHUNKS = 32
+_CHUNKS = 24
 _SECONDS_BEFORE_BAR = 2
 
 

@@ -25,7 +25,7 @@ def two_panels(axes: Sequence[Axes] | None) -> Sequence[Axes]:
         figure, pair = plt.subplots(1, 2, figsize=(1.75 * width, height), layout="constrained")
         sns.despine(figure)
         return list(pair)
-    if np.shape(axes) != (2,):
+    if np.asarray(axes, object).shape != (2,):
         raise ValueError("Before and after need two axes, such as those of plt.subplots(1, 2).")
     return axes
 
@@ -48,7 +48,7 @@ def link_panels(before: Axes, after: Axes, titles: Sequence[str]) -> None:
 def other_colours(used: int) -> Any:
     """Return a context in which the theme's first few accents come last, so that no colour has two meanings."""
     colours = style.accents(6)
-    return sns.color_palette(colours[used % 6 :] + colours[: used % 6])
+    return mpl.rc_context({"axes.prop_cycle": mpl.rcsetup.cycler(color=colours[used % 6 :] + colours[: used % 6])})
 
 
 def _add_note(ax: Axes, note: str, **look: str) -> None:
@@ -59,7 +59,7 @@ def _add_note(ax: Axes, note: str, **look: str) -> None:
 
 def add_envelope(ax: Axes, envelope: pd.DataFrame, note: str) -> None:
     """Shade an envelope behind a contribution plot, and behind its magnified copy if it has one."""
-    for each in (ax, *ax.child_axes):
+    for each in (ax, *(child for child in ax.child_axes if isinstance(child, Axes))):
         bottom, top = each.get_ylim()
         band = envelope.index, envelope["lower"], envelope["upper"]
         each.fill_between(*band, color=_ENVELOPE, alpha=0.22, linewidth=0, zorder=0.7, gid="envelope")

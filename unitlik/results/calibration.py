@@ -16,7 +16,7 @@ from unitlik.checks.set_search import ranked
 from unitlik.display.text import Summary, counted, number
 from unitlik.marginal.curve import unit_blocks
 from unitlik.results.analysis import Analysis
-from unitlik.results.dropping import for_workers, on_grid, reanalysed
+from unitlik.results.dropping import for_workers, on_grid, reanalysed, require_refittable
 from unitlik.results.selection import unit_names
 from unitlik.results.simulation import Simulator
 
@@ -68,6 +68,7 @@ class Simulated:
 
 
 def _simulated_analysis(analysis: Analysis, simulator: Simulator, rng: np.random.Generator) -> Analysis:
+    require_refittable(analysis)
     return reanalysed(analysis, replace(analysis.source, likelihood=simulator(rng)), analysis.focus, analysis.units)
 
 
@@ -81,7 +82,7 @@ def _replicate(
     """Return one data set's statistic, its highest conflict, and which units reach their real conflict, as bits."""
     new = None if statistic is None else _simulated_analysis(analysis, simulator, rng)
     likelihood = simulator(rng) if new is None else new.source.likelihood
-    heights = conflicts(likelihood, analysis.focus, analysis.units, simulator.basis)
+    heights = conflicts(likelihood, analysis.focus, analysis.units, simulator.design)
     highest = float(heights.max())
     return highest if statistic is None or new is None else statistic(new), highest, np.packbits(heights >= levels)
 
@@ -186,8 +187,8 @@ class Calibration(Simulated):
     def _offsets(self) -> Array:
         """The plotted range, in standard errors from the estimate."""
         curve, positions = self._analysis.curve, self._analysis.positions
-        ends = (np.sort(positions[np.isfinite(positions)])[[0, -1]] - curve.anchor) / curve.step
-        return np.union1d(np.linspace(*ends, 24), np.clip(0, *ends))
+        lower, upper = (np.sort(positions[np.isfinite(positions)])[[0, -1]] - curve.anchor) / curve.step
+        return np.union1d(np.linspace(lower, upper, 24), np.clip(0, lower, upper))
 
     def _curves(self, numbers: range) -> tuple[list[Array], int]:
         """Return the outer curves of some replicates, exactly as they would be plotted, and how many failed."""
@@ -246,7 +247,8 @@ class Calibration(Simulated):
         """
         from unitlik.display.checks import draw_lineup
 
-        panels, n_failed, tried = [], 0, 0
+        panels: list[Array] = []
+        n_failed = tried = 0
         while len(panels) < _PANELS - 1:
             more, failed = self._curves(range(tried, tried + _PANELS - 1))
             panels, n_failed, tried = panels + more, n_failed + failed, tried + _PANELS - 1

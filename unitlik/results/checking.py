@@ -14,7 +14,7 @@ from unitlik.results import influence
 from unitlik.results.analysis import GRID_SIZE, Analysis
 from unitlik.results.bootstrap import Bootstrap
 from unitlik.results.calibration import Calibration
-from unitlik.results.dropping import dropped_analysis, find_units, on_grid, require_refittable
+from unitlik.results.dropping import dropped_analysis, find_units, on_grid, require_model, require_refittable
 from unitlik.results.heterogeneity import Heterogeneity
 from unitlik.results.selection import unit_names
 from unitlik.results.simulation import make_simulator
@@ -190,7 +190,8 @@ class CheckMethods:
         rng, simulate, n_jobs, progress
             As for :meth:`calibrate`. Data are simulated from the fit with a common focus.
         """
-        analysis = self._refittable()
+        analysis = self._analysis
+        require_model(analysis)
         units = analysis.units if by is None else make_units(analysis.source, by)
         n_sims = None if n_sims is None else require_count(n_sims, "n_sims", 0)
         return Heterogeneity(analysis, units, alpha, n_sims, simulate, Replicates(rng, Runner(n_jobs, progress)))
@@ -237,7 +238,8 @@ class CheckMethods:
         >>> calibration.unit, calibration.pvalue
         ('District of Columbia', 0.005)
         """
-        analysis, replicates = self._refittable(), Replicates(rng, Runner(n_jobs, progress))
+        analysis, replicates = self._analysis, Replicates(rng, Runner(n_jobs, progress))
+        require_model(analysis)
         n_sims = require_count(n_sims, "n_sims")
         simulator = make_simulator(analysis, simulate, replicates, use_prior=True)
         return Calibration(analysis, simulator, replicates, n_sims, statistic, type(self))

@@ -33,9 +33,13 @@ def find_units(units: Units, wanted: Any) -> Array:
     return np.flatnonzero(np.asarray(wanted, bool))
 
 
-def require_refittable(analysis: Analysis) -> None:
+def require_model(analysis: Analysis) -> None:
     if isinstance(analysis, Subtracted):
         raise ValueError("These curves were only subtracted, so there is no model to refit. Use drop(refit=True).")
+
+
+def require_refittable(analysis: Analysis) -> None:
+    require_model(analysis)
     if "draws" in analysis.options:
         raise ValueError(
             "These curves come from posterior draws, which belong to all the data and cannot be refitted. "

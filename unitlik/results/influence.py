@@ -70,8 +70,8 @@ def leave_one_out(
             "one Newton step for every unit: pass the labels of the largest as units=, or group the rows with by=."
         )
     failures = {}
-    outcomes = runner.map(partial(_numbers, for_workers(analysis), alpha), chosen[pending], "refits")
-    for outcome, place in zip(outcomes, pending, strict=True):
+    outcomes = runner.map(partial(_numbers, for_workers(analysis), alpha), chosen[pending].tolist(), "refits")
+    for outcome, place in zip(outcomes, pending.tolist(), strict=True):
         if isinstance(outcome, Failure):
             failures[place], found[place] = outcome.reason, np.nan
         else:

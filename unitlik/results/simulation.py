@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from unitlik.arrays import Array
+from unitlik.checks.conflict import Design
 from unitlik.checks.reduced import is_quasi
 from unitlik.checks.replicates import Replicates
 from unitlik.likelihood.base import Likelihood
@@ -29,6 +30,7 @@ class Simulator:
     parameters: Array
     """(K, p): each data set is drawn at one of these, chosen at random."""
     description: str
+    design: Design | None = None
     own: Callable[..., Any] | None = None
     probe: str = ""
     """A parameter that a user's fit can be asked about, to get at its likelihood."""
@@ -40,11 +42,6 @@ class Simulator:
         if _required_arguments(self.own) == 2:
             return self._likelihood_of(self.own(pd.Series(theta, self.likelihood.names, copy=True), rng))
         return self._likelihood_of(self.own(rng))
-
-    @property
-    def basis(self) -> Array | None:
-        """The basis that every data set shares, if they keep the design."""
-        return self.likelihood.basis if self.own is None else None
 
     def _likelihood_of(self, drawn: Any) -> Likelihood:
         old = self.likelihood
@@ -84,14 +81,15 @@ def make_simulator(analysis: Analysis, simulate: Any, replicates: Replicates, us
         parameters, description = _from_prior(analysis, replicates.generator(_PRIOR_STREAM))
     if callable(simulate):
         probe = likelihood.names[analysis.focus.uses[0]]
-        return Simulator(likelihood, parameters, "your own generator", simulate, probe)
+        return Simulator(likelihood, parameters, "your own generator", own=simulate, probe=probe)
     if is_quasi(analysis.source):
         raise ValueError(
             "A quasi-likelihood fit has no distribution to draw new data from. Pass your own generator as "
             "simulate=, or fit a model with the extra variance in it, such as the negative binomial."
         )
     likelihood.simulate(analysis.profile.peak_theta, replicates.generator(_PRIOR_STREAM))
-    return Simulator(likelihood, parameters, description)
+    design = Design(likelihood.basis, likelihood.basis @ analysis.profile.mode.spread)
+    return Simulator(likelihood, parameters, description, design)
 
 
 def _from_prior(analysis: Analysis, rng: np.random.Generator) -> tuple[Array, str]:
@@ -107,6 +105,6 @@ def _from_prior(analysis: Analysis, rng: np.random.Generator) -> tuple[Array, st
     lower, upper = analysis.source.likelihood.bounds
     for name, distribution in prior.items():
         place = names.index(name)
-        shares = rng.uniform(*distribution.cdf([lower[place], upper[place]]), _PRIOR_DRAWS)
-        parameters[:, place] = distribution.ppf(shares)
+        least, most = distribution.cdf([lower[place], upper[place]])
+        parameters[:, place] = distribution.ppf(rng.uniform(least, most, _PRIOR_DRAWS))
     return parameters, "the prior predictive, with the parameters that have no prior at their estimates"
