@@ -117,6 +117,8 @@ def project(
     stuck = np.zeros(len(theta), bool)
     for _ in range(60):
         scale, rounding = norms(gradient @ natural), 4e-16 * np.abs(gradient * theta).sum(axis=1)
+        if not focus.flat_levels:  # a point so far out that rounding hides the level is not on it
+            rounding = np.minimum(rounding, 1e-6 * scale)
         moving = np.flatnonzero(~stuck & ~(np.abs(residual) <= 1e-11 * scale + rounding))
         if not len(moving):
             break

@@ -167,7 +167,10 @@ class Profile(Curve):
         """Look for higher ridges, on each side as far out as the furthest of these positions."""
         if self._scouting and self._scouts is None:
             centre = self._branches[0].origin
-            self._scouts = Scouts(self.focus, centre.theta, self.likelihood.basis @ centre.frame)
+            theta, basis = centre.theta, self.likelihood.basis @ centre.frame
+            if centre.flat.size:  # its rays would end so far out that rounding decides the focus
+                theta, basis = self.likelihood.neutral, self.likelihood.basis
+            self._scouts = Scouts(self.focus, theta, basis)
         for side in (-1, 1):
             furthest = np.nanmax(side * (t - self.anchor) / self.step, initial=0)
             wanted = min(int(np.searchsorted(_RUNGS, furthest * 0.9)) + 1, len(_RUNGS)) if furthest > 0 else 0
