@@ -53,6 +53,8 @@ def check(seed: int) -> None:
         return min((top - loglik(b) for b in found if abs(value(b) - t) < 1e-8), default=np.inf)
 
     c = results.contributions(FOCI[kind])
+    if seed % 2:  # the unit table searches further out, which must not change the interval
+        c.summary()
     interval = c.conf_int()
     assert interval[0] <= c.estimate <= interval[1], f"{c.estimate} is outside {interval}"
     for side, end, reason in zip((-1, 1), interval, interval.reasons, strict=True):
@@ -63,7 +65,6 @@ def check(seed: int) -> None:
             assert drop_at(t) > DROP - 1e-5, f"a ridge is higher at {end} of {interval}"
         elif reason == "boundary":
             assert drop_at(t + side * 1e-3) > DROP, f"{end} of {interval} is no boundary"
-    c.summary()
 
 
 def main(first: int, last: int) -> int:

@@ -217,9 +217,14 @@ def test_risk_difference_with_an_empty_cell_is_that_of_two_binomials(events):
     sizes = (12, 9)
     c = two_arms(events, sizes).contributions(difference("arm"))
     assert c.estimate == pytest.approx(events[1] / 9 - events[0] / 12, abs=1e-7)
+
+    def drop(value):
+        return two_arm_drop(events, sizes, lambda p: p + value, max(0, -value), min(1, 1 - value))
+
+    values = np.linspace(-0.9, 0.9, 7)
+    np.testing.assert_allclose(-c.at(values).sum(), [drop(value) for value in values], atol=1e-6)
     for end in c.conf_int():
-        drop = two_arm_drop(events, sizes, lambda p, end=end: p + end, max(0, -end), min(1, 1 - end))
-        assert drop == pytest.approx(0 if end == 1 else DROP, abs=1e-6)
+        assert drop(end) == pytest.approx(0 if end == 1 else DROP, abs=1e-6)
 
 
 def test_slope_finds_the_ridge_on_which_an_arm_without_events_has_some():

@@ -6,6 +6,7 @@ from typing import Any
 from statsmodels.base.model import GenericLikelihoodModel, Results
 from statsmodels.genmod.bayes_mixed_glm import BayesMixedGLMResults
 from statsmodels.regression.rolling import RollingRegressionResults
+from statsmodels.tsa.vector_ar.var_model import VARResults
 
 from unitlik.adapters import counts, grouped, linear, responses
 from unitlik.adapters.generic import generic_source
@@ -58,5 +59,5 @@ def adapt(results: Any) -> Source:
 
 def attach(method: Callable[..., Any]) -> None:
     """Give every statsmodels result the method, wrapped or not, and unpickled ones too."""
-    for kind in (Results, BayesMixedGLMResults, RollingRegressionResults):
+    for kind in (Results, BayesMixedGLMResults, RollingRegressionResults, VARResults):
         setattr(kind, method.__name__, method)

@@ -2,9 +2,11 @@
 
 import copy
 import warnings
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import linalg
 
 from unitlik.adapters.common import first_slope, make_source, own_copy
 from unitlik.arrays import Array, quiet
@@ -13,7 +15,7 @@ from unitlik.likelihood.base import Parameter
 from unitlik.likelihood.glm import unused_name
 from unitlik.likelihood.opaque import Opaque
 from unitlik.likelihood.source import Source
-from unitlik.marginal.survey import survey
+from unitlik.marginal.survey import AFFORDABLE, survey
 
 
 class _Rows(NamedTuple):
@@ -35,6 +37,18 @@ def _parameter(function: _Rows, theta: Array, here: Array, place: int, name: str
     if matters(-1) or not matters(1.1):
         return Parameter(name)
     return Parameter(name, lower=0.0) if theta[place] > 0 else Parameter(name, upper=0.0)
+
+
+def _as_fitted(blank: Opaque, results: Any, top: float) -> Opaque | None:
+    """Return a large fit's likelihood with no search, if it falls from the estimates as their covariance says."""
+    covariance = getattr(results, "normalized_cov_params", None)
+    if blank.n_terms * len(blank.start) <= AFFORDABLE or covariance is None or not np.isfinite(covariance).all():
+        return None
+    root, failed = linalg.lapack.dpotrf(covariance, lower=True, clean=True)
+    if failed:
+        return None
+    drops = top - blank.loglik(np.r_[blank.start + root.T, blank.start - root.T])
+    return replace(blank, directions=root) if (np.abs(drops - 0.5) < 0.25).all() else None
 
 
 def _private_copy(model: Any) -> Any:
@@ -76,5 +90,6 @@ def generic_source(results: Any) -> Source:
     function = _Rows(model)
     parameters = tuple(_parameter(function, start, rows.ravel(), place, each) for place, each in enumerate(names))
     steps = np.diag(np.where(start == 0, 1, np.abs(start)) / np.sqrt(rows.size))
-    likelihood = survey(Opaque(function, parameters, start, rows.size, steps, start), np.empty((0, len(start))))[0]
+    blank = Opaque(function, parameters, start, rows.size, steps, start)
+    likelihood = _as_fitted(blank, results, total) or survey(blank, np.empty((0, len(start))))[0]
     return make_source(results, likelihood, name, natural_focus=first_slope(results.model, names))
