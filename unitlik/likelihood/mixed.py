@@ -13,8 +13,8 @@ from unitlik.likelihood.base import Derivatives, Parameter
 from unitlik.likelihood.design import Factor, factorise
 from unitlik.likelihood.stacked import Stack, Stacked, alike, products
 
-# Second modes, such as one with a variance at 0, need few groups for each variance parameter.
-_GROUPS_PER_VARIANCE_FOR_RESTARTS = 15
+# With fewer, a ridge that has no mode of its own may overtake the main one.
+_FEW_GROUPS = 12
 _NONE = np.empty(0)
 
 
@@ -116,7 +116,7 @@ def stack_groups(groups: Iterable[Group], origin: Array) -> list[_Groups]:
     """Reduce each group to a few rows, so that no later work grows with its size."""
     reduced, counts = [], []
     for fixed, random, patterns in groups:
-        triangle, size = np.linalg.qr(np.c_[random, fixed], mode="r"), random.shape[1]
+        triangle, size = np.asarray(np.linalg.qr(np.hstack([random, fixed]), mode="r")), random.shape[1]
         reach = triangle[:size, :size]
         parts = reach @ patterns @ reach.T
         parts[-1] += np.eye(len(reach))
@@ -160,7 +160,7 @@ class Mixed(Stacked):
         return -float(self.counts.sum()) * np.log(2 * np.pi) / 2
 
     def _valid(self, theta: Array) -> Array:
-        valid = np.isfinite(theta).all(axis=1) & (theta >= self.bounds[0]).all(axis=1)
+        valid = np.asarray((np.isfinite(theta) & (theta >= self.bounds[0])).all(axis=1))
         for slots in self.covariances:
             matrices = np.where(valid[:, None, None], theta[:, slots], 0)
             spreads = np.sqrt(np.diagonal(matrices, axis1=1, axis2=2)).clip(1e-150)
@@ -212,12 +212,13 @@ class Mixed(Stacked):
         return np.r_[self.start[: self.n_fixed], self.moderate]
 
     def starts(self) -> Array:
-        size = len(self.moderate) - 1
-        if self.n_terms > _GROUPS_PER_VARIANCE_FOR_RESTARTS * size:
-            return super().starts()
+        # Where groups and rows tell different stories, there is a mode with small variances and one with large.
         starts = np.tile(self.neutral, (2, 1))
         starts[:, self.n_fixed : -1] *= np.array([[1e-3], [10.0]])
         return starts
+
+    def rivals(self, theta: Array) -> Array:
+        return self.starts()[: 2 * (self.n_terms < _FEW_GROUPS)]
 
     def take(self, rows: Array) -> Self:
         numbers, places = self._places[:, rows]

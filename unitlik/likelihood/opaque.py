@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -144,7 +144,7 @@ class Opaque(Likelihood):
         each = [self._near_expansion(point, basis, order) or self._afresh(point, basis, order) for point in theta]
         return Derivatives(*map(np.array, zip(*each, strict=True)))
 
-    def _near_expansion(self, theta: Array, basis: Array, order: int) -> tuple[float, Array, Array] | None:
+    def _near_expansion(self, theta: Array, basis: Array, order: int) -> tuple[Any, Array, Array] | None:
         """Return derivatives for no calls, or for half the usual number, where the curvature is known."""
         known = self.expansion
         if known is None:
@@ -241,7 +241,8 @@ class Opaque(Likelihood):
         return replace(self, function=self.draw(theta, rng), start=theta, expansion=None)
 
 
-class _Chosen(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class _Chosen:
     function: RowFunction
     rows: Array
 

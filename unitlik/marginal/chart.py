@@ -4,7 +4,8 @@
 new coordinates, the matrix has no wall at all. So a climb takes place there, and is mapped back.
 """
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from scipy import linalg
@@ -19,7 +20,8 @@ from unitlik.marginal.geometry import complement, norms
 _VANISHING = 1e-6
 
 
-class _Factor(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class _Factor:
     slots: Array
     """(k, k): the position of each entry of the matrix among the parameters."""
     moves: Array
@@ -28,7 +30,7 @@ class _Factor(NamedTuple):
     pivots: Array
     """(e,): which coordinates make the matrix singular when they are 0."""
 
-    @property
+    @cached_property
     def own(self) -> Array:
         """The positions that the coordinates take over."""
         return self.slots[np.tril_indices(len(self.slots))][: len(self.moves)]
@@ -131,7 +133,7 @@ class Chart(Likelihood):
         theta, singular = theta.copy(), self._singular
         for factor in self._factors:
             small = np.abs(theta[factor.own]) < _VANISHING * norms(self.basis[factor.own])
-            columns = factor.moves.any(axis=1)
+            columns = np.asarray(factor.moves.any(axis=1))
             theta[factor.own[~(columns & columns[~small].any(axis=0)).any(axis=1)]] = 0
             singular |= bool((small & factor.pivots).any())
         return theta, singular
