@@ -127,9 +127,13 @@ def _between(profile: Profile, modified: Curve) -> Distortion:
     return Distortion(modified.peak, (profile.peak - modified.peak) / error, profile.standard_error / error)
 
 
+def is_binomial(likelihood: Likelihood) -> bool:
+    return isinstance(likelihood, Regression) and isinstance(likelihood.density, Binomial)
+
+
 def has_binary_strata(likelihood: Likelihood) -> bool:
     """Return whether this is a binomial regression in which most parameters are dummies for a few rows each."""
-    if not (isinstance(likelihood, Regression) and isinstance(likelihood.density, Binomial)):
+    if not is_binomial(likelihood):
         return False
     shares = np.array([informed.mean() for informed in _informing(likelihood)])
     return bool((shares <= 0.25).sum() >= max(3, len(shares) / 2))

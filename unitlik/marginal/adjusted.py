@@ -47,7 +47,7 @@ def find_peak(
         while edge != limits[side > 0] and heights[edge] > max(heights.values()) - 0.1:
             distance = abs(edge - centre) / step
             steady = distance > 1e3 and gains[-1] > max(0.9 * gains[-2], 0.05)
-            if steady or distance > 1e7 or (distance > 30 and abs(gains[-1]) + abs(gains[-2]) < 6 * noise):
+            if steady or distance > 3e4 or (distance > 30 and abs(gains[-1]) + abs(gains[-2]) < 6 * noise):
                 if heights[edge] > max(heights.values()) - 3 * noise:
                     rising[side] = Peak(side * np.inf, edge, max(heights.values()), (), bool(steady))
                 break
@@ -104,9 +104,14 @@ class Adjusted(Curve):
         self.peak, self.other_peaks, self._top = peak.position, peak.others, peak.height
         self.anchor, self.step = profile.anchor, profile.step
         if np.isfinite(self.peak):
-            around = self.peak + self.step * np.array([-0.5, 0.5])
-            bend = 4 * (2 * self._top - self._height(around).sum())
-            self.anchor, self.step = self.peak, self.step * (np.clip(bend**-0.5, 0.01, 5) if 0 < bend < np.inf else 1)
+            self.anchor = self.peak
+            # A flat or separated profile has a step that may be far from this curve's standard error.
+            for _ in range(5):
+                bend = 4 * (2 * self._top - self._height(self.peak + self.step * np.array([-0.5, 0.5])).sum())
+                factor = float(np.clip(bend**-0.5, 0.01, 5)) if 0 < bend < np.inf else 1.0
+                self.step *= factor
+                if factor > 0.8:
+                    break
         reference = np.array([peak.place])
         self.peak_theta, self._profile_top = profile.path(reference)[0], profile.pooled(reference)[0]
 

@@ -1,6 +1,7 @@
 """The prior that the parameters' prior implies for the focus."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from scipy.sparse import csgraph
@@ -104,7 +105,7 @@ class ImpliedPrior:
         if draws is not None:
             return Table(LocalDensity(draws), self.reach, profile.anchor, profile.step, "Implied prior")
         top = margin.laplace(profile.anchor)
-        margin.depth = lambda t, laplace: min(top - laplace, 30.0) if np.isfinite(top) else 0.0
+        margin.depth = partial(_depth, top)
         table = Table(margin, self.reach, profile.anchor, profile.step, "Implied prior")
         table(np.array([profile.anchor]))
         return table
@@ -125,7 +126,10 @@ class ImpliedPrior:
         return np.where(np.isnan(values), -np.inf, values)
 
     def error(self, t: Array) -> Array:
-        return np.zeros(len(t)) if self._table is None else self._table(t)[:, ERROR]
+        if self._table is None:
+            return np.zeros(len(t))
+        values = self._table(t)
+        return np.hypot(values[:, ERROR], values[:, -1] if isinstance(self._table.function, LocalDensity) else 0)
 
     @quiet
     def sample(self) -> Array | None:
@@ -142,6 +146,11 @@ class ImpliedPrior:
             return None
         t = np.concatenate([self.focus.position(theta[some]) for some in blocks(size, 8)])
         return t[np.isfinite(t)]
+
+
+def _depth(top: float, t: float, laplace: float) -> float:
+    """The likelihood needs the prior even far out in its tail, so little accuracy can be given up there."""
+    return min(top - laplace, 10.0) if np.isfinite(top) else 0.0
 
 
 def _integrates_quickly(margin: Margin) -> bool:

@@ -10,9 +10,10 @@ from unitlik.marginal.adjusted import Adjusted
 from unitlik.marginal.bayesian import CurveWithPrior, improper
 from unitlik.marginal.centring import Summit, summits
 from unitlik.marginal.cubature import MOST_FOR_QUADRATURE
+from unitlik.marginal.geometry import in_bounds
 from unitlik.marginal.implied import ImpliedPrior
 from unitlik.marginal.intervals import Pieces
-from unitlik.marginal.margin import LAPLACE, Margin
+from unitlik.marginal.margin import LAPLACE, Margin, parameter_at
 from unitlik.marginal.prior import Prior
 from unitlik.marginal.profile import Profile
 from unitlik.marginal.propriety import check_proper, check_tails
@@ -57,7 +58,8 @@ class Integrated(Adjusted, CurveWithPrior):
             self.unbounded, self._reference = True, float(edge[0])
             self.notes += (
                 f"The integrated likelihood rises without limit, because of the flat priors, so it has no "
-                f"interval of its own. Its curves are 0 at {self.focus.axis.value(edge[0]):.4g}. The posterior is proper.",
+                f"interval of its own. Its curves are 0 at {self.focus.axis.value(edge[0]):.4g}. "
+                "The posterior is proper.",
             )
         if self.prior.doubtful.any():
             self.posterior  # noqa: B018 - an improper posterior is an error of the call that asked for it
@@ -115,7 +117,14 @@ class Integrated(Adjusted, CurveWithPrior):
     def _without_nuisance(self, t: Array) -> Array:
         if not self.implied.held:
             return self._table(t)
-        return np.outer(self.profile.pooled(t), np.ones(4)) * [1, 0, 0, 1]
+        theta, values = np.tile(self._space.base, (len(t), 1)), np.zeros((len(t), LAPLACE + 1))
+        theta[:, self.focus.uses[0]] = parameter_at(self.focus, t)
+        possible = in_bounds(self.likelihood, theta) & np.isfinite(t)
+        values[:, VALUE] = -np.inf
+        if possible.any():
+            values[possible, VALUE] = self.likelihood.loglik(theta[possible])
+        values[:, LAPLACE] = values[:, VALUE]
+        return values
 
     def _height(self, t: Array) -> Array:
         return self._column(t, VALUE)

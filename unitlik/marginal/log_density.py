@@ -38,7 +38,8 @@ def supported(draws: Array) -> Range:
 class LogDensity:
     """The log density of some draws, less a known `offset`, as a polynomial over the range `within`.
 
-    It is fitted by Poisson regression on their histogram. The polynomial is in the draws themselves or, if that suits their tails better, in their arcsinh.
+    It is fitted by Poisson regression on their histogram. The polynomial is in the draws themselves or,
+    if that suits their tails better, in their arcsinh.
     """
 
     def __init__(self, draws: Array, within: Range, offset: Callable[[Array], Array] = np.zeros_like) -> None:
@@ -98,9 +99,9 @@ class LocalDensity:
         return float(np.log(kernel.sum() / np.sqrt(2 * np.pi * variance)) - mean**2 / variance / 2)
 
     def __call__(self, t: float) -> Array:
-        """Return the value, its error and the error allowed, as a `Table` wants them."""
+        """Return the three columns that a `Table` reads, and then the estimate's own error."""
         gaps = np.abs(self._places - t)
         ends = np.log([gaps.max() * 1e-15, gaps.max()])
         width = np.exp(optimize.brentq(lambda x: self._kernel(t, np.exp(x)).sum() - self._share, *ends, xtol=1e-6))
         value = self._log_density(t, width)
-        return np.array([value, np.hypot(value - self._log_density(t, width / 1.5), 0.003), 0.003])
+        return np.array([value, 0.0, 0.003, value - self._log_density(t, width / 1.5)])

@@ -134,8 +134,8 @@ class Margin:
             if slack < 1e7
         ]
         value, error = added(parts)
-        if depth > 500 and not (np.isfinite(value + error) and error < 1):
-            value, error = laplace, float(self.size)  # so deep that rounding hides the shape
+        if depth > 25 and not (np.isfinite(value) and error < 1):
+            value, error = laplace, 1.0  # this deep, a rough value changes no result
         names = [self.space.prior.names[slot] for slot in self.space.free if self.space.prior.doubtful[slot]]
         if error == np.inf and names:
             raise improper(names)

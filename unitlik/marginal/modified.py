@@ -46,7 +46,7 @@ class Modified(Adjusted):
             )
 
     def _column(self, t: float) -> Array:
-        return np.array([self._adjustment(np.array([t]))[0], 0.0, 1e-7])
+        return np.array([self._adjustment(np.array([t]))[0], 0.0, self._adjustment.tolerance])
 
     def _height(self, t: Array) -> Array:
         if self._restricted is not None:
@@ -54,7 +54,7 @@ class Modified(Adjusted):
         heights = self.profile.pooled(t)
         possible = np.isfinite(heights)
         if possible.any():
-            exact = self.likelihood.cheap_hessian
+            exact = self.likelihood.cheap_hessian and isinstance(self._adjustment, _Expected)
             heights[possible] += self._adjustment(t[possible]) if exact else self._table(t[possible])[:, VALUE]
         return np.where(np.isnan(heights), -np.inf, heights)
 
@@ -63,6 +63,7 @@ class Adjustment(ABC):
     """What is added to the profile at positions, up to a constant."""
 
     notes: tuple[str, ...] = ()
+    tolerance = 1e-7
 
     def __init__(self, profile: Profile) -> None:
         self.profile, self.focus = profile, profile.focus
@@ -196,6 +197,7 @@ class _Empirical(_FromScores):
     """For any likelihood, the covariances are sums of products of the terms' scores."""
 
     floor = 1e-7
+    tolerance = 5e-5  # its derivatives may be finite differences
 
     def __init__(self, profile: Profile) -> None:
         super().__init__(profile, np.array([0.0, -2, 2, -5, 5]))

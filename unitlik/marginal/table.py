@@ -80,15 +80,16 @@ class Table:
             if not np.isfinite(values[:, VALUE]).all():
                 break
             coefficients = np.abs(to_coefficients(size) @ values[:, VALUE])
-            tail, noise = coefficients[-2:].max(), np.median(values[:, ERROR]) + 1e-13 * coefficients[0]
+            tail, earlier = coefficients[-2:].max(), coefficients[size // 2 - 1 : size // 2 + 1].max() + 1e-300
+            noise = np.median(values[:, ERROR]) + 1e-13 * coefficients[0]
             # A stretch that has been halved many times surrounds a cusp, and holds little of the curve.
-            allowed = values[:, TOLERANCE].min() * 2 ** max(depth - 4, 0) + noise
+            allowed = values[:, TOLERANCE].min() * 2 ** max(depth - 4, 0)
+            # Where coefficients fade slowly, as at a cusp, the many that are left out add up.
+            missed = tail * np.clip(size * np.sqrt(tail / earlier) / 2, 1, size / 2)
             values[:, ERROR] = np.hypot(values[:, ERROR], tail)
-            if tail < allowed:
+            if missed < allowed or tail < noise:
                 return Panel(places, values, True)
             # Twice the nodes gain as much again as the last half of these did, and halving may gain more.
-            if (size > 9 or depth > 1) and tail**2 > allowed * coefficients[size // 2 - 1 : size // 2 + 1].max() * (
-                30 / 2**depth if size > 9 else 30
-            ):
+            if (size > 9 or depth > 1) and tail**2 > (allowed + noise) * earlier * 30 / 2 ** (depth * (size > 9)):
                 break
         return Panel(places, values, False)

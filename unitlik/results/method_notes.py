@@ -3,9 +3,8 @@
 import numpy as np
 
 from unitlik.arrays import quiet
-from unitlik.checks.replication import SHIFT, WIDTH, Distortion, has_binary_strata
-from unitlik.display.text import number, stretches
-from unitlik.likelihood.mixed import Mixed
+from unitlik.checks.replication import SHIFT, WIDTH, Distortion, has_binary_strata, is_binomial
+from unitlik.display.text import counted, number, stretches
 from unitlik.marginal.bayesian import CurveWithPrior
 from unitlik.results.analysis import Analysis
 
@@ -75,7 +74,10 @@ def _faults(analysis: Analysis, found: Distortion) -> str:
     faults = []
     if abs(found.shift) > SHIFT / 2:
         faults.append(f"peaks about {abs(found.shift):.1f} standard errors too {'high' if found.shift > 0 else 'low'}")
-    if abs(found.width - 1) > WIDTH:
+    if found.width > 1 + WIDTH and is_binomial(analysis.source.likelihood):
+        # The whole curve is stretched, and its estimate with it, so to call it too wide would reassure.
+        faults.append(f"exaggerates effects by a factor of about {found.width**2:.1f}")
+    elif abs(found.width - 1) > WIDTH:
         faults.append(f"is about {abs(found.width - 1):.0%} too {'narrow' if found.width < 1 else 'wide'}")
     return " and ".join(faults)
 
@@ -93,12 +95,14 @@ def distortion_warning(analysis: Analysis, found: Distortion) -> str:
 def distortion_note(analysis: Analysis, found: Distortion) -> str:
     likelihood, axis = analysis.source.likelihood, analysis.focus.axis
     others = likelihood.basis.shape[1] - 1
-    grouped = analysis.source.term_labels is not None or isinstance(likelihood, Mixed)
-    cause = f"only {likelihood.counts.sum() / others:.3g} observations for each of the {others:,} other parameters"
-    cause = f"only {likelihood.n_terms:,} independent units" if grouped or others < 2 else cause
+    cause = (
+        f"only {likelihood.counts.sum() / max(others, 1):.3g} observations for each of the {others:,} other parameters"
+    )
+    if analysis.source.term_labels is not None or others < 2:
+        cause = f"only {counted(likelihood.n_terms, analysis.source.unit_noun)}"
     note = f"Too little replication: with {cause}, the profile likelihood {_faults(analysis, found)}."
     if _interval_allows(analysis, found):
-        return f'{note} The interval and tests already allow for this; support() does not. method="modified" widens the curve.'
+        return f"{note} The interval and tests already allow for this, but support() and the drawn curve do not."
     if abs(found.shift) > SHIFT / 2:
         peaks = [number(float(axis.value(t))) for t in (found.modified_peak, analysis.profile.peak)]
         note += f" The modified likelihood puts {analysis.focus.label} at {peaks[0]}, not {peaks[1]}."

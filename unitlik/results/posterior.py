@@ -142,7 +142,9 @@ class PosteriorMethods:
             title += " (misleads)" * (each.method == "profile" and shown._distortion is not None)
             panels[title] = partial(shown.plot, legend=False, **options)
         axes = None if axes is None else list(np.ravel(axes))
-        return side_by_side(panels, interval_name(options.get("alpha", 0.05)), axes, legend)
+        return side_by_side(
+            panels, interval_name(options.get("alpha", 0.05)), axes, legend, options.get("hue") is not None
+        )
 
     def _by_method(self, method: str, prior: Any) -> Analysis:
         analysis = self._analysis

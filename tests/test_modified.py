@@ -1,0 +1,163 @@
+"""The modified likelihood against REML, exact kernels and formulas written out, and the replication check."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.api as sm
+import statsmodels.formula.api as smf
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from reference import assert_agrees, cases, fit_regression
+from scipy import optimize, special, stats
+
+import unitlik
+
+pytestmark = pytest.mark.filterwarnings("ignore::statsmodels.tools.sm_exceptions.ModelWarning")
+
+
+@pytest.fixture(scope="module")
+def data():
+    rng = np.random.default_rng(2)
+    data = pd.DataFrame(rng.normal(size=(40, 2)), columns=["x", "z"]).assign(g=np.arange(40) % 8)
+    data["y"] = 0.8 * data.x + 0.5 * data.z + rng.normal(size=40) + rng.normal(size=8)[data.g]
+    return data.assign(b=(data.y > 0) * 1)
+
+
+def pairs(a, b, concordant=0):
+    y = [0, 1] * a + [1, 0] * b + [0, 0] * concordant
+    data = pd.DataFrame({"pair": np.arange(len(y)) // 2, "x": np.arange(len(y)) % 2, "y": y})
+    return smf.glm("y ~ x + C(pair)", data, family=sm.families.Binomial()).fit()
+
+
+def words(c):
+    return " ".join(str(c.summary()).split())
+
+
+@cases("integrated", "modified")
+def test_references(case):
+    c = fit_regression(case).contributions(case["options"]["focus"], method="modified")
+    assert_agrees(c, case, case["data"].index)
+
+
+@settings(max_examples=5)
+@given(st.integers(1, 12), st.integers(0, 8), st.integers(0, 3))
+def test_matched_pairs_have_a_closed_form(a, b, concordant):
+    c = pairs(a + 1, b, concordant).contributions("x", method="modified")
+    assert c.estimate == pytest.approx(2 * np.log((5 * (a + 1) + b) / (a + 1 + 5 * b)), abs=1e-5)
+
+
+def test_a_linear_coefficient_gets_the_t_kernel(data):
+    results, at = smf.ols("y ~ x + z", data).fit(), np.array([-1.0, 0.3, 2.0])
+    kernel = -19 * np.log1p(((at - results.params["x"]) / results.bse["x"]) ** 2 / 37)
+    np.testing.assert_allclose(results.contributions("x", method="modified").at(at).sum(), kernel, atol=1e-6)
+
+
+def test_a_probit_gets_the_expected_covariance_of_its_scores(data):
+    results, at = smf.probit("b ~ x + z", data).fit(disp=0), [0.0, 0.5, 1.5]
+    design, others, expected = results.model.exog, results.model.exog[:, [0, 2]], []
+    slope = stats.norm.pdf(design @ results.params)
+    fisher = design.T * (slope**2 / (results.predict() * (1 - results.predict()))) @ design
+    for value in at:
+        fit = sm.Probit(data.b, others, offset=value * data.x).fit(disp=0)
+        eta = others @ fit.params + value * data.x.to_numpy()
+        cross = others.T * (slope * stats.norm.pdf(eta) / stats.norm.cdf(eta) / stats.norm.sf(eta)) @ design
+        ratio = np.linalg.det(-fit.model.hessian(fit.params)) / np.linalg.det(cross @ np.linalg.solve(fisher, cross.T))
+        expected.append(fit.llf + np.log(ratio) / 2)
+    assert np.ptp(results.contributions("x", method="modified").at(at).sum() - expected) < 1e-5
+
+
+def test_a_mixed_model_variance_is_reml(data):
+    results = smf.mixedlm("y ~ x + z", data, groups="g").fit(method="powell", xtol=1e-8, ftol=1e-12)
+    c = results.contributions(unitlik.replication(results).index[3], method="modified")
+    assert c.estimate == pytest.approx(results.cov_re.iloc[0, 0], rel=1e-4)
+    np.testing.assert_allclose(c.curves.sum(), c.pooled, atol=1e-8)
+
+
+def test_heterogeneity_is_reml():
+    y, se = np.array([0.1, 0.9, -0.4, 0.5, 1.4]), np.array([0.2, 0.3, 0.25, 0.1, 0.5])
+
+    def reml(tau):
+        weights = 1 / (se**2 + tau**2)
+        return (np.log(weights).sum() - np.log(weights.sum()) - weights @ (y - np.average(y, weights=weights)) ** 2) / 2
+
+    fit = unitlik.meta.estimates(pd.DataFrame({"study": list("abcde"), "estimate": y, "se": se}), effects="random")
+    c, at = fit.contributions("tau", method="modified"), [0.0, 0.3, 1.5]
+    assert np.ptp(c.at(at).sum() - [reml(tau) for tau in at]) < 1e-6
+
+
+def test_the_general_form_repairs_a_gamma_shape():
+    """With a rate for each group, the likelihood of the shares within groups is the one to match."""
+    y = np.random.default_rng(3).gamma(3, size=(8, 4))
+    data = pd.DataFrame({"y": y.ravel(), "g": np.arange(32) // 4})
+
+    def loglik(params, data):
+        shape, log_rate = params["shape"], np.array([params[f"r{g}"] for g in range(8)])[data["g"]]
+        return shape * (log_rate + np.log(data["y"])) - np.exp(log_rate) * data["y"] - special.gammaln(shape)
+
+    def exact(shape):
+        return -sum(stats.dirichlet.logpdf(row / row.sum(), [shape] * 4) for row in y)
+
+    fit = unitlik.fit(loglik, data, start={"shape": 2} | {f"r{g}": 0 for g in range(8)}, bounds={"shape": (0, None)})
+    best = optimize.minimize_scalar(exact, bounds=(0.5, 20)).x
+    modified = fit.contributions("shape", method="modified").estimate
+    assert abs(modified - best) < 0.25 * abs(fit.params["shape"] - best)
+
+
+def test_the_table_tells_common_parameters_from_a_units_own():
+    results = pairs(8, 4)
+    table = unitlik.replication(results, by="pair")
+    assert table.loc["x"].tolist() == [12, 12, "common", None]
+    assert table.loc["C(pair)[T.5]"].tolist() == [2, 1, "one unit", 5]
+    assert unitlik.replication(results).loc["C(pair)[T.5]"].tolist() == [2, 2, "few units", None]
+
+
+def test_the_table_counts_weights_groups_and_aliases(data):
+    weighted = smf.glm("b ~ x + I(2 * x)", data, family=sm.families.Poisson(), freq_weights=data.g).fit()
+    table = unitlik.replication(weighted)
+    assert table["observations"].tolist() == [140, 140, 0]
+    assert table["scope"].tolist() == ["common", "common", "none"]
+    mixed = unitlik.replication(smf.mixedlm("y ~ I(1.0 * (g == 2))", data, groups="g").fit())
+    assert mixed[["observations", "units"]].to_numpy().tolist() == [[40, 8], [5, 1], [40, 8], [40, 8]]
+
+
+def test_matched_pairs_are_flagged_with_direction_size_and_repair():
+    c = pairs(14, 4, 5).contributions("x")
+    assert "too high" in words(c)
+    assert "puts x at 1.555, not 2.506" in words(c)
+    assert "ConditionalLogit" in words(c)
+    assert "too high" in c.plot().get_title(loc="left")
+    # With no effect the estimate is right, but near 0 the profile's is 2 to the modified one's 4/3.
+    assert "factor of about 1.5" in words(pairs(10, 10).contributions("x"))
+
+
+def test_a_variance_is_flagged_and_an_exact_interval_is_defended(data):
+    results = smf.ols("y ~ x + C(pair)", data.assign(pair=np.arange(40) // 2)).fit()
+    assert "too low" in words(results.contributions("sigma"))
+    assert 'method="modified"' in words(results.contributions("sigma"))
+    assert "interval and tests already allow" in words(results.contributions("x"))
+    assert "replication" not in words(results.contributions("sigma", method="modified"))
+
+
+def test_well_replicated_fits_get_no_warning_and_large_ones_do_no_work(data, monkeypatch):
+    strata = smf.poisson("I(b + 1) ~ x + C(pair)", data.assign(pair=np.arange(40) // 2)).fit(disp=0)
+    for results in (smf.ols("y ~ x + z", data).fit(), smf.logit("b ~ x", data).fit(disp=0), strata):
+        assert "replication" not in words(results.contributions("x"))
+    monkeypatch.setattr("unitlik.checks.replication.adjustment_for", pytest.fail)
+    assert "replication" not in words(smf.logit("b ~ x + z", pd.concat([data] * 50)).fit(disp=0).contributions("x"))
+
+
+def test_the_outlier_vignette(run_vignette):
+    found = run_vignette("02_outliers_and_interaction.py")
+    assert found["bayes"].estimate == pytest.approx(1.32588, abs=1e-4)
+    assert set(found["estimated"].units["pull"].nlargest(3).index) == {10, 11, 12}
+    assert found["female_range"]["estimated"] < 1e-9 < 0.05 < found["female_range"]["profile"]
+    assert found["normal"].units["conflict"].idxmax() == 21
+    assert found["normal"].estimate == pytest.approx(0.7156, abs=1e-4)
+    assert found["heavy"].estimate == pytest.approx(0.857, abs=1e-3)
+
+
+def test_the_priors_vignette(run_vignette):
+    found = run_vignette("04_priors.py")
+    np.testing.assert_allclose(found["c"].credible_int(), stats.beta(9.5, 71.5).ppf([0.025, 0.975]), rtol=1e-4)
+    assert found["firm"].prior_conflict < 0.01 < found["c"].prior_conflict
+    assert found["empty"].estimate == pytest.approx(2.1, abs=0.05)
