@@ -124,3 +124,13 @@ def test_other_bad_arguments_are_named(fit):
         fit.contributions().conf_int(95)
     with pytest.raises(ValueError, match="none missing"):
         fit.contributions().at([np.nan])
+
+
+@pytest.mark.parametrize("focus", ["x / z", "x * z ** -1", lambda x, z: x / z])
+@pytest.mark.parametrize("denominator", [1e-3, 1e-6, 0])
+def test_a_ratio_whose_denominator_is_all_but_zero(data, focus, denominator):
+    data["y"] -= (smf.ols("y ~ x + z", data).fit().params["z"] - denominator) * data.z
+    fit = smf.ols("y ~ x + z", data).fit()
+    (far_left, left), (right, far_right) = fit.contributions(focus).conf_int().pieces
+    assert (far_left, far_right) == (-np.inf, np.inf) and left < right
+    assert [fit.t_test([0, 1, -end]).pvalue for end in (left, right)] == pytest.approx([0.05, 0.05], abs=1e-7)

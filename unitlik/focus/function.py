@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from unitlik.arrays import Array
+from unitlik.arrays import Array, scattered
 from unitlik.focus.base import Focus, Level
 from unitlik.focus.batched import Batched
 from unitlik.likelihood.base import Likelihood
@@ -23,13 +23,17 @@ class FunctionFocus(Focus):
         start = likelihood.start
         probes = start + np.sin(np.outer(np.arange(5), np.arange(1, len(start) + 1))) * self.steps
         self.function = Batched(function, likelihood.names, np.clip(probes, *likelihood.bounds))
-        self.centre = self.position(likelihood.neutral[None])[0]
+        # Quartiles, since a pole may lie next to any one point.
+        around = likelihood.neutral + scattered(15, likelihood.basis.shape[1]) @ likelihood.basis.T
+        lower, self.centre, upper = np.quantile(
+            np.nan_to_num(self.position(np.clip(around, *likelihood.bounds))), [0.25, 0.5, 0.75]
+        )
+        self.reach = 7 * (upper - lower)
         # An aliased parameter has no step, but a focus that depends on it must be found out.
         self.steps = np.where(self.steps > 0, self.steps, np.maximum(np.abs(start), 1))
         moves = np.multiply.outer([1.0, -1.0, 30.0, -30.0], np.diag(self.steps)).reshape(-1, len(start))
         changed = self.position(start + moves) != self.position(start[None])
         self.uses = np.flatnonzero(changed.reshape(4, -1).any(axis=0))
-        self.reach = 10 * np.linalg.norm(self.gradient(likelihood.neutral[None]) @ likelihood.basis)
 
     def position(self, theta: Array) -> Array:
         return self.function(theta)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from unitlik.arrays import Array, quiet
+from unitlik.arrays import Array, quiet, scattered
 from unitlik.errors import SearchError
 from unitlik.focus.base import Focus
 from unitlik.likelihood.base import Likelihood
@@ -70,7 +70,7 @@ class Profile(Curve):
         self._branches = []
         if self.mode.flat.size and not (focus.flat_levels and self.standard_error < 100 * natural_error):
             self._approach_from_neutral(origin)
-        elif not (focus.may_fold and not self._scouting and self._approach_pole()):
+        elif not (focus.may_fold and self._approach_pole()):
             if np.isnan(self.peak):
                 raise ValueError(f"The focus {focus.label!r} is not defined at the estimates. Choose another.")
             if not 0 < self.step < np.inf:
@@ -82,24 +82,24 @@ class Profile(Curve):
         self.other_peaks = tuple(mode.t for mode in others)
 
     def _approach_pole(self) -> bool:
-        """If a ratio's denominator is all but 0, follow the ridge from where the curve has its features."""
+        """If a pole of the focus is all but at the mode, follow the ridge from a standard error away from it."""
         likelihood, focus, theta = self.likelihood, self.focus, self.mode.theta
-        level = focus.level(np.array([theta, theta]), np.array([0.0, 1.0]))
         spread = likelihood.basis @ self.mode.spread
-        top, bottom = level.gradient[0] @ spread, (level.gradient[0] - level.gradient[1]) @ spread
-        distance = level.rate[0] / norms(bottom)
-        if not abs(distance) < 0.02:
+        if not spread.size:
             return False
-        centre = top @ bottom / (bottom @ bottom)
-        excess = level.residual[0] - centre * level.rate[0]
-        self.step = float(np.hypot(excess, norms(top - centre * bottom)) / norms(bottom))
-        side = np.sign(excess * (level.rate[0] if abs(distance) > 1e-6 else 1)) or 1.0
-        if abs(self.peak - centre) < 10 * self.step:
-            self.anchor = self.peak
-        else:
-            self.anchor = float(centre + side * self.step)
-            self.peak = self.peak if abs(distance) > 1e-6 else float(side * np.inf)
-        start = start_on_level(likelihood, focus, theta, self.anchor, self.mode.frame, None)[0]
+        steepest = focus.gradient(theta + 1e-4 * scattered(1, spread.shape[1]) @ spread.T)[0] @ spread
+        beside = theta + np.outer([1, -1], spread @ steepest / norms(steepest))
+        positions, errors = focus.position(beside), norms(focus.gradient(beside) @ spread)
+        if not (errors.min() > 0 and max(norms(steepest), np.nan_to_num(self.standard_error)) > 100 * errors.max()):
+            return False
+        nearer = int(np.argmax(np.sign(self.peak - positions.mean()) * positions))
+        self.anchor, self.step = float(positions[nearer]), float(errors[nearer])
+        distance = (self.peak - self.anchor) / self.step
+        if not abs(distance) > 8:
+            self.peak = self.anchor = self.anchor if np.isnan(distance) else self.peak
+        elif abs(distance) > 1e6:
+            self.peak = float(np.sign(distance) * np.inf)
+        start = start_on_level(likelihood, focus, beside[nearer], self.anchor, self.mode.frame, None)[0]
         origin = Ascent(likelihood, theta if start is None else start, focus, self.anchor).run()
         self._branches, self.is_regular = [Branch(likelihood, focus, origin, self.step)], False
         return True
