@@ -60,9 +60,18 @@ class Studies(ABC):
         return np.zeros(len(self), bool)
 
     @property
+    def sizes(self) -> Array:
+        """For studies that are not concave, the n for which each curve falls like -n log |effect| far out."""
+        raise NotImplementedError
+
+    @property
     def has_corner(self) -> bool:
         """Whether the likelihood has a corner at no effect, where a search must start if it is to end there."""
         return False
+
+    def on_corner(self, effect: Array, study: Array) -> Array:
+        """Return whether each study is at its own peak, and that is a corner."""
+        return np.zeros(len(study), bool)
 
     @property
     def breaks(self) -> Array | None:
@@ -163,7 +172,7 @@ class Studies(ABC):
             centre = mode[0, which] + (drift[:, which] * (at - mode[1:, which])).sum(axis=0)
             return self._averaged(mean[which], tau[which], at, study[which], centre, width[which])
 
-        own, jet, converged = maximise(averaged, mode[1:], reach, 1e-9)
+        own, jet, converged = maximise(averaged, mode[1:], reach, 1e-8)
         _require(converged)
         return eliminate(jet, 2), own
 

@@ -15,6 +15,9 @@ from unitlik.likelihood.studies.newton import Jet
 
 _PROBLEMS_AT_ONCE = 1024
 _SCANNED_STUDIES = 30
+_SCANNED_TAUS = 9
+_REMEMBERED_TERMS = 200_000
+_HOPELESS = 30.0
 LARGEST_IDLE_TAU = 100.0
 """Where every study peaks at infinity the likelihood levels off in tau, so the search for it needs an end."""
 
@@ -39,7 +42,9 @@ class Pooled(Likelihood):
         self.concave, self.cheap_hessian = self.studies.concave and not self.is_random, True
         if self.is_random and self.studies.all_one_sided:
             self.parameters = (*self.parameters[:-1], replace(self.parameters[-1], upper=LARGEST_IDLE_TAU))
-        self._latest: tuple[bytes, Jet] | None = None
+        # With moderators, corners lie along planes, and Newton steps may fail on them.
+        self.smooth = None if self.studies.has_corner and self.width > 1 else True
+        self._recent: dict[bytes, Jet] = {}
 
     @property
     def constant(self) -> float:
@@ -64,11 +69,15 @@ class Pooled(Likelihood):
         return jet.shaped(means.shape), own.reshape(len(own), *means.shape)
 
     def _jets(self, theta: Array) -> Jet:
-        # Solvers ask for the value at a point and then for its derivatives, and one pass gives both.
-        latest, key = self._latest, theta.tobytes()
-        if latest is None or latest[0] != key:
-            self._latest = latest = key, self.solve(theta)[0]
-        return latest[1]
+        # Solvers ask for a value and then for its derivatives, and each focus climbs to the mode again.
+        recent, key = self._recent, theta.tobytes()
+        if key not in recent:
+            if len(theta) > 1:
+                return self.solve(theta)[0]
+            if len(recent) >= min(64, _REMEMBERED_TERMS // self.n_terms):
+                self._recent = recent = {}
+            recent[key] = self.solve(theta)[0]
+        return recent[key]
 
     def terms(self, theta: Array, rows: Rows = ALL) -> Array:
         return self.solve(theta, rows)[0].value
@@ -92,6 +101,8 @@ class Pooled(Likelihood):
 
     def term_derivatives(self, theta: Array, basis: Array, rows: Rows = ALL) -> TermDerivatives:
         jet = self.solve(theta[None], rows)[0].at(np.array(0))
+        cornered = self.studies.on_corner(self.design[rows] @ theta[: self.width], np.arange(self.n_terms)[rows])
+        jet.gradient[0, cornered] = 0
         return TermDerivatives(self._moves(basis, rows), jet.gradient.T, -jet.hessian.T)
 
     def _weights(self, tau: float) -> Array:
@@ -121,7 +132,8 @@ class Pooled(Likelihood):
             # Away from the estimate a ridge with a large tau can win, even where none shows at the estimate.
             found += [points[each - 1] for each in peaks if each] or [self._approximate(widest / 2)[0]]
         candidates = np.clip(found, *self.bounds)
-        return candidates[np.argsort(-self.loglik(candidates), kind="stable")]
+        logliks = np.concatenate([self.loglik(each[None]) for each in candidates])
+        return candidates[np.argsort(-logliks, kind="stable")[: np.sum(logliks >= logliks.max() - _HOPELESS)]]
 
     def _peaks_along_shift(self, theta: Array) -> list[Array]:
         """Move every study's effect together, through the heaviest studies' estimates, and return the peaks."""
@@ -131,8 +143,11 @@ class Pooled(Likelihood):
         marks = np.unique(marks)
         shifts = np.sort(np.r_[marks, (marks[1:] + marks[:-1]) / 2])
         together = np.r_[Predictor(ALL, self.design).closest(np.ones(self.n_terms)), [0] * self.is_random]
-        points = theta + shifts[:, None] * together
-        logliks = self.loglik(points)
+        sizes = self.studies.sizes
+        rough = [-sizes @ np.log1p(((residuals - shift) / error) ** 2 / sizes) / 2 for shift in shifts]
+        near = rough > np.max(rough) - _HOPELESS
+        points, logliks = theta + shifts[:, None] * together, np.full(len(shifts), -np.inf)
+        logliks[near] = self.loglik(points[near])
         return [points[each] for each in sorted(_local_maxima(logliks), key=lambda each: -logliks[each])[:6]]
 
     @cached_property
@@ -140,7 +155,27 @@ class Pooled(Likelihood):
         return self._candidates[0]
 
     def starts(self) -> Array:
-        return self._candidates if len(self._candidates) > 1 and not self.concave else super().starts()
+        return super().starts() if self.concave else self._candidates
+
+    @quiet
+    def rivals(self, theta: Array) -> Array:
+        """Scan tau, from 0 itself, with the mean effect held, and return the other peaks."""
+        if not self.is_random or self.width > 1:
+            return self.starts()
+        estimate, error = self.studies.guess
+        means, tau = self.design[:, 0] * theta[0], theta[1]
+        widest = min(np.abs(estimate - means).max() + error.min(), self.bounds[1][1])
+        taus = np.r_[0, np.geomspace(error.min() / 2, widest, _SCANNED_TAUS)]
+        points = np.c_[np.full(len(taus), theta[0]), taus]
+        jet = self.solve(points)[0]
+        rising = np.r_[jet.hessian[1, 1, 0].sum(), jet.gradient[1, 1:].sum(axis=1)] > 0
+        # A peak lies wherever a rise is followed by a fall. The one that `theta` is on needs no second look.
+        after = np.flatnonzero(np.r_[True, rising] & ~np.r_[rising, False])
+        edges = np.r_[-1, taus + 1e-3 * error.min(), np.inf]
+        others = after[(tau <= edges[after]) | (tau > edges[after + 1])]
+        found = points[others.clip(max=len(taus) - 1)]
+        # Where studies have heavy tails, the mean can have several peaks at one tau too.
+        return found if self.studies.concave or len(self._candidates) < 3 else np.r_[found, self._candidates]
 
     @cached_property
     def _factor(self) -> Factor:

@@ -57,11 +57,17 @@ class Risks(Tables):
     def has_corner(self) -> bool:
         return bool(self._cornered().any())
 
+    def _at_no_effect(self, effect: Array) -> Array:
+        # Newton steps never land on a corner, so one that comes this close has arrived. Integrals need no help.
+        return np.abs(effect) < 3e-6 * self.guess[1].min()
+
+    def on_corner(self, effect: Array, study: Array) -> Array:
+        return self._at_no_effect(effect) & self._cornered()[study]
+
     def jet(self, effect: Array, own: Array, study: Array) -> Jet:
         if not self.has_corner or effect.ndim > 1:
             return self._one_sided(effect, study)
-        # Newton steps never land on a corner, so one that comes this close has arrived. Integrals need no help.
-        arrived = np.abs(effect) < 3e-6 * self.guess[1].min()
+        arrived = self._at_no_effect(effect)
         jet = self._one_sided(np.where(arrived, 0, effect), study)
         jet.gradient[0] = np.where(arrived, self._corner_slopes[study], jet.gradient[0])
         return jet

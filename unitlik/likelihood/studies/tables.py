@@ -137,29 +137,33 @@ class Conditional(Tables):
         return np.concatenate(parts), np.array(places)
 
     @cached_property
-    def _window(self) -> int:
-        return int(min(_WINDOW, (self.possible[1] - self.possible[0]).max() + 1))
+    def _windows(self) -> Array:
+        """Return how many counts to sum for each study, in a few sizes so that small tables stay cheap."""
+        tables = self.possible[1] - self.possible[0] + 1
+        return np.select([tables <= 6, tables <= 20], [6, 20], _WINDOW)
 
     def jet(self, effect: Array, own: Array, study: Array) -> Jet:
         flat, owners = effect.ravel(), np.broadcast_to(study, effect.shape).ravel()
         parts = np.empty((3, len(flat)))
-        for some in blocks(len(flat), self._window):
-            parts[:, some] = self._moments(flat[some], owners[some])
+        for window in np.unique(self._windows[study]):
+            alike = np.flatnonzero(self._windows[owners] == window)
+            for some in (alike[block] for block in blocks(len(alike), window)):
+                parts[:, some] = self._moments(flat[some], owners[some], window)
         return Jet.scalar(*parts.reshape(3, *effect.shape))
 
-    def _moments(self, effect: Array, study: Array) -> tuple[Array, Array, Array]:
+    def _moments(self, effect: Array, study: Array, window: int) -> tuple[Array, Array, Array]:
         table, places = self._log_weights
         observed = self.treated[study]
         first, last = (end[study] - observed for end in self.possible)
         lowest, stride = first, np.ones(len(study))
-        if self._window == _WINDOW:
+        if window == _WINDOW:
             logit = self.control_logit(effect, study)
             treated, control = special.expit(logit + effect), special.expit(logit)
             expected, in_control = self.n_treated[study] * treated, self.n_control[study] * control
             deviation = (1 / (expected * (1 - treated)) + 1 / (in_control * (1 - control))) ** -0.5
             stride = np.fmax(np.ceil(deviation * _SPACING), 1)
             lowest = np.fmax(np.rint(expected) - observed - stride * (_WINDOW // 2), first)
-        excess = np.minimum(lowest[:, None] + stride[:, None] * np.arange(self._window), last[:, None] + 1)
+        excess = np.minimum(lowest[:, None] + stride[:, None] * np.arange(window), last[:, None] + 1)
         weights = table[excess.astype(int) + places[study, None]] + excess * effect[:, None]
         top = weights.max(axis=1)
         weights = np.exp(weights - top[:, None])

@@ -97,7 +97,7 @@ class Summaries(Studies):
         arm, n, centre, deviation = (each[:, study] for each in self._rough_arms)
         estimate, error = (each[study] for each in self.guess)
         # A study explains an effect far from its own estimate by a wider spread.
-        widening = np.log1p(((effect - estimate) / error) ** 2 / n.sum(axis=0)) / 2
+        widening = np.log1p(((effect - estimate) / error) ** 2 / self.sizes[study]) / 2
         converted = self.arms.positive[arm[0]] != self.on_log_scale
         s = self.arms.s[arm[0]] + np.where(converted, np.minimum(widening, 0.5), widening) * self._widens[study]
         if self.n_own == 1:
@@ -117,9 +117,13 @@ class Summaries(Studies):
         rate = np.log(wider / self.arms.unit[self.first_arm]) / 0.1
         return np.where(np.abs(rate) > 0.1, 1 / rate, 0)
 
+    @cached_property
+    def sizes(self) -> Array:
+        return self._rough_arms[1].sum(axis=0)
+
     def torn(self, mean: Array, study: Array) -> Array:
         estimate, error = (each[study] for each in self.guess)
-        return (mean - estimate) ** 2 > error**2 * self._rough_arms[1].sum(axis=0)[study]
+        return (mean - estimate) ** 2 > error**2 * self.sizes[study]
 
     def location(self, centre: Array, s: Array, arm: Array) -> tuple[Array, Array, Array, Array]:
         """Return m, its two derivatives in the centre, and its derivative in s, which is half of the second."""
