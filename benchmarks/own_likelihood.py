@@ -76,7 +76,9 @@ def rows() -> Iterator[Row]:
             yield from against_minuit(title, loglik, data, n)
             if n == 10_000:
                 counts = [calls(method, loglik, data) for method in (ours, minos)]
-                yield Row(f"calls of loglik: {title}", f"{n:,} × 5", counts[0], "migrad and minos", counts[1], 0.5, "calls")
+                yield Row(
+                    f"calls of loglik: {title}", f"{n:,} × 5", counts[0], "migrad and minos", counts[1], 0.5, "calls"
+                )
         yield from against_minuit("weibull on bare arrays", weibull, {name: data[name].to_numpy() for name in data}, n)
 
         results = smf.ols("y ~ u + v + w", data.round(1)).fit()

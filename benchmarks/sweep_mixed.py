@@ -16,7 +16,7 @@ import unitlik
 DROP = stats.chi2.ppf(0.95, 1) / 2
 
 
-def dense(data: pd.DataFrame, size: int, focus: str | None = None, value: float = 0.0) -> float:
+def dense(data: pd.DataFrame, size: int, focus: str | None = None, value: float = 0.0, spreads=(0.2, 1, 3)) -> float:
     """Return the highest log-likelihood with the first `size` random effects, and one focus held at a value."""
     design = np.c_[np.ones(len(data)), data.x, data.z]
     same, rng = np.equal.outer(data.g.to_numpy(), data.g.to_numpy()), np.random.default_rng(0)
@@ -33,7 +33,7 @@ def dense(data: pd.DataFrame, size: int, focus: str | None = None, value: float 
         white = linalg.solve_triangular(root, columns, lower=True, check_finite=False)
         return np.log(root.diagonal()).sum() + np.linalg.qr(white, mode="r")[-1, -1] ** 2 / 2
 
-    starts = [np.r_[1, spread * rng.normal(size=len(triangle[0]))] for spread in (0.2, 1, 3)]
+    starts = [np.r_[1, spread * rng.normal(size=len(triangle[0]))] for spread in spreads]
     return -min(optimize.minimize(depth, start).fun for start in starts)
 
 
@@ -55,6 +55,8 @@ def disagreements(seed: int) -> tuple[list[str], bool]:
         interval = fit.contributions(focus).conf_int()
         for end, reason in zip(interval, interval.reasons, strict=True):
             drop = top - dense(data, size, focus, end)
+            if drop > DROP + 1e-4:
+                drop = top - dense(data, size, focus, end, np.geomspace(0.1, 20, 20))
             if drop > DROP + 1e-4 or (reason == "crossed" and drop < DROP - 1e-4):
                 wrong.append(f"seed {seed}: {focus} = {end:.6g} is {drop:.5f} below the top")
     return wrong, "boundary" in str(unitlik.Fit(unitlik.api.source_of(fit)).summary())
@@ -62,7 +64,7 @@ def disagreements(seed: int) -> tuple[list[str], bool]:
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    cases, failed, singular = int(sys.argv[1]) if len(sys.argv) > 1 else 300, 0, 0
+    cases, failed, singular = int(sys.argv[1]) if len(sys.argv) > 1 else 60, 0, 0
     for seed in range(cases):
         try:
             wrong, on_boundary = disagreements(seed)

@@ -10,12 +10,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from reference import DROP, assert_agrees, cases
 from scipy import special, stats
-from statsmodels.discrete.conditional_models import ConditionalLogit, ConditionalPoisson
+from statsmodels.discrete.conditional_models import ConditionalLogit, ConditionalPoisson, ConditionalResults
 
 import unitlik  # noqa: F401
 from unitlik.api import source_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:::statsmodels", "ignore::UserWarning")
+
+
+def unfitted(model):
+    """Return results at 0, where statsmodels' own fit would be slow or would fail."""
+    return ConditionalResults(model, np.zeros(model.exog.shape[1]), None, 1)
 
 
 def enumerated(eta, y):
@@ -35,7 +40,7 @@ def test_terms_and_derivatives_match_enumeration(seed, size):
     rng = np.random.default_rng(seed)
     groups = rng.permutation(np.repeat(np.arange(9), np.arange(1, 10)))
     x, offset, y = rng.normal(size=(45, 2)), rng.normal(size=45), rng.integers(0, 2, 45)
-    likelihood = source_of(ConditionalLogit(y, x, groups=groups, offset=offset).fit(maxiter=0)).likelihood
+    likelihood = source_of(unfitted(ConditionalLogit(y, x, groups=groups, offset=offset))).likelihood
     theta, step = size * rng.normal(size=2), 1e-3
 
     def terms(at):
@@ -49,7 +54,7 @@ def test_terms_and_derivatives_match_enumeration(seed, size):
 
 def test_a_large_stratum_is_noncentral_hypergeometric():
     x, y = np.repeat([1.0, 1, 0, 0], [150, 100, 130, 170]), np.repeat([1, 0, 1, 0], [150, 100, 130, 170])
-    fit = ConditionalLogit(y, x[:, None], groups=np.zeros(550)).fit(start_params=[0.6], maxiter=0, skip_hessian=True)
+    fit = unfitted(ConditionalLogit(y, x[:, None], groups=np.zeros(550)))
     result, values = fit.contributions(), np.array([-1.0, 0.0, 0.7, 2.0])
     exact = stats.nchypergeom_fisher.logpmf(150, 550, 250, 280, np.exp(np.r_[result.estimate, values]))
     np.testing.assert_allclose(result.at(values).iloc[0], exact[1:] - exact[0], atol=1e-6)
@@ -94,7 +99,7 @@ def test_poisson_matches_a_dummy_for_each_stratum():
 
 def test_a_covariate_that_is_constant_within_strata_is_inestimable():
     data = counts().assign(age=lambda d: 0.1 * d.g)
-    fit = ConditionalPoisson(data.y, data[["x", "age"]], groups=data.g).fit(skip_hessian=True)
+    fit = unfitted(ConditionalPoisson(data.y, data[["x", "age"]], groups=data.g))
     alone = ConditionalPoisson(data.y, data[["x"]], groups=data.g).fit()
     assert fit.contributions("x").conf_int() == pytest.approx(alone.contributions("x").conf_int())
     with pytest.raises(ValueError, match="'age' is not estimable"):

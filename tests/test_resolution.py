@@ -155,3 +155,20 @@ def test_mistakes_are_named(loglik, options, message):
 def test_a_discrete_family_is_refused():
     with pytest.raises(ValueError, match="for a continuous response"):
         smf.poisson("y ~ x", table()).fit(disp=0).contributions(resolution=1)
+
+
+def test_vignette(run_vignette):
+    found = run_vignette("07_when_likelihood_misleads.py")
+    assert found["spiked"].estimate == found["x"][found["x"] > 0].min()
+    assert 0.6 in found["recorded"].conf_int()
+    half_squared_gap = np.mean(np.diff(found["pairs"]["y"].reshape(-1, 2)) ** 2) / 2
+    estimates = [found[name].estimate for name in ("profile", "modified", "recast")]
+    assert estimates == pytest.approx(np.array([0.5, 1, 1]) * half_squared_gap, rel=1e-4)
+    assert 1 not in found["profile"].conf_int()
+    assert found["separate"].units["information"].max() > 2 * found["shared"].units["information"].max()
+
+    # The recast's closed form, against integrating a series' variance out.
+    at, y = {"mean": 4.5, "typical": 0.8, "df": 5.0}, found["measured"][:2]
+    spread = stats.invgamma(2.5, scale=2.0)
+    by_quadrature = [spread.expect(lambda v, row=row: stats.norm.pdf(row, 4.5, v**0.5).prod()) for row in y]
+    assert np.diff(found["common_distribution"](at, y)) == pytest.approx(np.diff(np.log(by_quadrature)), abs=1e-5)

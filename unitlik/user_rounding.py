@@ -82,7 +82,9 @@ def rounded(loglik: UserFunction, cdf: UserFunction | None, data: Any, rows: Dat
     alike = np.zeros(length, int)
     if response.column is not None and table is not None and table.shape[1] > 1:
         alike = pd.util.hash_pandas_object(table.drop(columns=column), index=False).to_numpy()
-    found = Rounded(density, None if cdf is None else _AtValues(cdf, response), y, interval_widths(resolution, rows), alike)
+    found = Rounded(
+        density, None if cdf is None else _AtValues(cdf, response), y, interval_widths(resolution, rows), alike
+    )
     if cdf is not None:
         cdf.checked(start, data)
         found.check_cdf(start)

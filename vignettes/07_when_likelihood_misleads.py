@@ -42,9 +42,9 @@ print(exact.contributions().estimate)
 # %%
 # That looks fine, but it is not the maximum. At :math:`t = x`, a small positive observation has a
 # spike of height about :math:`1/x^2`, far too narrow for any grid or search to land on. Add the
-# observations themselves to the grid, and one of them takes over.
+# small observations themselves to the grid, and one of them takes over.
 
-grid = np.union1d(np.linspace(0.05, 1, 381).round(4), x[x.between(0.05, 1)])
+grid = np.union1d(np.linspace(0.052, 1, 96), np.add.outer([-0.004, 0, 0.004], x[x.between(0.06, 0.4)].to_numpy()))
 spiked = exact.contributions(grid=grid)
 print(spiked.estimate)
 
@@ -85,7 +85,7 @@ positive = (0, None)
 fit = unitlik.fit(own_means, pairs, {"variance": 1, "mean": np.full(40, 10.0)}, {"variance": positive})
 profile = fit.contributions("variance", by="series")
 print(profile.estimate, profile.conf_int())
-profile.plot().axvline(1, color="black", linestyle=":")
+profile.plot()
 
 # %%
 # The interval misses 1, and no unit is to blame. What gives it away is how little data stands behind
@@ -102,7 +102,7 @@ modified = fit.contributions("variance", by="series", method="modified")
 recast = smf.mixedlm("y ~ 1", pd.DataFrame(pairs), groups="series").fit(reml=False).contributions("scale")
 
 figure, ax = plt.subplots(figsize=(7, 4), layout="constrained")
-values = np.linspace(0.2, 2, 91)
+values = np.linspace(0.3, 2, 69)
 for result, label, style in ((profile, "profile", "--"), (modified, "modified", "-"), (recast, "recast", "-.")):
     ax.plot(values, 2 + result.at(values).sum(), style, label=f"{label}: {result.estimate:.2f}")
 ax.axvline(1, color="black", linestyle=":", label="truth")
@@ -136,9 +136,9 @@ shared = unitlik.fit(
 ).contributions("mean")
 
 figure, panels = plt.subplots(1, 2, figsize=(10, 4), sharex=True, layout="constrained")
-separate.plot(ax=panels[0]).set_title("A variance for each series")
-shared.plot(ax=panels[1]).set_title("Variances from one distribution")
-print(separate.units["information"].max(), shared.units["information"].max())
+separate.plot(ax=panels[0]).set_xlabel("mean, with a variance for each series")
+shared.plot(ax=panels[1]).set_xlabel("mean, with variances from one distribution")
+print("largest share of the information:", separate.units["information"].max(), shared.units["information"].max())
 
 # %%
 # What to conclude

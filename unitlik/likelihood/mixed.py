@@ -151,6 +151,7 @@ class Mixed(Stacked):
 
     def __post_init__(self) -> None:
         self.n_terms, self.n_fixed = sum(len(stack.members) for stack in self.stacks), len(self.stacks[0].origin)
+        self.dispersions = tuple(range(self.n_fixed, len(self.parameters)))
         self.counts = np.empty(self.n_terms)
         for stack in self.stacks:
             self.counts[stack.members] = stack.n_outer + stack.n_inner

@@ -190,6 +190,9 @@ class Opaque(Likelihood):
         steps = self.steps / np.sqrt((sets @ sets.sum(axis=0)).clip(1))
         margin = np.minimum(1e-3 * steps, (self.bounds[1] - self.bounds[0]) / 2)
         centre = np.clip(theta, self.bounds[0] + margin, self.bounds[1] - margin)
+        if not np.array_equal(centre, theta) and not abs(np.ptp(self.loglik(np.array([centre, theta])))) < 0.1:
+            # So near to a bound the likelihood is too steep to be differentiated from further in.
+            centre, steps = theta, np.minimum(steps, np.abs(theta - self.bounds).min(axis=0))
         value, score, hessian = self._differentiate(values, centre, steps[:, None] * sets, 2)
         # One more direction shows whether some row depends on a parameter that it did not seem to.
         signs = np.cos(np.arange(size) * 2.4)

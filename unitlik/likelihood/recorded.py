@@ -131,7 +131,10 @@ def with_resolution(source: Source, resolution: Any) -> Source:
             likelihood.predictors, exact.typical_information(likelihood.data, inputs), strict=True
         )
     ]
-    fields: dict[str, Any] = vars(likelihood) | {"density": Recorded(exact, steps), "data": {**likelihood.data, "width": widths}}
+    fields: dict[str, Any] = vars(likelihood) | {
+        "density": Recorded(exact, steps),
+        "data": {**likelihood.data, "width": widths},
+    }
     recorded = Regression(**{name: fields[name] for name in Regression.__dataclass_fields__})
     note = f"{resolution_note(widths)} The likelihood is maximised afresh, so its estimates differ from the fit's."
     return replace(source, likelihood=recorded, notes=(*source.notes, note))

@@ -9,6 +9,8 @@ from unitlik.likelihood.base import Likelihood
 from unitlik.marginal.geometry import complement, norms, project, valid_loglik
 
 _ROUNDS = 40
+# In more directions than this, the search is too slow to try unless the likelihood is known to need it.
+_MOST_FOR_A_TRY = 10
 _NUDGE = 2e-8  # standard errors
 
 
@@ -52,6 +54,8 @@ class Surroundings:
         best, height = np.zeros(size), self.height(np.zeros(size))
         if not size:
             return (self.theta, height) if np.isfinite(height) else None
+        if size > _MOST_FOR_A_TRY and self.likelihood.smooth is None:
+            return None
         if self.focus is not None:
             # The way here may have lost a narrow ledge on which the overall maximum stands.
             alone = np.diag(norms(self.likelihood.basis))

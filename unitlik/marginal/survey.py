@@ -7,6 +7,7 @@ import numpy as np
 
 from unitlik.arrays import Array, quiet
 from unitlik.errors import SearchError
+from unitlik.likelihood.base import Parameter
 from unitlik.likelihood.design import factorise
 from unitlik.likelihood.differences import natural_steps
 from unitlik.likelihood.opaque import Expansion, Opaque, find_owners
@@ -63,7 +64,20 @@ def survey(blank: Opaque, given: Array) -> tuple[Opaque, list[Opaque], bool]:
     if blank.n_terms < _FEW_ROWS_PER_PARAMETER * size and size > 1 and best.smooth is None:
         # In a small sample a ridge with no mode of its own can overtake the main one.
         restarts += list(scattered[:2])
-    return replace(best, restarts=np.array(restarts)), others, search
+    return replace(best, restarts=np.array(restarts), parameters=_with_scales(best)), others, search
+
+
+def _with_scales(likelihood: Opaque) -> tuple[Parameter, ...]:
+    """Mark as scales the positive parameters at both of whose ends the likelihood falls without limit."""
+    parameters = list(likelihood.parameters)
+    for place in np.flatnonzero((likelihood.bounds[0] == 0) & (likelihood.bounds[1] == np.inf)):
+        points = np.tile(likelihood.start, (4, 1))
+        points[:, place] *= 1e-12, 1e-6, 1e12, 1e6
+        with suppress(SearchError):
+            small, large = likelihood.loglik(points).reshape(2, 2)
+            if -np.inf < small[0] < small[1] - 5 and (large[0] < large[1] - 5 or large[1] == -np.inf):
+                parameters[place] = Parameter.scale(parameters[place].name)
+    return tuple(parameters)
 
 
 def _height(likelihood: Opaque) -> float:
