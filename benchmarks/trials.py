@@ -38,6 +38,7 @@ def net_benefit_rows(n):
     data, size = trial(n), f"{n:,} patients"
     benefit = data.assign(benefit=K * data["effect"] - data["cost"])
     ols = timed(lambda: smf.ols("benefit ~ arm", benefit).fit())
+    adjusted_ols = timed(lambda: smf.ols("benefit ~ arm + age + C(site)", benefit).fit())
 
     def interval(**options):
         return unitlik.cost_effectiveness(data, control="usual", **options).contributions(unitlik.nmb(K)).conf_int()
@@ -54,7 +55,10 @@ def net_benefit_rows(n):
     }
     for name, options in models.items():
         cost = timed(partial(interval, **options))
-        yield Row(f"net benefit with interval: {name}", size, cost, "OLS formula fit", ols, 10 if n == 1000 else None)
+        baseline = adjusted_ols if "covariates" in name else ols
+        yield Row(
+            f"net benefit with interval: {name}", size, cost, "OLS formula fit", baseline, 10 if n == 1000 else None
+        )
 
     fit = unitlik.cost_effectiveness(data, control="usual")
     calls = {

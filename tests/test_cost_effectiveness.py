@@ -246,14 +246,15 @@ def test_a_table_as_people_type_it_gives_the_clean_result():
     typed = TRIAL.astype({"cost": str, "effect": "Float64", "arm": object}).set_index(TRIAL.index % 7)
     typed.iloc[:4, 0] = [" Usual", "NEW ", "usual\xa0", "New"]
     typed["cost"] = " " + typed["cost"]
+    typed["site"] += np.resize(["", "", "", " ", "."], len(typed))
     typed = pd.concat([typed, pd.DataFrame({"arm": ["", None], "cost": [" ", None]})])
     before = typed.copy()
     found = fit(typed, cost="cost ~ age + site", control="USUAL")
     pd.testing.assert_frame_equal(typed, before)
     typed["site"] = "x"
     assert_allclose(found.params, fit(cost="cost ~ age + site").params, rtol=1e-9)
-    assert len(found.contributions(by="site").units) == 4
-    assert "are one arm" in str(found.summary())
+    assert len(found.contributions(by="site").units) == before["site"].nunique()
+    assert "are read as one" in str(found.summary())
     coded = TRIAL.assign(arm=(TRIAL["arm"] == "new") * 1.0, ok=TRIAL["ok"] == 1)
     assert_allclose(
         fit(coded.to_dict("list"), control=0, effect="ok ~ arm * age").llf, fit(effect="ok ~ arm * age").llf
@@ -278,6 +279,7 @@ def test_a_table_as_people_type_it_gives_the_clean_result():
         ({"arm": TRIAL["arm"].where(TRIAL.index != 4)}, {}, "'arm' is missing in row 4"),
         ({"age": TRIAL["age"].where(TRIAL.index != 4)}, {"cost": "cost ~ age"}, "'age' is missing in row 4"),
         ({"age": TRIAL["age"].astype(str)}, {"cost": "cost ~ age"}, "numbers as text"),
+        ({"site": TRIAL["site"].where(TRIAL.index != 4, "A")}, {"cost": "cost ~ site"}, "only in case"),
         ({"site": TRIAL["arm"]}, {"cost": "cost ~ site"}, "not estimable"),
         ({"cost": TRIAL["cost"].where(TRIAL["arm"] == "new", 0)}, {}, "all equal"),
         ({"effect": 1 * (TRIAL["cost"] > 4000)}, {}, "separation"),

@@ -160,6 +160,8 @@ def test_same_subjects_take_the_sandwich_however_they_are_named():
     for other in (one_table.contributions(), declared.contributions(), declared.contributions(by="source")):
         assert_allclose(other.conf_int(), result.conf_int(), rtol=1e-7)
     assert len(declared.contributions().units) == len(B)
+    with pytest.raises(ValueError, match="share subjects"):
+        result.calibrate(n_sims=19, rng=0)
 
 
 def test_conditional_and_independent_fits_are_not_adjusted():

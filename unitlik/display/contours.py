@@ -94,17 +94,17 @@ def draw_regions(ax: Axes, picture: ContourPicture) -> dict[str, Any]:
     return key
 
 
-def add_key(ax: Axes, key: Mapping[str, Any]) -> None:
-    """Put the legend above the axes, where it can hide nothing."""
-    options: dict[str, Any] = {"frameon": False, "fontsize": "small", "columnspacing": 1.1, "handletextpad": 0.5}
-    rows = 1 if sum(map(len, key)) < 58 else 2 if max(map(len, key)) < 40 else len(key)
-    columns = -(-len(key) // rows)
+def add_key(ax: Axes, key: Mapping[str, Any]) -> float:
+    """Put the legend in room that is made for it at the top, and return the share of the height that is left."""
+    options: dict[str, Any] = {"fontsize": "small", "columnspacing": 1.0, "handletextpad": 0.4, "borderaxespad": 0.1}
+    rows = 1 if sum(map(len, key)) < 45 else 2 if max(map(len, key)) < 40 else len(key)
     names = [style.plain(name) for name in key]
-    legend = ax.legend(
-        list(key.values()), names, loc="lower center", bbox_to_anchor=(0.5, 0.99), ncols=columns, **options
-    )
-    # A title of the user's own then goes above the legend.
-    ax.set_title(ax.get_title(), pad=8 + 72 * legend.get_window_extent().height / ax.figure.dpi)
+    legend = ax.legend(list(key.values()), names, loc="upper center", ncols=-(-len(key) // rows), **options)
+    legend.get_frame().set(linewidth=0, alpha=0.9)
+    legend.set_in_layout(False)
+    left = max(1 - legend.get_window_extent().height / ax.bbox.height, 0.5)
+    ax.set_ylim(top=(ax.transAxes - ax.transData).transform((0, 1 / left))[1])
+    return left
 
 
 def name_dots(ax: Axes, picture: ContourPicture) -> None:
@@ -120,14 +120,14 @@ def name_dots(ax: Axes, picture: ContourPicture) -> None:
 
 
 def _label_points(ax: Axes, labels: Sequence[tuple[float, Label]], markers: list[Any]) -> None:
-    taken = [each for each in markers if len(each.get_xdata()) == 1]
+    taken = [ax.get_legend(), *(each for each in markers if len(each.get_xdata()) == 1)]
     for x, label in labels:
         before = len(ax.texts)
         label_curves(ax, np.full(2, x), [label], [], taken)
         taken += list(ax.texts)[before : before + 1]
 
 
-def _outline_units(ax: Axes, picture: ContourPicture) -> dict[str, Any]:
+def _outline_units(ax: Axes, picture: ContourPicture) -> None:
     plane, labels = picture.plane, []
     for layer, colour in zip(picture.outlines, style.accents(len(picture.outlines)), strict=True):
         x, y, heights = _grid(plane, layer.heights)
@@ -146,7 +146,6 @@ def _outline_units(ax: Axes, picture: ContourPicture) -> dict[str, Any]:
                 x[column], y[row], "o", color=colour, markersize=4.5, zorder=5, gid="peak", scalex=False, scaley=False
             )
     _label_points(ax, labels, list(ax.lines))
-    return {f"each unit, within {picture.support:g} of its peak": Line2D([], [], color=style.GREY, linewidth=1.4)}
 
 
 def draw_contours(picture: ContourPicture, ax: Axes | None = None) -> Axes:
@@ -157,7 +156,10 @@ def draw_contours(picture: ContourPicture, ax: Axes | None = None) -> Axes:
     upper = np.maximum(reach[1], (reach[2:] + margin).max(axis=0, initial=-np.inf))
     frame_plane(ax, plane, (lower[0], upper[0]), (lower[1], upper[1]))
     key = draw_regions(ax, picture)
-    add_key(ax, key | (_outline_units(ax, picture) if picture.outlines else {}))
+    if picture.outlines:
+        key[f"each unit, within {picture.support:g} of its peak"] = Line2D([], [], color=style.GREY, linewidth=1.4)
+    add_key(ax, key)
+    _outline_units(ax, picture)
     name_dots(ax, picture)
     if picture.warning:
         ax.text(0.01, 0.01, picture.warning, transform=ax.transAxes, fontsize="small", style="italic", va="bottom")

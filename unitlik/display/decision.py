@@ -91,9 +91,9 @@ def draw_plane(picture: ContourPicture, slopes: Sequence[float], ax: Axes | None
     ax.axhline(0, color=style.GREY, linewidth=0.8, zorder=0.8)
     ax.axvline(0, color=style.GREY, linewidth=0.8, zorder=0.8)
     ax.yaxis.set_major_formatter(FuncFormatter(_amount))
-    add_key(ax, draw_regions(ax, picture))
+    below_key = add_key(ax, draw_regions(ax, picture)) - 0.01
     for x, horizontal, effect, width in ((0.01, "left", "less", -left), (0.99, "right", "more", right)):
-        for y, vertical, cost, height in ((0.01, "bottom", "less", -bottom), (0.99, "top", "more", top)):
+        for y, vertical, cost, height in ((0.01, "bottom", "less", -bottom), (below_key, "top", "more", top)):
             if width > 0.17 * (right - left) and height > 0.11 * (top - bottom):
                 look: dict[str, Any] = {"ha": horizontal, "va": vertical, "fontsize": "x-small", "color": style.GREY}
                 ax.text(x, y, f"{cost} cost,\n{effect} effect", transform=ax.transAxes, **look)
@@ -102,5 +102,6 @@ def draw_plane(picture: ContourPicture, slopes: Sequence[float], ax: Axes | None
     labels = [Label(f"k = {_amount(k)}", k * along, style.ink()) for k in slopes]
     for each in labels:
         ax.plot(along, each.y, color=each.colour, linewidth=1, zorder=4, gid=each.text, scalex=False, scaley=False)
-    label_curves(ax, along, labels, [each.y for each in labels], [each for each in ax.texts if each.get_text()])
+    taken = [ax.get_legend(), *(each for each in ax.texts if each.get_text())]
+    label_curves(ax, along, labels, [each.y for each in labels], taken)
     return ax

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Any
@@ -115,7 +116,10 @@ class Subjects:
             f"{how}, so their product is not a true likelihood. The interval takes the sandwich variance over "
             f"{counted(int(clusters.max()) + 1, 'cluster')} of matched rows."
         )
-        return replace(source, context=context, clusters=clusters, robust=None, notes=(*source.notes, note))
+        likelihood: Any = copy(source.likelihood)
+        likelihood.dependent = True
+        notes = (*source.notes, note)
+        return replace(source, likelihood=likelihood, context=context, clusters=clusters, robust=None, notes=notes)
 
     def _clusters(self, source: Source, codes: Array) -> Array:
         """Return sets of terms that are independent of each other: by subject, and by any fit's own clusters."""

@@ -52,6 +52,9 @@ def sum_derivatives(parts: Sequence[Part], theta: Array, basis: Array, order: in
 class Product(Likelihood):
     """The terms of all its parts. A subclass says where to start and which directions are free."""
 
+    _aliased: Array
+    _neutral: Array
+
     def __init__(self, parts: Sequence[Part], parameters: tuple[Parameter, ...]) -> None:
         self.parts = self.summed_parts = parts
         self.parameters, self.n_terms = parameters, sum(len(part.terms) for part in parts)
@@ -95,6 +98,14 @@ class Product(Likelihood):
         return TermDerivatives(design, score, information)
 
     @property
+    def aliased(self) -> Array:
+        return self._aliased
+
+    @property
+    def neutral(self) -> Array:
+        return self._neutral
+
+    @property
     def constant(self) -> float:
         return sum(part.likelihood.constant for part in self.parts)
 
@@ -111,6 +122,9 @@ class JointLikelihood(Product):
 
     It is built in a stacked space, where each part has its own copy of every parameter.
     """
+
+    dependent = False
+    """Whether the parts share subjects, so that drawing each by itself would not give data like the real."""
 
     @quiet
     def __init__(
@@ -186,12 +200,13 @@ class JointLikelihood(Product):
     @quiet
     def _own_views(self) -> Array:
         """Return the parameters as each part would have them, for those that are least like the compromise."""
-        compromise = self._agreed(self._own_starts)
-        losses = [
-            np.subtract(*part.likelihood.loglik(np.array([part.likelihood.start, compromise[part.places]])))
-            for part in self.parts
-        ]
-        return np.array([self._agreed(self._own_starts, firm) for firm in np.argsort(losses)[-_MOST_VIEWS:]])
+        furthest = np.argsort(self._losses(self._agreed(self._own_starts)))[-_MOST_VIEWS:]
+        return np.array([self._agreed(self._own_starts, firm) for firm in furthest])
+
+    def _losses(self, theta: Array) -> Array:
+        """Return how far each part is below its own start."""
+        pairs = (part.likelihood.loglik(np.array([part.likelihood.start, theta[part.places]])) for part in self.parts)
+        return np.array([own - here for own, here in pairs])
 
     def _best_start(self) -> Array:
         start = self._agreed(self._own_starts)
@@ -210,14 +225,6 @@ class JointLikelihood(Product):
         self._neutral = self._neutral if np.isfinite(values[1]) else best
         return best
 
-    @property
-    def aliased(self) -> Array:
-        return self._aliased
-
-    @property
-    def neutral(self) -> Array:
-        return self._neutral
-
     @cached_property
     def inequalities(self) -> Inequalities:
         normals, limits = [], []
@@ -235,7 +242,9 @@ class JointLikelihood(Product):
         if self.concave or not all(model.concave for model in models):
             return np.inf
         fewest = min(model.counts.sum() for model in models if model.dispersion is not None)
-        return float(sum(model.loglik(model.start[None])[0] for model in models) - CONCAVE_DROP * fewest)
+        # One part must fall into its convex tail, and the others can regain only what the worst of them now lose.
+        regained = np.sort(self._losses(self.start))[-3:].sum()
+        return float(self.loglik(self.start[None])[0] + regained - CONCAVE_DROP * fewest)
 
     @quiet
     def starts(self) -> Array:
@@ -251,7 +260,9 @@ class JointLikelihood(Product):
         return np.reshape(found, (-1, len(self.parameters)))
 
     def _with(self, parts: Sequence[Part]) -> "JointLikelihood":
-        return JointLikelihood(parts, self.parameters, self.derived, self.start)
+        other = JointLikelihood(parts, self.parameters, self.derived, self.start)
+        other.dependent = self.dependent
+        return other
 
     def frozen(self, theta: Array) -> Likelihood:
         models = [part.likelihood.frozen(theta[part.places]) for part in self.parts]
@@ -267,6 +278,11 @@ class JointLikelihood(Product):
         return self._with([part._replace(likelihood=kept(part.likelihood, own), terms=at) for part, at, own in split])
 
     def simulate(self, theta: Array, rng: np.random.Generator) -> Likelihood:
+        if self.dependent:
+            raise ValueError(
+                "The fits share subjects, and their product does not say how one subject's outcomes go together, "
+                "so it cannot draw new data. Pass your own generator as simulate=, or check each fit by itself."
+            )
         drawn = [part._replace(likelihood=part.likelihood.simulate(theta[part.places], rng)) for part in self.parts]
         return self._with(drawn)
 
@@ -291,5 +307,7 @@ def _null_space(rows: Array) -> Array:
     for group in range(count):
         own = rows[:, groups == group]
         _, sizes, directions = np.linalg.svd(own[own.any(axis=1)])
-        found.append(np.eye(rows.shape[1])[:, groups == group] @ directions[(sizes > 1e-9).sum() :].T)
+        free = directions[(sizes > 1e-9).sum() :].T
+        found.append(np.zeros((rows.shape[1], free.shape[1])))
+        found[-1][groups == group] = free
     return np.concatenate(found, axis=1)

@@ -90,7 +90,10 @@ def contour_picture(pair: Pair, alpha: float, highlight: Any, with_units: bool =
         return ContourPicture(view.plane, view.pooled, levels, warning=warning)
     moves = pair.table.iloc[:, -2:].to_numpy()
     named, dots = _chosen(pair, highlight), moves + view.plane.estimate
-    furthest = largest(np.hypot(*(moves / [each.profile.step for each in pair.margins]).T), _MOST_DOTS)
+    distances = np.hypot(*(moves / [each.profile.step for each in pair.margins]).T)
+    furthest = largest(distances, _MOST_DOTS)
+    if highlight is None:
+        named = named[distances[named] > 0.2]  # any nearer, and the dot is lost under the estimate
     return ContourPicture(
         view.plane,
         view.pooled,

@@ -262,14 +262,6 @@ class TrialLikelihood(Product):
             self.start = self._neutral = mode.theta
         self.single_ridge_above = mode.loglik + self._misfit - self._concave_drop
 
-    @property
-    def aliased(self) -> Array:
-        return self._aliased
-
-    @property
-    def neutral(self) -> Array:
-        return self._neutral
-
     def starts(self) -> Array:
         """Far from the estimate, one arm or the other takes all the blame, as a larger variance."""
         found = np.tile(self.start, (2, 1))

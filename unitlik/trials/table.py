@@ -1,7 +1,7 @@
 """From a trial's table, as people keep it, to the patients that the likelihood reads."""
 
 import unicodedata
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,12 +18,17 @@ _MOST_ARMS = 20
 MISSING = ("use", "drop", "raise")
 
 
+def _spelling(value: Any) -> str:
+    """Return text in one form, however its spaces and accents were typed, and with no final full stop."""
+    return " ".join(unicodedata.normalize("NFKC", str(value)).split()).rstrip(".")
+
+
 def _key(value: Any) -> str:
-    """Return a label in one form, whatever its case, spaces and accents, and whether 1 is 1.0, "1" or True."""
+    """Return an arm's label in one form, whatever its case too, and whether 1 is 1.0, "1" or True."""
     try:
         return repr(float(value))
     except (TypeError, ValueError):
-        return " ".join(unicodedata.normalize("NFKC", str(value)).casefold().split())
+        return _spelling(value).casefold()
 
 
 def _blank(column: pd.Series) -> Array:
@@ -132,8 +137,8 @@ class TrialTable:
             lacking = kept & (no_arm if name == self.arm_name else _blank(self.whole.column(name)))
             if lacking.any() and missing != "drop":
                 raise ValueError(
-                    f"{name!r} is missing in {self._where(lacking)}, which {'has' if lacking.sum() == 1 else 'have'} an "
-                    "outcome. Fill it in, or pass missing='drop' to leave out every patient with a missing value."
+                    f"{name!r} is missing in {self._where(lacking)}, where an outcome is recorded. "
+                    "Fill it in, or pass missing='drop' to leave out every patient with a missing value."
                 )
             self._note(lacking, f"Left out, with {name} missing")
             kept &= ~lacking
@@ -147,26 +152,27 @@ class TrialTable:
         if marked.any():
             self.notes.append(f"{what}: {counted(int(marked.sum()), 'patient')}, in {self._where(marked)}.")
 
-    def _read_arms(self) -> None:
-        """Set each patient's arm. Labels that differ only as typed are one arm, named by its commonest form."""
-        codes, typed = pd.factorize(self.rows.column(self.arm_name))
-        forms: dict[str, list[int]] = {}
+    def _merged(self, name: Hashable, key: Callable[[Any], str]) -> tuple[Array, dict[str, Any]]:
+        """Return each patient's level of a column, and each level's commonest label by its key, in order."""
+        codes, typed = pd.factorize(self.rows.column(name))
+        forms: dict[str, list[Any]] = {}
         for code in np.argsort(-np.bincount(codes), kind="stable"):
-            forms.setdefault(_key(typed[code]), []).append(code)
+            forms.setdefault(key(typed[code]), []).append(typed[code])
+        for labels in forms.values():
+            note = f"In {name}, the labels {listing([repr(str(each)) for each in labels])} are read as one."
+            self.notes += [note] * (len(labels) > 1 and note not in self.notes)
+        keys = pd.Index(sorted(forms))
+        return keys.get_indexer([key(each) for each in typed])[codes], {each: forms[each][0] for each in keys}
+
+    def _read_arms(self) -> None:
+        self.arm, forms = self._merged(self.arm_name, _key)
         if len(forms) > _MOST_ARMS:
             raise ValueError(
                 f"The column {self.arm_name!r} has {len(forms):,} different values, and a trial may have at most "
                 f"{_MOST_ARMS} arms. Name the column that holds each patient's arm."
             )
-        self.keys = sorted(forms)
-        self.levels = [typed[forms[key][0]] for key in self.keys]
+        self.keys, self.levels = list(forms), list(forms.values())
         self.arms = tuple(f"{each:g}" if isinstance(each, float) else str(each).strip() for each in self.levels)
-        self.arm = np.array([self.keys.index(_key(each)) for each in typed])[codes]
-        for name, key in zip(self.arms, self.keys, strict=True):
-            if len(forms[key]) > 1:
-                self.notes.append(
-                    f"The labels {listing([repr(str(typed[each])) for each in forms[key]])} are one arm, {name}."
-                )
 
     def comparison(self, control: Any, treated: Any) -> tuple[int, int]:
         """Return the control arm and the arm that is compared with it."""
@@ -239,10 +245,23 @@ class TrialTable:
         values = column.to_numpy(object)
         numbers = pd.to_numeric(column.astype(str).str.strip().to_numpy(object), errors="coerce")
         if np.isnan(numbers).any():
-            return values
+            return self._text_covariate(name) if pd.api.types.infer_dtype(values) == "string" else values
         if name in formula.factors and any(isinstance(each, str) for each in values) and len(set(numbers)) > 2:
             raise ValueError(
                 f"The covariate {name!r} holds numbers as text, which may be amounts or labels. "
                 f"Convert it with pandas.to_numeric, or write C({name}) in the formula."
             )
         return numbers
+
+    def _text_covariate(self, name: Hashable) -> Array:
+        codes, forms = self._merged(name, _spelling)
+        # Unlike arms, levels such as the genotypes "Aa" and "aa" may differ by case on purpose.
+        alike = [
+            repr(each) for each in np.array(list(forms))[pd.Index(forms).str.casefold().duplicated(False)].tolist()
+        ]
+        if alike:
+            raise ValueError(
+                f"The covariate {name!r} has the labels {listing(alike)}, which differ only in case. "
+                "Correct them, or if they are meant to differ, convert the column with astype('category')."
+            )
+        return np.array(list(forms.values()), object)[codes]
