@@ -1,5 +1,7 @@
 """Pictures that only a meta-analysis has: studies against a meta-regression, and curves under rival assumptions."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 import seaborn as sns
@@ -40,7 +42,7 @@ def draw_sensitivity(frame: pd.DataFrame, x_label: str, ax: Axes | None = None) 
     handles = []
     for place, colour in enumerate([style.LIKELIHOOD, *style.accents(len(names) - 1)]):
         curves = frame[(frame["scenario"] == names[place]) & np.isfinite(frame["loglik"])]
-        look = {"color": colour, "linestyle": _DASHES[place % len(_DASHES)]}
+        look: dict[str, Any] = {"color": colour, "linestyle": _DASHES[place % len(_DASHES)]}
         for lines, weight in ((curves["line"] > 0, {"lw": 0.7, "alpha": 0.5}), (curves["line"] == 0, {"lw": 2.2})):
             if lines.any():
                 sns.lineplot(

@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from unitlik.arrays import Array
 from unitlik.display.text import listing

@@ -127,8 +127,8 @@ class Pooled(Likelihood):
             found.append(np.zeros(len(self.parameters)))
         if self.is_random:
             widest = np.hypot(np.ptp(estimate), np.median(error))
-            points, logliks = zip(*map(self._approximate, np.geomspace(error.min() / 3, widest, 12)), strict=True)
-            peaks = _local_maxima(np.r_[self._approximate(0.0)[1], logliks])
+            points, heights = zip(*map(self._approximate, np.geomspace(error.min() / 3, widest, 12)), strict=True)
+            peaks = _local_maxima(np.r_[self._approximate(0.0)[1], heights])
             # Away from the estimate a ridge with a large tau can win, even where none shows at the estimate.
             found += [points[each - 1] for each in peaks if each] or [self._approximate(widest / 2)[0]]
         candidates = np.clip(found, *self.bounds)

@@ -32,7 +32,7 @@ def _stretched_trapezoid() -> _Rule:
 def _clenshaw_curtis() -> _Rule:
     def weights(size: int) -> Array:
         to_coefficients = np.linalg.inv(chebyshev.chebvander(chebyshev.chebpts2(size), size - 1))
-        return chebyshev.chebval(1, chebyshev.chebint(to_coefficients, lbnd=-1))
+        return np.asarray(chebyshev.chebval(1, chebyshev.chebint(to_coefficients, lbnd=-1)))
 
     coarse = np.zeros(_SIZE)
     coarse[::2] = weights(_SIZE // 2 + 1)
@@ -71,7 +71,7 @@ def integrate(
     """Integrate exp(`log_integrand(x, which).value`) for nodes x, (P, K), of the problems `which`, (P,).
 
     `mode` and `width` need only be rough: the range grows until its ends are negligible, and is split
-    wherever two rules disagree. It is also split at `breaks`, (E, k), the known places where the integrand is not smooth.
+    wherever two rules disagree. It is also split at `breaks`, (E, k), where it is known not to be smooth.
     """
     count, rule = len(mode), _WHOLE
     owner, middle, half = np.arange(count), mode, _WIDTHS * width

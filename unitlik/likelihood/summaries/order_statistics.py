@@ -102,13 +102,13 @@ class OrderStatistics(Arm):
         log, unseen = self.family.log, [self._unseen(place, s) for place in range(len(self.ranks))]
         m, s = m[:, None], s[:, None]
         between = np.array([each.first for each in unseen] + [self.n + 1]) - [0, *(each.last for each in unseen)] - 1
-        chain, before = np.zeros(0), np.zeros(0)
+        chain, before = np.zeros(1), np.zeros(0)
         for each, count in zip(unseen, between, strict=False):
             tails = np.array([log("cdf", each.low, m, s), log("sf", each.low, m, s)])
-            if each is unseen[0]:
-                chain = count * tails[0] if count else 0.0
-            else:
+            if each is not unseen[0]:
                 chain = _link(chain, before, tails, count)
+            elif count:
+                chain = count * tails[0]
             chain = chain + each.log_weights + log("pdf", each.low, m, s)
             if each.last > each.first:
                 chain += log("pdf", each.high, m, s)

@@ -88,7 +88,7 @@ class Report:
         """Return the summaries in `used`, (N, k), of sorted samples."""
         return np.stack([self._function(name)(ordered) for name in self.used], axis=1)
 
-    def _function(self, name: str) -> Callable[[Array], Array]:
+    def _function(self, name: str) -> Callable[[Array], Any]:
         if name in self.statistics:
             return partial(_apply, self.statistics[name], name)
         if name in self.ranks:

@@ -130,11 +130,12 @@ class Summaries(Studies):
         converted = self.arms.positive[arm] != self.on_log_scale
         if self.on_log_scale:
             m = np.exp(centre)
-            parts = m, m, m, 0.0
+            parts = [m, m, m, np.zeros(m.shape)]
         else:
             variance = np.exp(2 * s)
-            parts = np.log(centre) - variance / 2, 1 / centre, -1 / centre**2, -variance
-        m, first, second, by_s = (np.where(converted, *pair) for pair in zip(parts, (centre, 1, 0, 0), strict=True))
+            parts = [np.log(centre) - variance / 2, 1 / centre, -1 / centre**2, -variance]
+        zero = np.zeros(centre.shape)
+        m, first, second, by_s = np.where(converted, parts, [centre, zero + 1, zero, zero])
         return m, first, second, by_s
 
     def _arm_jet(self, centre: Array, s: Array, arm: Array) -> Jet:

@@ -38,7 +38,7 @@ class Tiles:
 
     def _slot(self, key: int) -> int:
         if key not in self._slots:
-            arm, level, column, row = np.unravel_index(key, (len(self.arms), _LEVELS, _SPAN, _SPAN))
+            arm, level, column, row = map(int, np.unravel_index(key, (len(self.arms), _LEVELS, _SPAN, _SPAN)))
             x, y = ((corner - _SPAN // 2 + (_NODES + 1) / 2) / 2**level - 0.5 for corner in (column, row))
             centre, spread, unit = self.frames[:, arm]
             m, s = np.meshgrid(centre + unit * np.sinh(_WIDTH * x), spread + _HEIGHT * y, indexing="ij")
