@@ -42,7 +42,7 @@ class Walls:
         movable = lengths > 0
         self.normals = normals[movable] / lengths[movable, None]
         self.limits = limits[movable] / lengths[movable]
-        self.bounds = likelihood.bounds
+        self.bounds, self.rounding = likelihood.bounds, 1e-15 * norms(likelihood.basis)
 
     def slack(self, theta: Array) -> Array:
         return self.normals @ theta - self.limits
@@ -75,7 +75,9 @@ class Walls:
             move = found
 
     def snap(self, theta: Array) -> Array:
-        """Put a parameter that rounding left outside its bounds back on them."""
+        """Put a parameter that rounding left beside a bound, or outside it, back on it."""
+        for bound in self.bounds:
+            theta = np.where(np.abs(theta - bound) < self.rounding, bound, theta)
         return np.clip(theta, *self.bounds)
 
 
