@@ -58,7 +58,7 @@ def test_a_probit_gets_the_expected_covariance_of_its_scores(data):
     slope = stats.norm.pdf(design @ results.params)
     fisher = design.T * (slope**2 / (results.predict() * (1 - results.predict()))) @ design
     for value in at:
-        fit = sm.Probit(data.b, others, offset=value * data.x).fit(disp=0)
+        fit = sm.Probit(data.b, others, offset=value * data.x.to_numpy()).fit(disp=0)
         eta = others @ fit.params + value * data.x.to_numpy()
         cross = others.T * (slope * stats.norm.pdf(eta) / stats.norm.cdf(eta) / stats.norm.sf(eta)) @ design
         ratio = np.linalg.det(-fit.model.hessian(fit.params)) / np.linalg.det(cross @ np.linalg.solve(fisher, cross.T))
@@ -67,7 +67,7 @@ def test_a_probit_gets_the_expected_covariance_of_its_scores(data):
 
 
 def test_a_mixed_model_variance_is_reml(data):
-    results = smf.mixedlm("y ~ x + z", data, groups="g").fit(method="powell", xtol=1e-8, ftol=1e-12)
+    results = smf.mixedlm("y ~ x + z", data, groups="g").fit(method="bfgs", gtol=1e-9)
     c = results.contributions(unitlik.replication(results).index[3], method="modified")
     assert c.estimate == pytest.approx(results.cov_re.iloc[0, 0], rel=1e-4)
     np.testing.assert_allclose(c.curves.sum(), c.pooled, atol=1e-8)
@@ -87,17 +87,17 @@ def test_heterogeneity_is_reml():
 
 def test_the_general_form_repairs_a_gamma_shape():
     """With a rate for each group, the likelihood of the shares within groups is the one to match."""
-    y = np.random.default_rng(3).gamma(3, size=(8, 4))
-    data = pd.DataFrame({"y": y.ravel(), "g": np.arange(32) // 4})
+    y = np.random.default_rng(3).gamma(3, size=(4, 4))
+    data = pd.DataFrame({"y": y.ravel()})
 
     def loglik(params, data):
-        shape, log_rate = params["shape"], np.array([params[f"r{g}"] for g in range(8)])[data["g"]]
-        return shape * (log_rate + np.log(data["y"])) - np.exp(log_rate) * data["y"] - special.gammaln(shape)
+        shape, log_rate = params["shape"], np.repeat([params[f"r{g}"] for g in range(4)], 4)
+        return shape * (log_rate + np.log(y.ravel())) - np.exp(log_rate) * y.ravel() - special.gammaln(shape)
 
     def exact(shape):
         return -sum(stats.dirichlet.logpdf(row / row.sum(), [shape] * 4) for row in y)
 
-    fit = unitlik.fit(loglik, data, start={"shape": 2} | {f"r{g}": 0 for g in range(8)}, bounds={"shape": (0, None)})
+    fit = unitlik.fit(loglik, data, start={"shape": 2} | {f"r{g}": 0 for g in range(4)}, bounds={"shape": (0, None)})
     best = optimize.minimize_scalar(exact, bounds=(0.5, 20)).x
     modified = fit.contributions("shape", method="modified").estimate
     assert abs(modified - best) < 0.25 * abs(fit.params["shape"] - best)

@@ -125,7 +125,7 @@ def _quadrature(function: LogFunction, bump: Bump, tolerance: float, most_points
         # The two lattices err in opposite directions, so their mean is far better than half their gap.
         error, outer = abs(2 * shares[second].sum() - 1), shares[rim].sum()
         error = max(error, abs(value - previous) / 4) if previous is not None else error
-        if outer > tolerance / 4 and radius < 40:
+        if outer > tolerance / 4 and radius < 40 and spacing < 3:
             spacing *= max(1.0, (len(z) * 1.4**size / most_points) ** (1 / size))
             radius *= 1.4
         elif error < tolerance * _easing(len(z) / 4**size) or 4 * len(z) > most_points:

@@ -96,6 +96,8 @@ class Integrated(Adjusted, CurveWithPrior):
         return np.array([heights, heights + prior] if self.implied.held else [heights - prior, heights])
 
     def _depth(self, t: float, laplace: float) -> float:
+        # A shade inwards, so that the end of one stretch of the prior's table does not call for the next.
+        t += 1e-9 * (self.profile.anchor - t)
         return float(np.nanmin(self._tops - self._both(np.array([t]), np.array([laplace]))[:, 0]))
 
     def _describe(self) -> None:

@@ -87,7 +87,7 @@ class LocalDensity:
         firsts = np.r_[:512, np.arange(512, len(draws) - 512, run), len(draws) - 512 : len(draws)]
         self._weights = np.diff(np.r_[firsts, len(draws)]) / len(draws)
         self._places = np.add.reduceat(draws, firsts) / self._weights / len(draws)
-        self._share = 1.2 * len(draws) ** -0.25
+        self._share = 0.35 * len(draws) ** -0.25
 
     def _kernel(self, t: float, width: float) -> Array:
         return self._weights * np.exp(-0.5 * ((self._places - t) / width) ** 2)

@@ -92,8 +92,8 @@ class Margin:
             for mode, (at, _, tangent) in zip(self.modes, self.spreads, strict=True)
         ]
         at, spread, _ = self.spreads[0]
-        likelihood = self.space.likelihood
-        if self.path is not None and likelihood is not None and (not likelihood.concave or abs(t - at) > 12 * spread):
+        likelihood, far = self.space.likelihood, spread * (12 if self.focus.flat_levels else 2.5)
+        if self.path is not None and likelihood is not None and (not likelihood.concave or abs(t - at) > far):
             with suppress(SearchError):
                 on_path = self.space.place(self.path(np.array([t]))[0])[0][None]
                 groups = [np.r_[groups[0], on_path], *groups[1:]] if likelihood.concave else [*groups, on_path]
@@ -104,7 +104,7 @@ class Margin:
         mode = self.modes[0]
         scatter = stats.norm.ppf(np.random.default_rng(0).random((128, len(mode.u)))) * norms(mode.bump.root)
         # A small level, such as a small circle, is most often near 0.
-        shrunk = mode.u * np.geomspace(0.3, 1e-12, 24)[:, None] ** self.space.tied_to(self.focus)
+        shrunk = (mode.u + scatter[0]) * np.geomspace(0.3, 1e-12, 24)[:, None] ** self.space.tied_to(self.focus)
         starts = np.r_[mode.u + scatter * np.geomspace(1, 200, 128)[:, None], shrunk]
         return summits(piece, [starts[:, self._others]], steps)
 
@@ -123,12 +123,10 @@ class Margin:
         laplace = float(np.logaddexp.reduce(masses))
         depth = max(self.depth(t, laplace), 0)
         tolerance = self.tolerance * (1 + depth / 2 + max(depth - 12, 0) ** 1.5 / 10)
+        most_points = self.most_points // (1 if depth < 6 else 6 if depth < 20 else 32)
         parts = [
             integrate(
-                piece.log_integrand,
-                [fitted(piece, each) for each in found],
-                tolerance * min(slack, 30),
-                self.most_points,
+                piece.log_integrand, [fitted(piece, each) for each in found], tolerance * min(slack, 30), most_points
             )
             for (piece, found), slack in zip(pieces, np.exp(laplace - masses), strict=True)
             if slack < 1e7

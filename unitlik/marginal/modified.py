@@ -11,6 +11,8 @@ import numpy as np
 from scipy import linalg
 
 from unitlik.arrays import ALL, Array, blocks, quiet
+from unitlik.likelihood.base import Likelihood
+from unitlik.likelihood.differences import differentiate
 from unitlik.likelihood.glm import GeneralisedLinear
 from unitlik.likelihood.regression import Regression
 from unitlik.marginal.adjusted import Adjusted, Peak
@@ -217,8 +219,12 @@ class _Empirical(_FromScores):
         self._span = np.linalg.qr(at_estimate)[0]
 
     def _scores(self, theta: Array) -> Array:
-        parts = blocks(self.likelihood.n_terms, self.basis.shape[1] ** 2, 2**21)
-        scores = [self.likelihood.term_derivatives(theta, self.basis, rows).gradients() for rows in parts]
+        likelihood = self.likelihood
+        if type(likelihood).term_derivatives is Likelihood.term_derivatives:
+            # The default would difference twice, at a cost that grows with the square of the parameters.
+            return differentiate(likelihood.terms, theta, self.basis, 1, likelihood.bounds)[1].T
+        parts = blocks(likelihood.n_terms, self.basis.shape[1] ** 2, 2**21)
+        scores = [likelihood.term_derivatives(theta, self.basis, rows).gradients() for rows in parts]
         return np.concatenate(scores) * self._weights[:, None]
 
     def at(self, theta: Array, t: float) -> float:

@@ -16,6 +16,8 @@ _MIDDLE, _FAR = 6.75, 16
 _ENDS = np.r_[1, 4, _FAR + 4 * np.arange(200)]
 _ENDS = np.r_[-_ENDS[::-1], _ENDS]
 _DEEPEST = 8
+# Where this much error is allowed throughout, a stretch is too far down to be worth many halvings.
+_ROUGH = 0.006
 
 
 class Table:
@@ -65,6 +67,8 @@ class Table:
             values = panel(x)
             values[:, ERROR] = np.interp(x, panel.nodes, panel.values[:, ERROR])
             return values
+        if depth >= 2 and finite.all() and panel.values[:, TOLERANCE].min() > _ROUGH:
+            return np.transpose([np.interp(x, panel.nodes, column) for column in panel.values.T])
         if not finite.any() or (depth >= 4 and not finite.all()):
             return self.exact(self._position(x))
         middle, values = (lower + upper) / 2, np.empty((len(x), panel.values.shape[1]))
