@@ -52,7 +52,7 @@ def logistic_rows(n: int, p: int) -> Iterator[Row]:
         "credible_int() of a sum", lambda: results.contributions("x1 + x2", prior=prior).credible_int()
     )
     yield against_200_fits(
-        "integrated curve of a product", lambda: results.contributions("x1 * x2", prior=prior).pooled
+        "integrated curve of a ratio", lambda: results.contributions("x1 / const", prior=prior).pooled
     )
     calls = {
         "curve from 10,000 draws": lambda: results.contributions("x1", draws=draws, prior=prior).pooled,

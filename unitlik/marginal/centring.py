@@ -55,7 +55,7 @@ def climb(piece: Slice, u: Array, height: float, steps: Array) -> Summit:
         idle += gain < 1e-8 + 1e-13 * abs(height) + 1e-3 * min(slope @ slope, 1)
         if idle > (1 if np.abs(np.log(scale)).max() < 2 else 3):
             break
-    triangle = np.linalg.qr(root.T, mode="r").T
+    triangle = np.linalg.qr(root.T).R.T
     return Summit(u, Bump(u[piece.kept], triangle * np.sign(triangle.diagonal()), height))
 
 

@@ -56,7 +56,11 @@ class Distribution:
                     walked.append(places[seed] + side * distance)
                     heights.append(self._log(np.array(walked[-1:]))[0] + np.log(distance))
                     top = max(top, heights[-1])
-                    if heights[-1] == -np.inf and heights[-2] > top - _NEGLIGIBLE and self._narrow(*walked[-2:], top):
+                    if (
+                        heights[-1] == -np.inf
+                        and heights[-2] > top - _NEGLIGIBLE
+                        and self._narrow(walked[-2], walked[-1], top)
+                    ):
                         return None
                     if heights[-1] < min(top - _NEGLIGIBLE, heights[-2]):
                         break
@@ -89,7 +93,8 @@ class Distribution:
         return True
 
     def _integrate(self, breaks: Array) -> None:
-        pending, done = np.c_[breaks[:-1], breaks[1:]], []
+        pending = np.c_[breaks[:-1], breaks[1:]]
+        done: list[Array] = []
         for depth in range(14):
             half = np.diff(pending) / 2
             places = pending[:, :1] + half * (_NODES + 1)

@@ -193,7 +193,7 @@ class Joint(Factor):
         self._coupling = self._interactions()
         alone = self._coupling.sum(axis=1) == 1
         self.ranges = [
-            self._support(slot, *rays[slot]) if free else ranges[slot]
+            self._support(int(slot), *rays[slot]) if free else ranges[slot]
             for slot, free in zip(self.slots, alone, strict=True)
         ]
         self.text = "a joint log-density"

@@ -46,7 +46,8 @@ class LogDensity:
         self.within, inflation = within, autocorrelation_time(draws)
         lower, self._centre, upper = np.quantile(np.clip(draws, *within), [0.25, 0.5, 0.75])
         self._width = (upper - lower) / 2 or np.ptp(within)
-        edges = self._centre + self._width * np.sinh(np.linspace(*self._bent(np.array(within)), _BINS + 1))
+        first, last = self._bent(np.array(within))
+        edges = self._centre + self._width * np.sinh(np.linspace(first, last, _BINS + 1))
         middles, counts = (edges[1:] + edges[:-1]) / 2, np.histogram(draws, edges)[0].astype(float)
         exposure = offset(middles) + np.log(np.diff(edges) * len(draws))
         fits = []

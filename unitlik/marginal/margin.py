@@ -60,6 +60,8 @@ class Margin:
         centre, self._steps = modes[0].u, np.linalg.norm(np.linalg.inv(modes[0].bump.root), axis=0) ** -1
         self._others = ~space.tied_to(focus) if held else np.ones(len(space.free), bool)
         self.pivots = [] if held else choose_pivots(space, focus, centre, norms(modes[0].bump.root))
+        if self.size > MOST_FOR_QUADRATURE and len(self.pivots) > 1:
+            self.tolerance *= 5  # shares of a level are far from normal, and sampling them is slow
         self.spreads = [self._spread(mode) for mode in modes]
         rows = 0 if space.likelihood is None else space.likelihood.n_terms
         self.most_points = int(np.clip(4e7 / (rows + 30 * len(space.base)), 2**12, 2**17))
