@@ -19,7 +19,7 @@ from unitlik.likelihood.units import Units
 from unitlik.marginal.geometry import in_bounds
 from unitlik.marginal.modes import find_modes
 
-# Standard errors from the estimate. They cover the ranges that the table of units searches.
+# Standard errors from the estimate: the plotted range, and the widest that the table of units searches.
 _NEAR = np.array([0.0, -1, 1, -3, 3])
 _FAR = np.append(0, np.outer([-1, 1], np.geomspace(0.25, 64, 17)))
 
@@ -111,7 +111,9 @@ def _tangent(likelihood: Likelihood, focus: Focus, top: Maximum, basis: Array, d
 def conflicts(likelihood: Likelihood, focus: Focus, units: Units, design: Design | None = None) -> Array:
     """Fit the likelihood, and return how far each unit's curve rises above its height at the estimate."""
     basis = likelihood.basis if design is None else design.basis
-    theta = _tangent(likelihood, focus, maximum(likelihood, design), basis, _FAR if len(units) <= FEW_UNITS else _NEAR)
+    # Far out, every single row finds a value that suits it, and its conflict is then only its residual.
+    strong = len(units) <= FEW_UNITS and units.noun != "row"
+    theta = _tangent(likelihood, focus, maximum(likelihood, design), basis, _FAR if strong else _NEAR)
     heights, totals = np.empty(len(units)), np.zeros((len(theta), 0 if units.codes is None else len(units)))
     for rows in blocks(likelihood.n_terms, len(theta), 2**17):
         values = likelihood.terms(theta, rows)

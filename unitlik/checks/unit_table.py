@@ -21,6 +21,8 @@ from unitlik.marginal.profile import Profile
 
 # With more units than this each is too weak to peak, so only the plotted range is searched.
 FEW_UNITS = 100
+# Far out, any count or binary row finds a value that suits it, and its conflict would be only its residual.
+_FEW_COUNTS = 20
 SUPPORT = 2.0
 _WIDEST = 64  # standard errors
 _LEVEL = 1e-7  # curves that differ by less are level
@@ -77,7 +79,8 @@ def _search_panels(curve: Curve, units: Units, span: tuple[float, float]) -> lis
     """Cover the range to be searched with panels on which the units' curves are polynomials."""
     # No polynomial fits a curve with kinks, so refining would only spend costly searches.
     effort: dict[str, Any] = {"splits": 0, "sizes": (17,)} if curve.likelihood.smooth is False else {"splits": 3}
-    if len(units) > FEW_UNITS:
+    counted_rows = units.noun == "row" and curve.likelihood.dispersion is None
+    if len(units) > (_FEW_COUNTS if counted_rows else FEW_UNITS):
         return approximate(curve.pooled, *span, 1e-7, **effort)
 
     def cover(lower: float, upper: float) -> list[Panel]:

@@ -93,7 +93,11 @@ class Contributions(PosteriorMethods, CheckMethods):
         analysis = self._analysis
         names = analysis.source.likelihood.names
         path = pd.DataFrame(analysis.curve.path(analysis.positions), pd.Index(self.grid, name=self.focus), names)
-        return path.loc[:, path.columns != self.focus]
+        own = analysis.focus.parameter
+        is_focus = (
+            own is not None and not (np.abs(path.iloc[:, own] - self.grid) > 1e-9 * np.abs(self.grid).max()).any()
+        )
+        return path.drop(columns=names[own]) if own is not None and is_focus else path
 
     def to_frame(self) -> pd.DataFrame:
         """Return the curves in long form, with the columns ``unit``, ``value`` and ``loglik``."""
