@@ -315,5 +315,7 @@ def test_the_vignette(run_vignette):
     assert 6 not in found["normal"].contributions().conf_int()
     assert (len(found["normal"].conflicts), len(found["lognormal"].conflicts)) == (5, 0)
     both = found["lines"].merge(found["stars"], on=["unit", "value"]).query("loglik_x > -4")
-    assert (both["loglik_x"] - both["loglik_y"]).std() < 0.06
+    # Each curve is a difference of two simulated values, which may each be out by the stated error.
+    stated = found["simulated"].monte_carlo["error"].mean()
+    assert 0 < (both["loglik_x"] - both["loglik_y"]).std() < np.sqrt(2) * stated
     assert found["sensitivity"]["estimate"].is_monotonic_increasing

@@ -66,8 +66,10 @@ class MetaFit(Fit):
         return self.contributions(focus).plot(ax, **options)
 
     def plot_forest(self, ax: "Axes | None" = None, *, focus: Any = None, **options: Any) -> "Axes":
-        """Draw each study alone, above the pooled interval. The default focus is the effect."""
+        """Draw each study alone, above the pooled interval, or with moderators beside its fitted effect."""
         if focus is None and self._pooled.width > 1:
+            if options:
+                raise TypeError(f"With moderators, {', '.join(options)} needs a focus. Pass focus=, or leave it out.")
             return self._forest_with_moderators(ax)
         return self.contributions(focus).plot_forest(ax, **options)
 

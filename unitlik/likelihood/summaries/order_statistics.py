@@ -72,7 +72,7 @@ class OrderStatistics(Arm):
         sharpness = np.sqrt(self.n) * self.rounding / max(np.ptp(self.values) / 2, self.rounding)
         tied = (np.abs(self.values - self.values[place]) < self.rounding).sum() > 1
         # Tied values share a cell, where the integrand has a corner that is sharper the closer their ranks are.
-        for_corner = tied * max(16, 160 / (1 + np.diff(self.ranks).min(initial=np.inf)))
+        for_corner = tied * max(16, 80 / (1 + np.diff(self.ranks).min(initial=np.inf)))
         nodes, weights = unit_rule(int(min(6 + for_corner + 5 * sharpness, 64)))
         return self.values[place] + self.rounding * (nodes - 0.5), weights
 
@@ -131,6 +131,9 @@ def _link(chain: Array, before: Array, after: Array, count: float) -> Array:
     carried = np.empty(end.shape)
     for some in blocks(len(chain), start.shape[1] * end.shape[1]):
         gaps = end[some, :, None] - start[some, None, :]
+        if count == 1 and start.shape[1] > 1:
+            # Tied values share their nodes, so the corner is on one. This is its Euler-Maclaurin correction.
+            gaps = np.where(gaps == 0, np.abs(np.gradient(start[some], axis=1))[:, None] / 12, gaps)
         # With nothing between them, two observations need only be in order.
         powers = count * np.log(np.maximum(gaps, 0)) if count else np.log(np.heaviside(gaps, 0.5))
         carried[some] = log_sum(powers + chain[some, None, :])
