@@ -1,4 +1,4 @@
-"""Check averaged foci of small random GLMs by constrained maximisation: python benchmarks/sweep_response.py FIRST LAST."""
+"""Check averaged foci of small random GLMs by brute force: python benchmarks/sweep_response.py FIRST LAST."""
 
 import sys
 import time

@@ -185,7 +185,7 @@ class Problem:
         return quietly(lambda: KINDS[self.kind].rows(self.y, self.X, theta, self.X.shape[1]))
 
     def best(self, names, starts, fixed=None):
-        """The highest log-likelihood that a general optimiser finds, with the parameter `fixed` as in the last start."""
+        """The highest log-likelihood that a general optimiser finds, with parameter `fixed` as in the last start."""
         n, k = self.X.shape
         limits = {"alpha": (-0.99 if self.kind == "genpoisson" else 0, 1e9), "scale": (1e-9, None)}
         limits["df"] = (2 * k / (n - k), 1e9)

@@ -172,6 +172,14 @@ def test_truncated_negative_binomial_reaches_its_log_series_limit():
     assert top + at_end.fun == pytest.approx(DROP, abs=1e-6)
 
 
+def test_a_hurdle_whose_zero_dispersion_runs_far_leaves_its_counts_alone():
+    rng = np.random.default_rng(2)
+    design = sm.add_constant(rng.normal(size=60))
+    y = rng.poisson(np.exp(0.3 + 0.5 * design[:, 1]) * rng.gamma(2, 0.5, 60))
+    hurdle = fit(tm.HurdleCountModel(y, design, zerodist="negbin")).contributions("x1")
+    np.testing.assert_allclose(hurdle.conf_int(), fit(tm.TruncatedLFPoisson(y, design)).contributions().conf_int())
+
+
 @pytest.mark.parametrize(
     ("kind", "y", "focus", "estimate"),
     [
@@ -265,6 +273,20 @@ def test_a_users_model_matches_least_squares_and_keeps_its_own_data():
     model.endog = model.endog * 0
     np.testing.assert_allclose(c.at([0.5, 1.5]), twin.contributions("x").at([0.5, 1.5]), atol=1e-6)
     np.testing.assert_allclose(sd.conf_int(), twin.contributions("sigma").support(DROP), rtol=1e-6)
+
+
+def test_a_large_generic_fit_matches_the_model_that_it_imitates():
+    many = D.loc[np.tile(D.index, 32)]
+    fits = (
+        fit(model(many["count"], sm.add_constant(many[["x"]])), method="bfgs") for model in (PoissonGMLE, sm.Poisson)
+    )
+    np.testing.assert_allclose(*(each.contributions("x").at([0.37, 0.4]) for each in fits), atol=1e-6)
+
+
+def test_an_ordered_model_with_only_cuts():
+    c = fit(OrderedModel(D.grade, None, distr="logit"), method="bfgs").contributions()
+    twin = fit(sm.Logit(1.0 * (D.grade == 0), np.ones(len(D)))).contributions()
+    np.testing.assert_allclose(c.conf_int(), twin.conf_int(), atol=1e-6)
 
 
 def test_a_generic_model_under_separation():

@@ -203,7 +203,10 @@ def two_arm_drop(events, sizes, second_risk, lowest, highest):
     """The drop of two binomials when the second risk is a function of the first."""
 
     def loglik(*risks):
-        return sum(special.xlogy(k, p) + special.xlogy(n - k, max(1 - p, 0)) for k, n, p in zip(events, sizes, risks))
+        return sum(
+            special.xlogy(k, p) + special.xlogy(n - k, max(1 - p, 0))
+            for k, n, p in zip(events, sizes, risks, strict=True)
+        )
 
     def at(p):
         return loglik(p, max(second_risk(p), 0))
@@ -327,6 +330,8 @@ def test_requests_that_have_no_answer():
         prediction(D)
     with pytest.raises(ValueError, match="jumps"):
         smf.ols("y ~ I(1.0 * (dose > 1))", D).fit().contributions(slope("dose"))
+    with pytest.raises(ValueError, match="infinitely steep"):
+        smf.ols("y ~ np.sqrt(dose)", D).fit().contributions(slope("dose"))
     with pytest.raises(ValueError, match="no way to vary"):
         smf.ols("y ~ I(x > 2)", D).fit().contributions(slope("x"))
     with pytest.raises(ValueError, match="outcome="):

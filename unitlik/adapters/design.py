@@ -24,7 +24,7 @@ _ROWS_CHECKED = 200
 
 
 class ModelDesign(Design):
-    """The design of a regression, or the fixed part of a mixed model. A fit from arrays has its columns as variables."""
+    """The design of a regression, or the fixed part of a mixed model. An array fit's variables are its columns."""
 
     def __init__(self, model: Any, rows: DataRows, likelihood: Likelihood) -> None:
         self.rows, self.spec, self.names = rows, formula_spec(model), column_names(model)
@@ -65,7 +65,7 @@ class ModelDesign(Design):
     def reference_level(self, name: str, levels: Sequence[Any]) -> Any:
         coded = " ".join(each for each in self.names if mentioned(each.partition("[T.")[0], [name]))
         uncoded = [level for level in levels if f"[T.{level}]" not in coded]
-        return uncoded[0] if len(uncoded) == 1 else None
+        return uncoded[0] if len(uncoded) == 1 < len(levels) else None
 
     def with_values(self, name: str, values: Any) -> list[Predictor]:
         table = self.frame[self.variables].copy()
@@ -88,7 +88,7 @@ class ModelDesign(Design):
         needed = list(dict.fromkeys([*self.variables, *self._own_columns]))
         if absent := [name for name in needed if name not in row or pd.isna(row[name])]:
             raise ValueError(
-                f"The new row has no value for {', '.join(map(repr, absent))}. Give one for each of {', '.join(needed)}."
+                f"The new row has no value for {', '.join(map(repr, absent))}. The model needs {', '.join(needed)}."
             )
         shown = {name: row[name] for name in needed}
         table = pd.DataFrame({name: self._like(name, pd.Series([row[name]])) for name in self.variables}, index=[0])

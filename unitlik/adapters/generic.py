@@ -2,8 +2,8 @@
 
 import copy
 import warnings
-from dataclasses import replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from scipy import linalg
@@ -18,7 +18,8 @@ from unitlik.likelihood.source import Source
 from unitlik.marginal.survey import AFFORDABLE, survey
 
 
-class _Rows(NamedTuple):
+@dataclass(frozen=True)
+class _Rows:
     model: Any
 
     def __call__(self, theta: Array) -> Array:

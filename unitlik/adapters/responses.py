@@ -8,6 +8,7 @@ from scipy import stats
 
 from unitlik.adapters.common import convert_link, make_source, own_copy, reported_by
 from unitlik.adapters.formula import column_names
+from unitlik.adapters.generic import generic_source
 from unitlik.arrays import Array, quiet
 from unitlik.likelihood import links
 from unitlik.likelihood.base import Parameter
@@ -67,7 +68,9 @@ def multinomial_source(results: Any) -> Source:
 
 def ordered_source(results: Any) -> Source:
     model, y = results.model, np.array(results.model.endog, int)
-    design = np.empty((len(y), 0)) if model.exog is None else own_copy(model.exog)
+    if model.exog is None:  # only cuts, so there is no regression
+        return generic_source(results)
+    design = own_copy(model.exog)
     offset = None if model.offset is None else own_copy(model.offset)
     if offset is not None and len(offset) != len(y):
         raise ValueError("The offset still has rows that the fit dropped. Drop them from the data and fit again.")
@@ -76,7 +79,7 @@ def ordered_source(results: Any) -> Source:
     density = Ordered(outcomes, _DISTRIBUTIONS.get(type(model.distr)) or DistributionLink(model.distr))
     likelihood = compound(density, {"y": y}, [Block.linear(column_names(model), design, offset), *cuts], results.params)
     name = getattr(model.distr, "dist", model.distr).name
-    title = f"OrderedModel, {dict(norm='probit', logistic='logit').get(name, name)}"
+    title = "OrderedModel, " + {"norm": "probit", "logistic": "logit"}.get(name, name)
     return make_source(results, likelihood, title, natural_focus=likelihood.names[0])
 
 

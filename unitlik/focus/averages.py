@@ -51,7 +51,9 @@ class Averaging:
             return _LinearRatio(self) if self.kind == "ratio" else _LinearAverage(self)
         if self.kind == "ratio" and isinstance(link, Log) and self.is_uniform():
             return LinearFocus(self.label, self.embedded(self.change(0)[0]), axis=Axis(link))
-        return {"slope": _Slope, "difference": _Difference, "ratio": _Ratio}[self.kind](self)
+        if self.kind == "slope":
+            return _Slope(self)
+        return _Ratio(self) if self.kind == "ratio" else _Difference(self)
 
     def design(self, setting: int, index: int = 0) -> Array:
         design = self.settings[setting][index].design

@@ -90,7 +90,7 @@ class Prediction(FocusRequest):
         if not focus.limits[0] - slack <= position <= focus.limits[1] + slack:
             raise ValueError(
                 f"The fit puts the {label} outside the range of the response, since its link does not keep "
-                "new rows inside. Choose a row nearer to the data, or the family's default link."
+                "new rows inside. Choose a row nearer to the data, or a log or logit link."
             )
         return focus
 
@@ -121,9 +121,13 @@ class Slope(FocusRequest):
         if here.design is None:
             return here
         changes = np.array([each.design - here.design for each in near])
-        if (np.abs(changes).max(axis=(0, 1)) > 0.1 * np.abs(here.design).max(axis=0) + 1e-3).any():
-            raise ValueError(f"A term jumps as {self.variable!r} changes, so there is no slope. {self._instead}")
         (first, second), (a, b) = changes / steps[:, :, None], steps[:, :, None]
+        size = np.abs(here.design).max(axis=0)
+        jumps = np.abs(changes).max(axis=0) > 0.1 * size + 1e-3
+        # A root at 0 is steep at the edge of the data, and steeper still over the shorter step.
+        vertical = (a * b > 0) & (np.abs(changes[0]) > 2e-4 * size) & (np.abs(first) > 1.05 * np.abs(second))
+        if (jumps | vertical).any():
+            raise ValueError(f"A term jumps, or is infinitely steep, at a value of {self.variable!r}. {self._instead}")
         return Predictor(here.slots, first + (first - second) * (a / (b - a)))
 
 
@@ -237,7 +241,7 @@ def slope(variable: str, *, outcome: Any = None) -> FocusRequest:
     >>> import statsmodels.api as sm, statsmodels.formula.api as smf, unitlik
     >>> fit = smf.logit("GRADE ~ GPA + PSI", sm.datasets.spector.load_pandas().data).fit(disp=0)
     >>> round(fit.contributions(unitlik.slope("GPA")).estimate, 3)
-    0.402
+    0.399
     """
     return Slope(_name(variable), outcome)
 
@@ -266,7 +270,7 @@ def difference(
     >>> fit = smf.logit("GRADE ~ GPA + PSI", sm.datasets.spector.load_pandas().data).fit(disp=0)
     >>> c = fit.contributions(unitlik.difference("PSI"))
     >>> c.focus, round(c.estimate, 3)
-    ('mean difference, PSI: 1 vs 0', 0.356)
+    ('mean difference, PSI: 1 vs 0', 0.365)
     """
     if pd.api.types.is_list_like(level) or pd.api.types.is_list_like(reference):
         raise TypeError("level and reference are one value each, as in difference('arm', level='b', reference='a').")

@@ -1,6 +1,7 @@
 """Regressions for a response that is one of several categories, numbered from 0."""
 
 from collections.abc import Sequence
+from itertools import combinations_with_replacement
 from typing import Any
 
 import numpy as np
@@ -50,7 +51,7 @@ class Multinomial(Categorical):
         chance = (odds[1:] + likeliest[1:]) * share
         rest = (others - odds[1:] + ~likeliest[1:]) * share
         first = dict(enumerate(np.where(observed[1:], rest, -chance)))
-        pairs = zip(*np.triu_indices(len(chance) if order > 1 else 0), strict=True)
+        pairs = combinations_with_replacement(range(len(chance) if order > 1 else 0), 2)
         return Dual(value, first, {(i, j): chance[i] * (-rest[i] if i == j else chance[j]) for i, j in pairs}, order)
 
     def neutral_predictor(self, data: Columns, index: int) -> Array:
@@ -90,7 +91,7 @@ class Ordered(Categorical):
         gaps = [np.exp(np.minimum(each, 100)) for each in log_gaps]
         cuts = np.cumsum(np.concatenate([first_cut, *gaps], axis=1), axis=1)
         ends = [cuts.take(each, axis=1, mode="clip") - eta for each in (y - 1, y)]
-        between = self._between(*Dual.variables(ends, order), y == 0, y == last)
+        between = self._between(Dual.variables(ends, order), y == 0, y == last)
         if not order:
             return between
 
@@ -114,8 +115,9 @@ class Ordered(Categorical):
             second[j, j] = rate * rate * (above * both + own * upper) + (first[j] if j > 1 else 0)
         return Dual(between.value, first, second, order)
 
-    def _between(self, lower: Dual, upper: Dual, lowest: Array, highest: Array) -> Dual:
+    def _between(self, ends: Sequence[Dual], lowest: Array, highest: Array) -> Dual:
         """Return log(F(upper) - F(lower)), from whichever tail is the thinner."""
+        lower, upper = ends
         below_lower, above_lower = map(lower.through, self.distribution.log_tails(lower.value))
         below_upper, above_upper = map(upper.through, self.distribution.log_tails(upper.value))
         from_above = highest | (~lowest & (lower.value > 0))

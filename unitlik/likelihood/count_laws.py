@@ -119,7 +119,12 @@ class NegativeBinomialLaw(CountLaw):
         return rising + (eta - log1p(excess)) * y - exp(eta) * log1p_ratio(excess)
 
     def log_hazard(self, at: Sequence[Dual]) -> Dual:
-        return at[0] + log(log1p_ratio(_times_mean(at[1], at[0], self.power - 1)))
+        eta, alpha = at
+        hazard = eta + log(log1p_ratio(_times_mean(alpha, eta, self.power - 1)))
+        huge = np.log(alpha.value) + eta.value * (self.power - 1) > 40
+        if not huge.any():
+            return hazard
+        return where(huge, eta * (2 - self.power) - log(alpha) + log(log(alpha) + eta * (self.power - 1)), hazard)
 
     def draw(self, at: Sequence[Array], rng: np.random.Generator) -> Array:
         mean = np.exp(at[0])

@@ -28,7 +28,6 @@ class CountDensity(CompoundDensity):
 
     def __init__(self, law: CountLaw, y: Array) -> None:
         self.law, self.size = law, 1 + len(law.shapes)
-        self.log_means = [0]
         self.level = max(float(y.mean()), 0.1)
         self.shape_units = {1: law.shape_unit(self.level)} if law.shapes else {}
 
@@ -45,17 +44,16 @@ class CountDensity(CompoundDensity):
         """Return new counts."""
 
     def _near(self, predictors: Sequence[Array]) -> list[Array]:
-        return [np.clip(each, -_FAR, _FAR) if i in self.log_means else each for i, each in enumerate(predictors)]
+        return [np.clip(predictors[0], -_FAR, _FAR), *predictors[1:]]
 
     def _extended(self, function: Callable[[list[Dual]], Dual], predictors: Sequence[Array], order: int) -> Dual:
-        far = [index for index in self.log_means if np.abs(predictors[index]).max() > _FAR]
-        if not far:
+        if not np.abs(predictors[0]).max() > _FAR:
             return function(Dual.variables(predictors, order))
         near = self._near(predictors)
-        dual = function(Dual.variables(near, max(order, 1)))
-        # A slope that is only rounding must not grow into a gain far out.
-        slopes = [np.where(np.abs(dual.first[index]) < 1e-13, 0, dual.first[index]) for index in far]
-        return dual + sum(slope * (predictors[i] - near[i]) for i, slope in zip(far, slopes, strict=True))
+        dual = function(Dual.variables(near, min(order + 1, 2)))
+        # The slope depends on the shapes. One that is only rounding must not grow into a gain far out.
+        slope = Dual(dual.first[0], {j: each for (i, j), each in dual.second.items() if i == 0 < j}, {}, dual.order)
+        return dual + slope * ((predictors[0] - near[0]) * (np.abs(slope.value) > 1e-11))
 
     def evaluate(self, data: Columns, predictors: Sequence[Array], order: int) -> Dual:
         return self._extended(partial(self.log_kernel, data["y"]), predictors, order) - data["log_factorial"]
@@ -76,7 +74,8 @@ class CountDensity(CompoundDensity):
         return [self.shape_units[index] * each for each in (0.0, 10.0, 0.5)] if index in self.shape_units else ()
 
     def stretch(self, index: int, parameter: Parameter) -> Link | None:
-        return LogAbove(0.0, self.shape_units[index]) if parameter.lower == 0 else None
+        # A hurdle's own dispersion grows in step with its coefficients, and not with their exponentials.
+        return LogAbove(0.0, self.shape_units[1]) if index == 1 and parameter.lower == 0 else None
 
     def typical_information(self, data: Columns, predictors: Sequence[Array]) -> Sequence[float]:
         on_shapes = {index: 0.2 / unit**2 for index, unit in self.shape_units.items()}
@@ -149,7 +148,6 @@ class Hurdle(CountDensity):
     def __init__(self, law: CountLaw, y: Array, zero_law: CountLaw) -> None:
         super().__init__(law, y)
         self.zero_law, self.concave = zero_law, not (law.shapes or zero_law.shapes)
-        self.log_means.append(self.size)
         self.restarts = 3
         if zero_law.shapes:
             self.shape_units[self.size + 1] = 1.0
