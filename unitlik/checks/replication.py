@@ -114,7 +114,7 @@ def _observations(likelihood: Likelihood) -> float:
 
 def _from_a_parabola(profile: Profile) -> Distortion:
     step = min(profile.step, *np.abs(np.subtract(profile.focus.limits, profile.peak)) / 2)
-    down, middle, up = adjustment_for(profile)(profile.peak + step * np.array([-1.0, 0.0, 1.0]))
+    down, middle, up = adjustment_for(profile, quick=True)(profile.peak + step * np.array([-1.0, 0.0, 1.0]))
     ratio = profile.step / step
     bend = max(1 - (up + down - 2 * middle) * ratio**2, 1e-6)
     move = (up - down) / 2 * ratio / bend

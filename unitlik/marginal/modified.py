@@ -1,17 +1,18 @@
 """The modified profile likelihood, which allows for what estimating the other parameters costs.
 
 The adjustment is ½ log|j| - ½ log|C Ĉ⁻¹ C'|. Here j is the information on the nuisance parameters along
-the profile's path, and C is the covariance of their scores there with all the scores at the estimate.
+the profile's path, and C is the covariance of their scores there with the scores at the estimate.
 It is the same in any parametrisation. It gives REML for a variance, and +½ log|j| in a canonical GLM.
 """
 
 from abc import ABC, abstractmethod
+from contextlib import suppress
 
 import numpy as np
 from scipy import linalg
 
 from unitlik.arrays import ALL, Array, blocks, quiet
-from unitlik.likelihood.base import Likelihood
+from unitlik.likelihood.base import Likelihood, Subset
 from unitlik.likelihood.differences import differentiate
 from unitlik.likelihood.glm import GeneralisedLinear
 from unitlik.likelihood.regression import Regression
@@ -24,6 +25,7 @@ from unitlik.marginal.table import VALUE, Table
 
 # Information below this, in natural units, is that of a parameter whose estimate is infinite.
 _NONE = 1e-6
+_SIMULATED_TERMS = 3000
 
 
 class Modified(Adjusted):
@@ -81,12 +83,13 @@ class Adjustment(ABC):
         """Return the adjustment at one point of the path."""
 
 
-def adjustment_for(profile: Profile) -> Adjustment:
+def adjustment_for(profile: Profile, quick: bool = False) -> Adjustment:
+    """Return the most exact adjustment that the model allows. A `quick` one never simulates."""
     likelihood = profile.likelihood
     if isinstance(likelihood, GeneralisedLinear) and np.isinf(likelihood.density.valid).all():
         return _Expected(profile)
     found = restricted(likelihood, profile.focus, profile.path(np.array([profile.anchor]))[0])
-    return _Empirical(profile) if found is None else _Reml(profile, found)
+    return _Empirical(profile, not quick) if found is None else _Reml(profile, found)
 
 
 class _Reml(Adjustment):
@@ -196,36 +199,55 @@ class _Expected(_FromScores):
 
 
 class _Empirical(_FromScores):
-    """For any likelihood, the covariances are sums of products of the terms' scores."""
+    """For any likelihood, the covariances are sums of products of the terms' scores.
+
+    A few terms give rough sums, so with `simulate` they are replaced by many seeded copies drawn at the estimate.
+    """
 
     floor = 1e-7
     tolerance = 5e-5  # its derivatives may be finite differences
 
-    def __init__(self, profile: Profile) -> None:
+    def __init__(self, profile: Profile, simulate: bool) -> None:
         super().__init__(profile, np.array([0.0, -2, 2, -5, 5]))
-        likelihood = self.likelihood
-        repeats = likelihood.repeats if isinstance(likelihood, Regression) else None
-        self._weights = np.ones(likelihood.n_terms) if repeats is None else np.where(repeats > 0, repeats, 1) ** -0.5
+        self._sample, self._copies = self.likelihood, 1
         if not self.basis.size:
             return
+        repeats = self.likelihood.repeats if isinstance(self.likelihood, Regression) else None
+        self._weights = 1.0 if repeats is None else np.where(repeats > 0, repeats, 1)[:, None] ** -0.5
+        if simulate and repeats is None:
+            self._simulate()
         sizes, axes = np.linalg.eigh(self._on_level(self.reference, profile.anchor)[2])
         self.basis = self.basis @ axes / np.sqrt(np.maximum(np.abs(sizes), _NONE))
         scores = self._scores(self.reference)
         # Where few terms inform a direction their scores are too rough, and the information fills in.
         sizes, axes = np.linalg.eigh(scores.T @ scores)
-        total = likelihood.n_terms if repeats is None else repeats.sum()
+        total = len(scores) if repeats is None else repeats.sum()
         self._filling = axes * np.sqrt(np.maximum(0.25 - sizes, min(0.2, len(sizes) / total)))
-        at_estimate = np.r_[scores, self._filling.T @ self._on_level(self.reference, profile.anchor)[2]]
-        self._span = np.linalg.qr(at_estimate)[0]
+        nuisance, _, whole = self._on_level(self.reference, profile.anchor)
+        self._span = np.linalg.qr(np.r_[scores, self._filling.T @ whole] @ nuisance).Q
+
+    def _simulate(self) -> None:
+        n_terms = self.likelihood.n_terms
+        copies = _SIMULATED_TERMS // n_terms
+        if copies >= 8:
+            with suppress(ValueError):  # the model cannot draw data
+                repeated = self.likelihood.take(np.tile(np.arange(n_terms), copies))
+                if not isinstance(repeated, Subset):  # whose repeats would all be one draw
+                    self._sample, self._copies = repeated.simulate(self.reference, np.random.default_rng(0)), copies
+                    self.tolerance = 2e-3  # well below the error of simulating
 
     def _scores(self, theta: Array) -> Array:
-        likelihood = self.likelihood
-        if type(likelihood).term_derivatives is Likelihood.term_derivatives:
+        sample = self._sample
+        if type(sample).term_derivatives is Likelihood.term_derivatives:
             # The default would difference twice, at a cost that grows with the square of the parameters.
-            return differentiate(likelihood.terms, theta, self.basis, 1, likelihood.bounds)[1].T
-        parts = blocks(likelihood.n_terms, self.basis.shape[1] ** 2, 2**21)
-        scores = [likelihood.term_derivatives(theta, self.basis, rows).gradients() for rows in parts]
-        return np.concatenate(scores) * self._weights[:, None]
+            scores = differentiate(sample.terms, theta, self.basis, 1, sample.bounds)[1].T
+        else:
+            parts = blocks(sample.n_terms, self.basis.shape[1] ** 2, 2**21)
+            scores = np.concatenate([sample.term_derivatives(theta, self.basis, rows).gradients() for rows in parts])
+        if self._copies == 1:
+            return scores * self._weights
+        by_copy = scores.reshape(self._copies, -1, scores.shape[1])
+        return (by_copy - by_copy.mean(axis=0)).reshape(scores.shape) / np.sqrt(self._copies - 1)
 
     def at(self, theta: Array, t: float) -> float:
         nuisance, information, whole = self._on_level(theta, t)
@@ -234,8 +256,8 @@ class _Empirical(_FromScores):
         scores = np.r_[self._scores(theta), self._filling.T @ whole] @ nuisance
         if not np.isfinite(scores).all():
             return np.nan
-        # The correlations ρ of the two sets of scores enter as (1 - ρ²) / 2. That is -log ρ to the order
-        # that matters, and cannot run away in a tail.
-        squares = np.sum((self._span.T @ np.linalg.qr(scores)[0]) ** 2)
+        # The correlations ρ between the nuisance scores here and at the estimate enter as (1 - ρ²) / 2.
+        # That is -log ρ to the order that matters, and cannot run away in a tail.
+        squares = np.sum((self._span.T @ np.linalg.qr(scores).Q) ** 2)
         spread = self._half_log_determinant(scores.T @ scores)
         return self._half_log_determinant(information) - spread + (len(information) - squares) / 2
