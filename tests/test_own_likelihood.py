@@ -10,7 +10,7 @@ import statsmodels.formula.api as smf
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from reference import DROP
-from scipy import optimize, stats
+from scipy import optimize, special, stats
 
 import unitlik
 
@@ -143,6 +143,21 @@ def test_degrees_of_freedom_at_infinity():
     assert result.estimate == upper == np.inf
     at_end = optimize.minimize(lambda u: -stats.t.logpdf(y, lower, u[0], np.exp(u[1])).sum(), [0.5, -1]).fun
     assert gauss(y - y.mean(), y.std()).sum() + at_end == pytest.approx(DROP, abs=1e-6)
+
+
+@pytest.mark.parametrize("seed", [4, 6, 7])
+def test_negative_binomial_size_on_poisson_counts(seed):
+    y = np.random.default_rng(seed).poisson(4, 30)
+
+    def loglik(p, y):
+        return special.gammaln(y + p.k) - special.gammaln(p.k) - p.k * np.log1p(p.mu / p.k) - y * np.log1p(p.k / p.mu)
+
+    result = unitlik.fit(loglik, y, {"k": 1, "mu": 1}, {"k": POSITIVE, "mu": POSITIVE}).contributions()
+    lower, upper = result.conf_int()
+    assert upper == np.inf
+    assert (result.estimate == np.inf) == (y.var() < y.mean())
+    at_end, top = (stats.nbinom.logpmf(y, k, k / (k + y.mean())).sum() for k in (lower, min(result.estimate, 1e6)))
+    assert top - at_end == pytest.approx(DROP, abs=1e-4)
 
 
 def test_collinear_and_aliased_parameters():

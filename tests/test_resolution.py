@@ -131,7 +131,7 @@ START, BOUNDS = {"a": 0, "b": 1, "sd": 3}, {"sd": (0, None)}
 
 def test_a_users_regression_matches_ols():
     data = table()
-    ours = unitlik.fit(line, data.to_dict("list"), START, BOUNDS, resolution={"y": "width"}).contributions("b")
+    ours = unitlik.contributions(unitlik.fit(line, data.to_dict("list"), START, BOUNDS), "b", resolution={"y": "width"})
     theirs = smf.ols("y ~ x", data).fit().contributions("x", resolution="width")
     np.testing.assert_allclose(ours.at([2, 7]), theirs.at([2, 7]), atol=1e-6)
 
@@ -150,6 +150,21 @@ def test_a_users_regression_matches_ols():
 def test_mistakes_are_named(loglik, options, message):
     with pytest.raises(ValueError, match=message):
         unitlik.fit(loglik, table(), START, BOUNDS, **options)
+
+
+def test_zeros_from_a_density_that_is_infinite_there():
+    y = np.random.default_rng(3).gamma(0.5, 2, 25).round(1)
+    assert y.min() == 0
+
+    def gamma(params, y):
+        return np.where(y < 0, -np.inf, special.xlogy(params.k - 1, y) - y - special.gammaln(params.k))
+
+    def depth(k):
+        return -np.log(stats.gamma.cdf(y + 0.05, k) - stats.gamma.cdf(y - 0.05, k)).sum()
+
+    best = optimize.minimize_scalar(depth, bounds=(0.1, 3), options={"xatol": 1e-8})
+    fit = unitlik.fit(gamma, y, {"k": 0.5}, {"k": (0.1, 3)}, resolution=0.1)
+    assert (fit.params["k"], fit.llf) == pytest.approx((best.x, -best.fun), abs=1e-6)
 
 
 def test_a_discrete_family_is_refused():

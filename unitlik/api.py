@@ -7,6 +7,7 @@ from unitlik.likelihood.recorded import with_resolution
 from unitlik.likelihood.source import Source
 from unitlik.results.build import build
 from unitlik.results.fit import Fit
+from unitlik.user_fit import OwnFit
 
 
 def source_of(results: Any) -> Source:
@@ -59,10 +60,13 @@ def contributions(
     >>> crime = sm.datasets.statecrime.load_pandas().data
     >>> c = smf.ols("murder ~ poverty + urban", crime).fit().contributions("poverty")
     >>> c.conf_int()
-    (0.476669, 0.985357)
+    (0.476816, 0.98521)
     >>> c.units["conflict"].idxmax()
     'District of Columbia'
     """
+    if isinstance(results, OwnFit):
+        options |= {"by": by, "method": method, "prior": prior, "grid": grid}
+        return results.contributions(focus, resolution=resolution, **options)
     source = source_of(results)
     if resolution is not None:
         source = with_resolution(source, resolution)

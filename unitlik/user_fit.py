@@ -1,7 +1,9 @@
 """`fit`: maximum likelihood for a row log-likelihood that the user writes."""
 
+import copy
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -32,7 +34,7 @@ def fit(
     resolution: Any = None,
     cdf: Callable[..., Any] | None = None,
     simulate: Callable[..., Any] | None = None,
-) -> Fit:
+) -> "OwnFit":
     """Maximise your own log-likelihood. It needs no derivatives.
 
     Parameters
@@ -89,9 +91,13 @@ def fit(
     model = _Model(UserFunction(loglik, layout), cdf and UserFunction(cdf, layout, "cdf"), resolution, simulate, data)
     values = model.loglik.checked(layout.start, data)
     rows = data_rows(data, len(values))
-    check_start(values, data, rows)
+    # A density may be 0 or infinite at a rounded value, where the interval still has a probability.
+    check_start(values if resolution is None else np.where(np.isinf(values), 0, values), data, rows)
     function = model.on(data, len(values))
-    given = np.array([layout.vector(each) for each in ([starts] if isinstance(starts, Mapping) else starts)])
+    if resolution is not None:
+        check_start(function(layout.start), data, rows)
+    starts = [starts] if isinstance(starts, Mapping) else list(starts)
+    given = np.array([layout.vector(each) for each in starts])
     steps = np.diag(np.where(layout.start == 0, 1, np.abs(layout.start)) / np.sqrt(len(values)))
     draw = None if simulate is None else model.draw
     blank = Opaque(function, layout.parameters, layout.start, len(values), steps, layout.start, draw=draw)
@@ -100,13 +106,24 @@ def fit(
     name = getattr(loglik, "__name__", "")
     description = f"your log-likelihood{f' {name}()' * (name.isidentifier() and name != 'loglik')}"
     notes += _notes(likelihood, others, searched)
-    return OwnFit(
-        Source(likelihood, rows, f"{description}, {counted(len(layout.start), 'parameter')}", notes=tuple(notes))
-    )
+    description += f", {counted(len(layout.start), 'parameter')}"
+    start, bounds, starts = copy.deepcopy((start, bounds, starts))
+    again = partial(fit, loglik, data, start, bounds, starts=starts, cdf=cdf, simulate=simulate)
+    return OwnFit(Source(likelihood, rows, description, notes=tuple(notes)), again)
 
 
 class OwnFit(Fit):
     """The fit of a user's own log-likelihood."""
+
+    def __init__(self, source: Source, again: Callable[..., "OwnFit"]) -> None:
+        super().__init__(source)
+        self._again = again
+
+    def contributions(self, focus: Any = None, *, resolution: Any = None, **options: Any) -> Any:
+        """Return each unit's curve for a focus. See :func:`unitlik.contributions`."""
+        if resolution is None:
+            return super().contributions(focus, **options)
+        return self._again(resolution=resolution).contributions(focus, **options)
 
     @property
     def bse(self) -> pd.Series:
@@ -126,9 +143,7 @@ class _Model:
         """Return the rows' values on some data, as a function of the parameters."""
         if self.resolution is None:
             return _Rows(self.loglik, data, length)
-        function = rounded(self.loglik, self.cdf, data, data_rows(data, length), self.resolution)
-        function(self.loglik.layout.start)
-        return function
+        return rounded(self.loglik, self.cdf, data, data_rows(data, length), self.resolution)
 
     def draw(self, theta: Array, rng: np.random.Generator) -> RowFunction:
         assert self.simulate is not None

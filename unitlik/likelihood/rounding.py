@@ -24,7 +24,7 @@ _TO_COEFFICIENTS = np.linalg.inv(chebyshev.chebvander(_NODES, 8))
 _WEIGHTS = np.diff(chebyshev.chebval([-1, 1], chebyshev.chebint(_TO_COEFFICIENTS)))[:, 0] / 2
 # The last two coefficients overstate the rule's error by orders of magnitude where the density is smooth.
 _TOLERANCE = 1e-9
-_MAX_PANELS = 500
+_MAX_PANELS = 2000
 _SPIKE = 1e-8  # of its distance from 0: a component narrower than this is lost in the rounding of its argument
 _AUDITED_ROWS = 3
 _WAY_OUT = "Pass cdf=, a function like loglik that returns each row's distribution function."
@@ -55,12 +55,20 @@ def log_integrals(log_density: LogDensity, owner: Array, lower: Array, upper: Ar
         done |= (np.bincount(owner, minlength=count) > _MAX_PANELS)[owner] | (upper - lower < 1e-300)
         np.logaddexp.at(total, owner[done], (size + np.log(area))[done])
         np.logaddexp.at(doubt, owner[done], (size + np.log(error))[done])
-        cuts = lower[~done, None] + (upper - lower)[~done, None] * np.linspace(0, 1, 5)
-        cuts[:, -1] = upper[~done]
-        owner, lower, upper = np.repeat(owner[~done], 4), cuts[:, :-1].ravel(), cuts[:, 1:].ravel()
-        owner, lower, upper = (each[upper > lower] for each in (owner, lower, upper))
+        owner, lower, upper = _divided(owner[~done], lower[~done], upper[~done])
     # Far enough out for rounding to blur the logarithm itself, only that logarithm's first digits matter.
     return np.where(doubt > total + np.log(1e-6 + 1e-12 * np.abs(total)), np.nan, total)
+
+
+def _divided(owner: Array, lower: Array, upper: Array) -> tuple[Array, Array, Array]:
+    """Cut panels in four, or ever finer towards a lower end at 0, where a density like the gamma may be infinite."""
+    parts = []
+    for chosen, shares in ((lower != 0, np.linspace(0, 1, 5)), (lower == 0, np.r_[0, 1.5 ** np.arange(-60.0, 1)])):
+        cuts = lower[chosen, None] + (upper - lower)[chosen, None] * shares
+        cuts[:, -1] = upper[chosen]
+        parts.append((np.repeat(owner[chosen], len(shares) - 1), cuts[:, :-1].ravel(), cuts[:, 1:].ravel()))
+    owner, lower, upper = map(np.concatenate, zip(*parts, strict=True))
+    return owner[upper > lower], lower[upper > lower], upper[upper > lower]
 
 
 def _panels(cuts: Array, holes: Array) -> tuple[Array, Array, Array]:

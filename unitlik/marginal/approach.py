@@ -113,6 +113,8 @@ class Approach:
             # Steps shrink at least as fast as they have been doing, which says how much the next one leaves.
             left, last_slope = slope * min(slope / last_slope, 1) if secants else slope, slope
             if left < min(3e-10 * len(rows), 3e-6) and slope < 1e-2:
+                if np.abs(step[bounded]).max(initial=0) > 1:
+                    break  # on the way to a limit
                 whitening = self.space.rate(u)[:, None] * directions if clear.all() else None
                 return Arrival(self.space.theta(u + step), value + slope / 2, whitening)
             step *= min(1, 3 / np.abs(step[bounded]).max(initial=1e-300))

@@ -29,6 +29,8 @@ class Surroundings:
         if self.focus is not None and not self.focus.flat_levels:
             moved, arrived = project(self.focus, theta[None], self.t, basis, basis)
             theta = moved[0] if arrived[0] else theta * np.nan
+        elif self.focus is not None:
+            theta = self.focus.snap(theta[None], self.t)[0]
         return theta, valid_loglik(self.likelihood, theta)
 
     def any_valid(self) -> tuple[Array, float]:

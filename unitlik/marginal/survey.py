@@ -10,6 +10,7 @@ from unitlik.errors import SearchError
 from unitlik.likelihood.base import Parameter
 from unitlik.likelihood.design import factorise
 from unitlik.likelihood.differences import natural_steps
+from unitlik.likelihood.limits import Continued, continued
 from unitlik.likelihood.opaque import Expansion, Opaque, find_owners
 from unitlik.marginal.approach import Approach, Arrival, Unbounded
 from unitlik.marginal.ascent import Ascent
@@ -21,6 +22,8 @@ AFFORDABLE = 20_000
 MANY_PARAMETERS = 10
 _FEW_ROWS_PER_PARAMETER = 15
 _HOPELESS = 50
+# The rounding that is left where a function is continued to a limit.
+_CONTINUED_NOISE = 1e-9
 
 
 @quiet
@@ -29,12 +32,21 @@ def survey(blank: Opaque, given: Array) -> tuple[Opaque, list[Opaque], bool]:
 
     It is climbed from its start, from those `given`, and from others where that is affordable or called for.
     """
-    size, approach = len(blank.start), Approach(blank.function, blank.bounds)
+    size = len(blank.start)
+    small = size <= MANY_PARAMETERS and blank.n_terms * size <= AFFORDABLE
+    first = None if small else Approach(blank.function, blank.bounds).run(blank.start)
+    function, running = blank.function, first is None or first.theta > 1e3 * np.maximum(blank.start, 1)
+    for place in np.flatnonzero(running & (blank.bounds[0] >= 0) & (blank.bounds[1] == np.inf)):
+        with suppress(SearchError):
+            function = continued(function, blank.start, int(place))
+    approach = Approach(function, blank.bounds)
+    if first is None or function is not blank.function:
+        blank, first = replace(blank, function=function), approach.run(blank.start)
     found: list[Opaque] = []
     failure = None
-    for start in (blank.start, *given):
+    for start, arrival in [(blank.start, first), *((start, approach.run(start)) for start in given)]:
         try:
-            found.append(_settle(replace(blank, moderate=start), approach.run(start)))
+            found.append(_settle(replace(blank, moderate=start), arrival))
         except SearchError as error:
             failure = failure or error
     suspect = not found or found[0].expansion is None
@@ -72,7 +84,7 @@ def _with_scales(likelihood: Opaque) -> tuple[Parameter, ...]:
     parameters = list(likelihood.parameters)
     for place in np.flatnonzero((likelihood.bounds[0] == 0) & (likelihood.bounds[1] == np.inf)):
         points = np.tile(likelihood.start, (4, 1))
-        points[:, place] *= 1e-12, 1e-6, 1e12, 1e6
+        points[:, place] *= 1e-12, 1e-6, 1e8, 1e4
         with suppress(SearchError):
             small, large = likelihood.loglik(points).reshape(2, 2)
             if -np.inf < small[0] < small[1] - 5 and (large[0] < large[1] - 5 or large[1] == -np.inf):
@@ -148,7 +160,9 @@ def _by_parameter(likelihood: Opaque, theta: Array) -> Opaque:
 
 def _placed(likelihood: Opaque, theta: Array, basis: Array) -> Opaque:
     placed = replace(likelihood, start=theta, directions=basis)
-    return replace(placed, noise=min(1e-16 * float(np.abs(theta) @ (1 / placed.steps)), 1e-5))
+    function = placed.function
+    least = _CONTINUED_NOISE * (isinstance(function, Continued) and theta[function.place] > function.last / 100)
+    return replace(placed, noise=np.clip(1e-16 * np.abs(theta) @ (1 / placed.steps), least, 1e-5))
 
 
 def _without_aliases(likelihood: Opaque) -> Opaque:
@@ -207,12 +221,14 @@ def _from_on_the_way(likelihood: Opaque, ridges: Array) -> Opaque:
     space = Unbounded(likelihood.bounds)
     shares = np.abs(ridges.T) / likelihood.steps
     running = (shares > 1e-2 * shares.max(axis=1, keepdims=True)).any(axis=0)
-    first, last = space.free(np.where(running, likelihood.moderate, likelihood.start)), space.free(likelihood.start)
-    points = space.theta(first + np.outer(np.r_[0, np.geomspace(1e-3, 1, 40)], last - first))
-    moderate = points[np.argmax(likelihood.loglik(points) > _height(likelihood) - 3 - len(first))]
-    return replace(
-        _by_parameter(likelihood, moderate), start=likelihood.start, moderate=moderate, noise=likelihood.noise
-    )
+    first, last = space.free(likelihood.moderate), space.free(likelihood.start)
+    shares = np.r_[0, np.geomspace(1e-3, 0.1, 20), np.linspace(0.1, 1, 60)[1:-1]]
+    points = np.where(running, space.theta(first + np.outer(shares, last - first)), likelihood.start)
+    points = np.r_[points, [likelihood.start]]
+    drops = likelihood.loglik(points[-1:]) - likelihood.loglik(points)
+    # The start comes back as well, to where nothing is left to gain, since rounding rules further out.
+    moderate, start = points[np.argmax(drops < 3 + len(first))], points[np.argmax(drops < 1e-9)]
+    return replace(_by_parameter(likelihood, moderate), start=start, moderate=moderate, noise=likelihood.noise)
 
 
 def _if_regular(likelihood: Opaque, attempts: int = 2) -> Opaque | None:
