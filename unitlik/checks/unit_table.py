@@ -15,6 +15,7 @@ from unitlik.checks.leave_out import shifts
 from unitlik.errors import SearchError
 from unitlik.likelihood.units import Units
 from unitlik.marginal.chebyshev import Panel, approximate
+from unitlik.marginal.chebyshev import nodes as chebyshev_nodes
 from unitlik.marginal.curve import Curve, unit_blocks, unit_curves
 from unitlik.marginal.intervals import level_set
 from unitlik.marginal.profile import Profile
@@ -37,7 +38,7 @@ def unit_table(curve: Curve, profile: Profile, units: Units, span: tuple[float, 
     shape = np.empty((6, len(units)))
     for which, values in unit_blocks(curve, units, np.r_[nodes, stencil]):
         shape[:2, which] = to_derivatives @ np.nan_to_num(values[len(nodes) :], neginf=0)
-        shape[2:, which] = _scan(values[: len(nodes)], nodes, panels)
+        shape[2:, which] = _scan(values[: len(nodes)], panels, density=16 if len(units) <= 2000 else 1)
     slope, bend, peak, lower, upper, _ = shape
 
     axis, total_bend = curve.focus.axis, bend.sum()
@@ -118,31 +119,31 @@ def _next_edge(curve: Curve, panels: list[Panel], side: int) -> float | None:
     return None
 
 
-def _scan(values: Array, nodes: Array, panels: list[Panel]) -> tuple[Array, Array, Array, Array]:
-    """Return the peak, the ends of the support and the height of curves, from their values (K, m) at nodes."""
-    best, height = values.argmax(axis=0), values.max(axis=0)
-    left, right = values[0] > height - _LEVEL, values[-1] > height - _LEVEL
-    peak = np.where(values[0] > values[-1] + _LEVEL, -np.inf, np.inf)
-    exact = _interpolant(values, panels)
+def _scan(values: Array, panels: list[Panel], density: int) -> tuple[Array, Array, Array, Array]:
+    """Return the peak, the ends of the support and the height of curves, from their values (K, m) at the nodes.
 
-    inner = np.flatnonzero(~left & ~right)
-    # A curve that is highest at an edge can still turn between the edge and the next node.
-    for edge, next_node, at_edge in ((0, 1, left & ~right), (-1, -2, right & ~left)):
-        close = nodes[[edge]] + 1e-3 * (nodes[next_node] - nodes[edge])
-        size = len(panels[edge].nodes)
-        rise = panels[edge].weights(close)[0] @ (values[:size] if edge == 0 else values[-size:]) - height
-        inner = np.r_[inner, np.flatnonzero(at_edge & (rise > _LEVEL) & panels[edge].resolved)]
+    Each is bracketed among the panels' polynomials at `density` points for each node, and then refined.
+    """
+    exact, nodes, heights = _interpolant(values, panels), [], []
+    for panel, own in zip(panels, _by_panel(values, panels), strict=True):
+        # The point just inside each end shows a curve that turns before it gets there.
+        inside = panel.nodes[[0, -1]] + 1e-3 * (panel.nodes[[1, -2]] - panel.nodes[[0, -1]])
+        finer = np.union1d(inside, chebyshev_nodes(panel.nodes[0], panel.nodes[-1], density * (len(own) - 1) + 1))
+        first = int(bool(nodes))  # neighbours share a node
+        nodes.append((finer if panel.resolved else panel.nodes)[first:])
+        heights.append((panel.weights(finer) @ own if panel.resolved else own)[first:])
+    return _features(np.concatenate(heights), np.concatenate(nodes), exact)
+
+
+def _features(values: Array, nodes: Array, exact: Callable[[Array, Array], Array]) -> tuple[Array, Array, Array, Array]:
+    best, height = values.argmax(axis=0), values.max(axis=0)
+    peak = np.where(values[0] > values[-1] + _LEVEL, -np.inf, np.inf)
+    inner = np.flatnonzero(np.maximum(values[0], values[-1]) < height - _LEVEL)
     if len(inner):
-        before, after = (
-            nodes[np.maximum(best[inner] - 1, 0)],
-            nodes[np.minimum(best[inner] + 1, len(nodes) - 1)],
-        )
-        middle = np.clip(nodes[best[inner]], before + 1e-3 * (after - before), after - 1e-3 * (after - before))
+        bracket = nodes[best[inner] - 1], nodes[best[inner]], nodes[best[inner] + 1]
         tolerances = {"xatol": 1e-9 * (nodes[-1] - nodes[0]), "xrtol": 0}
-        found = elementwise.find_minimum(
-            lambda t, unit: -exact(t, unit), (before, middle, after), args=(inner,), tolerances=tolerances
-        )
-        peak[inner] = np.where(found.success, found.x, middle)
+        found = elementwise.find_minimum(lambda t, unit: -exact(t, unit), bracket, args=(inner,), tolerances=tolerances)
+        peak[inner] = np.where(found.success, found.x, bracket[1])
         height[inner] = np.fmax(height[inner], -found.f_x)
 
     ends = []
@@ -166,17 +167,21 @@ def _scan(values: Array, nodes: Array, panels: list[Panel]) -> tuple[Array, Arra
     return peak, ends[0], ends[1], np.maximum(height, 0)
 
 
+def _by_panel(values: Array, panels: list[Panel]) -> list[Array]:
+    firsts = np.cumsum([0, *(len(panel.nodes) - 1 for panel in panels)])
+    return [values[first : last + 1] for first, last in pairwise(firsts)]
+
+
 def _interpolant(values: Array, panels: list[Panel]) -> Callable[[Array, Array], Array]:
     """Return a function that evaluates each of some units' curves at a position of its own."""
-    firsts = np.cumsum([0, *(len(panel.nodes) - 1 for panel in panels)])
-    breaks = [panel.nodes[0] for panel in panels[1:]]
+    breaks, parts = [panel.nodes[0] for panel in panels[1:]], _by_panel(values, panels)
 
     def evaluate(t: Array, unit: Array) -> Array:
         result, place = np.empty(len(t)), np.searchsorted(breaks, t)
-        for number, (panel, (first, last)) in enumerate(zip(panels, pairwise(firsts), strict=True)):
-            if (here := place == number).any():
-                own = values[first : last + 1][:, unit[here].astype(int)]
-                result[here] = np.einsum("uk,ku->u", panel.weights(t[here]), own)
+        for number in np.unique(place):
+            here = place == number
+            own = parts[number][:, unit[here].astype(int)]
+            result[here] = np.einsum("uk,ku->u", panels[number].weights(t[here]), own)
         return result
 
     return evaluate
