@@ -11,7 +11,7 @@ import numpy as np
 from scipy import linalg
 
 from unitlik.arrays import Array, blocks, quiet
-from unitlik.checks.unit_table import FEW_UNITS
+from unitlik.checks.unit_table import searches_widely
 from unitlik.focus.base import Focus
 from unitlik.likelihood.base import Likelihood
 from unitlik.likelihood.glm import LeastSquares
@@ -111,9 +111,8 @@ def _tangent(likelihood: Likelihood, focus: Focus, top: Maximum, basis: Array, d
 def conflicts(likelihood: Likelihood, focus: Focus, units: Units, design: Design | None = None) -> Array:
     """Fit the likelihood, and return how far each unit's curve rises above its height at the estimate."""
     basis = likelihood.basis if design is None else design.basis
-    # Far out, every single row finds a value that suits it, and its conflict is then only its residual.
-    strong = len(units) <= FEW_UNITS and units.noun != "row"
-    theta = _tangent(likelihood, focus, maximum(likelihood, design), basis, _FAR if strong else _NEAR)
+    distances = _FAR if searches_widely(likelihood, units) else _NEAR
+    theta = _tangent(likelihood, focus, maximum(likelihood, design), basis, distances)
     heights, totals = np.empty(len(units)), np.zeros((len(theta), 0 if units.codes is None else len(units)))
     for rows in blocks(likelihood.n_terms, len(theta), 2**17):
         values = likelihood.terms(theta, rows)

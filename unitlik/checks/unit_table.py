@@ -13,6 +13,7 @@ from scipy.optimize import elementwise
 from unitlik.arrays import Array, quiet
 from unitlik.checks.leave_out import shifts
 from unitlik.errors import SearchError
+from unitlik.likelihood.base import Likelihood
 from unitlik.likelihood.units import Units
 from unitlik.marginal.chebyshev import Panel, approximate
 from unitlik.marginal.chebyshev import nodes as chebyshev_nodes
@@ -76,12 +77,16 @@ def _stencil(curve: Curve, span: tuple[float, float]) -> tuple[Array, Array]:
     return stencil, np.linalg.inv(taylor)[1:3]
 
 
+def searches_widely(likelihood: Likelihood, units: Units) -> bool:
+    """Return whether the units are few and strong enough to be followed to their own peaks."""
+    return len(units) <= (_FEW_COUNTS if units.noun == "row" and likelihood.dispersion is None else FEW_UNITS)
+
+
 def _search_panels(curve: Curve, units: Units, span: tuple[float, float]) -> list[Panel]:
     """Cover the range to be searched with panels on which the units' curves are polynomials."""
     # No polynomial fits a curve with kinks, so refining would only spend costly searches.
     effort: dict[str, Any] = {"splits": 0, "sizes": (17,)} if curve.likelihood.smooth is False else {"splits": 3}
-    counted_rows = units.noun == "row" and curve.likelihood.dispersion is None
-    if len(units) > (_FEW_COUNTS if counted_rows else FEW_UNITS):
+    if not searches_widely(curve.likelihood, units):
         return approximate(curve.pooled, *span, 1e-7, **effort)
 
     def cover(lower: float, upper: float) -> list[Panel]:

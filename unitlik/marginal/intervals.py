@@ -132,6 +132,10 @@ class _Search:
             if self.inside(seed) if uphill else heights[-1] < self.cut:
                 return
             t = float(np.clip(seed + side * self.stride * 2.0**doubling, *self.curve.focus.limits))
+            # The limit itself may be a hard place to solve, so look first for an end short of it.
+            short = (limit + (seed - limit) * 0.1**power for power in range(1, 5))
+            if t == limit and not uphill and not all(map(self.inside, short)):
+                return
             heights.append(self.height(t))
             if t == limit or (uphill and heights[-1] >= self.cut):
                 return
