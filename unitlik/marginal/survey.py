@@ -162,7 +162,7 @@ def _placed(likelihood: Opaque, theta: Array, basis: Array) -> Opaque:
     placed = replace(likelihood, start=theta, directions=basis)
     function = placed.function
     least = _CONTINUED_NOISE * (isinstance(function, Continued) and theta[function.place] > function.last / 100)
-    return replace(placed, noise=np.clip(1e-16 * np.abs(theta) @ (1 / placed.steps), least, 1e-5))
+    return replace(placed, noise=float(np.clip(1e-16 * np.abs(theta) @ (1 / placed.steps), least, 1e-5)))
 
 
 def _without_aliases(likelihood: Opaque) -> Opaque:
