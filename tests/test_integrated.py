@@ -205,6 +205,9 @@ def test_improper_posteriors_are_errors(data):
     # The intercept's range grows with the slope, which a Cauchy tail cannot offset.
     with pytest.raises(ValueError, match="improper"):
         binomial(np.arange(8.0), np.repeat([0, 1], 4)).contributions("x", prior={"x": stats.cauchy()})
+    two_studies = unitlik.meta.estimates(pd.DataFrame({"estimate": [0.1, 0.9], "se": [0.2, 0.3]}), effects="random")
+    with pytest.raises(ValueError, match=r"improper.*tau"):
+        two_studies.contributions("tau", method="integrated")
     with pytest.raises(ValueError, match="improper"):
         proportion([0], [10]).contributions("p", prior=lambda p: -np.log(p * (1 - p)))
 

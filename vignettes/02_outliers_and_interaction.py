@@ -81,7 +81,7 @@ normal = smf.ols("STACKLOSS ~ AIRFLOW + WATERTEMP + ACIDCONC", plant).fit().cont
 design = sm.add_constant(plant[["AIRFLOW", "WATERTEMP", "ACIDCONC"]])
 heavy = TLinearModel(plant["STACKLOSS"], design, fix_df=4).fit(method="bfgs", disp=0).contributions("AIRFLOW")
 
-figure, axes = plt.subplots(1, 2, figsize=(10, 4.2), sharey=True, layout="constrained")
+figure, axes = plt.subplots(1, 2, figsize=(12.5, 4.5), sharey=True, layout="constrained")
 for ax, c, title in zip(axes, (normal, heavy), ("normal errors", "t errors"), strict=True):
     c.plot(ax, highlight=[4, 21]).set_xlabel(f"air flow, with {title}")
     print(f"{title}: {c.estimate:.3f} {c.conf_int()}; the pull of day 21 is {c.units.loc[21, 'pull']:.2f}")

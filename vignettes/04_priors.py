@@ -14,6 +14,7 @@ All the counts here are made up. The examples follow K. O'Rourke's "Drawing infe
 # Five batches are thought to share one failure rate, and its prior is Beta(½, ½). The prior is red,
 # the likelihood blue and the posterior purple, with the batches beneath them.
 
+import numpy as np
 import pandas as pd
 from scipy import stats
 
@@ -64,7 +65,9 @@ trials = pd.DataFrame(
     }
 )
 risks = {"treated_risk": stats.beta(0.5, 0.5), "control_risk": stats.beta(0.5, 0.5)}
-empty = unitlik.meta.two_by_two(trials[:1], effects="common", conditional=False).contributions(prior=risks)
+empty = unitlik.meta.two_by_two(trials[:1], effects="common", conditional=False).contributions(
+    prior=risks, grid=np.linspace(-12, 16, 141)
+)
 figure = empty.plot_methods(["profile", "integrated"])
 print(f"The integrated likelihood peaks at a log odds ratio of {empty.estimate:.2f}")
 

@@ -21,7 +21,7 @@ from unitlik.marginal.profile import Profile
 # The profile misleads if the modified likelihood peaks this many standard errors away, or is this much wider.
 SHIFT, WIDTH = 0.5, 0.1
 # Its shift is of the order of the number of other parameters over the root of the number of observations.
-_SAFE = 0.12
+_SAFE = 0.3
 _MANY_UNITS = 10
 
 
@@ -39,13 +39,11 @@ def replication_table(likelihood: Likelihood, units: Units) -> pd.DataFrame:
         rows.append((likelihood.counts @ informed, len(members), scope, owner))
     observations, n_units, scopes, owners = zip(*rows, strict=True)
     whole = np.allclose(observations, np.rint(observations))
-    columns = {
-        "observations": np.rint(observations).astype(int) if whole else observations,
-        "units": n_units,
-        "scope": scopes,
-        "unit": pd.array(list(owners), object),
-    }
-    return pd.DataFrame(columns, pd.Index(likelihood.names, name="parameter"))
+    index = pd.Index(likelihood.names, name="parameter")
+    columns = {"observations": np.rint(observations).astype(int) if whole else observations, "units": n_units}
+    table = pd.DataFrame(columns | {"scope": scopes}, index)
+    table["unit"] = pd.Series(list(owners), index, object)
+    return table
 
 
 def _informing(likelihood: Likelihood) -> Iterator[Array]:

@@ -62,7 +62,10 @@ class Integrated(Adjusted, CurveWithPrior):
                 "The posterior is proper.",
             )
         if self.prior.doubtful.any():
-            self.posterior  # noqa: B018 - an improper posterior is an error of the call that asked for it
+            # Mass that is spread out as far as the numbers go is that of an improper posterior.
+            lower, upper = self.posterior_quantile(np.array([0.025, 0.975]))
+            if self.implied.is_flat and upper - lower > 1e8 * max(self.step, self._seeds[0][1]):
+                raise improper([self.focus.label])
 
     def _modes(self) -> list[Summit]:
         space, profile = self._space, self.profile

@@ -15,7 +15,10 @@ from unitlik.focus.base import Focus
 from unitlik.focus.expression import expression_focus
 from unitlik.likelihood.base import Likelihood
 from unitlik.marginal.factors import Factor, Joint, Marginal, Multivariate, Single
+from unitlik.marginal.geometry import norms
 from unitlik.marginal.ranges import Range
+
+_VAST = 1e7  # standard errors
 
 
 class Prior:
@@ -41,7 +44,9 @@ class Prior:
             if isinstance(factor, Joint):
                 self._inner = factor.inner
         self.log_flat = self.flat & [each.is_scale for each in likelihood.parameters]
-        self.doubtful &= ~np.isfinite([each.upper - each.lower for each in self.ranges]) | self.log_flat | ~self.flat
+        # A flat prior is proper on a finite range, unless the range is so vast that it only guards the arithmetic.
+        confined = np.diff(self.ranges)[:, 0] < _VAST * norms(likelihood.basis)
+        self.doubtful &= ~confined | self.log_flat | ~self.flat
 
     def block(self, slots: Array) -> Array:
         """Return a mask of these parameters and of all that are not independent of them."""

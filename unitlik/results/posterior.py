@@ -131,7 +131,8 @@ class PosteriorMethods:
         if prior is not None and "integrated" not in methods:
             raise ValueError('prior= has no effect without "integrated" among the methods.')
         analyses = [self._by_method(choose_method(method, {}), prior) for method in methods]
-        spans = [end for each in analyses for end in each.span]
+        # A flat curve has no range of its own to show.
+        spans = [end for each in [each for each in analyses if not each.is_flat] or analyses for end in each.span]
         grid = self._analysis.given_grid
         if grid is None:
             grid = self._analysis.focus.axis.value(np.linspace(min(spans), max(spans), GRID_SIZE))
