@@ -134,3 +134,9 @@ def test_a_ratio_whose_denominator_is_all_but_zero(data, focus, denominator):
     (far_left, left), (right, far_right) = fit.contributions(focus).conf_int().pieces
     assert (far_left, far_right) == (-np.inf, np.inf) and left < right
     assert [fit.t_test([0, 1, -end]).pvalue for end in (left, right)] == pytest.approx([0.05, 0.05], abs=1e-7)
+
+
+def test_a_callable_may_name_the_scale(fit):
+    expected = fit.contributions("scale").conf_int()
+    for focus in (lambda p: p["scale"], lambda p: p.scale, lambda scale, x: scale + 0 * x):
+        np.testing.assert_allclose(fit.contributions(focus).conf_int(), expected, rtol=1e-7)

@@ -1,5 +1,6 @@
 """OLS, WLS and GLM against reference values, closed forms and statsmodels refits."""
 
+import pickle
 import warnings
 
 import numpy as np
@@ -217,3 +218,9 @@ def test_too_large_an_array_is_refused(data):
     c = smf.ols("y ~ x", data).fit().contributions()
     with pytest.raises(ValueError, match=r"\.pooled"):
         c.at(np.linspace(0, 1, 1_000_000))
+
+
+def test_contributions_of_a_formula_fit_can_be_pickled(data):
+    c = smf.ols("y ~ x + center(z)", data).fit().contributions("exp(x)")
+    copy = pickle.loads(pickle.dumps(c))
+    assert copy.conf_int() == c.conf_int() and copy.plot(hue="site").get_legend() is not None

@@ -36,23 +36,31 @@ def contributions(
         A fitted model.
     focus
         A parameter's name as statsmodels prints it, an expression in such names, or a callable that
-        takes the parameters by name. The default is the first coefficient after the intercept.
+        takes the parameters by name; or :func:`prediction`, :func:`slope`, :func:`difference`, :func:`nmb`
+        or :func:`icer`. A pair of these gives a :class:`Surface`. The default is the fit's natural focus,
+        or else its first coefficient after the intercept.
     by
         A column name, a list of names, or a value for each row. The default is one unit per row.
     method
-        "profile" (the default) or "estimated".
+        "profile" (the default), "estimated", "modified", or "integrated" (the default with a prior).
+    prior
+        A dict from parameters' names to scipy.stats distributions, or a joint log-density. A parameter
+        without one is flat, or flat in the log if it is a scale.
     grid
         The values of the focus for ``curves`` and the plot. The default covers the interval.
+        For a pair of foci, two lists of values, or how many of each.
     resolution
         For a continuous response, the width of the interval to which it was recorded, such as 0.1 for
         one decimal; or a column name, or a width for each row. The probability of that interval then
         replaces the density. It is on the scale of the response as the model has it.
     solve_for
         With "estimated", the parameter that moves an expression. The default is the first that it names.
+    draws
+        Posterior and prior draws that you already have: ArviZ data, or ``{"posterior": ..., "prior": ...}``.
 
     Returns
     -------
-    Contributions
+    Contributions or Surface
 
     Examples
     --------

@@ -36,6 +36,10 @@ class ModelRows(DataRows):
         self._spec, self._names = formula_spec(model), (model.endog_names, column_names(model))
         self._endog, self._exog = model.endog, model.exog
 
+    def __getstate__(self) -> dict[str, Any]:
+        # patsy cannot be pickled, and without it the plain columns still vouch for the frame.
+        return vars(self) | {"_spec": None}
+
     def frame(self) -> pd.DataFrame | None:
         if self._original is None:
             return None

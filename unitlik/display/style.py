@@ -85,4 +85,5 @@ def mark_interval(ax: Axes, pieces: Iterable[tuple[float, float]], height: float
 def warn(ax: Axes, text: str | None) -> None:
     """Put a caution above the axes, clear of a title that the user may add."""
     if text:
-        ax.set_title(plain(textwrap.fill(text, 85)), loc="left", fontsize="small", style="italic")
+        letters = 1.85 * ax.bbox.width / ax.figure.dpi * 72 / (0.83 * mpl.rcParams["font.size"])
+        ax.set_title(plain(textwrap.fill(text, max(int(letters), 25))), loc="left", fontsize="small", style="italic")

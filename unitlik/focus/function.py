@@ -8,6 +8,7 @@ import numpy as np
 from unitlik.arrays import Array, scattered
 from unitlik.focus.base import Focus, Level
 from unitlik.focus.batched import Batched
+from unitlik.focus.parser import evaluate, parse
 from unitlik.likelihood.base import Likelihood
 
 
@@ -22,7 +23,13 @@ class FunctionFocus(Focus):
         self.steps = np.linalg.norm(likelihood.basis, axis=1)
         start = likelihood.start
         probes = start + np.sin(np.outer(np.arange(5), np.arange(1, len(start) + 1))) * self.steps
-        self.function = Batched(function, likelihood.names, np.clip(probes, *likelihood.bounds))
+        probes, self.derived = np.clip(probes, *likelihood.bounds), []
+        try:
+            self.function = Batched(function, likelihood.names, probes)
+        except (ValueError, AttributeError):
+            # Derived names such as "scale" join the Series only if asked for, so that p.sum() keeps its meaning.
+            self.derived = [parse(text, likelihood.names, {}) for text in likelihood.derived.values()]
+            self.function = Batched(function, [*likelihood.names, *likelihood.derived], self._extended(probes))
         # Quartiles, since a pole may lie next to any one point.
         around = likelihood.neutral + scattered(15, likelihood.basis.shape[1]) @ likelihood.basis.T
         lower, self.centre, upper = np.quantile(
@@ -35,8 +42,11 @@ class FunctionFocus(Focus):
         changed = self.position(start + moves) != self.position(start[None])
         self.uses = np.flatnonzero(changed.reshape(4, -1).any(axis=0))
 
+    def _extended(self, theta: Array) -> Array:
+        return np.column_stack([theta, *(evaluate(node, theta) * np.ones(len(theta)) for node in self.derived)])
+
     def position(self, theta: Array) -> Array:
-        return self.function(theta)
+        return self.function(self._extended(theta))
 
     def gradient(self, theta: Array) -> Array:
         return self._differences(self.position, theta)

@@ -14,7 +14,7 @@ from unitlik.likelihood.density import Columns, Density
 from unitlik.likelihood.dispersed import DispersedFamily, Gamma, Gaussian, InverseGaussian
 from unitlik.likelihood.regression import Regression
 from unitlik.likelihood.source import DataRows, Source
-from unitlik.likelihood.units import _aligned
+from unitlik.likelihood.units import aligned
 
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(4)
 _CONTINUOUS = (Gaussian, Gamma, InverseGaussian, Beta, StudentT)
@@ -24,7 +24,7 @@ def interval_widths(resolution: Any, rows: DataRows) -> Array:
     """Return the width of each row's interval, from one number, a column's name or a number for each row."""
     given = resolution
     if isinstance(resolution, str) or pd.api.types.is_list_like(resolution):
-        given = _aligned(rows, resolution, "resolution")
+        given = aligned(rows, resolution, "resolution")
     widths = pd.to_numeric(pd.Series(given).to_numpy(), errors="coerce")
     if widths.dtype.kind not in "fiu" or not (np.isfinite(widths).all() and widths.min() >= 0 and widths.max() > 0):
         raise ValueError(

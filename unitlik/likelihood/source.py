@@ -107,3 +107,7 @@ class Source:
     """For a model with several dispersions or variances: (source, profile) -> the rule for its intervals."""
     own_curve: Callable[..., Any] | None = None
     """For a model with its own way to integrate: (profile, method, prior) -> a curve, or None to decline."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A formula cannot be pickled, and is needed only to name a new focus.
+        return vars(self) | {"context": {key: value for key, value in self.context.items() if key != "design"}}

@@ -78,7 +78,7 @@ def constant_within(values: Array, groups: Array, n_groups: int) -> Array | None
 
 def group_rows(rows: DataRows, by: Any, argument: str) -> tuple[Array, pd.Index]:
     """Return the group of each row used, and the groups' labels in sorted order."""
-    keys = [_aligned(rows, key, argument) for key in _split(rows, by, argument)]
+    keys = [aligned(rows, key, argument) for key in _split(rows, by, argument)]
     factorised = [pd.factorize(key, sort=True) for key in keys]
     for key, (codes, _) in zip(keys, factorised, strict=True):
         if codes.min() < 0:
@@ -115,7 +115,7 @@ def _split(rows: DataRows, by: Any, argument: str) -> list[Any]:
     return [pd.Index(by, tupleize_cols=False)]
 
 
-def _aligned(rows: DataRows, key: Any, argument: str) -> pd.Series:
+def aligned(rows: DataRows, key: Any, argument: str) -> pd.Series:
     """Return one key's value for each row used."""
     if isinstance(key, Hashable) and not pd.api.types.is_list_like(key):
         return rows.column(key).rename(key)
@@ -158,7 +158,7 @@ def _aligned_series(rows: DataRows, key: pd.Series, argument: str) -> pd.Series:
                 "rows. Pass .to_numpy() to match by position, or give it a name to match by label."
             )
     if by_position:
-        return _aligned(rows, key.array, argument).rename(key.name)
+        return aligned(rows, key.array, argument).rename(key.name)
     raise ValueError(
         f"The index of {argument} does not identify the {len(labels)} rows that the fit used. "
         "Give a column name, or pass .to_numpy() to match by position."

@@ -93,6 +93,10 @@ class Analysis:
     def span(self) -> tuple[float, float]:
         """The positions that a picture needs: a little beyond both the support and the interval."""
         lower, upper = plotting_range(self.inferential, max(4.5, 1.8 * self.rule.drop(0.05)))
+        if self.given_grid is not None and not upper - lower > 1e-12 * abs(upper):
+            # A spike that a given value landed on has no width to show.
+            given = self.positions[np.isfinite(self.positions)]
+            return float(given.min()), float(given.max())
         also = self.curve.also_show()
         return min([lower, *also]), max([upper, *also])
 
