@@ -10,9 +10,10 @@ from unitlik.results.fit import Fit
 from unitlik.user_fit import OwnFit
 
 
-def source_of(results: Any) -> Source:
+def source_of(results: Any, resolution: Any = None) -> Source:
     """Return what stands behind a statsmodels result or one of unitlik's own fits."""
-    return results.source if isinstance(results, Fit) else adapt(results)
+    source = results.source if isinstance(results, Fit) else adapt(results)
+    return source if resolution is None else with_resolution(source, resolution)
 
 
 def contributions(
@@ -75,7 +76,5 @@ def contributions(
     if isinstance(results, OwnFit):
         options |= {"by": by, "method": method, "prior": prior, "grid": grid}
         return results.contributions(focus, resolution=resolution, **options)
-    source = source_of(results)
-    if resolution is not None:
-        source = with_resolution(source, resolution)
+    source = source_of(results, resolution)
     return build(source, focus, by=by, method=method, prior=prior, grid=grid, **options)

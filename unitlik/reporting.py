@@ -2,6 +2,7 @@
 
 import os
 import platform
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from unitlik.errors import SearchError
 from unitlik.likelihood.source import Source
 from unitlik.results.build import build
 from unitlik.results.contributions import Contributions
+from unitlik.results.fit import Fit
 
 MOST_FOCI = 30
 
@@ -63,14 +65,16 @@ def report(
             raise ValueError("A Contributions already has its focus, units and method. Pass the fit to choose others.")
         source, sections = results._analysis.source, [section(results, alpha, 1)]
     else:
-        source = source_of(results)
+        # A statsmodels fit is read once for all the foci.
+        source = source_of(results, options.pop("resolution", None) if not isinstance(results, Fit) else None)
+        contributions = results.contributions if isinstance(results, Fit) else partial(build, source)
         foci = _coefficients(source) if focus is None else list(focus) if isinstance(focus, list | tuple) else [focus]
         if not foci or (focus is not None and len(foci) > MOST_FOCI):
             raise ValueError(f"A report covers 1 to {MOST_FOCI} foci, and {len(foci)} were given.")
         foci, left_out = foci[:MOST_FOCI], max(len(foci) - MOST_FOCI, 0)
         for each in tqdm(foci, desc="report", delay=5, leave=False):
             try:
-                sections.append(section(build(source, each, by=by, **options), alpha, len(foci)))
+                sections.append(section(contributions(each, by=by, **options), alpha, len(foci)))
             except (ValueError, SearchError) as error:
                 # One inestimable coefficient must not cost the user the others.
                 skipped.append((each, error))
