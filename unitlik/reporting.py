@@ -12,10 +12,12 @@ from tqdm.auto import tqdm
 from unitlik.api import source_of
 from unitlik.display.text import render
 from unitlik.errors import SearchError
+from unitlik.focus.resolve import resolve_focus
 from unitlik.likelihood.source import Source
 from unitlik.results.build import build
 from unitlik.results.contributions import Contributions
 from unitlik.results.fit import Fit
+from unitlik.results.surface import Surface
 
 MOST_FOCI = 30
 
@@ -60,6 +62,8 @@ def report(
         raise ValueError(f"The report cannot be written to {str(path)!r}. Name a file in a folder that exists.")
     arguments = {"focus": focus, "by": by, **options}
     sections, skipped, left_out = [], [], 0
+    if isinstance(results, Surface):
+        raise TypeError("A report has no page for a Surface. Pass the fit, with the two foci as a list.")
     if isinstance(results, Contributions):
         if any(value is not None for value in arguments.values()):
             raise ValueError("A Contributions already has its focus, units and method. Pass the fit to choose others.")
@@ -105,7 +109,10 @@ def _coefficients(source: Source) -> list[Any]:
     names = [each.name for each in likelihood.parameters if not each.is_scale] or likelihood.names
     if isinstance(natural, str) and natural in names:
         return names[names.index(natural) :] + names[: names.index(natural)]
-    return names if natural is None else [natural, *names]
+    if natural is None or "foci" in source.context:
+        return list(source.context.get("foci", names))
+    covered = resolve_focus(natural, source).parameter
+    return [natural, *(name for name in names if likelihood.names.index(name) != covered)]
 
 
 def _brief(value: Any) -> str:

@@ -15,7 +15,7 @@ from unitlik.display import style
 from unitlik.display.labels import Label, label_curves
 
 # Units whose curves all stay this close to level cannot be told apart beside the pooled curve.
-_TOO_SMALL = 0.45
+_TOO_SMALL = 0.32
 
 
 class Rest(NamedTuple):
@@ -87,7 +87,7 @@ def draw_curves(picture: CurvePicture, ax: Axes | None = None, legend: bool = Tr
     _set_heights(ax, picture, headroom)
     obstacles: list[Any] = []
     if legend:
-        options: dict[str, Any] = {"frameon": False, "fontsize": "small", "columnspacing": 1.4, "borderaxespad": 0}
+        options: dict[str, Any] = {"edgecolor": "none", "fontsize": "small", "columnspacing": 1.4, "borderaxespad": 0}
         names = [style.plain(name) for name in key]
         obstacles.append(ax.legend(list(key.values()), [""] * len(key), loc="upper center", ncols=columns, **options))
         # Set afterwards, since a legend would drop a name that starts with an underscore.

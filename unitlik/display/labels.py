@@ -86,5 +86,5 @@ def _best_place(own: Array, size: Array, frame: Array, taken: Array, dots: Array
     crowd = (np.abs(spots[:, None] - dots).max(axis=2) < size[1]).sum(axis=1)
     lowness = (spots[:, 1].max() - spot[:, 1]) / (frame[3] - frame[1])
     cost = 1e4 * covered + 100 * outside + 6 * np.sqrt(crossed) + 2 * gap / size[1] + 8 * lowness
-    best = np.argmin(cost + 2 * np.log1p(crowd[place]) + 0.3 * (side < 0))
+    best = np.argmin(cost + 5 * np.log1p(crowd[place]) + 0.3 * (side < 0))
     return spot[best], lower[best], bool(gap[best] > gaps[0])

@@ -63,7 +63,9 @@ def focus_axis(ax: Axes, label: str, limits: tuple[float, float], log: bool = Fa
     if log:
         ax.set_xscale("log")
         decades = np.log10(limits[1] / limits[0])
-        ax.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if decades < 2.5 else (1,)))
+        ax.xaxis.set_major_locator(
+            LogLocator(subs=(1, 1.5, 2, 3, 5, 7) if decades < 1.1 else (1, 2, 5) if decades < 2.5 else (1,))
+        )
         ax.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
         ax.xaxis.set_minor_formatter(NullFormatter())
     else:

@@ -42,6 +42,8 @@ def label(unit: Any) -> str:
     """Write a unit's label on one line."""
     if isinstance(unit, tuple):
         return ", ".join(map(label, unit))
+    if isinstance(unit, float) and unit.is_integer():
+        return f"{unit:.0f}"
     if isinstance(unit, pd.Timestamp) and unit == unit.normalize():
         return str(unit.date())
     return " ".join(str(unit).splitlines())

@@ -14,9 +14,9 @@ from unitlik.likelihood.base import Likelihood
 from unitlik.marginal.ascent import FLAT, Point
 from unitlik.marginal.geometry import in_bounds, norms, project
 
-# Errors in standard errors. The pooled curve is second-order in them, and unit curves are first-order.
+# Errors in the path, in standard errors, and in the pooled curve alone, which is second-order in the path's.
 _PRECISE = 5e-9
-_ROUGH_STEP = 3e-4
+_ROUGH = 3e-8
 # Along a direction that runs to infinity, a gradient below this is rounding and is not followed.
 _SPENT = 1e-11
 _RIDGE = 1e-13
@@ -82,7 +82,7 @@ def _solve(
             exact = rough = decrement < 2e-10
         else:
             exact = np.where(rate < 0.5, length * rate, length) < _PRECISE
-            rough = exact | ((length < _ROUGH_STEP) & (rate < 0.2))
+            rough = exact | ((decrement * rate < _ROUGH) & (rate < 0.2))
         done = going & (exact if precise else rough) & in_bounds(likelihood, theta)
         slope = multiplier * level.rate
         for row in np.flatnonzero(done):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -16,6 +17,16 @@ from unitlik.marginal.geometry import norms, valid_loglik
 TIE = 1e-7
 # A mode this far below the best cannot reach any curve that is drawn or any interval.
 _HOPELESS = 50
+
+
+_KNOWN: WeakKeyDictionary[Likelihood, list[Point]] = WeakKeyDictionary()
+
+
+def modes_of(likelihood: Likelihood) -> list[Point]:
+    """Return `find_modes`, searching once for each likelihood however many foci ask."""
+    if likelihood not in _KNOWN:
+        _KNOWN[likelihood] = find_modes(likelihood)
+    return _KNOWN[likelihood]
 
 
 @quiet

@@ -15,7 +15,7 @@ from unitlik.marginal.branch import Branch, start_on_level
 from unitlik.marginal.chebyshev import Panel, approximate
 from unitlik.marginal.curve import Curve
 from unitlik.marginal.geometry import norms
-from unitlik.marginal.modes import TIE, Scouts, find_modes
+from unitlik.marginal.modes import TIE, Scouts, find_modes, modes_of
 
 # Where, in steps from the anchor, to look for a higher ridge before trusting the one being followed.
 _RUNGS = (1.0, 2.0, 3.5, 6.0, 12.0, 30.0, 100.0)
@@ -43,7 +43,7 @@ class Profile(Curve):
             likelihood.starts(),
             focus.may_fold and not (focus.flat_levels or focus.one_sheet),
         )
-        modes = find_modes(likelihood) if modes is None else modes
+        modes = modes_of(likelihood) if modes is None else modes
         for _ in range(10):
             self._settle(modes)
             higher = self._higher_point(probes)

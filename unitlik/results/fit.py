@@ -9,7 +9,7 @@ import pandas as pd
 from unitlik.display.text import Summary, counted, number
 from unitlik.likelihood.source import Source
 from unitlik.marginal.geometry import norms
-from unitlik.marginal.modes import find_modes
+from unitlik.marginal.modes import modes_of
 from unitlik.results.build import build
 
 
@@ -18,7 +18,7 @@ class Fit:
 
     def __init__(self, source: Source) -> None:
         self.source = source
-        self._mode = find_modes(source.likelihood)[0]
+        self._mode = modes_of(source.likelihood)[0]
 
     @property
     def params(self) -> pd.Series:

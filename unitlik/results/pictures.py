@@ -13,14 +13,14 @@ from unitlik.display.curves import CurvePicture, Rest
 from unitlik.display.forest import draw_forest, draw_pulls
 from unitlik.display.path import draw_path
 from unitlik.display.style import shortened
-from unitlik.display.text import counted, label, plural
+from unitlik.display.text import counted, label
 from unitlik.errors import suggestion
 from unitlik.likelihood.units import Units, constant_within, group_rows
 from unitlik.marginal.chebyshev import approximate
 from unitlik.marginal.curve import unit_curves
 from unitlik.marginal.geometry import norms
 from unitlik.results.analysis import GRID_SIZE, Analysis, focus_values
-from unitlik.results.selection import Twins, largest
+from unitlik.results.selection import Twins, kind_of, largest
 
 MOST_CURVES = 250
 MOST_ROWS = 1000
@@ -36,7 +36,7 @@ def interval_name(alpha: float) -> str:
 
 
 def _log_x(analysis: Analysis, x: Array) -> bool:
-    return analysis.focus.axis.is_log and x[0] > 0 and x[-1] > 8 * x[0]
+    return analysis.focus.axis.is_log and x[0] > 0 and x[-1] > 4 * x[0]
 
 
 def _positions(analysis: Analysis, alpha: float, also: Array) -> Array:
@@ -114,7 +114,7 @@ def _text(twins: Twins, twin: int, unit: int | None) -> str:
     together = ", ".join(map(label, twins.alike(unit))) if count <= 4 else name
     name = together if len(together) <= 24 else name
     if name.replace(", ", "").isdigit():
-        name = f"{plural(twins.noun) if ',' in name else twins.noun} {name}"
+        name = f"{kind_of(twins.labels, twins.noun, ',' in name)} {name}"
     return f"{shortened(name)}  {times}".strip()
 
 

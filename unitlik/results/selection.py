@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from unitlik.arrays import Array, quiet
+from unitlik.checks.unit_table import FEW_UNITS
 from unitlik.display.text import label, listing, plural
 from unitlik.likelihood.units import Units
 from unitlik.marginal.curve import Curve, unit_blocks
@@ -64,8 +65,8 @@ class Twins:
     def in_most_conflict(self, conflict: Array) -> Array:
         """Return the classes that stand out from the rest, or else the first three. The highest curve leads."""
         alone = conflict[self.firsts]
-        # A few identical outliers mask each other, so they count together.
-        together = alone * np.where(self.counts <= _MOST_NAMED, self.counts, 1)
+        # Among few units, some identical outliers mask each other, so they count together.
+        together = alone * np.where((self.counts <= _MOST_NAMED) & (len(conflict) <= FEW_UNITS), self.counts, 1)
         together[largest(alone, 1)] = np.nextafter(together.max(), np.inf)
         ranked = largest(together, _MOST_NAMED + 1)
         heights = together[ranked]
@@ -76,10 +77,17 @@ class Twins:
         return ranked[: gaps[-1] if len(gaps) else min(3, notable)]
 
 
+def kind_of(labels: pd.Index, noun: str, several: bool) -> str:
+    """Return the word to put before a bare number: the column that made the groups, or else the units' noun."""
+    if noun == "group" and isinstance(labels.name, str):
+        return labels.name
+    return plural(noun) if several else noun
+
+
 def unit_names(labels: pd.Index, noun: str) -> str:
     """Return some units in words. Bare numbers get their noun, so that a sentence can start with them."""
     words = [label(each) for each in labels[:5]]
     text = listing(words) if len(labels) <= 5 else f"{', '.join(words[:3])} and {len(labels) - 3:,} more"
     if not all(word[:1].isalpha() and len(word) > 1 for word in words):
-        return f"{noun if len(labels) == 1 else plural(noun)} {text}"
+        return f"{kind_of(labels, noun, len(labels) > 1)} {text}"
     return text
