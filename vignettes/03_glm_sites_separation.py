@@ -64,12 +64,14 @@ print(f"Wald p = {fifth.pvalues.iloc[1]:.3f}; likelihood-ratio p = {separated.te
 print(separated.conf_int())
 
 # %%
-# The risk difference is finite even here, and has both its limits.
+# The risk difference is finite even here, and has both its limits. Above about 0.23 the control risk
+# stays at 0, so its curve is level and the cream arm alone sets the upper limit.
 
 in_fifth = fifth.contributions(unitlik.difference("arm"), by="arm")
+arms = ["control", "cream"]
 figure, (left, right) = plt.subplots(1, 2, figsize=(11, 4.2), layout="constrained")
-separated.plot(left).set_xlabel("odds ratio at clinic 5")
-in_fifth.plot(right).set_xlabel("risk difference at clinic 5")
+separated.plot(left, highlight=arms).set_xlabel("odds ratio at clinic 5")
+in_fifth.plot(right, highlight=arms).set_xlabel("risk difference at clinic 5")
 
 # %%
 # What it means for a patient
