@@ -73,7 +73,7 @@ def test_identical_curves_are_drawn_once_and_labels_do_not_overlap():
     assert "too narrow" in ax.get_title(loc="left")
 
 
-@pytest.mark.parametrize("size", [8, 25])
+@pytest.mark.parametrize("size", [6, 25])
 def test_planted_outliers_are_named_among_many_rows_and_what_is_drawn_adds_up(size):
     rng = np.random.default_rng(0)
     x, noise = rng.normal(size=(2, 100_000))
@@ -82,7 +82,7 @@ def test_planted_outliers_are_named_among_many_rows_and_what_is_drawn_adds_up(si
     assert sorted(labels(ax)) == ["row 42000", "row 5", "row 777"] and len(ax.lines) < 30
     drawn = heights(ax, "unit-").sum(axis=0) + heights(ax, "rest")[0]
     np.testing.assert_allclose(drawn, heights(ax, "pooled")[0], atol=1e-8)
-    assert len(ax.child_axes) == (size == 8)  # magnified only where they would be hard to see
+    assert len(ax.child_axes) == (size == 6)  # magnified only where they would be hard to see
 
 
 def test_hue_colours_by_a_column_and_females_say_nothing_about_the_male_slope(data):

@@ -79,7 +79,10 @@ def _stencil(curve: Curve, span: tuple[float, float]) -> tuple[Array, Array]:
 
 def searches_widely(likelihood: Likelihood, units: Units) -> bool:
     """Return whether the units are few and strong enough to be followed to their own peaks."""
-    return len(units) <= (_FEW_COUNTS if units.noun == "row" and likelihood.dispersion is None else FEW_UNITS)
+    if units.noun == "row" and likelihood.dispersion is None:
+        # Far out, a few rows that can have several ridges have many, and following them all takes too long.
+        return len(units) <= _FEW_COUNTS and not len(likelihood.starts())
+    return len(units) <= FEW_UNITS
 
 
 def _search_panels(curve: Curve, units: Units, span: tuple[float, float]) -> list[Panel]:

@@ -87,7 +87,7 @@ def draw_curves(picture: CurvePicture, ax: Axes | None = None, legend: bool = Tr
     _set_heights(ax, picture, headroom)
     obstacles: list[Any] = []
     if legend:
-        options: dict[str, Any] = {"edgecolor": "none", "fontsize": "small", "columnspacing": 1.4, "borderaxespad": 0}
+        options: dict[str, Any] = {"edgecolor": "none", "fontsize": "small", "columnspacing": 1.4, "borderaxespad": 0.2}
         names = [style.plain(name) for name in key]
         obstacles.append(ax.legend(list(key.values()), [""] * len(key), loc="upper center", ncols=columns, **options))
         # Set afterwards, since a legend would drop a name that starts with an underscore.
@@ -107,7 +107,7 @@ def draw_curves(picture: CurvePicture, ax: Axes | None = None, legend: bool = Tr
         )
         for i in written
     ]
-    label_curves(ax, x, labels, [*(y for y, _ in main.values()), *picture.curves[written]], obstacles)
+    label_curves(ax, x, labels, [*(y for y, _ in main.values()), *picture.curves], obstacles)
     return ax
 
 
@@ -155,6 +155,8 @@ def _draw_units(ax: Axes, picture: CurvePicture, colours: list[Any], hue_colours
             line.set_color(colours[owner] or style.GREY)
     for line, place in zip(_draw_lines(ax, x, curves, gids, zorder=2), range(len(curves)), strict=True):
         look = {"color": colours[place] or ordinary, "linewidth": width, "alpha": 0.8 if colours[place] else 0.55}
+        if picture.lines["text"].iat[place]:
+            look |= {"linewidth": max(width, 1.5), "zorder": 3}
         if named[place]:
             look |= {"linewidth": 2.0, "alpha": 1.0, "zorder": 6}
         if place in faint:

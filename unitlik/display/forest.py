@@ -15,7 +15,7 @@ def _rows(ax: Axes | None, names: Sequence[str]) -> Axes:
     ax = style.axes_or_new(ax, height=max(1.3 + 0.24 * len(names), 2.2))
     ax.set_yticks(range(len(names)), [style.plain(name) for name in names])
     ax.set_ylim(len(names) - 0.4, -0.7)
-    ax.tick_params(axis="y", length=0, labelsize="small" if len(names) > 15 else None)
+    ax.tick_params(axis="y", length=0, pad=8, labelsize="small" if len(names) > 15 else None)
     ax.spines["left"].set_visible(False)
     return ax
 

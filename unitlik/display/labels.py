@@ -28,7 +28,8 @@ def label_curves(
     frame = ax.get_window_extent()
     to_points = 72 / ax.figure.dpi
     taken = [artist.get_window_extent().padded(2).extents for artist in clear_of]
-    traced = [_pixels(ax, x, y) for y in lines]
+    # The first lines matter most, and tracing the others more coarsely keeps this quick.
+    traced = [_pixels(ax, x, y)[:: 1 if rank < len(labels) + 3 else 8] for rank, y in enumerate(lines[:60])]
     dots = np.concatenate([np.empty((0, 2)), *traced])
     for label in labels:
         halo = patheffects.withStroke(linewidth=2.5, foreground=ax.get_facecolor())
@@ -85,6 +86,6 @@ def _best_place(own: Array, size: Array, frame: Array, taken: Array, dots: Array
     # A curve is easiest to tell from the others where it is highest and has no close neighbour.
     crowd = (np.abs(spots[:, None] - dots).max(axis=2) < size[1]).sum(axis=1)
     lowness = (spots[:, 1].max() - spot[:, 1]) / (frame[3] - frame[1])
-    cost = 1e4 * covered + 100 * outside + 6 * np.sqrt(crossed) + 2 * gap / size[1] + 8 * lowness
-    best = np.argmin(cost + 5 * np.log1p(crowd[place]) + 0.3 * (side < 0))
+    cost = 1e4 * covered + 100 * outside + 6 * np.sqrt(crossed) + 2 * gap / size[1] + 16 * lowness
+    best = np.argmin(cost + 4 * np.log1p(crowd[place]) + 0.3 * (side < 0))
     return spot[best], lower[best], bool(gap[best] > gaps[0])
