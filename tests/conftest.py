@@ -2,6 +2,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import unitlik  # noqa: F401 - gives statsmodels results their method
+
 
 @pytest.fixture
 def data():

@@ -85,7 +85,7 @@ def _best_place(own: Array, size: Array, frame: Array, taken: Array, dots: Array
     crossed = (within[0] & within[1]).sum(axis=1)
     # A curve is easiest to tell from the others where it is highest and has no close neighbour.
     crowd = (np.abs(spots[:, None] - dots).max(axis=2) < size[1]).sum(axis=1)
-    lowness = (spots[:, 1].max() - spot[:, 1]) / (frame[3] - frame[1])
-    cost = 1e4 * covered + 100 * outside + 6 * np.sqrt(crossed) + 2 * gap / size[1] + 16 * lowness
+    lowness = (spots[:, 1].max() - spot[:, 1]) / max(np.ptp(spots[:, 1]), 2 * size[1])
+    cost = 1e4 * covered + 100 * outside + 6 * np.sqrt(crossed) + 2 * gap / size[1] + 14 * lowness
     best = np.argmin(cost + 4 * np.log1p(crowd[place]) + 0.3 * (side < 0))
     return spot[best], lower[best], bool(gap[best] > gaps[0])
