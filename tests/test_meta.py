@@ -209,8 +209,33 @@ def test_random_effects_when_every_study_has_an_empty_cell():
         return sum(np.log(np.average((1 - risks) ** n, weights=stats.norm.pdf(z))) for n in (10, 20, 15, 30, 25))
 
     assert (c.estimate, c.conf_int().lower, highest(loglik, 0, 20)) == pytest.approx((0, 0, -DROP), abs=1e-6)
+    # At an infinite tau each study has the likelihood 1/2, whatever the mean.
+    assert c.at([0.5, 0.99]).to_numpy() == pytest.approx(np.full((5, 2), -np.log(2)))
+    assert tuple(c.conf_int(0.001)) == (0, 1)
     with pytest.raises(ValueError, match="cannot tell tau from infinity"):
         meta.two_by_two(tables((1, 100, 0, 100), (0, 80, 1, 90), (1, 50, 0, 50)), effects="random")
+
+
+def test_risk_differences_on_several_corners():
+    rows = (3, 40, 9, 42), (0, 25, 2, 25), (0, 10, 0, 40), (4, 90, 17, 88), (0, 200, 0, 210), (0, 100, 0, 90)
+    data = tables(*rows).assign(dose=[2, 3, 1, 4, 2.5, 3])
+    c = meta.two_by_two(data, effects="common", measure="rd").contributions()
+    own = sum(two_binomials(row, row[0] / row[1], row[2] / row[3]) for row in rows)
+    assert c.estimate == pytest.approx(0, abs=1e-9)
+    shared = sum(two_binomials(row, *[(row[0] + row[2]) / (row[1] + row[3])] * 2) for row in rows)
+    assert c.heterogeneity(n_sims=0).statistic == pytest.approx(2 * (own - shared), abs=1e-4)
+
+    fit = meta.two_by_two(data, effects="common", measure="rd", moderators="dose")
+    alone = meta.two_by_two(data, effects="common", measure="rd").source.likelihood.studies
+
+    @np.errstate(all="ignore")
+    def profile(slope):
+        return highest(
+            lambda a: alone.common(a + slope * data["dose"].to_numpy(), np.arange(6))[0].value.sum(), -0.3, 0.3
+        )
+
+    for end in fit.contributions().conf_int():
+        assert profile(fit.params["dose"]) - profile(end) == pytest.approx(DROP, abs=1e-4)
 
 
 def test_moderators():

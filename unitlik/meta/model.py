@@ -18,7 +18,7 @@ from unitlik.likelihood.base import Parameter
 from unitlik.likelihood.source import Source
 from unitlik.likelihood.studies.alone import own_intervals
 from unitlik.likelihood.studies.base import Studies
-from unitlik.likelihood.studies.pooled import LARGEST_IDLE_TAU, Pooled
+from unitlik.likelihood.studies.pooled import Pooled
 from unitlik.likelihood.units import Units
 from unitlik.meta.sheet import Sheet, folded
 
@@ -116,7 +116,7 @@ def _without_finite_peaks(studies: Studies) -> str:
             "Every informative study has an empty cell, so these data cannot tell tau from infinity, and a "
             "random effect has no bounded interval. Use effects='common'."
         )
-    return f"Every study has an empty cell, so the data put no limit on tau. It is searched up to {LARGEST_IDLE_TAU:g}."
+    return "Every study has an empty cell, so the data put no limit on tau."
 
 
 def with_likelihood(source: Source, likelihood: Pooled) -> Source:

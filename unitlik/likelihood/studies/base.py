@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Self
 
 import numpy as np
+from scipy import special
 
 from unitlik.arrays import Array, quiet
 from unitlik.errors import SearchError
@@ -13,6 +14,8 @@ from unitlik.likelihood.studies.newton import Jet, eliminate, maximise
 from unitlik.likelihood.studies.quadrature import integrate
 
 LOG_ROOT_2PI = np.log(2 * np.pi) / 2
+_VAST_TAU = 1e3
+"""Against a random effect this wide, a likelihood that peaks at infinity is a step, to about 1e-6."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +72,10 @@ class Studies(ABC):
         """Whether the likelihood has a corner at no effect, where a search must start if it is to end there."""
         return False
 
+    def with_round_corners(self) -> Self:
+        """Return the studies in a form whose corners Newton's method can find in several dimensions."""
+        return self
+
     def on_corner(self, effect: Array, study: Array) -> Array:
         """Return whether each study is at its own peak, and that is a corner."""
         return np.zeros(len(study), bool)
@@ -82,7 +89,7 @@ class Studies(ABC):
         """Return the peak of each study that needs no search, as at an end of the range, and else NaN."""
         return np.full(len(self), np.nan)
 
-    @property
+    @cached_property
     @quiet
     def all_one_sided(self) -> bool:
         """Whether some studies peak at an infinite effect, and none at a finite one."""
@@ -119,7 +126,8 @@ class Studies(ABC):
         """Return the same in (mean, tau), for an effect drawn from a normal distribution."""
         jet, own = Jet.zeros(2, mean.shape), np.empty((self.n_own, len(mean)))
         spread = tau > 1e-9 * self.guess[1][study]
-        for which, method in ((~spread, self._near_common), (spread, self._best_average)):
+        vast = (tau > _VAST_TAU) & (held is None and self.all_one_sided)
+        for which, method in ((~spread, self._near_common), (spread & ~vast, self._best_average), (vast, self._step)):
             if which.any():
                 found, own[:, which] = method(mean[which], tau[which], study[which], _some(held, which))
                 jet.put(which, found)
@@ -132,6 +140,31 @@ class Studies(ABC):
         excess, zero = partial.hessian[0, 0] + partial.gradient[0] ** 2, np.zeros(len(mean))
         hessian = np.array([[common.hessian[0, 0], zero], [zero, excess]])
         return Jet(common.value, np.array([common.gradient[0], tau * excess]), hessian), own
+
+    @cached_property
+    def _steps(self) -> tuple[Array, Array, Array, Array]:
+        """Return which way each one-sided study rises, where, to what height, and its own parameters there."""
+        study, estimate, side = np.flatnonzero(~self.silent), self.guess[0], np.sign(self.known_peaks())
+        place, height, own = estimate.copy(), np.zeros(len(self)), np.zeros((self.n_own, len(self)))
+        top, own[:, study] = self.common((estimate + 60 * side)[study], study)
+        average = self._best_average(estimate[study], np.full(len(study), _VAST_TAU), study, None)[0]
+        place[study] -= side[study] * _VAST_TAU * special.ndtri_exp(average.value - top.value)
+        height[study] = top.value
+        return side, place, height, own
+
+    def _step(self, mean: Array, tau: Array, study: Array, held: Array | None) -> tuple[Jet, Array]:
+        """Average a step in closed form, so that a search can follow tau to infinity.
+
+        Out here the standard deviation grows exponentially in tau. That changes no profile, and spares a crawl.
+        """
+        side, place, height, own = (each[..., study] for each in self._steps)
+        rate = side * np.exp(1 - tau / _VAST_TAU) / _VAST_TAU
+        z = rate * (mean - place)
+        slope = np.sqrt(2 / np.pi) / special.erfcx(-z / np.sqrt(2))
+        moves = np.array([rate, -z / _VAST_TAU])
+        bends = -np.array([[0 * z, rate], moves]) / _VAST_TAU
+        hessian = slope * (bends - (z + slope) * moves * moves[:, None])
+        return Jet(height + special.log_ndtr(z), slope * moves, hessian), own
 
     def _best_average(self, mean: Array, tau: Array, study: Array, held: Array | None) -> tuple[Jet, Array]:
         estimate, error = (each[study] for each in self.guess)

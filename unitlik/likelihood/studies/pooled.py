@@ -18,8 +18,6 @@ _SCANNED_STUDIES = 30
 _SCANNED_TAUS = 9
 _REMEMBERED_TERMS = 200_000
 _HOPELESS = 30.0
-LARGEST_IDLE_TAU = 100.0
-"""Where every study peaks at infinity the likelihood levels off in tau, so the search for it needs an end."""
 
 
 @dataclass(eq=False)
@@ -40,10 +38,9 @@ class Pooled(Likelihood):
         self.n_terms, self.width = self.design.shape
         self.is_random = len(self.parameters) > self.width
         self.concave, self.cheap_hessian = self.studies.concave and not self.is_random, True
-        if self.is_random and self.studies.all_one_sided:
-            self.parameters = (*self.parameters[:-1], replace(self.parameters[-1], upper=LARGEST_IDLE_TAU))
-        # With moderators, corners lie along planes, and Newton steps may fail on them.
-        self.smooth = None if self.studies.has_corner and self.width > 1 else True
+        self.smooth = True
+        if self.studies.has_corner and self.width > 1:
+            self.studies = self.studies.with_round_corners()
         self._recent: dict[bytes, Jet] = {}
 
     @property
@@ -125,12 +122,14 @@ class Pooled(Likelihood):
             found = self._peaks_along_shift(found[0])
         if self.studies.has_corner or np.isfinite(self.studies.effect_range[1]):
             found.append(np.zeros(len(self.parameters)))
+        if self.width >= self.n_terms and np.isfinite(peaks := self.studies.known_peaks()).all():
+            found.append(np.r_[Predictor(ALL, self.design).closest(peaks), [0] * self.is_random])
         if self.is_random:
             widest = np.hypot(np.ptp(estimate), np.median(error))
             points, heights = zip(*map(self._approximate, np.geomspace(error.min() / 3, widest, 12)), strict=True)
-            peaks = _local_maxima(np.r_[self._approximate(0.0)[1], heights])
+            tops = _local_maxima(np.r_[self._approximate(0.0)[1], heights])
             # Away from the estimate a ridge with a large tau can win, even where none shows at the estimate.
-            found += [points[each - 1] for each in peaks if each] or [self._approximate(widest / 2)[0]]
+            found += [points[each - 1] for each in tops if each] or [self._approximate(widest / 2)[0]]
         candidates = np.clip(found, *self.bounds)
         logliks = np.concatenate([self.loglik(each[None]) for each in candidates])
         return candidates[np.argsort(-logliks, kind="stable")[: np.sum(logliks >= logliks.max() - _HOPELESS)]]
@@ -164,7 +163,7 @@ class Pooled(Likelihood):
             return self.starts()
         estimate, error = self.studies.guess
         means, tau = self.design[:, 0] * theta[0], theta[1]
-        widest = min(np.abs(estimate - means).max() + error.min(), self.bounds[1][1])
+        widest = np.abs(estimate - means).max() + error.min()
         taus = np.r_[0, np.geomspace(error.min() / 2, widest, _SCANNED_TAUS)]
         points = np.c_[np.full(len(taus), theta[0]), taus]
         jet = self.solve(points)[0]

@@ -16,6 +16,9 @@ from unitlik.arrays import Array
 from unitlik.likelihood.studies.newton import Jet
 from unitlik.likelihood.studies.tables import Ends, Tables
 
+_CORNER_ERROR = 1e-6
+"""The most that rounding a corner takes from a study's log-likelihood."""
+
 
 def _over(count: Array, chance: Array) -> Array:
     return np.where(count > 0, count / chance, 0)
@@ -36,6 +39,7 @@ class Risks(Tables):
     """Two binomials whose risks differ by the effect on the scale of a link."""
 
     held_risk: Array | None = None
+    round_corners: bool = False
 
     @abstractmethod
     def control_risk(self, effect: Array, study: Array) -> Array:
@@ -57,6 +61,9 @@ class Risks(Tables):
     def has_corner(self) -> bool:
         return bool(self._cornered().any())
 
+    def with_round_corners(self) -> Self:
+        return replace(self, round_corners=True)
+
     def _at_no_effect(self, effect: Array) -> Array:
         # Newton steps never land on a corner, so one that comes this close has arrived. Integrals need no help.
         return np.abs(effect) < 3e-6 * self.guess[1].min()
@@ -67,10 +74,24 @@ class Risks(Tables):
     def jet(self, effect: Array, own: Array, study: Array) -> Jet:
         if not self.has_corner or effect.ndim > 1:
             return self._one_sided(effect, study)
+        if self.round_corners:
+            return self._rounded(effect, study)
         arrived = self._at_no_effect(effect)
         jet = self._one_sided(np.where(arrived, 0, effect), study)
         jet.gradient[0] = np.where(arrived, self._corner_slopes[study], jet.gradient[0])
         return jet
+
+    def _rounded(self, effect: Array, study: Array) -> Jet:
+        """Bridge each corner by the parabola that meets both its slopes."""
+        effect = np.where(np.abs(effect) < 1e-14, 1e-14, effect)  # on the corner itself neither slope holds
+        jet, turn = self._one_sided(effect, study), (self.n_treated + self.n_control)[study]
+        half_width = 4 * _CORNER_ERROR / turn
+        inside = self._cornered()[study] & (np.abs(effect) < half_width)
+        gap = np.where(inside, half_width - np.abs(effect), 0)
+        bend = turn / (2 * half_width)
+        jet.gradient[0] += np.where(effect > 0, 1, -1) * bend * gap
+        jet.hessian[0, 0] -= bend * inside
+        return jet._replace(value=jet.value - bend * gap**2 / 2)
 
     @cached_property
     def _corner_slopes(self) -> Array:
