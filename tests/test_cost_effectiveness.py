@@ -333,3 +333,12 @@ def test_vignette(run_vignette):
     assert seen["outlying"].units["conflict"].idxmax() == 70
     assert_allclose(seen["benefit"].conf_int(), seen["clean"].conf_int())
     assert seen["extra_cost"].units["conflict"].idxmax() == 60
+
+
+@pytest.mark.parametrize(("control", "side"), [("usual", 1), ("new", -1)])
+def test_incremental_effect_of_all_against_none(control, side):
+    data = pd.DataFrame({"arm": ["usual", "new"] * 10, "cost": np.arange(20.0) ** 2, "effect": [0, 1] * 10})
+    c = fit(data, control=control).contributions(incremental_effect())
+    assert c.estimate == side
+    # Equal arms give way equally, so each patient's outcome has the chance (1 + difference) / 2.
+    assert sorted(side * np.array(c.support())) == pytest.approx([2 * np.exp(-2 / 20) - 1, 1])

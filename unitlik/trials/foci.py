@@ -6,8 +6,9 @@ from numbers import Real
 import numpy as np
 
 from unitlik.arrays import Array
-from unitlik.focus.base import Focus, FocusRequest, Level, LinearFocus
+from unitlik.focus.base import Axis, Focus, FocusRequest, Level, LinearFocus
 from unitlik.likelihood.base import Derivatives
+from unitlik.likelihood.links import Log
 from unitlik.likelihood.product import Part, sum_derivatives
 from unitlik.likelihood.source import Source
 from unitlik.trials.densities import EFFECT_FAMILIES, Chance, ExpectedCost
@@ -15,9 +16,12 @@ from unitlik.trials.likelihood import Trial, TrialLikelihood
 
 
 class Increment:
-    """The mean of an outcome if all the patients were in the treated arm, less that if all were controls."""
+    """The mean of an outcome if all the patients were in the treated arm, less that if all were controls.
 
-    def __init__(self, trial: Trial, of_cost: bool) -> None:
+    With `short_of` 1 or -1, it is how far a difference in chances is from that, with no digits lost.
+    """
+
+    def __init__(self, trial: Trial, of_cost: bool, short_of: int = 0) -> None:
         parameters, places = trial.layout
         outcome, coefficients = (trial.cost, places.cost) if of_cost else (trial.effect, places.effect)
         self.weights = np.zeros(len(parameters))
@@ -31,7 +35,8 @@ class Increment:
             distinct, counts = np.unique(np.concatenate(designs, axis=1), axis=0, return_counts=True)
             designs = np.split(distinct, [designs[0].shape[1]], axis=1)[: len(designs)]
             mean = ExpectedCost() if of_cost else Chance(trial.cost_family, EFFECT_FAMILIES["binary"])
-            self.parts.append(trial.part(arm, mean, {"y": np.ones(len(counts))}, designs, sign * counts / counts.sum()))
+            data = {"y": np.full(len(counts), float(sign != short_of))}
+            self.parts.append(trial.part(arm, mean, data, designs, (1 if short_of else sign) * counts / counts.sum()))
         used = [coefficients[trial.treated, :1], np.flatnonzero(self.weights), *(part.places for part in self.parts)]
         self.uses = _in_order(used)
 
@@ -46,6 +51,11 @@ class Increment:
 
 def _in_order(places: list[Array]) -> Array:
     return np.array(list(dict.fromkeys(np.concatenate(places).tolist())))
+
+
+def _raw_difference(trial: Trial) -> float:
+    treated, control = (np.nanmean(trial.effect.values[trial.arm == arm]) for arm in (trial.treated, trial.control))
+    return float(treated - control)
 
 
 class _OfTrial(Focus):
@@ -84,6 +94,26 @@ class _Contrast(_OfTrial):
         return np.sum(
             [weight * each.derivatives(theta[None], basis, 2).hessian[0] for weight, each in self.increments], 0
         )
+
+
+class _NearCertain(_OfTrial):
+    """The difference in chances where one arm all had the effect and the other none: 1 or -1 is at infinity."""
+
+    def __init__(self, label: str, trial: Trial, side: int) -> None:
+        self.label, self.gap, self.axis = label, Increment(trial, False, side), Axis(Log(), side, -side)
+        self.uses, opposite = self.gap.uses, float(self.axis.position(-0.999 * side))
+        self.limits = (opposite, np.inf) if side > 0 else (-np.inf, opposite)
+
+    def position(self, theta: Array) -> Array:
+        return self.axis.sign * np.log(self.gap.value(theta))
+
+    def gradient(self, theta: Array) -> Array:
+        gap = self.gap.derivatives(theta, np.eye(theta.shape[1]), 1)
+        return self.axis.sign * gap.gradient / gap.value[:, None]
+
+    def curvature(self, theta: Array, t: float, basis: Array, steps: Array) -> Array:
+        gap, gradient, hessian = (each[0] for each in self.gap.derivatives(theta[None], basis, 2))
+        return self.axis.sign * (hessian / gap - np.outer(gradient / gap, gradient / gap))
 
 
 class _Ratio(_OfTrial):
@@ -134,6 +164,8 @@ class Comparison(FocusRequest):
         focus: _OfTrial
         if not increments:
             focus = _Ratio(label, Increment(trial, True), Increment(trial, False))
+        elif trial.binary and not self.on_cost and abs(side := _raw_difference(trial)) == 1:
+            focus = _NearCertain(label, trial, int(side))
         elif any(each.parts for _, each in increments):
             focus = _Contrast(label, increments)
             if not self.on_cost:
