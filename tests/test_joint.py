@@ -219,3 +219,11 @@ def test_differently_named_parameters_and_fits_with_groups():
 def test_bad_input_names_its_cause(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+def test_rival_ridges_are_sought_unless_the_focus_is_all_that_is_common():
+    both = unitlik.joint([smf.ols("count ~ x", each).fit() for each in (A, B)], common=["x"])
+    for focus, sought in [("x", False), ("fit1.Intercept", True)]:
+        profile = both.contributions(focus)._analysis.profile
+        theta = profile.path(np.array([profile.peak + 3 * profile.step]))[0]
+        assert bool(len(both.source.likelihood.rivals(theta))) == sought

@@ -259,6 +259,17 @@ class JointLikelihood(Product):
             first += len(part.places)
         return np.reshape(found, (-1, len(self.parameters)))
 
+    @quiet
+    def rivals(self, theta: Array) -> Array:
+        # If only the one common parameter is held from its peak, it is the focus, and each part has one ridge.
+        common = np.unique(np.concatenate([part.places for part in self.parts])[self._copies])
+        if len(common) == 1 and self.single_ridge_above < np.inf:
+            lengths = np.diag(np.linalg.norm(self.basis, axis=1))
+            slopes = np.abs(self.derivatives(theta[None], lengths, 1).gradient[0])
+            if np.delete(slopes, common).max(initial=0) < 1e-5 * slopes[common[0]]:
+                return np.empty((0, len(theta)))
+        return self.starts()
+
     def _with(self, parts: Sequence[Part]) -> "JointLikelihood":
         other = JointLikelihood(parts, self.parameters, self.derived, self.start)
         other.dependent = self.dependent
