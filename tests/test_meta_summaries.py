@@ -319,3 +319,34 @@ def test_the_vignette(run_vignette):
     stated = found["simulated"].monte_carlo["error"].mean()
     assert 0 < (both["loglik_x"] - both["loglik_y"]).std() < np.sqrt(2) * stated
     assert found["sensitivity"]["estimate"].is_monotonic_increasing
+
+
+def test_beta_order_statistics():
+    row = {"n": 21, "min": 0.1, "median": 0.42, "max": 0.85}
+    c = meta.summaries([row], effects="common", family=stats.beta).contributions("mean")
+
+    def profile(mean):
+        def loss(size):
+            return -plain_loglik(row, stats.beta(mean * size, (1 - mean) * size))
+
+        return -optimize.minimize_scalar(loss, bounds=(0.5, 50)).fun
+
+    assert [profile(c.estimate) - profile(end) for end in c.conf_int()] == pytest.approx([DROP] * 2, abs=1e-5)
+
+
+def test_counts():
+    c = meta.summaries([{"n": 20, "mean": 3.5, "sd": 2}], effects="common", family="poisson").contributions("mean")
+    assert stats.poisson.logpmf(70, 70) - stats.poisson.logpmf(70, 20 * np.array(c.conf_int())) == pytest.approx(DROP)
+
+    # The chance that 9 counts have the median 1 and the maximum 5, by listing the numbers of 0s, 1s and 5s.
+    def exact(law):
+        chances = np.array([law.pmf(0), law.pmf(1), law.cdf(4) - law.cdf(1), law.pmf(5), law.sf(5)])
+        ways = [(a, b, 9 - a - b - d, d, 0) for a in range(5) for b in range(5 - a, 9) for d in range(1, 10 - a - b)]
+        return np.log(stats.multinomial.pmf(ways, 9, chances).sum())
+
+    for family, law in [("poisson", stats.poisson), ("nbinom", lambda mean: stats.nbinom(4, 4 / (4 + mean)))]:
+        fit = meta.summaries([{"n": 9, "median": 1, "max": 5}], effects="common", family=family)
+        means = np.array([1.2, 1.8, 2.6])
+        found = fit.source.likelihood.studies.arms.arms[0].loglik(np.log(means), np.full(3, np.arcsinh(0.5)))
+        expected = np.array([exact(law(mean)) for mean in means])
+        assert found - found[1] == pytest.approx(expected - expected[1], abs=0.06)

@@ -135,8 +135,8 @@ def test_bad_arguments_name_the_way_out():
         counts(read(COUNTS.replace(",", ";")))
     with pytest.raises(ValueError, match="must be above 0 for this family"):
         arms(read(ARMS.replace("6.3", "0")), family="lognormal")
-    with pytest.raises(ValueError, match="must be continuous"):
-        arms(read(ARMS), family="poisson")
+    with pytest.raises(ValueError, match="or a continuous distribution"):
+        arms(read(ARMS), family="zipf")
 
 
 def test_results_do_not_follow_later_changes_to_the_table():

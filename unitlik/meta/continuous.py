@@ -19,11 +19,16 @@ from unitlik.meta.sheet import Sheet
 from unitlik.meta.summaries_fit import SummariesFit, settle
 from unitlik.meta.summary_table import SUMMARIES, arm_of_rows, describe_arm, families_of_rows, read_summaries
 
+_RATIO = Measure("log ratios of means", {"log_ratio": "effect", "ratio": "exp(effect)"})
 _MEASURES = {
-    (1, False): Measure("means", {"mean": "effect"}),
-    (2, False): Measure("differences in means", {"difference": "effect"}),
-    (1, True): Measure("log medians", {"log_median": "effect", "median": "exp(effect)"}),
-    (2, True): Measure("log ratios of means", {"log_ratio": "effect", "ratio": "exp(effect)"}),
+    (1, "raw"): Measure("means", {"mean": "effect"}),
+    (2, "raw"): Measure("differences in means", {"difference": "effect"}),
+    (1, "log"): Measure("log medians", {"log_median": "effect", "median": "exp(effect)"}),
+    (2, "log"): _RATIO,
+    (1, "counts"): Measure("log means", {"log_mean": "effect", "mean": "exp(effect)"}),
+    (2, "counts"): _RATIO,
+    (1, "beta"): Measure("logits of means", {"logit_mean": "effect", "mean": "expit(effect)"}),
+    (2, "beta"): Measure("log odds ratios of means", {"log_odds_ratio": "effect", "odds_ratio": "exp(effect)"}),
 }
 _RULE_ALIASES = {str(number): name for number, name in enumerate(QUARTILE_RULES[:9], 1)}
 
@@ -66,8 +71,9 @@ def summaries(
     effects, moderators, study
         As for :func:`estimates`.
     family
-        "normal", "lognormal", or a continuous scipy.stats distribution or its name. To let it differ by study,
-        give a column's name or a dict from study to family. The default is a column ``family``, else "normal".
+        "normal", "lognormal", or a scipy.stats distribution or its name: one on the whole line or the positive
+        numbers, "beta", "poisson" or "nbinom". To let it differ by study, give a column's name or a dict
+        from study to family. The default is a column ``family``, else "normal".
     scale
         "raw" makes ``effect`` the mean or the difference in means. "log" makes it the log of the median or of
         the ratio of means. The default is "raw" if some study is normal, and "log" for positive families.
@@ -114,9 +120,9 @@ def summaries(
         raise ValueError(f"draws must be a whole number, 50 or more, not {draws!r}.")
     sheet = Sheet(data, study)
     treated, families = arm_of_rows(sheet, arm, control), families_of_rows(sheet, family)
-    on_log_scale = _on_log_scale(scale, families)
+    scale = _scale(scale, families)
     names = dict(zip(("n", *SUMMARIES), (n, mean, sd, min, q1, median, q3, max), strict=True))
-    table = read_summaries(sheet, names, statistics, np.array([each.positive for each in families]))
+    table = read_summaries(sheet, names, statistics, families)
     units, entropy = _rounding(sheet, rounding), np.random.default_rng(seed).integers(2**32)
     order, per_study = (
         np.lexsort([sheet.codes] if treated is None else [treated, sheet.codes]),
@@ -139,9 +145,9 @@ def summaries(
             for each, row, report in zip(arms, order, reports, strict=True)
         ]
         notes.append("Each arm's likelihood is multiplied by the chance of its report that you assumed.")
-    studies = Summaries(Arms(arms, per_study), reports, per_study * np.arange(len(sheet.studies)), on_log_scale)
+    studies = Summaries(Arms(arms, per_study), reports, per_study * np.arange(len(sheet.studies)), scale != "raw")
     _require_usable(studies, sheet, order)
-    measure = _MEASURES[per_study, on_log_scale]
+    measure = _MEASURES[per_study, scale]
     described = f"{measure.description} ({listing([*dict.fromkeys(each.name for each in families)])})"
     source = make_source(sheet, studies, measure._replace(description=described), effects, moderators, notes)
     return settle(source, table)
@@ -157,15 +163,18 @@ def _checked_statistics(statistics: Any) -> dict[str, Callable[..., Any]]:
     return dict(statistics)
 
 
-def _on_log_scale(scale: str | None, families: Sequence[Family]) -> bool:
+def _scale(scale: str | None, families: Sequence[Family]) -> str:
+    kinds = {"counts" if each.discrete else "beta" if each.upper == 1 else "log": each.name for each in families}
+    if len(kinds) > 1:
+        raise ValueError(f"The families {listing([*kinds.values()])} share no effect. Pool their studies separately.")
     needs_logs = [each.name for each in families if each.positive and each is not LOGNORMAL]
     if scale is None:
-        return bool(needs_logs) or all(each.positive for each in families)
+        scale = "log" if needs_logs or all(each.positive for each in families) else "raw"
     if choose(scale, "scale", ("raw", "log")) == "log":
-        return True
+        return next(iter(kinds))
     if needs_logs:
-        raise ValueError(f"The {needs_logs[0]} family has its effect on the log scale. Leave scale out.")
-    return False
+        raise ValueError(f"The {needs_logs[0]} family has no effect on the raw scale. Leave scale out.")
+    return "raw"
 
 
 def _rounding(sheet: Sheet, rounding: Any) -> Array:
@@ -192,9 +201,11 @@ def _require_usable(studies: Summaries, sheet: Sheet, order: Array) -> None:
 
 def _notes(reports: Sequence[Report], rule: str) -> list[str]:
     notes = []
-    ordered = [report for report in reports if report.used != ["mean", "sd"]]
+    ordered = [report for report in reports if report.used not in (["mean", "sd"], ["mean"])]
     if any(report.ranks.keys() & {"q1", "q3"} for report in ordered):
         notes.append(f"Quartiles are taken to follow the {rule!r} rule.")
+    if any(report.family.discrete and report.method == "Monte Carlo" for report in reports):
+        notes.append("Simulated summaries of counts are taken to be rounded to the last digit in their row.")
     if tied := [f"{report.whose} to {report.unit:g}" for report in ordered if report.unit != report.rounding]:
         notes.append(
             f"Ties show that values were rounded, and are taken to be: {listing(tied)}. Set this with rounding=."

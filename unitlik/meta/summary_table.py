@@ -90,7 +90,10 @@ def families_of_rows(sheet: Sheet, family: Any) -> list[Family]:
 
 
 def read_summaries(
-    sheet: Sheet, names: Mapping[str, Hashable | None], statistics: Mapping[str, Callable[..., Any]], positive: Array
+    sheet: Sheet,
+    names: Mapping[str, Hashable | None],
+    statistics: Mapping[str, Callable[..., Any]],
+    families: list[Family],
 ) -> pd.DataFrame:
     """Return `n` and a column for each summary that the table has, once they are known to be possible."""
     columns = {"n": sheet.require(names["n"], "n")}
@@ -109,11 +112,11 @@ def read_summaries(
         columns["n"],
         f"has no summary beside it. Fill in some of {', '.join(SUMMARIES)}, or leave the study out",
     )
-    _check(sheet, columns, table, positive)
+    _check(sheet, columns, table, families)
     return table
 
 
-def _check(sheet: Sheet, columns: Mapping[str, pd.Series], table: pd.DataFrame, positive: Array) -> None:
+def _check(sheet: Sheet, columns: Mapping[str, pd.Series], table: pd.DataFrame, families: list[Family]) -> None:
     values = {key: table[key].to_numpy() if key in table else np.full(len(table), np.nan) for key in ("n", *SUMMARIES)}
 
     def refuse(wrong: Array, key: str, problem: str, other: str | None = None) -> None:
@@ -126,15 +129,20 @@ def _check(sheet: Sheet, columns: Mapping[str, pd.Series], table: pd.DataFrame, 
     for key in ("median", "q1", "q3", "mean"):
         refuse(values[key] < lowest, key, "is outside the range: it is below{}. Correct one of them", "min")
         refuse(values[key] > highest, key, "is outside the range: it is above{}. Correct one of them", "max")
-    for lower, upper in combinations(("q1", "median", "q3"), 2):
-        refuse(values[lower] > values[upper], lower, "is above{}. Correct one of them", upper)
+    for lower, higher in combinations(("q1", "median", "q3"), 2):
+        refuse(values[lower] > values[higher], lower, "is above{}. Correct one of them", higher)
     refuse(sd <= 0, "sd", "must be above 0. Correct it, or empty the cell")
     refuse((sd > 0) & (n < 2), "sd", "cannot come from one observation. Empty the cell, or correct n")
     # One extreme alone moves the mean by 1 / n of the range.
     cramped = np.minimum(mean - lowest, highest - mean) * n <= (highest - lowest) * (1 + 1e-12)
-    refuse(cramped & (n > 2) & np.isnan(sd), "mean", "is too near an end of the range for{}. Correct one", "n")
+    positive, discrete, upper = (np.array([getattr(f, k) for f in families]) for k in ("positive", "discrete", "upper"))
+    refuse(
+        cramped & ~discrete & (n > 2) & np.isnan(sd), "mean", "is too near an end of the range for{}. Correct one", "n"
+    )
     for key in ("mean", *SHARES):
-        refuse(positive & (values[key] <= 0), key, "must be above 0 for this family. Use the normal for this study")
+        low = np.where(discrete & (key != "mean"), values[key] < 0, positive & (values[key] <= 0))
+        refuse(low, key, "must be above 0 for this family. Use the normal for this study")
+        refuse(values[key] >= upper, key, "must be below 1 for the beta family. Divide by the top of the scale")
 
 
 def describe_arm(sheet: Sheet, row: int, treated: Array | None) -> str:

@@ -1,6 +1,7 @@
 """Families of distributions for one observation, each with a location m and a log spread s.
 
 For a family on the whole line m is the median, and for a positive family it is the log of the median.
+For counts it is the log of the mean, and for the beta its logit.
 """
 
 from abc import ABC, abstractmethod
@@ -24,6 +25,9 @@ class Family(ABC):
 
     has_spread = True
     """Whether s changes the distribution."""
+    upper = np.inf
+    """The end of its range."""
+    discrete = False
 
     @abstractmethod
     def log(self, kind: str, y: Any, m: Any, s: Any) -> Array:
@@ -77,6 +81,43 @@ NORMAL, LOGNORMAL = Normal("normal", False), Normal("lognormal", True)
 
 
 @dataclass(frozen=True)
+class _Poisson(Family):
+    """It has only chances, which stand in for the "pdf"."""
+
+    has_spread = False
+    discrete = True
+
+    def log(self, kind: str, y: Any, m: Any, s: Any) -> Array:
+        return y * m - np.exp(m + 0 * s) - special.gammaln(y + 1)
+
+    def quantile(self, z: Any, m: Any, s: Any) -> Array:
+        return stats.poisson.ppf(special.ndtr(z), np.exp(m + 0 * s))
+
+    def unit(self, s: float) -> float:
+        return 0.5
+
+
+@dataclass(frozen=True)
+class _NegativeBinomial(_Poisson):
+    """A Poisson whose mean is gamma, with the coefficient of variation |sinh(s)|.
+
+    Counts with no extra spread then have an ordinary maximum, at s = 0. A floor on the spread keeps the digits.
+    """
+
+    has_spread = True
+
+    def log(self, kind: str, y: Any, m: Any, s: Any) -> Array:
+        size = 1 / (np.sinh(s) ** 2 + 1e-5)
+        odds = m - np.log(size)
+        ways = -special.betaln(size, y + 1) - np.log(size + y)
+        return ways + y * special.log_expit(odds) + size * special.log_expit(-odds)
+
+    def quantile(self, z: Any, m: Any, s: Any) -> Array:
+        size = 1 / (np.sinh(s) ** 2 + 1e-5)
+        return stats.nbinom.ppf(special.ndtr(z), size, size / (size + np.exp(m)))
+
+
+@dataclass(frozen=True)
 class _FromScipy(Family):
     distribution: Any
     shapes: tuple[float, ...] = ()
@@ -123,29 +164,70 @@ class _ScaleAndShape(_FromScipy):
         return np.linspace(-4, 9, 131)
 
 
+@dataclass(frozen=True)
+class _Beta(_FromScipy):
+    """The logits have about the mean m and the standard deviation exp(s)."""
+
+    upper = 1.0
+
+    def _arguments(self, m: Any, s: Any) -> tuple[Any, ...]:
+        return (1 + np.exp(m)) * np.exp(-2 * s), (1 + np.exp(-m)) * np.exp(-2 * s)
+
+    def linear(self, y: Any) -> Array:
+        return special.logit(y)
+
+    def value(self, linear: Any) -> Array:
+        return special.expit(linear)
+
+
+POISSON = _Poisson("poisson", True)
+_BY_NAME = {
+    "poisson": POISSON,
+    "nbinom": _NegativeBinomial("negative binomial", True),
+    "beta": _Beta("beta", True, stats.beta),
+    "lognorm": LOGNORMAL,
+}
+
+
+def _moving_ends(name: str) -> ValueError:
+    return ValueError(
+        f"The family {name} has an end that would move with the effect, and then likelihood-ratio intervals do not "
+        "hold. For a known range, scale the summaries to between 0 and 1 and use 'beta'. For a heavy tail, use 'lomax'."
+    )
+
+
 def as_family(given: Any) -> Family:
     """Reduce a name or a scipy.stats distribution, frozen or not, to a family."""
     if isinstance(given, str):
         name = "".join(given.casefold().split()).replace("-", "")
         aliases = {"normal": "norm", "gaussian": "norm", "lognormal": "lognorm", "log_normal": "lognorm"}
         aliases |= {"weibull": "weibull_min", "exponential": "expon", "loglogistic": "fisk"}
+        aliases |= {"negativebinomial": "nbinom", "negative_binomial": "nbinom"}
         found = getattr(stats, aliases.get(name, name), None)
         if not isinstance(found, stats.rv_continuous | stats.rv_discrete):
-            known = ["normal", "lognormal", "gamma", "weibull", "logistic", "exponential"]
+            known = ["normal", "lognormal", "gamma", "weibull", "logistic", "exponential", "beta", "poisson", "nbinom"]
             raise ValueError(f"There is no family {given!r}. {suggestion(given, known)}")
         given = found
     distribution = getattr(given, "dist", given)
+    if isinstance(given, stats.rv_continuous | stats.rv_discrete) and given.name in _BY_NAME:
+        return _BY_NAME[given.name]
+    if getattr(distribution, "name", None) in ("poisson", "nbinom", "beta"):
+        raise ValueError(
+            f"The parameters of this family are estimated, so pass scipy.stats.{distribution.name} itself."
+        )
     if not isinstance(distribution, stats.rv_continuous):
         raise ValueError(
-            "A family must be continuous: 'normal', 'lognormal', or a scipy.stats distribution such as "
+            "A family must be 'normal', 'lognormal', 'poisson', 'nbinom', or a continuous distribution such as "
             f"scipy.stats.gamma or scipy.stats.t(4), not {getattr(distribution, 'name', given)!r}."
         )
     name, is_frozen = distribution.name, distribution is not given
-    if name == "norm" or (name == "lognorm" and not is_frozen):
-        return NORMAL if name == "norm" else LOGNORMAL
+    if name == "norm":
+        return NORMAL
     if distribution.numargs and not is_frozen:
         if distribution.numargs == 1 and distribution.support(1.5) == (0, np.inf):
             return _ScaleAndShape(name, True, distribution)
+        if (distribution.a, distribution.b) not in [(-np.inf, np.inf), (0, np.inf)]:
+            raise _moving_ends(name)
         raise ValueError(f"Give the family its shape, as in scipy.stats.{name}({distribution.shapes}).")
     shape_names = (distribution.shapes or "").replace(",", " ").split()
     named = dict(zip(shape_names, given.args, strict=False)) | given.kwds if is_frozen else {}
@@ -153,9 +235,6 @@ def as_family(given: Any) -> Family:
     name += f"({', '.join(f'{each:g}' for each in shapes)})" if shapes else ""
     lower, upper = distribution.support(*shapes)
     if upper != np.inf or lower not in (0, -np.inf):
-        raise ValueError(
-            f"The family {name} lies on ({lower:g}, {upper:g}), so its ends would move with the effect. "
-            "Use one on the whole line or on the positive numbers, after transforming the summaries if need be."
-        )
+        raise _moving_ends(name)
     kind = _ScaleOnly if lower == 0 else _LocationScale
     return kind(name, bool(lower == 0), distribution, shapes, float(distribution.median(*shapes)))

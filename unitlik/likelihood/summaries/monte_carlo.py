@@ -50,9 +50,8 @@ class MonteCarlo(Arm):
         self.family, self.n, self.summarise, self.target = family, n, summarise, target
         self.draws, self.seed = draws, seed
         self._batches: tuple[_Batch, ...] = ()
-        centre = matching_parameters(family, n, summarise, target, start)
+        centre, errors = self._centre(start)
         self._add(*centre)
-        errors = np.array([family.unit(centre[1]), family.has_spread]) / np.sqrt(n)
         steps = 1.5 * np.sinh(np.linspace(-3, 3, 17))
         for _ in range(_MOST_ANCHORS - 1):
             m, s = (each.ravel() for each in np.meshgrid(*(centre[:, None] + errors[:, None] * steps)))
@@ -66,6 +65,11 @@ class MonteCarlo(Arm):
             except ConflictError:
                 break
         self.guess = centre[0], centre[1]
+
+    def _centre(self, start: Array) -> tuple[Array, Array]:
+        """Return the first anchor, and rough standard errors there."""
+        centre = matching_parameters(self.family, self.n, self.summarise, self.target, start)
+        return centre, np.array([self.family.unit(centre[1]), self.family.has_spread]) / np.sqrt(self.n)
 
     def _add(self, m: float, s: float) -> None:
         rng = np.random.default_rng([*self.seed, len(self._batches)])

@@ -12,7 +12,8 @@ from scipy import special
 from unitlik.arrays import Array, quiet
 from unitlik.likelihood.summaries.arm import Arm, Moments
 from unitlik.likelihood.summaries.conditional_samples import ConflictError
-from unitlik.likelihood.summaries.families import NORMAL, Family
+from unitlik.likelihood.summaries.counts import Matched, PoissonMean
+from unitlik.likelihood.summaries.families import NORMAL, POISSON, Family
 from unitlik.likelihood.summaries.mean_and_range import MeanAndRange
 from unitlik.likelihood.summaries.monte_carlo import MonteCarlo
 from unitlik.likelihood.summaries.order_statistics import SHARES, OrderStatistics, at_rank, rank_of
@@ -53,6 +54,8 @@ class Report:
         """The summaries that the likelihood rests on."""
         if self.family is NORMAL and {"mean", "sd"} <= self.values.keys():
             return ["mean", "sd"]  # they are sufficient
+        if self.family is POISSON and "mean" in self.values:
+            return ["mean"]
         names = [*self.ranks, *(name for name in self.values if name not in SHARES)]
         return names[: self.n]
 
@@ -61,6 +64,8 @@ class Report:
         used = set(self.used)
         if self.force_monte_carlo and len(used) > self.family.has_spread:
             return "Monte Carlo"
+        if self.family.discrete:
+            return "Poisson mean" if self.family is POISSON and used == {"mean"} else "Monte Carlo"
         if self.family is NORMAL and used in ({"mean"}, {"mean", "sd"}):
             return "normal mean"
         if used <= SHARES.keys():
@@ -69,7 +74,7 @@ class Report:
 
     @cached_property
     def _tied(self) -> bool:
-        return len({self.values[name] for name in self.ranks}) < len(self.ranks)
+        return not self.family.discrete and len({self.values[name] for name in self.ranks}) < len(self.ranks)
 
     @cached_property
     def unit(self) -> float:
@@ -81,8 +86,15 @@ class Report:
         doubled = values * [
             2 if self.ranks[name] % 1 == 0.5 else 4 if self.ranks[name] % 1 else 1 for name in self.ranks
         ]
-        units = 10.0 ** -np.arange(13)
-        return float(next((u for u in units if np.allclose(doubled / u, np.rint(doubled / u), 0, 1e-6)), units[-1]))
+        return _last_digit(doubled)
+
+    @cached_property
+    def _cells(self) -> Array:
+        """The unit to which each summary of counts is taken to be rounded. Whole order statistics are exact."""
+        digit = min(_last_digit(np.array([self.values[name] for name in self.used])), 0.1)
+        return np.array(
+            [self.rounding or digit * (self.values[k] % 1 > 0) if k in SHARES else digit for k in self.used]
+        )
 
     def summarise(self, ordered: Array) -> Array:
         """Return the summaries in `used`, (N, k), of sorted samples."""
@@ -101,6 +113,8 @@ class Report:
         match self.method:
             case "normal mean":
                 return Moments(family, n, values["mean"], values.get("sd", np.nan))
+            case "Poisson mean":
+                return PoissonMean(family, n, values["mean"])
             case "order statistics":
                 return OrderStatistics(
                     family, n, [*self.ranks.values()], [values[each] for each in self.ranks], self.unit
@@ -128,6 +142,10 @@ class Report:
                 "Lower draws=, or keep only summaries with an exact form"
             )
         target = np.array([self.values[name] for name in self.used])
+        if self.family.discrete:
+            centre = self.values.get("mean", self.values.get("median", np.abs(target).mean()))
+            start = np.array([np.log(centre or 0.3), 0.0])
+            return Matched(self.family, self.n, self.summarise, target, self._cells / 2, start, self.draws, self.seed)
         return MonteCarlo(self.family, self.n, self.summarise, target, self._start(target), self.draws, self.seed)
 
     def _start(self, target: Array) -> Array:
@@ -138,7 +156,13 @@ class Report:
         if len(points) < 2:
             centre = self.values.get("mean", self.values.get("median", target[0]))
             spread = self.values.get("sd", np.abs(target[target != 0]).min(initial=abs(centre) or 1.0) / 2)
-            if self.family.positive:
+            if self.family.upper == 1:
+                centre = np.clip(centre, 0.01, 0.99)
+                points = {
+                    0.0: centre,
+                    1.0: special.expit(special.logit(centre) + min(spread / centre / (1 - centre), 2)),
+                }
+            elif self.family.positive:
                 centre = abs(centre) or spread
                 points = {0.0: centre, 1.0: centre * np.exp(np.sqrt(np.log1p((spread / centre) ** 2)))}
             else:
@@ -150,10 +174,17 @@ class Report:
         sample = self.family.quantile(np.sort(rng.standard_normal((1, self.n))), m, s)
         values = dict(zip(self.used, self.summarise(sample)[0], strict=True))
         unit = self.unit if self.method == "order statistics" else 0.0
+        if self.family.discrete:
+            values = {k: np.rint(v / u) * u if u else v for (k, v), u in zip(values.items(), self._cells, strict=True)}
         if unit:
             least = 1 if self.family.positive else -np.inf
             values = {name: max(np.rint(value / unit), least) * unit for name, value in values.items()}
         return replace(self, values=values, rounding=unit, seed=rng.integers(2**32, size=1))
+
+
+def _last_digit(values: Array) -> float:
+    units = 10.0 ** -np.arange(13)
+    return float(next((u for u in units if np.allclose(values / u, np.rint(values / u), 0, 1e-6)), units[-1]))
 
 
 def _apply(function: Callable[..., Any], name: str, samples: Array) -> Array:
