@@ -227,3 +227,11 @@ def test_rival_ridges_are_sought_unless_the_focus_is_all_that_is_common():
         profile = both.contributions(focus)._analysis.profile
         theta = profile.path(np.array([profile.peak + 3 * profile.step]))[0]
         assert bool(len(both.source.likelihood.rivals(theta))) == sought
+
+
+def test_heterogeneity_between_matched_fits_is_refused():
+    data = A.assign(half=np.arange(len(A)) % 2)
+    both = unitlik.joint([smf.ols(f"{y} ~ x", data).fit() for y in ("count", "event")], common=["x"])
+    with pytest.raises(ValueError, match="share subjects"):
+        both.contributions("x", by="source").heterogeneity()
+    assert both.contributions("x").heterogeneity("half", n_sims=0).df == 1

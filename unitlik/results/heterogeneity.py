@@ -13,6 +13,7 @@ from unitlik.checks.heterogeneity import Comparison, permuted_statistic, quick_s
 from unitlik.checks.reduced import refreshed
 from unitlik.checks.replicates import Replicates, monte_carlo_pvalue
 from unitlik.display.text import Summary, aligned, counted, label, number
+from unitlik.likelihood.product import JointLikelihood
 from unitlik.likelihood.source import Source
 from unitlik.likelihood.units import Units, constant_within
 from unitlik.marginal.intervals import Interval, level_set
@@ -54,6 +55,7 @@ class Heterogeneity(Simulated):
         replicates: Replicates,
     ) -> None:
         analysis.rule.quantile(alpha)
+        _refuse_shared_subjects(analysis.source, units)
         self._analysis, self._units, self._alpha, self._notes = analysis, units, alpha, []
         self._comparison = comparison = Comparison(analysis.profile, units)
         self.statistic, self.df = comparison.statistic, comparison.df
@@ -202,3 +204,14 @@ class Heterogeneity(Simulated):
 def _within_clusters(source: Source, units: Units) -> bool:
     clusters = source.clusters if source.sandwich is None else source.sandwich.clusters
     return clusters is not None and constant_within(pd.factorize(clusters)[0], units.of_term, len(units)) is not None
+
+
+def _refuse_shared_subjects(source: Source, units: Units) -> None:
+    if not (isinstance(source.likelihood, JointLikelihood) and source.likelihood.dependent):
+        return
+    if pd.Series(units.of_term).groupby(source.clusters).nunique().max() > 1:
+        raise ValueError(
+            "These groups share subjects, and the product of the fits does not say how a subject's outcomes go "
+            "together. To compare the fits, leave the parameter out of common= and take the difference as the "
+            "focus, as in 'left.x - right.x'."
+        )
