@@ -26,7 +26,7 @@ class Summit(NamedTuple):
 
 def climb(piece: Slice, u: Array, height: float, steps: Array) -> Summit:
     """Return the top that Newton steps reach from a point, given natural lengths for all the coordinates."""
-    steps = steps[piece.kept]
+    steps = piece.lengths(u, steps)[piece.kept]
     root, idle = np.diag(steps), 0
     for _ in range(60 if len(steps) else 0):
         gradient, hessian = _expand(piece, u, steps)

@@ -111,6 +111,8 @@ class Distribution:
         fine = np.linspace(-1, 1, 257)
         within = legendre.legval(fine, legendre.legint(table[:, 2:].T, lbnd=-1))
         total = within[:, -1].sum()
+        if not 0 < total < np.inf:
+            raise SearchError("The posterior's peak was not found. Check that the prior is on the scale of the data.")
         self.log_mass = float(np.log(total) + self._top)
         self._places = (table[:, :1] + np.diff(table[:, :2]) * (fine + 1) / 2).ravel()
         before = np.cumsum(within[:, -1]) - within[:, -1]

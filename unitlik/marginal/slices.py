@@ -31,6 +31,10 @@ class Slice:
         """Return all the coordinates, (B, k), given the kept ones, on the sheet that passes `near`."""
         return v
 
+    def lengths(self, u: Array, steps: Array) -> Array:
+        """Return the natural lengths of all the coordinates at a point of the slice."""
+        return steps
+
     def enter(self, u: Array) -> Array:
         """Return points of the slice that have the same kept coordinates as these."""
         return u
@@ -106,10 +110,18 @@ class Level(Slice):
     def _with(self, v: Array, pivots: Array | float) -> Array:
         return np.insert(v, self.pivot.place, pivots, axis=1)
 
+    def lengths(self, u: Array, steps: Array) -> Array:
+        if self.pivot.rivals is None:
+            return steps
+        # A level that passes close to 0, as a small circle does, bends within that distance.
+        tied = self.space.tied_to(self.focus)
+        return np.where(tied, np.fmin(steps, np.abs(u[..., tied]).max(initial=0) or np.inf), steps)
+
     def _solve(self, v: Array, near: float) -> Array:
         """Return the pivots that the secant method finds, with NaN where it finds none."""
         theta, move = self.space.theta(self._with(v, near)), self.direction[:, 0]
-        slot, length = self.space.free[self.pivot.place], self.space.steps[self.pivot.place]
+        slot = self.space.free[self.pivot.place]
+        length = self.lengths(self._with(v[:1], near), self.space.steps)[self.pivot.place]
         found, rows = np.full(len(v), np.nan), np.arange(len(v))
         gap = self.focus.position(theta) - self.t
         step = np.where(theta[:, slot] + 0.01 * length < self.line.upper, 0.01, -0.01) * length
@@ -167,7 +179,9 @@ class Level(Slice):
 
         # The grid's ends are pushed far out, to catch solutions that lie deep in a tail.
         grid = np.r_[self.pivot.grid[0] - 30 * np.ptp(self.pivot.grid), self.pivot.grid]
-        rows, grid = np.broadcast_arrays(np.arange(len(v))[:, None], np.r_[grid, grid[-1] + np.ptp(grid)])
+        # A node at 0 parts the two solutions on a small circle, however small.
+        grid = np.unique(np.r_[grid, grid[-1] + np.ptp(grid), 0])
+        rows, grid = np.broadcast_arrays(np.arange(len(v))[:, None], grid)
         grid, values = grid.copy(), residual(grid, rows)
         # Two solutions close to a turning point are told apart by moving a node onto it.
         slopes = np.diff(values) / np.diff(grid)
@@ -176,7 +190,7 @@ class Level(Slice):
             left, right = (grid[row, at] + grid[row, at + 1]) / 2, (grid[row, at + 1] + grid[row, at + 2]) / 2
             vertex = left + (right - left) * slopes[row, at] / (slopes[row, at] - slopes[row, at + 1])
             there = residual(vertex, row)
-            better = there * values[row, at + 1] < 0
+            better = (there * values[row, at + 1] < 0) & (there * slopes[row, at] > 0)
             grid[row[better], at[better] + 1], values[row[better], at[better] + 1] = vertex[better], there[better]
         row, at = np.nonzero(((values[:, :-1] < 0) != (values[:, 1:] < 0)) & ~np.isnan(np.diff(values)))
         if not len(row):
