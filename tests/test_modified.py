@@ -137,6 +137,7 @@ def test_matched_pairs_are_flagged_with_direction_size_and_repair():
     assert "too high" in words(c)
     assert "puts x at 1.555, not 2.506" in words(c)
     assert "ConditionalLogit" in words(c)
+    assert "factor of" not in words(c)
     assert "too high" in c.plot().get_title(loc="left")
     # With no effect the estimate is right, but near 0 the profile's is 2 to the modified one's 4/3.
     assert "factor of about 1.5" in words(pairs(10, 10).contributions("x"))

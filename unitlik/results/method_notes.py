@@ -76,7 +76,8 @@ def _faults(analysis: Analysis, found: Distortion) -> str:
         faults.append(f"peaks about {abs(found.shift):.1f} standard errors too {'high' if found.shift > 0 else 'low'}")
     if found.width > 1 + WIDTH and is_binomial(analysis.source.likelihood):
         # The whole curve is stretched, and its estimate with it, so to call it too wide would reassure.
-        faults.append(f"exaggerates effects by a factor of about {found.width**2:.1f}")
+        # The stretch is the ratio of the two estimates only near 0, where there is no shift to report.
+        faults = faults or [f"exaggerates effects by a factor of about {found.width**2:.1f}"]
     elif abs(found.width - 1) > WIDTH:
         faults.append(f"is about {abs(found.width - 1):.0%} too {'narrow' if found.width < 1 else 'wide'}")
     return " and ".join(faults)
