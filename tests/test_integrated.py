@@ -14,6 +14,11 @@ from reference import assert_agrees, cases, fit_regression
 from scipy import integrate, special, stats
 
 import unitlik
+from unitlik.marginal.centring import summits
+from unitlik.marginal.margin import Margin
+from unitlik.marginal.prior import Prior
+from unitlik.marginal.slices import Slice
+from unitlik.marginal.space import Space
 
 NORMAL = {"Intercept": stats.norm(0, 2), "x": stats.norm(0, 2), "z": stats.norm(0, 1)}
 ENDS = [0.025, 0.975]
@@ -265,6 +270,44 @@ def test_methods_stand_side_by_side(data):
     for ax, options in zip(axes, [{"method": "estimated"}, {}, {"prior": stats.norm()}], strict=True):
         x, y = next(line for line in ax.lines if line.get_gid() == "pooled").get_data()
         np.testing.assert_allclose(y, 2 + results.contributions("x", **options).at(x).sum(), atol=1e-6)
+
+
+def test_a_unit_keeps_its_colour_and_label_across_the_methods():
+    data = pd.DataFrame({"x": [*range(1, 11), 17, 17, 17], "y": [*range(1, 11), 25, 25, 25]})
+    axes = smf.ols("y ~ x", data).fit().contributions("x").plot_methods().axes
+    colours = [{text.get_text(): text.get_color() for text in ax.texts if text.get_text()} for ax in axes]
+    assert len(colours[0]) == 3
+    assert colours[0] == colours[1] == colours[2]
+    for ax in axes:
+        for text in ax.texts:
+            assert ax.get_ylim()[0] <= text.xy[1] <= ax.get_ylim()[1]
+
+
+def test_panels_are_computed_all_the_way_to_a_distant_anchor(ols):
+    c = ols.contributions("x")
+    for figure in (c.plot_methods(["profile"], anchor=-3), c.plot_drop(0, anchor=-3)):
+        x = next(line for line in figure.axes[0].lines if line.get_gid() == "pooled").get_xdata()
+        assert np.diff(x).max() < 0.05 * np.ptp(x)
+
+
+@pytest.mark.filterwarnings("ignore:Perfect separation")
+def test_methods_under_separation_leave_out_the_estimated_panel(data):
+    results = smf.glm("s ~ x", data.assign(s=(data.x > 0) * 1), family=sm.families.Binomial()).fit()
+    c = results.contributions("x", prior={"Intercept": stats.norm(), "x": stats.norm()})
+    assert [ax.get_title() for ax in c.plot_methods().axes] == ["profile", "integrated"]
+
+
+def test_a_small_circle_is_integrated_all_the_way_round(data):
+    results = smf.logit("b ~ 0 + x + z", data).fit(disp=0)
+    profile = results.contributions("sqrt(x**2 + z**2)")._analysis.profile
+    space = Space.of(Prior(None, profile.likelihood, profile.focus), profile.likelihood)
+    u, steps = space.place(profile.peak_theta)
+    margin = Margin(space, profile.focus, summits(Slice(space), [u[None]], steps))
+    angles = np.linspace(0, 2 * np.pi, 100, endpoint=False)
+    for radius in (1, 0.06, 0.003, 1e-6):
+        circle = [results.model.loglike(radius * each) for each in np.c_[np.cos(angles), np.sin(angles)]]
+        expected = special.logsumexp(circle, b=radius * angles[1])
+        assert margin(radius)[0] == pytest.approx(expected, abs=1e-3)
 
 
 def test_parameters_are_drawn_from_the_prior(ols):

@@ -11,10 +11,17 @@ from unitlik.checks.replicates import Replicates, Runner, require_count
 from unitlik.display.text import number, stretches
 from unitlik.likelihood.units import make_units
 from unitlik.results import influence
-from unitlik.results.analysis import GRID_SIZE, Analysis
+from unitlik.results.analysis import Analysis
 from unitlik.results.bootstrap import Bootstrap
 from unitlik.results.calibration import Calibration
-from unitlik.results.dropping import dropped_analysis, find_units, on_grid, require_model, require_refittable
+from unitlik.results.dropping import (
+    dropped_analysis,
+    find_units,
+    on_grid,
+    require_model,
+    require_refittable,
+    shared_grid,
+)
 from unitlik.results.heterogeneity import Heterogeneity
 from unitlik.results.selection import unit_names
 from unitlik.results.simulation import make_simulator
@@ -75,9 +82,7 @@ class CheckMethods:
         if not len(dropped):
             raise ValueError("units is empty, so there is no after. Name the units to drop.")
         after = dropped_analysis(before, dropped, refit)
-        ends = [*before.span, *after.span]
-        grid = before.focus.axis.value(np.linspace(min(ends), max(ends), GRID_SIZE))
-        grid = grid if before.given_grid is None else before.given_grid
+        grid = shared_grid(before, [*before.span, *after.span], options.get("anchor"))
         labels = before.units.labels[dropped]
         named = {"highlight": labels.tolist()} if before.units.labels.isin(labels).sum() <= _MOST_HIGHLIGHTED else {}
         panels = two_panels(ax)

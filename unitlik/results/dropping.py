@@ -17,7 +17,7 @@ from unitlik.likelihood.units import Units
 from unitlik.marginal.curve import Curve
 from unitlik.marginal.profile import Profile
 from unitlik.marginal.rule import Rule
-from unitlik.results.analysis import Analysis
+from unitlik.results.analysis import GRID_SIZE, Analysis, focus_values
 from unitlik.results.selection import unit_names
 
 
@@ -51,6 +51,14 @@ def for_workers(analysis: Analysis) -> Analysis:
     """Return the analysis with nothing computed yet and nothing that cannot be sent to another process."""
     units = replace(analysis.units, labels=pd.RangeIndex(len(analysis.units)))
     return replace(analysis, source=portable(analysis.source), units=units, given_grid=None)
+
+
+def shared_grid(analysis: Analysis, ends: list[float], anchor: Any) -> Array:
+    """Return the user's grid, or values that cover some positions and the anchor, for panels on one scale."""
+    if analysis.given_grid is not None:
+        return analysis.given_grid
+    t = np.r_[ends, [] if anchor is None else analysis.to_positions(focus_values(anchor, "anchor"))]
+    return analysis.focus.axis.value(np.linspace(t[np.isfinite(t)].min(), t[np.isfinite(t)].max(), GRID_SIZE))
 
 
 def on_grid(analysis: Analysis, grid: Array) -> Analysis:

@@ -15,7 +15,8 @@ from unitlik.marginal.intervals import Interval
 from unitlik.marginal.methods import OPTIONS, choose_method
 from unitlik.marginal.rule import Rule
 from unitlik.results import method_notes
-from unitlik.results.analysis import GRID_SIZE, Analysis, focus_values
+from unitlik.results.analysis import Analysis, focus_values
+from unitlik.results.dropping import shared_grid
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -113,7 +114,8 @@ class PosteriorMethods:
         Parameters
         ----------
         methods
-            The methods to draw, in order. "modified" may be among them.
+            The methods to draw, in order. "modified" may be among them. The default leaves out
+            "estimated" under separation, where there are no estimates to hold.
         prior
             The prior of the integrated panel. The default is this result's own, or else flat.
         axes
@@ -124,7 +126,8 @@ class PosteriorMethods:
         from unitlik.display.panels import side_by_side
         from unitlik.results.pictures import interval_name
 
-        methods = ("estimated", "profile", "integrated") if methods is None else methods
+        if methods is None:
+            methods = ["estimated"] * (not np.isinf(self._analysis.profile.peak)) + ["profile", "integrated"]
         methods = list(dict.fromkeys([methods] if isinstance(methods, str) else methods))
         if not methods or (axes is not None and np.size(axes) != len(methods)):
             raise ValueError("plot_methods() needs one or more methods, and as many axes if axes= is given.")
@@ -133,10 +136,12 @@ class PosteriorMethods:
         analyses = [self._by_method(choose_method(method, {}), prior) for method in methods]
         # A flat curve has no range of its own to show.
         spans = [end for each in [each for each in analyses if not each.is_flat] or analyses for end in each.span]
-        grid = self._analysis.given_grid
-        if grid is None:
-            grid = self._analysis.focus.axis.value(np.linspace(min(spans), max(spans), GRID_SIZE))
-        legend, panels = options.pop("legend", True), {}
+        grid = shared_grid(self._analysis, spans, options.get("anchor"))
+        legend, panels, twins = options.pop("legend", True), {}, self._analysis.twins
+        if options.get("highlight") is None and options.get("hue") is None and twins.labels.is_unique:
+            # The same units are named in every panel, so that they can be followed across.
+            worst = twins.in_most_conflict(self._analysis.table["conflict"].to_numpy())
+            options["highlight"] = twins.labels[twins.firsts[worst]].tolist()[::-1]
         for each in analyses:
             shown: Any = type(self)(_sharing(each, ("profile", "curve", "table"), given_grid=grid))  # type: ignore[call-arg]
             title = each.method + " (too narrow)" * (each.method == "estimated")
