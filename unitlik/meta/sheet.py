@@ -33,8 +33,10 @@ def _is_blank(cell: Any) -> bool:
     return not tidy(cell) if isinstance(cell, str) else pd.isna(cell) is True
 
 
-def _blanks(column: pd.Series) -> Array:
-    return column.isna().to_numpy() if column.dtype.kind in "fiub" else np.array([*map(_is_blank, column)], bool)
+def blanks(column: pd.Series) -> Array:
+    if column.dtype.kind in "fiub":
+        return column.isna().to_numpy()
+    return np.array([*map(_is_blank, column.tolist())], bool)
 
 
 def _as_number(cell: Any) -> float | None:
@@ -64,7 +66,7 @@ class Sheet(DataRows):
         frame = pd.DataFrame(data).copy()
         if len(frame) > MAX_ROWS:
             raise ValueError(f"The table has {len(frame):,} rows, and the limit is {MAX_ROWS:,}. Leave some out.")
-        filled = np.flatnonzero(np.any([~_blanks(column) for _, column in frame.items()], axis=0))
+        filled = np.flatnonzero(np.any([~blanks(column) for _, column in frame.items()], axis=0))
         if not len(filled):
             raise ValueError("The table has no studies. Give it a row for each.")
         super().__init__(frame.index[filled], frame, filled)
@@ -129,7 +131,7 @@ class Sheet(DataRows):
 
     def levels(self, column: pd.Series) -> tuple[Array, pd.Index]:
         """Return each row's label as a code, and the labels in order of appearance."""
-        self.refuse(_blanks(column), column, "is empty. Fill it in, also where the spreadsheet had merged cells")
+        self.refuse(blanks(column), column, "is empty. Fill it in, also where the spreadsheet had merged cells")
         codes, labels = pd.factorize(pd.Series(_one_spelling(column), dtype=object))
         labels = pd.Index(labels.tolist(), tupleize_cols=False)
         # An empty row turns a column of whole numbers into floats.

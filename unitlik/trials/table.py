@@ -12,6 +12,7 @@ from unitlik.arrays import Array
 from unitlik.display.text import counted, label, listing
 from unitlik.errors import suggestion
 from unitlik.likelihood.source import DataRows
+from unitlik.meta.sheet import blanks, tidy
 from unitlik.trials.likelihood import Outcome
 
 _MOST_ARMS = 20
@@ -20,7 +21,7 @@ MISSING = ("use", "drop", "raise")
 
 def _spelling(value: Any) -> str:
     """Return text in one form, however its spaces and accents were typed, and with no final full stop."""
-    return " ".join(unicodedata.normalize("NFKC", str(value)).split()).rstrip(".")
+    return tidy(unicodedata.normalize("NFKC", str(value))).rstrip(".")
 
 
 def _key(value: Any) -> str:
@@ -29,13 +30,6 @@ def _key(value: Any) -> str:
         return repr(float(value))
     except (TypeError, ValueError):
         return _spelling(value).casefold()
-
-
-def _blank(column: pd.Series) -> Array:
-    if column.dtype.kind in "fiub":
-        return column.isna().to_numpy()
-    codes, values = pd.factorize(column)
-    return np.array([*(isinstance(each, str) and not each.strip() for each in values), True])[codes]
 
 
 class TrialTable:
@@ -105,7 +99,7 @@ class TrialTable:
 
     def _numbers(self, name: Hashable) -> Array:
         column = self.whole.column(name)
-        blank = _blank(column)
+        blank = blanks(column)
         if column.dtype.kind in "fiub":
             values = column.to_numpy(float, na_value=np.nan)
         else:
@@ -122,7 +116,7 @@ class TrialTable:
     def _patients(self, missing: str) -> Array:
         """Return which rows to fit."""
         no_cost, no_effect = (np.isnan(values) for values in self.values.values())
-        neither, one, no_arm = no_cost & no_effect, no_cost ^ no_effect, _blank(self.whole.column(self.arm_name))
+        neither, one, no_arm = no_cost & no_effect, no_cost ^ no_effect, blanks(self.whole.column(self.arm_name))
         kept = ~neither
         if missing == "raise" and (lacking := one | (neither & ~no_arm)).any():
             raise ValueError(
@@ -134,7 +128,7 @@ class TrialTable:
             self._note(one, "Left out, with only one of the two outcomes")
             kept &= ~one
         for name in (self.arm_name, *self.covariates):
-            lacking = kept & (no_arm if name == self.arm_name else _blank(self.whole.column(name)))
+            lacking = kept & (no_arm if name == self.arm_name else blanks(self.whole.column(name)))
             if lacking.any() and missing != "drop":
                 raise ValueError(
                     f"{name!r} is missing in {self._where(lacking)}, where an outcome is recorded. "
