@@ -140,3 +140,9 @@ def test_a_callable_may_name_the_scale(fit):
     expected = fit.contributions("scale").conf_int()
     for focus in (lambda p: p["scale"], lambda p: p.scale, lambda scale, x: scale + 0 * x):
         np.testing.assert_allclose(fit.contributions(focus).conf_int(), expected, rtol=1e-7)
+
+
+def test_a_root_can_be_tested_at_zero(data):
+    fit = smf.ols("y ~ x + z", data).fit()
+    expected = smf.ols("y ~ 1", data).fit().llf - fit.llf
+    assert fit.contributions("sqrt(x ** 2 + z ** 2)").at(0).to_numpy().sum() == pytest.approx(expected, abs=1e-6)

@@ -224,3 +224,12 @@ def test_contributions_of_a_formula_fit_can_be_pickled(data):
     c = smf.ols("y ~ x + center(z)", data).fit().contributions("exp(x)")
     copy = pickle.loads(pickle.dumps(c))
     assert copy.conf_int() == c.conf_int() and copy.plot(hue="site").get_legend() is not None
+
+
+def test_a_length_can_be_tested_at_zero():
+    rng = np.random.default_rng(5)
+    data = pd.DataFrame({"x": rng.normal(size=40), "z": rng.normal(size=40), "y": rng.integers(0, 2, 40)})
+    results = smf.logit("y ~ x + z", data).fit(disp=0)
+    c = results.contributions("sqrt(x**2 + z**2)")
+    for value in (0, 1e-6):
+        assert c.test(value).statistic == pytest.approx(results.llr, abs=1e-4)

@@ -31,6 +31,10 @@ class ExpressionFocus(Focus):
         return self._with_gradient(self.node, theta)[1]
 
     def level(self, theta: Array, t: Array) -> Level:
+        if self.node.kind == "sqrt":
+            # A root has no derivative at 0, but what is under it does.
+            inner, gradient = self._with_gradient(self.node.arguments[0], theta)
+            return Level(inner - t * np.abs(t), gradient, 2 * np.abs(t))
         (top, on_top), (bottom, on_bottom) = (self._with_gradient(part, theta) for part in self.fraction)
         return Level(top - t * bottom, on_top - t[:, None] * on_bottom, bottom)
 
