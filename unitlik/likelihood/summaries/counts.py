@@ -57,18 +57,21 @@ class Matched(MonteCarlo):
         spreads = np.geomspace(0.05, 1.8, 19) if self.family.has_spread else [0.0]
         errors = np.sqrt([(np.exp(-start[0]) + 0.1 * self.family.has_spread) / self.n, 0.5 / self.n])
         m, s = (each.reshape(-1, 1) for each in np.meshgrid(start[0] + np.linspace(-8, 8, 17) * errors[0], spreads))
-        noise = self.summarise(self._samples(start[0], 0.5, 200, np.random.default_rng(self.seed))).std(axis=0)
+        noise = self._summaries(start[0], 0.5).std(axis=0)
         misses = (self.summarise(self.family.quantile(scores, m, s)) - self.target) / (noise + self.margins + 1e-3)
-        best = np.nanargmin((misses**2).sum(axis=1))
+        best = int(np.nanargmin((misses**2).sum(axis=1)))
         # A cell a quarter of a standard error wide loses half a percent of the information, and is met far oftener.
-        noise = self.summarise(self._samples(*m[best], *s[best], 200, np.random.default_rng(self.seed))).std(axis=0)
+        noise = self._summaries(m.item(best), s.item(best)).std(axis=0)
         self.margins = np.where(self.margins > 0, np.maximum(self.margins, noise / 8), 0)
         return np.r_[m[best], s[best]], errors * [1, self.family.has_spread]
 
     def _samples(self, m: float, s: float, size: int, rng: np.random.Generator) -> Array:
-        support = np.arange(min(self.family.quantile(6.5, m, s), 1e6) + 1)
+        support = np.arange(np.minimum(self.family.quantile(6.5, m, s), 1e6) + 1)
         below = np.cumsum(np.exp(self.family.log("pdf", support, m, s)))
         return np.searchsorted(below, np.sort(rng.random((size, self.n)))).astype(float)
+
+    def _summaries(self, m: float, s: float) -> Array:
+        return self.summarise(self._samples(m, s, 500, np.random.default_rng(self.seed)))
 
     def _add(self, m: float, s: float) -> None:
         rng, size = np.random.default_rng([*self.seed, len(self._kept)]), _VALUES_AT_ONCE // self.n
@@ -102,6 +105,6 @@ class Matched(MonteCarlo):
         return int(np.isfinite(self._offsets).sum())
 
     def misfit(self, m: float, s: float) -> float:
-        summaries = self.summarise(self._samples(m, s, 1000, np.random.default_rng(self.seed)))
+        summaries = self._summaries(m, s)
         miss, steps = self.target - summaries.mean(axis=0), np.where(self.margins > 0, 2 * self.margins, 1)
         return float(miss @ np.linalg.solve(np.cov(summaries.T) + np.diag(steps**2 / 12), miss))
