@@ -66,7 +66,7 @@ class Matched(MonteCarlo):
         return np.r_[m[best], s[best]], errors * [1, self.family.has_spread]
 
     def _samples(self, m: float, s: float, size: int, rng: np.random.Generator) -> Array:
-        support = np.arange(np.minimum(self.family.quantile(6.5, m, s), 1e6) + 1)
+        support = np.arange(min(float(self.family.quantile(6.5, m, s)), 1e6) + 1)
         below = np.cumsum(np.exp(self.family.log("pdf", support, m, s)))
         return np.searchsorted(below, np.sort(rng.random((size, self.n)))).astype(float)
 
