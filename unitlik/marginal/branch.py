@@ -1,5 +1,7 @@
 """Following one ridge of the likelihood as the focus moves."""
 
+from contextlib import suppress
+
 import numpy as np
 
 from unitlik.arrays import Array
@@ -56,13 +58,14 @@ class Branch:
         self.known = {origin.t: origin}
         self.reach = list(focus.limits)
         self.unique = likelihood.concave and focus.flat_levels
+        self.may_jump = likelihood.single_ridge_above == np.inf and len(likelihood.starts()) > 0
         # At infinity only `Ascent` can tell a maximum from a ridge that has turned back.
         self.batched = likelihood.smooth is not False and not origin.on_wall and (self.unique or not origin.flat.size)
 
     def solve(self, t: Array, precise: bool = True) -> list[Point | None]:
         """Return the maximum at each position, or None where the focus cannot take that value."""
         pending = np.array(sorted({each for each in t.tolist() if self._wanted(each, precise)}))
-        may_batch = np.full(len(pending), self.batched)
+        may_batch, asked, before = np.full(len(pending), self.batched), pending, sorted(self.known)
         while len(pending):
             sources, starts = self._starts(pending)
             gaps = np.abs(pending - sources)
@@ -77,7 +80,22 @@ class Branch:
                 self._walk(self.known[sources[nearest]], pending[nearest])
             left = [self._wanted(each, precise) for each in pending.tolist()]
             pending, may_batch = pending[left], may_batch[left]
+        if self.may_jump:
+            self._mend_jumps(asked, before)
         return [self.known.get(each) for each in t.tolist()]
+
+    def _mend_jumps(self, asked: Array, before: list[float]) -> None:
+        """Where a new point sags below its neighbours, try the ridge that the outer one is on."""
+        heights = np.interp(asked, before, [self.known[each].loglik for each in before], -np.inf, -np.inf)
+        for t, height, place in zip(asked.tolist(), heights, np.searchsorted(before, asked), strict=True):
+            sagging = self.known.get(t)
+            if sagging is None or not self.origin.loglik - 10 < sagging.loglik < height - 2e-3:
+                continue
+            theta, value, walls = self._start(self.known[before[place - (t < self.origin.t)]], t, sagging.walls)
+            if theta is not None and np.isfinite(value):
+                with suppress(SearchError):
+                    other = Ascent(self.likelihood, theta, self.focus, t, sagging.frame, walls).run()
+                    self.known[t] = max(sagging, other, key=lambda point: point.loglik)
 
     def _wanted(self, t: float, precise: bool) -> bool:
         if t in self.known:

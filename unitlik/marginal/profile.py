@@ -19,6 +19,7 @@ from unitlik.marginal.modes import TIE, Scouts, find_modes, modes_of
 
 # Where, in steps from the anchor, to look for a higher ridge before trusting the one being followed.
 _RUNGS = (1.0, 2.0, 3.5, 6.0, 12.0, 30.0, 100.0)
+_MOST_RIDGES = 6
 
 
 class Profile(Curve):
@@ -193,14 +194,22 @@ class Profile(Curve):
         restarts: Iterable[Array] = ()
         if len(self._restarts) and not best > self.likelihood.single_ridge_above:
             restarts = self._restarts if known is None else self.likelihood.rivals(known.theta)
+        ridges = [] if known is None else [known]
         for start in [*restarts, *scouted]:
             theta, value, walls = start_on_level(self.likelihood, self.focus, start, t, frame, None)
             if theta is not None and np.isfinite(value):
                 with suppress(SearchError):
                     point = Ascent(self.likelihood, theta, self.focus, t, frame, walls).run()
-                    if point.loglik > best + TIE + 1e-12 * abs(point.loglik):
-                        best = point.loglik
-                        self._branches.append(Branch(self.likelihood, self.focus, point, self.step))
+                    if all(abs(point.loglik - each.loglik) > TIE + 1e-12 * abs(each.loglik) for each in ridges):
+                        ridges.append(point)
+        if ridges == [known]:
+            return
+        ridges.sort(key=lambda point: -point.loglik)
+        # Ridges that run close together may cross between rungs, so near the interval each is followed from here.
+        close = len(self._branches) < _MOST_RIDGES and abs(t - self.anchor) < 4 * self.step
+        rivals = [point for point in ridges[:3] if close and point.loglik > ridges[0].loglik - 1]
+        for point in rivals if len(rivals) > 1 else [point for point in ridges[:1] if point is not known]:
+            self._branches.append(Branch(self.likelihood, self.focus, point, self.step))
 
     def _best(self, t: Array, precise: bool) -> list[Point | None]:
         best = self._branches[0].solve(t, precise)
