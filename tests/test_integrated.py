@@ -14,11 +14,11 @@ from reference import assert_agrees, cases, fit_regression
 from scipy import integrate, special, stats
 
 import unitlik
-from unitlik.marginal.centring import summits
-from unitlik.marginal.margin import Margin
-from unitlik.marginal.prior import Prior
-from unitlik.marginal.slices import Slice
-from unitlik.marginal.space import Space
+from unitlik.marginal.bayes.centring import summits
+from unitlik.marginal.bayes.margin import Margin
+from unitlik.marginal.bayes.prior import Prior
+from unitlik.marginal.bayes.slices import Slice
+from unitlik.marginal.bayes.space import Space
 
 NORMAL = {"Intercept": stats.norm(0, 2), "x": stats.norm(0, 2), "z": stats.norm(0, 1)}
 ENDS = [0.025, 0.975]

@@ -21,8 +21,8 @@ from statsmodels.miscmodels.tmodel import TLinearModel
 from statsmodels.othermod.betareg import BetaModel
 
 from unitlik.api import source_of
-from unitlik.likelihood.count_laws import NegativeBinomialLaw, PoissonLaw
-from unitlik.likelihood.dual import Dual
+from unitlik.likelihood.regressions.count_laws import NegativeBinomialLaw, PoissonLaw
+from unitlik.likelihood.regressions.dual import Dual
 
 
 def make_data(n=320):

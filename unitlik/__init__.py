@@ -8,15 +8,15 @@ from unitlik.adapters.dispatch import attach
 from unitlik.api import contributions
 from unitlik.errors import NoIntervalError, SearchError, UnsupportedFitError
 from unitlik.focus.response import difference, prediction, slope
-from unitlik.joint_fit import JointFit, joint
+from unitlik.joining.fit import JointFit, joint
 from unitlik.marginal.intervals import Interval
+from unitlik.own.fit import fit
 from unitlik.replication_check import replication
 from unitlik.reporting import report
 from unitlik.results.contributions import Contributions
 from unitlik.results.fit import Fit
 from unitlik.results.surface import Surface
 from unitlik.trials import CostEffectiveness, cost_effectiveness, icer, incremental_cost, incremental_effect, nmb
-from unitlik.user_fit import fit
 
 __version__ = "0.1.0"
 __all__ = [

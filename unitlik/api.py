@@ -3,11 +3,11 @@
 from typing import Any
 
 from unitlik.adapters.dispatch import adapt
-from unitlik.likelihood.recorded import with_resolution
+from unitlik.likelihood.regressions.recorded import with_resolution
 from unitlik.likelihood.source import Source
+from unitlik.own.fit import OwnFit
 from unitlik.results.build import build
 from unitlik.results.fit import Fit
-from unitlik.user_fit import OwnFit
 
 
 def source_of(results: Any, resolution: Any = None) -> Source:

@@ -11,7 +11,7 @@ from unitlik.adapters.sandwich import sandwich_of
 from unitlik.arrays import Array
 from unitlik.likelihood import links
 from unitlik.likelihood.base import Likelihood
-from unitlik.likelihood.regression import Regression
+from unitlik.likelihood.regressions.regression import Regression
 from unitlik.likelihood.source import Reported, Source
 
 _PLAIN_LINKS: dict[str, links.Link] = {

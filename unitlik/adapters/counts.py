@@ -11,11 +11,11 @@ from unitlik.adapters.linear import regression_source
 from unitlik.adapters.rows import ModelRows
 from unitlik.arrays import Array
 from unitlik.errors import UnsupportedFitError
-from unitlik.likelihood import counts, families
-from unitlik.likelihood.compound import Block, Compound, compound
-from unitlik.likelihood.count_laws import CountLaw, GeneralizedPoissonLaw, NegativeBinomialLaw, PoissonLaw
-from unitlik.likelihood.glm import check_response
 from unitlik.likelihood.links import Log, Logit, Probit
+from unitlik.likelihood.regressions import counts, families
+from unitlik.likelihood.regressions.compound import Block, Compound, compound
+from unitlik.likelihood.regressions.count_laws import CountLaw, GeneralizedPoissonLaw, NegativeBinomialLaw, PoissonLaw
+from unitlik.likelihood.regressions.glm import check_response
 from unitlik.likelihood.source import Source
 
 

@@ -13,11 +13,11 @@ from unitlik.arrays import Array
 from unitlik.errors import suggestion
 from unitlik.focus.response import Design
 from unitlik.likelihood.base import Likelihood
-from unitlik.likelihood.design import Predictor
-from unitlik.likelihood.dispersed import Gaussian
-from unitlik.likelihood.families import Binomial
 from unitlik.likelihood.links import Identity
-from unitlik.likelihood.regression import Regression
+from unitlik.likelihood.regressions.design import Predictor
+from unitlik.likelihood.regressions.dispersed import Gaussian
+from unitlik.likelihood.regressions.families import Binomial
+from unitlik.likelihood.regressions.regression import Regression
 from unitlik.likelihood.source import DataRows
 
 _ROWS_CHECKED = 200

@@ -12,10 +12,10 @@ from unitlik.adapters.common import first_slope, make_source, own_copy
 from unitlik.arrays import Array, quiet
 from unitlik.errors import UnsupportedFitError
 from unitlik.likelihood.base import Parameter
-from unitlik.likelihood.glm import unused_name
 from unitlik.likelihood.opaque import Opaque
+from unitlik.likelihood.regressions.glm import unused_name
 from unitlik.likelihood.source import Source
-from unitlik.marginal.survey import AFFORDABLE, survey
+from unitlik.marginal.solver.survey import AFFORDABLE, survey
 
 
 @dataclass(frozen=True)

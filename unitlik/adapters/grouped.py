@@ -13,11 +13,11 @@ from unitlik.arrays import Array, quiet
 from unitlik.errors import UnsupportedFitError, suggestion
 from unitlik.likelihood.base import Parameter
 from unitlik.likelihood.conditional import Conditional
-from unitlik.likelihood.design import Predictor
-from unitlik.likelihood.families import Poisson
-from unitlik.likelihood.glm import check_response, unused_name
 from unitlik.likelihood.links import Log
 from unitlik.likelihood.mixed import Group, Mixed, stack_groups
+from unitlik.likelihood.regressions.design import Predictor
+from unitlik.likelihood.regressions.families import Poisson
+from unitlik.likelihood.regressions.glm import check_response, unused_name
 from unitlik.likelihood.source import Reported, Source
 
 

@@ -16,9 +16,9 @@ from unitlik.adapters.common import (
 )
 from unitlik.arrays import Array, quiet
 from unitlik.errors import UnsupportedFitError
-from unitlik.likelihood import dispersed, families
-from unitlik.likelihood.glm import glm
 from unitlik.likelihood.links import Identity, Log, Logit, Probit
+from unitlik.likelihood.regressions import dispersed, families
+from unitlik.likelihood.regressions.glm import glm
 from unitlik.likelihood.source import Source
 
 

@@ -12,10 +12,10 @@ from unitlik.adapters.generic import generic_source
 from unitlik.arrays import Array, quiet
 from unitlik.likelihood import links
 from unitlik.likelihood.base import Parameter
-from unitlik.likelihood.categories import Multinomial, Ordered
-from unitlik.likelihood.compound import Block, compound
-from unitlik.likelihood.continuous import Beta, StudentT, share_columns
-from unitlik.likelihood.design import Predictor
+from unitlik.likelihood.regressions.categories import Multinomial, Ordered
+from unitlik.likelihood.regressions.compound import Block, compound
+from unitlik.likelihood.regressions.continuous import Beta, StudentT, share_columns
+from unitlik.likelihood.regressions.design import Predictor
 from unitlik.likelihood.source import Source
 
 _DISTRIBUTIONS = {

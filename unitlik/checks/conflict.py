@@ -14,10 +14,10 @@ from unitlik.arrays import Array, blocks, quiet
 from unitlik.checks.unit_table import searches_widely
 from unitlik.focus.base import Focus
 from unitlik.likelihood.base import Likelihood
-from unitlik.likelihood.glm import LeastSquares
+from unitlik.likelihood.regressions.glm import LeastSquares
 from unitlik.likelihood.units import Units
-from unitlik.marginal.geometry import in_bounds
-from unitlik.marginal.modes import find_modes
+from unitlik.marginal.solver.geometry import in_bounds
+from unitlik.marginal.solver.modes import find_modes
 
 # Standard errors from the estimate: the plotted range, and the widest that the table of units searches.
 _NEAR = np.array([0.0, -1, 1, -3, 3])

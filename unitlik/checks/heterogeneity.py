@@ -14,11 +14,11 @@ from unitlik.checks.split import GroupFocus, Layout
 from unitlik.errors import SearchError
 from unitlik.focus.resolve import check_estimable
 from unitlik.likelihood.base import Likelihood
-from unitlik.likelihood.glm import LeastSquares
+from unitlik.likelihood.regressions.glm import LeastSquares
 from unitlik.likelihood.units import Units
-from unitlik.marginal.geometry import in_bounds, norms
-from unitlik.marginal.modes import find_modes
 from unitlik.marginal.profile import Profile
+from unitlik.marginal.solver.geometry import in_bounds, norms
+from unitlik.marginal.solver.modes import find_modes
 
 MOST_GROUPS = 200
 # χ² is trusted while the statistic's mean is within this many of its standard deviations of the χ² mean.

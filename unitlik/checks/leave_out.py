@@ -11,8 +11,8 @@ from unitlik.arrays import Array, blocks, quiet
 from unitlik.focus.base import LinearFocus
 from unitlik.likelihood.base import TermDerivatives
 from unitlik.likelihood.units import Units
-from unitlik.marginal.geometry import complement, norms
 from unitlik.marginal.profile import Profile
+from unitlik.marginal.solver.geometry import complement, norms
 
 # Keeps the step finite for a parameter that leaves with its unit.
 _RIDGE = 1e-11

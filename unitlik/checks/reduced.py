@@ -11,8 +11,8 @@ import pandas as pd
 from unitlik.arrays import ALL, Array, quiet
 from unitlik.checks.leave_out import whitening_basis
 from unitlik.likelihood.base import Likelihood, Subset
-from unitlik.likelihood.dispersed import PowerVariance
-from unitlik.likelihood.glm import GeneralisedLinear
+from unitlik.likelihood.regressions.dispersed import PowerVariance
+from unitlik.likelihood.regressions.glm import GeneralisedLinear
 from unitlik.likelihood.source import DataRows, Reported, Source
 from unitlik.likelihood.units import Units
 from unitlik.marginal.profile import Profile

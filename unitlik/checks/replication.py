@@ -9,14 +9,14 @@ import pandas as pd
 from unitlik.arrays import Array, quiet
 from unitlik.errors import SearchError
 from unitlik.likelihood.base import Likelihood
-from unitlik.likelihood.families import Binomial, Poisson
-from unitlik.likelihood.regression import Regression
+from unitlik.likelihood.regressions.families import Binomial, Poisson
+from unitlik.likelihood.regressions.regression import Regression
 from unitlik.likelihood.source import Source
 from unitlik.likelihood.units import Units
 from unitlik.marginal.curve import Curve
-from unitlik.marginal.geometry import norms
 from unitlik.marginal.modified import Modified, adjustment_for
 from unitlik.marginal.profile import Profile
+from unitlik.marginal.solver.geometry import norms
 
 # The profile misleads if the modified likelihood peaks this many standard errors away, or is this much wider.
 SHIFT, WIDTH = 0.5, 0.1

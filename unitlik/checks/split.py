@@ -9,10 +9,10 @@ from unitlik.arrays import ALL, Array, Rows
 from unitlik.checks.leave_out import unit_sums
 from unitlik.focus.base import Focus, Level
 from unitlik.likelihood.base import Derivatives, Inequalities, Likelihood
-from unitlik.likelihood.glm import GeneralisedLinear
+from unitlik.likelihood.regressions.glm import GeneralisedLinear
 from unitlik.likelihood.studies.pooled import Pooled
-from unitlik.marginal.geometry import norms
 from unitlik.marginal.profile import Profile
+from unitlik.marginal.solver.geometry import norms
 
 _MOST_DESIGN_CELLS = 30_000_000
 

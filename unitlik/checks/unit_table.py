@@ -132,7 +132,8 @@ def _scan(values: Array, panels: list[Panel], density: int) -> tuple[Array, Arra
 
     Each is bracketed among the panels' polynomials at `density` points for each node, and then refined.
     """
-    exact, nodes, heights = _interpolant(values, panels), [], []
+    nodes: list[Array] = []
+    exact, heights = _interpolant(values, panels), []
     for panel, own in zip(panels, _by_panel(values, panels), strict=True):
         # The point just inside each end shows a curve that turns before it gets there.
         inside = panel.nodes[[0, -1]] + 1e-3 * (panel.nodes[[1, -2]] - panel.nodes[[0, -1]])

@@ -136,7 +136,7 @@ def _draw_lines(ax: Axes, x: Array, curves: Array, gids: Sequence[str], **line_s
     sns.lineplot(tidy, x="x", y="y", units="unit", estimator=None, sort=False, legend=False, ax=ax, **line_style)
     ax.set(xlabel=labels[0], ylabel=labels[1])
     lines = list(ax.lines)[before:]
-    for line, place in zip(lines, drawn, strict=True):
+    for line, place in zip(lines, drawn.tolist(), strict=True):
         line.set_gid(gids[place])
     return lines
 
@@ -154,7 +154,11 @@ def _draw_units(ax: Axes, picture: CurvePicture, colours: list[Any], hue_colours
         for line, owner in zip(beneath, picture.row_lines, strict=True):
             line.set_color(colours[owner] or style.GREY)
     for line, place in zip(_draw_lines(ax, x, curves, gids, zorder=2), range(len(curves)), strict=True):
-        look = {"color": colours[place] or ordinary, "linewidth": width, "alpha": 0.8 if colours[place] else 0.55}
+        look: dict[str, Any] = {
+            "color": colours[place] or ordinary,
+            "linewidth": width,
+            "alpha": 0.8 if colours[place] else 0.55,
+        }
         if picture.lines["text"].iat[place]:
             look |= {"linewidth": max(width, 1.5), "zorder": 3}
         if named[place]:

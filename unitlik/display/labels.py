@@ -46,13 +46,13 @@ def label_curves(
             path_effects=[halo],
         )
         text.set_in_layout(False)
-        size = text.get_window_extent().size
+        size = np.array(text.get_window_extent().size)
         own = _pixels(ax, x, label.y)
         own = own[((own >= frame.min) & (own <= frame.max)).all(axis=1)]
         if not len(own):
             text.remove()
             continue
-        spot, corner, far = _best_place(own, size, frame.extents, np.array(taken).reshape(-1, 4), dots)
+        spot, corner, far = _best_place(own, size, np.array(frame.extents), np.array(taken).reshape(-1, 4), dots)
         text.xy = tuple(ax.transData.inverted().transform(spot))
         text.set_position(tuple((corner - spot) * to_points))
         taken.append(np.r_[corner - 0.25 * size[1], corner + size + 0.25 * size[1]])

@@ -35,5 +35,7 @@ def draw_path(
     ax.set_ylim(ax.get_ylim())
     if len(values) > 1:
         named = zip(path.columns[:n_named], values, colours, strict=False)
-        label_curves(ax, x, [Label(style.shortened(name), *rest) for name, *rest in named], list(values[:n_named]))
+        label_curves(
+            ax, x, [Label(style.shortened(name), y, colour) for name, y, colour in named], list(values[:n_named])
+        )
     return ax

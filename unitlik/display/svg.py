@@ -5,9 +5,9 @@ import re
 from collections.abc import Callable
 from xml.etree import ElementTree
 
-import matplotlib as mpl
 import seaborn as sns
 from markupsafe import Markup
+from matplotlib import style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.text import Text
@@ -22,7 +22,7 @@ def inline_svg(draw: Callable[[Axes], object], size: tuple[float, float], descri
 
     Each such curve carries its unit's position as `data-unit`.
     """
-    with mpl.style.context(["default", _SETTINGS]):
+    with style.context(["default", _SETTINGS]):
         figure = Figure(figsize=size, layout="constrained")
         ax = figure.subplots()
         sns.despine(ax=ax)

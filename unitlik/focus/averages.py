@@ -11,10 +11,10 @@ import numpy as np
 from unitlik.arrays import ALL, Array
 from unitlik.focus.base import Axis, Focus, Level, LinearFocus
 from unitlik.likelihood.base import Derivatives
-from unitlik.likelihood.design import Predictor
-from unitlik.likelihood.dual import Dual
 from unitlik.likelihood.links import Identity, Log
-from unitlik.likelihood.means import Mean
+from unitlik.likelihood.regressions.design import Predictor
+from unitlik.likelihood.regressions.dual import Dual
+from unitlik.likelihood.regressions.means import Mean
 
 # Other sheets of a level come within reach only with few rows for each parameter.
 _ROWS_PER_PARAMETER_FOR_FOLDS = 40

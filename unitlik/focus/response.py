@@ -11,9 +11,9 @@ import pandas as pd
 from unitlik.arrays import Array
 from unitlik.focus.averages import Averaging
 from unitlik.focus.base import Focus, FocusRequest
-from unitlik.likelihood.density import Density
-from unitlik.likelihood.design import Predictor
-from unitlik.likelihood.means import Mean
+from unitlik.likelihood.regressions.density import Density
+from unitlik.likelihood.regressions.design import Predictor
+from unitlik.likelihood.regressions.means import Mean
 from unitlik.likelihood.source import Source
 
 _LONGEST_LABEL = 70

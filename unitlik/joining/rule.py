@@ -9,12 +9,11 @@ from unitlik.arrays import Array
 from unitlik.focus.base import LinearFocus
 from unitlik.likelihood.product import Part, Product, sum_derivatives
 from unitlik.likelihood.source import Source
-from unitlik.marginal.ascent import Point
-from unitlik.marginal.geometry import norms
-from unitlik.marginal.modes import find_modes
 from unitlik.marginal.profile import Profile
 from unitlik.marginal.rule import Rule, profile_rule
 from unitlik.marginal.shares import Share, combined_rule
+from unitlik.marginal.solver.geometry import norms
+from unitlik.marginal.solver.modes import modes_of
 
 
 class JointRule:
@@ -22,7 +21,6 @@ class JointRule:
 
     def __init__(self, sources: Mapping[Hashable, Source]) -> None:
         self.sources = sources
-        self._modes: dict[Hashable, list[Point]] = {}
 
     def __call__(self, source: Source, profile: Profile) -> Rule:
         rule = combined_rule(self._shares(profile))
@@ -92,9 +90,7 @@ class JointRule:
     def _own_profile(self, name: Hashable, direction: Array) -> Profile:
         """Return a fit's own profile of the linear focus whose path sets out in this direction."""
         likelihood = self.sources[name].likelihood
-        if name not in self._modes:
-            self._modes[name] = find_modes(likelihood)
-        modes, span = self._modes[name], np.c_[likelihood.basis, likelihood.aliased]
+        modes, span = modes_of(likelihood), np.c_[likelihood.basis, likelihood.aliased]
         hessian = likelihood.derivatives(modes[0].theta[None], np.c_[direction, likelihood.basis], 2).hessian[0]
         reach = np.where(norms(span) > 0, norms(span), 1)
         slopes = np.r_[-hessian[0, 1:], np.zeros(likelihood.aliased.shape[1])]

@@ -10,7 +10,7 @@ from scipy import special
 
 from unitlik.arrays import ALL, Array, Rows, quiet
 from unitlik.likelihood.base import Derivatives, Parameter
-from unitlik.likelihood.design import Factor, factorise
+from unitlik.likelihood.regressions.design import Factor, factorise
 from unitlik.likelihood.stacked import Stack, Stacked, alike, products
 
 _NONE = np.empty(0)

@@ -10,7 +10,7 @@ from scipy import linalg
 
 from unitlik.arrays import ALL, Array, Rows, quiet
 from unitlik.likelihood.base import Derivatives, Parameter
-from unitlik.likelihood.design import Factor, factorise
+from unitlik.likelihood.regressions.design import Factor, factorise
 from unitlik.likelihood.stacked import Stack, Stacked, alike, products
 
 # With fewer, a ridge that has no mode of its own may overtake the main one.

@@ -5,8 +5,8 @@ import numpy as np
 from unitlik.arrays import Array, quiet
 from unitlik.errors import suggestion
 from unitlik.marginal.curve import Curve
-from unitlik.marginal.geometry import in_bounds, norms, project
 from unitlik.marginal.profile import Profile
+from unitlik.marginal.solver.geometry import in_bounds, norms, project
 
 
 class Estimated(Curve):

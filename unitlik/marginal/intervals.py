@@ -199,7 +199,9 @@ def plotting_range(curve: Curve, drop: float) -> tuple[float, float]:
     # A curve that levels off is shown as far as it has features: its peak, its support and its rise.
     drops = (drop, 2.0, 0.5, 0.03) if np.isinf(curve.peak) or curve.peak != curve.anchor else (2.0, 0.5)
     marks = [end.position for each in drops for piece in level_set(curve, each) for end in piece]
-    marks = [t for t in (*marks, curve.peak, *curve.other_peaks) if abs(t - curve.anchor) < 300 * curve.step]
+    nearest = min((abs(t - curve.anchor) for t in marks if np.isfinite(t) and t not in (lower, upper)), default=0)
+    reach = max(300 * curve.step, 30 * nearest)
+    marks = [t for t in (*marks, curve.peak, *curve.other_peaks) if abs(t - curve.anchor) < reach]
     marks = marks or [curve.anchor]
     margin = max(0.3 * (max(marks) - min(marks)), 2 * curve.step)
     return max(lower, min(marks) - margin), min(upper, max(marks) + margin)

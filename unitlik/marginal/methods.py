@@ -5,10 +5,10 @@ from typing import Any
 
 from unitlik.errors import suggestion
 from unitlik.likelihood.source import Source
+from unitlik.marginal.bayes.draws import FromDraws
+from unitlik.marginal.bayes.integrated import Integrated
 from unitlik.marginal.curve import Curve
-from unitlik.marginal.draws import FromDraws
 from unitlik.marginal.estimated import Estimated
-from unitlik.marginal.integrated import Integrated
 from unitlik.marginal.modified import Modified
 from unitlik.marginal.profile import Profile
 

@@ -14,13 +14,13 @@ from scipy import linalg
 from unitlik.arrays import ALL, Array, blocks, quiet
 from unitlik.likelihood.base import Likelihood, Subset
 from unitlik.likelihood.differences import differentiate
-from unitlik.likelihood.glm import GeneralisedLinear
-from unitlik.likelihood.regression import Regression
+from unitlik.likelihood.regressions.glm import GeneralisedLinear
+from unitlik.likelihood.regressions.regression import Regression
 from unitlik.marginal.adjusted import Adjusted, Peak
-from unitlik.marginal.geometry import complement, norms
 from unitlik.marginal.profile import Profile
 from unitlik.marginal.ranges import Range
 from unitlik.marginal.restricted import Restricted, restricted
+from unitlik.marginal.solver.geometry import complement, norms
 from unitlik.marginal.table import VALUE, Table
 
 # Information below this, in natural units, is that of a parameter whose estimate is infinite.

@@ -10,12 +10,12 @@ from unitlik.arrays import Array, quiet, scattered
 from unitlik.errors import SearchError
 from unitlik.focus.base import Focus
 from unitlik.likelihood.base import Likelihood
-from unitlik.marginal.ascent import Ascent, Point
-from unitlik.marginal.branch import Branch, start_on_level
 from unitlik.marginal.chebyshev import Panel, approximate
 from unitlik.marginal.curve import Curve
-from unitlik.marginal.geometry import norms
-from unitlik.marginal.modes import TIE, Scouts, find_modes, modes_of
+from unitlik.marginal.solver.ascent import Ascent, Point
+from unitlik.marginal.solver.branch import Branch, start_on_level
+from unitlik.marginal.solver.geometry import norms
+from unitlik.marginal.solver.modes import TIE, Scouts, find_modes, modes_of
 
 # Where, in steps from the anchor, to look for a higher ridge before trusting the one being followed.
 _RUNGS = (1.0, 2.0, 3.5, 6.0, 12.0, 30.0, 100.0)

@@ -8,7 +8,7 @@ from unitlik.focus.base import Focus, LinearFocus
 from unitlik.likelihood.base import Derivatives, Likelihood, Subset
 from unitlik.likelihood.differences import differentiate
 from unitlik.likelihood.mixed import Mixed
-from unitlik.marginal.geometry import norms
+from unitlik.marginal.solver.geometry import norms
 
 
 class Restricted(Subset):

@@ -8,8 +8,8 @@ from scipy import special
 
 from unitlik.arrays import Array, blocks, quiet
 from unitlik.likelihood.source import Source
-from unitlik.marginal.geometry import norms
 from unitlik.marginal.profile import Profile
+from unitlik.marginal.solver.geometry import norms
 
 
 class LikelihoodRatioTest(NamedTuple):

@@ -8,12 +8,12 @@ import numpy as np
 from unitlik.arrays import ALL, Array, Rows, quiet
 from unitlik.focus.base import Focus, Level
 from unitlik.likelihood.base import Derivatives, Inequalities, Likelihood
-from unitlik.marginal.branch import start_on_level
 from unitlik.marginal.chebyshev import approximate, nodes
 from unitlik.marginal.curve import Curve
-from unitlik.marginal.geometry import complement, in_bounds, norms, project
 from unitlik.marginal.intervals import level_set
 from unitlik.marginal.profile import Profile
+from unitlik.marginal.solver.branch import start_on_level
+from unitlik.marginal.solver.geometry import complement, in_bounds, norms, project
 
 
 class Subspace(Likelihood):

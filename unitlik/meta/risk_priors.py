@@ -17,9 +17,9 @@ from unitlik.likelihood.studies.pooled import Pooled
 from unitlik.likelihood.studies.quadrature import integrate
 from unitlik.likelihood.studies.tables import Tables
 from unitlik.marginal.adjusted import Adjusted
-from unitlik.marginal.bayesian import CurveWithPrior
+from unitlik.marginal.bayes.bayesian import CurveWithPrior
+from unitlik.marginal.bayes.factors import Marginal
 from unitlik.marginal.curve import Terms
-from unitlik.marginal.factors import Marginal
 from unitlik.marginal.profile import Profile
 
 _RISKS = ("treated_risk", "control_risk")

@@ -5,8 +5,8 @@ import numpy as np
 from unitlik.arrays import quiet
 from unitlik.display.text import counted, listing, number, stretches
 from unitlik.errors import NoIntervalError
-from unitlik.marginal.geometry import norms
 from unitlik.marginal.rule import wald_interval
+from unitlik.marginal.solver.geometry import norms
 from unitlik.results.analysis import Analysis
 from unitlik.results.selection import largest, unit_names
 

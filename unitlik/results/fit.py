@@ -8,8 +8,8 @@ import pandas as pd
 
 from unitlik.display.text import Summary, counted, number
 from unitlik.likelihood.source import Source
-from unitlik.marginal.geometry import norms
-from unitlik.marginal.modes import modes_of
+from unitlik.marginal.solver.geometry import norms
+from unitlik.marginal.solver.modes import modes_of
 from unitlik.results.build import build
 
 

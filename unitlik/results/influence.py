@@ -14,7 +14,7 @@ from unitlik.checks.leave_out import least_squares_refits
 from unitlik.checks.replicates import Failure, Runner, failure_note, require_count
 from unitlik.display.text import counted, number
 from unitlik.focus.base import LinearFocus, ScaleFocus
-from unitlik.likelihood.glm import LeastSquares
+from unitlik.likelihood.regressions.glm import LeastSquares
 from unitlik.results.analysis import Analysis, focus_values
 from unitlik.results.dropping import for_workers, perfect_fit_peak, without
 

@@ -5,7 +5,7 @@ import numpy as np
 from unitlik.arrays import quiet
 from unitlik.checks.replication import SHIFT, WIDTH, Distortion, has_binary_strata, is_binomial
 from unitlik.display.text import counted, number, stretches
-from unitlik.marginal.bayesian import CurveWithPrior
+from unitlik.marginal.bayes.bayesian import CurveWithPrior
 from unitlik.results.analysis import Analysis
 
 _CONDITIONAL = "conditional logistic regression (statsmodels' ConditionalLogit)"

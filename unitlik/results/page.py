@@ -1,5 +1,6 @@
 """What a report says and shows about one focus."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,7 +29,7 @@ class Section:
     cautions: list[str]
     facts: list[tuple[str, str]]
     thumbnail: str
-    pictures: dict[str, str]
+    pictures: Mapping[str, str]
     header: list[str]
     rows: list[dict[str, Any]]
     table_note: str

@@ -12,11 +12,11 @@ from unitlik.arrays import Array, quiet
 from unitlik.focus.base import LinearFocus
 from unitlik.marginal.curve import unit_blocks
 from unitlik.marginal.estimated import Estimated
-from unitlik.marginal.geometry import norms
 from unitlik.marginal.intervals import plotting_range
 from unitlik.marginal.profile import Profile
 from unitlik.marginal.rule import LikelihoodRatioTest, Rule, profile_rule
 from unitlik.marginal.sheet import Sheet, Subspace, Visited
+from unitlik.marginal.solver.geometry import norms
 from unitlik.results.analysis import Analysis
 
 GRID_SIZE = 41

@@ -18,7 +18,7 @@ from unitlik.errors import suggestion
 from unitlik.likelihood.units import Units, constant_within, group_rows
 from unitlik.marginal.chebyshev import approximate
 from unitlik.marginal.curve import unit_curves
-from unitlik.marginal.geometry import norms
+from unitlik.marginal.solver.geometry import norms
 from unitlik.results.analysis import GRID_SIZE, Analysis, focus_values
 from unitlik.results.selection import Twins, kind_of, largest
 
@@ -55,7 +55,7 @@ def _positions(analysis: Analysis, alpha: float, also: Array) -> Array:
         return analysis.positions
     margin = 0.05 * np.ptp(np.r_[also, lower, upper])
     wide = np.clip([min(lower, also.min() - margin), max(upper, also.max() + margin)], *curve.focus.limits)
-    return np.unique(np.r_[np.linspace(*wide, GRID_SIZE), analysis.positions[::2]])
+    return np.unique(np.r_[np.linspace(wide[0], wide[1], GRID_SIZE), analysis.positions[::2]])
 
 
 def _curves(analysis: Analysis, units: Units, t: Array, chosen: Array | None) -> Array:

@@ -10,7 +10,7 @@ import pandas as pd
 
 from unitlik.arrays import Array, quiet
 from unitlik.checks.replication import Distortion, distortion
-from unitlik.marginal.bayesian import CurveWithPrior
+from unitlik.marginal.bayes.bayesian import CurveWithPrior
 from unitlik.marginal.intervals import Interval
 from unitlik.marginal.methods import OPTIONS, choose_method
 from unitlik.marginal.rule import Rule

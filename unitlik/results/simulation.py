@@ -13,8 +13,8 @@ from unitlik.checks.conflict import Design
 from unitlik.checks.reduced import is_quasi
 from unitlik.checks.replicates import Replicates
 from unitlik.likelihood.base import Likelihood
-from unitlik.likelihood.glm import GeneralisedLinear, check_response
-from unitlik.marginal.bayesian import CurveWithPrior
+from unitlik.likelihood.regressions.glm import GeneralisedLinear, check_response
+from unitlik.marginal.bayes.bayesian import CurveWithPrior
 from unitlik.results.analysis import Analysis
 
 # Parameters are drawn from a prior all at once, in a stream that no replicate has.

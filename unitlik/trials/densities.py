@@ -13,10 +13,10 @@ import numpy as np
 from scipy import special
 
 from unitlik.arrays import Array, blocks
-from unitlik.likelihood.density import Columns, Density, RowJet
-from unitlik.likelihood.dispersed import Gamma, Gaussian
-from unitlik.likelihood.families import Binomial, Family
 from unitlik.likelihood.links import Identity, Log, Logit
+from unitlik.likelihood.regressions.density import Columns, Density, RowJet
+from unitlik.likelihood.regressions.dispersed import Gamma, Gaussian
+from unitlik.likelihood.regressions.families import Binomial, Family
 
 COST, COST_SCALE, EFFECT, SLOPE, EFFECT_SCALE = range(5)
 

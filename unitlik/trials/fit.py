@@ -14,10 +14,10 @@ from unitlik.errors import suggestion
 from unitlik.focus.resolve import check_estimable
 from unitlik.likelihood.source import Source
 from unitlik.marginal.intervals import level_set
-from unitlik.marginal.modes import find_modes
 from unitlik.marginal.profile import Profile
 from unitlik.marginal.rule import Rule
 from unitlik.marginal.shares import Share, combined_rule
+from unitlik.marginal.solver.modes import modes_of
 from unitlik.results.analysis import focus_values
 from unitlik.results.fit import Fit
 from unitlik.trials.densities import COST_FAMILIES
@@ -170,7 +170,7 @@ class CostEffectiveness(Fit):
         return self.source.likelihood
 
     def _profiles(self, k: Array) -> list[Profile]:
-        modes = find_modes(self._likelihood)
+        modes = modes_of(self._likelihood)
         return [Profile(self._likelihood, nmb(each).resolve(self.source), modes) for each in k]
 
     def _thresholds(self, k: Any) -> pd.Index:

@@ -10,12 +10,12 @@ from scipy import special
 from unitlik.arrays import Array, quiet
 from unitlik.errors import SearchError
 from unitlik.likelihood.base import Likelihood, Parameter
-from unitlik.likelihood.density import Columns, Density
-from unitlik.likelihood.design import Predictor
 from unitlik.likelihood.product import CONCAVE_DROP, Part, Product
-from unitlik.likelihood.regression import Regression
-from unitlik.marginal.ascent import Ascent
-from unitlik.marginal.geometry import norms
+from unitlik.likelihood.regressions.density import Columns, Density
+from unitlik.likelihood.regressions.design import Predictor
+from unitlik.likelihood.regressions.regression import Regression
+from unitlik.marginal.solver.ascent import Ascent
+from unitlik.marginal.solver.geometry import norms
 from unitlik.trials.densities import EFFECT_FAMILIES, CostFamily, EffectAlone, Pair
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from unitlik.arrays import ALL, Array, Rows, blocks, quiet
 from unitlik.likelihood.base import Derivatives, Inequalities, Likelihood, Parameter, TermDerivatives
-from unitlik.likelihood.design import Factor, Predictor, factorise
+from unitlik.likelihood.regressions.design import Factor, Predictor, factorise
 from unitlik.likelihood.studies.base import Studies
 from unitlik.likelihood.studies.newton import Jet
 

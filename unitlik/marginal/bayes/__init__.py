@@ -1,0 +1,1 @@
+"""Priors, and the integrals over the other parameters that they call for."""

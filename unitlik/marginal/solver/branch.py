@@ -1,0 +1,179 @@
+"""Following one ridge of the likelihood as the focus moves."""
+
+from contextlib import suppress
+
+import numpy as np
+
+from unitlik.arrays import Array
+from unitlik.errors import SearchError
+from unitlik.focus.base import Focus
+from unitlik.likelihood.base import Likelihood
+from unitlik.marginal.solver.ascent import Ascent, Point
+from unitlik.marginal.solver.batch import solve_batch
+from unitlik.marginal.solver.chart import Chart
+from unitlik.marginal.solver.geometry import Walls, project, valid_loglik
+from unitlik.marginal.solver.simplex import Surroundings
+from unitlik.marginal.solver.stretch import Stretched, StretchedFocus
+
+
+def start_on_level(
+    likelihood: Likelihood, focus: Focus, theta: Array, t: float, frame: Array, walls: Walls | None
+) -> tuple[Array | None, float, Walls | None]:
+    """Return a point near `theta` with the focus at t, its log-likelihood, and the walls if it met any.
+
+    The point is None if the focus cannot get there from here.
+    """
+    if likelihood.stretches:
+        inner = Stretched(likelihood)
+        theta, focus = inner.inward(theta), StretchedFocus(focus, inner)
+        point, height, walls = start_on_level(inner, focus, theta, t, inner.carried(frame, theta, -1), walls)
+        return None if point is None else inner.outward(point)[0], height, walls
+    natural, found, value = likelihood.basis, None, -np.inf
+    # The likelihood may be 0 on a wall, so first try to stay well clear of them.
+    for keep in (None, 0.2, 1e-3, 1e-7, 0.0)[walls is not None :]:
+        if keep is not None:
+            walls = walls or Walls(likelihood)
+        moved, arrived = project(focus, theta[None], np.array([t]), natural @ frame, natural, walls, keep or 0.0)
+        if arrived[0]:
+            found, value = moved[0], valid_loglik(likelihood, moved[0])
+        if np.isfinite(value) or (keep is None and not arrived[0]) or (walls and not len(walls.limits)):
+            break
+    if value == -np.inf and likelihood.covariances:
+        chart = Chart(likelihood, theta, focus, t)
+        inside: Array | None = chart.start
+        if chart.focus is not None:
+            inside = start_on_level(chart, chart.focus, chart.start, t, np.eye(chart.basis.shape[1]), None)[0]
+        found = None if inside is None else chart.natural(inside[None])[0]
+        value = -np.inf if found is None else valid_loglik(likelihood, found)
+    elif value == -np.inf and found is not None and not likelihood.smooth:
+        found, value = Surroundings(likelihood, found, focus, t).any_valid()
+    return found, value, walls
+
+
+class Branch:
+    """The constrained maxima that connect to one origin. It remembers them, to start each from its neighbours."""
+
+    def __init__(self, likelihood: Likelihood, focus: Focus, origin: Point, step: float) -> None:
+        self.likelihood, self.focus, self.origin, self.step = likelihood, focus, origin, step
+        self.known = {origin.t: origin}
+        self.reach = list(focus.limits)
+        self.unique = likelihood.concave and focus.flat_levels
+        self._tried: set[tuple[float, float]] = set()
+        self.may_jump = likelihood.single_ridge_above == np.inf and len(likelihood.starts()) > 0
+        # At infinity only `Ascent` can tell a maximum from a ridge that has turned back.
+        self.batched = likelihood.smooth is not False and not origin.on_wall and (self.unique or not origin.flat.size)
+
+    def solve(self, t: Array, precise: bool = True) -> list[Point | None]:
+        """Return the maximum at each position, or None where the focus cannot take that value."""
+        pending = np.array(sorted({each for each in t.tolist() if self._wanted(each, precise)}))
+        may_batch = np.full(len(pending), self.batched)
+        while len(pending):
+            sources, starts = self._starts(pending)
+            gaps = np.abs(pending - sources)
+            batch = may_batch & (gaps <= self._stride(sources))
+            if batch.any():
+                self.known |= solve_batch(
+                    self.likelihood, self.focus, pending[batch], starts[batch], self.origin, precise
+                )
+                may_batch &= ~batch
+            else:
+                nearest = np.argmin(gaps)
+                self._walk(self.known[sources[nearest]], pending[nearest])
+            left = [self._wanted(each, precise) for each in pending.tolist()]
+            pending, may_batch = pending[left], may_batch[left]
+        if self.may_jump:
+            self._mend_jumps(t[np.isfinite(t)])
+        return [self.known.get(each) for each in t.tolist()]
+
+    def _mend_jumps(self, asked: Array) -> None:
+        """Where a point sags below its neighbours, try the ridge that the outer one is on."""
+        before = sorted(self.known.keys() - set(asked.tolist()) | {self.origin.t})
+        heights = np.interp(asked, before, [self.known[each].loglik for each in before], -np.inf, -np.inf)
+        for t, height, place in zip(asked.tolist(), heights, np.searchsorted(before, asked), strict=True):
+            sagging = self.known.get(t)
+            if sagging is None or not self.origin.loglik - 10 < sagging.loglik < height - 2e-3:
+                continue
+            outer = before[place - (t < self.origin.t)]
+            if (t, outer) in self._tried:
+                continue
+            self._tried.add((t, outer))
+            theta, value, walls = self._start(self.known[outer], t, sagging.walls)
+            if theta is not None and np.isfinite(value):
+                with suppress(SearchError):
+                    other = Ascent(self.likelihood, theta, self.focus, t, sagging.frame, walls).run()
+                    self.known[t] = max(sagging, other, key=lambda point: point.loglik)
+
+    def _wanted(self, t: float, precise: bool) -> bool:
+        if t in self.known:
+            return precise and not self.known[t].precise
+        return self.reach[0] <= t <= self.reach[1] and abs(t) < np.inf
+
+    def _stride(self, t: Array | float) -> Array:
+        """Return how far to trust a start from a solved position: further, the further out it is."""
+        return np.maximum((8 if self.unique else 3) * self.step, 1.5 * np.abs(t - self.origin.t))
+
+    def _starts(self, t: Array) -> tuple[Array, Array]:
+        """Return the solved position from which to reach each of these, and parameters to start from."""
+        known = np.array(sorted(self.known))
+        above = np.searchsorted(known, t).clip(max=len(known) - 1)
+        below = (np.searchsorted(known, t, side="right") - 1).clip(min=0)
+        lower, upper = known[below], known[above]
+        # A ridge that can jump is only ever followed outwards, so that it cannot be lost on the way back.
+        sources = np.where(t - lower < upper - t if self.unique else t > self.origin.t, lower, upper)
+        share = np.where(upper > lower, (t - lower) / (upper - lower), 0)
+        if not self.unique:
+            share = np.where(upper - lower < self.step, share, sources == upper)
+        left, right = (np.array([self.known[each].theta for each in side.tolist()]) for side in (lower, upper))
+        return sources, left + share[:, None] * (right - left)
+
+    def _start(self, point: Point, t: float, walls: Walls | None) -> tuple[Array | None, float, Walls | None]:
+        """Return the better of two guesses at t: along the local tangent, and straight on from the origin."""
+        # At infinity the tangent to a curved level flings what ran away so far that it never comes back.
+        adrift = point.flat.size and not self.focus.flat_levels
+        frame = np.eye(len(point.frame)) if adrift else point.frame
+        found = start_on_level(self.likelihood, self.focus, point.theta, t, frame, walls)
+        if adrift and found[1] < point.loglik - 1:
+            # The focus may have lost its gradient there too, so the way back starts from a moderate point.
+            other = start_on_level(self.likelihood, self.focus, self.likelihood.neutral, t, frame, found[2])
+            found = other if other[1] > found[1] else found
+        travelled = point.t - self.origin.t
+        if found[1] < point.loglik - 1 and abs(travelled) >= self.step:
+            # On the way to infinity the curvature fades, and the tangent with it.
+            straight = point.theta + (point.theta - self.origin.theta) * (t - point.t) / travelled
+            other = start_on_level(self.likelihood, self.focus, straight, t, frame, found[2])
+            return other if other[1] > found[1] else found
+        return found
+
+    def _walk(self, point: Point, t: float) -> None:
+        """Go from a solved point to t, in strides that shrink where the going is hard."""
+        side, stride = np.sign(t - point.t), float(self._stride(point.t))
+        walls, failure = point.walls, None
+        for _ in range(1000):
+            stride = min(stride, abs(t - point.t), float(self._stride(point.t)))
+            target = t if stride == abs(t - point.t) else point.t + side * stride
+            theta, value, walls = self._start(point, target, walls)
+            tiny = stride <= 1e-10 * self.step + 1e-14 * abs(point.t)
+            plausible = point.loglik - value < (1e4 if self.unique else 100) + 20 * abs(
+                self.origin.loglik - point.loglik
+            )
+            if theta is not None and np.isfinite(value) and (plausible or tiny):
+                try:
+                    point = Ascent(self.likelihood, theta, self.focus, target, point.frame, walls).run()
+                except SearchError as error:
+                    if failure is not None and stride < 1e-3 * self.step:
+                        raise
+                    failure = error
+                else:
+                    self.known[target] = point
+                    if target == t:
+                        return
+                    stride *= 2
+                    continue
+            elif tiny or (theta is None and self.focus.flat_levels and not self.focus.may_fold):
+                self.reach[int(side > 0)] = np.nextafter(target, -side * np.inf)
+                return
+            stride /= 4
+        raise failure or SearchError(
+            f"The profile could not be followed to {self.focus.label} = {self.focus.axis.value(t):.6g}. "
+            "Ask for values nearer to the estimate."
+        )

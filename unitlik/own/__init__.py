@@ -1,0 +1,1 @@
+"""`unitlik.fit`: a likelihood that the user writes."""
