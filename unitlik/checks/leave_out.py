@@ -18,7 +18,7 @@ from unitlik.marginal.solver.geometry import complement, norms
 _RIDGE = 1e-11
 # A direction leaves with a unit that holds all but this share of its information.
 _LOST = 1e-7
-_ELEMENTS = 2**19
+_ELEMENTS = 2**17
 
 
 class Steps(NamedTuple):
@@ -148,7 +148,9 @@ def shifts(profile: Profile, units: Units) -> Array:
     expansion = Expansion(profile, units, with_scale=profile.likelihood.dispersion in focus.uses)
     # A curved average over the rows would cost a pass over them for each unit.
     n_terms = profile.likelihood.n_terms
-    dear = len(units) * n_terms > _ELEMENTS and not focus.flat_levels and focus.take(np.arange(n_terms)) is not focus
+    dear = (
+        len(units) * n_terms > 4 * _ELEMENTS and not focus.flat_levels and focus.take(np.arange(n_terms)) is not focus
+    )
     return focus.axis.value(expansion.each(linearised=dear).position) - focus.value(profile.peak_theta[None])[0]
 
 

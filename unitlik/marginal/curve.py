@@ -72,10 +72,10 @@ def unit_blocks(curve: Curve, units: Units, t: Array) -> Iterator[tuple[slice, A
     """Yield the units' curves, (len(t), units in the block), without ever holding all the terms' curves."""
     terms, n_terms = curve.terms(t), curve.likelihood.n_terms
     if units.codes is None:
-        yield from ((rows, terms(rows)) for rows in blocks(n_terms, len(t), 2**17))
+        yield from ((rows, terms(rows)) for rows in blocks(n_terms, len(t), 2**16))
         return
     totals = np.zeros((len(t), len(units)))
-    for rows in blocks(n_terms, len(t), 2**17):
+    for rows in blocks(n_terms, len(t), 2**16):
         for total, values in zip(totals, terms(rows), strict=True):
             np.add.at(total, units.codes[rows], values)
     yield slice(0, len(units)), totals
@@ -94,6 +94,6 @@ def unit_curves(curve: Curve, units: Units, t: Array, chosen: Array | None = Non
     place = np.full(len(units), -1)
     place[chosen] = np.arange(len(chosen))
     members = np.flatnonzero(place[units.codes] >= 0)
-    for some in blocks(len(members), len(t), 2**17):
+    for some in blocks(len(members), len(t), 2**16):
         np.add.at(values.T, place[units.codes[members[some]]], terms(members[some]).T)
     return values
