@@ -233,3 +233,14 @@ def test_a_length_can_be_tested_at_zero():
     c = results.contributions("sqrt(x**2 + z**2)")
     for value in (0, 1e-6):
         assert c.test(value).statistic == pytest.approx(results.llr, abs=1e-4)
+
+
+def test_a_ratio_beside_its_pole_keeps_the_robust_adjustment(data):
+    data["y"] = data.x + (data.y - 1 - data.x - 0.4 * data.z) * data.z
+    data["y"] -= (smf.ols("y ~ x + z", data).fit().params["z"] - 1e-4) * data.z
+    robust = smf.ols("y ~ x + z", data).fit(cov_type="HC3")
+    ratio = robust.bse["z"] ** 2 / smf.ols("y ~ x + z", data).fit().bse["z"] ** 2
+    drop = ratio * len(data) / 2 * np.log1p(stats.f.ppf(0.95, 1, robust.df_resid) / robust.df_resid)
+    c = robust.contributions("x / z")
+    assert ratio > 1
+    np.testing.assert_allclose(c.conf_int().pieces, c.support(drop).pieces, rtol=1e-3)

@@ -25,8 +25,8 @@ _MOST_RIDGES = 6
 class Profile(Curve):
     """The likelihood maximised over everything but the focus.
 
-    Pass `modes` from `find_modes` to share them between foci. Positions in `probes` are checked for a
-    higher peak than those that the search finds by itself.
+    Pass `modes` if they were found from starts that the likelihood does not know. Positions in `probes` are
+    checked for a higher peak than those that the search finds by itself.
     """
 
     method = "profile"
@@ -40,10 +40,8 @@ class Profile(Curve):
         probes: Array | None = None,
     ) -> None:
         self.likelihood, self.focus = likelihood, focus
-        self._restarts, self._scouting = (
-            likelihood.starts(),
-            focus.may_fold and not (focus.flat_levels or focus.one_sheet),
-        )
+        self._restarts = likelihood.starts()
+        self._scouting = focus.may_fold and not (focus.flat_levels or focus.one_sheet)
         modes = modes_of(likelihood) if modes is None else modes
         for _ in range(10):
             self._settle(modes)

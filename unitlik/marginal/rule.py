@@ -80,7 +80,7 @@ def profile_rule(source: Source, profile: Profile) -> Rule:
     if source.robust is None and source.clusters is None:
         reported_df = source.reported.df if source.reported and source.quasi_scale != 1 else np.inf
         return Rule(observations, residual_df, min(df, reported_df), source.quasi_scale)
-    if not 0 < profile.standard_error < np.inf or profile.peak != profile.anchor:
+    if not 0 < profile.standard_error < np.inf or (profile.mode.flat.size and profile.peak != profile.anchor):
         note = "The estimate is not finite, so it has no robust variance: the interval is the model's own."
         return Rule(observations, residual_df, df, source.quasi_scale, (note,))
     if source.clusters is not None:
