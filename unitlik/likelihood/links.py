@@ -141,7 +141,8 @@ class Logit(Link):
 class SymmetricLink(Link):
     """The distribution function of a density that is symmetric about 0."""
 
-    def log_mean(self, eta: Array) -> Jet:
+    def log_mean(self, eta: Array, order: int = 2) -> Jet:
+        """Return log(mean), with its derivatives up to at least `order`."""
         return log_of(self.mean(eta))
 
     def log_tails(self, eta: Array) -> tuple[Jet, Jet]:
@@ -156,14 +157,14 @@ class Probit(SymmetricLink):
     def predictor(self, mean: Array) -> Array:
         return special.ndtri(mean)
 
-    def log_mean(self, eta: Array) -> Jet:
+    def log_mean(self, eta: Array, order: int = 2) -> Jet:
         mean = special.ndtr(eta)
         value, hazard = np.log(mean), np.exp(-0.5 * eta * eta) / (np.sqrt(2 * np.pi) * mean)
         # The slower forms are needed only where the mean underflows or rounds to 1.
         if (far := np.abs(eta) > 5).any():
             value[far] = special.log_ndtr(eta[far])
             hazard[far] = np.sqrt(2 / np.pi) / special.erfcx(-eta[far] / np.sqrt(2))
-        return value, hazard, np.clip(-hazard * (eta + hazard), -1, 0)
+        return value, hazard, order > 1 and np.clip(-hazard * (eta + hazard), -1, 0)
 
 
 class Cauchit(SymmetricLink):

@@ -116,7 +116,7 @@ class Binomial(Family):
             return _logistic(y, saturated, eta, order)
         if saturated is None and isinstance(self.link, SymmetricLink):
             sign = 2 * y - 1
-            value, first, second = self.link.log_mean(sign * eta)
+            value, first, second = self.link.log_mean(sign * eta, order)
             return value, sign * first, second
         event, no_event = self.link.log_tails(eta)
         parts: list[Any] = [None] * 3
