@@ -83,7 +83,8 @@ class Predictor:
 
     def along(self, basis: Array, rows: Rows) -> Array:
         """Return how the predictor moves along each column of `basis`: (n, q), or (1, q) if shared."""
-        return basis[self.slots] if self.design is None else self.design[rows] @ basis[self.slots]
+        # Stored by column, so that weighting the rows runs along memory.
+        return basis[self.slots] if self.design is None else (basis[self.slots].T @ self.design[rows].T).T
 
     @cached_property
     def factor(self) -> Factor:

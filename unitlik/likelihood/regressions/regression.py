@@ -222,4 +222,7 @@ def _cross_product(left: Array, weights: Array, right: Array) -> Array:
         return summed[:, :, None] * right
     if len(left) == 1:
         return _cross_product(right, weights, left).transpose(0, 2, 1)
+    if left is right and left.size > 20_000 and weights.max() <= 0:
+        # A symmetric product takes half the work.
+        return np.array([-(scaled @ scaled.T) for scaled in left.T * np.sqrt(-weights)[:, None, :]])
     return (left.T * weights[:, None, :]) @ right
