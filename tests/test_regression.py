@@ -67,7 +67,8 @@ def test_unit_curves_match_statsmodels_refits_with_an_offset(data, response, fam
 
         if not free:
             return at_scale(0.0)
-        return at_scale(optimize.brentq(lambda s: (at_scale(s + 1e-4) - at_scale(s - 1e-4)).sum(), -4, 3))
+        bracket = np.log(fit.scale) + np.array([-1, 1])
+        return at_scale(optimize.brentq(lambda s: (at_scale(s + 1e-4) - at_scale(s - 1e-4)).sum(), *bracket))
 
     for value in c.support(1):
         np.testing.assert_allclose(c.at(value).iloc[:, 0], rows(value) - rows(c.estimate), atol=1e-6)
