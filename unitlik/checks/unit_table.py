@@ -26,6 +26,7 @@ FEW_UNITS = 100
 # Far out, any count or binary row finds a value that suits it, and its conflict would be only its residual.
 _FEW_COUNTS = 20
 SUPPORT = 2.0
+_SEARCHED_TOGETHER = 10_000
 _WIDEST = 64  # standard errors
 _LEVEL = 1e-7  # curves that differ by less are level
 
@@ -37,9 +38,15 @@ def unit_table(curve: Curve, profile: Profile, units: Units, span: tuple[float, 
     nodes = np.concatenate([panels[0].nodes[:1], *(panel.nodes[1:] for panel in panels)])
     stencil, to_derivatives = _stencil(curve, span)
     shape = np.empty((6, len(units)))
+    waiting: list[tuple[Array, Array]] = []
     for which, values in unit_blocks(curve, units, np.r_[nodes, stencil]):
         shape[:2, which] = to_derivatives @ np.nan_to_num(values[len(nodes) :], neginf=0)
-        shape[2:, which] = _scan(values[: len(nodes)], panels, density=16 if len(units) <= 2000 else 1)
+        shape[2:, which], bent = _if_straight(values[: len(nodes)], nodes)
+        # A search costs the same for a few curves as for thousands, so the few that need one wait for company.
+        waiting.append((which.start + bent, values[: len(nodes), bent]))
+        if which.stop == len(units) or sum(len(each) for each, _ in waiting) > _SEARCHED_TOGETHER:
+            places, heights = (np.concatenate(each, axis=-1) for each in zip(*waiting, strict=True))
+            shape[2:, places], waiting = _scan(heights, panels, density=16 if len(units) <= 2000 else 1), []
     slope, bend, peak, lower, upper, _ = shape
 
     axis, total_bend = curve.focus.axis, bend.sum()
@@ -125,6 +132,15 @@ def _next_edge(curve: Curve, panels: list[Panel], side: int) -> float | None:
             return further
         further = (further + edge) / 2
     return None
+
+
+def _if_straight(values: Array, nodes: Array) -> tuple[tuple[Array, ...], Array]:
+    """Return what `_scan` would for curves that are slight and nearly straight, and which curves are not."""
+    slopes, rise = np.diff(values, axis=0) / np.diff(nodes)[:, None], values[-1] - values[0]
+    steady = (slopes * rise).min(axis=0) > 0.5 * rise**2 / (nodes[-1] - nodes[0])
+    straight = steady & (np.abs(rise) > _LEVEL) & (np.abs(rise) < SUPPORT)
+    far = np.full(len(rise), np.inf)
+    return (np.copysign(far, rise), -far, far, np.maximum(values[[0, -1]].max(axis=0), 0)), np.flatnonzero(~straight)
 
 
 def _scan(values: Array, panels: list[Panel], density: int) -> tuple[Array, Array, Array, Array]:
