@@ -30,6 +30,7 @@ def logistic():
     return smf.logit("y ~ x", data).fit(disp=0).contributions("x", by="site")
 
 
+@pytest.mark.slow
 def test_pvalues_are_uniform_when_the_model_is_true():
     cases = zip(FALSE_ALARMS["FAMILIES"], ["60 rows", "10 groups of 20", "200 rows"], strict=True)
     pvalues = np.concatenate([FALSE_ALARMS["trials"](*case, "nothing", 50)[0] for case in cases])

@@ -145,6 +145,7 @@ def test_icer_set_is_an_interval_or_two_rays_or_the_whole_line(gain, extra, shap
 
 
 @pytest.mark.parametrize("options", [{"effect_family": "normal"}, {}])
+@pytest.mark.slow
 def test_equal_effects_give_an_unbounded_icer(options):
     data = TRIAL.assign(ok=np.tile([0, 0, 1, 1], 20), cost=TRIAL["cost"] + 2000 * (TRIAL["arm"] == "new"))
     found = fit(data, effect="ok", **options)
@@ -156,6 +157,7 @@ def test_equal_effects_give_an_unbounded_icer(options):
     assert len(result.units) == 80
 
 
+@pytest.mark.slow
 def test_an_arm_with_no_events_gives_the_binomial_limit():
     data = TRIAL.assign(ok=TRIAL["ok"] * (TRIAL["arm"] == "new"))
     found = fit(data, effect="ok")
@@ -336,6 +338,7 @@ def test_vignette(run_vignette):
 
 
 @pytest.mark.parametrize(("control", "side"), [("usual", 1), ("new", -1)])
+@pytest.mark.slow
 def test_incremental_effect_of_all_against_none(control, side):
     data = pd.DataFrame({"arm": ["usual", "new"] * 10, "cost": np.arange(20.0) ** 2, "effect": [0, 1] * 10})
     c = fit(data, control=control).contributions(incremental_effect())

@@ -99,6 +99,7 @@ def test_groups_that_cannot_tell_add_no_freedom():
     assert result.groups["estimate"].isna().tolist() == [True, True, False, False]
 
 
+@pytest.mark.slow
 def test_small_groups_are_simulated():
     events = np.array([0, 1, 3, 1, 0, 2, 1, 0, 1, 2])
     results = sm.GLM(np.c_[events, 3 - events], np.ones(10), BINOMIAL).fit()

@@ -355,3 +355,27 @@ def test_twelve_parameters_agree_with_a_long_run_of_emcee(focus):
     assert (np.abs(np.sort([*c.credible_int(), *c.credible_int(0.5)]) - quantiles) < 4 * errors).all()
     assert errors.max() < 0.01 * np.ptp(quantiles)
     assert c.integration_error < 0.01
+
+
+@pytest.mark.slow
+def test_a_product_counts_both_signs_of_its_factors_and_has_no_test_on_its_cusp():
+    def log_density(t, means, sd):
+        x = np.outer([1, -1], np.exp(u := np.linspace(-30, 4, 20001)))
+        both = stats.norm.pdf(x, means[0], sd) * stats.norm.pdf(t / x, means[1], sd)
+        return np.log(integrate.trapezoid(both, u).sum())
+
+    def exact(t):
+        return log_density(t, observed * 25 / 26, 26**-0.5) - log_density(t, [0, 0], 1)
+
+    observed = np.array([0.8, 0.2])
+    rows = pd.DataFrame({"x": [5, 0, 0], "z": [0, 5, 0], "y": [*(5 * observed), 1]})
+    results = smf.glm("y ~ 0 + x + z", rows).fit(scale=1.0)
+    result = results.contributions("x * z", prior={"x": stats.norm(), "z": stats.norm()})
+    values = [-0.5, 0.01, 0.3, 1e-5, -1e-3]
+    found = result.split(values)
+    misses = np.abs(found["integrated"] - [exact(t) - exact(result.estimate) for t in values]).to_numpy()
+    assert (misses[:3] < 2e-3).all()
+    assert (misses[3:] < found["error"].to_numpy()[3:]).all()
+    assert result.log_prior([6.0]).item() == pytest.approx(np.log(special.k0(6.0) / np.pi), abs=5e-3)
+    with pytest.raises(unitlik.SearchError, match="implied prior is infinite"):
+        result.test(0)

@@ -173,6 +173,7 @@ def test_large_tables_are_summed_exactly():
 
 
 @given(st.integers(0, 10**6))
+@pytest.mark.slow
 def test_the_profile_is_the_best_over_every_tau(seed):
     rng = np.random.default_rng(seed)
     se = np.exp(rng.normal(-1, 1.2, rng.integers(2, 7)))

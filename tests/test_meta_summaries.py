@@ -87,6 +87,7 @@ def test_a_study_takes_the_better_of_its_two_explanations(mean, tau):
     assert likelihood.terms(np.array([[mean, tau]], float))[0, 0] == pytest.approx(expected, abs=1e-6)
 
 
+@pytest.mark.slow
 def test_random_effects_match_direct_integration():
     c = meta.summaries(MIXED, effects="random").contributions()
     z = np.linspace(-8, 8, 641)

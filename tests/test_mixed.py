@@ -73,6 +73,7 @@ def test_names_and_scale_are_those_of_the_summary():
 
 
 @pytest.mark.parametrize("seed", [0, 3])
+@pytest.mark.slow
 def test_singular_covariance(seed):
     data = simulated(seed)
     fit = smf.mixedlm("y ~ x", data, groups=data.g, re_formula="~x").fit(reml=False)

@@ -155,6 +155,7 @@ def test_inflation_that_the_data_do_not_need_runs_to_minus_infinity():
     assert c.estimate == c.conf_int().lower == -np.inf
 
 
+@pytest.mark.slow
 def test_light_tails_send_df_to_infinity_and_leave_least_squares():
     x, y = np.arange(24) % 3, np.sin(np.arange(24.0))
     c = checked("t", x, y, "df")

@@ -135,6 +135,7 @@ def test_separation(x, y, lower):
     assert (result.estimate, *result.conf_int()) == pytest.approx((np.inf, lower, np.inf), abs=1e-6)
 
 
+@pytest.mark.slow
 def test_degrees_of_freedom_at_infinity():
     y = np.random.default_rng(3).uniform(size=50)
     start, bounds = {"mu": 0, "sd": 1, "df": 5}, {"sd": POSITIVE, "df": POSITIVE}
@@ -193,6 +194,7 @@ def test_a_frequency_is_found_among_many_modes():
     assert fit.params["w"] == pytest.approx(3.3, abs=0.06)
 
 
+@pytest.mark.slow
 def test_median_regression_matches_linear_programming():
     rng = np.random.default_rng(4)
     x = np.c_[np.ones(30), rng.normal(size=(30, 2))]

@@ -82,6 +82,7 @@ def drop_at(value, family, y, width, start):
 
 
 @pytest.mark.parametrize("name", ["ols", "gamma", "inverse_gaussian", "beta", "t"])
+@pytest.mark.slow
 def test_statsmodels_families(name):
     data, log = table(), sm.families.links.Log()
     if name == "beta":
@@ -129,6 +130,7 @@ def line(params, data):
 START, BOUNDS = {"a": 0, "b": 1, "sd": 3}, {"sd": (0, None)}
 
 
+@pytest.mark.slow
 def test_a_users_regression_matches_ols():
     data = table()
     ours = unitlik.contributions(unitlik.fit(line, data.to_dict("list"), START, BOUNDS), "b", resolution={"y": "width"})
@@ -172,6 +174,7 @@ def test_a_discrete_family_is_refused():
         smf.poisson("y ~ x", table()).fit(disp=0).contributions(resolution=1)
 
 
+@pytest.mark.slow
 def test_vignette(run_vignette):
     found = run_vignette("07_when_likelihood_misleads.py")
     assert found["spiked"].estimate == found["x"][found["x"] > 0].min()

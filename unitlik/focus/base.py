@@ -77,6 +77,11 @@ class Focus(ABC):
     one_sheet: bool = False
     """Whether each level set is known to be in one piece, so that a focus with a pole needs no scouts."""
 
+    @property
+    def has_sheets(self) -> bool:
+        """Whether a level set may be in several pieces, as a product's is."""
+        return self.may_fold and not (self.flat_levels or self.one_sheet)
+
     @abstractmethod
     def position(self, theta: Array) -> Array:
         """Return the position on the axis, (B,), of parameters (B, p)."""

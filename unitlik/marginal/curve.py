@@ -63,6 +63,10 @@ class Curve(ABC):
         """Return why these pieces from `level_set` are no interval to report, if they are none."""
         return None
 
+    def drop_to_test(self, t: float) -> float:
+        """Return how far the curve has dropped at one position, or raise if that is too uncertain to test."""
+        return -self.pooled(np.array([t]))[0]
+
     def quick_ends(self, drop: float) -> tuple[float, float] | None:
         """Return where the curve has dropped this much, if a short cut is sure to find the whole set."""
         return None

@@ -41,7 +41,6 @@ class Profile(Curve):
     ) -> None:
         self.likelihood, self.focus = likelihood, focus
         self._restarts = likelihood.starts()
-        self._scouting = focus.may_fold and not (focus.flat_levels or focus.one_sheet)
         modes = modes_of(likelihood) if modes is None else modes
         for _ in range(10):
             self._settle(modes)
@@ -164,7 +163,7 @@ class Profile(Curve):
 
     def _explore(self, t: Array) -> None:
         """Look for higher ridges, on each side as far out as the furthest of these positions."""
-        if self._scouting and self._scouts is None:
+        if self.focus.has_sheets and self._scouts is None:
             centre = self._branches[0].origin
             theta, basis = centre.theta, self.likelihood.basis @ centre.frame
             if centre.flat.size:  # its rays would end so far out that rounding decides the focus
@@ -224,7 +223,7 @@ class Profile(Curve):
     def _envelope(self, t: Array, precise: bool) -> list[Point | None]:
         points = self._best(t, precise)
         lowest = min((-np.inf if point is None else point.loglik for point in points), default=np.inf)
-        if not self._scouting and (not len(self._restarts) or lowest > self.likelihood.single_ridge_above):
+        if not self.focus.has_sheets and (not len(self._restarts) or lowest > self.likelihood.single_ridge_above):
             return points
         self._explore(t[np.isfinite(t)])
         return self._best(t, precise)

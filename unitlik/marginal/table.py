@@ -66,6 +66,8 @@ class Table:
         if panel.resolved or (depth == _DEEPEST and finite.all()):
             values = panel(x)
             values[:, ERROR] = np.interp(x, panel.nodes, panel.values[:, ERROR])
+            if not panel.resolved:  # at a cusp, the function can pass its nodes by as much as they differ
+                values[:, ERROR] += np.ptp(panel.values[:, VALUE])
             return values
         if depth >= 2 and finite.all() and panel.values[:, TOLERANCE].min() > _ROUGH:
             return np.transpose([np.interp(x, panel.nodes, column) for column in panel.values.T])

@@ -14,7 +14,7 @@ _CONDITIONAL = "conditional logistic regression (statsmodels' ConditionalLogit)"
 @quiet
 def largest_error(analysis: Analysis, curve: CurveWithPrior) -> float:
     """Return the largest numerical error of the pooled curve, where it is within the 95% interval or near it."""
-    t = np.linspace(*analysis.span, 25)
+    t = np.r_[np.linspace(*analysis.span, 25), curve.anchor]
     return float(np.nanmax(curve.error(t[curve.pooled(t) > -3]), initial=0))
 
 

@@ -6,6 +6,7 @@ import numpy as np
 from scipy import optimize
 
 from unitlik.arrays import Array, quiet
+from unitlik.errors import SearchError
 from unitlik.marginal.adjusted import Adjusted
 from unitlik.marginal.bayes.bayesian import CurveWithPrior, improper
 from unitlik.marginal.bayes.centring import Summit, summits
@@ -157,6 +158,16 @@ class Integrated(Adjusted, CurveWithPrior):
 
     def prior_sample(self) -> Array | None:
         return self.implied.sample()
+
+    def drop_to_test(self, t: float) -> float:
+        drop = super().drop_to_test(t)
+        if np.isfinite(drop + t) and self.error(np.array([t]))[0] > 0.1 + drop / 10:
+            raise SearchError(
+                f"The integrated likelihood at {self.focus.label} = {self.focus.axis.value(t):.6g} is too uncertain "
+                "to test. The usual cause is that the implied prior is infinite there, as that of a product is "
+                'at 0. Use credible_int(), or test with method="profile".'
+            )
+        return drop
 
     def quick_ends(self, drop: float) -> tuple[float, float] | None:
         if not self.unbounded:

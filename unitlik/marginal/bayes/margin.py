@@ -16,6 +16,7 @@ from unitlik.marginal.bayes.cubature import MOST_FOR_QUADRATURE, added, integrat
 from unitlik.marginal.bayes.slices import Level, Slice, choose_pivots
 from unitlik.marginal.bayes.space import Space
 from unitlik.marginal.solver.geometry import norms
+from unitlik.marginal.solver.modes import Scouts
 
 LAPLACE = 3
 """The column after those that a `Table` reads."""
@@ -63,6 +64,8 @@ class Margin:
         if self.size > MOST_FOR_QUADRATURE and len(self.pivots) > 1:
             self.tolerance *= 5  # shares of a level are far from normal, and sampling them is slow
         self.spreads = [self._spread(mode) for mode in modes]
+        theta = space.theta(centre + np.r_[[0 * centre], 1e-3 * modes[0].bump.root.T])
+        self._scouts = Scouts(focus, theta[0], 1e3 * (theta[1:] - theta[0]).T) if focus.has_sheets else None
         rows = 0 if space.likelihood is None else space.likelihood.n_terms
         self.most_points = int(np.clip(4e7 / (rows + 30 * len(space.base)), 2**12, 2**17))
 
@@ -99,6 +102,11 @@ class Margin:
             with suppress(SearchError):
                 on_path = self.space.place(self.path(np.array([t]))[0])[0][None]
                 groups = [np.r_[groups[0], on_path], *groups[1:]] if likelihood.concave else [*groups, on_path]
+        if self._scouts and len(scouted := self._scouts.starts(t)) > 1:
+            nearest, *others = (self.space.place(theta)[0][None] for theta in scouted)
+            # A rule laid over one sheet also takes in any that is within a few standard deviations.
+            from_nearest = self.modes[0].bump._replace(centre=nearest[0])
+            groups += [each for each in others if from_nearest.squares(each)[0] > 16]
         steps = self._steps[self._others]
         found = summits(piece, [group[:, self._others] for group in groups], steps)
         if found or not self.size:

@@ -17,7 +17,7 @@ from unitlik.errors import SearchError
 from unitlik.focus.base import Focus
 from unitlik.likelihood.base import Likelihood
 from unitlik.marginal.solver.chart import Chart
-from unitlik.marginal.solver.geometry import Walls, complement, norms, project, valid_loglik
+from unitlik.marginal.solver.geometry import Walls, complement, in_bounds, norms, project
 from unitlik.marginal.solver.simplex import Surroundings
 from unitlik.marginal.solver.stretch import Stretched, StretchedFocus
 
@@ -177,9 +177,9 @@ class Ascent:
 
     def _finish(self, step: Array, predicted: float) -> None:
         """Take a last step, too short to be worth checking against the data."""
-        theta = self._moved(step)
-        if theta is not None:
-            self.theta, self.value = np.clip(theta, *self.likelihood.bounds), self.value + predicted
+        theta, arrived = self._moved(step[None])
+        if arrived[0]:
+            self.theta, self.value = np.clip(theta[0], *self.likelihood.bounds), self.value + predicted
 
     def _failure(self, what: str) -> str:
         where = "" if self.focus is None else f" at {self.focus.label} = {self.focus.axis.value(self.t):.6g}"
@@ -231,25 +231,27 @@ class Ascent:
             step = step + move / np.sqrt(damping)
         return model.directions @ step, float(step @ (model.gradient - step / 2))
 
-    def _moved(self, step: Array) -> Array | None:
-        """Return the point after a natural step, brought back to the level of the focus."""
-        theta = self.theta + self.natural @ step
+    def _moved(self, steps: Array) -> tuple[Array, Array]:
+        """Return the points after some natural steps, brought back to the level of the focus, and which got there."""
+        theta = self.theta + steps @ self.natural.T
         if self.walls is not None:
             theta = self.walls.snap(theta)
         if self.focus is None:
-            return theta
+            return theta, np.ones(len(theta), bool)
         basis = self.natural @ self.frame
-        found, arrived = project(self.focus, theta[None], np.array([self.t]), basis, self.natural, self.walls)
-        return found[0] if arrived[0] else None
+        return project(self.focus, theta, np.full(len(theta), self.t), basis, self.natural, self.walls)
 
-    def _try(self, step: Array) -> tuple[Array, float]:
-        theta = self._moved(step)
-        if theta is None:
+    def _try(self, *steps: Array) -> tuple[Array, float]:
+        """Return the best point that any of the steps leads to, and its gain."""
+        theta, arrived = self._moved(np.array(steps))
+        theta = theta[arrived & in_bounds(self.likelihood, theta)]
+        if not len(theta):
             return self.theta, -np.inf
-        value = valid_loglik(self.likelihood, theta)
-        if value == np.inf:
+        values = self.likelihood.loglik(theta)
+        best = np.argmax(values)
+        if values[best] == np.inf:
             raise SearchError(self._failure("found that the likelihood is infinite"))
-        return theta, value - self.value
+        return theta[best], float(values[best]) - self.value
 
     def _advance(self, model: _Model, noise: float) -> float:
         """Take one step that gains, shrinking the radius until there is one, and return the gain."""
@@ -284,8 +286,8 @@ class Ascent:
         """Leave a saddle, or come back from infinity, if that gains. Return whether it did."""
         if self.likelihood.concave and (self.focus is None or self.focus.flat_levels):
             return False
-        tried = [self._try(step) for step in self._escape_steps(model)]
-        theta, gain = max(tried, key=lambda each: each[1], default=(self.theta, 0.0))
+        steps = list(self._escape_steps(model))
+        theta, gain = self._try(*steps) if steps else (self.theta, 0.0)
         if gain < 1e-9 + 1000 * noise:
             return False
         self.theta, self.frame, self.radius = theta, np.eye(len(self.frame)), max(self.radius, 1.0)

@@ -60,7 +60,7 @@ def _solve(
             gradient = np.where(np.abs(gradient) < spent, 0, gradient)
         level = focus.level(theta, t)
         normal = level.gradient @ basis
-        going = np.isfinite(value + gradient.sum(axis=1)) & (value > last_value - 1e-6 - 1e-12 * np.abs(value))
+        going = np.isfinite(value + gradient.sum(axis=1))
         if renew:
             for row in np.flatnonzero(going) if not focus.flat_levels else ():
                 multiplier = gradient[row] @ normal[row] / (normal[row] @ normal[row])
@@ -71,11 +71,11 @@ def _solve(
         multiplier = ((normal * up).sum(axis=1) + level.residual) / (normal * across).sum(axis=1)
         step = up - multiplier[:, None] * across
         decrement = np.abs((step * (gradient - multiplier[:, None] * normal)).sum(axis=1))
-        length, loglik = np.sqrt(decrement), value + decrement / 2 - multiplier * level.residual
+        # A step leaves a curved level a little, and the next one returns to it. This is the value back on it.
+        value = value - multiplier * level.residual
+        going &= value > last_value - 1e-6 - 1e-12 * np.abs(value)
+        length, loglik = np.sqrt(decrement), value + decrement / 2
         theta = theta + step @ basis.T
-        if not focus.flat_levels:
-            theta, arrived = project(focus, theta, t, basis, natural)
-            going &= arrived
 
         rate = np.fmin(length / last_step, 1.0)
         if renew:
