@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 import statsmodels.api as sm
 import statsmodels.formula.api as smf
-from scipy import special, stats
+from scipy import optimize, special, stats
 
 import unitlik
 from unitlik.api import source_of
@@ -134,3 +134,29 @@ def test_small_groups_are_simulated():
 def test_groups_that_cannot_be_compared_are_refused(focus, by, message):
     with pytest.raises(ValueError, match=message):
         smf.ols("y ~ x + C(site)", sites()).fit().contributions(focus, by=by).heterogeneity()
+
+
+@pytest.mark.parametrize("risks", [[(10, 20), (50, 100), (225, 325)], [(0, 20), (50, 60), (225, 245)]])
+def test_a_difference_in_risks_is_compared_on_its_own_scale(risks):
+    rows = [
+        (site, arm, event)
+        for site, counts in enumerate(risks)
+        for arm, count in zip("ct", counts, strict=True)
+        for event in [1] * count + [0] * (500 - count)
+    ]
+    table = pd.DataFrame(rows, columns=["site", "arm", "y"])
+    results = smf.glm("y ~ arm + C(site)", table, family=sm.families.Binomial()).fit()
+    found = results.contributions(unitlik.difference("arm"), by="site").heterogeneity(n_sims=0)
+
+    def depth(counts, difference):
+        def at(risk):
+            return -stats.binom.logpmf(counts, 500, [risk, risk + difference]).sum()
+
+        return optimize.minimize_scalar(at, bounds=(0, 0.7), method="bounded", options={"xatol": 1e-12}).fun
+
+    common = optimize.minimize_scalar(
+        lambda d: sum(depth(each, d) for each in risks), bounds=(0, 0.2), method="bounded"
+    )
+    apart = stats.binom.logpmf(risks, 500, np.divide(risks, 500)).sum()
+    assert (found.statistic, found.df) == (pytest.approx(2 * (apart + common.fun), abs=1e-3), 2)
+    assert found.groups["estimate"].to_numpy() == pytest.approx(np.diff(risks).ravel() / 500, abs=1e-6)

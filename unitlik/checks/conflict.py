@@ -16,6 +16,7 @@ from unitlik.focus.base import Focus
 from unitlik.likelihood.base import Likelihood
 from unitlik.likelihood.regressions.glm import LeastSquares
 from unitlik.likelihood.units import Units
+from unitlik.marginal.profile import Profile
 from unitlik.marginal.solver.geometry import in_bounds
 from unitlik.marginal.solver.modes import find_modes
 
@@ -91,11 +92,11 @@ def _tangent(likelihood: Likelihood, focus: Focus, top: Maximum, basis: Array, d
     peak = top.theta
     gradient = focus.gradient(peak[None])[0]
     spread, along, natural = top.spread, gradient @ top.spread, gradient @ basis
-    # An estimate at infinity or on a boundary has no standard error to go by.
+    # An estimate at infinity or on a boundary has no tangent to go by.
     if not 1e-12 < (along @ along) / (natural @ natural) < 1e4:
-        spread, along = basis, natural
-    if not 0 < along @ along < np.inf:
-        raise ValueError(f"The focus {focus.label!r} has no gradient at the estimates.")
+        profile = Profile(likelihood, focus)
+        t = np.clip(profile.anchor + profile.step * np.unique(distances.clip(-8, 8)), *focus.limits)
+        return np.r_[[profile.peak_theta], profile.path(t)]
     moves = distances[:, None] * (spread @ along / np.sqrt(along @ along))
     theta = peak + moves
     for place, parameter in enumerate(likelihood.parameters):

@@ -9,9 +9,11 @@ from scipy import special
 
 from unitlik.arrays import Array, quiet
 from unitlik.checks.conflict import maximum
+from unitlik.checks.equal_foci import best_with_equal_foci
 from unitlik.checks.leave_out import unit_sums
 from unitlik.checks.split import GroupFocus, Layout
 from unitlik.errors import SearchError
+from unitlik.focus.base import Focus
 from unitlik.focus.resolve import check_estimable
 from unitlik.likelihood.base import Likelihood
 from unitlik.likelihood.regressions.glm import LeastSquares
@@ -29,7 +31,7 @@ class Comparison:
     """The fit with one value of the focus for each group, beside the common fit."""
 
     @quiet
-    def __init__(self, profile: Profile, units: Units) -> None:
+    def __init__(self, profile: Profile, units: Units, term_of_row: Array | None) -> None:
         if not 2 <= len(units) <= MOST_GROUPS:
             raise ValueError(
                 f"heterogeneity() compares 2 to {MOST_GROUPS} groups, but there are {len(units):,} units. "
@@ -46,8 +48,10 @@ class Comparison:
                 f"There is no fit with one {profile.focus.label} for each {units.noun}. "
                 f"Name larger groups with by=. The cause: {error}"
             ) from error
-        self.statistic = max(2 * (self.modes[0].loglik - profile.top), 0.0)
-        foci = [GroupFocus(profile.focus, self.layout, group) for group in range(len(units))]
+        own = self._own_foci(units.of_term if term_of_row is None else units.of_term[term_of_row])
+        self.averaged = own is not None
+        """Whether the focus is an average over rows, which differs between the groups even under the common fit."""
+        foci = [GroupFocus(each, self.layout, group) for group, each in enumerate(own or [profile.focus] * len(units))]
         self.groups = [self._profile(focus) for focus in foci]
         """Each group's profile, or None where its own value is aliased."""
         # A group that no value suits better than another, such as one with no events, adds no freedom.
@@ -58,6 +62,20 @@ class Comparison:
                 f"Fewer than two of the {units.noun}s can estimate {profile.focus.label} for themselves, so there "
                 "is nothing to compare. Choose groups within which it can be estimated."
             )
+        common = profile.top
+        if self.averaged:
+            compared = [each.focus for each in self.groups if each is not None and not each.is_flat]
+            starts = [self.split.start, self.layout.common(whole.neutral)]
+            common, self.df = best_with_equal_foci(self.split, compared, starts), len(compared) - 1
+        self.statistic = max(2 * (self.modes[0].loglik - common), 0.0)
+
+    def _own_foci(self, group_of_row: Array) -> list[Focus] | None:
+        """Return the focus averaged over each group's own rows, unless that makes no difference."""
+        focus, theta = self.profile.focus, self.profile.peak_theta[None]
+        own = [focus.take(np.flatnonzero(group_of_row == group)) for group in range(len(self.units))]
+        if all(each is focus for each in own):
+            return None
+        return own if np.ptp([each.position(theta) for each in own]) > 1e-6 * self.profile.step else None
 
     def _starts_on_bound(self) -> Array:
         """A group whose variance is 0 can pin the shared parameters down, which makes a mode of its own."""

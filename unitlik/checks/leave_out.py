@@ -11,8 +11,9 @@ from unitlik.arrays import Array, blocks, quiet
 from unitlik.focus.base import LinearFocus
 from unitlik.likelihood.base import TermDerivatives
 from unitlik.likelihood.units import Units
+from unitlik.marginal.claims import whitening_basis
 from unitlik.marginal.profile import Profile
-from unitlik.marginal.solver.geometry import complement, norms
+from unitlik.marginal.solver.geometry import norms
 
 # Keeps the step finite for a parameter that leaves with its unit.
 _RIDGE = 1e-11
@@ -39,19 +40,6 @@ class After(NamedTuple):
     variance: Array
     scale_left: Array
     """The maximum-likelihood dispersion, as a share of the present one."""
-
-
-def whitening_basis(profile: Profile) -> Array:
-    """Return directions that whiten the information, leaving out a dispersion and those with no information."""
-    likelihood = profile.likelihood
-    basis = likelihood.basis @ profile.mode.spread[:, profile.mode.flat.shape[1] :]
-    held = [each for each in likelihood.dispersions if each not in profile.focus.uses]
-    held += [] if likelihood.dispersion is None else [likelihood.dispersion]
-    held = [each for each in held if basis[each].any()]
-    if held:
-        basis = basis @ complement(basis[held])
-        basis[held] = 0
-    return basis
 
 
 class Expansion:

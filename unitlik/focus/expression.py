@@ -95,6 +95,10 @@ def _peel(node: Node) -> tuple[Axis, Node]:
                 return Axis(Log(), shift - factor, factor), inner
             case Node("**", (Node("number", (base,)), inner)) if base > 0:
                 return Axis(Log(), shift, factor), Node("*", (number(np.log(base)), inner))
+            case Node("*" | "/" as kind, (Node("exp", (left,)), Node("exp", (right,)))):
+                return Axis(Log(), shift, factor), Node("+" if kind == "*" else "-", (left, right))
+            case Node("/", (Node("number", (top,)), Node("exp", (inner,)))) if top != 0:
+                return Axis(Log(), shift, factor * top), Node("*", (number(-1.0), inner))
             case Node("*", (Node("number", (by,)), inner) | (inner, Node("number", (by,)))):
                 factor *= by
             case Node("/", (inner, Node("number", (by,)))) if by != 0:

@@ -77,7 +77,10 @@ class JointRule:
         source = self.sources[part.name]
         if tangent is None or (source.robust is None and source.clusters is None and source.own_rule is None):
             quasi = source.quasi_scale != 1 and source.reported is not None
-            rule = Rule(df=source.reported.df if quasi and source.reported else np.inf, ratio=source.quasi_scale)
+            ratio = source.quasi_scale
+            if source.likelihood.dispersion is not None:
+                ratio *= source.likelihood.excess_variance(modes_of(source.likelihood)[0].theta)
+            rule = Rule(df=source.reported.df if quasi and source.reported else np.inf, ratio=ratio)
         else:
             rule = profile_rule(source, self._own_profile(part.name, tangent[part.places]))
             if source.likelihood.dispersion is not None and rule.df == rule.residual_df:

@@ -176,6 +176,10 @@ class Likelihood(ABC):
         information = -np.moveaxis(hessian, -1, 0)
         return TermDerivatives(np.broadcast_to(np.eye(len(score)), information.shape), score.T, information)
 
+    def excess_variance(self, theta: Array) -> float:
+        """Return by what factor the residuals at the maximum, (p,), plainly exceed what a free dispersion says."""
+        return 1.0
+
     def frozen(self, theta: Array) -> "Likelihood":
         """Return the likelihood with whatever it maximises inside its terms held at its value for `theta`."""
         return self

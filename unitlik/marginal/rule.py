@@ -8,8 +8,8 @@ from scipy import special
 
 from unitlik.arrays import Array, blocks, quiet
 from unitlik.likelihood.source import Source
+from unitlik.marginal.claims import RobustVariance, quasi_scale, reported_variance
 from unitlik.marginal.profile import Profile
-from unitlik.marginal.solver.geometry import norms
 
 
 class LikelihoodRatioTest(NamedTuple):
@@ -79,16 +79,16 @@ def profile_rule(source: Source, profile: Profile) -> Rule:
         residual_df = df = observations - likelihood.basis.shape[1] + 1
     if source.robust is None and source.clusters is None:
         reported_df = source.reported.df if source.reported and source.quasi_scale != 1 else np.inf
-        return Rule(observations, residual_df, min(df, reported_df), source.quasi_scale)
+        return Rule(observations, residual_df, min(df, reported_df), quasi_scale(source, profile))
     if not 0 < profile.standard_error < np.inf or (profile.mode.flat.size and profile.peak != profile.anchor):
         note = "The estimate is not finite, so it has no robust variance: the interval is the model's own."
-        return Rule(observations, residual_df, df, source.quasi_scale, (note,))
+        return Rule(observations, residual_df, df, quasi_scale(source, profile), (note,))
     if source.clusters is not None:
         return Rule(observations, residual_df, df, _sandwich_ratio(profile, source.clusters))
     assert source.reported is not None
+    ratio = float(RobustVariance(source, profile).ratio(profile.focus.gradient(profile.peak_theta[None])[0]))
     # The F rule already allows for the residual degrees of freedom, so the ratio must not do so again.
-    classical = profile.standard_error**2 * (1 if df == np.inf else observations / residual_df)
-    ratio = reported_variance(source, profile, profile.peak_theta) / classical
+    ratio *= 1 if df == np.inf else residual_df / observations
     if not 0 < ratio < np.inf:
         raise ValueError(
             f"The fit's {source.robust} covariance gives {profile.focus.label} no positive variance, so there "
@@ -96,20 +96,6 @@ def profile_rule(source: Source, profile: Profile) -> Rule:
         )
     uses_reported = (profile.focus.uses < len(source.reported.params)).any()
     return Rule(observations, residual_df, min(df, source.reported.df), ratio if uses_reported else 1.0)
-
-
-def reported_variance(source: Source, profile: Profile, theta: Array) -> float:
-    """Return the delta-method variance of the position by the fit's own covariance.
-
-    Parameters that the fit gives no variance for, such as a dispersion, take the likelihood's.
-    """
-    gradient = profile.focus.gradient(theta[None])[0]
-    size = 0 if source.reported is None else len(source.reported.params)
-    rest = float(norms(gradient[size:] @ profile.likelihood.basis[size:] @ profile.mode.spread)) ** 2
-    if source.reported is None:
-        return rest
-    used = np.flatnonzero(gradient[:size])
-    return rest + float(gradient[used] @ source.reported.covariance[np.ix_(used, used)] @ gradient[used])
 
 
 def _sandwich_ratio(profile: Profile, clusters: Array) -> float:
@@ -126,7 +112,8 @@ def wald_interval(source: Source, profile: Profile, rule: Rule, alpha: float) ->
     theta, reported, focus = profile.mode.theta.copy(), source.reported, profile.focus
     if reported is not None:
         theta[: len(reported.params)] = reported.params
-    variance = reported_variance(source, profile, theta) * (rule.ratio if reported is None else 1)
+    variance = reported_variance(source, profile, focus.gradient(theta[None])[0])
+    variance *= rule.ratio if reported is None else 1
     half_width = Rule(df=np.inf if reported is None else reported.df).quantile(alpha) * np.sqrt(variance)
     lower, upper = focus.axis.value(focus.position(theta[None])[0] + np.array([-half_width, half_width]))
     return float(lower), float(upper)

@@ -14,6 +14,7 @@ from unitlik.errors import NoIntervalError
 from unitlik.focus.base import Focus
 from unitlik.likelihood.source import Source
 from unitlik.likelihood.units import Units
+from unitlik.marginal.claims import Widened
 from unitlik.marginal.curve import Curve
 from unitlik.marginal.intervals import Interval, level_set, plotting_range
 from unitlik.marginal.methods import make_curve
@@ -58,6 +59,14 @@ class Analysis:
         return rule if self.inferential is self.profile else Rule(ratio=rule.ratio, notes=rule.notes)
 
     @cached_property
+    def tested(self) -> Curve:
+        """The curve whose drops the rule turns into tests."""
+        is_ratio = self.focus.flat_levels and self.focus.may_fold and np.isfinite(self.profile.peak)
+        if is_ratio and self.source.robust and self.source.reported and self.inferential is self.profile:
+            return Widened(self.source, self.profile)
+        return self.inferential
+
+    @cached_property
     def _intervals(self) -> dict[tuple[str, float], Interval]:
         return {}
 
@@ -71,7 +80,7 @@ class Analysis:
         return Interval(found.pieces, found.reasons)
 
     def conf_int(self, alpha: float) -> Interval:
-        return self.interval(self.inferential, self.rule.drop(alpha))
+        return self.interval(self.tested, self.rule.drop(alpha))
 
     def pieces(self, alpha: float) -> list[tuple[float, float]]:
         """Return the stretches of the confidence set to show: none, if the curve gives no interval."""
@@ -92,7 +101,7 @@ class Analysis:
     @cached_property
     def span(self) -> tuple[float, float]:
         """The positions that a picture needs: a little beyond both the support and the interval."""
-        lower, upper = plotting_range(self.inferential, max(4.5, 1.8 * self.rule.drop(0.05)))
+        lower, upper = plotting_range(self.tested, max(4.5, 1.8 * self.rule.drop(0.05)))
         if self.given_grid is not None and not upper - lower > 1e-12 * abs(upper):
             # A spike that a given value landed on has no width to show.
             given = self.positions[np.isfinite(self.positions)]

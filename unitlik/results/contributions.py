@@ -130,7 +130,7 @@ class Contributions(PosteriorMethods, CheckMethods):
         analysis, values = self._analysis, focus_values(value, "value")
         if len(values) != 1:
             raise ValueError("test() takes one value of the focus. Call it once for each.")
-        return analysis.rule.test(analysis.inferential.drop_to_test(analysis.to_positions(values)[0]))
+        return analysis.rule.test(analysis.tested.drop_to_test(analysis.to_positions(values)[0]))
 
     def summary(self, alpha: float = 0.05, top: int = 5) -> Summary:
         """Return the estimate, the interval, the `top` units in most conflict, and whatever limits trust."""

@@ -1,13 +1,19 @@
 """What an analysis found, and what limits trust in it, in plain sentences."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from unitlik.arrays import quiet
 from unitlik.display.text import counted, listing, number, stretches
-from unitlik.errors import NoIntervalError
+from unitlik.errors import NoIntervalError, SearchError
+from unitlik.focus.base import LinearFocus
+from unitlik.likelihood.regressions.glm import LeastSquares
+from unitlik.marginal.claims import missed_the_maximum
 from unitlik.marginal.rule import wald_interval
 from unitlik.marginal.solver.geometry import norms
 from unitlik.results.analysis import Analysis
+from unitlik.results.dropping import Subtracted, without
 from unitlik.results.selection import largest, unit_names
 
 METHOD_NAMES = {
@@ -59,12 +65,13 @@ def about_units(analysis: Analysis) -> list[str]:
             f"In most conflict: {unit_names(alike, units.noun)}. {'Each curve' if several else 'Its curve'} rises "
             f"{row['conflict']:.3g} above its height at the estimate, towards {direction} values."
         )
-        without = f"Without {'one of them' if several else 'it'}"
-        if np.isnan(row["shift"]):
-            sentence += f" {without} {analysis.focus.label} could not be estimated."
-        elif np.isfinite(analysis.profile.peak):
+        opening = f"Without {'one of them' if several else 'it'}"
+        shift = _shift_without(analysis, first)
+        if shift is not None and np.isnan(shift):
+            sentence += f" {opening} {analysis.focus.label} could not be estimated."
+        elif shift is not None and np.isfinite(analysis.profile.peak):
             which = "estimate" if analysis.inferential is analysis.profile else "profile estimate"
-            sentence += f" {without} the {which} would move by about {row['shift']:+.3g}."
+            sentence += f" {opening} the {which} would {_move(shift, np.ptp(analysis.grid[[0, -1]]))}."
         sentences.append(sentence)
 
     share = table["information"].to_numpy()
@@ -75,6 +82,29 @@ def about_units(analysis: Analysis) -> list[str]:
         sentence = f"Most informative: {top}, with {_percent(ranked[0])} of the curvature."
         sentences.append(sentence + (f" Half of it comes from {counted(half, units.noun)}." if half > 1 else ""))
     return sentences
+
+
+def _shift_without(analysis: Analysis, unit: int) -> float | None:
+    """Return the change in the profile's estimate, or None if the rest have no fit.
+
+    One Newton step is trusted only where it is exact or short. Otherwise it can even have the wrong sign.
+    """
+    profile, stepped = analysis.profile, float(analysis.table["shift"].iloc[unit])
+    exact = isinstance(profile.likelihood, LeastSquares) and isinstance(profile.focus, LinearFocus)
+    short = len(analysis.units) > 1000 and abs(stepped) < 0.5 * profile.step * profile.focus.axis.rate(profile.peak)
+    if exact or (short and profile.is_regular) or np.isinf(profile.peak) or isinstance(analysis, Subtracted):
+        return stepped
+    try:
+        peak = without(replace(analysis, method="profile", options={}), np.array([unit])).profile.peak
+    except (ValueError, SearchError):
+        return stepped if np.isnan(stepped) else None
+    return float(np.subtract(*profile.focus.axis.value([peak, profile.peak])))
+
+
+def _move(shift: float, plotted_width: float) -> str:
+    if np.isinf(shift):
+        return f"be {number(shift)}"
+    return "stay as it is" if abs(shift) < 1e-7 * plotted_width else f"move by about {shift:+.3g}"
 
 
 def _percent(share: float) -> str:
@@ -138,6 +168,8 @@ def _about_the_interval(analysis: Analysis, alpha: float) -> list[str]:
             notes.append(f"The interval's {side} end is the limit of what {analysis.focus.label} can be.")
     if analysis.rule.ratio != 1:
         cause = "quasi-likelihood scale"
+        if source.quasi_scale == 1 and source.likelihood.dispersion is not None:
+            cause = "fit's Pearson scale (the response has a longer tail than this family)"
         if source.robust or source.clusters is not None:
             cause = f"{source.robust or 'sandwich'} covariance"
         notes.append(
@@ -152,14 +184,11 @@ def _about_the_fit(analysis: Analysis) -> list[str]:
     likelihood = profile.likelihood
     if not source.converged:
         notes.append("The fit had not converged. Everything here but the Wald interval comes from the true maximum.")
-    elif source.reported is not None and not profile.mode.flat.size and not likelihood.aliased.size:
-        given = source.reported.params
-        errors = np.maximum(norms(likelihood.basis @ profile.mode.spread), norms(likelihood.basis))[: len(given)]
-        if (np.abs(given - profile.mode.theta[: len(given)]) > 0.02 * errors + 1e-9 * np.abs(given)).any():
-            notes.append(
-                "The fit's estimates are not at the maximum of the likelihood. "
-                "Everything here but the Wald interval comes from the true maximum."
-            )
+    elif missed_the_maximum(source, profile):
+        notes.append(
+            "The fit's estimates are not at the maximum of the likelihood. "
+            "Everything here but the Wald interval comes from the true maximum."
+        )
     if likelihood.aliased.size:
         notes.append(
             f"The design has {counted(likelihood.aliased.shape[1], 'aliased column')}, "

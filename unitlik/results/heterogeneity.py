@@ -16,6 +16,7 @@ from unitlik.display.text import Summary, aligned, counted, label, number
 from unitlik.likelihood.product import JointLikelihood
 from unitlik.likelihood.source import Source
 from unitlik.likelihood.units import Units, constant_within
+from unitlik.marginal.claims import quasi_scale
 from unitlik.marginal.intervals import Interval, level_set
 from unitlik.marginal.profile import Profile
 from unitlik.marginal.rule import profile_rule
@@ -26,9 +27,9 @@ from unitlik.results.simulation import make_simulator
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-# Left to itself, the test goes on from the first number of replicates to the second unless p is plainly large.
-_STAGES = (99, 999)
-_PLAINLY_LARGE = 0.25
+# Left to itself, the test goes through these numbers of replicates until enough of them beat the data.
+_STAGES = (49, 99, 199, 499, 999)
+_ENOUGH_AS_LARGE = 20
 _MOST_LISTED = 30
 
 
@@ -57,7 +58,7 @@ class Heterogeneity(Simulated):
         analysis.rule.quantile(alpha)
         _refuse_shared_subjects(analysis.source, units)
         self._analysis, self._units, self._alpha, self._notes = analysis, units, alpha, []
-        self._comparison = comparison = Comparison(analysis.profile, units)
+        self._comparison = comparison = Comparison(analysis.profile, units, analysis.source.term_of_row)
         self.statistic, self.df = comparison.statistic, comparison.df
         self._ratio, self._denominator = self._variance()
         denominator = self._denominator
@@ -82,11 +83,12 @@ class Heterogeneity(Simulated):
             # Differences between the groups must not count towards the scale that they are judged by.
             if own is not None:
                 self._source = refreshed(self._source, plain, own, lambda: 1.0)
-            if self._source.quasi_scale != 1:
-                self._notes.append(f"The statistic is divided by the scale, {number(self._source.quasi_scale)}.")
+            scale = source.quasi_scale if own is None else quasi_scale(self._source, own)
+            if scale != 1:
+                self._notes.append(f"The statistic is divided by the scale, {number(scale)}.")
             if self._source.quasi_scale != source.quasi_scale:
                 df = comparison.split.counts.sum() - comparison.split.basis.shape[1]
-            return self._source.quasi_scale, df
+            return scale, df
         if _within_clusters(source, self._units):
             self._notes.append(
                 "Each group lies within a cluster, so differences between groups are the very thing that the "
@@ -102,12 +104,14 @@ class Heterogeneity(Simulated):
 
     def _simulate(self, stages: tuple[int, ...], simulate: Any, replicates: Replicates) -> None:
         task, self.reference, ratio = self._task(simulate, replicates)
-        observed = quick_statistic(self._analysis.source.likelihood, self._comparison.layout, self._units.of_term)
+        comparison, observed = self._comparison, self.statistic
+        if not comparison.averaged:
+            observed = quick_statistic(self._analysis.source.likelihood, comparison.layout, self._units.of_term)
         for total in stages:
             found = replicates.run(task, range(self.n_sims, total), "simulations", self._failures)
             self.simulated, self.n_sims = np.r_[self.simulated, list(found)], total
             self.pvalue = float(monte_carlo_pvalue(self.simulated, observed / ratio))
-            if self.pvalue > _PLAINLY_LARGE:
+            if self.pvalue * (total + 1) > _ENOUGH_AS_LARGE:
                 break
 
     def _task(self, simulate: Any, replicates: Replicates) -> tuple[Callable[..., float], str, float]:
@@ -148,6 +152,10 @@ class Heterogeneity(Simulated):
         """
         return self._table.copy()
 
+    @property
+    def _pooled_name(self) -> str:
+        return "overall" if self._comparison.averaged else "common"
+
     def summary(self) -> Summary:
         """Return the test, and each group's estimate and interval."""
         analysis, units, table = self._analysis, self._units, self._table
@@ -155,11 +163,16 @@ class Heterogeneity(Simulated):
         facts = [
             ("Model", analysis.source.description),
             ("Groups", counted(len(units), units.noun)),
-            ("Common estimate", number(analysis.focus.axis.value(analysis.profile.peak))),
+            (f"{self._pooled_name.capitalize()} estimate", number(analysis.focus.axis.value(analysis.profile.peak))),
             ("Likelihood ratio", f"{number(self.statistic)} on {self.df} df"),
             ("p-value", f"{self.pvalue:.3g}, by {by}"),
         ]
         notes = [f"Each group has its own {analysis.focus.label}. The other parameters stay as the model has them."]
+        if self._comparison.averaged:
+            notes.append(
+                "Each group's value is the average over its own rows, so groups can differ in it even where they "
+                "share every coefficient. To test that, take the coefficient as the focus."
+            )
         if silent := int(table["estimate"].isna().sum()):
             notes.append(f"{counted(silent, units.noun)} cannot estimate {analysis.focus.label}.")
         if self._comparison.layout.no_tau:
@@ -186,6 +199,7 @@ class Heterogeneity(Simulated):
         # One very wide interval must not squeeze all the others.
         quartiles = np.percentile(marks, [25, 75])
         marks = np.clip(marks, *(quartiles + 3 * np.ptp(quartiles) * np.array([-1, 1])))
+        marks = np.r_[marks, analysis.span]
         limits = axis.value(np.array([marks.min(), marks.max()]) + 0.04 * np.ptp(marks) * np.array([-1, 1]))
         lines = table.reset_index(drop=True).assign(
             text=[shortened(label(each)) for each in table.index],
@@ -197,7 +211,7 @@ class Heterogeneity(Simulated):
         note = f"Own estimates and {100 * (1 - self._alpha):g}% intervals. Heterogeneity: p = {self.pvalue:.2g}."
         pieces, log_x = analysis.pieces(self._alpha), axis.is_log and limits[1] > 8 * limits[0]
         return draw_forest(
-            lines, analysis.estimate, pieces, "common", analysis.focus.label, tuple(limits), log_x, note, ax
+            lines, analysis.estimate, pieces, self._pooled_name, analysis.focus.label, tuple(limits), log_x, note, ax
         )
 
 

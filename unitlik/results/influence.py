@@ -92,7 +92,7 @@ def _summarised(analysis: Analysis | float, whole: Analysis, null: float, alpha:
     if not isinstance(analysis, Analysis):
         on_null = abs(analysis - null) < 1e-7 * whole.profile.step
         return Refit(analysis, 0.0 if on_null else np.sign(analysis - null) * np.inf, 1.0, None, whole.units)
-    curve, root = analysis.inferential, np.nan
+    curve, root = analysis.tested, np.nan
     if not np.isnan(null):
         root = np.sign(curve.peak - null) * np.sqrt(max(-2 * curve.pooled(np.array([null]))[0], 0))
     return Refit(curve.peak, root, np.sqrt(2 * analysis.rule.drop(alpha)), analysis.profile, analysis.units)

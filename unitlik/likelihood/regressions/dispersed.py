@@ -100,6 +100,7 @@ class Gaussian(DispersedFamily):
 
 class Gamma(DispersedFamily):
     response = "above 0"
+    power = 2.0
 
     def __init__(self, link: Link, known_scale: float | None = None) -> None:
         super().__init__(link, known_scale)

@@ -11,7 +11,7 @@ from unitlik.arrays import ALL, Array, quiet
 from unitlik.likelihood.base import Derivatives, Parameter
 from unitlik.likelihood.links import Identity
 from unitlik.likelihood.regressions.design import Predictor
-from unitlik.likelihood.regressions.dispersed import DispersedFamily, Gaussian
+from unitlik.likelihood.regressions.dispersed import DispersedFamily, Gamma, Gaussian, PowerVariance
 from unitlik.likelihood.regressions.families import Family
 from unitlik.likelihood.regressions.regression import Regression
 
@@ -50,6 +50,23 @@ class GeneralisedLinear(Regression):
         y = self.data["y"]
         size = y * y / self.density.variance(np.where(y == 0, 1, y)) * self.data.get("precision", 1.0)
         return 1e-15 * float(self._weighted(size, ALL).sum()) * (1e-7 if isinstance(self.density, Gaussian) else 1)
+
+    @quiet
+    def excess_variance(self, theta: Array) -> float:
+        """Return Pearson's scale over the likelihood's, if it is larger than chance allows under this family.
+
+        A skewed family's likelihood reads the scale from the bulk of the data, and overlooks a longer tail.
+        """
+        family = self.density
+        if self.dispersion is None or not isinstance(family, Gamma | PowerVariance):
+            return 1.0
+        mean, power = family.link.mean(self.predictors[0](theta[None], ALL)[0])[0], family.power
+        variance = family.variance(mean) * theta[self.dispersion] / self.data.get("precision", 1.0)
+        total = self.counts.sum()
+        ratio = np.nansum(self.counts * (self.data["y"] - mean) ** 2 / variance) / total
+        # Of a typical row, since a mean that has run to 0 has no limit to its own.
+        kurtosis = power * (2 * power - 1) * np.nanmedian(variance / mean**2)
+        return float(ratio) if ratio > 1.1 + 2 * np.sqrt(kurtosis / total) else 1.0
 
     def take(self, rows: Array) -> Self:
         return super().take(rows).with_best_dispersion()
