@@ -106,7 +106,8 @@ class Margin:
             nearest, *others = (self.space.place(theta)[0][None] for theta in scouted)
             # A rule laid over one sheet also takes in any that is within a few standard deviations.
             from_nearest = self.modes[0].bump._replace(centre=nearest[0])
-            groups += [each for each in others if from_nearest.squares(each)[0] > 16]
+            if apart := [each for each in others if from_nearest.squares(each)[0] > 16]:
+                groups += [nearest, *apart]
         steps = self._steps[self._others]
         found = summits(piece, [group[:, self._others] for group in groups], steps)
         if found or not self.size:
