@@ -208,6 +208,15 @@ def test_a_rounded_median_of_an_even_sample_matches_simulated_frequencies():
     assert arm_loglik(row, 3, 1, rounding=1) == pytest.approx(np.log(share), abs=0.01)
 
 
+@pytest.mark.parametrize("n", [998, 1000])
+def test_a_rounded_median_of_a_large_even_sample_matches_simulated_frequencies(n):
+    spacings = np.random.default_rng(0).gamma([1, n / 2 - 1, 1, n / 2 - 1, 1], size=(400_000, 5)).cumsum(axis=1)
+    lowest, below, above, highest = stats.norm.ppf(spacings[:, :4] / spacings[:, 4:], 30.2, 10).T
+    share = (np.rint([lowest / 2, (below + above) / 4, highest / 2]).T == [-1, 15, 31]).all(axis=1).mean()
+    row = {"n": n, "min": -2, "median": 30, "max": 62}
+    assert arm_loglik(row, 30.2, 10, rounding=2) == pytest.approx(np.log(share / 2**3), abs=0.02)  # per unit of width
+
+
 @pytest.mark.parametrize("n", [3, 4, 5, 7, 12, 300])
 def test_the_mean_and_range_match_a_convolution(n):
     law, lowest, mean, highest = stats.lognorm(0.7, scale=np.exp(1)), 1.0, 3.2, 7.0

@@ -88,6 +88,8 @@ def test_messy_arms_give_the_clean_result(text, options):
         ("Lee", "DIAZ", "row 3.*repeats an earlier study"),
         ("Lee", "", "row 2, column 'study': the cell is empty"),
         ("Diaz", "Total", "looks like a total"),
+        ("Diaz", "Subtotal (95% CI)", "looks like a total"),
+        ("Diaz", "Total events", "looks like a total"),
         ("control_total", "control_n", "no column 'control_total'.*control_total="),
         ("dose", "Treated Events", "have the same name"),
         ("4,north", "four,north", "'Lee'.*'dose': the cell 'four' is not a number"),
@@ -108,6 +110,7 @@ def test_bad_counts_are_named(old, new, message):
         ("B,control,17", "A,drug,5,1,1,,,,1\nB,control,17", "study 'A'.*one arm too many"),
         ("control", "sham", "Say which is the control arm"),
         ("2.4", "0", "'sd'.*must be above 0"),
+        ("17,,", "17,9.8,4.4", "'sd'.*more than the range allows"),
         ("12.9,2.4", ",", "study 'A'.*has no summary"),
         ("17,,", "17,6.4,", "'mean'.*too near an end"),
         ("14.0,", "14.0,3", "'dose'.*differs from the study's other arm"),
@@ -146,3 +149,7 @@ def test_results_do_not_follow_later_changes_to_the_table():
     c = fit.contributions(by="site")
     assert c.conf_int() == pytest.approx(0.3 + 1.959964 * np.sqrt(0.02) * np.array([-1, 1]))
     assert c.curves.index.tolist() == ["a", "b"]
+
+
+def test_a_study_may_be_called_total_something():
+    assert "TOTAL 2015" in counts(read(COUNTS.replace("Diaz", "TOTAL 2015"))).contributions().units.index

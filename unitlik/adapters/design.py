@@ -179,10 +179,9 @@ class ModelDesign(Design):
             if not _same(again, self.exog[sample]):
                 matrix = self._translated(table)
         if not np.isfinite(matrix).all():
-            raise ValueError(
-                f"The term {self.names[np.argmin(np.isfinite(matrix).all(axis=0))]} is not finite at the new values. "
-                "Choose values in its range."
-            )
+            finite = np.isfinite(matrix).all(axis=0)
+            term = f"The term {self.names[np.argmin(finite)]}" if finite.any() else "A term of the formula"
+            raise ValueError(f"{term} is not finite at the new values. Choose values in its range.")
         return matrix
 
     def _built_together(self, rows: Array, table: pd.DataFrame) -> list[Array]:

@@ -64,7 +64,7 @@ def make_source(
     if studies.silent.any():
         notes.append(
             f"With the same outcome for everyone, {named_studies(sheet.studies[studies.silent])} cannot favour any "
-            "value of this effect. Such a study stays listed, with a flat curve."
+            "value of this effect by itself. Such a study stays listed, and its profile curve is flat."
         )
     if is_random:
         if len(studies) <= np.linalg.matrix_rank(design):

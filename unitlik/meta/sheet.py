@@ -16,7 +16,9 @@ MAX_ROWS = 100_000
 _NOT_REPORTED = {"", "na", "n/a", "n.a.", "nan", "nr", "n.r.", "null", "not reported", "-", "–", "—", ".", "#n/a"}
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.ASCII)
 _GROUPED = re.compile(r"[+-]?\d{1,3}([ '’]\d{3})+(\.\d*)?|[+-]?\d{1,3}(,\d{3}){2,}(\.\d*)?|[+-]?\d{1,3},\d{3}\.\d*")
-_TOTALS = {"total", "totals", "grand_total", "sum", "overall", "pooled"}
+_TOTAL = re.compile(
+    r"(grand_|sub[_-]?)?totals?(_events|_?\(.*\))?:?|(sum|overall|pooled|combined|all_trials|all_studies)(_?\(.*\))?:?"
+)
 
 
 def tidy(text: str) -> str:
@@ -79,7 +81,7 @@ class Sheet(DataRows):
                 raise ValueError("The table has no column 'study', and its index repeats. Add one, or pass study=.")
         else:
             self.codes, self.studies = self.levels(self.study_column)
-            is_total = np.array([folded(name).rstrip(":") in _TOTALS for name in self.studies])
+            is_total = np.array([bool(_TOTAL.fullmatch(folded(name))) for name in self.studies])
             self.refuse(is_total[self.codes], self.study_column, "looks like a total of the studies. Remove the row")
             self._named = True
         self.studies = self.studies.rename("study")

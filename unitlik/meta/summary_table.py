@@ -133,6 +133,9 @@ def _check(sheet: Sheet, columns: Mapping[str, pd.Series], table: pd.DataFrame, 
         refuse(values[lower] > values[higher], lower, "is above{}. Correct one of them", higher)
     refuse(sd <= 0, "sd", "must be above 0. Correct it, or empty the cell")
     refuse((sd > 0) & (n < 2), "sd", "cannot come from one observation. Empty the cell, or correct n")
+    # Half of the sample at each end gives the most, and a tenth more allows for rounding.
+    most = 0.55 * (highest - lowest) * np.sqrt(n / np.maximum(n - 1, 1))
+    refuse((sd > most) & (highest > lowest), "sd", "is more than the range allows. Check that it is not a variance")
     # One extreme alone moves the mean by 1 / n of the range.
     cramped = np.minimum(mean - lowest, highest - mean) * n <= (highest - lowest) * (1 + 1e-12)
     positive, discrete, upper = (np.array([getattr(f, k) for f in families]) for k in ("positive", "discrete", "upper"))

@@ -239,6 +239,13 @@ class TrialTable:
         values = column.to_numpy(object)
         numbers = pd.to_numeric(column.astype(str).str.strip().to_numpy(object), errors="coerce")
         if np.isnan(numbers).any():
+            # A few words among many numbers are slips, not the levels of a factor.
+            if name in formula.factors and np.isnan(numbers).mean() < 0.5 and len(set(numbers[~np.isnan(numbers)])) > 2:
+                self.refuse(
+                    np.isnan(numbers),
+                    f"The covariate {name!r} is not a number",
+                    f"Correct or empty those cells. If it holds labels, write C({name}) in the formula.",
+                )
             return self._text_covariate(name) if pd.api.types.infer_dtype(values) == "string" else values
         if name in formula.factors and any(isinstance(each, str) for each in values) and len(set(numbers)) > 2:
             raise ValueError(

@@ -38,7 +38,7 @@ class Pooled(Likelihood):
         self.n_terms, self.width = self.design.shape
         self.is_random = len(self.parameters) > self.width
         self.concave, self.cheap_hessian = self.studies.concave and not self.is_random, True
-        self.smooth = True
+        self.smooth, self.dispersions = True, (self.width,) * self.is_random
         if self.studies.has_corner and self.width > 1:
             self.studies = self.studies.with_round_corners()
         self._recent: dict[bytes, Jet] = {}
@@ -203,6 +203,8 @@ class Pooled(Likelihood):
 
     @quiet
     def frozen(self, theta: Array) -> Self:
+        if not self.studies.n_own and type(self.studies).holding is Studies.holding:
+            return self
         studies = self.studies if self.is_random else self.studies.holding(self.design @ theta)
         return replace(self, studies=studies, held=self.solve(theta[None])[1][:, 0])
 

@@ -63,6 +63,8 @@ class OrderStatistics(Arm):
         self.family, self.n, self.rounding = family, n, rounding
         self.ranks, self.values = np.array(ranks), np.array(values)
         self.guess = family.match(self.values, special.ndtri((self.ranks - 0.375) / (n + 0.25)))
+        if len(set(values)) < len(values):
+            self.tolerance = 1e-5  # each value is dear, and the quadrature over a shared cell is no closer
 
     def _cell(self, place: int) -> tuple[Array, Array]:
         """Return nodes and weights for a value before it was rounded."""
@@ -80,7 +82,8 @@ class OrderStatistics(Arm):
         rank, (value, weights) = self.ranks[place], self._cell(place)
         share = rank % 1
         # Once rounded, a quartile between two observations counts as one observation of fractional rank.
-        if not share or (self.rounding and rank != (self.n + 1) / 2):
+        # So does the median of a large sample, at a cost of about 3 / n in the log-likelihood.
+        if not share or (self.rounding and (rank != (self.n + 1) / 2 or self.n >= 1000)):
             return _Unseen(rank, rank, value, value, np.log(weights))
         margin = self.rounding / 2
         floor = self.values[place - 1] - margin if place else 0 if self.family.positive else -np.inf
@@ -134,9 +137,16 @@ def _link(chain: Array, before: Array, after: Array, count: float) -> Array:
         if count == 1 and start.shape[1] > 1:
             # Tied values share their nodes, so the corner is on one. This is its Euler-Maclaurin correction.
             gaps = np.where(gaps == 0, np.abs(np.gradient(start[some], axis=1))[:, None] / 12, gaps)
-        # With nothing between them, two observations need only be in order.
-        powers = count * np.log(np.maximum(gaps, 0)) if count else np.log(np.heaviside(gaps, 0.5))
-        carried[some] = log_sum(powers + chain[some, None, :])
+        if not count:  # with nothing between them, two observations need only be in order
+            carried[some] = log_sum(np.log(np.heaviside(gaps, 0.5)) + chain[some, None, :])
+            continue
+        # In place, and clear of 0, where log and exp are several times slower. Rounded data spend their time here.
+        powers = np.log(np.maximum(gaps, 1e-300, out=gaps), out=gaps)
+        powers *= count
+        powers += chain[some, None, :]
+        highest = np.maximum(powers.max(axis=2), -1e300)
+        powers -= highest[..., None]
+        carried[some] = highest + np.log(np.exp(np.maximum(powers, -60, out=powers), out=powers).sum(axis=2))
     return carried + count * top
 
 
