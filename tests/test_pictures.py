@@ -94,6 +94,13 @@ def test_hue_colours_by_a_column_and_females_say_nothing_about_the_male_slope(da
     assert sum(line.get_color() == flat[0].get_color() for line in lines(ax, "unit-")) == 1
 
 
+def test_a_legend_of_long_names_stays_inside_the_axes(data):
+    data["site"] = np.resize([f"Royal Infirmary of site {letter}" for letter in "ABCDEF"], len(data))
+    ax = smf.ols("y ~ x", data).fit().contributions().plot(hue="site")
+    ax.figure.canvas.draw()
+    assert all(ax.bbox.contains(*corner) for corner in ax.get_legend().get_window_extent().corners())
+
+
 def test_forest_shows_supports_for_groups_and_pulls_for_rows(firms, data):
     ax = firms.plot_forest()
     assert [text.get_text() for text in ax.get_yticklabels()][:-1] == list(firms.units.index)

@@ -16,6 +16,7 @@ from unitlik.display.labels import Label, label_curves
 
 # Units whose curves all stay this close to level cannot be told apart beside the pooled curve.
 _TOO_SMALL = 0.32
+_LETTERS_PER_INCH = 17
 
 
 class Rest(NamedTuple):
@@ -74,8 +75,13 @@ def draw_curves(picture: CurvePicture, ax: Axes | None = None, legend: bool = Tr
         heads[shown] = ax.plot(x, _finite(y), zorder=5, gid=name, label=shown, **line_style)[0]
     for rest in picture.rest:
         colour = style.ink() if rest.hue < 0 else hue_colours[rest.hue]
-        key[f"sum of {rest.name}"] = ax.plot(x, _finite(rest.total), color=colour, linewidth=1, zorder=4, gid="rest")[0]
-    columns = min(len(heads) + len(key) + 1, 4 if max(map(len, key), default=0) < 13 else 3 if not picture.rest else 2)
+        ax.plot(x, _finite(rest.total), color=colour, linewidth=1, zorder=4, gid="rest")
+        name = f"sum of {rest.name}" if rest.hue < 0 else "sum of the rest"
+        key[name] = Line2D([], [], color=style.ink(), linewidth=1)
+    # An entry is about as wide as its name and seven more letters.
+    room = _LETTERS_PER_INCH * ax.get_position().width * ax.figure.bbox.width / ax.figure.dpi
+    longest = max(map(len, [*key, picture.interval_name]))
+    columns = int(np.clip(room // (longest + 7), 1, min(len(heads) + len(key) + 1, 4)))
     headroom = legend * (0.015 + 0.05 * -(-(len(heads) + len(key) + 1) // columns))
     if picture.interval:
         heads[picture.interval_name] = style.mark_interval(ax, picture.interval, 1 - headroom)
@@ -193,7 +199,8 @@ def _set_heights(ax: Axes, picture: CurvePicture, headroom: float) -> None:
     top = np.nanmax(pooled)
     ends = np.clip(np.ravel(picture.interval), picture.x[0], picture.x[-1])
     cut = np.nanmin([top - 2, *np.interp(ends, picture.x, pooled)])
-    floor = min(top - 2.4 * (top - cut), 0)
+    # Curves that are pinned to 0 far from the estimate can fall as well as rise on their way to it.
+    floor = min(top - 2.4 * (top - cut), 1 - top / 2)
     lowest = max(np.nanmin(np.r_[pooled, curves.ravel(), 0]), floor)
     others = [*picture.overlays.values(), *(rest.total for rest in picture.rest)]
     highest = np.nanmax(np.r_[top, 0, curves.ravel(), *map(_finite, others)])

@@ -69,6 +69,8 @@ def aligned(column: pd.Series) -> pd.Series:
     sizes = column[np.isfinite(column)].abs()
     if column.dtype.kind != "f" or not 1e-4 < sizes.max() < 1e9:
         return column.map(number)
+    if sizes.max() > 1e5 and sizes.max() > 1e4 * sizes.median():  # one vast number would round the rest away
+        return column.map(number)
     spread = np.ptp(column[np.isfinite(column)]) or sizes.max()
     decimals = int(np.clip(3 - np.floor(np.log10(max(min(spread, sizes.max()), 1e-4 * sizes.max()))), 0, 8))
     return column.map(

@@ -248,6 +248,9 @@ def plot_forest(analysis: Analysis, alpha: float, highlight: Any, kind: str | No
     strong = alone is not None or np.isinf(analysis.curve.peak) or (closes.mean() >= 0.4 and units.sizes.mean() > 1)
     level = (table["conflict"] < 1e-6) & (table["information"].abs() < 1e-6) & ~np.isfinite(table["lower"])
     table = table.assign(named=named, level=level)
+    if alone is not None:
+        widths = np.ptp(focus.axis.position(table[["lower", "upper"]].to_numpy()), axis=1)
+        table["information"] = np.nan_to_num((np.nanmin(widths) / widths) ** 2)
     # Identical rows share a line; groups and studies are listed whatever their curves.
     listed = twins.firsts if units.noun == "row" else np.arange(len(units))
 

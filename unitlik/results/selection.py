@@ -88,6 +88,6 @@ def unit_names(labels: pd.Index, noun: str) -> str:
     """Return some units in words. Bare numbers get their noun, so that a sentence can start with them."""
     words = [label(each) for each in labels[:5]]
     text = listing(words) if len(labels) <= 5 else f"{', '.join(words[:3])} and {len(labels) - 3:,} more"
-    if not all(word[:1].isalpha() and len(word) > 1 for word in words):
+    if not all(word[:1].isalpha() and len(word) > 1 and word not in ("True", "False") for word in words):
         return f"{kind_of(labels, noun, len(labels) > 1)} {text}"
     return text
