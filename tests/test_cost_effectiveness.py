@@ -281,6 +281,7 @@ def test_a_table_as_people_type_it_gives_the_clean_result():
         ({"arm": TRIAL["arm"].where(TRIAL.index != 4)}, {}, "'arm' is missing in row 4"),
         ({"age": TRIAL["age"].where(TRIAL.index != 4)}, {"cost": "cost ~ age"}, "'age' is missing in row 4"),
         ({"age": TRIAL["age"].astype(str)}, {"cost": "cost ~ age"}, "numbers as text"),
+        ({"age": TRIAL["age"].astype(object).where(TRIAL.index != 4, "?")}, {"cost": "cost ~ age"}, "number in row 4"),
         ({"site": TRIAL["site"].where(TRIAL.index != 4, "A")}, {"cost": "cost ~ site"}, "only in case"),
         ({"site": TRIAL["arm"]}, {"cost": "cost ~ site"}, "not estimable"),
         ({"cost": TRIAL["cost"].where(TRIAL["arm"] == "new", 0)}, {}, "all equal"),
@@ -345,3 +346,10 @@ def test_incremental_effect_of_all_against_none(control, side):
     assert c.estimate == side
     # Equal arms give way equally, so each patient's outcome has the chance (1 + difference) / 2.
     assert sorted(side * np.array(c.support())) == pytest.approx([2 * np.exp(-2 / 20) - 1, 1])
+
+
+def test_an_icer_under_flat_priors_has_no_likelihood_interval():
+    c = fit().contributions(icer(), method="integrated")
+    for ask in (c.conf_int, lambda: c.test(0)):
+        with pytest.raises(ValueError, match=r"imply no density.*credible_int"):
+            ask()

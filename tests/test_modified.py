@@ -97,6 +97,15 @@ def test_a_random_effects_mean_pays_for_its_variance():
     np.testing.assert_allclose(drops, (12 - 2) / 2 * np.log1p(4 / 12), atol=0.12)  # the profile's are 0.29 larger
 
 
+def test_two_studies_are_too_few_to_modify_a_random_effects_mean():
+    fit = unitlik.meta.two_by_two(
+        {"treated_events": [3, 20], "treated_total": 50, "control_events": [15, 9], "control_total": 50},
+        effects="random",
+    )
+    with pytest.raises(ValueError, match="too few to modify"):
+        fit.contributions(method="modified")
+
+
 def test_the_general_form_repairs_a_gamma_shape():
     """With a rate for each group, the likelihood of the shares within groups is the one to match."""
     y = np.random.default_rng(3).gamma(3, size=(4, 4))

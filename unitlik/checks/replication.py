@@ -12,6 +12,7 @@ from unitlik.likelihood.base import Likelihood
 from unitlik.likelihood.regressions.families import Binomial, Poisson
 from unitlik.likelihood.regressions.regression import Regression
 from unitlik.likelihood.source import Source
+from unitlik.likelihood.studies.pooled import Pooled
 from unitlik.likelihood.units import Units
 from unitlik.marginal.curve import Curve
 from unitlik.marginal.modified import Modified, adjustment_for
@@ -85,6 +86,8 @@ def distortion(source: Source, profile: Profile) -> Distortion | None:
     likelihood = profile.likelihood
     if not profile.is_regular or not np.isfinite(profile.peak):
         return None
+    if isinstance(likelihood, Pooled) and likelihood.is_random and likelihood.width not in profile.focus.uses:
+        return None  # what too few studies do to an effect is in the fit's own note, and is slow to simulate
     try:
         curve = source.own_curve and source.own_curve(profile, "modified", None)
         if curve is None:

@@ -53,6 +53,7 @@ def unit_table(curve: Curve, profile: Profile, units: Units, span: tuple[float, 
     informative = abs(total_bend) > 1e-5 and not profile.is_flat
     # In place, since a million units make each column large.
     slope /= np.sqrt(-total_bend) if informative and total_bend < 0 else 1
+    slope[np.abs(slope) < 1e-11] = 0
     bend /= total_bend
     slope[:], bend[:] = slope if np.isfinite(curve.peak) else 0, bend + 0.0 if informative else 0
     for t in (peak, lower, upper):
@@ -103,16 +104,18 @@ def _search_panels(curve: Curve, units: Units, span: tuple[float, float]) -> lis
         return approximate(lambda t: unit_curves(curve, units, t), lower, upper, 1e-5, **effort)
 
     panels = cover(*span)
+    # Each of m like units has a support 2√m standard errors wide. Beyond that, other ridges are dear to follow.
+    widest = _WIDEST if curve.likelihood.concave else min(4 + 7 * np.sqrt(len(units)), _WIDEST)
     for side in (-1, 1):
         # The range searched ends where the path can no longer be followed, far outside any interval.
         with suppress(SearchError):
-            while (edge := _next_edge(curve, panels, side)) is not None:
+            while (edge := _next_edge(curve, panels, side, widest)) is not None:
                 inner = panels[0].nodes[0] if side < 0 else panels[-1].nodes[-1]
                 panels = cover(edge, inner) + panels if side < 0 else panels + cover(inner, edge)
     return panels
 
 
-def _next_edge(curve: Curve, panels: list[Panel], side: int) -> float | None:
+def _next_edge(curve: Curve, panels: list[Panel], side: int, widest: float) -> float | None:
     """Return how far to search next on one side, or None if every curve has closed or nothing is left."""
     outer = panels[0] if side < 0 else panels[-1]
     edge, at_edge = outer.nodes[0 if side < 0 else -1], outer.values[0 if side < 0 else -1]
@@ -120,9 +123,9 @@ def _next_edge(curve: Curve, panels: list[Panel], side: int) -> float | None:
     still_open = (at_edge > highest - SUPPORT) & (np.ptp(outer.values, axis=0) > _LEVEL)
     distance = side * (edge - curve.anchor) / curve.step
     deepest = _WIDEST**2 / 2
-    if not still_open.any() or distance > 0.9 * _WIDEST or at_edge.sum() < -deepest / 2:
+    if not still_open.any() or distance > 0.9 * widest or at_edge.sum() < -deepest / 2:
         return None
-    further = curve.anchor + side * curve.step * min(max(4 * distance, 4), _WIDEST)
+    further = curve.anchor + side * curve.step * min(max(4 * distance, 4), widest)
     further = float(np.clip(further, *curve.focus.limits))
     # Go only as far as the likelihood stays within reach, and stop once that adds little.
     for _ in range(5):

@@ -42,12 +42,19 @@ class Modified(Adjusted):
             self._restricted = own = Profile(self._adjustment.likelihood, self.focus)
             peak = Peak(own.peak, own.peak, 0.0, own.other_peaks) if np.isfinite(own.peak) else None
         self.notes = self._adjustment.notes
+        too_few = ValueError(
+            f"The data are too few to modify the profile of {self.focus.label}: the modified likelihood has "
+            "no clear maximum. Give the other parameters proper priors with prior=."
+        )
+        # With no term to spare, what is left of the curve is mostly the adjustment's own error.
+        if (
+            isinstance(self._adjustment, _Empirical)
+            and 1 < self.likelihood.basis.shape[1] >= self.likelihood.counts.sum()
+        ):
+            raise too_few
         self._settle(peak)
         if self.peak != self.anchor and not np.isinf(profile.peak) and not profile.is_flat:
-            raise ValueError(
-                f"The data are too few to modify the profile of {self.focus.label}: the modified likelihood has "
-                "no maximum. Give the other parameters proper priors with prior=."
-            )
+            raise too_few
 
     def _column(self, t: float) -> Array:
         return np.array([self._adjustment(np.array([t]))[0], 0.0, self._adjustment.tolerance])

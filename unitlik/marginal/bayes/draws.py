@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from unitlik.arrays import Array, quiet
-from unitlik.errors import suggestion
+from unitlik.errors import NoIntervalError, suggestion
 from unitlik.marginal.adjusted import Adjusted, find_peak
 from unitlik.marginal.bayes.bayesian import CurveWithPrior
 from unitlik.marginal.bayes.implied import ImpliedPrior
@@ -38,7 +38,7 @@ class FromDraws(Adjusted, CurveWithPrior):
             known = Prior(prior, self.likelihood, self.focus)
             space = Space.of(known, self.likelihood)
             self._implied, self.prior_description = ImpliedPrior(space, profile), str(known)
-            self.notes = (*known.notes(self._implied.block), *self._implied.notes)
+            self.notes = tuple(known.notes(self._implied.block))
         else:
             self._prior_columns = _columns(prior_draws)
             self._prior_t = self._positions(self._prior_columns, "prior")
@@ -141,7 +141,14 @@ class FromDraws(Adjusted, CurveWithPrior):
             raise ValueError(f"The prior draws lack {', '.join(missing[:6])}, so they cannot generate data. Add them.")
         return rng.choice(_numbers(self._prior_columns, self.likelihood.names, "prior"), size)
 
+    def drop_to_test(self, t: float) -> float:
+        if self._implied is not None and self._implied.refusal:
+            raise NoIntervalError(self._implied.refusal)
+        return super().drop_to_test(t)
+
     def refusal(self, pieces: Pieces) -> str | None:
+        if self._implied is not None and self._implied.refusal:
+            return self._implied.refusal
         cut_short = any(end.reason != "crossed" for piece in pieces for end in piece)
         return f"{self._extent}, and this interval reaches beyond that. {_USE_PRIOR}" if cut_short else None
 

@@ -43,7 +43,8 @@ class ImpliedPrior:
         inner = self.focus.position(self.prior.typical(profile.likelihood.neutral)[0][None])[0]
         self._seeds = [(profile.anchor, profile.step), (inner, profile.step)]
         self.reach = self._reach(profile)
-        self.notes: tuple[str, ...] = ()
+        self.refusal: str | None = None
+        """Why there is no likelihood interval, where the priors imply no density and a flat one stands in."""
         self._table: Table | None = None
         flat = (self.prior.flat & self.prior.doubtful)[self.space.free]
         self.is_flat = bool(flat.any())
@@ -57,9 +58,10 @@ class ImpliedPrior:
             if not self.prior.doubtful[self.block].any():
                 raise
             self.is_flat = True
-            self.notes = (
+            self.refusal = (
                 f"Improper priors on the parameters of {self.focus.label} imply no density for it, so it is taken "
-                "as flat and the curve is the marginal posterior. Proper priors would tell prior from likelihood.",
+                "as flat and the curve is the marginal posterior, which gives no confidence interval or test. "
+                "Use credible_int(), or proper priors, which would tell prior from likelihood."
             )
 
     def _reach(self, profile: Profile) -> Range:

@@ -6,7 +6,7 @@ import numpy as np
 from scipy import optimize
 
 from unitlik.arrays import Array, quiet
-from unitlik.errors import SearchError
+from unitlik.errors import NoIntervalError, SearchError
 from unitlik.marginal.adjusted import Adjusted
 from unitlik.marginal.bayes.bayesian import CurveWithPrior, improper
 from unitlik.marginal.bayes.centring import Summit, summits
@@ -109,7 +109,7 @@ class Integrated(Adjusted, CurveWithPrior):
         rule = "quadrature" if size <= MOST_FOR_QUADRATURE else "Laplace with quasi-Monte Carlo importance sampling"
         self.integration = f"{size} other parameter{'s' * (size > 1)} by {rule}" if size else "none needed"
         self.prior_description = str(self.prior)
-        self.notes = (*self.prior.notes(self._space.moving), *self.implied.notes)
+        self.notes = tuple(self.prior.notes(self._space.moving))
         if self.likelihood.frozen(self.profile.peak_theta) is not self.likelihood:
             self.notes += ("Parameters that belong to one unit and have no name are maximised, not integrated.",)
 
@@ -160,6 +160,8 @@ class Integrated(Adjusted, CurveWithPrior):
         return self.implied.sample()
 
     def drop_to_test(self, t: float) -> float:
+        if self.implied.refusal:
+            raise NoIntervalError(self.implied.refusal)
         drop = super().drop_to_test(t)
         if np.isfinite(drop + t) and self.error(np.array([t]))[0] > 0.1 + drop / 10:
             raise SearchError(
@@ -182,7 +184,7 @@ class Integrated(Adjusted, CurveWithPrior):
         return min(near, far), max(near, far)
 
     def refusal(self, pieces: Pieces) -> str | None:
-        return (
+        return self.implied.refusal or (
             f"The integrated likelihood of {self.focus.label} rises without limit, so it has no interval. "
             "Use credible_int(), or give the other parameters proper priors."
             if self.unbounded

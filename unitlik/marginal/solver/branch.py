@@ -15,6 +15,8 @@ from unitlik.marginal.solver.geometry import Walls, project, valid_loglik
 from unitlik.marginal.solver.simplex import Surroundings
 from unitlik.marginal.solver.stretch import Stretched, StretchedFocus
 
+_MOST_FAILURES = 30
+
 
 def start_on_level(
     likelihood: Likelihood, focus: Focus, theta: Array, t: float, frame: Array, walls: Walls | None
@@ -136,6 +138,10 @@ class Branch:
             # The focus may have lost its gradient there too, so the way back starts from a moderate point.
             other = start_on_level(self.likelihood, self.focus, self.likelihood.neutral, t, frame, found[2])
             found = other if other[1] > found[1] else found
+        if self.focus.one_sheet and not self.focus.flat_levels and found[1] < self.origin.loglik - 2:
+            # A ratio's levels turn about a pole, so one that is far along the axis can pass close to the origin.
+            other = start_on_level(self.likelihood, self.focus, self.origin.theta, t, self.origin.frame, found[2])
+            found = other if other[1] > found[1] else found
         travelled = point.t - self.origin.t
         if found[1] < point.loglik - 1 and abs(travelled) >= self.step:
             # On the way to infinity the curvature fades, and the tangent with it.
@@ -147,7 +153,8 @@ class Branch:
     def _walk(self, point: Point, t: float) -> None:
         """Go from a solved point to t, in strides that shrink where the going is hard."""
         side, stride = np.sign(t - point.t), float(self._stride(point.t))
-        walls, failure = point.walls, None
+        walls = point.walls
+        failures: list[SearchError] = []
         for _ in range(1000):
             stride = min(stride, abs(t - point.t), float(self._stride(point.t)))
             target = t if stride == abs(t - point.t) else point.t + side * stride
@@ -160,9 +167,9 @@ class Branch:
                 try:
                     point = Ascent(self.likelihood, theta, self.focus, target, point.frame, walls).run()
                 except SearchError as error:
-                    if failure is not None and stride < 1e-3 * self.step:
+                    if len(failures) > _MOST_FAILURES or (failures and stride < 1e-3 * self.step):
                         raise
-                    failure = error
+                    failures.append(error)
                 else:
                     self.known[target] = point
                     if target == t:
@@ -173,7 +180,9 @@ class Branch:
                 self.reach[int(side > 0)] = np.nextafter(target, -side * np.inf)
                 return
             stride /= 4
-        raise failure or SearchError(
+        if failures:
+            raise failures[-1]
+        raise SearchError(
             f"The profile could not be followed to {self.focus.label} = {self.focus.axis.value(t):.6g}. "
             "Ask for values nearer to the estimate."
         )
