@@ -27,9 +27,15 @@ class ConflictError(ValueError):
 
 
 class Draws(NamedTuple):
-    samples: Array
+    scores: Array
+    """Each value's normal score, which `Sampler.values` turns into the value."""
     log_weights: Array
     """Their exponentials sum to an unbiased estimate of the summary's density."""
+
+
+def _scores(normals: Array) -> Array:
+    sums = np.cumsum(special.log_ndtr(-normals), axis=1)
+    return special.ndtri(sums[:, :-1] / sums[:, -1:]).clip(-8, 8)
 
 
 class Sampler:
@@ -44,12 +50,11 @@ class Sampler:
             raise ConflictError
         self.quantile = interpolate.CubicSpline(_SCORES[usable], linear[usable])
 
-    def samples(self, normals: Array) -> Array:
-        sums = np.cumsum(special.log_ndtr(-normals), axis=1)
-        return self.family.value(self.quantile(special.ndtri(sums[:, :-1] / sums[:, -1:]).clip(-8, 8)))
+    def values(self, scores: Array) -> Array:
+        return self.family.value(self.quantile(scores))
 
     def misses(self, normals: Array) -> Array:
-        return self.summarise(self.samples(normals)) - self.target
+        return self.summarise(self.values(_scores(normals))) - self.target
 
     def frame(self, normals: Array) -> tuple[Array, Array]:
         """Return the directions, (k, n + 1), in which the summary moves, and a map from misses to lengths in them."""
@@ -93,18 +98,24 @@ class Sampler:
 
     def likeliest(self) -> Array:
         """Return roughly the shortest normals that give the summary. Their squared length is a deviance."""
-        normals = np.zeros(self.n + 1)
-        for _ in range(3):
+        normals, deviance = np.zeros(self.n + 1), np.inf
+        for attempt in range(12):
             directions, whiten = self.frame(normals)
             along = directions @ normals
-            for rest in (np.zeros(self.n + 1), normals - along @ directions):
-                lengths, log_jacobian = self._solve(rest[None], along, directions, whiten)
-                if np.isfinite(log_jacobian[0]):
-                    break
-            normals = rest + lengths[0] @ directions
-            if np.isfinite(log_jacobian[0]) and normals @ normals < 9:
+            # Dropping all of the rest is right for a linear summary, and can overshoot for others.
+            rests = np.outer([0, 0.5, 0.8, 1], normals - along @ directions)
+            lengths, log_jacobian = self._solve(rests, along, directions, whiten)
+            trials = rests + lengths @ directions
+            squares = np.where(np.isfinite(log_jacobian), (trials**2).sum(axis=1), np.inf)
+            if squares.min() == deviance == np.inf and attempt < 2:
+                normals = trials[-1]
+                continue
+            if not squares.min() < deviance - 0.1:
                 break
-        if not np.isfinite(log_jacobian[0]):
+            normals, deviance = trials[np.argmin(squares)], squares.min()
+            if deviance < 4:
+                break
+        if deviance == np.inf:
             raise ConflictError
         return normals
 
@@ -122,7 +133,7 @@ class Sampler:
         log_weights = -(lengths**2).sum(axis=1) / 2 - len(directions) * LOG_ROOT_2PI - log_jacobian - np.log(size)
         log_weights -= noise @ shift + shift @ shift / 2
         # A draw that cannot meet the summary has weight 0, and any valid sample may stand in for it.
-        return Draws(self.samples(np.where(solved[:, None], rest + lengths @ directions, centre)), log_weights)
+        return Draws(_scores(np.where(solved[:, None], rest + lengths @ directions, centre)), log_weights)
 
 
 def matching_parameters(family: Family, n: int, summarise: Summarise, target: Array, start: Array) -> Array:

@@ -96,6 +96,9 @@ class Matched(MonteCarlo):
             self._offsets = np.where(np.arange(self.draws) < sizes[:, None], -mixture, -np.inf)
             chances = log_sum((densities + self._offsets).reshape(len(kept), -1))
 
+    def _to_load(self, at_knots: Array) -> Array:
+        return at_knots
+
     def precision(self, m: Array, s: Array) -> tuple[Array, Array, Array]:
         loglik, effective, _ = super().precision(m, s)
         return loglik, effective, effective**-0.5  # the number kept is random too

@@ -55,11 +55,15 @@ class Family(ABC):
             return float(linear[0]), np.nan if self.has_spread else 0.0
         s = self._spreads_to_try(float(np.ptp(linear)))
         residuals = linear - self.linear(self.quantile(z, 0.0, s[:, None]))
-        best = np.nanargmin(residuals.var(axis=1))
-        return float(residuals[best].mean()), float(s[best])
+        # A value from a long tail says little, so each counts by the inverse of its variance.
+        weights = np.subtract(*(self.linear(self.quantile(z + side, 0.0, s[:, None])) for side in (0.1, -0.1))) ** -2
+        weights /= weights.sum(axis=1, keepdims=True)
+        m = (weights * residuals).sum(axis=1)
+        best = np.nanargmin((weights * (residuals - m[:, None]) ** 2).sum(axis=1))
+        return float(m[best]), float(s[best])
 
     def _spreads_to_try(self, width: float) -> Array:
-        return np.log(width) + np.linspace(-6, 2, 81)
+        return np.log(width) + np.linspace(-12, 2, 141)
 
 
 @dataclass(frozen=True)
@@ -130,8 +134,8 @@ class _FromScipy(Family):
         return getattr(self.distribution, f"log{kind}")(y, *self._arguments(m, s))
 
     def quantile(self, z: Any, m: Any, s: Any) -> Array:
-        tail, arguments = special.ndtr(-np.abs(z)), self._arguments(m, s)
-        return np.where(z < 0, self.distribution.ppf(tail, *arguments), self.distribution.isf(tail, *arguments))
+        tail, (*shapes, loc, scale) = special.ndtr(-np.abs(z)), self._arguments(m, s)
+        return loc + scale * np.where(z < 0, self.distribution.ppf(tail, *shapes), self.distribution.isf(tail, *shapes))
 
 
 @dataclass(frozen=True)
@@ -171,7 +175,7 @@ class _Beta(_FromScipy):
     upper = 1.0
 
     def _arguments(self, m: Any, s: Any) -> tuple[Any, ...]:
-        return (1 + np.exp(m)) * np.exp(-2 * s), (1 + np.exp(-m)) * np.exp(-2 * s)
+        return (1 + np.exp(m)) * np.exp(-2 * s), (1 + np.exp(-m)) * np.exp(-2 * s), 0.0, 1.0
 
     def linear(self, y: Any) -> Array:
         return special.logit(y)
@@ -237,4 +241,9 @@ def as_family(given: Any) -> Family:
     if upper != np.inf or lower not in (0, -np.inf):
         raise _moving_ends(name)
     kind = _ScaleOnly if lower == 0 else _LocationScale
-    return kind(name, bool(lower == 0), distribution, shapes, float(distribution.median(*shapes)))
+    family = kind(name, bool(lower == 0), distribution, shapes, float(distribution.median(*shapes)))
+    # scipy gives the whole line as the range of some that have an end or are circular, such as pearson3.
+    far_steps = np.diff(family.linear(family.quantile(np.array([[-6.0, -5.0], [5.0, 6.0]]), 0.0, 0.0)))
+    if (far_steps < 1e-2 * family.unit(0.0)).any():
+        raise _moving_ends(name)
+    return family

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import NamedTuple, Self
 
 import numpy as np
-from numpy.polynomial import chebyshev
+from scipy import interpolate
 
 from unitlik.arrays import Array, blocks
 from unitlik.likelihood.summaries.arm import Arm, log_sum
@@ -22,8 +22,16 @@ from unitlik.likelihood.summaries.conditional_samples import (
 )
 from unitlik.likelihood.summaries.families import Family
 
-_KNOTS = chebyshev.chebpts1(24)
-_FROM_KNOTS = np.linalg.inv(chebyshev.chebvander(_KNOTS, len(_KNOTS) - 1))
+_CELLS = 40
+_EACH_KNOT = np.eye(_CELLS + 1)
+# From the powers 3 to 0 of the place in each cell, to weights on the knots: a cubic spline's, then a broken line's.
+_FROM_POWERS = np.concatenate(
+    [
+        interpolate.CubicSpline(np.arange(_CELLS + 1), _EACH_KNOT).c,
+        [0 * _EACH_KNOT[1:], 0 * _EACH_KNOT[1:], np.diff(_EACH_KNOT, axis=0), _EACH_KNOT[:-1]],
+    ],
+    axis=2,
+).reshape(4 * _CELLS, -1)
 _MOST_ANCHORS = 24
 _COVERED_DROP = 5.0
 ENOUGH = 0.2
@@ -37,6 +45,8 @@ class _Batch(NamedTuple):
     knots: Array
     loadings: Array
     log_weights: Array
+    log_claim: float
+    """Times the density at the anchor, this is the batch's claim on a sample, against the other batches' claims."""
 
 
 class MonteCarlo(Arm):
@@ -73,24 +83,33 @@ class MonteCarlo(Arm):
 
     def _add(self, m: float, s: float) -> None:
         rng = np.random.default_rng([*self.seed, len(self._batches)])
-        samples, log_weights = Sampler(self.family, self.n, self.summarise, self.target, m, s).draw(self.draws, rng)
-        linear, unit = self.family.linear(samples), 2 * self.family.unit(s)
-        middle = np.median(linear)
-        stretched = np.arcsinh((linear - middle) / unit)
-        lowest, half = stretched.min(), np.ptp(stretched) / 2
-        x = (stretched - lowest) / half - 1
-        sums = [chebyshev.chebvander(x[some], len(_KNOTS) - 1).sum(axis=1) for some in blocks(len(x), self.n, 2**12)]
-        knots = self.family.value(middle + unit * np.sinh(lowest + half * (_KNOTS + 1)))
-        self._batches += (_Batch((m, s), knots, np.concatenate(sums) @ _FROM_KNOTS, log_weights),)
-        anchors, self._knots, self._loadings, log_weights = map(np.array, zip(*self._batches, strict=True))
-        at_anchors = log_sum(log_weights)
-        mixture = log_sum(np.moveaxis(self._log_densities(*anchors.T), 0, -1) - at_anchors)
-        self._offsets = log_weights - at_anchors[:, None] - mixture
+        sampler = Sampler(self.family, self.n, self.summarise, self.target, m, s)
+        scores, log_weights = sampler.draw(self.draws, rng)
+        # In the normal score a log-density is smooth, however long the family's tails are.
+        knots = np.linspace(scores.min(), scores.max() + 1e-9, _CELLS + 1)
+        cells, places = np.divmod((scores - knots[0]).ravel(), knots[1] - knots[0])
+        bins = np.arange(self.draws).repeat(self.n) * _CELLS + cells.astype(int)
+        sums = [np.bincount(bins, (places / (knots[1] - knots[0])) ** k, self.draws * _CELLS) for k in (3, 2, 1, 0)]
+        loadings = np.hstack(np.reshape(sums, (4, self.draws, _CELLS))) @ _FROM_POWERS
+        # Uneven weights put the likelihood here far too low. The batch would then claim every sample, and spoil all.
+        own = log_sum(log_weights)
+        known = self.loglik(np.array([m]), np.array([s]))[0] if self._batches else own
+        log_claim = 2 * own - log_sum(2 * log_weights) - np.fmax(own, known)
+        self._batches += (_Batch((m, s), sampler.values(knots), loadings, log_weights, log_claim),)
+        anchors, self._knots, self._loadings, log_weights, log_claims = map(np.array, zip(*self._batches, strict=True))
+        mixture = log_sum(np.moveaxis(self._log_densities(*anchors.T), 0, -1) + log_claims)
+        self._offsets = log_weights + log_claims[:, None] - mixture
 
     def _log_densities(self, m: Array, s: Array) -> Array:
         """Return every sample's log-density at each point, (P, anchors, draws)."""
         at_knots = np.maximum(self.family.log("pdf", self._knots[:, None, :], m[:, None], s[:, None]), -1e100)
-        return (at_knots @ self._loadings.transpose(0, 2, 1)).transpose(1, 0, 2)
+        return (self._to_load(at_knots) @ self._loadings.transpose(0, 2, 1)).transpose(1, 0, 2)
+
+    def _to_load(self, at_knots: Array) -> Array:
+        """Share the log-densities between the spline and the broken line, which cannot overshoot in a steep tail."""
+        roughness = (np.diff(at_knots, 2) ** 2).sum(axis=-1, keepdims=True) / 100
+        smooth = np.exp(-roughness) * at_knots
+        return np.concatenate([smooth, at_knots - smooth], axis=-1)
 
     def precision(self, m: Array, s: Array) -> tuple[Array, Array, Array]:
         """Return the log-likelihood, its effective sample size and its standard error."""

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.polynomial import chebyshev
 
 from unitlik.arrays import Array, blocks, quiet
+from unitlik.errors import SearchError
 from unitlik.likelihood.studies.newton import Jet
 from unitlik.likelihood.summaries.arm import Arm
 
@@ -23,8 +24,10 @@ _TO_COEFFICIENTS = np.linalg.inv(chebyshev.chebvander(_NODES, _SIZE - 1))
 _ORDERS = np.hstack([np.pad(chebyshev.chebder(np.eye(_SIZE), order), ((0, order), (0, 0))) for order in range(3)])
 _HEIGHT = 0.8  # of a tile, in s
 _WIDTH = 1.6  # in the inverse sinh of standard deviations
-_LEVELS = 3
-_SPAN = 2**11
+_FINE_LEVELS = 3  # for the arm's own tolerance. More would only chase a kink.
+_LEVELS = 8  # for a tile that is far out, as where a tail falls faster than exponentially
+_OUT_OF_REACH = 30
+_SPAN = 2**15
 _LOCK = Lock()
 
 
@@ -34,6 +37,7 @@ class Tiles:
     def __init__(self, arms: Sequence[Arm], frames: Array) -> None:
         self.arms, self.frames = arms, frames
         self._slots: dict[int, int] = {}  # -1 for a tile that has been quartered
+        self._tops: dict[int, float] = {}
         self._coefficients, self._count = np.empty((16, _SIZE, _SIZE)), 0
 
     def _slot(self, key: int) -> int:
@@ -45,9 +49,26 @@ class Tiles:
             values = self.arms[arm].loglik(m.ravel(), s.ravel()).reshape(m.shape)
             coefficients = _TO_COEFFICIENTS @ values @ _TO_COEFFICIENTS.T
             tail = max(np.abs(coefficients[-1]).max(), np.abs(coefficients[:, -1]).max())
-            resolved = tail < self.arms[arm].tolerance + 1e-10 * np.abs(coefficients[0, 0])
-            self._slots[key] = self._store(coefficients) if resolved or level == _LEVELS - 1 else -1
+            depth = max(self._top(arm) - np.fmax.reduce(values, axis=None, initial=-np.inf), 0)
+            fine = self.arms[arm].tolerance + 1e-9 * np.abs(values).min()
+            if tail < (fine if level < _FINE_LEVELS - 1 else 3e-3 + 1e-3 * depth):
+                self._slots[key] = self._store(coefficients)
+            elif level < _LEVELS - 1 and depth < np.inf:
+                self._slots[key] = -1
+            elif depth > _OUT_OF_REACH:
+                self._slots[key] = self._store(coefficients * np.nan)
+            else:
+                raise SearchError(
+                    f"The likelihood of a summary under the {self.arms[arm].family.name} family is not smooth near "
+                    "its peak, as where a density is 0 or infinite inside its range. Choose another family."
+                )
         return self._slots[key]
+
+    def _top(self, arm: int) -> float:
+        """Return roughly the arm's highest log-likelihood."""
+        if arm not in self._tops:
+            self._tops[arm] = self.arms[arm].loglik(*self.frames[:2, [arm]]).item()
+        return self._tops[arm]
 
     def _store(self, coefficients: Array) -> int:
         if self._count == len(self._coefficients):
