@@ -360,3 +360,80 @@ def test_counts():
         found = fit.source.likelihood.studies.arms.arms[0].loglik(np.log(means), np.full(3, np.arcsinh(0.5)))
         expected = np.array([exact(law(mean)) for mean in means])
         assert found - found[1] == pytest.approx(expected - expected[1], abs=0.06)
+
+
+@pytest.mark.parametrize(
+    ("family", "law", "least"),
+    [
+        (stats.binom(10, 0.5), lambda mean: stats.binom(10, mean / 10), 0),
+        ("geom", lambda mean: stats.geom(1 / mean), 1),
+        (stats.betabinom(8, 1, 3), lambda mean: stats.betabinom(8, 3 * mean / (8 - mean), 3), 0),
+    ],
+    ids=["binomial", "geometric", "beta-binomial"],
+)
+def test_other_counts_match_the_chance_of_their_maximum(family, law, least):
+    row = {"n": 12, "max": 5 + least}
+    c = meta.summaries([row], effects="common", family=family, draws=2000).contributions("mean")
+    chances = [
+        np.diff(law(mean).cdf([row["max"] - 1, row["max"]]) ** 12).item() for mean in (c.estimate, *c.conf_int())
+    ]
+    assert np.log(chances[0] / np.array(chances[1:])) == pytest.approx([DROP] * 2, abs=0.12)
+
+
+@pytest.mark.parametrize(
+    "law",
+    [stats.gumbel_r(), stats.cauchy(), stats.exponpow(2.7), stats.levy()],
+    ids=["steep tail", "long tails", "steeper tail", "both"],
+)
+def test_long_and_steep_tails_by_formula_and_by_simulation(law):
+    samples = np.sort(law.rvs((3, 25), random_state=np.random.default_rng(1)))
+    rows = [{"n": 25, "min": y[0], "median": y[12], "max": y[-1]} for y in samples]
+
+    def profile(median):
+        scales = np.geomspace(0.05, 20, 2001)
+        loc, scale = (median - scales * law.median(), scales) if law.a < 0 else (0, median / law.median())
+        with np.errstate(all="ignore"):
+            logs = [law.dist.logpdf(y[[0, 12, -1], None], *law.args, loc, scale).sum(axis=0) for y in samples]
+            gaps = [np.diff(law.dist.cdf(y[[0, 12, -1], None], *law.args, loc, scale), axis=0) for y in samples]
+            return np.nanmax(logs + 11 * np.log(gaps).sum(axis=1), axis=1).sum()
+
+    for monte_carlo, tolerance in ((False, 1e-3), (True, 0.3)):
+        fit = meta.summaries(rows, effects="common", family=law, monte_carlo=monte_carlo)
+        c = fit.contributions("mean" if law.dist.name == "cauchy" else "median")
+        assert [profile(c.estimate) - profile(end) for end in c.conf_int()] == pytest.approx([DROP] * 2, abs=tolerance)
+
+
+def test_a_simulated_mean_of_very_skewed_data_matches_the_exact_form():
+    y = stats.lognorm(1.5).rvs(25, random_state=np.random.default_rng(1))
+    row = {"n": 25, "min": y.min(), "mean": y.mean(), "max": y.max()}
+    exact, simulated = (
+        meta.summaries([row], effects="common", family="lognormal", monte_carlo=each).contributions().conf_int()
+        for each in (False, True)
+    )
+    assert tuple(simulated) == pytest.approx(tuple(exact), abs=0.03)
+
+
+@pytest.mark.parametrize(
+    ("family", "message"),
+    [
+        (stats.uniform, "end that would move"),
+        (stats.pearson3(-2), "end that would move"),
+        (stats.vonmises(4), "end that would move"),
+        (stats.skellam(2, 3), "negative counts"),
+        (stats.hypergeom(30, 12, 6), "whole-number shapes"),
+        (stats.binom, "Give the family its shape"),
+        (stats.binom(4, 0.5), "'max'.*must be 4 or below"),
+        (stats.t(-1), "does not take the shape"),
+        (stats.dweibull(2), "not smooth"),
+    ],
+)
+def test_families_that_cannot_be_served_are_named(family, message):
+    with pytest.raises(ValueError, match=message):
+        meta.summaries([{"n": 21, "min": 1, "median": 3, "max": 6}], effects="common", family=family)
+
+
+@pytest.mark.parametrize(("family", "least", "limit"), [("poisson", 0, DROP / 50), ("geom", 1, np.expm1(DROP / 50))])
+def test_counts_that_are_all_the_least_have_a_one_sided_interval(family, least, limit):
+    c = meta.summaries([{"n": 25, "max": least}] * 2, effects="common", family=family).contributions()
+    assert c.estimate == -np.inf
+    assert tuple(c.conf_int()) == pytest.approx((-np.inf, np.log(limit)), abs=0.02)

@@ -138,8 +138,8 @@ def test_bad_arguments_name_the_way_out():
         counts(read(COUNTS.replace(",", ";")))
     with pytest.raises(ValueError, match="must be above 0 for this family"):
         arms(read(ARMS.replace("6.3", "0")), family="lognormal")
-    with pytest.raises(ValueError, match="or a continuous distribution"):
-        arms(read(ARMS), family="zipf")
+    with pytest.raises(ValueError, match="or a distribution such as"):
+        arms(read(ARMS), family=len)
 
 
 def test_results_do_not_follow_later_changes_to_the_table():

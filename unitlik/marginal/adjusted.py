@@ -9,9 +9,9 @@ from scipy import optimize
 
 from unitlik.arrays import Array, Rows, quiet
 from unitlik.errors import SearchError
+from unitlik.likelihood.ranges import Range
 from unitlik.marginal.curve import Curve, Terms
 from unitlik.marginal.profile import Profile
-from unitlik.marginal.ranges import Range
 
 
 class Peak(NamedTuple):

@@ -14,11 +14,11 @@ from scipy import linalg
 from unitlik.arrays import ALL, Array, blocks, quiet
 from unitlik.likelihood.base import Likelihood, Subset
 from unitlik.likelihood.differences import differentiate
+from unitlik.likelihood.ranges import Range
 from unitlik.likelihood.regressions.glm import GeneralisedLinear
 from unitlik.likelihood.regressions.regression import Regression
 from unitlik.marginal.adjusted import Adjusted, Peak
 from unitlik.marginal.profile import Profile
-from unitlik.marginal.ranges import Range
 from unitlik.marginal.restricted import Restricted, restricted
 from unitlik.marginal.solver.geometry import complement, norms
 from unitlik.marginal.table import VALUE, Table

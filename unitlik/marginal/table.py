@@ -6,8 +6,8 @@ import numpy as np
 from tqdm import tqdm
 
 from unitlik.arrays import Array
+from unitlik.likelihood.ranges import Range
 from unitlik.marginal.chebyshev import Panel, nodes, to_coefficients
-from unitlik.marginal.ranges import Range
 
 VALUE, ERROR, TOLERANCE = range(3)
 # The middle stretch reaches this many steps to each side. The others end at these multiples of that,

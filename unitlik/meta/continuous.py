@@ -9,27 +9,16 @@ import numpy as np
 from unitlik.arrays import Array
 from unitlik.display.text import listing
 from unitlik.likelihood.summaries.arm import SelectedArm
-from unitlik.likelihood.summaries.families import LOGNORMAL, Family
+from unitlik.likelihood.summaries.families import LOGNORMAL, POSITIVE, Family
 from unitlik.likelihood.summaries.order_statistics import QUARTILE_RULES
 from unitlik.likelihood.summaries.reports import Report
 from unitlik.likelihood.summaries.studies import Arms, Summaries
 from unitlik.meta.model import Measure, choose, make_source
 from unitlik.meta.results import report_rows
-from unitlik.meta.sheet import Sheet
+from unitlik.meta.sheet import Sheet, folded
 from unitlik.meta.summaries_fit import SummariesFit, settle
 from unitlik.meta.summary_table import SUMMARIES, arm_of_rows, describe_arm, families_of_rows, read_summaries
 
-_RATIO = Measure("log ratios of means", {"log_ratio": "effect", "ratio": "exp(effect)"})
-_MEASURES = {
-    (1, "raw"): Measure("means", {"mean": "effect"}),
-    (2, "raw"): Measure("differences in means", {"difference": "effect"}),
-    (1, "log"): Measure("log medians", {"log_median": "effect", "median": "exp(effect)"}),
-    (2, "log"): _RATIO,
-    (1, "counts"): Measure("log means", {"log_mean": "effect", "mean": "exp(effect)"}),
-    (2, "counts"): _RATIO,
-    (1, "beta"): Measure("logits of means", {"logit_mean": "effect", "mean": "expit(effect)"}),
-    (2, "beta"): Measure("log odds ratios of means", {"log_odds_ratio": "effect", "odds_ratio": "exp(effect)"}),
-}
 _RULE_ALIASES = {str(number): name for number, name in enumerate(QUARTILE_RULES[:9], 1)}
 
 
@@ -72,7 +61,7 @@ def summaries(
         As for :func:`estimates`.
     family
         "normal", "lognormal", or a scipy.stats distribution or its name: one on the whole line or the positive
-        numbers, "beta", "poisson" or "nbinom". To let it differ by study, give a column's name or a dict
+        numbers, "beta", or one of counts. To let it differ by study, give a column's name or a dict
         from study to family. The default is a column ``family``, else "normal".
     scale
         "raw" makes ``effect`` the mean or the difference in means. "log" makes it the log of the median or of
@@ -120,7 +109,8 @@ def summaries(
         raise ValueError(f"draws must be a whole number, 50 or more, not {draws!r}.")
     sheet = Sheet(data, study)
     treated, families = arm_of_rows(sheet, arm, control), families_of_rows(sheet, family)
-    scale = _scale(scale, families)
+    on_log_scale = _on_log_scale(scale, families)
+    measure = _measure(families, on_log_scale, two_arms=treated is not None)
     names = dict(zip(("n", *SUMMARIES), (n, mean, sd, min, q1, median, q3, max), strict=True))
     table = read_summaries(sheet, names, statistics, families)
     units, entropy = _rounding(sheet, rounding), np.random.default_rng(seed).integers(2**32)
@@ -145,9 +135,8 @@ def summaries(
             for each, row, report in zip(arms, order, reports, strict=True)
         ]
         notes.append("Each arm's likelihood is multiplied by the chance of its report that you assumed.")
-    studies = Summaries(Arms(arms, per_study), reports, per_study * np.arange(len(sheet.studies)), scale != "raw")
+    studies = Summaries(Arms(arms, per_study), reports, per_study * np.arange(len(sheet.studies)), on_log_scale)
     _require_usable(studies, sheet, order)
-    measure = _MEASURES[per_study, scale]
     described = f"{measure.description} ({listing([*dict.fromkeys(each.name for each in families)])})"
     source = make_source(sheet, studies, measure._replace(description=described), effects, moderators, notes)
     return settle(source, table)
@@ -163,18 +152,42 @@ def _checked_statistics(statistics: Any) -> dict[str, Callable[..., Any]]:
     return dict(statistics)
 
 
-def _scale(scale: str | None, families: Sequence[Family]) -> str:
-    kinds = {"counts" if each.discrete else "beta" if each.upper == 1 else "log": each.name for each in families}
+def _on_log_scale(scale: str | None, families: Sequence[Family]) -> bool:
+    kinds = {(each.discrete, POSITIVE if each.span.is_line else each.span): each.name for each in families}
     if len(kinds) > 1:
         raise ValueError(f"The families {listing([*kinds.values()])} share no effect. Pool their studies separately.")
     needs_logs = [each.name for each in families if each.positive and each is not LOGNORMAL]
     if scale is None:
         scale = "log" if needs_logs or all(each.positive for each in families) else "raw"
-    if choose(scale, "scale", ("raw", "log")) == "log":
-        return next(iter(kinds))
-    if needs_logs:
+    if choose(scale, "scale", ("raw", "log")) == "raw" and needs_logs:
         raise ValueError(f"The {needs_logs[0]} family has no effect on the raw scale. Leave scale out.")
-    return "raw"
+    return folded(scale) == "log"
+
+
+def _measure(families: Sequence[Family], on_log_scale: bool, two_arms: bool) -> Measure:
+    skewed = any(each.skewed for each in set(families))
+    if not on_log_scale:
+        if two_arms:
+            return Measure("differences in means", {"difference": "effect"})
+        if skewed and LOGNORMAL in families:
+            raise ValueError(
+                "A skewed family gives a median, and on the raw scale the lognormal a mean. Use scale='log'."
+            )
+        return Measure("medians", {"median": "effect"}) if skewed else Measure("means", {"mean": "effect"})
+    lower, upper = families[0].span if families[0].positive else POSITIVE
+    start, means = f"{lower:g} + " * (lower > 0), "means" + f" above {lower:g}" * (lower > 0)
+    if upper < np.inf:
+        if two_arms:
+            return Measure(f"log odds ratios of {means}", {"log_odds_ratio": "effect", "odds_ratio": "exp(effect)"})
+        width = f"{upper - lower:g} * " * (upper - lower != 1)
+        return Measure(f"logits of {means}", {"logit_mean": "effect", "mean": f"{start}{width}expit(effect)"})
+    if two_arms:
+        return Measure(
+            f"log ratios of {'medians' if skewed else means}", {"log_ratio": "effect", "ratio": "exp(effect)"}
+        )
+    if families[0].discrete:
+        return Measure(f"log {means}", {"log_mean": "effect", "mean": f"{start}exp(effect)"})
+    return Measure("log medians", {"log_median": "effect", "median": "exp(effect)"})
 
 
 def _rounding(sheet: Sheet, rounding: Any) -> Array:

@@ -129,8 +129,8 @@ def _check(sheet: Sheet, columns: Mapping[str, pd.Series], table: pd.DataFrame, 
     for key in ("median", "q1", "q3", "mean"):
         refuse(values[key] < lowest, key, "is outside the range: it is below{}. Correct one of them", "min")
         refuse(values[key] > highest, key, "is outside the range: it is above{}. Correct one of them", "max")
-    for lower, higher in combinations(("q1", "median", "q3"), 2):
-        refuse(values[lower] > values[higher], lower, "is above{}. Correct one of them", higher)
+    for first, second in combinations(("q1", "median", "q3"), 2):
+        refuse(values[first] > values[second], first, "is above{}. Correct one of them", second)
     refuse(sd <= 0, "sd", "must be above 0. Correct it, or empty the cell")
     refuse((sd > 0) & (n < 2), "sd", "cannot come from one observation. Empty the cell, or correct n")
     # Half of the sample at each end gives the most, and a tenth more allows for rounding.
@@ -138,14 +138,18 @@ def _check(sheet: Sheet, columns: Mapping[str, pd.Series], table: pd.DataFrame, 
     refuse((sd > most) & (highest > lowest), "sd", "is more than the range allows. Check that it is not a variance")
     # One extreme alone moves the mean by 1 / n of the range.
     cramped = np.minimum(mean - lowest, highest - mean) * n <= (highest - lowest) * (1 + 1e-12)
-    positive, discrete, upper = (np.array([getattr(f, k) for f in families]) for k in ("positive", "discrete", "upper"))
+    discrete, (lower, upper) = np.array([f.discrete for f in families]), np.array([f.span for f in families]).T
     refuse(
         cramped & ~discrete & (n > 2) & np.isnan(sd), "mean", "is too near an end of the range for{}. Correct one", "n"
     )
     for key in ("mean", *SHARES):
-        low = np.where(discrete & (key != "mean"), values[key] < 0, positive & (values[key] <= 0))
-        refuse(low, key, "must be above 0 for this family. Use the normal for this study")
-        refuse(values[key] >= upper, key, "must be below 1 for the beta family. Divide by the top of the scale")
+        may_touch = discrete & (key != "mean")
+        for side, end, word in ((-1, lower, "above"), (1, upper, "below")):
+            beyond = side * (values[key] - end)
+            wrong = (beyond > 0) | ((beyond == 0) & ~may_touch)
+            row = np.argmax(wrong)
+            bound = f"{end[row]:g} or {word}" if may_touch[row] else f"{word} {end[row]:g}"
+            refuse(wrong, key, f"must be {bound} for this family. Check its scale, or use another for this study")
 
 
 def describe_arm(sheet: Sheet, row: int, treated: Array | None) -> str:

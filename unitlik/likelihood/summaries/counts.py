@@ -55,7 +55,8 @@ class Matched(MonteCarlo):
         """Return the best of a grid at which evenly spread samples come closest to the summary, and its errors."""
         scores = special.ndtri((np.arange(1, self.n + 1) - 0.375) / (self.n + 0.25))
         spreads = np.geomspace(0.05, 1.8, 19) if self.family.has_spread else [0.0]
-        errors = np.sqrt([(np.exp(-start[0]) + 0.1 * self.family.has_spread) / self.n, 0.5 / self.n])
+        counts = self._samples(start[0], 0.3, 4000 // self.n, np.random.default_rng(self.seed))
+        errors = np.array([counts.std() / np.exp(self.family.span.log_rate(start[0])), 0.7]) / np.sqrt(self.n)
         m, s = (each.reshape(-1, 1) for each in np.meshgrid(start[0] + np.linspace(-8, 8, 17) * errors[0], spreads))
         noise = self._summaries(start[0], 0.5).std(axis=0)
         misses = (self.summarise(self.family.quantile(scores, m, s)) - self.target) / (noise + self.margins + 1e-3)
@@ -66,8 +67,10 @@ class Matched(MonteCarlo):
         return np.r_[m[best], s[best]], errors * [1, self.family.has_spread]
 
     def _samples(self, m: float, s: float, size: int, rng: np.random.Generator) -> Array:
-        support = np.arange(min(float(self.family.quantile(6.5, m, s)), 1e6) + 1)
-        below = np.cumsum(np.exp(self.family.log("pdf", support, m, s)))
+        for most in 16 ** np.arange(1, 6):
+            below = np.cumsum(np.exp(self.family.log("pdf", np.arange(most), m, s)))
+            if not below[-1] < 1 - 1e-7:
+                break
         return np.searchsorted(below, np.sort(rng.random((size, self.n)))).astype(float)
 
     def _summaries(self, m: float, s: float) -> Array:

@@ -1,7 +1,7 @@
 """Families of distributions for one observation, each with a location m and a log spread s.
 
 For a family on the whole line m is the median, and for a positive family it is the log of the median.
-For counts it is the log of the mean, and for the beta its logit.
+For counts and the beta it is the mean, taken from their span to the line by a log or a logit.
 """
 
 from abc import ABC, abstractmethod
@@ -9,11 +9,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy import special, stats
+from scipy import interpolate, special, stats
 
-from unitlik.arrays import Array
+from unitlik.arrays import Array, quiet
 from unitlik.errors import suggestion
+from unitlik.likelihood.ranges import Range
 from unitlik.likelihood.studies.base import LOG_ROOT_2PI
+
+POSITIVE, SHARE = Range(0), Range(0, 1)
 
 
 @dataclass(frozen=True)
@@ -21,13 +24,20 @@ class Family(ABC):
     """Arguments broadcast. `quantile` takes a normal score z, so that both tails keep their digits."""
 
     name: str
-    positive: bool
+    span: Range
 
     has_spread = True
     """Whether s changes the distribution."""
-    upper = np.inf
-    """The end of its range."""
     discrete = False
+
+    @property
+    def positive(self) -> bool:
+        return self.span.lower >= 0
+
+    @property
+    def skewed(self) -> bool:
+        """Whether it is on the whole line and its median is not its mean."""
+        return self.span.is_line and abs(self.quantile(np.array([-2.0, 2.0]), 0.0, 0.0).sum()) > 1e-6
 
     @abstractmethod
     def log(self, kind: str, y: Any, m: Any, s: Any) -> Array:
@@ -39,10 +49,10 @@ class Family(ABC):
 
     def linear(self, y: Any) -> Array:
         """Return values on the scale that m shifts."""
-        return np.log(y) if self.positive else np.asarray(y, float)
+        return self.span.free(y)
 
     def value(self, linear: Any) -> Array:
-        return np.exp(linear) if self.positive else linear
+        return self.span.bounded(linear)
 
     def unit(self, s: float) -> float:
         """Return about one standard deviation on the linear scale."""
@@ -81,7 +91,7 @@ class Normal(Family):
         return self.value(m + np.exp(s) * z)
 
 
-NORMAL, LOGNORMAL = Normal("normal", False), Normal("lognormal", True)
+NORMAL, LOGNORMAL = Normal("normal", Range()), Normal("lognormal", POSITIVE)
 
 
 @dataclass(frozen=True)
@@ -172,23 +182,44 @@ class _ScaleAndShape(_FromScipy):
 class _Beta(_FromScipy):
     """The logits have about the mean m and the standard deviation exp(s)."""
 
-    upper = 1.0
-
     def _arguments(self, m: Any, s: Any) -> tuple[Any, ...]:
         return (1 + np.exp(m)) * np.exp(-2 * s), (1 + np.exp(-m)) * np.exp(-2 * s), 0.0, 1.0
 
-    def linear(self, y: Any) -> Array:
-        return special.logit(y)
 
-    def value(self, linear: Any) -> Array:
-        return special.expit(linear)
+@dataclass(frozen=True)
+class _CountsByShape(_Poisson):
+    """Counts whose mean is set by one of scipy's shapes. The others stay as they were given."""
+
+    distribution: Any
+    shapes: tuple[float, ...]
+    slot: int
+    domain: Range
+    place_of: interpolate.CubicSpline
+    """From m to the free shape, as a place on the line."""
+
+    def _shapes(self, m: Array) -> list[Any]:
+        # A table that nears an end of the span goes on in a line. Beyond one that stops short, there is no member.
+        first, last = self.place_of.x[[0, -1]]
+        near = np.clip(m, first if first < -10 else -np.inf, last if last > 10 else np.inf)
+        place = self.place_of(near) + (m - near) * self.place_of(near, 1)
+        return _with_shape(self.shapes, self.slot, self.domain.bounded(place))
+
+    def log(self, kind: str, y: Any, m: Any, s: Any) -> Array:
+        return self.distribution.logpmf(y, *self._shapes(m + 0 * s))
+
+    def quantile(self, z: Any, m: Any, s: Any) -> Array:
+        return self.distribution.ppf(special.ndtr(z), *self._shapes(m + 0 * s))
 
 
-POISSON = _Poisson("poisson", True)
+def _with_shape(shapes: tuple[float, ...], slot: int, value: Any) -> list[Any]:
+    return [*shapes[:slot], value, *shapes[slot + 1 :]]
+
+
+POISSON = _Poisson("poisson", POSITIVE)
 _BY_NAME = {
     "poisson": POISSON,
-    "nbinom": _NegativeBinomial("negative binomial", True),
-    "beta": _Beta("beta", True, stats.beta),
+    "nbinom": _NegativeBinomial("negative binomial", POSITIVE),
+    "beta": _Beta("beta", SHARE, stats.beta),
     "lognorm": LOGNORMAL,
 }
 
@@ -219,31 +250,70 @@ def as_family(given: Any) -> Family:
         raise ValueError(
             f"The parameters of this family are estimated, so pass scipy.stats.{distribution.name} itself."
         )
-    if not isinstance(distribution, stats.rv_continuous):
+    if not isinstance(distribution, stats.rv_continuous | stats.rv_discrete):
         raise ValueError(
-            "A family must be 'normal', 'lognormal', 'poisson', 'nbinom', or a continuous distribution such as "
-            f"scipy.stats.gamma or scipy.stats.t(4), not {getattr(distribution, 'name', given)!r}."
+            "A family must be 'normal', 'lognormal', or a distribution such as scipy.stats.gamma or "
+            f"scipy.stats.t(4), not {given!r}."
         )
-    name, is_frozen = distribution.name, distribution is not given
+    name, is_discrete = distribution.name, isinstance(distribution, stats.rv_discrete)
     if name == "norm":
         return NORMAL
-    if distribution.numargs and not is_frozen:
-        if distribution.numargs == 1 and distribution.support(1.5) == (0, np.inf):
-            return _ScaleAndShape(name, True, distribution)
-        if (distribution.a, distribution.b) not in [(-np.inf, np.inf), (0, np.inf)]:
-            raise _moving_ends(name)
+    if distribution is not given:
+        shape_names = (distribution.shapes or "").replace(",", " ").split()
+        named = dict(zip(shape_names, given.args, strict=False)) | given.kwds
+        if any(map(np.ndim, named.values())):
+            raise ValueError(f"Give each shape of scipy.stats.{name} as one number.")
+        shapes = tuple(float(named[each]) for each in shape_names)
+    elif distribution.numargs == 1 and is_discrete:
+        shapes = (0.5 if np.isfinite(distribution.mean(0.5)) else 3.5,)
+    elif distribution.numargs == 1 and distribution.support(1.5) == POSITIVE:
+        return _ScaleAndShape(name, POSITIVE, distribution)
+    elif not distribution.numargs:
+        shapes = ()
+    elif is_discrete or (distribution.a, distribution.b) in (Range(), POSITIVE):
         raise ValueError(f"Give the family its shape, as in scipy.stats.{name}({distribution.shapes}).")
-    shape_names = (distribution.shapes or "").replace(",", " ").split()
-    named = dict(zip(shape_names, given.args, strict=False)) | given.kwds if is_frozen else {}
-    shapes = tuple(float(named[each]) for each in shape_names)
-    name += f"({', '.join(f'{each:g}' for each in shapes)})" if shapes else ""
-    lower, upper = distribution.support(*shapes)
-    if upper != np.inf or lower not in (0, -np.inf):
+    else:
         raise _moving_ends(name)
-    kind = _ScaleOnly if lower == 0 else _LocationScale
-    family = kind(name, bool(lower == 0), distribution, shapes, float(distribution.median(*shapes)))
+    span = Range(*map(float, distribution.support(*shapes)))
+    if np.isnan(span.lower):
+        raise ValueError(f"scipy.stats.{name} does not take the shape {shapes}. Correct it.")
+    return (_counts if is_discrete else _of_fixed_shape)(distribution, shapes, span)
+
+
+def _of_fixed_shape(distribution: Any, shapes: tuple[float, ...], span: Range) -> Family:
+    name = distribution.name + (f"({', '.join(f'{each:g}' for each in shapes)})" if shapes else "")
+    if span not in (Range(), POSITIVE):
+        raise _moving_ends(name)
+    kind = _LocationScale if span.is_line else _ScaleOnly
+    family = kind(name, span, distribution, shapes, float(distribution.median(*shapes)))
     # scipy gives the whole line as the range of some that have an end or are circular, such as pearson3.
     far_steps = np.diff(family.linear(family.quantile(np.array([[-6.0, -5.0], [5.0, 6.0]]), 0.0, 0.0)))
     if (far_steps < 1e-2 * family.unit(0.0)).any():
         raise _moving_ends(name)
+    if not np.isfinite(family.log("pdf", family.value(0.0), 0.0, 0.0)):
+        raise ValueError(f"The density of {name} is 0 or infinite at its centre, so it is not smooth. Choose another.")
     return family
+
+
+@quiet
+def _counts(distribution: Any, shapes: tuple[float, ...], span: Range) -> Family:
+    """Free the first shape that is not a whole number by nature, and tabulate it against the mean."""
+    if span.lower < 0:
+        raise ValueError(f"The family {distribution.name} has negative counts. Use a continuous one, with rounding=1.")
+
+    free = [k for k, each in enumerate(shapes) if distribution.support(*_with_shape(shapes, k, each * 0.9993)) == span]
+    if not free:
+        raise ValueError(f"The family {distribution.name} has only whole-number shapes to estimate. Try 'binom'.")
+    slot = free[0]
+    # A shape is a chance, or else has a least value, below which the mean is undefined or infinite.
+    valid = [np.isfinite(distribution.mean(*_with_shape(shapes, slot, each))) for each in (0.01, 1.01, 2.01)]
+    domain = SHARE if valid[0] and not valid[1] else Range(int(np.argmax(valid)))
+    places = np.linspace(-14, 14, 281)
+    m = span.free(distribution.mean(*_with_shape(shapes, slot, domain.bounded(places))))
+    usable = np.abs(m) < 14
+    usable &= np.abs(np.gradient(m)) > 1e-3
+    order = np.argsort(m[usable])
+    place_of = interpolate.CubicSpline(m[usable][order], places[usable][order], extrapolate=False)
+    fixed = [f"{each:g}" if k != slot else distribution.shapes.split(",")[k].strip() for k, each in enumerate(shapes)]
+    name = distribution.name + f"({', '.join(fixed)})" * (len(shapes) > 1)
+    return _CountsByShape(name, span, distribution, shapes, slot, domain, place_of)

@@ -90,7 +90,7 @@ class MonteCarlo(Arm):
         cells, places = np.divmod((scores - knots[0]).ravel(), knots[1] - knots[0])
         bins = np.arange(self.draws).repeat(self.n) * _CELLS + cells.astype(int)
         sums = [np.bincount(bins, (places / (knots[1] - knots[0])) ** k, self.draws * _CELLS) for k in (3, 2, 1, 0)]
-        loadings = np.hstack(np.reshape(sums, (4, self.draws, _CELLS))) @ _FROM_POWERS
+        loadings = np.hstack([each.reshape(self.draws, _CELLS) for each in sums]) @ _FROM_POWERS
         # Uneven weights put the likelihood here far too low. The batch would then claim every sample, and spoil all.
         own = log_sum(log_weights)
         known = self.loglik(np.array([m]), np.array([s]))[0] if self._batches else own

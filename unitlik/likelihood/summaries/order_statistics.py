@@ -86,8 +86,8 @@ class OrderStatistics(Arm):
         if not share or (self.rounding and (rank != (self.n + 1) / 2 or self.n >= 1000)):
             return _Unseen(rank, rank, value, value, np.log(weights))
         margin = self.rounding / 2
-        floor = self.values[place - 1] - margin if place else 0 if self.family.positive else -np.inf
-        ceiling = self.values[place + 1] + margin if place + 1 < len(self.values) else self.family.upper
+        floor = self.values[place - 1] - margin if place else self.family.span.lower
+        ceiling = self.values[place + 1] + margin if place + 1 < len(self.values) else self.family.span.upper
         widest = np.minimum((value - floor) / share, (ceiling - value) / (1 - share))[:, None]
         if np.isinf(widest).all():
             widest = np.exp(s)[:, None, None] * np.full(widest.shape, 24 * self.family.unit(0.0))

@@ -13,7 +13,7 @@ from unitlik.arrays import Array, quiet
 from unitlik.likelihood.summaries.arm import Arm, Moments
 from unitlik.likelihood.summaries.conditional_samples import ConflictError
 from unitlik.likelihood.summaries.counts import Matched, PoissonMean
-from unitlik.likelihood.summaries.families import NORMAL, POISSON, Family
+from unitlik.likelihood.summaries.families import NORMAL, POISSON, SHARE, Family
 from unitlik.likelihood.summaries.mean_and_range import MeanAndRange
 from unitlik.likelihood.summaries.monte_carlo import MonteCarlo
 from unitlik.likelihood.summaries.order_statistics import SHARES, OrderStatistics, at_rank, rank_of
@@ -144,7 +144,7 @@ class Report:
         target = np.array([self.values[name] for name in self.used])
         if self.family.discrete:
             centre = self.values.get("mean", self.values.get("median", np.abs(target).mean()))
-            start = np.array([np.log(centre or 0.3), 0.0])
+            start = np.array([self.family.linear(self.family.span.inside(centre, 0.3)), 0.0])
             return Matched(self.family, self.n, self.summarise, target, self._cells / 2, start, self.draws, self.seed)
         return MonteCarlo(self.family, self.n, self.summarise, target, self._start(target), self.draws, self.seed)
 
@@ -156,7 +156,7 @@ class Report:
         if len(points) < 2:
             centre = self.values.get("mean", self.values.get("median", target[0]))
             spread = self.values.get("sd", np.abs(target[target != 0]).min(initial=abs(centre) or 1.0) / 2)
-            if self.family.upper == 1:
+            if self.family.span == SHARE:
                 centre = np.clip(centre, 0.01, 0.99)
                 points = {
                     0.0: centre,

@@ -9,9 +9,9 @@ from scipy import interpolate, special
 
 from unitlik.arrays import Array, quiet
 from unitlik.errors import SearchError
+from unitlik.likelihood.ranges import Range
 from unitlik.marginal.bayes.distribution import Distribution, ImproperError
 from unitlik.marginal.curve import Curve
-from unitlik.marginal.ranges import Range
 
 PRIOR_SAMPLE = 2**13
 

@@ -7,7 +7,7 @@ from numpy.polynomial import legendre
 
 from unitlik.arrays import Array, quiet
 from unitlik.errors import SearchError
-from unitlik.marginal.ranges import Range
+from unitlik.likelihood.ranges import Range
 
 # A tail is followed until its mass is this far below the rest, in logs.
 _NEGLIGIBLE = 14.0

@@ -9,6 +9,7 @@ import pandas as pd
 
 from unitlik.arrays import Array, quiet
 from unitlik.errors import NoIntervalError, suggestion
+from unitlik.likelihood.ranges import Range
 from unitlik.marginal.adjusted import Adjusted, find_peak
 from unitlik.marginal.bayes.bayesian import CurveWithPrior
 from unitlik.marginal.bayes.implied import ImpliedPrior
@@ -17,7 +18,6 @@ from unitlik.marginal.bayes.prior import Prior
 from unitlik.marginal.bayes.space import Space
 from unitlik.marginal.intervals import Pieces
 from unitlik.marginal.profile import Profile
-from unitlik.marginal.ranges import Range
 
 FEWEST_DRAWS = 200
 _USE_PRIOR = "Take more draws, or pass prior= without draws= to integrate directly."

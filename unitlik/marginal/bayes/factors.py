@@ -12,7 +12,7 @@ from unitlik.arrays import Array, quiet
 from unitlik.focus.base import Focus
 from unitlik.focus.batched import Batched
 from unitlik.likelihood.base import Likelihood
-from unitlik.marginal.ranges import Range
+from unitlik.likelihood.ranges import Range
 from unitlik.marginal.solver.geometry import norms
 
 

@@ -11,6 +11,7 @@ from unitlik.errors import SearchError
 from unitlik.focus.base import LinearFocus, ScaleFocus
 from unitlik.focus.expression import ExpressionFocus
 from unitlik.focus.function import FunctionFocus
+from unitlik.likelihood.ranges import Range
 from unitlik.marginal.bayes.bayesian import PRIOR_SAMPLE, even_sample
 from unitlik.marginal.bayes.centring import summits
 from unitlik.marginal.bayes.cubature import MOST_FOR_QUADRATURE
@@ -20,7 +21,6 @@ from unitlik.marginal.bayes.margin import Margin, parameter_at
 from unitlik.marginal.bayes.slices import Slice
 from unitlik.marginal.bayes.space import Space
 from unitlik.marginal.profile import Profile
-from unitlik.marginal.ranges import Range
 from unitlik.marginal.table import ERROR, VALUE, Table
 
 _FORMULAS = (LinearFocus, ScaleFocus, ExpressionFocus, FunctionFocus)

@@ -7,6 +7,7 @@ from scipy import optimize
 
 from unitlik.arrays import Array, quiet
 from unitlik.errors import NoIntervalError, SearchError
+from unitlik.likelihood.ranges import Range
 from unitlik.marginal.adjusted import Adjusted
 from unitlik.marginal.bayes.bayesian import CurveWithPrior, improper
 from unitlik.marginal.bayes.centring import Summit, summits
@@ -19,7 +20,6 @@ from unitlik.marginal.bayes.slices import Slice
 from unitlik.marginal.bayes.space import Space
 from unitlik.marginal.intervals import Pieces
 from unitlik.marginal.profile import Profile
-from unitlik.marginal.ranges import Range
 from unitlik.marginal.solver.geometry import in_bounds
 from unitlik.marginal.table import ERROR, VALUE, Table
 

@@ -8,9 +8,9 @@ from scipy import optimize
 
 from unitlik.arrays import Array
 from unitlik.likelihood.links import Log
+from unitlik.likelihood.ranges import Range
 from unitlik.likelihood.regressions.families import Poisson
 from unitlik.likelihood.regressions.glm import glm
-from unitlik.marginal.ranges import Range
 from unitlik.marginal.solver.modes import find_modes
 
 _BINS = 200

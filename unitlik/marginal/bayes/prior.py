@@ -14,8 +14,8 @@ from unitlik.errors import suggestion
 from unitlik.focus.base import Focus
 from unitlik.focus.expression import expression_focus
 from unitlik.likelihood.base import Likelihood
+from unitlik.likelihood.ranges import Range
 from unitlik.marginal.bayes.factors import Factor, Joint, Marginal, Multivariate, Single
-from unitlik.marginal.ranges import Range
 from unitlik.marginal.solver.geometry import norms
 
 _VAST = 1e7  # standard errors
