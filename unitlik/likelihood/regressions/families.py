@@ -141,17 +141,21 @@ class Binomial(Family):
 
 def _logistic(y: Array, saturated: Array | None, eta: Array, order: int) -> Jet:
     """The commonest kernel, with one exponential, and with precise tails on both sides."""
-    size = np.abs(eta)
-    odds = np.exp(-size)
+    spare = np.copysign(eta, -1)
+    odds = np.exp(spare)
+    total = odds + 1
+    # log1p is twice as slow as log on many processors. What the sum lost to rounding is put back.
+    value = np.subtract(total, 1)
+    value -= odds
+    value -= np.log(total, out=spare)
     miss = y - (eta > 0)
-    value = miss * eta
-    value -= np.log1p(odds, out=size)
+    value += np.multiply(miss, eta, out=spare)
     if saturated is not None:
         value -= saturated
     if order == 0:
         return value, None, None
-    smaller = np.divide(odds, np.add(odds, 1, out=size), out=odds)
-    second = -smaller / size if order > 1 else None
+    smaller = np.divide(odds, total, out=odds)
+    second = -smaller / total if order > 1 else None
     miss += np.copysign(smaller, eta, out=smaller)
     return value, miss, second
 

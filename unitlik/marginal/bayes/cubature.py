@@ -154,7 +154,7 @@ def _sample(size: int, count: int, df: float) -> tuple[Array, Array]:
 
 def _sampling(function: LogFunction, bump: Bump, tolerance: float, most_points: int) -> Integral:
     size = len(bump.centre)
-    count, df = 512, 20.0 + 5 * size
+    count, df = 512 if tolerance < 0.012 else 128, 20.0 + 5 * size
     while True:
         z, log_weights = _sample(size, count, df)
         shares, value = _weighed(function, bump, z, log_weights)

@@ -44,7 +44,8 @@ def _solve(
     basis, lengths = natural @ near.frame * shrink, lengths * shrink
     spent = np.where(lengths > FLAT, _SPENT * lengths, 0)
     solved = {}
-    theta, going = project(focus, theta, t, basis, natural)
+    # The steps below also close in on a curved level, so a start need only be near it.
+    theta, going = project(focus, theta, t, basis, natural, tolerance=1e-11 if focus.flat_levels else 0.05)
     last_step, last_value = np.full(len(t), np.nan), np.full(len(t), -np.inf)
     inverse: Array | None = None
     renew = likelihood.cheap_hessian
@@ -78,11 +79,8 @@ def _solve(
         theta = theta + step @ basis.T
 
         rate = np.fmin(length / last_step, 1.0)
-        if renew:
-            exact = rough = decrement < 2e-10
-        else:
-            exact = np.where(rate < 0.5, length * rate, length) < _PRECISE
-            rough = exact | ((decrement * rate < _ROUGH) & (rate < 0.2))
+        exact = decrement < 2e-10 if renew else np.where(rate < 0.5, length * rate, length) < _PRECISE
+        rough = exact | ((decrement * rate < (_ROUGH / 10 if renew else _ROUGH)) & (rate < 0.2))
         done = going & (exact if precise else rough) & in_bounds(likelihood, theta)
         slope = multiplier * level.rate
         for row in np.flatnonzero(done):

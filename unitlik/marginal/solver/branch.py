@@ -112,7 +112,9 @@ class Branch:
 
     def _stride(self, t: Array | float) -> Array:
         """Return how far to trust a start from a solved position: further, the further out it is."""
-        return np.maximum((8 if self.unique else 3) * self.step, 1.5 * np.abs(t - self.origin.t))
+        # With more data, a concave likelihood stays near its parabola for more standard errors.
+        steps = max(8, np.sqrt(self.likelihood.n_terms) / 20) if self.unique else 3
+        return np.maximum(steps * self.step, 1.5 * np.abs(t - self.origin.t))
 
     def _starts(self, t: Array) -> tuple[Array, Array]:
         """Return the solved position from which to reach each of these, and parameters to start from."""

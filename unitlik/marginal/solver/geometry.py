@@ -109,10 +109,12 @@ def project(
     natural: Array,
     walls: Walls | None = None,
     keep: float = 0.0,
+    tolerance: float = 1e-11,
 ) -> tuple[Array, Array]:
     """Move each point the shortest way, as `basis` measures it, to where the focus is at its position t.
 
-    Return the points and whether each got there. With `walls`, each keeps the share `keep` of its slack.
+    Return the points and whether each got there, to `tolerance` in natural lengths.
+    With `walls`, each keeps the share `keep` of its slack.
     """
     theta, level = theta.copy(), focus.level(theta, t)
     residual, gradient = level.residual, level.gradient
@@ -121,7 +123,7 @@ def project(
         scale, rounding = norms(gradient @ natural), 4e-16 * np.abs(gradient * theta).sum(axis=1)
         if not focus.flat_levels:  # a point so far out that rounding hides the level is not on it
             rounding = np.minimum(rounding, 1e-6 * scale)
-        moving = np.flatnonzero(~stuck & ~(np.abs(residual) <= 1e-11 * scale + rounding))
+        moving = np.flatnonzero(~stuck & ~(np.abs(residual) <= tolerance * scale + rounding))
         if not len(moving):
             break
         normal = gradient[moving] @ basis
@@ -145,8 +147,8 @@ def project(
                 break
         stuck[moving] = True
     else:
-        return theta, np.abs(residual) <= 1e-11 * scale + rounding
-    arrived = np.abs(residual) <= 1e-8 * scale + 10 * rounding
+        return theta, np.abs(residual) <= tolerance * scale + rounding
+    arrived = np.abs(residual) <= max(tolerance, 1e-8) * scale + 10 * rounding
     theta[arrived] = focus.snap(theta[arrived], t[arrived])
     return theta, arrived
 
