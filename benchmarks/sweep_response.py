@@ -52,6 +52,10 @@ def check(seed: int) -> None:
         found = [optimize.minimize(lambda b: -loglik(b), start, method="SLSQP", **options).x for start in starts]
         return min((top - loglik(b) for b in found if abs(value(b) - t) < 1e-8), default=np.inf)
 
+    if kind == "slope" and binary and np.isinf(results.contributions("x").estimate):
+        with np.testing.assert_raises_regex(ValueError, "has no estimate"):
+            results.contributions(FOCI[kind])
+        return
     c = results.contributions(FOCI[kind])
     if seed % 2:  # the unit table searches further out, which must not change the interval
         c.summary()

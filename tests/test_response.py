@@ -240,6 +240,43 @@ def test_slope_finds_the_ridge_on_which_an_arm_without_events_has_some():
     assert results.llf + best.fun == pytest.approx(DROP, abs=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("controls", "treated", "event", "focus", "start"),
+    [
+        ([-1.28, -1.12, -0.33, 0.11, 0.9, 1.74], [-1.34, 0.1, 0.29, 0.41, 0.87], 10, difference("arm"), [-16, 7, 9]),
+        (
+            [-1.03, -0.97, -0.82, -0.57, -0.48, -0.3, -0.26, 0.08, 0.1, 0.25, 0.48, 0.59, 0.61, 0.9],
+            [-1.43, -1.07, -0.44, -0.4, -0.36, -0.18, -0.05, 0.1, 0.25, 0.41, 0.46, 0.49, 0.76, 0.91],
+            2,
+            slope("x"),
+            [-14, -7, -14],
+        ),
+    ],
+    ids=["difference", "slope"],
+)
+def test_a_lone_event_has_a_steep_ridge_that_reaches_furthest(controls, treated, event, focus, start):
+    d = pd.DataFrame({"x": controls + treated, "arm": [0] * len(controls) + [1] * len(treated)})
+    results = quietly(smf.glm("y ~ arm + x", d.assign(y=(d.index == event) * 1), family=FAMILIES.Binomial()).fit)
+    lower, model = results.contributions(focus).conf_int().lower, results.model
+
+    def average(b):
+        first, second = (special.expit(b[0] + b[1] * arm + b[2] * d.x) for arm in (0, 1))
+        return np.mean(second - first if event == 10 else b[2] * model.predict(b) * (1 - model.predict(b)))
+
+    level = {"type": "eq", "fun": lambda b: average(b) - lower}
+    best = optimize.minimize(lambda b: -model.loglike(b), start, constraints=level, tol=1e-10)
+    assert results.llf + best.fun == pytest.approx(DROP, abs=1e-5)
+    assert results.contributions(focus).test(lower).pvalue == pytest.approx(0.05, abs=1e-5)
+
+
+def test_a_step_has_no_average_slope_unless_rows_stand_on_it():
+    d = pd.DataFrame({"x": [0, 1, 2, 3, 4, 5], "y": [0, 0, 0, 1, 1, 1]})
+    step, tied = (quietly(smf.glm("y ~ x", each, family=FAMILIES.Binomial()).fit) for each in (d, d.replace({3: 2})))
+    with pytest.raises(ValueError, match="has no estimate"):
+        step.contributions(slope("x"))
+    assert tied.contributions(slope("x")).conf_int().upper == np.inf
+
+
 @given(st.floats(-1e3, 1e3), st.floats(-6, 6))
 def test_slope_follows_a_change_of_units(shift, log_factor):
     factor = 10**log_factor

@@ -146,6 +146,8 @@ class _LinearRatio(_Averaged):
 class _Curved(_Averaged):
     """An average with curved levels."""
 
+    no_pole = True
+
     def __init__(self, recipe: Averaging) -> None:
         self.recipe, self.label, self.uses = recipe, recipe.label, recipe.uses()
         self.mean, self.settings, self.shares = recipe.mean, recipe.settings, recipe.weights / recipe.weights.sum()
@@ -239,6 +241,18 @@ class _Difference(_Curved):
 
 
 class _Slope(_Curved):
+    def check_limit(self, theta: Array, spread: Array, natural: Array) -> None:
+        if self.mean.link is None or self.mean.range != (0, 1):
+            return
+        (here, *_), (rates, *_) = self.settings
+        errors, usual = (np.linalg.norm(rates.along(each, ALL), axis=1) for each in (spread, natural))
+        chances = self.mean.link.mean(here(theta[None], ALL)[0])[0][errors > 100 * usual]
+        if len(chances) and (chances * (1 - chances)).max() < 1e-5:
+            raise ValueError(
+                f"The {self.label} has no estimate: by separation the fitted curve is a step, and moving the step "
+                "close to a row gives a slope of any size at no cost. Use the coefficient, or a difference()."
+            )
+
     def expand(self, theta: Array, order: int, basis: Array) -> Derivatives:
         at = [each(theta, ALL) for each in self.settings[0]]
         rates = {k: each(theta, ALL) for k, each in enumerate(self.settings[1]) if each.design is not None}

@@ -74,6 +74,8 @@ class Focus(ABC):
     """Whether each level set is a hyperplane."""
     may_fold: bool = False
     """Whether a level set may have several sheets, or the focus a pole, so that solvers must scout."""
+    no_pole: bool = False
+    """Whether it is known to be finite wherever the parameters are."""
     one_sheet: bool = False
     """Whether each level set is known to be in one piece, so that a focus with a pole needs no scouts."""
 
@@ -92,6 +94,9 @@ class Focus(ABC):
 
     def value(self, theta: Array) -> Array:
         return self.axis.value(self.position(theta))
+
+    def check_limit(self, theta: Array, spread: Array, natural: Array) -> None:  # noqa: B027
+        """Raise if the focus means nothing at a maximum at infinity, given its covariance's root and a usual one."""
 
     def take(self, rows: Array) -> "Focus":
         """Return the focus for a fit to some of the rows used. One that averages over the rows changes."""

@@ -75,7 +75,11 @@ def level_set(curve: Curve, drop: float) -> Pieces:
     quick = curve.quick_ends(drop)
     if quick is not None:
         return [(End(quick[0], "crossed"), End(quick[1], "crossed"))]
-    return _Search(curve, drop).pieces()
+    while True:
+        search = _Search(curve, drop)
+        pieces = search.pieces()
+        if not any(curve.bridge(*cliff) for cliff in search.cliffs()):
+            return pieces
 
 
 class _Search:
@@ -110,8 +114,8 @@ class _Search:
                     self._walk(seed, side)
         for left, right in pairwise(peaks):
             self.height((left + right) / 2)
-        for side in (-1, 1):
-            if curve.focus.may_fold and side * np.inf in self.samples and -side * np.inf not in self.samples:
+        for side in (-1, 1) if curve.focus.may_fold and not curve.focus.no_pole else ():
+            if side * np.inf in self.samples and -side * np.inf not in self.samples:
                 self._come_round(-side)
         if np.isinf(list(self.samples)).any() and curve.focus.limits[0] < 0 < curve.focus.limits[1]:
             self.height(0.0)  # long strides over a plateau can step across a valley, and most valleys hold 0
@@ -123,6 +127,16 @@ class _Search:
             if self.inside(t):
                 ends.insert(place, End(t, "boundary" if np.isfinite(t) else "unbounded"))
         return list(zip(ends[::2], ends[1::2], strict=True))
+
+    def cliffs(self) -> list[tuple[float, float]]:
+        """Return the top and the foot of each place where the curve jumps across the cut."""
+        pairs = [(a, b) if self.inside(a) else (b, a) for a, b in pairwise(sorted(self.samples))]
+        return [
+            (top, foot)
+            for top, foot in pairs
+            if self.inside(top) > self.inside(foot) and abs(top - foot) < 1e-9 * self.curve.step
+            if 1e-3 < self.height(top) - self.height(foot) < np.inf
+        ]
 
     def _walk(self, seed: float, side: int) -> None:
         """Double the distance from a seed until the curve leaves the set, or plainly never will."""

@@ -66,6 +66,8 @@ class Profile(Curve):
         self.is_regular = not self.mode.on_wall
         origin = replace(self.mode, t=self.peak, slope=0.0)
         self._branches = []
+        if self.mode.flat.size:
+            focus.check_limit(self.mode.theta, likelihood.basis @ self.mode.spread, likelihood.basis)
         if self.mode.flat.size and not (focus.flat_levels and self.standard_error < 100 * natural_error):
             self._approach_from_neutral(origin)
         elif not (focus.may_fold and self._approach_pole()):
@@ -74,6 +76,9 @@ class Profile(Curve):
             if not 0 < self.step < np.inf:
                 self.step, self.is_regular = self._spread_around(self.mode.theta), False
             self._branches.append(Branch(likelihood, focus, origin, self.step))
+        if self.mode.flat.size and focus.has_sheets:
+            # Near infinity, ridges lie close together, and long and short strides end on different ones.
+            self._branches.append(Branch(likelihood, focus, self._branches[0].origin, self.step, creeps=True))
         others = [replace(mode, t=float(focus.position(mode.theta[None])[0])) for mode in modes[1:]]
         others = [mode for mode in others if abs(mode.t - self.anchor) < 1e3 * self.step]
         self._branches += [Branch(likelihood, focus, mode, self.step) for mode in others]
@@ -121,6 +126,8 @@ class Profile(Curve):
             self.step = self._spread_around(theta)
         branch = Branch(likelihood, focus, Ascent(likelihood, theta, focus, self.anchor).run(), self.step)
         self._branches, self.is_regular = [branch], False
+        # Walking uphill on a curved level, a ridge can outlast the place where the one from the top overtakes it.
+        branch.may_jump |= not focus.flat_levels
 
         def stays_at_top(side: float) -> bool:
             past = np.nan_to_num(abs(self.peak - self.anchor), posinf=0)
@@ -208,12 +215,29 @@ class Profile(Curve):
         for point in rivals if len(rivals) > 1 else [point for point in ridges[:1] if point is not known]:
             self._branches.append(Branch(self.likelihood, self.focus, point, self.step))
 
+    @quiet
+    def bridge(self, high: float, low: float) -> bool:
+        # A product can have a true cliff at 0, which it nears as one factor runs to infinity.
+        if not self.likelihood.smooth or abs(high) < 1e-6 * self.step:
+            return False
+        above, below = self._best(np.array([high, low]), precise=True)
+        assert above is not None and below is not None
+        self._branches.append(Branch(self.likelihood, self.focus, above, self.step))
+        mended = self._best(np.array([low]), precise=True)[0]
+        if mended is below or len(self._branches) > 3 * _MOST_RIDGES:
+            raise SearchError(
+                f"The profile breaks off at {self.focus.label} = {self.focus.axis.value(high):.6g}, where a ridge of "
+                "the likelihood was lost. Check that the focus is smooth, or simplify the model."
+            )
+        return True
+
     def _best(self, t: Array, precise: bool) -> list[Point | None]:
         best = self._branches[0].solve(t, precise)
+        unbeatable = self.top - TIE if self.likelihood.concave else np.inf
         for branch in self._branches[1:]:
             # A side ridge that ends in a failure has still offered all the points that it reached.
             with suppress(SearchError):
-                branch.solve(t, precise)
+                branch.solve(t[[point is None or point.loglik < unbeatable for point in best]], precise)
             for place, point in enumerate(map(branch.known.get, t.tolist())):
                 rival = best[place]
                 if point is not None and (rival is None or point.loglik > rival.loglik + 1e-10):

@@ -55,8 +55,10 @@ def start_on_level(
 class Branch:
     """The constrained maxima that connect to one origin. It remembers them, to start each from its neighbours."""
 
-    def __init__(self, likelihood: Likelihood, focus: Focus, origin: Point, step: float) -> None:
+    def __init__(self, likelihood: Likelihood, focus: Focus, origin: Point, step: float, creeps: bool = False) -> None:
         self.likelihood, self.focus, self.origin, self.step = likelihood, focus, origin, step
+        self.creeps = creeps
+        """Whether it takes short strides near its origin."""
         self.known = {origin.t: origin}
         self.reach = list(focus.limits)
         self.unique = likelihood.concave and focus.flat_levels
@@ -114,7 +116,10 @@ class Branch:
         """Return how far to trust a start from a solved position: further, the further out it is."""
         # With more data, a concave likelihood stays near its parabola for more standard errors.
         steps = max(8, np.sqrt(self.likelihood.n_terms) / 20) if self.unique else 3
-        return np.maximum(steps * self.step, 1.5 * np.abs(t - self.origin.t))
+        away = np.abs(t - self.origin.t)
+        if self.creeps:
+            steps, away = 0.25, np.maximum(away - 3 * self.step, 0)
+        return np.maximum(steps * self.step, 1.5 * away)
 
     def _starts(self, t: Array) -> tuple[Array, Array]:
         """Return the solved position from which to reach each of these, and parameters to start from."""
