@@ -73,7 +73,7 @@ def beside_metafor() -> Iterator[Row]:
 
 
 def rows() -> Iterator[Row]:
-    if all(map(r_has, ("metafor", "lme4", "BiasedUrn"))):
+    if all(map(r_has, ("metafor", "lme4", "numDeriv", "BiasedUrn"))):
         yield from beside_metafor()
     risks = dict.fromkeys(["control_risk", "treated_risk"], stats.beta(0.5, 0.5))
     treated = {"events": "treated_events", "total": "treated_total"}

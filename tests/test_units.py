@@ -130,3 +130,15 @@ def test_the_table_agrees_with_the_curves_on_the_scale_shown(rows):
     assert (units["conflict"] >= c.curves.max(axis=1) - 1e-6).all()
     peaked = units[np.isfinite(units["peak"])].head(20)
     np.testing.assert_allclose(np.diag(c.at(peaked["peak"], units=peaked.index)), peaked["conflict"], atol=1e-5)
+
+
+def test_large_groups_have_the_support_of_their_own_counts():
+    rng = np.random.default_rng(0)
+    site = rng.integers(3, size=60_000)
+    y = rng.poisson(np.array([2.0, 2.02, 1.97])[site])
+    units = sm.GLM(y, np.ones((len(y), 1)), sm.families.Poisson()).fit().contributions(by=site).units
+    totals, sizes = np.bincount(site, y), np.bincount(site)
+    np.testing.assert_allclose(units["peak"], np.log(totals / sizes), atol=1e-6)
+    for end in ("lower", "upper"):
+        drops = stats.poisson.logpmf(totals, totals) - stats.poisson.logpmf(totals, sizes * np.exp(units[end]))
+        np.testing.assert_allclose(drops, 2, atol=1e-4)

@@ -27,6 +27,7 @@ FEW_UNITS = 100
 _FEW_COUNTS = 20
 SUPPORT = 2.0
 _SEARCHED_TOGETHER = 10_000
+_MANY_TERMS = 50_000
 _WIDEST = 64  # standard errors
 _LEVEL = 1e-7  # curves that differ by less are level
 
@@ -103,7 +104,7 @@ def _search_panels(curve: Curve, units: Units, span: tuple[float, float]) -> lis
     def cover(lower: float, upper: float) -> list[Panel]:
         return approximate(lambda t: unit_curves(curve, units, t), lower, upper, 1e-5, **effort)
 
-    panels = cover(*span)
+    panels = cover(*_first_range(curve, len(units), span))
     # Each of m like units has a support 2√m standard errors wide. Beyond that, other ridges are dear to follow.
     widest = _WIDEST if curve.likelihood.concave else min(4 + 7 * np.sqrt(len(units)), _WIDEST)
     for side in (-1, 1):
@@ -113,6 +114,18 @@ def _search_panels(curve: Curve, units: Units, span: tuple[float, float]) -> lis
                 inner = panels[0].nodes[0] if side < 0 else panels[-1].nodes[-1]
                 panels = cover(edge, inner) + panels if side < 0 else panels + cover(inner, edge)
     return panels
+
+
+def _first_range(curve: Curve, count: int, span: tuple[float, float]) -> tuple[float, float]:
+    """On large data one panel can hold all the supports of like units, which spares the passes of several."""
+    if curve.likelihood.n_terms < _MANY_TERMS or not curve.likelihood.concave or curve.method != "profile":
+        return span
+    width = min(4 + 5 * np.sqrt(count), _WIDEST)
+    lower, upper = ends = np.clip(curve.anchor + curve.step * np.array([-width, width]), *curve.focus.limits)
+    with suppress(SearchError):
+        if lower < span[0] and span[1] < upper and np.allclose(curve.pooled(ends), -(width**2) / 2, rtol=0.1):
+            return lower, upper
+    return span
 
 
 def _next_edge(curve: Curve, panels: list[Panel], side: int, widest: float) -> float | None:
