@@ -232,10 +232,14 @@ class EffectAlone(_Outcomes):
         """Return the effect's density f at the nodes, with derivatives in its predictor (') and its scale (s)."""
         if isinstance(self.effect, Binomial):
             sign = 2 * y - 1
-            chance = 1 / (1 + np.exp(np.multiply(eta, -sign, out=eta), out=eta))
+            # In place, since averages over gamma costs spend their time here.
+            np.exp(np.multiply(eta, -sign, out=eta), out=eta)
+            chance = np.divide(1, np.add(eta, 1, out=eta), out=eta)
             densities = {"f": chance}
             if order > 0:
-                densities["f'"] = sign * chance * (1 - chance)
+                densities["f'"] = slope = 1 - chance
+                slope *= chance
+                slope *= sign
             if order > 1:
                 densities["f''"] = sign * densities["f'"] * (1 - 2 * chance)
             return 0.0, densities

@@ -32,7 +32,9 @@ class Increment:
                 self.weights[coefficients[arm]] += sign * outcome.designs[arm].mean(axis=0)
                 continue
             designs = [trial.cost.designs[arm]] + [trial.effect.designs[arm]] * (not of_cost)
-            distinct, counts = np.unique(np.concatenate(designs, axis=1), axis=0, return_counts=True)
+            rows = np.ascontiguousarray(np.concatenate(designs, axis=1))
+            _, first, counts = np.unique(rows.view(f"V{rows[0].nbytes}"), return_index=True, return_counts=True)
+            distinct = rows[first]
             designs = np.split(distinct, [designs[0].shape[1]], axis=1)[: len(designs)]
             mean = ExpectedCost() if of_cost else Chance(trial.cost_family, EFFECT_FAMILIES["binary"])
             data = {"y": np.full(len(counts), float(sign != short_of))}
