@@ -48,12 +48,12 @@ def maximum(likelihood: Likelihood, design: Design | None = None, steps: int = 8
     """
     if likelihood.concave:
         basis, theta, last = likelihood.basis if design is None else design.basis, likelihood.start, -np.inf
-        bounded = _is_bounded(likelihood)
+        # With more data, a Newton step from further away lands as close.
+        bounded, close = _is_bounded(likelihood), min(max(1e-8 * likelihood.n_terms**2, 1e-5), 1e-2)
         if isinstance(likelihood, LeastSquares):
             theta = likelihood.with_best_dispersion().start
         elif design is not None and not bounded:
-            theta = _approach(likelihood, design.spread)
-        close = min(max(1e-6 * likelihood.n_terms, 1e-5), 2e-3)
+            theta = _approach(likelihood, design.spread, max(30 * close, 3e-2))
         for _ in range(steps):
             value, gradient, hessian = likelihood.derivatives(theta[None], basis, 2)
             root, failed = linalg.lapack.dpotrf(-hessian[0], clean=True)
@@ -74,7 +74,7 @@ def _is_bounded(likelihood: Likelihood) -> bool:
     return any(each.lower > -np.inf or each.upper < np.inf for each in likelihood.parameters)
 
 
-def _approach(likelihood: Likelihood, spread: Array) -> Array:
+def _approach(likelihood: Likelihood, spread: Array, near: float) -> Array:
     """Go most of the way from the start with the real fit's curvature, which spares two Hessians."""
     theta = likelihood.start
     for _ in range(3):
@@ -82,7 +82,7 @@ def _approach(likelihood: Likelihood, spread: Array) -> Array:
         if not score @ score < 20 + 3 * len(score):
             break
         theta = theta + spread @ score
-        if score @ score < 3e-2:
+        if score @ score < near:
             break
     return theta
 

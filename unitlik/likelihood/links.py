@@ -128,7 +128,8 @@ class NegativeBinomialLink(Link):
 class Logit(Link):
     def mean(self, eta: Array) -> Jet:
         mean, rest = special.expit(eta), special.expit(-eta)
-        return mean, mean * rest, mean * rest * (rest - mean)
+        slope = mean * rest
+        return mean, slope, slope * (rest - mean)
 
     def predictor(self, mean: Array) -> Array:
         return special.logit(mean)
