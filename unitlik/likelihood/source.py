@@ -93,6 +93,8 @@ class Source:
     """How to make that covariance again from fewer rows."""
     quasi_scale: float = 1.0
     """The factor by which the variance exceeds the likelihood's own."""
+    absorbed: float = 0.0
+    """The residual degrees of freedom that the user removed by hand, as for effects absorbed by demeaning."""
     clusters: Array | None = None
     """For terms that are not independent: each one's cluster. Intervals then take a sandwich adjustment."""
     notes: tuple[str, ...] = ()

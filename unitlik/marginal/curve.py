@@ -27,6 +27,8 @@ class Curve(ABC):
     """A finite position from which to search: the peak, unless that is far out or infinite."""
     step: float
     """A length on the axis of about one standard error."""
+    variance_ratio: float = 1.0
+    """What the likelihood has been divided by: the fit's variance of the focus over the model's."""
     other_peaks: tuple[float, ...] = ()
     notes: tuple[str, ...] = ()
     """What a reader of this curve must know, in plain sentences."""

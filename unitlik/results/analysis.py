@@ -53,6 +53,10 @@ class Analysis:
         """The curve that intervals and tests are read from."""
         return self.profile if self.method == "estimated" else self.curve
 
+    @property
+    def variance_ratio(self) -> float:
+        return self.rule.ratio
+
     @cached_property
     def rule(self) -> Rule:
         rule = profile_rule(self.source, self.profile)

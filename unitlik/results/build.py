@@ -7,11 +7,12 @@ from unitlik.arrays import Array
 from unitlik.focus.base import Focus
 from unitlik.focus.resolve import resolve_focus
 from unitlik.likelihood.source import Source
-from unitlik.likelihood.units import Units, make_units
+from unitlik.likelihood.units import Units
 from unitlik.marginal.methods import choose_method
 from unitlik.results.analysis import Analysis, focus_values
 from unitlik.results.contributions import Contributions
 from unitlik.results.pair import GRID_SIZE, MAX_POINTS, Pair
+from unitlik.results.selection import default_units
 from unitlik.results.surface import Surface
 
 
@@ -32,7 +33,7 @@ def build(
     options = {name: value for name, value in options.items() if value is not None}
     method = choose_method(method, options)
     source, units = (
-        source.context["grouped"](source, by) if "grouped" in source.context else (source, make_units(source, by))
+        source.context["grouped"](source, by) if "grouped" in source.context else (source, default_units(source, by))
     )
     if isinstance(focus, list | tuple):
         if len(focus) == 2:

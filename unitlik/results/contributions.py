@@ -10,7 +10,7 @@ from unitlik.display.text import Summary, aligned
 from unitlik.marginal.curve import unit_curves
 from unitlik.marginal.intervals import Interval
 from unitlik.marginal.rule import LikelihoodRatioTest
-from unitlik.results import findings
+from unitlik.results import findings, unit_findings
 from unitlik.results.analysis import Analysis, check_cells, focus_values
 from unitlik.results.checking import CheckMethods
 from unitlik.results.posterior import PosteriorMethods
@@ -141,7 +141,7 @@ class Contributions(PosteriorMethods, CheckMethods):
             title=f"Contributions to {self.focus}",
             facts=[*findings.facts(analysis, alpha), *self._method_facts(alpha)],
             table=analysis.table.iloc[largest(analysis.table["conflict"].to_numpy(), top)].apply(aligned),
-            notes=[*findings.about_units(analysis), *findings.cautions(analysis, alpha), *self._method_notes()],
+            notes=[*unit_findings.about_units(analysis), *findings.cautions(analysis, alpha), *self._method_notes()],
             caption="The units in most conflict" if top < len(analysis.units) else "The units, by conflict",
         )
 

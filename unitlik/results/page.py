@@ -11,7 +11,7 @@ from unitlik.arrays import Array
 from unitlik.display.svg import inline_svg
 from unitlik.display.text import aligned, counted, label, stretches
 from unitlik.errors import SearchError
-from unitlik.results import findings
+from unitlik.results import findings, unit_findings
 from unitlik.results.contributions import Contributions
 from unitlik.results.selection import largest, unit_names
 
@@ -52,7 +52,7 @@ def section(result: Contributions, alpha: float, n_sections: int) -> Section:
         focus=name,
         estimate=findings.estimate_text(analysis),
         interval=stretches(pieces) if pieces else "none",
-        sentences=[_headline(result, alpha), *findings.about_units(analysis), *_without_them(result, alpha)],
+        sentences=[_headline(result, alpha), *unit_findings.about_units(analysis), *_without_them(result, alpha)],
         cautions=[*findings.cautions(analysis, alpha), *result._method_notes()],
         facts=[*findings.facts(analysis, alpha), *result._method_facts(alpha)],
         thumbnail=small,

@@ -1,6 +1,7 @@
 """Which units to name, and which have the same curve."""
 
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -8,11 +9,17 @@ import pandas as pd
 from unitlik.arrays import Array, quiet
 from unitlik.checks.unit_table import FEW_UNITS
 from unitlik.display.text import label, listing, plural
-from unitlik.likelihood.units import Units
+from unitlik.likelihood.source import Source
+from unitlik.likelihood.units import Units, make_units
 from unitlik.marginal.curve import Curve, unit_blocks
 
 _MOST_NAMED = 6
 _GAP = 2.5
+
+
+def default_units(source: Source, by: Any) -> Units:
+    """Return the units that a result shows."""
+    return make_units(source, by)
 
 
 def largest(values: Array, count: int) -> Array:
