@@ -79,17 +79,23 @@ def restrictions_of(results: Any) -> Array | None:
     return None if constraints is None else own_copy(constraints.coefs)
 
 
+def optimised(results: Any) -> Any:
+    """Return the result that holds the fit's options. `fit_constrained` gives them only to an inner, smaller fit."""
+    inner = getattr(results, "results_constrained", results)
+    return getattr(inner, "_results", inner)
+
+
 def reported_by(results: Any, inflation: float = 1.0) -> Reported | None:
     """Return the fit's own estimates and covariance, if it has a covariance."""
     if all(getattr(results, name, None) is None for name in ("cov_params_default", "normalized_cov_params")):
         return None
-    df = getattr(results, "df_resid_inference", results.df_resid) if results.use_t else np.inf
+    inner = optimised(results)
+    df = getattr(inner, "df_resid_inference", results.df_resid) if results.use_t or inner.use_t else np.inf
     return Reported(own_copy(results.params).ravel("F"), inflation * own_copy(results.cov_params()), float(df))
 
 
 def has_converged(results: Any) -> bool:
-    if hasattr(results, "constraints"):  # its flag is False even on success
-        return True
+    results = optimised(results)
     flag = (getattr(results, "mle_retvals", None) or {}).get("converged", getattr(results, "converged", True))
     return bool(np.all(flag))
 
@@ -102,7 +108,8 @@ def first_slope(model: Any, names: list[str]) -> str:
 
 def make_source(results: Any, likelihood: Likelihood, title: str, **overrides: Any) -> Source:
     """Return the source of an ordinary fit. Keywords replace any field."""
-    model, cov_type = results.model, getattr(results, "cov_type", "nonrobust")
+    model, cov_type = results.model, getattr(optimised(results), "cov_type", "nonrobust")
+    rows = overrides.pop("rows", None) or ModelRows(model)
     formula = getattr(model, "formula", None)
     notes = tuple(overrides.pop("notes", ()))
     if hasattr(results, "constraints"):
@@ -110,15 +117,15 @@ def make_source(results: Any, likelihood: Likelihood, title: str, **overrides: A
     fields: dict[str, Any] = {
         "description": title if formula is None else f"{title}: {' '.join(str(formula).split())}",
         "robust": None if cov_type.lower() in ("nonrobust", "fixed scale", "fixed_scale") else cov_type,
-        "sandwich": sandwich_of(results),
+        "sandwich": sandwich_of(optimised(results), rows),
+        "rows": rows,
         "converged": has_converged(results),
         "notes": notes,
     } | overrides
-    fields["rows"] = fields.get("rows") or ModelRows(model)
     if "natural_focus" not in fields:
         fields["natural_focus"] = first_slope(model, likelihood.names[: np.shape(model.exog)[-1]])
     if isinstance(likelihood, Regression) or type(model).__name__ == "MixedLM":
-        fields["context"] = {**fields.get("context", {}), "design": ModelDesign(model, fields["rows"], likelihood)}
+        fields["context"] = {**fields.get("context", {}), "design": ModelDesign(model, rows, likelihood)}
     if "reported" not in fields:
         fields["reported"] = reported_by(results)
     return Source(likelihood, **fields)

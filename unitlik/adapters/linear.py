@@ -8,6 +8,7 @@ from statsmodels.genmod import families as sm_families
 from unitlik.adapters.common import (
     convert_link,
     make_source,
+    optimised,
     own_copy,
     reported_by,
     restrictions_of,
@@ -42,6 +43,7 @@ def regression_source(
 
 
 def _known_scale(results: Any) -> float | None:
+    results = optimised(results)
     if results.cov_type.lower() in ("fixed scale", "fixed_scale"):
         return float(results.cov_kwds["scale"])
     return None
@@ -94,7 +96,8 @@ def glm_source(results: Any) -> Source:
             )
     if not 0 < quasi_scale < np.inf:
         raise ValueError(f"The fit's scale is {quasi_scale:g}, so it has no interval. Fit with scale=1.0.")
-    reported = reported_by(results, quasi_scale / scale if notes and results.cov_type == "nonrobust" else 1.0)
+    rescaled = notes and optimised(results).cov_type == "nonrobust"
+    reported = reported_by(results, quasi_scale / scale if rescaled else 1.0)
     return regression_source(results, family, title, arrays, quasi_scale=quasi_scale, notes=notes, reported=reported)
 
 

@@ -1,6 +1,7 @@
 """Which rows of the user's data a statsmodels fit used, and whether those data still stand."""
 
 import warnings
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -53,6 +54,17 @@ class ModelRows(DataRows):
             )
         return frame
 
+    def name_of(self, values: pd.Series) -> Hashable:
+        """Return the name of the first column of the data that holds these values in the rows used, or None."""
+        frame = self._original
+        if not isinstance(frame, pd.DataFrame) or len(frame) != self.n_original:
+            return None
+        for name, column in frame.items():
+            column = self.used(column)
+            if all(_equal(column.iloc[:size], values.iloc[:size]) for size in (100, len(values))):
+                return name
+        return None
+
     def _unchanged(self, frame: pd.DataFrame) -> bool:
         index = frame.index if self.positions is None else frame.index[self.positions]
         if self.labelled and not index.equals(self.labels):
@@ -81,6 +93,10 @@ class ModelRows(DataRows):
         if not isinstance(column, pd.Series) or column.dtype.kind not in "fiu":
             return True
         return _close(column.to_numpy(float, na_value=np.nan), fitted)
+
+
+def _equal(left: pd.Series, right: pd.Series) -> bool:
+    return not (left.hasnans or right.hasnans) and np.array_equal(left.to_numpy(), right.to_numpy())
 
 
 def _close(rebuilt: Array, fitted: Array) -> bool:

@@ -4,14 +4,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from statsmodels.base.model import LikelihoodModel, LikelihoodModelResults
 from statsmodels.regression.linear_model import OLS, RegressionModel
 
+from unitlik.adapters.rows import ModelRows
 from unitlik.arrays import Array
 from unitlik.likelihood.base import TermDerivatives
 from unitlik.likelihood.sandwich import Sandwich
 
-_PER_ROW = ("groups", "time")
 _SETTINGS = ("maxlags", "weights_func", "use_correction", "scaling_factor")
 
 
@@ -35,6 +36,7 @@ class _Recipe(Sandwich):
     settings: dict[str, Any]
     per_row: dict[str, Array]
     least_squares: bool
+    cluster_labels: pd.Index | None
 
     @property
     def clusters(self) -> Array | None:  # type: ignore[override]
@@ -58,13 +60,36 @@ class _Recipe(Sandwich):
         return np.atleast_2d(results.cov_params_default), getattr(results, "df_resid_inference", None)
 
 
-def sandwich_of(results: Any) -> Sandwich | None:
+def sandwich_of(results: Any, rows: ModelRows) -> Sandwich | None:
     """Return the recipe of a fit's robust covariance, or None if it has none."""
     cov_type, given = getattr(results, "cov_type", "nonrobust"), getattr(results, "cov_kwds", None) or {}
-    if not cov_type.lower().startswith(("hc", "hac", "cluster")):
+    if not cov_type.lower().startswith(("hc", "hac", "cluster", "nw-")):
         return None
     settings = {name: given[name] for name in _SETTINGS if given.get(name) is not None}
-    per_row = {name: np.array(given[name]) for name in _PER_ROW if given.get(name) is not None}
+    per_row, labels = {}, None
+    if given.get("time") is not None:
+        per_row["time"] = np.array(_in_rows_used(given["time"], rows)).ravel()
+    if given.get("groups") is not None:
+        groups = _in_rows_used(given["groups"], rows)
+        codes, levels = zip(
+            *(pd.factorize(each, sort=True, use_na_sentinel=False) for _, each in groups.items()), strict=True
+        )
+        per_row["groups"] = np.column_stack(codes)
+        if len(codes) == 1:
+            name = getattr(given["groups"], "name", None)
+            name = rows.name_of(groups.iloc[:, 0]) if name is None else name
+            per_row["groups"], labels = codes[0], pd.Index(levels[0], name=name, tupleize_cols=False)
     if per_row:
         settings["df_correction"] = given.get("adjust_df", True)
-    return _Recipe(cov_type, settings, per_row, isinstance(results.model, RegressionModel))
+    return _Recipe(cov_type, settings, per_row, isinstance(results.model, RegressionModel), labels)
+
+
+def _in_rows_used(values: Any, rows: ModelRows) -> pd.DataFrame:
+    """Return the columns of a covariance's argument, which statsmodels matches to the rows by position."""
+    table = pd.DataFrame(values if isinstance(values, pd.Series | pd.Categorical) else np.asarray(values))
+    if len(table) not in (len(rows.labels), rows.n_original):
+        raise ValueError(
+            f"cov_kwds has {len(table):,} values, but the fit used {len(rows.labels):,} rows. "
+            "Give one for each row, and fit again."
+        )
+    return table if len(table) == len(rows.labels) else rows.used(table)

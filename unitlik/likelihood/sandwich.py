@@ -2,13 +2,17 @@
 
 from abc import ABC, abstractmethod
 
+import pandas as pd
+
 from unitlik.arrays import Array
 from unitlik.likelihood.base import TermDerivatives
 
 
 class Sandwich(ABC):
     clusters: Array | None
-    """Each term's cluster, if the recipe has one set of clusters."""
+    """Each term's cluster, as a position in `cluster_labels`, if the recipe has one set of clusters."""
+    cluster_labels: pd.Index | None
+    """The user's own labels, sorted, and named after their column if it is known. `take` keeps them all."""
 
     @abstractmethod
     def take(self, rows: Array) -> "Sandwich":
