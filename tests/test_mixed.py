@@ -190,10 +190,13 @@ def test_simulated_groups_have_the_models_moments():
     np.testing.assert_allclose(np.cov(scores.T), np.eye(6), atol=0.3)
 
 
-def test_inestimable_variances_and_penalties_are_refused():
+def test_inestimable_variances_and_penalties_are_refused(monkeypatch):
     data = simulated(12, groups=40).assign(arm=lambda d: d.g % 2)
     model = smf.mixedlm("y ~ x", data, groups="g", re_formula="~arm")
-    fit = model.fit(reml=False)
+    with monkeypatch.context() as patch:
+        # statsmodels inverts a Hessian that is singular here, which fails or not with the rounding.
+        patch.setattr(np.linalg, "inv", np.linalg.pinv)
+        fit = model.fit(reml=False)
     with pytest.raises(ValueError, match="not estimable"):
         fit.contributions("arm Var")
     same, arm = np.equal.outer(*[data.g.to_numpy()] * 2), data.arm.to_numpy()
@@ -202,7 +205,7 @@ def test_inestimable_variances_and_penalties_are_refused():
         return np.exp(u[0]) * np.eye(len(data)) + same * u[1:][arm] ** 2
 
     top, at_end = (
-        dense_profile(data, covariance, [[0, 1, 1]], x) for x in (None, fit.contributions("x").conf_int()[1])
+        dense_profile(data, covariance, [[0, 1, 1]], x) for x in (None, fit.contributions("x").support(DROP)[1])
     )
     assert top - at_end == pytest.approx(DROP, abs=1e-6)
     with pytest.raises(unitlik.UnsupportedFitError, match="penalty"):

@@ -70,8 +70,9 @@ def test_a_probit_gets_the_expected_covariance_of_its_scores(data):
 
 
 def test_a_mixed_model_variance_is_reml(data):
-    results = smf.mixedlm("y ~ x + z", data, groups="g").fit(method="bfgs", gtol=1e-9)
-    c = results.contributions(unitlik.replication(results).index[3], method="modified")
+    results = smf.mixedlm("y ~ x + z", data.assign(y=data.y + data.g / 2), groups="g").fit(method="bfgs", gtol=1e-7)
+    c = results.contributions("g Var", method="modified")
+    assert c.estimate > 1
     assert c.estimate == pytest.approx(results.cov_re.iloc[0, 0], rel=1e-4)
     np.testing.assert_allclose(c.curves.sum(), c.pooled, atol=1e-8)
 

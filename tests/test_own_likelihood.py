@@ -114,9 +114,10 @@ def test_mistakes_are_named(changes, message):
         unitlik.fit(**{"loglik": normal, "data": NOISE, "start": {"mu": 0, "sd": 1}} | changes)
 
 
-def test_an_unbounded_likelihood_is_an_error():
+@pytest.mark.parametrize(("value", "n"), [(1, 5), (1, 8), (3.7, 2), (0, 5)])
+def test_an_unbounded_likelihood_is_an_error(value, n):
     with pytest.raises(unitlik.SearchError, match="no maximum"):
-        fit_normal(np.ones(5))
+        fit_normal(np.full(n, value))
 
 
 def test_boundary_maximum_and_math_errors():

@@ -134,20 +134,34 @@ def _settle(blank: Opaque, arrival: Arrival) -> Opaque:
         likelihood = replace(likelihood, owners=find_owners(likelihood))
     for _ in range(10):
         # After a long climb the steps from its foot are no guide, and may have ended it early.
-        foot, top = _height(likelihood), Ascent(likelihood, likelihood.start).run()
+        foot, ascent = _height(likelihood), Ascent(likelihood, likelihood.start)
+        try:
+            top = ascent.run()
+        except SearchError:
+            # Whether a climb up a spike ends or breaks off is a matter of rounding.
+            _refuse_spike(_by_parameter(likelihood, ascent.theta))
+            raise
         likelihood = _by_parameter(likelihood, top.theta)
         if top.loglik < foot + 1:
             break
-    if not (likelihood.steps > 1e-14 * np.abs(likelihood.start) + 1e-100).all():
-        raise SearchError(
-            "The likelihood keeps rising as a spread shrinks to 0, so it has no maximum. Bound that parameter "
-            "away from 0, or give resolution= if the data were rounded."
-        )
+    _refuse_spike(likelihood)
     if not _is_smooth(likelihood):
         likelihood = replace(likelihood, smooth=False)
         likelihood = _by_parameter(likelihood, Ascent(likelihood, likelihood.start).run().theta)
         return _whitened_widely(likelihood)
     return _whitened(likelihood)
+
+
+def _refuse_spike(likelihood: Opaque) -> None:
+    """Raise an error if the peak is too narrow for floating point to resolve."""
+    size = np.abs(likelihood.start)
+    vanished = (likelihood.bounds[0] == 0) & (size < 1e-300) & (likelihood.moderate > 0)
+    singular = vanished.any() and not np.isfinite(likelihood.loglik(np.where(vanished, 0, likelihood.start)[None])[0])
+    if singular or not (likelihood.steps > 1e-14 * size + 1e-100).all():
+        raise SearchError(
+            "The likelihood keeps rising as a spread shrinks to 0, so it has no maximum. Bound that parameter "
+            "away from 0, or give resolution= if the data were rounded."
+        )
 
 
 def _by_parameter(likelihood: Opaque, theta: Array) -> Opaque:
