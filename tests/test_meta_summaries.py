@@ -63,7 +63,8 @@ def best(function, start):
 
 @cases("summaries")
 def test_references(case):
-    assert_agrees(meta.summaries(case["data"], **case["options"]).contributions(), case, case["data"]["study"].unique())
+    fit = meta.summaries(case["data"], spread="shared", **case["options"])
+    assert_agrees(fit.contributions(), case, case["data"]["study"].unique())
 
 
 def test_both_modes_are_found_when_variances_are_unknown():
@@ -75,7 +76,7 @@ def test_both_modes_are_found_when_variances_are_unknown():
 
     top = optimize.minimize_scalar(lambda x: -profile(x), (9, 10, 11), tol=1e-10)
     assert c.estimate == pytest.approx(top.x)
-    assert [profile(end) + top.fun for piece in c.conf_int().pieces for end in piece] == pytest.approx([-DROP] * 4)
+    assert [profile(end) + top.fun for piece in c.support(DROP).pieces for end in piece] == pytest.approx([-DROP] * 4)
 
 
 @pytest.mark.parametrize(("mean", "tau"), [(1, 0.5), (6, 1.0), (6, 1.3), (6, 1.7), (6, 3), (40, 6), (40, 9)])
@@ -89,7 +90,7 @@ def test_a_study_takes_the_better_of_its_two_explanations(mean, tau):
 
 @pytest.mark.slow
 def test_random_effects_match_direct_integration():
-    c = meta.summaries(MIXED, effects="random").contributions()
+    c = meta.summaries(MIXED, effects="random", spread="shared").contributions()
     z = np.linspace(-8, 8, 641)
 
     def study(rows, mean, tau):
@@ -109,7 +110,9 @@ def test_random_effects_match_direct_integration():
 
 @pytest.mark.parametrize("scale", ["raw", "log"])
 def test_families_may_differ_by_study(scale):
-    c = meta.summaries(MIXED, effects="common", family={"b ": "lognormal"}, scale=scale).contributions()
+    c = meta.summaries(
+        MIXED, effects="common", family={"b ": "lognormal"}, scale=scale, spread="shared"
+    ).contributions()
     at = [0.0, 2.0 if scale == "raw" else 0.2]
 
     def study(name, effect):
@@ -260,7 +263,7 @@ def test_any_function_is_a_summary_and_the_seed_fixes_the_answer():
     ]
     # These are sufficient, so the curve has no Monte Carlo error: it is that of a normal sample of logs.
     half = 0.6 * np.sqrt(11 / 12 * np.expm1(2 * DROP / 12))
-    assert fits[0].contributions().conf_int() == pytest.approx((np.log(3) - half, np.log(3) + half), abs=1e-3)
+    assert fits[0].contributions().support(DROP) == pytest.approx((np.log(3) - half, np.log(3) + half), abs=1e-3)
     assert fits[0].llf == fits[1].llf != fits[2].llf
     assert "Monte Carlo" in str(fits[0].summary())
 
@@ -341,7 +344,7 @@ def test_beta_order_statistics():
 
         return -optimize.minimize_scalar(loss, bounds=(0.5, 50)).fun
 
-    assert [profile(c.estimate) - profile(end) for end in c.conf_int()] == pytest.approx([DROP] * 2, abs=1e-5)
+    assert [profile(c.estimate) - profile(end) for end in c.support(DROP)] == pytest.approx([DROP] * 2, abs=1e-5)
 
 
 def test_counts():
@@ -400,7 +403,9 @@ def test_long_and_steep_tails_by_formula_and_by_simulation(law):
     for monte_carlo, tolerance in ((False, 1e-3), (True, 0.3)):
         fit = meta.summaries(rows, effects="common", family=law, monte_carlo=monte_carlo)
         c = fit.contributions("mean" if law.dist.name == "cauchy" else "median")
-        assert [profile(c.estimate) - profile(end) for end in c.conf_int()] == pytest.approx([DROP] * 2, abs=tolerance)
+        assert [profile(c.estimate) - profile(end) for end in c.support(DROP)] == pytest.approx(
+            [DROP] * 2, abs=tolerance
+        )
 
 
 def test_a_simulated_mean_of_very_skewed_data_matches_the_exact_form():

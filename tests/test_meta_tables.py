@@ -109,7 +109,7 @@ def test_bad_counts_are_named(old, new, message):
         ("B,control", "B,contrl", "study 'B'.*no 'control' arm"),
         ("B,control,17", "A,drug,5,1,1,,,,1\nB,control,17", "study 'A'.*one arm too many"),
         ("control", "sham", "Say which is the control arm"),
-        ("2.4", "0", "'sd'.*must be above 0"),
+        ("2.4", "-1", "'sd'.*cannot be negative"),
         ("17,,", "17,9.8,4.4", "'sd'.*more than the range allows"),
         ("12.9,2.4", ",", "study 'A'.*has no summary"),
         ("17,,", "17,6.4,", "'mean'.*too near an end"),

@@ -1,6 +1,7 @@
 """Meta-analysis of a continuous outcome, from whichever summaries each study reported."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,14 +10,15 @@ import numpy as np
 from unitlik.arrays import Array
 from unitlik.display.text import listing
 from unitlik.likelihood.summaries.arm import SelectedArm
-from unitlik.likelihood.summaries.families import LOGNORMAL, POSITIVE, Family
-from unitlik.likelihood.summaries.order_statistics import QUARTILE_RULES
+from unitlik.likelihood.summaries.families import LOGNORMAL, NORMAL, POISSON, POSITIVE, Family
+from unitlik.likelihood.summaries.order_statistics import QUARTILE_RULES, SHARES
 from unitlik.likelihood.summaries.reports import Report
 from unitlik.likelihood.summaries.studies import Arms, Summaries
 from unitlik.meta.model import Measure, choose, make_source
 from unitlik.meta.results import report_rows
 from unitlik.meta.sheet import Sheet, folded
 from unitlik.meta.summaries_fit import SummariesFit, settle
+from unitlik.meta.summaries_rule import common_effect_rule
 from unitlik.meta.summary_table import SUMMARIES, arm_of_rows, describe_arm, families_of_rows, read_summaries
 
 _RULE_ALIASES = {str(number): name for number, name in enumerate(QUARTILE_RULES[:9], 1)}
@@ -28,6 +30,7 @@ def summaries(
     effects: str,
     family: Any = None,
     scale: str | None = None,
+    spread: str = "separate",
     moderators: str | Sequence[str] | None = None,
     quartiles: str | int = "linear",
     rounding: float | Hashable | None = None,
@@ -50,7 +53,7 @@ def summaries(
 ) -> SummariesFit:
     """Pool studies of one or two arms by the likelihood of the summaries that each reported.
 
-    Each study has a spread of its own, which its arms share, and its own control level.
+    Each arm has a spread of its own, and each study its own control level.
 
     Parameters
     ----------
@@ -66,6 +69,9 @@ def summaries(
     scale
         "raw" makes ``effect`` the mean or the difference in means. "log" makes it the log of the median or of
         the ratio of means. The default is "raw" if some study is normal, and "log" for positive families.
+    spread
+        "separate" gives each arm its own spread, as Welch's test does. An arm that reports none, or an sd of 0,
+        takes that of its study's other arm. "shared" gives each study one spread for both arms.
     quartiles
         How the studies computed quartiles: a `method` of numpy.quantile, R's type from 1 to 9, or "tukey" for
         hinges. The default is that of R, NumPy and Excel. SPSS uses 6, and SAS and Stata use 2.
@@ -105,12 +111,17 @@ def summaries(
     """
     statistics = _checked_statistics(statistics)
     rule = choose(quartiles, "quartiles", QUARTILE_RULES, _RULE_ALIASES)
+    separate = choose(spread, "spread", ("separate", "shared")) == "separate"
     if not isinstance(draws, int | np.integer) or draws < 50:
         raise ValueError(f"draws must be a whole number, 50 or more, not {draws!r}.")
     sheet = Sheet(data, study)
     treated, families = arm_of_rows(sheet, arm, control), families_of_rows(sheet, family)
     on_log_scale = _on_log_scale(scale, families)
-    measure = _measure(families, on_log_scale, two_arms=treated is not None)
+    of_means = not any(
+        (each.skewed and on_log_scale) or (separate and treated is not None and not each.has_mean)
+        for each in set(families)
+    )
+    measure = _measure(families, on_log_scale, treated is not None, of_means)
     names = dict(zip(("n", *SUMMARIES), (n, mean, sd, min, q1, median, q3, max), strict=True))
     table = read_summaries(sheet, names, statistics, families)
     units, entropy = _rounding(sheet, rounding), np.random.default_rng(seed).integers(2**32)
@@ -122,6 +133,7 @@ def summaries(
     for place, row in enumerate(order):
         values = {name: value for name, value in cells[row].items() if not np.isnan(value)}
         whose, size, stream = describe_arm(sheet, row, treated), int(values.pop("n")), np.array([entropy, place])
+        values = _restated_if_constant(values, families[row], size, separate)
         reports.append(
             Report(whose, families[row], size, values, statistics, rule, units[row], monte_carlo, draws, stream)
         )
@@ -135,11 +147,35 @@ def summaries(
             for each, row, report in zip(arms, order, reports, strict=True)
         ]
         notes.append("Each arm's likelihood is multiplied by the chance of its report that you assumed.")
-    studies = Summaries(Arms(arms, per_study), reports, per_study * np.arange(len(sheet.studies)), on_log_scale)
+    first_arm = per_study * np.arange(len(sheet.studies))
+    studies = Summaries(Arms(arms, per_study, separate), reports, first_arm, on_log_scale, of_means)
     _require_usable(studies, sheet, order)
+    if separate and (borrowing := [r.whose for r, a in zip(reports, arms, strict=True) if np.isnan(a.guess[1])]):
+        notes.append(
+            f"With no spread above 0 reported for {listing(borrowing)}, that of the study's other arm is used."
+        )
     described = f"{measure.description} ({listing([*dict.fromkeys(each.name for each in families)])})"
     source = make_source(sheet, studies, measure._replace(description=described), effects, moderators, notes)
-    return settle(source, table)
+    return settle(source if source.likelihood.dispersions else replace(source, own_rule=common_effect_rule), table)
+
+
+def _restated_if_constant(values: dict[str, float], family: Family, n: int, separate: bool) -> dict[str, float]:
+    """Restate the report of a sample whose values are all equal, which no continuous family can produce.
+
+    Only its centre is kept, since pooling an sd of 0 would shrink the other arm's. A shared normal spread pools it.
+    """
+    level = next((values[name] for name in ("mean", *SHARES) if name in values), None)
+    at_end = family.discrete and values.get("mean") in family.span
+    ends_meet = "mean" in values and values.get("min", np.nan) == values.get("max")
+    if level is None or not (values.get("sd") == 0 or at_end or ends_meet):
+        return values
+    if family is POISSON:
+        return {"mean": level}
+    if family.discrete:
+        return {"min": level, "max": level}
+    if family is NORMAL:
+        return {"mean": level} if separate or n == 1 else {"mean": level, "sd": 0.0}
+    return {"median": level}
 
 
 def _checked_statistics(statistics: Any) -> dict[str, Callable[..., Any]]:
@@ -164,11 +200,11 @@ def _on_log_scale(scale: str | None, families: Sequence[Family]) -> bool:
     return folded(scale) == "log"
 
 
-def _measure(families: Sequence[Family], on_log_scale: bool, two_arms: bool) -> Measure:
+def _measure(families: Sequence[Family], on_log_scale: bool, two_arms: bool, of_means: bool) -> Measure:
     skewed = any(each.skewed for each in set(families))
     if not on_log_scale:
         if two_arms:
-            return Measure("differences in means", {"difference": "effect"})
+            return Measure(f"differences in {'means' if of_means else 'medians'}", {"difference": "effect"})
         if skewed and LOGNORMAL in families:
             raise ValueError(
                 "A skewed family gives a median, and on the raw scale the lognormal a mean. Use scale='log'."
@@ -183,7 +219,7 @@ def _measure(families: Sequence[Family], on_log_scale: bool, two_arms: bool) -> 
         return Measure(f"logits of {means}", {"logit_mean": "effect", "mean": f"{start}{width}expit(effect)"})
     if two_arms:
         return Measure(
-            f"log ratios of {'medians' if skewed else means}", {"log_ratio": "effect", "ratio": "exp(effect)"}
+            f"log ratios of {means if of_means else 'medians'}", {"log_ratio": "effect", "ratio": "exp(effect)"}
         )
     if families[0].discrete:
         return Measure(f"log {means}", {"log_mean": "effect", "mean": f"{start}exp(effect)"})
@@ -205,8 +241,8 @@ def _require_usable(studies: Summaries, sheet: Sheet, order: Array) -> None:
     arms = studies.arms
     for place in np.flatnonzero(np.isnan(arms.s))[:1]:
         raise ValueError(
-            f"The study in {sheet.place(order[place])} reports nothing about its spread, so its likelihood has no "
-            "maximum. Add its sd, its range or its quartiles, or leave it out."
+            f"The study in {sheet.place(order[place])} reports nothing about its spread, or only an sd of 0, so its "
+            "likelihood has no maximum. Add an sd above 0, its range or its quartiles, or leave it out."
         )
     for place in np.flatnonzero(studies.on_log_scale & ~arms.positive & (arms.m <= 0))[:1]:
         raise ValueError(f"The arm in {sheet.place(order[place])} is not positive, so it has no log. Use scale='raw'.")

@@ -1,6 +1,7 @@
 """The fit of reported summaries, with what it knows of its simulations and of summaries that the family belies."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,8 +14,9 @@ from unitlik.likelihood.studies.pooled import Pooled
 from unitlik.likelihood.summaries.arm import Arm, SelectedArm
 from unitlik.likelihood.summaries.monte_carlo import MonteCarlo
 from unitlik.likelihood.summaries.studies import Arms, Summaries
-from unitlik.meta.model import with_likelihood
+from unitlik.meta.model import studies_alone, with_likelihood
 from unitlik.meta.results import MetaFit
+from unitlik.meta.summaries_rule import study_shares
 
 CONFLICT_LEVEL = 1e-3
 _REFITS = 4
@@ -35,9 +37,20 @@ class SummariesFit(MetaFit):
 
     def _index(self) -> pd.Index:
         studies = self._sheet.studies
-        if self._studies.n_own == 1:
+        if self._studies.arms.per_study == 1:
             return studies.copy()
         return pd.MultiIndex.from_product([studies, ["control", "treated"]], names=["study", "arm"])
+
+    def studies(self, alpha: float | None = None) -> pd.DataFrame:
+        """Return what each study says alone: the ``peak`` of its own likelihood, and ``lower`` and ``upper``.
+
+        They are on the scale of ``effect``. The interval is the 2-unit support, or with `alpha` the
+        confidence interval, which allows for the study's estimated spreads as a t interval does.
+        """
+        if alpha is None:
+            return super().studies()
+        drops: Any = np.array([share.rule.drop(alpha) for share in study_shares(self._studies)])
+        return studies_alone(self._studies, self._sheet.studies.copy(), drops)
 
     @property
     @quiet
@@ -107,7 +120,8 @@ class SummariesFit(MetaFit):
                 arms[place] = SelectedArm(wider, arm.chance, arm.whose) if isinstance(arm, SelectedArm) else wider
         if arms == studies.arms.arms:
             return None
-        return replace(self._pooled, studies=replace(studies, arms=Arms(arms, studies.n_own)))
+        covered = Arms(arms, studies.arms.per_study, studies.arms.separate)
+        return replace(self._pooled, studies=replace(studies, arms=covered))
 
     def _cautions(self) -> list[str]:
         names = pd.Series([report.whose for report in self._studies.reports], self._index())

@@ -131,24 +131,27 @@ def _check(sheet: Sheet, columns: Mapping[str, pd.Series], table: pd.DataFrame, 
         refuse(values[key] > highest, key, "is outside the range: it is above{}. Correct one of them", "max")
     for first, second in combinations(("q1", "median", "q3"), 2):
         refuse(values[first] > values[second], first, "is above{}. Correct one of them", second)
-    refuse(sd <= 0, "sd", "must be above 0. Correct it, or empty the cell")
+    refuse(sd < 0, "sd", "cannot be negative. Correct it, or empty the cell")
+    reported = np.array([values[key] for key in ("mean", *SHARES)])
+    varies = np.fmax.reduce(reported) > np.fmin.reduce(reported)
+    refuse((sd == 0) & varies, "sd", "says that all values are equal, but the row's other summaries differ. Empty it")
     refuse((sd > 0) & (n < 2), "sd", "cannot come from one observation. Empty the cell, or correct n")
     # Half of the sample at each end gives the most, and a tenth more allows for rounding.
     most = 0.55 * (highest - lowest) * np.sqrt(n / np.maximum(n - 1, 1))
     refuse((sd > most) & (highest > lowest), "sd", "is more than the range allows. Check that it is not a variance")
     # One extreme alone moves the mean by 1 / n of the range.
     cramped = np.minimum(mean - lowest, highest - mean) * n <= (highest - lowest) * (1 + 1e-12)
+    cramped &= highest > lowest
     discrete, (lower, upper) = np.array([f.discrete for f in families]), np.array([f.span for f in families]).T
     refuse(
         cramped & ~discrete & (n > 2) & np.isnan(sd), "mean", "is too near an end of the range for{}. Correct one", "n"
     )
     for key in ("mean", *SHARES):
-        may_touch = discrete & (key != "mean")
         for side, end, word in ((-1, lower, "above"), (1, upper, "below")):
             beyond = side * (values[key] - end)
-            wrong = (beyond > 0) | ((beyond == 0) & ~may_touch)
+            wrong = (beyond > 0) | ((beyond == 0) & ~discrete)
             row = np.argmax(wrong)
-            bound = f"{end[row]:g} or {word}" if may_touch[row] else f"{word} {end[row]:g}"
+            bound = f"{end[row]:g} or {word}" if discrete[row] else f"{word} {end[row]:g}"
             refuse(wrong, key, f"must be {bound} for this family. Check its scale, or use another for this study")
 
 

@@ -10,8 +10,8 @@ from unitlik.likelihood.studies.newton import maximise
 
 
 @quiet
-def own_intervals(studies: Studies, drop: float) -> tuple[Array, Array, Array]:
-    """Return each study's peak, and where its profile has dropped this far. A silent study's peak is NaN."""
+def own_peaks(studies: Studies) -> Array:
+    """Return the effect at which each study alone is most likely, or NaN for a silent study."""
     estimate, error = studies.guess
     peak = np.where(studies.silent, np.nan, studies.known_peaks())
     unknown = np.flatnonzero(np.isnan(peak) & ~studies.silent)
@@ -23,11 +23,19 @@ def own_intervals(studies: Studies, drop: float) -> tuple[Array, Array, Array]:
             tolerance=1e-15,
             steps=40,
         )[0][0]
+    return peak
+
+
+@quiet
+def own_intervals(studies: Studies, drop: float | Array) -> tuple[Array, Array, Array]:
+    """Return each study's peak, and where its profile has dropped this far."""
+    (estimate, error), peak = studies.guess, own_peaks(studies)
     speaking = np.flatnonzero(~studies.silent)
     # On a log scale, a likelihood that peaks at infinity has reached its limit long before this.
     inside = np.where(np.isinf(peak), estimate + np.sign(peak) * 60, peak)
     cut = np.zeros(len(peak))
-    cut[speaking] = studies.common(inside[speaking], speaking)[0].value - drop
+    cut[speaking] = studies.common(inside[speaking], speaking)[0].value
+    cut -= drop
 
     def excess(effect: Array, study: Array) -> Array:
         study = study.astype(int)

@@ -100,6 +100,10 @@ class Studies(ABC):
         """Return own parameters, (n_own, E), that suit these effects, and a long step in each."""
         return np.empty((0, len(study))), np.empty((0, len(study)))
 
+    def rival_start(self, effect: Array, study: Array) -> tuple[Array, Array] | None:
+        """Return the same for a second mode of the own parameters, if a torn study can have one at one effect."""
+        return None
+
     def torn(self, mean: Array, study: Array) -> Array:
         """Return whether a study might explain a far mean by its own parameters, and so have a second mode."""
         return np.zeros(len(study), bool)
@@ -118,7 +122,14 @@ class Studies(ABC):
         if held is not None or not self.n_own:
             own = own if held is None else held
             return _first(self.jet(effect, own, study), 1), own
-        own, jet, converged = maximise(lambda at, which: self.jet(effect[which], at, study[which]), own, reach)
+        jet, own = self._common_from((own, reach), effect, study)
+        torn = np.flatnonzero(self.torn(effect, study))
+        if len(torn) and (start := self.rival_start(effect[torn], study[torn])):
+            _keep_higher(jet, own, torn, *self._common_from(start, effect[torn], study[torn]))
+        return jet, own
+
+    def _common_from(self, start: tuple[Array, Array], effect: Array, study: Array) -> tuple[Jet, Array]:
+        own, jet, converged = maximise(lambda at, which: self.jet(effect[which], at, study[which]), *start)
         _require(converged)
         return eliminate(jet, 1), own
 
@@ -168,19 +179,21 @@ class Studies(ABC):
 
     def _best_average(self, mean: Array, tau: Array, study: Array, held: Array | None) -> tuple[Jet, Array]:
         estimate, error = (each[study] for each in self.guess)
-        jet, own = self._random_from(tau * (estimate - mean) / (tau**2 + error**2), mean, tau, study, held)
+        z = tau * (estimate - mean) / (tau**2 + error**2)
+        jet, own = self._random_from(z, self.own_start(mean + tau * z, study), mean, tau, study, held)
         torn = np.flatnonzero(self.torn(mean, study) & (held is None))
         if len(torn):
             # The study's effect may instead be near the mean, with the study's own parameters taking the strain.
-            rival, rival_own = self._random_from(np.zeros(len(torn)), mean[torn], tau[torn], study[torn], None)
-            wins = rival.value > np.fmax(jet.value[torn], -np.inf) + 1e-9
-            jet.put(torn[wins], rival.at(wins))
-            own[:, torn[wins]] = rival_own[:, wins]
+            mean, tau, study = mean[torn], tau[torn], study[torn]
+            for start in filter(None, (self.own_start(mean, study), self.rival_start(mean, study))):
+                _keep_higher(jet, own, torn, *self._random_from(np.zeros(len(torn)), start, mean, tau, study, None))
         return jet, own
 
-    def _random_from(self, z: Array, mean: Array, tau: Array, study: Array, held: Array | None) -> tuple[Jet, Array]:
+    def _random_from(
+        self, z: Array, start: tuple[Array, Array], mean: Array, tau: Array, study: Array, held: Array | None
+    ) -> tuple[Jet, Array]:
         """Climb to the joint mode of the standardised effect z and the own parameters, and integrate about it."""
-        own, reach = self.own_start(mean + tau * z, study)
+        own, reach = start
         free = self.n_own if held is None else 0
 
         def joint(at: Array, which: Array) -> Jet:
@@ -238,6 +251,13 @@ class Studies(ABC):
         expected = found.mean(score)
         score -= expected[:, found.owner, None]
         return Jet(found.log - LOG_ROOT_2PI, expected, found.mean(bend + score * score[:, None]))
+
+
+def _keep_higher(jet: Jet, own: Array, which: Array, rival: Jet, rival_own: Array) -> None:
+    """Replace the solutions of the problems `which`, in place, wherever their rivals are higher."""
+    wins = rival.value > np.fmax(jet.value[which], -np.inf) + 1e-9
+    jet.put(which[wins], rival.at(wins))
+    own[:, which[wins]] = rival_own[:, wins]
 
 
 def _first(jet: Jet, size: int) -> Jet:

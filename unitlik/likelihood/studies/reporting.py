@@ -30,7 +30,9 @@ class Selected(Likelihood):
         self.whole, self.summaries, self.chance = whole, summaries, chance
         self.parameters, self.start, self.n_terms = whole.parameters, whole.start, whole.n_terms
         self.derived, self.basis, self.inequalities = whole.derived, whole.basis, whole.inequalities
-        self.cheap_hessian = True
+        self.dispersion, self.dispersions = whole.dispersion, whole.dispersions
+        self.dispersion_exponent, self.covariances = whole.dispersion_exponent, whole.covariances
+        self.counts, self.cheap_hessian = whole.counts, True
 
     @quiet
     def log_chances(self, theta: Array, rows: Rows = ALL) -> Array:
@@ -75,6 +77,13 @@ class Selected(Likelihood):
 
     def starts(self) -> Array:
         return self.whole.starts()
+
+    @property
+    def neutral(self) -> Array:
+        return self.whole.neutral
+
+    def rivals(self, theta: Array) -> Array:
+        return self.whole.rivals(theta)
 
     def frozen(self, theta: Array) -> Self:
         return type(self)(self.whole.frozen(theta), self.summaries, self.chance)

@@ -36,7 +36,7 @@ class Arm(ABC):
 
 @dataclass(frozen=True, eq=False)
 class Moments(Arm):
-    """A normal sample's mean, with its sd or else NaN."""
+    """A normal sample's mean, with its sd or else NaN. An sd of 0 has no density, and so is given no constant."""
 
     family: Family
     n: int
@@ -45,7 +45,7 @@ class Moments(Arm):
 
     @property
     def guess(self) -> tuple[float, float]:  # type: ignore[override]
-        return self.mean, np.log(self.sd)
+        return self.mean, np.log(self.sd) if self.sd else np.nan
 
     @property
     def row(self) -> tuple[float, float, float, float, float]:
@@ -54,7 +54,8 @@ class Moments(Arm):
         if np.isnan(self.sd):
             return self.n, self.mean, 1, 0, constant
         half, squares = (self.n - 1) / 2, (self.n - 1) * self.sd**2
-        constant += half * np.log(squares / 2) - special.gammaln(half) + np.log(2 / self.sd)
+        if self.sd:
+            constant += half * np.log(squares / 2) - special.gammaln(half) + np.log(2 / self.sd)
         return self.n, self.mean, self.n, squares, constant
 
     def loglik(self, m: Array, s: Array) -> Array:

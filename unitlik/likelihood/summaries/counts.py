@@ -26,7 +26,7 @@ class PoissonMean(Arm):
 
     @property
     def guess(self) -> tuple[float, float]:  # type: ignore[override]
-        return np.log(self.mean), 0.0
+        return np.log(max(self.mean, 0.5 / self.n)), 0.0
 
     def loglik(self, m: Array, s: Array) -> Array:
         return self.family.log("pdf", self.n * self.mean, m + np.log(self.n), s)

@@ -6,6 +6,7 @@ For counts and the beta it is the mean, taken from their span to the line by a l
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -58,6 +59,19 @@ class Family(ABC):
         """Return about one standard deviation on the linear scale."""
         return float(np.ptp(self.linear(self.quantile(np.array([-1.0, 1.0]), 0.0, s))) / 2)
 
+    def widening(self, m: float, s: float) -> float:
+        """Return the derivative in s of the log of that standard deviation."""
+        return float(np.log(self.unit(s + 0.05) / self.unit(s - 0.05)) / 0.1)
+
+    @property
+    def has_mean(self) -> bool:
+        """Whether the mean is finite at every s, or by symmetry may be taken to be the median."""
+        return True
+
+    def mean_excess(self, s: Array) -> Array:
+        """Return how far the mean is above m on the linear scale, and two derivatives in s: (3, P)."""
+        return np.zeros((3, len(s)))
+
     def match(self, values: Array, z: Array) -> tuple[float, float]:
         """Return the (m, s) that best puts values at these normal scores. With no spread to go by, s is NaN."""
         linear = self.linear(values)
@@ -89,6 +103,9 @@ class Normal(Family):
 
     def quantile(self, z: Any, m: Any, s: Any) -> Array:
         return self.value(m + np.exp(s) * z)
+
+    def mean_excess(self, s: Array) -> Array:
+        return np.outer([0.5, 1, 2], np.exp(2 * s) * self.positive)
 
 
 NORMAL, LOGNORMAL = Normal("normal", Range()), Normal("lognormal", POSITIVE)
@@ -130,6 +147,9 @@ class _NegativeBinomial(_Poisson):
         size = 1 / (np.sinh(s) ** 2 + 1e-5)
         return stats.nbinom.ppf(special.ndtr(z), size, size / (size + np.exp(m)))
 
+    def widening(self, m: float, s: float) -> float:
+        return float(np.sinh(s) * np.cosh(s) / (np.exp(-m) + np.sinh(s) ** 2))
+
 
 @dataclass(frozen=True)
 class _FromScipy(Family):
@@ -155,6 +175,17 @@ class _LocationScale(_FromScipy):
     def _arguments(self, m: Any, s: Any) -> tuple[Any, ...]:
         return *self.shapes, m - self.median * np.exp(s), np.exp(s)
 
+    @cached_property
+    def _gap(self) -> float:
+        return float(self.distribution.mean(*self.shapes) - self.median) if self.skewed else 0.0
+
+    @property
+    def has_mean(self) -> bool:
+        return bool(np.isfinite(self._gap))
+
+    def mean_excess(self, s: Array) -> Array:
+        return np.tile(self._gap * np.exp(s), (3, 1))
+
 
 @dataclass(frozen=True)
 class _ScaleOnly(_FromScipy):
@@ -176,6 +207,23 @@ class _ScaleAndShape(_FromScipy):
 
     def _spreads_to_try(self, width: float) -> Array:
         return np.linspace(-4, 9, 131)
+
+    @cached_property
+    def has_mean(self) -> bool:  # type: ignore[override]
+        means = self.distribution.mean([0.3, 0.9, 3, 30])
+        return bool((np.isfinite(means) & (means > 0)).all())
+
+    @cached_property
+    @quiet
+    def _excess(self) -> interpolate.BSpline:
+        s = np.linspace(-3, 9, 121)
+        excess = np.log(self.distribution.mean(np.exp(s)) / self.distribution.median(np.exp(s)))
+        return interpolate.make_interp_spline(s[np.isfinite(excess)], excess[np.isfinite(excess)], k=5)
+
+    def mean_excess(self, s: Array) -> Array:
+        near = np.clip(s, *self._excess.t[[0, -1]])  # beyond the table it goes on in a line
+        value, slope, bend = (self._excess(near, order) for order in range(3))
+        return np.array([value + slope * (s - near), slope, bend * (s == near)])
 
 
 @dataclass(frozen=True)

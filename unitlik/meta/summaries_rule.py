@@ -1,0 +1,71 @@
+"""The rule for a common effect of reported summaries, which allows for the spreads that each study estimates."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from unitlik.arrays import quiet
+from unitlik.likelihood.source import Source
+from unitlik.likelihood.studies.alone import own_peaks
+from unitlik.likelihood.studies.pooled import Pooled
+from unitlik.likelihood.studies.reporting import Selected
+from unitlik.likelihood.summaries.studies import Summaries
+from unitlik.marginal.profile import Profile
+from unitlik.marginal.rule import Rule
+from unitlik.marginal.shares import Share, combined_rule
+
+
+@quiet
+def study_shares(studies: Summaries) -> list[Share]:
+    """Return the variance of each study's own estimate, with its own rule: Student's, or close to Welch's (1947).
+
+    A report counts as the size of the normal sample that would say as much about its spread.
+    """
+    peaks, arms = own_peaks(studies), studies.arms
+    own = studies.common(peaks, np.arange(len(studies)))[1]
+    arm, centre, s = studies.arm_centres(peaks, own)
+    m, apart = studies.location(centre, s, arm)[0], arms.own_spread[arm]
+    (bend, cross), (_, spread_bend) = studies.arm_jet(centre, s, arm).hessian
+    variances = -1 / np.where(apart, bend - cross**2 / spread_bend, bend)
+    widening = np.array([arms.arms[each].family.widening(*at) for each, *at in zip(arm, m, s, strict=True)])
+    sizes = np.where(arms.has_spread[arm], -arms.jet(m, s, arm).hessian[1, 1] / (2 * widening**2), np.inf)
+    # An arm whose peak is at infinity has no curvature, and next to no weight.
+    variances = np.where((variances > 0) & (variances < 1e100), variances, 1e100)
+    by_study = (each.reshape(len(studies), -1) for each in (variances, sizes, apart))
+    return [
+        Share(variance.sum(), combined_rule([*map(Share, variance, map(_student, size))]))
+        if separate[0]
+        else Share(variance.sum(), _student(size.sum(), len(size)))
+        for variance, size, separate in zip(*by_study, strict=True)
+    ]
+
+
+def _student(observations: float, centres: int = 1) -> Rule:
+    if not observations < 1e12:
+        return Rule()
+    df = max(observations - centres, 1.0)
+    return Rule(df + centres, df, df)
+
+
+@quiet
+def common_effect_rule(source: Source, profile: Profile) -> Rule:
+    """Combine the studies' own rules, and allow for the noise in their weights, as Meier (1953) does.
+
+    Among many studies, one with df degrees of freedom has a score whose variance is df / (df - 1) times what
+    its own rule allows. A study that alone fixes its fitted effect, at a leverage of 1, needs no allowance.
+    """
+    likelihood = profile.likelihood
+    pooled = likelihood.whole if isinstance(likelihood, Selected) else likelihood
+    assert isinstance(pooled, Pooled) and isinstance(pooled.studies, Summaries)
+    variances, rules = zip(*study_shares(pooled.studies), strict=True)
+    whitened = pooled.design @ pooled.basis / np.sqrt(variances)[:, None]
+    solver = np.linalg.pinv(whitened)
+    leverages = np.einsum("sq,qs->s", whitened, solver).clip(0, 1)
+    weights = (profile.focus.gradient(profile.peak_theta[None])[0] @ pooled.basis @ solver) ** 2
+    weights = weights if 0 < weights.sum() < np.inf else leverages
+    return combined_rule(
+        [
+            Share(weight, replace(rule, ratio=1 + (1 - leverage) / max(rule.df - 1, 0.5)))
+            for weight, leverage, rule in zip(weights, leverages, rules, strict=True)
+        ]
+    )
