@@ -3,58 +3,14 @@
 from typing import Any
 
 import numpy as np
-from statsmodels.genmod.families import links as sm_links
 
 from unitlik.adapters.design import ModelDesign
 from unitlik.adapters.rows import ModelRows
 from unitlik.adapters.sandwich import sandwich_of
 from unitlik.arrays import Array
-from unitlik.likelihood import links
 from unitlik.likelihood.base import Likelihood
 from unitlik.likelihood.regressions.regression import Regression
 from unitlik.likelihood.source import Reported, Source
-
-_PLAIN_LINKS: dict[str, links.Link] = {
-    "logit": links.Logit(),
-    "probit": links.Probit(),
-    "cauchy": links.Cauchit(),
-    "cloglog": links.CLogLog(),
-    "loglog": links.LogLog(),
-    "log": links.Log(),
-    "logc": links.LogComplement(),
-}
-
-
-class ForeignLink(links.Link):
-    """A link that only the user's own object knows."""
-
-    def __init__(self, link: Any) -> None:
-        self.link = link
-        self.increasing = bool(np.diff(link(np.array([0.4, 0.6]))).item() > 0)
-
-    def mean(self, eta: Array) -> links.Jet:
-        flat = np.ravel(eta)
-        parts = self.link.inverse(flat), self.link.inverse_deriv(flat), self.link.inverse_deriv2(flat)
-        value, first, second = (np.reshape(each, np.shape(eta)) for each in parts)
-        return value, first, second
-
-    def predictor(self, mean: Array) -> Array:
-        eta = self.link(mean)
-        # statsmodels clips probabilities, which would turn the limits 0 and 1 into walls.
-        if isinstance(self.link, sm_links.Logit):
-            return np.where((mean < 0) | (mean > 1), np.nan, np.where(mean % 1 == 0, (mean - 0.5) * np.inf, eta))
-        return eta
-
-
-def convert_link(link: Any) -> links.Link:
-    """Return the link that matches a statsmodels link of exactly this type."""
-    if type(link).__module__ != sm_links.__name__:
-        return ForeignLink(link)
-    if isinstance(link, sm_links.Power):
-        return links.Identity() if link.power == 1 else links.Power(float(link.power))
-    if isinstance(link, sm_links.NegativeBinomial):
-        return links.NegativeBinomialLink(float(link.alpha))
-    return _PLAIN_LINKS.get(type(link).__name__.lower()) or ForeignLink(link)
 
 
 def own_copy(values: Any) -> Array:
@@ -106,9 +62,17 @@ def first_slope(model: Any, names: list[str]) -> str:
     return next((name for place, name in enumerate(names) if place != constant), names[0])
 
 
+def _robust_name(results: Any) -> str | None:
+    inner = optimised(results)
+    cov_type = getattr(inner, "cov_type", "nonrobust")
+    if cov_type == "nonrobust":
+        return None if getattr(inner, "cov_params_default", None) is None else "hand-set"
+    return None if cov_type.lower() in ("fixed scale", "fixed_scale") else cov_type
+
+
 def make_source(results: Any, likelihood: Likelihood, title: str, **overrides: Any) -> Source:
     """Return the source of an ordinary fit. Keywords replace any field."""
-    model, cov_type = results.model, getattr(optimised(results), "cov_type", "nonrobust")
+    model, robust = results.model, _robust_name(results)
     rows = overrides.pop("rows", None) or ModelRows(model)
     formula = getattr(model, "formula", None)
     notes = tuple(overrides.pop("notes", ()))
@@ -116,8 +80,8 @@ def make_source(results: Any, likelihood: Likelihood, title: str, **overrides: A
         notes += ("The fit has linear constraints, and the curves are maximised within them.",)
     fields: dict[str, Any] = {
         "description": title if formula is None else f"{title}: {' '.join(str(formula).split())}",
-        "robust": None if cov_type.lower() in ("nonrobust", "fixed scale", "fixed_scale") else cov_type,
-        "sandwich": sandwich_of(optimised(results), rows),
+        "robust": robust,
+        "sandwich": sandwich_of(optimised(results), rows, overrides.get("absorbed", 0.0)),
         "rows": rows,
         "converged": has_converged(results),
         "notes": notes,
@@ -125,7 +89,8 @@ def make_source(results: Any, likelihood: Likelihood, title: str, **overrides: A
     if "natural_focus" not in fields:
         fields["natural_focus"] = first_slope(model, likelihood.names[: np.shape(model.exog)[-1]])
     if isinstance(likelihood, Regression) or type(model).__name__ == "MixedLM":
-        fields["context"] = {**fields.get("context", {}), "design": ModelDesign(model, rows, likelihood)}
+        design = ModelDesign(model, rows, likelihood, sampled=robust is not None and type(model).__name__ != "GLS")
+        fields["context"] = {**fields.get("context", {}), "design": design}
     if "reported" not in fields:
         fields["reported"] = reported_by(results)
     return Source(likelihood, **fields)

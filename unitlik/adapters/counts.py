@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from unitlik.adapters.agreement import data_changed
 from unitlik.adapters.common import first_slope, make_source, own_copy, total_offset
 from unitlik.adapters.formula import column_names
 from unitlik.adapters.linear import regression_source
@@ -78,6 +79,8 @@ def truncated_source(results: Any) -> Source:
     density = counts.Counts(law, y) if limit < 0 else counts.Truncated(law, y, limit)
     likelihood = compound(density, counts.count_columns(y), _main_blocks(model, law), results.params)
     kept = model.data.endog > limit
+    if not np.array_equal(model.data.endog[kept], y):
+        raise data_changed("the response is not what the model was given")
     notes = [f"The model leaves out {(~kept).sum():,} rows with a count of {limit} or less."] * (not kept.all())
     overrides: dict[str, Any] = {"rows": ModelRows(model, kept)}
     if hasattr(model, "exposure") and not np.array_equal(model.exposure, model.model_main.exposure):
@@ -85,7 +88,7 @@ def truncated_source(results: Any) -> Source:
         if results.cov_type != "nonrobust":
             raise UnsupportedFitError(f"statsmodels takes the log of a truncated model's exposure twice. {remedy}")
         notes.append(f"statsmodels took the log of the exposure twice, so its estimates are not these. {remedy}")
-        overrides |= {"reported": None, "converged": True}
+        overrides |= {"reported": None, "converged": True, "context": {"as_fitted": (None, None)}}
     return _source(results, likelihood, notes=notes, **overrides)
 
 

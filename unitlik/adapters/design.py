@@ -3,13 +3,15 @@
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from numbers import Real
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from unitlik.adapters.formula import build_design, column_names, formula_spec, formula_variables, mentioned
-from unitlik.arrays import Array
+from unitlik.adapters.rows import ModelRows
+from unitlik.arrays import Array, quiet
 from unitlik.errors import suggestion
 from unitlik.focus.response import Design
 from unitlik.likelihood.base import Likelihood
@@ -18,22 +20,25 @@ from unitlik.likelihood.regressions.design import Predictor
 from unitlik.likelihood.regressions.dispersed import Gaussian
 from unitlik.likelihood.regressions.families import Binomial
 from unitlik.likelihood.regressions.regression import Regression
-from unitlik.likelihood.source import DataRows
 
 _ROWS_CHECKED = 200
 
 
 class ModelDesign(Design):
-    """The design of a regression, or the fixed part of a mixed model. An array fit's variables are its columns."""
+    """The design of a regression, or the fixed part of a mixed model. An array fit's variables are its columns.
 
-    def __init__(self, model: Any, rows: DataRows, likelihood: Likelihood) -> None:
+    `sampled` says that the fit's weights are sampling weights, as they are under a robust covariance.
+    """
+
+    def __init__(self, model: Any, rows: ModelRows, likelihood: Likelihood, sampled: bool) -> None:
         self.rows, self.spec, self.names = rows, formula_spec(model), column_names(model)
         self.parameter_names, self.exog = likelihood.names, model.exog
         self.offsets = {name: getattr(model, name, None) for name in ("offset", "exposure")}
         if isinstance(likelihood, Regression):
             self.density, self.predictors = likelihood.density, list(likelihood.predictors)
             # A binomial row stands for each of its trials.
-            self.weights = likelihood.weights if isinstance(self.density, Binomial) else likelihood.repeats
+            counted = sampled or isinstance(self.density, Binomial)
+            self.weights = self.predictors[0].weights if counted else likelihood.repeats
         else:
             self.density, self.weights = Gaussian(Identity()), None
             self.predictors = [Predictor(slice(0, len(self.names)), model.exog)]
@@ -56,6 +61,13 @@ class ModelDesign(Design):
             return formula_variables(self.spec, self.frame.columns)
         return [name for name, column in self.frame.items() if not (column == 1).all()]
 
+    @cached_property
+    def _exact_variables(self) -> pd.DataFrame:
+        """The variables, once every row of them is known to be the fit's, as an average needs."""
+        if self.spec is not None:
+            self.rows.frame(exact=True)
+        return self.frame[self.variables]
+
     def column(self, name: str) -> pd.Series:
         known = [*self.variables, *(each for each in self._own_columns if each not in self.variables)]
         if name not in known:
@@ -68,9 +80,9 @@ class ModelDesign(Design):
         return uncoded[0] if len(uncoded) == 1 < len(levels) else None
 
     def with_values(self, name: str, values: Any) -> list[Predictor]:
-        table = self.frame[self.variables].copy()
+        table = self._exact_variables.copy()
         if name in self.variables:
-            table[name] = self._like(name, pd.Series(values, table.index))
+            table[name] = self._like(name, pd.Series(self._as_recorded(name, values), table.index))
         for column in self._own_columns:
             if column != name and mentioned(column, [name]):
                 raise ValueError(
@@ -78,8 +90,9 @@ class ModelDesign(Design):
                     "Put the same term in the model's formula, or use the variable itself in exog_infl."
                 )
         own = self._own_columns | {name: values}
-        return self._predictors(self._matrix(table), own, self.predictors[0].offset)
+        return self._predictors(self._matrix(table, [name]), own, self.predictors[0].offset)
 
+    @quiet
     def at(self, row: Any, offset: float | None, exposure: float | None) -> tuple[list[Predictor], dict[str, Any]]:
         if not isinstance(row, Mapping):
             if self.spec is not None or len(row) != len(self.names):
@@ -91,29 +104,50 @@ class ModelDesign(Design):
                 f"The new row has no value for {', '.join(map(repr, absent))}. The model needs {', '.join(needed)}."
             )
         shown = {name: row[name] for name in needed}
-        table = pd.DataFrame({name: self._like(name, pd.Series([row[name]])) for name in self.variables}, index=[0])
-        total = 0.0
-        for kind, value in (("offset", offset), ("exposure", exposure)):
-            if value is None and self.offsets[kind] is None:
-                continue
-            shown[kind] = value = self._offset_in(row, kind) if value is None else value
-            total += np.log(value) if kind == "exposure" else value
+        values = {name: self._like(name, pd.Series([self._as_recorded(name, row[name])])) for name in self.variables}
+        offsets = self._offsets_of(row, {"offset": offset, "exposure": exposure})
+        total = offsets.get("offset", 0.0) + np.log(offsets.get("exposure", 1.0))
         if not np.isfinite(total):
             raise ValueError("The new row's offset must be finite, and its exposure above 0.")
-        return self._predictors(self._matrix(table), row, np.array([total])), shown
+        matrix = self._matrix(pd.DataFrame(values, index=[0]), self.variables)
+        return self._predictors(matrix, row, np.array([total])), shown | offsets
 
-    def _offset_in(self, row: Mapping[Hashable, Any], kind: str) -> float:
-        """Return the offset or exposure that a new row holds in the column that the fit took it from."""
+    def _offsets_of(self, row: Mapping[Hashable, Any], keywords: dict[str, float | None]) -> dict[str, float]:
+        """Return a new row's offset and exposure. Either, if given, stands for the one that the fit has."""
+        others = {name: value for name, value in row.items() if name not in [*self.variables, *self._own_columns]}
+        fitted = [kind for kind in keywords if self.offsets[kind] is not None]
+        named = {kind: others[kind] for kind in keywords if fitted and kind in others and kind not in self.frame}
+        given = named | {kind: value for kind, value in keywords.items() if value is not None}
+        if len(fitted) == 2 or not given:
+            found = {kind: self._offset_in(row, others, kind) for kind in fitted if kind not in given}
+            missing = [kind for kind, value in found.items() if value is None]
+            unused = [name for name, value in others.items() if isinstance(value, Real) and name not in given]
+            if missing and len(unused) > len(found) - len(missing):
+                raise ValueError(
+                    f"The new row has {', '.join(map(repr, unused[:5]))}, but no one column gives the fit's "
+                    f"{missing[0]}. Say what it is, as in prediction(row, {missing[0]}=...). An offset of 0 or an "
+                    "exposure of 1 gives a rate."
+                )
+            given |= found | {kind: kind == "exposure" for kind in missing}
+        return {kind: float(value) for kind, value in given.items()}
+
+    def _offset_in(self, row: Mapping[Hashable, Any], others: Mapping[Hashable, Any], kind: str) -> float | None:
+        """Return a new row's offset or exposure, from the column of which the fit's is a function."""
         fitted = np.asarray(self.offsets[kind], float)
-        for name in row:
-            if name in self.frame and name not in self.variables and _is_number(self.frame[name]):
-                column = self.frame[name].to_numpy(float, na_value=np.nan)
-                if _same(np.log(column), fitted):
-                    return float(row[name] if kind == "exposure" else np.log(row[name]))
-                if _same(column, fitted):
-                    return float(np.exp(row[name]) if kind == "exposure" else row[name])
-        neutral = float(kind == "exposure")
-        return neutral if kind in self.variables else float(row.get(kind, neutral))
+        for name in dict.fromkeys([*others, *row]):
+            if name in self.frame and _is_number(self.frame[name]):
+                offset = _offset_from(self.frame[name].to_numpy(float, na_value=np.nan), fitted, row[name])
+                if offset is not None:
+                    return float(np.exp(offset)) if kind == "exposure" else offset
+        return others.get(kind)
+
+    def _as_recorded(self, name: str, value: Any) -> Any:
+        """Return the value of a float32 column that a typed one such as 0.1 stands for, if the data have it."""
+        column = self.frame[name]
+        if column.dtype.kind == "f" and column.dtype.itemsize < 8 and isinstance(value, Real):
+            rounded = float(column.dtype.type(value))
+            return rounded if (column == rounded).any() else value
+        return value
 
     def _like(self, name: str, values: pd.Series) -> pd.Series:
         """Return new values of a variable in a type that its formula terms accept."""
@@ -166,8 +200,11 @@ class ModelDesign(Design):
             ),
         ]
 
-    def _matrix(self, table: pd.DataFrame) -> Array:
-        """Return the design of new rows. Rows of the fit are built with them, and must come out as they did."""
+    def _matrix(self, table: pd.DataFrame, changed: list[str]) -> Array:
+        """Return the design of new rows, in which some variables have new values.
+
+        Rows of the fit are built with them, and must come out as they did.
+        """
         if self.spec is None or not self.variables:
             if self.spec is not None and np.ptp(self.exog, axis=0).any():
                 raise ValueError("The formula's variables are not columns of its data. Put them there and fit again.")
@@ -175,33 +212,54 @@ class ModelDesign(Design):
             matrix[:, [self.names.index(name) for name in table]] = table
         else:
             sample = np.unique(np.linspace(0, len(self.frame) - 1, _ROWS_CHECKED).astype(int))[::-1]
-            again, matrix = self._built_together(sample, table)
-            if not _same(again, self.exog[sample]):
-                matrix = self._translated(table)
+            known, fitted = self._widened(changed)
+            again, matrix = self._built_together(known.iloc[sample], table)
+            if not _same(again, fitted[sample]):
+                matrix = self._translated(table, *self._widened(self.variables))
         if not np.isfinite(matrix).all():
             finite = np.isfinite(matrix).all(axis=0)
             term = f"The term {self.names[np.argmin(finite)]}" if finite.any() else "A term of the formula"
             raise ValueError(f"{term} is not finite at the new values. Choose values in its range.")
         return matrix
 
-    def _built_together(self, rows: Array, table: pd.DataFrame) -> list[Array]:
-        known = self.frame[self.variables].iloc[rows]
+    def _widened(self, names: list[str]) -> tuple[pd.DataFrame, Array]:
+        """Return the fit's variables and design, with these variables in 64 bits, as their new values are.
+
+        The fit's own columns have the precision of its data: the log of an int8 has three digits.
+        """
+        known = self.frame[self.variables]
+        numbers = {name: known[name].dtype for name in names if name in known and _is_number(known[name])}
+        narrow = {name: dtype for name, dtype in numbers.items() if dtype.itemsize < 8}
+        if not narrow:
+            return known, self.exog
+        types = {name: float if dtype.kind == "f" else "int64" for name, dtype in narrow.items()}
+        known, wide = known.astype(types), self.rows.design_with(types)
+        wide = self._built_together(known, known.iloc[:0])[0] if wide is None else wide
+        rounding = max(np.finfo(np.result_type(dtype.type, np.float16)).eps for dtype in narrow.values())
+        agrees = np.abs(wide - self.exog).max(axis=0) <= (8 * rounding + 1e-4) * np.abs(self.exog).max(axis=0)
+        if not agrees.all():
+            raise ValueError(
+                f"The term {self.names[np.argmin(agrees)]} is not the same in full precision: it overflowed or was "
+                f"rounded in the narrow type of {', '.join(narrow)}. Convert with astype(float), and fit again."
+            )
+        return known, wide
+
+    def _built_together(self, known: pd.DataFrame, table: pd.DataFrame) -> list[Array]:
         try:
-            return np.split(build_design(self.spec, pd.concat([known, table]), keep_missing=True), [len(known)])
+            return np.split(build_design(self.spec, pd.concat([known, table]), self.names), [len(known)])
         except Exception as error:  # the engines raise anything
             raise ValueError(
                 f"The formula cannot be evaluated at the new values: {str(error).splitlines()[0]} "
                 "Use levels that the fit saw and values within a spline's range, and keep every variable in the data."
             ) from error
 
-    def _translated(self, table: pd.DataFrame) -> Array:
+    def _translated(self, table: pd.DataFrame, variables: pd.DataFrame, fitted: Array) -> Array:
         """Build new rows where a term such as I(x - x.mean()) changes with the rows that it is given.
 
         If the fit's columns are linear combinations of the changed ones, the same combinations serve the new rows.
         """
-        rows = np.arange(len(self.frame))[::-1]
-        again, matrix = self._built_together(rows, table)
-        fitted = self.exog[rows]
+        table = table.astype({name: float for name, kind in variables.dtypes.items() if kind.kind == "f"})
+        (again, matrix), fitted = self._built_together(variables.iloc[::-1], table), fitted[::-1]
         changed = [place for place in range(len(self.names)) if not _same(again[:, place], fitted[:, place])]
         if not changed:
             return matrix
@@ -217,6 +275,25 @@ class ModelDesign(Design):
             f"The term {self.names[changed[0]]} depends on the other rows, or on something that has changed since "
             "the fit, so it has no value for a new row. Use center() or standardize(), or make it a column of the data."
         )
+
+
+def _offset_from(column: Array, offsets: Array, value: Any) -> float | None:
+    """Return the offset at a new value of a column, if the offsets are a line in that column or in its log."""
+    value = np.nan if pd.isna(value) else float(value)
+    for scale in (np.log, np.positive):
+        x = scale(column)
+        if not np.isfinite(x).all():
+            continue
+        low, high, slopes = np.argmin(x), np.argmax(x), [1.0]
+        # Any two points lie on a line, so only more of them can show a slope other than 1.
+        if ((x > x[low]) & (x < x[high])).any():
+            slopes.append((offsets[high] - offsets[low]) / (x[high] - x[low]))
+        for slope in slopes:
+            shifts = offsets - slope * x
+            tolerance = 1e-6 * (np.abs(offsets).max() + np.abs(slope * x).max())  # float32 columns pass
+            if np.ptp(shifts) <= tolerance < np.ptp(offsets) / 100 or np.abs(shifts).max() <= tolerance:
+                return float(shifts.mean() + slope * scale(value))
+    return None
 
 
 def _is_number(column: pd.Series) -> bool:

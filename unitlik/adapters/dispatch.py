@@ -9,6 +9,7 @@ from statsmodels.regression.rolling import RollingRegressionResults
 from statsmodels.tsa.vector_ar.var_model import VARResults
 
 from unitlik.adapters import counts, grouped, linear, responses
+from unitlik.adapters.agreement import check_agreement
 from unitlik.adapters.generic import generic_source
 from unitlik.adapters.refusals import check_servable, unknown_model
 from unitlik.likelihood.source import Source
@@ -51,10 +52,13 @@ def adapt(results: Any) -> Source:
     check_servable(results)
     model, kind = results.model, type(results.model)
     if kind.__name__ in SERVED and kind.__module__.startswith("statsmodels."):
-        return SERVED[kind.__name__](results)
-    if isinstance(model, GenericLikelihoodModel) or hasattr(model, "loglikeobs"):
-        return generic_source(results)
-    raise unknown_model(model)
+        source = SERVED[kind.__name__](results)
+    elif isinstance(model, GenericLikelihoodModel) or hasattr(model, "loglikeobs"):
+        source = generic_source(results)
+    else:
+        raise unknown_model(model)
+    check_agreement(results, source)
+    return source
 
 
 def attach(method: Callable[..., Any]) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import patsy
+import patsy.builtins
 
 from unitlik.arrays import Array
 
@@ -49,21 +50,32 @@ def formula_variables(spec: Any, columns: Collection[Hashable]) -> list[str]:
     return list(dict.fromkeys(name for code in codes for name in mentioned(code, columns)))
 
 
-def build_design(spec: Any, frame: pd.DataFrame, keep_missing: bool = False) -> Array:
-    """Return the design matrix of some rows, with the transformations and levels that the fit learnt.
+def build_design(spec: Any, frame: pd.DataFrame, names: list[str]) -> Array:
+    """Return the named columns of the design of some rows, with the transformations and levels that the fit learnt.
 
-    An unseen level is an error. So is a missing value, unless `keep_missing` asks for a row of NaN.
+    An unseen level is an error. A missing value gives a row of NaN.
     """
-    frame, action = frame.reset_index(drop=True), "drop" if keep_missing else "raise"
+    frame = frame.reset_index(drop=True)
     if isinstance(spec, patsy.DesignInfo):
-        kind = "dataframe" if keep_missing else "matrix"
-        built = patsy.build_design_matrices([spec], frame, NA_action=action, return_type=kind)[0]
+        built = patsy.build_design_matrices([spec], frame, return_type="dataframe")[0]
     else:
+        # statsmodels converts nullable text for the fit, and formulaic would take it for numbers.
+        frame = frame.astype({name: object for name, kind in frame.dtypes.items() if isinstance(kind, pd.StringDtype)})
         with warnings.catch_warnings():
             # formulaic would only warn, and code the level as the baseline.
             warnings.filterwarnings("error", ".*categories outside of the nominated levels")
-            built = spec.get_model_matrix(frame, context=_callers_names(), na_action=action)
-    return np.asarray(built.reindex(frame.index) if keep_missing else built, float)
+            built = spec.get_model_matrix(frame, context=_callers_names(), na_action="drop")
+    # After drop_cols=, the formula still has the columns that the fit left out.
+    if list(built.columns) != names and set(names) <= set(built.columns):
+        built = built[names]
+    return np.asarray(built.reindex(frame.index).astype(float))
+
+
+def build_response(code: str, frame: pd.DataFrame) -> Array:
+    """Return a response such as np.log(cost), from the name that statsmodels prints for it."""
+    columns = {name: frame[name] for name in mentioned(code, frame.columns)}
+    environment = patsy.EvalEnvironment([columns, vars(patsy.builtins), _callers_names(), {"np": np}])
+    return np.asarray(environment.eval(code), float)
 
 
 def _callers_names() -> Mapping[str, Any]:

@@ -1,5 +1,7 @@
 """MixedLM, ConditionalLogit and ConditionalPoisson: fits whose likelihood has a term for each group."""
 
+import copy
+import warnings
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
@@ -47,9 +49,10 @@ class _MixedRows(ModelRows):
 @quiet
 def mixed_source(results: Any) -> Source:
     model = results.model
-    if results.cov_pen is not None or model.fe_pen is not None:
+    if results.cov_pen is not None or _has_fe_pen(results):
         raise UnsupportedFitError(
-            "This MixedLM fit maximises a penalty (fe_pen or cov_pen) as well as a likelihood. Fit without it."
+            "This MixedLM fit maximises a penalty (fe_pen or cov_pen) as well as a likelihood. "
+            "Make the model again, and fit without it."
         )
     members = [np.asarray(model.row_indices[label]) for label in model.group_labels]
     term_of_row = np.empty(len(model.endog), int)
@@ -75,6 +78,17 @@ def mixed_source(results: Any) -> Source:
         reported=reported if (reported.covariance.diagonal() > 0).all() else None,
         notes=notes,
     )
+
+
+def _has_fe_pen(results: Any) -> bool:
+    """Whether a penalty moved the fit. Only the model keeps `fe_pen`, and it may be that of a later fit."""
+    if results.model.fe_pen is None:
+        return False
+    plain = copy.copy(results.model)
+    plain.fe_pen, plain.cov_pen, plain.reml, plain._freepat = None, None, results.reml, results.freepat
+    with warnings.catch_warnings(action="ignore"):
+        score = plain.score(results.params_object.copy())
+    return not np.abs(score).max() <= 1e-5 * plain.nobs  # the test by which statsmodels' BFGS stops
 
 
 def _mixed(results: Any, members: list[Array]) -> Mixed:
@@ -144,8 +158,11 @@ def _variances(results: Any) -> _Variances:
 
 
 def _components(model: Any, group: int) -> list[Array]:
-    matrices = [each[group] for each in model.exog_vc.mats]
-    return [own_copy(each.toarray() if sparse.issparse(each) else each) for each in matrices]
+    return [_dense(each[group]) for each in model.exog_vc.mats]
+
+
+def _dense(matrix: Any) -> Array:
+    return own_copy(matrix.toarray() if sparse.issparse(matrix) else matrix)
 
 
 def _groups(model: Any, members: list[Array], fixed: Array, patterns: Array) -> Iterator[Group]:
@@ -167,7 +184,8 @@ def _groups(model: Any, members: list[Array], fixed: Array, patterns: Array) -> 
 def _typical_covariance(model: Any, blocks: list[Array]) -> Array:
     """Return a covariance under which each random effect adds about 1 to the variance of a row."""
     random = own_copy(model.exog_re) if model.k_re else np.empty((len(model.endog), 0))
-    squares = np.r_[(random**2).sum(axis=0), [sum((each**2).sum() for each in mats) for mats in model.exog_vc.mats]]
+    components = [sum((_dense(each) ** 2).sum() for each in mats) for mats in model.exog_vc.mats]
+    squares = np.r_[(random**2).sum(axis=0), components]
     typical = np.diag(len(random) / np.where(squares > 0, squares, len(random)))
     for block in blocks:
         spreads = np.sqrt(typical.diagonal()[block])
@@ -226,5 +244,6 @@ def _conditional_source(results: Any, binary: bool) -> Source:
         term_of_row=codes,
         term_labels=pd.Index(labels, tupleize_cols=False),
         unit_noun="stratum",
+        context={"as_fitted": (likelihood.take(np.flatnonzero(~constant)), None)} if restored else {},
         notes=notes,
     )

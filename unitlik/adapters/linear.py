@@ -6,7 +6,6 @@ import numpy as np
 from statsmodels.genmod import families as sm_families
 
 from unitlik.adapters.common import (
-    convert_link,
     make_source,
     optimised,
     own_copy,
@@ -15,11 +14,12 @@ from unitlik.adapters.common import (
     total_offset,
     weights_of,
 )
+from unitlik.adapters.links import convert_link
 from unitlik.arrays import Array, quiet
 from unitlik.errors import UnsupportedFitError
 from unitlik.likelihood.links import Identity, Log, Logit, Probit
 from unitlik.likelihood.regressions import dispersed, families
-from unitlik.likelihood.regressions.glm import glm
+from unitlik.likelihood.regressions.glm import GeneralisedLinear, glm
 from unitlik.likelihood.source import Source
 
 
@@ -39,7 +39,19 @@ def regression_source(
         restrictions=restrictions_of(results),
         **arrays,
     )
-    return make_source(results, likelihood, title, **overrides)
+    return make_source(results, likelihood, title, absorbed=_absorbed(results, likelihood), **overrides)
+
+
+def _absorbed(results: Any, likelihood: GeneralisedLinear) -> float:
+    """Return by how much the user lowered `df_resid`. It is negative if they raised it."""
+    model, rank = results.model, likelihood.basis.shape[1] - (likelihood.dispersion is not None)
+    observations = float(np.sum(model.freq_weights) if hasattr(model, "wnobs") else len(model.endog))
+    # statsmodels may find another rank in a badly scaled design, and that is not the user's doing.
+    own_rank = results.df_model + (1 if hasattr(model, "wnobs") else getattr(model, "k_constant", 1))
+    counted = observations - results.df_resid
+    if counted <= model.exog.shape[1] and np.isclose(counted, own_rank, 0, 1e-6):
+        return 0.0
+    return 0.0 if np.isclose(counted, rank, 0, 1e-6 + 1e-12 * observations) else float(counted - rank)
 
 
 def _known_scale(results: Any) -> float | None:

@@ -45,7 +45,9 @@ REFUSED = {
 def check_servable(results: Any) -> None:
     """Refuse a fit that is known to have no row likelihood, or to have lost it."""
     model, name = results.model, type(results.model).__name__
-    if getattr(results, "regularized", False) or type(results).__name__.startswith(("Regularized", "L1")):
+    # MixedLM.fit_regularized returns the ordinary class, with fewer attributes.
+    regularized = type(results).__name__ == "MixedLMResults" and not hasattr(results, "freepat")
+    if getattr(results, "regularized", regularized) or type(results).__name__.startswith(("Regularized", "L1")):
         raise UnsupportedFitError(f"A regularized {name} fit {_PENALTY}")
     if type(results).__name__ in ("MICEResults", "MIResults"):
         raise UnsupportedFitError(f"A multiple imputation (MICE, MI) {REFUSED['MICE']}")

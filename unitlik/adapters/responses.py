@@ -1,50 +1,20 @@
 """Models for categories, for shares and for heavy tails: MNLogit, OrderedModel, BetaModel and TLinearModel."""
 
-import copy
 from typing import Any
 
 import numpy as np
-from scipy import stats
 
-from unitlik.adapters.common import convert_link, make_source, own_copy, reported_by
+from unitlik.adapters.common import make_source, own_copy, reported_by
 from unitlik.adapters.formula import column_names
 from unitlik.adapters.generic import generic_source
+from unitlik.adapters.links import convert_link, distribution_link
 from unitlik.arrays import Array, quiet
-from unitlik.likelihood import links
 from unitlik.likelihood.base import Parameter
 from unitlik.likelihood.regressions.categories import Multinomial, Ordered
 from unitlik.likelihood.regressions.compound import Block, compound
 from unitlik.likelihood.regressions.continuous import Beta, StudentT, share_columns
 from unitlik.likelihood.regressions.design import Predictor
 from unitlik.likelihood.source import Source
-
-_DISTRIBUTIONS = {
-    type(stats.norm): links.Probit(),
-    type(stats.logistic): links.Logit(),
-    type(stats.gumbel_l): links.CLogLog(),
-    type(stats.gumbel_r): links.LogLog(),
-    type(stats.cauchy): links.Cauchit(),
-}
-
-
-class DistributionLink(links.Link):
-    """The distribution function of any scipy.stats distribution."""
-
-    def __init__(self, distribution: Any) -> None:
-        self.distribution = copy.copy(distribution)
-
-    def mean(self, eta: Array) -> links.Jet:
-        density = self.distribution.pdf
-        return self.distribution.cdf(eta), density(eta), (density(eta + 1e-5) - density(eta - 1e-5)) / 2e-5
-
-    def predictor(self, mean: Array) -> Array:
-        return self.distribution.ppf(mean)
-
-    def log_tails(self, eta: Array) -> tuple[links.Jet, links.Jet]:
-        below, first, second = self.mean(eta)
-        tails = (below, first, second), (self.distribution.sf(eta), -first, -second)
-        lower, upper = (links.log_of((np.maximum(value, 1e-300), slope, bend)) for value, slope, bend in tails)
-        return lower, upper
 
 
 def _label(value: Any) -> Any:
@@ -76,7 +46,7 @@ def ordered_source(results: Any) -> Source:
         raise ValueError("The offset still has rows that the fit dropped. Drop them from the data and fit again.")
     cuts = [Block([Parameter(str(name))]) for name in model.exog_names[design.shape[1] :]]
     outcomes = [_label(each) for each in np.asarray(model.labels).tolist()]
-    density = Ordered(outcomes, _DISTRIBUTIONS.get(type(model.distr)) or DistributionLink(model.distr))
+    density = Ordered(outcomes, distribution_link(model.distr))
     likelihood = compound(density, {"y": y}, [Block.linear(column_names(model), design, offset), *cuts], results.params)
     name = getattr(model.distr, "dist", model.distr).name
     title = "OrderedModel, " + {"norm": "probit", "logistic": "logit"}.get(name, name)
@@ -112,7 +82,9 @@ def student_source(results: Any) -> Source:
     if reported is not None:
         reported = reported._replace(params=start * signs, covariance=reported.covariance * np.outer(signs, signs))
     title = "TLinearModel" if known_df is None else f"TLinearModel, {known_df:g} degrees of freedom"
-    return make_source(results, likelihood, title, reported=reported)
+    return make_source(
+        results, likelihood, title, reported=reported, context={"as_fitted": (likelihood, start * signs)}
+    )
 
 
 def _refuse_perfect_fit(target: Array, block: Block, sign: str) -> Array:

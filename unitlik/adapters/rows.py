@@ -1,20 +1,22 @@
 """Which rows of the user's data a statsmodels fit used, and whether those data still stand."""
 
 import warnings
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from unitlik.adapters.formula import build_design, column_names, formula_spec
-from unitlik.arrays import Array
-from unitlik.likelihood.source import DataRows
+from unitlik.adapters.formula import build_design, build_response, column_names, formula_spec, mentioned
+from unitlik.arrays import ALL, Array
+from unitlik.likelihood.units import LiveRows
 
-_ROWS_CHECKED = 500
+# Building a formula's columns costs as much as a fit, so in large data only a sample is built to check the order.
+_ROWS_BUILT_IN_FULL = 20_000
+_ROWS_SAMPLED = 500
 
 
-class ModelRows(DataRows):
+class ModelRows(LiveRows):
     """The rows behind a model. Its frame is the user's own object, so it is checked each time it is read.
 
     `kept` marks which of the rows with no missing value the model went on to use, if not all.
@@ -34,25 +36,46 @@ class ModelRows(DataRows):
         if kept is not None and positions is not None:
             labels, positions = labels[kept], positions[kept]
         super().__init__(labels, None, positions, n_original)
-        self._spec, self._names = formula_spec(model), (model.endog_names, column_names(model))
-        self._endog, self._exog = model.endog, model.exog
+        self._spec, self._names, self._exog = formula_spec(model), column_names(model), model.exog
+        self._responses = {} if self._original is None else _responses(model, kept)
 
     def __getstate__(self) -> dict[str, Any]:
         # patsy cannot be pickled, and without it the plain columns still vouch for the frame.
         return vars(self) | {"_spec": None}
 
-    def frame(self) -> pd.DataFrame | None:
+    def frame(self, exact: bool = False) -> pd.DataFrame | None:
+        """Return the user's data. `exact` checks every row of every term, however large the data."""
         if self._original is None:
             return None
-        frame = self._original
-        if not isinstance(frame, pd.DataFrame):
-            frame = pd.DataFrame({name: np.asarray(frame[name]) for name in getattr(frame, "columns", frame)})
-        if len(frame) != self.n_original or not self._unchanged(frame):
+        frame = self._table()
+        pairs = self._rebuilt(frame, exact)
+        if not self._same_index(frame) or not all(_close(self._kept(now), then) for now, then in pairs):
             raise ValueError(
                 "The data frame has changed since the fit: it was sorted, edited or resized in place, so its "
                 "rows may no longer be the fit's. Fit again, or pass the values themselves in the fit's order."
             )
         return frame
+
+    def is_out_of_order(self, values: pd.Series) -> bool:
+        if self._original is None or len(frame := self._table()) != self.n_original:
+            return False
+        if isinstance(column := frame.get(values.name), pd.Series) and not _equal(self.used(column), values):
+            return not values.hasnans and _holds(column, values) and not self._was_sorted(frame)
+        return self.name_of(values) is not None and self._was_sorted(frame)
+
+    def _was_sorted(self, frame: pd.DataFrame) -> bool:
+        """Whether the frame still has the fit's rows, but in other places."""
+        if not self._same_index(frame):
+            return bool(self.labels.isin(frame.index).all())
+        pairs = self._rebuilt(frame, exact=False)
+        return any(not _close(self._kept(now), then) and _holds(now, then) for now, then in pairs)
+
+    def design_with(self, types: dict[str, Any]) -> Array | None:
+        """Return the design as the fit would have built it from columns of other types, or None if that fails."""
+        frame = self._table()
+        types = {name: float if frame[name].hasnans else kind for name, kind in types.items()}
+        built = self._design(frame.astype(types))
+        return None if built is None else self._kept(built)
 
     def name_of(self, values: pd.Series) -> Hashable:
         """Return the name of the first column of the data that holds these values in the rows used, or None."""
@@ -65,39 +88,94 @@ class ModelRows(DataRows):
                 return name
         return None
 
-    def _unchanged(self, frame: pd.DataFrame) -> bool:
-        index = frame.index if self.positions is None else frame.index[self.positions]
-        if self.labelled and not index.equals(self.labels):
+    def _table(self) -> pd.DataFrame:
+        frame = self._original
+        if isinstance(frame, pd.DataFrame):
+            return frame
+        return pd.DataFrame({name: np.asarray(frame[name]) for name in getattr(frame, "columns", frame)})
+
+    def _kept(self, rebuilt: Array) -> Array:
+        return rebuilt if self.positions is None or len(rebuilt) != self.n_original else rebuilt[self.positions]
+
+    def _same_index(self, frame: pd.DataFrame) -> bool:
+        if len(frame) != self.n_original:
             return False
-        response, columns = self._names
-        if isinstance(response, str) and not self._column_stands(frame, response, self._endog):
-            return False
-        sample = np.unique(np.linspace(0, len(self.labels) - 1, _ROWS_CHECKED).astype(int))
-        places = sample if self.positions is None else self.positions[sample]
+        return not self.labelled or self._kept(frame.index).equals(self.labels)
+
+    def _rebuilt(self, frame: pd.DataFrame, exact: bool) -> Iterator[tuple[Array, Array]]:
+        """Yield what the frame gives today for the response and the design, each beside what the fit has."""
+        for name, fitted in self._responses.items():
+            if (now := _response_now(name, frame)) is not None:
+                yield now, fitted
+        all_plain = True
+        for place, name in enumerate(self._names):
+            if (now := _plain_column(name, frame)) is not None:
+                yield now, self._exog[:, place]
+            all_plain &= now is not None or name == "Intercept"
+        if self._spec is None or all_plain:
+            return
+        if not exact and len(frame) > _ROWS_BUILT_IN_FULL:
+            sample = np.linspace(0, len(self.labels) - 1, _ROWS_SAMPLED).astype(int)
+            some = self._design(frame.iloc[sample if self.positions is None else self.positions[sample]])
+            if some is None or _close(some, self._exog[sample]):
+                return
+        # A term such as I(x - x.mean()) comes out the same only on all the rows.
+        now = self._design(frame)
+        now = self._design(self.used(frame)) if now is None and self.positions is not None else now
+        if now is not None:
+            yield now, self._exog
+
+    def _design(self, frame: pd.DataFrame) -> Array | None:
         try:
             with warnings.catch_warnings(action="ignore"):
-                if _close(build_design(self._spec, frame.iloc[places]), self._exog[sample]):
-                    return True
-                # A term such as I(x - x.mean()) comes out the same only on all the rows.
-                if self.positions is None:
-                    return _close(build_design(self._spec, frame), self._exog)
+                return build_design(self._spec, frame, self._names)
         except Exception:  # the formula may call functions that are gone, and the engines raise anything
-            pass
-        plain = zip(columns, self._exog.T, strict=False)
-        return all(self._column_stands(frame, name, values) for name, values in plain)
+            return None
 
-    def _column_stands(self, frame: pd.DataFrame, name: str, fitted: Array) -> bool:
-        if name not in frame.columns or fitted.ndim > 1 or fitted.dtype.kind != "f":
-            return True
-        column = self.used(frame[name])
-        if not isinstance(column, pd.Series) or column.dtype.kind not in "fiu":
-            return True
-        return _close(column.to_numpy(float, na_value=np.nan), fitted)
+
+def _responses(model: Any, kept: Array | None) -> dict[str, Array]:
+    """Return the columns that the left of the formula gave, before the model recoded them."""
+    table = pd.DataFrame(model.data.orig_endog)
+    numbers = {str(name): column for name, column in table.items() if column.dtype.kind in "fiub"}
+    return {name: column.to_numpy(float)[ALL if kept is None else kept] for name, column in numbers.items()}
+
+
+def _response_now(name: str, frame: pd.DataFrame) -> Array | None:
+    """Return a column of the response: a variable, one level of it such as y[yes], or an expression."""
+    if name in frame.columns:
+        return _plain_column(name, frame)
+    variable, _, level = name.removesuffix("]").partition("[")
+    if isinstance(frame.get(variable), pd.Series):
+        codes, levels = pd.factorize(frame[variable])
+        matches = [place for place, each in enumerate(levels) if str(each) == level.removeprefix("T.")]
+        return (codes == matches[0]).astype(float) if matches else None
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            now = build_response(name, frame) if mentioned(name, frame.columns) else None
+    except Exception:  # as for the design
+        return None
+    return now if np.shape(now) == (len(frame),) else None
+
+
+def _plain_column(name: str, frame: pd.DataFrame) -> Array | None:
+    column = frame.get(name)
+    if isinstance(column, pd.Series) and column.dtype.kind in "fiu":
+        return column.to_numpy(float, na_value=np.nan)
+    return None
 
 
 def _equal(left: pd.Series, right: pd.Series) -> bool:
     return not (left.hasnans or right.hasnans) and np.array_equal(left.to_numpy(), right.to_numpy())
 
 
+def _holds(whole: Any, part: Any) -> bool:
+    """Whether each value or row of `part` occurs in `whole` at least as often."""
+    tables = (pd.DataFrame(each.astype(float) if isinstance(each, np.ndarray) else each) for each in (whole, part))
+    have, need = (pd.util.hash_pandas_object(each, index=False).value_counts() for each in tables)
+    return bool((have.reindex(need.index, fill_value=0) >= need).all())
+
+
 def _close(rebuilt: Array, fitted: Array) -> bool:
-    return rebuilt.shape == fitted.shape and (np.array_equal(rebuilt, fitted) or np.allclose(rebuilt, fitted, 1e-9, 0))
+    if rebuilt.shape != fitted.shape:
+        return False
+    return np.array_equal(rebuilt, fitted) or np.allclose(rebuilt, fitted, 1e-9, 1e-13 * np.abs(fitted).max(axis=0))

@@ -37,6 +37,7 @@ class _Recipe(Sandwich):
     per_row: dict[str, Array]
     least_squares: bool
     cluster_labels: pd.Index | None
+    absorbed: float
 
     @property
     def clusters(self) -> Array | None:  # type: ignore[override]
@@ -53,14 +54,17 @@ class _Recipe(Sandwich):
         if self.least_squares:
             root = np.sqrt(terms.information[:, 0, 0])
             residuals = terms.score[:, 0] / np.where(root > 0, root, 1)
-            results = OLS(residuals, terms.design[:, 0] * root[:, None], hasconst=False).fit(**options)
+            model = OLS(residuals, terms.design[:, 0] * root[:, None], hasconst=False)
+            if self.absorbed:  # HC1 reads it
+                model.df_resid -= self.absorbed
+            results = model.fit(**options)
         else:
             scores = terms.gradients()
             results = LikelihoodModelResults(_Scores(scores, counts), np.zeros(scores.shape[1]), **options)
         return np.atleast_2d(results.cov_params_default), getattr(results, "df_resid_inference", None)
 
 
-def sandwich_of(results: Any, rows: ModelRows) -> Sandwich | None:
+def sandwich_of(results: Any, rows: ModelRows, absorbed: float) -> Sandwich | None:
     """Return the recipe of a fit's robust covariance, or None if it has none."""
     cov_type, given = getattr(results, "cov_type", "nonrobust"), getattr(results, "cov_kwds", None) or {}
     if not cov_type.lower().startswith(("hc", "hac", "cluster", "nw-")):
@@ -81,7 +85,7 @@ def sandwich_of(results: Any, rows: ModelRows) -> Sandwich | None:
             per_row["groups"], labels = codes[0], pd.Index(levels[0], name=name, tupleize_cols=False)
     if per_row:
         settings["df_correction"] = given.get("adjust_df", True)
-    return _Recipe(cov_type, settings, per_row, isinstance(results.model, RegressionModel), labels)
+    return _Recipe(cov_type, settings, per_row, isinstance(results.model, RegressionModel), labels, absorbed)
 
 
 def _in_rows_used(values: Any, rows: ModelRows) -> pd.DataFrame:

@@ -1,5 +1,6 @@
 """Units: the sets of terms whose curves are shown, and the many forms of `by` that name them."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,6 +12,14 @@ import pandas as pd
 from unitlik.arrays import Array
 from unitlik.errors import suggestion
 from unitlik.likelihood.source import DataRows, Source
+
+
+class LiveRows(DataRows, ABC):
+    """Rows of a frame that is still the user's own object, and so may have changed since the fit."""
+
+    @abstractmethod
+    def is_out_of_order(self, values: pd.Series) -> bool:
+        """Return whether values matched to the rows used are a column of the data, in another order than the fit's."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,8 +130,16 @@ def aligned(rows: DataRows, key: Any, argument: str) -> pd.Series:
         return rows.column(key).rename(key)
     if np.ndim(key) != 1:
         raise ValueError(f"{argument} must have one value per row, but its shape is {np.shape(key)}.")
-    if isinstance(key, pd.Series):
-        return _aligned_series(rows, key, argument)
+    values = _aligned_series(rows, key, argument) if isinstance(key, pd.Series) else _by_position(rows, key, argument)
+    if isinstance(rows, LiveRows) and rows.is_out_of_order(values):
+        raise ValueError(
+            f"{argument} is a column of the data, but in another order than the fit's rows: the data were sorted or "
+            "changed since the fit. Fit again on the data as they are now."
+        )
+    return values
+
+
+def _by_position(rows: DataRows, key: Any, argument: str) -> pd.Series:
     values = pd.Series(key if isinstance(key, pd.Index | pd.api.extensions.ExtensionArray) else np.asarray(key))
     if len(values) == len(rows.labels):
         return values
@@ -158,7 +175,7 @@ def _aligned_series(rows: DataRows, key: pd.Series, argument: str) -> pd.Series:
                 "rows. Pass .to_numpy() to match by position, or give it a name to match by label."
             )
     if by_position:
-        return aligned(rows, key.array, argument).rename(key.name)
+        return _by_position(rows, key.array, argument).rename(key.name)
     raise ValueError(
         f"The index of {argument} does not identify the {len(labels)} rows that the fit used. "
         "Give a column name, or pass .to_numpy() to match by position."
