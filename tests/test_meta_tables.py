@@ -153,3 +153,86 @@ def test_results_do_not_follow_later_changes_to_the_table():
 
 def test_a_study_may_be_called_total_something():
     assert "TOTAL 2015" in counts(read(COUNTS.replace("Diaz", "TOTAL 2015"))).contributions().units.index
+
+
+TRIALS = pd.DataFrame(
+    [[12, 50, 20, 52], [30, 1200, 45, 1180], [4, 90, 17, 88], [7, 60, 9, 60], [2, 40, 5, 40]],
+    columns=["treated_events", "treated_total", "control_events", "control_total"],
+)
+
+
+def with_totals(rows, layout, total=pd.DataFrame.sum):
+    """Lay out rows by position. A list of positions stands for their total."""
+    laid = [total(rows.iloc[each]) if isinstance(each, list) else rows.iloc[each] for each in layout]
+    return pd.DataFrame(laid).reset_index(drop=True)
+
+
+def pooled_arms(rows):
+    return pd.Series({"n": rows.n.sum(), "mean": round(np.average(rows["mean"], weights=rows.n), 1), "sd": 2.2})
+
+
+def pooled_estimates(rows):
+    weights = rows.se**-2
+    return pd.Series({"estimate": np.average(rows.estimate, weights=weights), "se": weights.sum() ** -0.5}).round(3)
+
+
+ENTRIES = [
+    (meta.two_by_two, TRIALS, pd.DataFrame.sum),
+    (meta.proportions, TRIALS.iloc[:, :2].set_axis(["events", "total"], axis=1), pd.DataFrame.sum),
+    (
+        meta.summaries,
+        pd.DataFrame({"n": [20, 31, 25, 44, 18], "mean": [9.1, 11.4, 10.2, 8.8, 12], "sd": 2}),
+        pooled_arms,
+    ),
+    (
+        meta.estimates,
+        pd.DataFrame({"estimate": [0.1, 0.9, 0.4, -0.3, 1.4], "se": [0.2, 0.3, 0.15, 0.25, 0.3]}),
+        pooled_estimates,
+    ),
+]
+ALL_FIVE = [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(("entry", "rows", "total"), ENTRIES)
+@pytest.mark.parametrize(
+    "layout",
+    [
+        [*ALL_FIVE, ALL_FIVE],
+        [ALL_FIVE, *ALL_FIVE],
+        [0, 1, ALL_FIVE, 2, 3, 4],
+        [0, 2, [0, 2]],
+        [0, 1, 2, [0, 1, 2], 3, 4],
+        [0, 1, 2, [0, 1, 2], 3, 4, [3, 4], ALL_FIVE],
+        [[0, 1], 0, 1, [2, 3, 4], 2, 3, 4],
+    ],
+)
+def test_a_total_is_known_by_its_numbers(entry, rows, total, layout):
+    typed = with_totals(rows, layout, total)
+    with pytest.raises(ValueError, match="are the total of"):
+        entry(typed, effects="common")
+    assert entry(typed, effects="common", check_totals=False).source.likelihood.n_terms == len(layout)
+    assert entry(rows, effects="common").source.likelihood.n_terms == 5
+
+
+def test_a_total_of_two_arms_and_a_random_effects_total():
+    arms = pd.DataFrame({"study": list("AABBCCΣΣ"), "arm": [0, 1] * 4, "n": [20, 22, 17, 25, 29, 33, 66, 80], "sd": 2})
+    with pytest.raises(ValueError, match="'Σ'.* total of all"):
+        meta.summaries(arms.assign(mean=[10, 12, 9, 11, 11, 14, 10.2, 12.5]), effects="common")
+    # Equal errors of 0.2 give a mean of 0.5, whose DerSimonian-Laird error is the sample's: 0.4 / √3.
+    with pytest.raises(ValueError, match="total of all"):
+        meta.estimates({"estimate": [0.1, 0.5, 0.9, 0.5], "se": [0.2, 0.2, 0.2, 0.231]}, effects="random")
+
+
+@pytest.mark.parametrize("label", ["Subtotal (95% CI)", "RE Model", "overall"])
+def test_labels_are_checked_under_any_name(label):
+    labelled = TRIALS.assign(Trial=[*"ABCD", label])
+    for typed in (labelled, labelled.set_index("Trial")):
+        with pytest.raises(ValueError, match="looks like a total"):
+            counts(typed)
+    with pytest.raises(ValueError, match="'B' and its whole row repeat"):
+        counts(labelled.iloc[[0, 1, 2, 3, 1]].reset_index(drop=True))
+
+
+def test_accidents_are_not_totals():
+    assert len(meta.proportions({"events": [1, 0, 1], "total": [10, 10, 20]}, effects="common").studies()) == 3
+    assert len(counts(TRIALS.assign(therapy=["drug", "combined", "drug", "talk", "combined"])).studies()) == 5

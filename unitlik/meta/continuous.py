@@ -20,6 +20,7 @@ from unitlik.meta.sheet import Sheet, folded
 from unitlik.meta.summaries_fit import SummariesFit, settle
 from unitlik.meta.summaries_rule import common_effect_rule
 from unitlik.meta.summary_table import SUMMARIES, arm_of_rows, describe_arm, families_of_rows, read_summaries
+from unitlik.meta.totals import refuse_pooled_arms, refuse_total_labels
 
 _RULE_ALIASES = {str(number): name for number, name in enumerate(QUARTILE_RULES[:9], 1)}
 
@@ -50,6 +51,7 @@ def summaries(
     median: Hashable | None = None,
     q3: Hashable | None = None,
     max: Hashable | None = None,
+    check_totals: bool = True,
 ) -> SummariesFit:
     """Pool studies of one or two arms by the likelihood of the summaries that each reported.
 
@@ -60,7 +62,7 @@ def summaries(
     data
         A row for each arm, with ``n`` and any of ``mean``, ``sd``, ``min``, ``q1``, ``median``, ``q3`` and
         ``max``. Cells that were not reported are empty. Without a column ``arm``, each study has one arm.
-    effects, moderators, study
+    effects, moderators, study, check_totals
         As for :func:`estimates`.
     family
         "normal", "lognormal", or a scipy.stats distribution or its name: one on the whole line or the positive
@@ -115,6 +117,8 @@ def summaries(
     if not isinstance(draws, int | np.integer) or draws < 50:
         raise ValueError(f"draws must be a whole number, 50 or more, not {draws!r}.")
     sheet = Sheet(data, study)
+    if check_totals:
+        refuse_total_labels(sheet)
     treated, families = arm_of_rows(sheet, arm, control), families_of_rows(sheet, family)
     on_log_scale = _on_log_scale(scale, families)
     of_means = not any(
@@ -129,6 +133,8 @@ def summaries(
         np.lexsort([sheet.codes] if treated is None else [treated, sheet.codes]),
         1 + (treated is not None),
     )
+    if check_totals:
+        refuse_pooled_arms(sheet, *table.reindex(columns=["n", "mean"]).to_numpy()[order.reshape(-1, per_study)].T)
     cells, reports = table.to_dict("records"), []
     for place, row in enumerate(order):
         values = {name: value for name, value in cells[row].items() if not np.isnan(value)}

@@ -13,6 +13,7 @@ from unitlik.meta.model import Measure, choose, make_source
 from unitlik.meta.results import MetaFit
 from unitlik.meta.risk_priors import risk_curve
 from unitlik.meta.sheet import Sheet
+from unitlik.meta.totals import refuse_pooled_estimates, refuse_summed_counts, refuse_total_labels
 
 MAX_CONDITIONAL_EVENTS = 20_000_000
 _MEASURES: dict[str, tuple[type[Tables], Measure]] = {
@@ -39,6 +40,7 @@ def estimates(
     estimate: Hashable = "estimate",
     se: Hashable = "se",
     variance: Hashable | None = None,
+    check_totals: bool = True,
 ) -> MetaFit:
     """Pool estimates that are normal, with known standard errors.
 
@@ -54,6 +56,8 @@ def estimates(
         The column of labels. The default is "study", or the index if there is no such column.
     estimate, se, variance
         The other columns. Name `variance` if the table has squared standard errors.
+    check_totals
+        Whether to refuse a row that is a total of other rows, by its label or by its numbers.
 
     Returns
     -------
@@ -70,11 +74,15 @@ def estimates(
     (0, 0.943574)
     """
     sheet = Sheet(data, study)
+    if check_totals:
+        refuse_total_labels(sheet)
     columns = sheet.require(estimate, "estimate"), sheet.require(se if variance is None else variance, "se")
     values, spreads = map(sheet.numbers, columns)
     sheet.refuse(spreads <= 0, columns[1], "must be above 0. Correct it, or leave the study out")
     sheet.require_one_row_each()
     errors = spreads if variance is None else np.sqrt(spreads)
+    if check_totals:
+        refuse_pooled_estimates(sheet, values, errors)
     source = make_source(sheet, Estimates(values, errors), Measure("estimates"), effects, moderators)
     return MetaFit(source, pd.DataFrame({"estimate": values, "se": errors}))
 
@@ -87,6 +95,7 @@ def proportions(
     study: Hashable | None = None,
     events: Hashable = "events",
     total: Hashable = "total",
+    check_totals: bool = True,
 ) -> MetaFit:
     """Pool proportions by their binomial likelihoods. Studies with no events need no correction.
 
@@ -95,7 +104,7 @@ def proportions(
 
     Parameters
     ----------
-    data, effects, moderators, study
+    data, effects, moderators, study, check_totals
         As for :func:`estimates`. Random effects and moderators act on the logit.
     events, total
         The columns of counts.
@@ -112,8 +121,12 @@ def proportions(
     <Contributions of 3 units to proportion (profile): estimate 0.05>
     """
     sheet = Sheet(data, study)
+    if check_totals:
+        refuse_total_labels(sheet)
     hits, trials = sheet.events_of(events, total)
     sheet.require_one_row_each()
+    if check_totals:
+        refuse_summed_counts(sheet, hits[None], trials[None])
     measure = Measure("proportions, on the logit scale", {"proportion": "expit(effect)", "logit": "effect"})
     source = make_source(sheet, Proportions(hits, trials), measure, effects, moderators)
     return MetaFit(source, pd.DataFrame({"events": hits, "total": trials}))
@@ -131,6 +144,7 @@ def two_by_two(
     treated_total: Hashable = "treated_total",
     control_events: Hashable = "control_events",
     control_total: Hashable = "control_total",
+    check_totals: bool = True,
 ) -> MetaFit:
     """Pool two-by-two tables by their exact likelihoods, with no continuity correction.
 
@@ -139,7 +153,7 @@ def two_by_two(
 
     Parameters
     ----------
-    data, effects, moderators, study
+    data, effects, moderators, study, check_totals
         As for :func:`estimates`.
     conditional
         Whether to condition on each study's number of events, which removes its control risk exactly. This is
@@ -174,11 +188,15 @@ def two_by_two(
     if conditional and kind is not Unconditional:
         raise ValueError("Only the odds ratio has a conditional likelihood. Leave conditional out for this measure.")
     sheet = Sheet(data, study)
+    if check_totals:
+        refuse_total_labels(sheet)
     counts = (
         *sheet.events_of(treated_events, treated_total, "treated_"),
         *sheet.events_of(control_events, control_total, "control_"),
     )
     sheet.require_one_row_each()
+    if check_totals:
+        refuse_summed_counts(sheet, np.array(counts[::2]), np.array(counts[1::2]))
     tables = kind(*counts)
     if kind is Unconditional:
         conditional = conditional is None or conditional

@@ -16,9 +16,6 @@ MAX_ROWS = 100_000
 _NOT_REPORTED = {"", "na", "n/a", "n.a.", "nan", "nr", "n.r.", "null", "not reported", "-", "–", "—", ".", "#n/a"}
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.ASCII)
 _GROUPED = re.compile(r"[+-]?\d{1,3}([ '’]\d{3})+(\.\d*)?|[+-]?\d{1,3}(,\d{3}){2,}(\.\d*)?|[+-]?\d{1,3},\d{3}\.\d*")
-_TOTAL = re.compile(
-    r"(grand_|sub[_-]?)?totals?(_events|_?\(.*\))?:?|(sum|overall|pooled|combined|all_trials|all_studies)(_?\(.*\))?:?"
-)
 
 
 def tidy(text: str) -> str:
@@ -81,8 +78,6 @@ class Sheet(DataRows):
                 raise ValueError("The table has no column 'study', and its index repeats. Add one, or pass study=.")
         else:
             self.codes, self.studies = self.levels(self.study_column)
-            is_total = np.array([bool(_TOTAL.fullmatch(folded(name))) for name in self.studies])
-            self.refuse(is_total[self.codes], self.study_column, "looks like a total of the studies. Remove the row")
             self._named = True
         self.studies = self.studies.rename("study")
 
@@ -170,6 +165,20 @@ class Sheet(DataRows):
             repeated = pd.Series(self.codes).duplicated().to_numpy()
             problem = f"repeats an earlier study. Remove the row, or give each study a label of its own{advice}"
             self.refuse(repeated, self.study_column, problem)
+            return
+        # A column under another name is the labels if it repeats only where a whole row was entered twice.
+        for _, column in self.cells.items():
+            repeated = column.duplicated().to_numpy()
+            if (
+                column.dtype.kind == "O"
+                and repeated.sum() == 1
+                and len(column) > 3
+                and _as_number(column.iloc[0]) is None
+            ):
+                twice = repeated & self.cells.astype(str).duplicated().to_numpy()
+                self.refuse(
+                    twice, column, "and its whole row repeat an earlier study. Remove it, or add a column 'study'"
+                )
 
     def per_study(self, name: str) -> pd.Series:
         """Return a moderator's value for each study, as numbers if that is what the column holds."""

@@ -86,12 +86,12 @@ class Report:
         doubled = values * [
             2 if self.ranks[name] % 1 == 0.5 else 4 if self.ranks[name] % 1 else 1 for name in self.ranks
         ]
-        return _last_digit(doubled)
+        return last_digit(doubled)
 
     @cached_property
     def _cells(self) -> Array:
         """The unit to which each summary of counts is taken to be rounded. Whole order statistics are exact."""
-        digit = min(_last_digit(np.array([self.values[name] for name in self.used])), 0.1)
+        digit = min(last_digit(np.array([self.values[name] for name in self.used])), 0.1)
         return np.array(
             [self.rounding or digit * (self.values[k] % 1 > 0) if k in SHARES else digit for k in self.used]
         )
@@ -182,7 +182,7 @@ class Report:
         return replace(self, values=values, rounding=unit, seed=rng.integers(2**32, size=1))
 
 
-def _last_digit(values: Array) -> float:
+def last_digit(values: Array) -> float:
     units = 10.0 ** -np.arange(13)
     return float(next((u for u in units if np.allclose(values / u, np.rint(values / u), 0, 1e-6)), units[-1]))
 
