@@ -223,6 +223,30 @@ def test_a_prior_makes_the_data_prior_predictive():
     assert "from the fitted model" in repr(c.calibrate(3, simulate="fitted"))
 
 
+@pytest.mark.parametrize(
+    "prior",
+    [
+        {"x1": stats.Normal(mu=0.4, sigma=0.1)},
+        {"x1": stats.norm(0.4, 0.1), "const": None},
+        {"exp(x1)": stats.lognorm(0.1, scale=np.exp(0.4))},
+        pd.Series({"x1": stats.norm(0.4, 0.1)}),
+        stats.Normal(mu=0.4, sigma=0.1),
+    ],
+)
+def test_parameters_without_a_prior_are_held_at_their_estimates(prior):
+    design, drawn = sm.add_constant(np.linspace(-1, 1, 6)), []
+    results = sm.GLM([3, 5, 4, 2, 6, 7], design, sm.families.Poisson()).fit()
+
+    def record(params, rng):
+        drawn.append(params)
+        return rng.poisson(np.exp(design @ params))
+
+    results.contributions("x1", prior=prior).calibrate(60, simulate=record)
+    const, slope = np.transpose(drawn)
+    assert const == pytest.approx(results.params[0])
+    assert stats.kstest(slope, stats.norm(0.4, 0.1).cdf).pvalue > 0.001
+
+
 def test_the_prevalidation_vignette(run_vignette):
     found = run_vignette("08_prevalidation.py")
     assert found["naive"].pvalue < 0.05 < found["calibration"].pvalue

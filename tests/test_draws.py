@@ -66,6 +66,15 @@ def test_arviz_groups_are_read_by_coordinate(model):
     groups = {name: SimpleNamespace(data_vars={"beta": Variable(frame)}) for name, frame in draws.items()}
     assert results.contributions("x", draws=groups).estimate == results.contributions("x", draws=draws).estimate
 
+    # A non-centred model has standardised coefficients along the same coordinates.
+    for name, frame in draws.items():
+        groups[name].data_vars["beta_z"] = Variable(frame / 0.7)
+    assert results.contributions("x", draws=groups).estimate == results.contributions("x", draws=draws).estimate
+    for name in ("prior", "posterior"):
+        del groups[name].data_vars["beta"]
+        with pytest.raises(ValueError, match=rf"{name} draws have beta_z\[x\]"):
+            results.contributions("x", draws=groups)
+
 
 def test_nothing_is_claimed_beyond_the_draws(model):
     results, draws, posterior = model

@@ -216,7 +216,7 @@ def test_a_total_is_known_by_its_numbers(entry, rows, total, layout):
 
 def test_a_total_of_two_arms_and_a_random_effects_total():
     arms = pd.DataFrame({"study": list("AABBCCΣΣ"), "arm": [0, 1] * 4, "n": [20, 22, 17, 25, 29, 33, 66, 80], "sd": 2})
-    with pytest.raises(ValueError, match="'Σ'.* total of all"):
+    with pytest.raises(ValueError, match=r"'Σ'.* total of all"):
         meta.summaries(arms.assign(mean=[10, 12, 9, 11, 11, 14, 10.2, 12.5]), effects="common")
     # Equal errors of 0.2 give a mean of 0.5, whose DerSimonian-Laird error is the sample's: 0.4 / √3.
     with pytest.raises(ValueError, match="total of all"):

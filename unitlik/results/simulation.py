@@ -1,7 +1,8 @@
 """Where simulated data come from: the fitted model, the prior predictive, or the user's own generator."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,6 +16,7 @@ from unitlik.checks.replicates import Replicates
 from unitlik.likelihood.base import Likelihood
 from unitlik.likelihood.regressions.glm import GeneralisedLinear, check_response
 from unitlik.marginal.bayes.bayesian import CurveWithPrior
+from unitlik.marginal.bayes.prior import Prior
 from unitlik.results.analysis import Analysis
 
 # Parameters are drawn from a prior all at once, in a stream that no replicate has.
@@ -93,18 +95,15 @@ def make_simulator(analysis: Analysis, simulate: Any, replicates: Replicates, us
 
 
 def _from_prior(analysis: Analysis, rng: np.random.Generator) -> tuple[Array, str]:
-    curve, prior, names = analysis.curve, analysis.options.get("prior"), analysis.source.likelihood.names
+    curve, likelihood = analysis.curve, analysis.source.likelihood
     assert isinstance(curve, CurveWithPrior)
-    try:
+    with suppress(ValueError):
         return curve.draw_parameters(_PRIOR_DRAWS, rng), "the prior predictive"
-    except ValueError:
-        estimates = analysis.profile.peak_theta[None]
-    if not (isinstance(prior, Mapping) and prior and all(name in names for name in prior)):
-        return estimates, "the fitted model, since the prior cannot be drawn from"
-    parameters = estimates.repeat(_PRIOR_DRAWS, axis=0)
-    lower, upper = analysis.source.likelihood.bounds
-    for name, distribution in prior.items():
-        place = names.index(name)
-        least, most = distribution.cdf([lower[place], upper[place]])
-        parameters[:, place] = distribution.ppf(rng.uniform(least, most, _PRIOR_DRAWS))
-    return parameters, "the prior predictive, with the parameters that have no prior at their estimates"
+    estimates = analysis.profile.peak_theta[None]
+    constrained = likelihood.basis.shape[1] + likelihood.aliased.shape[1] < estimates.size
+    with suppress(ValueError, TypeError):  # a joint log-density, or a sampler's draws
+        prior = Prior(analysis.options.get("prior"), likelihood, analysis.focus)
+        if prior.factors and not constrained:
+            parameters = np.where(prior.flat, estimates, prior.draw(_PRIOR_DRAWS, rng, ~prior.flat))
+            return parameters, "the prior predictive, with the parameters that have no prior at their estimates"
+    return estimates, "the fitted model, since the prior cannot be drawn from"

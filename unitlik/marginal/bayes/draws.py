@@ -1,6 +1,7 @@
 """The integrated likelihood from a sampler's output: the log posterior of the focus less its log prior."""
 
 import copy
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,6 +21,8 @@ from unitlik.marginal.intervals import Pieces
 from unitlik.marginal.profile import Profile
 
 FEWEST_DRAWS = 200
+# Any other variable along the terms may be their scales, or the coefficients before they were scaled.
+_COEFFICIENTS = re.compile(r"(b|beta|β|coeff?|coefficient|param|parameter|theta|slope|effect|fixef)s?", re.IGNORECASE)
 _USE_PRIOR = "Take more draws, or pass prior= without draws= to integrate directly."
 
 
@@ -80,6 +83,11 @@ class FromDraws(Adjusted, CurveWithPrior):
             t = focus.axis.position(_numbers(columns, [focus.label], which)[:, 0])
         else:
             name = next(name for name in needed if name not in columns)
+            if elements := [each for each in columns if each.endswith(f"[{name}]")]:
+                raise ValueError(
+                    f"The {which} draws have {' and '.join(elements[:4])}, and it is not clear that one of these is "
+                    f"the fit's {name!r}. Keep the variable that holds the coefficients, and rename it 'beta'."
+                )
             raise ValueError(
                 f"The {which} draws have no {name!r}. Name them as the fit names its parameters. "
                 f"{suggestion(name, columns)}"
@@ -191,7 +199,7 @@ def _columns(table: Any) -> dict[str, Array]:
 
 
 def _array_columns(variables: Mapping[Any, Any]) -> dict[str, Array]:
-    """Split each variable of an xarray Dataset. An element answers to "beta[x]", to "beta[T.x]" and to "x"."""
+    """Split each variable of an xarray Dataset. An element answers to "g[a]" and "g[T.a]", and "beta[x]" to "x"."""
     columns, aliases = {}, {}
     for name, variable in variables.items():
         own = [dim for dim in variable.dims if dim not in ("chain", "draw", "sample")]
@@ -200,8 +208,9 @@ def _array_columns(variables: Mapping[Any, Any]) -> dict[str, Array]:
             columns[str(name)] = values.ravel()
         for label, each in zip(variable[own[0]].values, values, strict=True) if len(own) == 1 else ():
             columns[f"{name}[{label}]"] = aliases[f"{name}[T.{label}]"] = each.ravel()
-            # A bare label that two variables share is ambiguous.
-            aliases[str(label)] = None if str(label) in aliases else each.ravel()
+            if _COEFFICIENTS.fullmatch(str(name)):
+                # A bare label that two variables share is ambiguous.
+                aliases[str(label)] = None if str(label) in aliases else each.ravel()
     return {name: each for name, each in aliases.items() if each is not None} | columns
 
 
