@@ -76,8 +76,21 @@ def test_heterogeneity_of_estimates_is_cochrans_q():
     np.testing.assert_allclose(result.groups["upper"], STUDIES.estimate + stats.norm.ppf(0.975) * STUDIES.se, rtol=1e-6)
 
 
-def test_heterogeneity_of_a_mixed_model_is_its_interaction():
-    common, apart = (smf.mixedlm(f, DATA, groups="site").fit(reml=False) for f in ("y ~ x", "y ~ x:site"))
-    result = common.contributions("x").heterogeneity(n_sims=0)
-    assert result.statistic == pytest.approx(2 * (apart.llf - common.llf), abs=1e-4)
-    np.testing.assert_allclose(result.groups["estimate"], apart.fe_params.iloc[1:], atol=1e-3)
+@pytest.mark.parametrize("random", ["1", "x"])
+def test_a_mixed_models_groups_get_fixed_baselines_and_slopes(random):
+    common, apart = (smf.ols(f, DATA).fit() for f in ("y ~ site + x", "y ~ site + x:site"))
+    result = smf.mixedlm("y ~ x", DATA, groups="site", re_formula=random).fit().contributions("x").heterogeneity()
+    assert result.pvalue == pytest.approx(apart.compare_f_test(common)[1])
+    np.testing.assert_allclose(result.groups[["lower", "upper"]], apart.conf_int().iloc[4:], atol=1e-6)
+
+
+def test_sets_of_a_mixed_models_groups_keep_its_random_effects():
+    data = DATA.assign(subject=np.arange(80) // 4)
+    fits = [smf.mixedlm(f"y ~ {f}", data, groups="subject").fit(reml=False) for f in ("x", "site + x", "site + x:site")]
+    result = fits[0].contributions("x", by="site").heterogeneity(n_sims=3)
+    assert result.statistic == pytest.approx(2 * (fits[2].llf - fits[1].llf), abs=0.02) and not result.n_failed
+
+
+def test_random_effects_are_compared_with_a_common_effect():
+    random, common = (unitlik.meta.estimates(STUDIES, effects=each).contributions() for each in ("random", "common"))
+    assert random.heterogeneity().pvalue == pytest.approx(common.heterogeneity().pvalue)

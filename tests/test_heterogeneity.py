@@ -45,11 +45,11 @@ def test_least_squares_gives_the_f_test_and_t_intervals():
 def test_large_groups_give_the_chi_squared_test_with_or_without_a_design_matrix(structured):
     data = sites()
     common = smf.glm("count ~ x + z", data, family=POISSON).fit()
-    apart = smf.glm("count ~ x:C(site) + z", data, family=POISSON).fit()
+    null, apart = (smf.glm(f"count ~ C(site) + {x} + z", data, family=POISSON).fit() for x in ("x", "x:C(site)"))
     source = source_of(common)
     opaque = unitlik.Fit(replace(source, likelihood=Subset(source.likelihood, np.arange(len(data)))))
     result = (common if structured else opaque).contributions("exp(x)").heterogeneity(by="site")
-    statistic = common.deviance - apart.deviance
+    statistic = null.deviance - apart.deviance
     assert (result.statistic, result.df, result.n_sims) == (pytest.approx(statistic), 3, 0)
     assert result.pvalue == pytest.approx(stats.chi2.sf(statistic, 3), rel=1e-5)
     for site, row in result.groups.iterrows():
@@ -60,10 +60,11 @@ def test_large_groups_give_the_chi_squared_test_with_or_without_a_design_matrix(
 def test_a_sum_of_parameters_varies_where_it_applies():
     data = sites()
     common = smf.ols("y ~ arm * x", data).fit()
-    apart = smf.ols("y ~ arm + I(x * (1 - arm)) + I(x * arm):C(site)", data).fit()
+    null = smf.ols("y ~ C(site) + arm * x", data).fit()
+    apart = smf.ols("y ~ C(site) + arm + I(x * (1 - arm)) + I(x * arm):C(site)", data).fit()
     result = common.contributions("x + arm:x", by="site").heterogeneity()
-    assert result.statistic == pytest.approx(2 * (apart.llf - common.llf))
-    np.testing.assert_allclose(result.groups["estimate"], apart.params.filter(like="site"))
+    assert result.statistic == pytest.approx(2 * (apart.llf - null.llf))
+    np.testing.assert_allclose(result.groups["estimate"], apart.params.filter(like="):C(site)"))
 
 
 def test_a_standard_deviation_for_each_group():
@@ -78,8 +79,10 @@ def test_a_standard_deviation_for_each_group():
 def test_a_quasi_scale_comes_from_the_larger_model():
     data = sites()
     common = smf.glm("count ~ x", data, family=POISSON).fit(scale="X2", tol=1e-12)
-    apart = smf.glm("count ~ x:C(site)", data, family=POISSON).fit(scale="X2", tol=1e-12)
-    ratio = (common.deviance - apart.deviance) / apart.scale / 3
+    null, apart = (
+        smf.glm(f"count ~ C(site) + {x}", data, family=POISSON).fit(scale="X2", tol=1e-12) for x in ("x", "x:C(site)")
+    )
+    ratio = (null.deviance - apart.deviance) / apart.scale / 3
     c = common.contributions("x", by="site")
     assert c.heterogeneity().pvalue == pytest.approx(stats.f.sf(ratio, 3, apart.df_resid), rel=1e-5)
     assert c.heterogeneity(n_sims=9).reference == "shuffling the groups"
@@ -100,10 +103,10 @@ def test_groups_that_cannot_tell_add_no_freedom():
 
 
 @pytest.mark.slow
-def test_small_groups_are_simulated():
+def test_small_groups_are_corrected_or_simulated():
     events = np.array([0, 1, 3, 1, 0, 2, 1, 0, 1, 2])
     results = sm.GLM(np.c_[events, 3 - events], np.ones(10), BINOMIAL).fit()
-    result = results.contributions(by=np.arange(10)).heterogeneity()
+    result = results.contributions(by=np.arange(10)).heterogeneity(n_sims=299)
     assert result.reference == "simulation from the fitted model"
     assert result.groups["estimate"].iloc[[0, 2]].tolist() == [-np.inf, np.inf]
 
@@ -121,6 +124,8 @@ def test_small_groups_are_simulated():
         < 3 * np.sqrt(exact * (1 - exact) / result.n_sims)
         < exact - result.large_sample_pvalue
     )
+    corrected = results.contributions(by=np.arange(10)).heterogeneity()
+    assert corrected.n_sims == 0 and abs(corrected.pvalue - exact) < (exact - result.large_sample_pvalue) / 2
 
 
 @pytest.mark.parametrize(

@@ -37,9 +37,9 @@ print(odds_ratio.summary())
 odds_ratio.plot().set_xlabel("odds ratio, cream against control")
 
 # %%
-# Each clinic has its own intercept, so its curve is its own evidence, and the forest plot shows where
-# each one peaks. Clinics 5 and 6 had no response under control. Their curves rise for ever: they set
-# a floor under the odds ratio and no ceiling. Nothing had to be added to their empty cells.
+# The curves say how each clinic moves the pooled answer. The forest plot shows the odds ratio within
+# each. Clinics 5 and 6 had no response under control, so they set a floor under their odds ratios and
+# no ceiling. Nothing had to be added to their empty cells.
 
 odds_ratio.plot_forest().set_xlabel("odds ratio, cream against control")
 

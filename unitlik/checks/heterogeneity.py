@@ -1,155 +1,37 @@
-"""Is the focus common to the groups? The likelihood ratio against one value for each."""
+"""Is the focus common to the groups? The likelihood ratio against one value for each, in real and simulated data."""
 
 from collections.abc import Callable
-from contextlib import suppress
-from functools import cached_property
 
 import numpy as np
-from scipy import special
+from scipy import linalg, special
 
 from unitlik.arrays import Array, quiet
 from unitlik.checks.conflict import maximum
 from unitlik.checks.equal_foci import best_with_equal_foci
-from unitlik.checks.leave_out import unit_sums
-from unitlik.checks.split import GroupFocus, Layout
-from unitlik.errors import SearchError
-from unitlik.focus.base import Focus
-from unitlik.focus.resolve import check_estimable
+from unitlik.checks.group_fits import GroupFits
+from unitlik.checks.split import Layout
 from unitlik.likelihood.base import Likelihood
-from unitlik.likelihood.regressions.glm import LeastSquares
-from unitlik.likelihood.units import Units
-from unitlik.marginal.profile import Profile
-from unitlik.marginal.solver.geometry import in_bounds, norms
-from unitlik.marginal.solver.modes import find_modes
 
-MOST_GROUPS = 200
-# χ² is trusted while the statistic's mean is within this many of its standard deviations of the χ² mean.
-_MOST_EXCESS = 0.1
+Draw = Callable[[np.random.Generator], Likelihood]
 
 
-class Comparison:
-    """The fit with one value of the focus for each group, beside the common fit."""
-
-    @quiet
-    def __init__(self, profile: Profile, units: Units, term_of_row: Array | None) -> None:
-        if not 2 <= len(units) <= MOST_GROUPS:
-            raise ValueError(
-                f"heterogeneity() compares 2 to {MOST_GROUPS} groups, but there are {len(units):,} units. "
-                "Name the groups with by=, or use calibrate() to ask whether any one unit stands out."
-            )
-        self.profile, self.units, self.layout = profile, units, Layout(profile, len(units))
-        whole = profile.likelihood
-        try:
-            start = whole.neutral if profile.mode.flat.size else profile.mode.theta
-            self.split = self.layout.split(whole, units.of_term, start)
-            self.modes = find_modes(self.split, self._starts_on_bound())
-        except (ValueError, SearchError) as error:
-            raise type(error)(
-                f"There is no fit with one {profile.focus.label} for each {units.noun}. "
-                f"Name larger groups with by=. The cause: {error}"
-            ) from error
-        own = self._own_foci(units.of_term if term_of_row is None else units.of_term[term_of_row])
-        self.averaged = own is not None
-        """Whether the focus is an average over rows, which differs between the groups even under the common fit."""
-        foci = [GroupFocus(each, self.layout, group) for group, each in enumerate(own or [profile.focus] * len(units))]
-        self.groups = [self._profile(focus) for focus in foci]
-        """Each group's profile, or None where its own value is aliased."""
-        # A group that no value suits better than another, such as one with no events, adds no freedom.
-        flat = sum(each is not None and each.is_flat for each in self.groups)
-        self.df = self.split.basis.shape[1] - whole.basis.shape[1] + self.layout.no_tau - flat
-        if self.df < 1:
-            raise ValueError(
-                f"Fewer than two of the {units.noun}s can estimate {profile.focus.label} for themselves, so there "
-                "is nothing to compare. Choose groups within which it can be estimated."
-            )
-        common = profile.top
-        if self.averaged:
-            compared = [each.focus for each in self.groups if each is not None and not each.is_flat]
-            starts = [self.split.start, self.layout.common(whole.neutral)]
-            common, self.df = best_with_equal_foci(self.split, compared, starts), len(compared) - 1
-        self.statistic = max(2 * (self.modes[0].loglik - common), 0.0)
-
-    def _own_foci(self, group_of_row: Array) -> list[Focus] | None:
-        """Return the focus averaged over each group's own rows, unless that makes no difference."""
-        focus, theta = self.profile.focus, self.profile.peak_theta[None]
-        own = [focus.take(np.flatnonzero(group_of_row == group)) for group in range(len(self.units))]
-        if all(each is focus for each in own):
-            return None
-        return own if np.ptp([each.position(theta) for each in own]) > 1e-6 * self.profile.step else None
-
-    def _starts_on_bound(self) -> Array:
-        """A group whose variance is 0 can pin the shared parameters down, which makes a mode of its own."""
-        pivot, count = self.profile.likelihood.parameters[self.layout.pivot], len(self.units)
-        starts = np.tile(self.split.start, (count, 1))
-        np.fill_diagonal(starts[:, self.layout.own], pivot.lower)
-        return starts[:0] if self.split.concave or pivot.is_scale or np.isinf(pivot.lower) else starts
-
-    def _profile(self, focus: GroupFocus) -> Profile | None:
-        with suppress(ValueError):
-            check_estimable(focus, self.split)
-            return Profile(self.split, focus, self.modes)
-        return None
-
-    @cached_property
-    def residual_df(self) -> float:
-        if self.split.dispersion is None:
-            return np.inf
-        return float(self.split.counts.sum()) - self.split.basis.shape[1] + 1
-
-    def large_sample_pvalue(self, ratio: float, df: float) -> float:
-        """Refer the statistic, over a variance `ratio`, to χ², or to F with `df` in its denominator."""
-        statistic = self.statistic
-        if self.residual_df < np.inf:
-            statistic = self.residual_df * np.expm1(statistic / self.split.counts.sum())
-        if df == np.inf:
-            return float(special.chdtrc(self.df, statistic / ratio))
-        return float(special.fdtrc(self.df, df, statistic / ratio / self.df))
-
-    @cached_property
-    @quiet
-    def too_small(self) -> bool:
-        """Whether the groups are too small for χ², judged by how far their curves are from parabolas."""
-        if isinstance(self.split, LeastSquares):
-            return False
-        whole, nuisance = self.profile.likelihood, self.profile.likelihood.basis.shape[1] - 1
-        groups = [group for group, each in enumerate(self.groups) if each is not None and not each.is_flat]
-        excess = sum(map(self._bartlett, groups)) * (1 + 2 * nuisance / len(self.units))
-        if nuisance and not whole.concave and self.split.dispersion is None:
-            # Variances that the groups' own values eat into inflate the statistic further.
-            before = sum(self._slope_and_information(group, self.profile.mode.theta)[1] for group in groups)
-            own = [self.layout.to_group(group) @ self.modes[0].theta for group in groups]
-            after = sum(self._slope_and_information(group, at)[1] for group, at in zip(groups, own, strict=True))
-            seen = np.abs(np.log(np.divide(after, before))) / 2 + nuisance / whole.counts.sum()
-            excess += self.df * np.fmin(seen, (nuisance + self.df / 2) / whole.n_terms)
-        return not excess < _MOST_EXCESS * np.sqrt(2 * self.df)
-
-    @cached_property
-    def _direction(self) -> Array:
-        return self.layout.direction / norms(self.profile.likelihood.coordinates(self.layout.direction))
-
-    def _slope_and_information(self, group: int, theta: Array) -> tuple[float, float]:
-        rows = np.flatnonzero(self.units.of_term == group)
-        slope, information = unit_sums(
-            self.profile.likelihood.term_derivatives(theta, self._direction[:, None], rows), 1
-        )
-        return slope.item(), information.item()
-
-    def _bartlett(self, group: int) -> float:
-        """Return about how much one group adds to the mean of the statistic, from its skewness and kurtosis."""
-        whole, theta = self.profile.likelihood, self.profile.mode.theta
-        slope, information = self._slope_and_information(group, theta)
-        step = 1 / np.sqrt(information)
-        points = theta + np.outer([0, -step, step], self._direction)
-        if not (np.isfinite(step) and in_bounds(whole, points).all()):
-            return np.inf
-        centre, below, above = whole.terms(points, np.flatnonzero(self.units.of_term == group)).sum(axis=1)
-        skewness, kurtosis = 6 * ((above - below) / 2 - slope * step), 12 * (above + below - 2 * centre + 1)
-        return float(5 * skewness**2 + 3 * abs(kurtosis)) / 12
+@quiet
+def likelihood_ratio(fits: GroupFits) -> float:
+    common = fits.common_mode.loglik
+    if fits.averaged:
+        starts = [fits.split.start, fits.layout.common(fits.common.neutral)]
+        common = best_with_equal_foci(fits.split, [fits.foci[code] for code in fits.profiles], starts)
+    return max(2 * (fits.modes[0].loglik - common), 0.0)
 
 
-def simulated_statistic(
-    draw: Callable[[np.random.Generator], Likelihood], layout: Layout, codes: Array, rng: np.random.Generator
-) -> float:
+def tail(statistic: float, df: int, denominator: float) -> float:
+    """Refer a statistic to χ², or over its `df` to F."""
+    if denominator == np.inf:
+        return float(special.chdtrc(df, statistic))
+    return float(special.fdtrc(df, denominator, statistic / df))
+
+
+def simulated_statistic(draw: Draw, layout: Layout, codes: Array, rng: np.random.Generator) -> float:
     return quick_statistic(draw(rng), layout, codes)
 
 
@@ -164,3 +46,35 @@ def quick_statistic(likelihood: Likelihood, layout: Layout, codes: Array) -> flo
     common = maximum(likelihood, steps=30)
     apart = maximum(layout.split(likelihood, codes, common.theta), steps=30)
     return max(2 * (apart.loglik - common.loglik), 0.0)
+
+
+@quiet
+def added_directions(fits: GroupFits) -> Array:
+    """Return the directions that only `split` has, whitened by the information and orthogonal in it to the rest."""
+    split, theta = fits.split, fits.layout.common(fits.common_mode.theta)
+    information = -split.derivatives(theta[None], split.basis, 2).hessian[0]
+    shared = split.coordinates(fits.layout.common(fits.common.basis.T))
+    added = linalg.null_space(np.nan_to_num(shared @ information), 1e-9)
+    sizes, turn = np.linalg.eigh(np.nan_to_num(added.T @ information @ added))
+    return split.basis @ added @ (turn[:, sizes > 1e-6] / np.sqrt(sizes[sizes > 1e-6]))
+
+
+@quiet
+def statistic_and_control(
+    common: Likelihood, theta: Array, layout: Layout, codes: Array, added: Array, rng: np.random.Generator
+) -> tuple[float, float]:
+    """Return a simulated statistic, and a control variate that follows it closely.
+
+    The control is the squared score less the information, whose mean is 0 at the parameters that drew the data.
+    """
+    drawn = common.simulate(theta, rng)
+    _, score, hessian = layout.split(drawn, codes, theta).derivatives(layout.common(theta)[None], added, 2)
+    return quick_statistic(drawn, layout, codes), float(np.nan_to_num(score[0] @ score[0] + np.trace(hessian[0])))
+
+
+def controlled_mean(statistics: Array, controls: Array) -> tuple[float, float]:
+    """Return the statistics' mean and its standard error, from their regression on controls whose mean is 0."""
+    design = np.c_[np.ones(len(controls)), controls]
+    solver = np.linalg.pinv(design)
+    residuals = statistics - design @ (solver @ statistics)
+    return float(solver[0] @ statistics), float(np.linalg.norm(solver[0] * residuals))

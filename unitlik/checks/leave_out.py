@@ -8,23 +8,18 @@ import numpy as np
 from scipy import special
 
 from unitlik.arrays import Array, blocks, quiet
-from unitlik.errors import SearchError
 from unitlik.focus.base import LinearFocus
-from unitlik.focus.resolve import check_estimable
 from unitlik.likelihood.base import TermDerivatives
 from unitlik.likelihood.units import Units
 from unitlik.marginal.claims import whitening_basis
 from unitlik.marginal.profile import Profile
 from unitlik.marginal.solver.geometry import norms
-from unitlik.marginal.solver.modes import find_modes
 
 # Keeps the step finite for a parameter that leaves with its unit.
 _RIDGE = 1e-11
 # A direction leaves with a unit that holds all but this share of its information.
 _LOST = 1e-7
 _ELEMENTS = 2**17
-_TRUSTED_STEP = 0.5  # standard errors
-_MOST_REFITS = 10
 
 
 class Steps(NamedTuple):
@@ -126,45 +121,6 @@ class Expansion:
                     yield which, _steps(likelihood.term_derivatives(theta, basis, rows), length, towards)
                 else:
                     yield which, solve_steps(*self.sums(rows), towards)
-
-
-@quiet
-def shifts(profile: Profile, units: Units) -> Array:
-    """Return each unit's estimate without it, minus the estimate, in the focus's own values.
-
-    It is one Newton step on the other units' likelihood, which is exact for linear models. Where that
-    likelihood is not concave, a long step can have any sign and size, so the longest are replaced by refits.
-    It is NaN where the other units cannot estimate the focus.
-    """
-    if np.isinf(profile.peak) or profile.is_flat:
-        return np.zeros(len(units))
-    focus = profile.focus
-    expansion = Expansion(profile, units, with_scale=profile.likelihood.dispersion in focus.uses)
-    # A curved average over the rows would cost a pass over them for each unit.
-    n_terms = profile.likelihood.n_terms
-    dear = (
-        len(units) * n_terms > 4 * _ELEMENTS and not focus.flat_levels and focus.take(np.arange(n_terms)) is not focus
-    )
-    position, _, _ = expansion.each(linearised=dear)
-    if not profile.likelihood.concave and len(units) > 1:
-        lengths = np.abs(position - profile.peak) / profile.step
-        long = np.flatnonzero(lengths > _TRUSTED_STEP)
-        for unit in long[np.argsort(-lengths[long])[:_MOST_REFITS]]:
-            position[unit] = _refitted(profile, np.flatnonzero(units.of_term != unit))
-    return focus.axis.value(position) - focus.value(profile.peak_theta[None])[0]
-
-
-def _refitted(profile: Profile, kept: Array) -> float:
-    try:
-        rest = profile.likelihood.take(kept)
-        check_estimable(profile.focus, rest)
-        mode = find_modes(rest)[0]
-        if not mode.flat.size:
-            return float(profile.focus.position(mode.theta[None])[0])
-        new = Profile(rest, profile.focus, [mode])
-    except (ValueError, SearchError):
-        return np.nan
-    return np.nan if new.is_flat else new.peak
 
 
 @quiet

@@ -1,5 +1,7 @@
-"""A likelihood in which each group has its own value of the focus, and all share everything else."""
+"""A likelihood in which each group has its own place along one direction, and all share everything else."""
 
+from collections.abc import Sequence
+from copy import copy
 from dataclasses import replace
 from functools import cached_property
 
@@ -8,10 +10,12 @@ import numpy as np
 from unitlik.arrays import ALL, Array, Rows
 from unitlik.checks.leave_out import unit_sums
 from unitlik.focus.base import Focus, Level
-from unitlik.likelihood.base import Derivatives, Inequalities, Likelihood
+from unitlik.likelihood.base import Derivatives, Inequalities, Likelihood, Parameter, TermDerivatives
+from unitlik.likelihood.mixed import Mixed
+from unitlik.likelihood.regressions.design import Predictor
 from unitlik.likelihood.regressions.glm import GeneralisedLinear
+from unitlik.likelihood.regressions.regression import Regression
 from unitlik.likelihood.studies.pooled import Pooled
-from unitlik.marginal.profile import Profile
 from unitlik.marginal.solver.geometry import norms
 
 _MOST_DESIGN_CELLS = 30_000_000
@@ -20,31 +24,19 @@ _MOST_DESIGN_CELLS = 30_000_000
 class Layout:
     """The split parameters: one of the whole's, the pivot, is replaced in place by one for each group.
 
-    A group's pivot moves the whole's parameters along `direction`. For a focus on one parameter that is
-    the parameter alone. Otherwise it is the profile's tangent among the parameters that the focus uses:
-    the way of changing the focus that the data resist least.
+    A group's pivot moves the whole's parameters along `direction`.
     """
 
-    def __init__(self, profile: Profile, n_groups: int) -> None:
-        likelihood, focus = profile.likelihood, profile.focus
+    def __init__(self, likelihood: Likelihood, direction: Array, n_groups: int) -> None:
         span = np.c_[likelihood.basis, likelihood.aliased]
         reach = np.where(norms(span) > 0, norms(span), 1)
-        direction = np.zeros(len(span))
-        direction[focus.uses] = 1
-        if len(focus.uses) > 1:
-            spread = likelihood.basis @ profile.mode.spread if profile.is_regular else likelihood.basis
-            centre = profile.peak_theta if profile.is_regular else likelihood.neutral
-            direction *= spread @ (focus.gradient(centre[None])[0] @ spread)
         if span.shape[1] < len(span):  # linear constraints tie other parameters to these
             scaled = span / reach[:, None]
             direction = reach * (scaled @ np.linalg.lstsq(scaled, direction / reach, rcond=None)[0])
         sizes = np.abs(direction) / reach
         self.pivot, self.n_groups = int(np.argmax(sizes)), n_groups
         self.direction = np.where(sizes > 1e-10 * sizes.max(), direction / direction[self.pivot], 0)
-        random = isinstance(likelihood, Pooled) and likelihood.is_random and not self.direction[-1]
-        self.no_tau = random and n_groups == likelihood.n_terms and focus.parameter == 0
-        """Whether each study gets its own effect, so that a last parameter, tau, is 0 and can go."""
-        self.origin = np.r_[: self.pivot, np.full(n_groups, self.pivot), self.pivot + 1 : len(span) - self.no_tau]
+        self.origin = np.r_[: self.pivot, np.full(n_groups, self.pivot), self.pivot + 1 : len(span)]
         """The whole's parameter behind each split one."""
         self.own = slice(self.pivot, self.pivot + n_groups)
 
@@ -61,44 +53,70 @@ class Layout:
         matrix[:, self.pivot + group] = self.direction
         return matrix
 
+    def place(self, old: int) -> int:
+        """Return where one of the whole's parameters stands among the split ones; for the pivot, the first."""
+        return old + (self.n_groups - 1) * (old > self.pivot)
+
     def split(self, whole: Likelihood, codes: Array, theta: Array) -> Likelihood:
         """Return the split likelihood of terms in these groups, started from the whole's `theta`."""
         pivot = whole.parameters[self.pivot]
         own = [replace(pivot, name=f"{pivot.name}[{group}]") for group in range(self.n_groups)]
-        parameters = (*whole.parameters[: self.pivot], *own, *whole.parameters[self.pivot + 1 :])[: len(self.origin)]
-        scale = whole.dispersion
-        shared_scale = scale is None or not self.direction[scale]
-        dispersion = None if scale is None or not shared_scale else int(np.argmax(self.origin == scale))
-        if isinstance(whole, Pooled) and not self.direction[whole.width :].any():
+        parameters = (*whole.parameters[: self.pivot], *own, *whole.parameters[self.pivot + 1 :])
+        scale, start, moved = whole.dispersion, self.common(theta), np.flatnonzero(self.direction)
+        dispersion = None if scale is None or self.direction[scale] else self.place(scale)
+        # A split design keeps the model's own speed, and its sense of aliasing.
+        if isinstance(whole, Pooled) and moved.max() < whole.width:
             return Pooled(whole.studies, self._interaction(whole.design, codes), parameters)
-        small = whole.n_terms * self.n_groups <= _MOST_DESIGN_CELLS
-        if not (isinstance(whole, GeneralisedLinear) and shared_scale and small):
-            split = Split(whole, codes, self)
-            split.parameters, split.start, split.dispersion = parameters, self.common(theta), dispersion
-            return split
-        mean, *others = whole.predictors
-        assert mean.design is not None
-        design = self._interaction(mean.design, codes)
-        width = design.shape[1]
-        restrictions = whole.restrictions
-        return replace(
-            whole,
-            predictors=[
-                replace(mean, slots=slice(0, width), design=design),
-                *(replace(each, slots=slice(width, width + 1)) for each in others),
-            ],
-            parameters=parameters,
-            start=self.common(theta),
-            restrictions=None if restrictions is None else restrictions[:, self.origin] * (self.origin != self.pivot),
-            dispersion=dispersion,
-            derived={},
-        ).with_best_dispersion()
+        if isinstance(whole, Mixed) and moved.max() < whole.n_fixed:
+            return self._split_mixed(whole, codes, parameters, start)
+        if isinstance(whole, Regression) and whole.n_terms * self.n_groups <= _MOST_DESIGN_CELLS:
+            host = next(each for each in whole.predictors if each.slots.start <= self.pivot < each.slots.stop)
+            if host.design is not None and host.slots.start <= moved.min() and moved.max() < host.slots.stop:
+                ties = whole.restrictions
+                found = replace(
+                    whole,
+                    predictors=[self._split_predictor(each, codes, each is host) for each in whole.predictors],
+                    parameters=parameters,
+                    start=start,
+                    restrictions=None if ties is None else ties[:, self.origin] * (self.origin != self.pivot),
+                    dispersion=dispersion,
+                    derived={},
+                )
+                return found.with_best_dispersion() if isinstance(found, GeneralisedLinear) else found
+        split = Split(whole, codes, self)
+        split.parameters, split.start, split.dispersion = parameters, start, dispersion
+        return split
 
-    def _interaction(self, design: Array, codes: Array) -> Array:
-        """Split a linear predictor by its design, which keeps the model's own speed and its sense of aliasing."""
-        wider = design[:, self.origin[: design.shape[1] + self.n_groups - 1]]
-        wider[:, self.own] = 0
-        wider[np.arange(len(codes)), self.pivot + codes] = design @ self.direction[: design.shape[1]]
+    def _split_predictor(self, predictor: Predictor, codes: Array, is_host: bool) -> Predictor:
+        slots = slice(self.place(predictor.slots.start), self.place(predictor.slots.stop))
+        if not is_host or predictor.design is None:
+            return replace(predictor, slots=slots)
+        return replace(predictor, slots=slots, design=self._interaction(predictor.design, codes, slots.start))
+
+    def _split_mixed(self, whole: Mixed, codes: Array, parameters: tuple[Parameter, ...], start: Array) -> Mixed:
+        p, width = whole.n_fixed, whole.n_fixed + self.n_groups - 1
+
+        def wider(rows: Array, members: Array) -> Array:
+            flat = rows.reshape(-1, p + 1)
+            design = self._interaction(flat[:, :p], np.repeat(codes[members], rows.shape[1]))
+            return np.c_[design, flat[:, p]].reshape(*rows.shape[:2], width + 1)
+
+        stacks = []
+        for stack in whole.stacks:
+            # Simulation needs a row for each column that a group's data could fill.
+            missing = max(min(width + 1, stack.n_inner.max()) - stack.inner.shape[1], 0)
+            inner = np.pad(wider(stack.inner, stack.members), [(0, 0), (0, missing), (0, 0)])
+            origin = self.common(np.r_[stack.origin, whole.moderate])[:width]
+            stacks.append(replace(stack, outer=wider(stack.outer, stack.members), inner=inner, origin=origin))
+        covariances = tuple(slots + self.n_groups - 1 for slots in whole.covariances)
+        return replace(whole, stacks=stacks, parameters=parameters, start=start, covariances=covariances, derived={})
+
+    def _interaction(self, design: Array, codes: Array, first: int = 0) -> Array:
+        """Split a design whose columns go with the parameters from `first` on."""
+        width, pivot = design.shape[1], self.pivot - first
+        wider = design[:, self.origin[first : first + width + self.n_groups - 1] - first]
+        wider[:, pivot : pivot + self.n_groups] = 0
+        wider[np.arange(len(codes)), pivot + codes] = design @ self.direction[first : first + width]
         return wider
 
 
@@ -110,7 +128,13 @@ class Split(Likelihood):
         self.n_terms, self.counts, self.dispersion_exponent = whole.n_terms, whole.counts, whole.dispersion_exponent
         self.members = [np.flatnonzero(codes == group) for group in range(layout.n_groups)]
         self.maps = [layout.to_group(group) for group in range(layout.n_groups)]
+        self.models: Sequence[Likelihood] = [whole] * layout.n_groups
+        """Where each group's terms are read. They differ only in simulated data."""
+        if isinstance(whole, Split):
+            self.models, self.maps = whole.models, [a @ b for a, b in zip(whole.maps, self.maps, strict=True)]
         self.concave = whole.concave and (whole.dispersion is None or not layout.direction[whole.dispersion])
+        self.dispersions = tuple(layout.place(each) for each in whole.dispersions if not layout.direction[each])
+        self.stretches = {layout.place(at): link for at, link in whole.stretches.items() if not layout.direction[at]}
 
     @cached_property
     def basis(self) -> Array:
@@ -121,7 +145,7 @@ class Split(Likelihood):
 
     @cached_property
     def inequalities(self) -> Inequalities:
-        normals, limits = self.whole.inequalities
+        normals, limits = self.models[0].inequalities
         rows = np.unique(np.concatenate([np.c_[normals @ each, limits] for each in self.maps]), axis=0)
         return Inequalities(rows[:, :-1], rows[:, -1])
 
@@ -135,9 +159,9 @@ class Split(Likelihood):
 
     def _of_group(self, theta: Array, group: int) -> tuple[Array, Array]:
         """Return a group's parameters, kept within their bounds, and whether they were so but for rounding."""
-        own = theta @ self.maps[group].T
-        inside = np.clip(own, *self.whole.bounds)
-        return inside, (np.abs(own - inside) <= 1e-8 * norms(self.whole.basis)).all(axis=-1)
+        own, model = theta @ self.maps[group].T, self.models[0]
+        inside = np.clip(own, *model.bounds)
+        return inside, (np.abs(own - inside) <= 1e-8 * norms(model.basis)).all(axis=-1)
 
     def terms(self, theta: Array, rows: Rows = ALL) -> Array:
         chosen = np.arange(self.n_terms)[rows]
@@ -145,31 +169,49 @@ class Split(Likelihood):
         for group in np.unique(self.codes[chosen]):
             own, valid = self._of_group(theta, group)
             here = self.codes[chosen] == group
-            values[:, here] = np.where(valid[:, None], self.whole.terms(own, chosen[here]), -np.inf)
+            values[:, here] = np.where(valid[:, None], self.models[group].terms(own, chosen[here]), -np.inf)
         return values
 
     @cached_property
-    def _steps(self) -> Array:
-        """The matrix that turns a move of the whole's parameters into steps along its basis, (p, q)."""
-        return self.whole.coordinates(np.eye(len(self.whole.parameters)))
+    def _chains(self) -> list[Array]:
+        """For each group, the matrix that turns a move of the parameters into steps along the model's basis."""
+        steps = self.models[0].coordinates(np.eye(len(self.maps[0]))).T
+        return [steps @ each for each in self.maps]
+
+    def _group_derivatives(self, theta: Array, group: int, rows: Array) -> TermDerivatives:
+        return self.models[group].term_derivatives(self._of_group(theta, group)[0], self.models[0].basis, rows)
 
     def derivatives(self, theta: Array, basis: Array, order: int) -> Derivatives:
         size = basis.shape[1]
         gradient, hessian = np.zeros((len(theta), size)), np.zeros((len(theta), size, size))
         for group, rows in enumerate(self.members):
-            chain = self._steps.T @ self.maps[group] @ basis
-            for place, own in enumerate(self._of_group(theta, group)[0]):
-                slope, information = unit_sums(self.whole.term_derivatives(own, self.whole.basis, rows), 1)
+            chain = self._chains[group] @ basis
+            for place, point in enumerate(theta):
+                slope, information = unit_sums(self._group_derivatives(point, group, rows), 1)
                 gradient[place] += slope[0] @ chain
                 hessian[place] -= chain.T @ information[0] @ chain
         return Derivatives(self.loglik(theta), gradient, hessian)
 
+    def term_derivatives(self, theta: Array, basis: Array, rows: Rows = ALL) -> TermDerivatives:
+        chosen, parts = np.arange(self.n_terms)[rows], []
+        for group in np.unique(self.codes[chosen]):
+            found = self._group_derivatives(theta, group, chosen[self.codes[chosen] == group])
+            parts.append(found._replace(design=found.design @ (self._chains[group] @ basis)))
+        back = np.argsort(np.argsort(self.codes[chosen], kind="stable"))
+        return TermDerivatives(*(np.concatenate(each)[back] for each in zip(*parts, strict=True)))
+
+    def simulate(self, theta: Array, rng: np.random.Generator) -> "Split":
+        drawn = copy(self)
+        drawn.models = [model.simulate(self._of_group(theta, g)[0], rng) for g, model in enumerate(self.models)]
+        drawn.start = theta
+        return drawn
+
 
 class GroupFocus(Focus):
-    """One group's value of the focus, in the split parameters."""
+    """One group's value of the focus. `matrix` gives the focus's parameters from the split ones."""
 
-    def __init__(self, whole: Focus, layout: Layout, group: int) -> None:
-        self.whole, self.matrix = whole, layout.to_group(group)
+    def __init__(self, whole: Focus, matrix: Array) -> None:
+        self.whole, self.matrix = whole, matrix
         self.label, self.axis, self.limits = whole.label, whole.axis, whole.limits
         self.flat_levels, self.may_fold = whole.flat_levels, whole.may_fold
         self.uses = np.flatnonzero(self.matrix[whole.uses].any(axis=0))

@@ -11,7 +11,7 @@ import pandas as pd
 from scipy.optimize import elementwise
 
 from unitlik.arrays import Array, quiet
-from unitlik.checks.leave_out import shifts
+from unitlik.checks.shifts import shifts
 from unitlik.errors import SearchError
 from unitlik.likelihood.base import Likelihood
 from unitlik.likelihood.units import Units
@@ -48,20 +48,29 @@ def unit_table(curve: Curve, profile: Profile, units: Units, span: tuple[float, 
         if which.stop == len(units) or sum(len(each) for each, _ in waiting) > _SEARCHED_TOGETHER:
             places, heights = (np.concatenate(each, axis=-1) for each in zip(*waiting, strict=True))
             shape[2:, places], waiting = _scan(heights, panels, density=16 if len(units) <= 2000 else 1), []
-    slope, bend, peak, lower, upper, _ = shape
+    slope, bend, peak, lower, upper, conflict = shape
 
-    axis, total_bend = curve.focus.axis, bend.sum()
+    total_bend = bend.sum()
     informative = abs(total_bend) > 1e-5 and not profile.is_flat
     # In place, since a million units make each column large.
     slope /= np.sqrt(-total_bend) if informative and total_bend < 0 else 1
     slope[np.abs(slope) < 1e-11] = 0
     bend /= total_bend
     slope[:], bend[:] = slope if np.isfinite(curve.peak) else 0, bend + 0.0 if informative else 0
+    least, most = _range_of_values(curve)
     for t in (peak, lower, upper):
-        t[np.isfinite(t)] = axis.value(t[np.isfinite(t)])
+        t[:] = np.where(np.isfinite(t), curve.focus.axis.value(t), np.where(t < 0, least, most))
     names = "n", "pull", "information", "peak", "lower", "upper", "conflict", "shift"
-    columns = dict(zip(names, [units.sizes, *shape, shifts(profile, units)], strict=True))
+    columns = dict(zip(names, [units.sizes, *shape, shifts(profile, units, conflict)], strict=True))
     return pd.DataFrame(columns, index=units.labels, copy=False)
+
+
+def _range_of_values(curve: Curve) -> tuple[float, float]:
+    """Return the least and the most that the focus can be, such as 0 and infinity for a risk ratio."""
+    axis = curve.focus.axis
+    (least, most), inside = axis.value(curve.focus.limits), axis.value(curve.anchor)
+    # Past a pole, as of 1 / x, the axis comes back from the other side.
+    return least if least <= inside else -np.inf, most if most >= inside else np.inf
 
 
 def _stencil(curve: Curve, span: tuple[float, float]) -> tuple[Array, Array]:

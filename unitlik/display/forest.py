@@ -1,4 +1,4 @@
-"""The dual of the contribution plot: a line for each unit, with its peak and support or with its pull."""
+"""The dual of the contribution plot: a line for each unit, with the effect within it or with its pull."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -45,7 +45,8 @@ def draw_forest(
     for row, lower, upper, colour in [*units, *((last, *piece, style.LIKELIHOOD) for piece in interval)]:
         width = 2.4 if row == last else 1.2
         if row < last and table["level"].iat[row]:
-            ax.plot(limits, [row, row], color=style.GREY, linestyle=":", linewidth=0.8)
+            where = ax.get_yaxis_transform()
+            ax.text(0.01, row, "not estimable", transform=where, va="center", color=style.GREY, fontsize="small")
             continue
         ax.plot(np.clip([lower, upper], *limits), [row, row], color=colour, linewidth=width, solid_capstyle="butt")
         for beyond, edge, arrow in ((lower < limits[0], limits[0], "<"), (upper > limits[1], limits[1], ">")):
@@ -73,12 +74,12 @@ def draw_forest(
 
 
 def draw_pulls(table: pd.DataFrame, x_label: str, note: str, ax: Axes | None = None) -> Axes:
-    """Draw `table`'s `pull`, in its order, as stems from 0."""
+    """Draw `table`'s `pull`, in its order, as bars from 0, which cannot be taken for estimates with intervals."""
     ax = _rows(ax, list(table["text"]))
-    points, colours = pd.DataFrame({"pull": table["pull"].to_numpy(), "row": range(len(table))}), _colours(table)
     ax.axvline(0, color=style.GREY, linewidth=0.8)
-    ax.hlines(points["row"], 0, points["pull"], colors=colours, linewidth=1.2)
-    sns.scatterplot(points, x="pull", y="row", color=colours, s=28, linewidth=0, zorder=3, ax=ax)
+    accent, reach = style.accents(1)[0], 1.08 * table["pull"].abs().max() or 1
+    ax.barh(range(len(table)), table["pull"], 0.7, color=[accent if named else style.GREY for named in table["named"]])
+    ax.set_xlim(-reach, reach)
     ax.set(xlabel=style.plain(x_label), ylabel="")
     style.warn(ax, note)
     return ax

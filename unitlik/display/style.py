@@ -11,6 +11,8 @@ import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
+from unitlik.display.text import printable
+
 LIKELIHOOD = "#1f5fa8"
 PRIOR = "#c62828"
 POSTERIOR = "#7b3294"
@@ -23,6 +25,7 @@ POSTERIOR_LINE: dict[str, Any] = {"color": POSTERIOR, "linestyle": "-.", "linewi
 
 def plain(text: str) -> str:
     """Escape text so that matplotlib prints it as typed, and not as mathematics."""
+    text = printable(text)
     return text.replace("$", r"\$") if mpl.rcParams["text.parse_math"] else text
 
 

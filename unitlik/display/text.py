@@ -1,5 +1,6 @@
 """Numbers, labels and summaries as text and as HTML."""
 
+import re
 import textwrap
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 _WIDTH = 88
+_UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
 
 def number(value: Any, resolution: float = np.inf) -> str:
@@ -38,15 +40,20 @@ def stretches(pieces: Iterable[tuple[float, float]]) -> str:
     return " and ".join(f"({number(a, (b - a) / 10)} to {number(b, (b - a) / 10)})" for a, b in pieces)
 
 
+def printable(text: str) -> str:
+    """Write control characters as their escapes, since no font has them and SVG forbids them."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found.group())[1:-1], text)
+
+
 def label(unit: Any) -> str:
     """Write a unit's label on one line."""
     if isinstance(unit, tuple):
-        return ", ".join(map(label, unit))
+        return re.sub(r", (#\d+)$", r" \1", ", ".join(map(label, unit)))
     if isinstance(unit, float) and unit.is_integer():
         return f"{unit:.0f}"
     if isinstance(unit, pd.Timestamp) and unit == unit.normalize():
         return str(unit.date())
-    return " ".join(str(unit).splitlines())
+    return printable(" ".join(str(unit).splitlines()))
 
 
 def plural(noun: str) -> str:

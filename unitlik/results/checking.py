@@ -182,16 +182,16 @@ class CheckMethods:
     ) -> Heterogeneity:
         """Test whether the focus is common to the groups, against one value for each.
 
-        The result has `statistic`, `df`, `pvalue`, the table `groups`, ``summary()`` and ``plot()``. Only the
-        focus is freed: a group has its own intercept only if the model gives it one.
+        The result has `statistic`, `df`, `pvalue`, the table `groups` of effects within the groups, ``summary()``
+        and ``plot()``. Each group gets its own baseline, whether or not the formula has one.
 
         Parameters
         ----------
         by
             The groups, in any form that ``contributions()`` takes. The default is the present units.
         n_sims
-            How many data sets to simulate for the p-value; 0 means to use χ² or F. By default up to 999 are
-            simulated if the groups are too small for χ², or if `simulate` is given.
+            By default χ² or F is corrected where the groups are small. 0 leaves the correction out, and any other
+            number takes the p-value from so many simulated data sets: 999, if only `simulate` is given.
         rng, simulate, n_jobs, progress
             As for :meth:`calibrate`. Data are simulated from the fit with a common focus.
         """
@@ -268,7 +268,7 @@ class CheckMethods:
         analysis = self._refittable()
         found = analysis.units.find(unit)
         if len(found) != 1:
-            raise ValueError(f"bootstrap() takes one unit, but {unit!r} names {len(found)}. Give one unique label.")
+            raise ValueError(f"bootstrap() takes one unit, but {unit!r} names {len(found)}. Give a label of .units.")
         if len(analysis.units) < 3:
             raise ValueError("bootstrap() needs at least two other units to resample. Use smaller groups.")
         replicates = Replicates(rng, Runner(n_jobs, progress))

@@ -1,36 +1,39 @@
-"""`Heterogeneity`: whether the focus is common to the groups, and what each would make of it."""
+"""`Heterogeneity`: whether the focus is common to the groups, and the effect within each."""
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from unitlik.checks.heterogeneity import Comparison, permuted_statistic, quick_statistic, simulated_statistic
-from unitlik.checks.reduced import refreshed
+from unitlik.checks import heterogeneity as tests
+from unitlik.checks.bartlett import matters, rough_excess
+from unitlik.checks.baselines import knows_baselines
 from unitlik.checks.replicates import Replicates, monte_carlo_pvalue
-from unitlik.display.text import Summary, aligned, counted, label, number
+from unitlik.display.text import Summary, aligned, counted, number, plural
+from unitlik.likelihood.base import Likelihood
 from unitlik.likelihood.product import JointLikelihood
+from unitlik.likelihood.regressions.glm import GeneralisedLinear
 from unitlik.likelihood.source import Source
-from unitlik.likelihood.units import Units, constant_within
-from unitlik.marginal.claims import quasi_scale
-from unitlik.marginal.intervals import Interval, level_set
-from unitlik.marginal.profile import Profile
-from unitlik.marginal.rule import profile_rule
+from unitlik.likelihood.studies.pooled import Pooled
+from unitlik.likelihood.units import Units
 from unitlik.results.analysis import Analysis
 from unitlik.results.calibration import Simulated
+from unitlik.results.group_effects import GroupEffects
 from unitlik.results.simulation import make_simulator
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-# Left to itself, the test goes through these numbers of replicates until enough of them beat the data.
-_STAGES = (49, 99, 199, 499, 999)
-_ENOUGH_AS_LARGE = 20
-_MOST_LISTED = 30
+# χ² stands while the rough excess, which errs on the high side, is within so many standard deviations.
+_MOST_ROUGH_EXCESS = 0.1
+# A simulated correction goes through these numbers of replicates until the p-value is this sure.
+_STAGES = (49, 99, 199, 399)
+_COUNTED_SIMS = 999
+_MOST_ERROR = 0.008
+_MOST_LISTED = 60
 
 
 class Heterogeneity(Simulated):
@@ -39,11 +42,13 @@ class Heterogeneity(Simulated):
     Attributes
     ----------
     statistic, df
-        Twice the gain in log-likelihood, and the number of parameters that it took.
+        Twice the gain in log-likelihood, or Wald's statistic under a robust covariance; and its degrees of freedom.
     pvalue
-        From χ², from F where a dispersion is estimated, or from simulation: `reference` says which.
+        From χ² or F, corrected where the groups are small: `reference` says how.
     large_sample_pvalue
-        The p-value from χ² or F, whether or not it can be trusted.
+        The p-value with no such correction.
+    pvalue_error
+        The standard error of `pvalue` that comes from simulation, or 0.
     """
 
     def __init__(
@@ -57,167 +62,191 @@ class Heterogeneity(Simulated):
     ) -> None:
         analysis.rule.quantile(alpha)
         _refuse_shared_subjects(analysis.source, units)
-        self._analysis, self._units, self._alpha, self._notes = analysis, units, alpha, []
-        self._comparison = comparison = Comparison(analysis.profile, units, analysis.source.term_of_row)
-        self.statistic, self.df = comparison.statistic, comparison.df
-        self._ratio, self._denominator = self._variance()
+        self._analysis, self._units, self._alpha, self._notes = analysis, units, alpha, list[str]()
+        self._effects = GroupEffects(analysis, units)
+        self._fits = fits = self._effects.fits
+        self.df = len(fits.profiles) - 1
+        if self.df < 1 or (not fits.averaged and fits.split.basis.shape[1] == fits.common.basis.shape[1]):
+            raise ValueError(
+                f"Fewer than two of the {plural(units.noun)} can estimate {analysis.focus.label} for themselves, so "
+                "there is nothing to compare. Choose groups within which it can be estimated."
+            )
+        self.n_sims, self._failures, self.simulated, self.pvalue_error = 0, Counter(), np.empty(0), 0.0
+        self._name = "Likelihood ratio"
+        if self._effects.is_robust and simulate is None:
+            self._test_robustly(n_sims)
+            return
+        self.statistic = tests.likelihood_ratio(fits)
+        self._scale, self._denominator = (1.0, np.inf) if self._effects.is_robust else self._effects.scale_and_df
+        if self._scale != 1:
+            self._notes.append(f"The statistic is divided by the scale, {number(self._scale)}.")
+        self.pvalue = self.large_sample_pvalue = self._tail(1.0)
         denominator = self._denominator
-        self.pvalue = self.large_sample_pvalue = comparison.large_sample_pvalue(self._ratio, denominator)
-        self.reference = f"chi-squared({self.df})" if denominator == np.inf else f"F({self.df}, {denominator:g})"
-        self.n_sims, self._failures, self.simulated = 0, Counter(), np.empty(0)
-        if n_sims is None and (simulate is not None or comparison.too_small):
-            self._simulate(_STAGES, simulate, replicates)
-        elif n_sims:
-            self._simulate((n_sims,), simulate, replicates)
-        elif comparison.too_small:
-            self._notes.append(f"The groups are too small for {self.reference}. Leave n_sims=0 out to simulate.")
+        self.reference = f"chi-squared({self.df})" if denominator == np.inf else f"F({self.df}, {denominator:.4g})"
+        if n_sims or (n_sims is None and simulate is not None):
+            self._simulate(n_sims or _COUNTED_SIMS, simulate, replicates)
+        elif n_sims is None:
+            self._correct(replicates)
 
-    def _variance(self) -> tuple[float, float]:
-        """Return the factor by which the variance exceeds the model's, and the denominator's degrees of freedom."""
-        analysis, comparison = self._analysis, self._comparison
-        source, df = analysis.source, comparison.residual_df
-        plain = replace(source, robust=None, sandwich=None, clusters=None, own_rule=None)
-        own = next((each for each in comparison.groups if each is not None), None)
-        self._source = replace(plain, likelihood=comparison.split)
-        if source.robust is None and source.clusters is None and source.own_rule is None:
-            # Differences between the groups must not count towards the scale that they are judged by.
-            if own is not None:
-                self._source = refreshed(self._source, plain, own, lambda: 1.0)
-            scale = source.quasi_scale if own is None else quasi_scale(self._source, own)
-            if scale != 1:
-                self._notes.append(f"The statistic is divided by the scale, {number(scale)}.")
-            if self._source.quasi_scale != source.quasi_scale:
-                df = comparison.split.counts.sum() - comparison.split.basis.shape[1]
-            return scale, df
-        if _within_clusters(source, self._units):
-            self._notes.append(
-                "Each group lies within a cluster, so differences between groups are the very thing that the "
-                "clustered covariance allows for. This test and these intervals take the rows as independent."
-            )
-            return source.quasi_scale, df
-        if analysis.rule.ratio != 1:
-            self._notes.append(
-                "The statistic and the intervals allow for the fit's own covariance by its average effect, "
-                f"a variance {analysis.rule.ratio:.3g} times the model's."
-            )
-        return analysis.rule.ratio, min(df, analysis.rule.df)
+    def _tail(self, bartlett: float) -> float:
+        fits, statistic = self._fits, self.statistic / bartlett
+        if self._effects.has_variances:
+            statistic = fits.residual_df * np.expm1(statistic / fits.split.counts.sum())
+        return tests.tail(statistic / self._scale, self.df, self._denominator)
 
-    def _simulate(self, stages: tuple[int, ...], simulate: Any, replicates: Replicates) -> None:
-        task, self.reference, ratio = self._task(simulate, replicates)
-        comparison, observed = self._comparison, self.statistic
-        if not comparison.averaged:
-            observed = quick_statistic(self._analysis.source.likelihood, comparison.layout, self._units.of_term)
-        for total in stages:
-            found = replicates.run(task, range(self.n_sims, total), "simulations", self._failures)
-            self.simulated, self.n_sims = np.r_[self.simulated, list(found)], total
-            self.pvalue = float(monte_carlo_pvalue(self.simulated, observed / ratio))
-            if self.pvalue * (total + 1) > _ENOUGH_AS_LARGE:
+    def _test_robustly(self, n_sims: int | None) -> None:
+        effects, name = self._effects, self._analysis.source.robust or "cluster"
+        if n_sims:
+            raise ValueError(
+                f"Data drawn from the model lack what the fit's {name} covariance allows for. "
+                "Leave n_sims out, or pass your own generator as simulate=."
+            )
+        if not effects.can_remake:
+            raise ValueError(
+                f"heterogeneity() cannot allow for this {name} covariance: it takes HC0 to HC3, or one set of "
+                "clusters. Fit with one of those, or add the interaction to the formula and use the fit's wald_test."
+            )
+        robust = effects.at_estimates if self._fits.averaged else effects.at_common
+        self.statistic, self.df, denominator, self.pvalue = robust.equality_test()
+        if np.isnan(self.pvalue):
+            cause = effects.why_no_interval() if not self.df else f"too few independent units for {self.df + 1} groups"
+            raise ValueError(
+                f"The groups cannot be compared under the fit's {name} covariance: {cause}. Use groups that each "
+                "hold several clusters or rows. If rows are independent within a group, fit with cov_type='HC3'."
+            )
+        self.large_sample_pvalue = tests.tail(self.statistic, self.df, np.inf)
+        self._name, self.reference = "Robust Wald statistic", f"Hotelling's F({self.df}, {denominator:.4g})"
+
+    def _correct(self, replicates: Replicates) -> None:
+        """Divide the statistic by its mean over its df, where the groups are small (Bartlett 1937)."""
+        fits, spread = self._fits, np.sqrt(2 * self.df)
+        if isinstance(fits.split, GeneralisedLinear):
+            if matters(excess := self._effects.excess.sum(), self.df):
+                self._apply(1 + excess / self.df)
+        elif not self._effects.has_variances and not rough_excess(fits) < _MOST_ROUGH_EXCESS * spread:
+            try:
+                make_simulator(self._analysis, None, replicates, use_prior=False)
+            except ValueError:
+                self._simulate(_COUNTED_SIMS, None, replicates)
+            else:
+                self._simulate_mean(replicates)
+
+    def _apply(self, bartlett: float) -> None:
+        self.pvalue = self._tail(bartlett)
+        self.reference += f" with Bartlett's factor {bartlett:.2f}"
+
+    def _simulate_mean(self, replicates: Replicates) -> None:
+        """Take Bartlett's factor from simulated data (Rocke 1989), which needs far fewer than a tail does."""
+        fits, found = self._fits, []
+        # A term that maximises parameters of its own is no true likelihood, so its control would be biased.
+        profiled = isinstance(fits.common, Pooled) and fits.common.studies.n_own
+        added = fits.split.basis[:, :0] if profiled else tests.added_directions(fits)
+        added = added if added.size else 0 * fits.split.basis[:, :1]
+        task = partial(tests.statistic_and_control, fits.common, fits.common_mode.theta, fits.layout, fits.codes, added)
+        for total in _STAGES:
+            found += replicates.run(task, range(self.n_sims, total), "simulations", self._failures)
+            (self.simulated, controls), self.n_sims = np.transpose(found), total
+            mean, error = tests.controlled_mean(self.simulated, controls)
+            # Sparse data lower the mean but not the tail, so the statistic is never scaled up.
+            bartlett = max(mean / self.df, 1.0)
+            factors = np.maximum((mean + np.array([-error, 0, error])) / self.df, 1)
+            low, self.pvalue, high = map(self._tail, factors)
+            self.pvalue_error = (high - low) / 2
+            if self.pvalue_error < _MOST_ERROR:
                 break
+        self.reference += f" with Bartlett's factor {bartlett:.2f}, simulated"
+
+    def _simulate(self, n_sims: int, simulate: Any, replicates: Replicates) -> None:
+        fits, observed = self._fits, self.statistic
+        task, self.reference, scale = self._task(simulate, replicates)
+        if not fits.averaged:
+            observed = tests.quick_statistic(fits.common, fits.layout, fits.codes)
+        self.simulated = np.array(list(replicates.run(task, range(n_sims), "simulations", self._failures)))
+        self.n_sims, self.pvalue = n_sims, float(monte_carlo_pvalue(self.simulated, observed / scale))
+        self.pvalue_error = float(np.sqrt(self.pvalue * (1 - self.pvalue) / len(self.simulated)))
 
     def _task(self, simulate: Any, replicates: Replicates) -> tuple[Callable[..., float], str, float]:
         """Return a replicate, its description, and the part of the variance that its data lack."""
-        analysis, layout, codes = self._analysis, self._comparison.layout, self._units.of_term
+        fits = self._fits
         try:
-            simulator = make_simulator(analysis, simulate, replicates, use_prior=False)
+            simulator = make_simulator(self._analysis, simulate, replicates, use_prior=False)
         except ValueError as error:
-            if len(codes) < 2 * len(self._units):
+            if len(fits.codes) < 2 * len(self._units):
                 raise ValueError(f"The groups are too small for χ² (n_sims=0 uses it all the same). {error}") from error
-            task = partial(permuted_statistic, analysis.source.likelihood, layout, codes)
-            return task, "shuffling the groups", 1.0
-        task = partial(simulated_statistic, simulator, layout, codes)
-        return task, f"simulation from {simulator.description}", self._ratio if simulator.own is None else 1.0
-
-    def _interval(self, profile: Profile) -> Interval:
-        analysis = self._analysis
-        rule = analysis.rule if analysis.source.own_rule else profile_rule(self._source, profile)
-        rule = replace(rule, ratio=self._ratio, df=min(rule.df, self._denominator))
-        return Interval.on_axis(level_set(profile, rule.drop(self._alpha)), profile.focus.axis)
+            return partial(tests.permuted_statistic, fits.common, fits.layout, fits.codes), "shuffling the groups", 1.0
+        draw: tests.Draw = partial(fits.common.simulate, fits.common_mode.theta)
+        if simulator.own is not None:
+            draw = partial(_with_baselines, fits.with_baselines, simulator)
+        task = partial(tests.simulated_statistic, draw, fits.layout, fits.codes)
+        return task, f"simulation from {simulator.description}", self._scale if simulator.own is None else 1.0
 
     @cached_property
     def _table(self) -> pd.DataFrame:
-        found = np.full((len(self._units), 3), np.nan)
-        for row, profile in zip(found, self._comparison.groups, strict=True):
-            if profile is not None:
-                estimate = np.nan if profile.is_flat else profile.focus.axis.value(profile.peak)
-                row[:] = estimate, *self._interval(profile)
-        table = pd.DataFrame(found, self._units.labels, ["estimate", "lower", "upper"])
-        table.insert(0, "n", self._units.sizes)
-        return table
+        return self._effects.table(self._alpha)
 
     @property
     def groups(self) -> pd.DataFrame:
-        """A row per group: `n`, and its own `estimate`, `lower` and `upper` with the other parameters shared.
+        """A row per group: `n`, and the `estimate`, `lower` and `upper` of the effect within it.
 
-        The estimate is NaN for a group that cannot tell.
+        All three are NaN where it is not estimable, as in a group that has no events or never varies the exposure.
         """
         return self._table.copy()
 
     @property
-    def _pooled_name(self) -> str:
-        return "overall" if self._comparison.averaged else "common"
+    def _pvalue_text(self) -> str:
+        """The p-value to the digits that another seed would leave alone."""
+        if not self.pvalue_error:
+            return f"{self.pvalue:.3g}"
+        if 4 * self.pvalue_error > self.pvalue:
+            return f"below {10 ** np.ceil(np.log10(self.pvalue + 2 * self.pvalue_error)):.1g}"
+        return f"about {self.pvalue:.{1 + (self.pvalue_error < 10 ** np.floor(np.log10(self.pvalue)) / 100)}g}"
 
     def summary(self) -> Summary:
         """Return the test, and each group's estimate and interval."""
-        analysis, units, table = self._analysis, self._units, self._table
-        by = self.reference + (f", {self.n_sims:,} times with {self.n_failed:,} failed" if self.n_sims else "")
+        analysis, units, table, focus = self._analysis, self._units, self._table, self._analysis.focus.label
+        by = self.reference + (f" {self.n_sims:,} times with {self.n_failed:,} failed" if self.n_sims else "")
         facts = [
             ("Model", analysis.source.description),
             ("Groups", counted(len(units), units.noun)),
-            (f"{self._pooled_name.capitalize()} estimate", number(analysis.focus.axis.value(analysis.profile.peak))),
-            ("Likelihood ratio", f"{number(self.statistic)} on {self.df} df"),
-            ("p-value", f"{self.pvalue:.3g}, by {by}"),
+            ("The fit's estimate", number(analysis.focus.axis.value(analysis.profile.peak))),
+            (self._name, f"{number(self.statistic)} on {self.df} df"),
+            ("p-value", f"{self._pvalue_text}, by {by}"),
         ]
-        notes = [f"Each group has its own {analysis.focus.label}. The other parameters stay as the model has them."]
-        if self._comparison.averaged:
+        notes = [f"Each {units.noun} has its own baseline and its own {focus}. They share the other parameters."]
+        if not knows_baselines(analysis.source.likelihood):
+            notes = [
+                f"Each {units.noun} has its own {focus}, and they share all else, so differences in level can pass "
+                'for differences in effect. Call a parameter "intercept" to give each its own.'
+            ]
+        if self._fits.averaged:
             notes.append(
-                "Each group's value is the average over its own rows, so groups can differ in it even where they "
+                "Each group's value is for its own rows and baseline, so groups can differ in it even where they "
                 "share every coefficient. To test that, take the coefficient as the focus."
             )
-        if silent := int(table["estimate"].isna().sum()):
-            notes.append(f"{counted(silent, units.noun)} cannot estimate {analysis.focus.label}.")
-        if self._comparison.layout.no_tau:
-            notes.append(
-                "The model already lets the studies differ at random, and this asks whether they differ by more. "
-                'To test whether they differ at all, fit with effects="common".'
-            )
+        silent, shown = table["estimate"].isna(), table.head(_MOST_LISTED).apply(aligned)
+        shown.loc[silent.to_numpy()[:_MOST_LISTED], "estimate"] = "not estimable"
+        if silent.any():
+            notes.append(f"{counted(int(silent.sum()), units.noun)} cannot estimate {focus}. The test is of the rest.")
+        if (table["lower"].isna() & ~silent).any():
+            notes.append(f"Those with no interval are not in the test: {self._effects.why_no_interval()}.")
         if analysis.inferential is not analysis.profile:
             notes.append(f"All of this is from the profile likelihood, not the {analysis.method} one.")
-        caption = f"Each group's estimate and {100 * (1 - self._alpha):g}% interval"
+        caption = f"The effect within each {units.noun}, and its {100 * (1 - self._alpha):g}% interval"
         caption += f" (the first {_MOST_LISTED}; .groups has all)" * (len(table) > _MOST_LISTED)
-        notes += [*self._notes, *self._failure_notes(self.pvalue)]
-        title = f"Is {analysis.focus.label} common to the groups?"
-        return Summary(title, facts, table.head(_MOST_LISTED).apply(aligned), notes, caption)
+        counted_pvalue = None if "Bartlett" in self.reference else self.pvalue
+        notes += [*self._notes, *self._failure_notes(counted_pvalue)]
+        return Summary(f"Is {focus} common to the groups?", facts, shown, notes, caption)
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """Draw each group's estimate and interval above the common one, as a forest plot."""
-        from unitlik.display.forest import draw_forest
-        from unitlik.display.style import shortened
+        """Draw the effect within each group above the fit's own estimate, as a forest plot."""
+        from unitlik.results.forests import plot_effects
 
-        analysis, table, axis = self._analysis, self._table, self._analysis.focus.axis
-        marks = axis.position(table[["estimate", "lower", "upper"]].to_numpy().ravel())
-        marks = np.r_[marks[np.isfinite(marks)], analysis.span]
-        # One very wide interval must not squeeze all the others.
-        quartiles = np.percentile(marks, [25, 75])
-        marks = np.clip(marks, *(quartiles + 3 * np.ptp(quartiles) * np.array([-1, 1])))
-        marks = np.r_[marks, analysis.span]
-        limits = axis.value(np.array([marks.min(), marks.max()]) + 0.04 * np.ptp(marks) * np.array([-1, 1]))
-        lines = table.reset_index(drop=True).assign(
-            text=[shortened(label(each)) for each in table.index],
-            peak=table["estimate"].to_numpy(),
-            information=table["n"].to_numpy(float),
-            level=table["estimate"].isna().to_numpy(),
-            named=False,
-        )
-        note = f"Own estimates and {100 * (1 - self._alpha):g}% intervals. Heterogeneity: p = {self.pvalue:.2g}."
-        pieces, log_x = analysis.pieces(self._alpha), axis.is_log and limits[1] > 8 * limits[0]
-        return draw_forest(
-            lines, analysis.estimate, pieces, self._pooled_name, analysis.focus.label, tuple(limits), log_x, note, ax
-        )
+        test = f" Heterogeneity: p {'= ' * (not self.pvalue_error)}{self._pvalue_text}."
+        return plot_effects(self._effects, self._table, self._alpha, np.empty(0, int), test, ax)
 
 
-def _within_clusters(source: Source, units: Units) -> bool:
-    clusters = source.clusters if source.sandwich is None else source.sandwich.clusters
-    return clusters is not None and constant_within(pd.factorize(clusters)[0], units.of_term, len(units)) is not None
+def _with_baselines(rebuild: Callable[[Likelihood], Likelihood], draw: tests.Draw, rng: Any) -> Likelihood:
+    return rebuild(draw(rng))
 
 
 def _refuse_shared_subjects(source: Source, units: Units) -> None:

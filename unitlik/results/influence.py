@@ -67,7 +67,7 @@ def leave_one_out(
     if len(pending) > MOST_REFITS or len(pending) * source.likelihood.n_terms > MOST_REFITTED_ROWS:
         raise ValueError(
             f'That would take {len(pending):,} refits of {source.likelihood.n_terms:,} rows. .units["shift"] has '
-            "one Newton step for every unit: pass the labels of the largest as units=, or group the rows with by=."
+            "a shift for every unit: pass the labels of the largest as units=, or group the rows with by=."
         )
     failures = {}
     outcomes = runner.map(partial(_numbers, for_workers(analysis), alpha), chosen[pending].tolist(), "refits")
@@ -122,13 +122,6 @@ def _table(rows: dict[str, dict[str, Any]], sets: dict[str, Array | None], searc
     return table
 
 
-def _caveats(analysis: Analysis, dropped: Array | None) -> str:
-    labels = analysis.units.labels
-    if dropped is None or labels.is_unique or labels.isin(labels[dropped]).sum() == len(dropped):
-        return ""
-    return f" Other units share these labels; the positions are {sorted(dropped.tolist())}."
-
-
 def default_null(analysis: Analysis) -> float:
     """Return 1 for a ratio such as exp(x), and otherwise 0."""
     return float(analysis.focus.axis.is_log and not isinstance(analysis.focus, ScaleFocus))
@@ -176,7 +169,7 @@ def fragility(analysis: Analysis, null: Any, alpha: float, max_dropped: int | No
             note = f"The interval now includes {shown}."
         else:
             note = f"The interval now excludes {shown}{' from the other side' * bool(significant)}."
-        row["note"] = note + _caveats(analysis, dropped)
+        row["note"] = note
     return _table(rows, sets, search)
 
 

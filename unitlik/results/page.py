@@ -18,6 +18,8 @@ from unitlik.results.selection import largest, unit_names
 # Limits on the tables, for one focus and for the whole page, which keep the file small.
 MOST_TABLE_ROWS = 300
 MOST_ROWS_IN_ALL = 1200
+# A curve's peak and support are left out, since beside a group's name they would pass for its own effect.
+_COLUMNS = ["n", "pull", "information", "conflict", "shift"]
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ def section(result: Contributions, alpha: float, n_sections: int) -> Section:
         facts=[*findings.facts(analysis, alpha), *result._method_facts(alpha)],
         thumbnail=small,
         pictures=pictures,
-        header=[analysis.units.noun, *analysis.table.columns],
+        header=[analysis.units.noun, *_COLUMNS],
         rows=rows,
         table_note=f"All {everyone}."
         if len(rows) == len(analysis.units)
@@ -112,7 +114,7 @@ def _table_rows(result: Contributions, drawn: Array, count: int) -> list[dict[st
     chosen = np.unique(np.r_[largest(conflict, count), informative, drawn])
     chosen = chosen[np.argsort(-conflict[chosen], kind="stable")]
     curve_of = dict(zip(twins.codes[drawn], drawn, strict=True))
-    shown = table.iloc[chosen]
+    shown = table.iloc[chosen][_COLUMNS]
     return [
         {
             "unit": curve_of.get(twins.codes[unit], ""),

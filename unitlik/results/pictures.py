@@ -10,7 +10,6 @@ from matplotlib.axes import Axes
 from unitlik.arrays import Array, quiet
 from unitlik.checks.unit_table import SUPPORT
 from unitlik.display.curves import CurvePicture, Rest
-from unitlik.display.forest import draw_forest, draw_pulls
 from unitlik.display.path import draw_path
 from unitlik.display.style import shortened
 from unitlik.display.text import counted, label
@@ -27,8 +26,6 @@ MOST_ROWS = 1000
 MOST_HUES = 12
 _FEW_CURVES = 30
 _EXTREMES = 6
-_MOST_FOREST_LINES = 60
-_MOST_PULLS = 20
 
 
 def interval_name(alpha: float) -> str:
@@ -95,7 +92,7 @@ def _hue_codes(analysis: Analysis, hue: Any) -> tuple[Array, list[str]]:
     return codes, [shortened(f"{name}{label(level)}") for level in levels]
 
 
-def _named(analysis: Analysis, twins: Twins, highlight: Any) -> dict[int, int]:
+def named_classes(analysis: Analysis, twins: Twins, highlight: Any) -> dict[int, int]:
     """Return the classes to name, each with the unit whose label it shows."""
     if highlight is None:
         return {twin: twins.firsts[twin] for twin in twins.in_most_conflict(analysis.table["conflict"].to_numpy())}
@@ -113,7 +110,7 @@ def _text(twins: Twins, twin: int, unit: int | None) -> str:
     name = label(twins.labels[unit])
     together = ", ".join(map(label, twins.alike(unit))) if count <= 4 else name
     name = together if len(together) <= 24 else name
-    if name.replace(", ", "").isdigit():
+    if name.replace(", ", "").replace(" #", "").isdigit():
         name = f"{kind_of(twins.labels, twins.noun, ',' in name)} {name}"
     return f"{shortened(name)}  {times}".strip()
 
@@ -146,7 +143,7 @@ def curve_picture(
     hues, hue_names = (np.full(len(units), -1), []) if hue is None else _hue_codes(analysis, hue)
     twins = analysis.twins if hue is None else analysis.twins.split(hues)
     conflict = table["conflict"].to_numpy()
-    named = {} if hue is not None and highlight is None else _named(analysis, twins, highlight)
+    named = {} if hue is not None and highlight is None else named_classes(analysis, twins, highlight)
     many = len(twins.counts) > MOST_CURVES
     others = np.arange(len(twins.counts))
     if many:
@@ -229,60 +226,10 @@ def _rows_beneath(analysis: Analysis, t: Array, shown: Array, named: Array) -> t
     raise ValueError(f"rows=True draws at most {MOST_ROWS:,} rows. Name smaller groups with highlight=.")
 
 
-@quiet
 def plot_forest(analysis: Analysis, alpha: float, highlight: Any, kind: str | None, ax: Axes | None) -> Axes:
-    if kind not in (None, "support", "pull"):
-        raise ValueError(f"There is no kind {kind!r} of forest plot. {suggestion(kind, ['support', 'pull'])}")
-    units, focus, table = analysis.units, analysis.focus, analysis.table
-    twins = analysis.twins
-    named = np.isin(twins.codes, list(_named(analysis, twins, highlight)))
-    alone = analysis.source.alone and analysis.source.alone(focus, units)
-    note = (
-        "Each unit's peak and 2-unit support"
-        if alone is None
-        else f"Each {units.noun} alone: its peak and 2-unit support"
-    )
-    if alone is not None:
-        table = table.assign(**{name: alone[name].to_numpy() for name in alone})
-    closes = np.isfinite(table["peak"]) & np.isfinite(table["lower"]) & np.isfinite(table["upper"])
-    strong = alone is not None or np.isinf(analysis.curve.peak) or (closes.mean() >= 0.4 and units.sizes.mean() > 1)
-    level = (table["conflict"] < 1e-6) & (table["information"].abs() < 1e-6) & ~np.isfinite(table["lower"])
-    table = table.assign(named=named, level=level)
-    if alone is not None:
-        widths = np.ptp(focus.axis.position(table[["lower", "upper"]].to_numpy()), axis=1)
-        table["information"] = np.nan_to_num((np.nanmin(widths) / widths) ** 2)
-    # Identical rows share a line; groups and studies are listed whatever their curves.
-    listed = twins.firsts if units.noun == "row" else np.arange(len(units))
+    from unitlik.results import forests
 
-    def lines_of(chosen: Array) -> pd.DataFrame:
-        counts = twins.counts[twins.codes[chosen]] if units.noun == "row" else np.ones(len(chosen), int)
-        names = zip(map(label, units.labels[chosen]), counts, strict=True)
-        text = [shortened(name) + (f"  ×{count:,}" if count > 1 else "") for name, count in names]
-        return table.iloc[chosen].reset_index(drop=True).assign(text=text)
-
-    if kind == "pull" or (kind is None and not strong):
-        pull = table["pull"].to_numpy()
-        chosen = listed[largest(np.where(named, np.inf, np.abs(pull))[listed], _MOST_PULLS)]
-        chosen = chosen[np.argsort(-pull[chosen], kind="stable")]
-        note = f"The {len(chosen)} strongest of {counted(len(units), units.noun)}" if len(chosen) < len(listed) else ""
-        return draw_pulls(lines_of(chosen), f"pull on {focus.label} (slope × standard error)", note, ax)
-
-    chosen = np.sort(listed[largest(np.where(named, np.inf, table["conflict"])[listed], _MOST_FOREST_LINES)])
-    if len(chosen) < len(listed):
-        note += f"; the {len(chosen)} in most conflict of {len(units):,}"
-    lines, pieces = lines_of(chosen), analysis.pieces(alpha)
-    marks = analysis.focus.axis.position(np.r_[lines[["peak", "lower", "upper"]].to_numpy().ravel(), *pieces])
-    marks = np.r_[marks[np.isfinite(marks)], analysis.span]
-    # One very wide support must not squeeze all the others.
-    quartiles = np.percentile(marks, [25, 75])
-    fences = quartiles + 3 * np.ptp(quartiles) * np.array([-1, 1])
-    peaks = analysis.focus.axis.position(lines["peak"].to_numpy())
-    marks = np.r_[np.clip(marks, *fences), peaks[np.isfinite(peaks)], analysis.span]
-    limits = focus.axis.value(np.array([marks.min(), marks.max()]) + 0.03 * np.ptp(marks) * np.array([-1, 1]))
-    pooled_name = f"pooled, {interval_name(alpha)}"
-    log_x = _log_x(analysis, limits)
-    estimate = np.nan if analysis.is_flat else analysis.estimate
-    return draw_forest(lines, estimate, pieces, pooled_name, focus.label, tuple(limits), log_x, note, ax)
+    return forests.plot_forest(analysis, alpha, highlight, kind, ax)
 
 
 @quiet

@@ -1,5 +1,6 @@
 """Which units to name, and which have the same curve."""
 
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -19,7 +20,19 @@ _GAP = 2.5
 
 def default_units(source: Source, by: Any) -> Units:
     """Return the units that a result shows."""
-    return make_units(source, by)
+    return with_unique_labels(make_units(source, by))
+
+
+def with_unique_labels(units: Units) -> Units:
+    """Number the units that share a label, as after `pandas.concat`: (7, "#2") is the second row labelled 7."""
+    labels = units.labels
+    if labels.is_unique:
+        return units
+    codes = pd.Series(labels.factorize()[0])
+    before = codes.groupby(codes).cumcount().to_numpy()
+    copies = pd.Index([f"#{number + 1}" for number in range(before.max() + 1)])[before]
+    levels = [labels.get_level_values(level) for level in range(labels.nlevels)]
+    return replace(units, labels=pd.MultiIndex.from_arrays([*levels, copies]))
 
 
 def largest(values: Array, count: int) -> Array:

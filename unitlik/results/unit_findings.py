@@ -1,16 +1,10 @@
 """What an analysis found about its units, in plain sentences."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from unitlik.arrays import quiet
 from unitlik.display.text import counted, number
-from unitlik.errors import SearchError
-from unitlik.focus.base import LinearFocus
-from unitlik.likelihood.regressions.glm import LeastSquares
 from unitlik.results.analysis import Analysis
-from unitlik.results.dropping import Subtracted, without
 from unitlik.results.selection import largest, unit_names
 
 
@@ -31,10 +25,10 @@ def about_units(analysis: Analysis) -> list[str]:
             f"{row['conflict']:.3g} above its height at the estimate, towards {direction} values."
         )
         opening = f"Without {'one of them' if several else 'it'}"
-        shift = _shift_without(analysis, first)
-        if shift is not None and np.isnan(shift):
-            sentence += f" {opening} {analysis.focus.label} could not be estimated."
-        elif shift is not None and np.isfinite(analysis.profile.peak):
+        shift = row["shift"]
+        if np.isnan(shift):
+            sentence += f" {opening} no estimate of {analysis.focus.label} is found."
+        elif np.isfinite(analysis.profile.peak):
             which = "estimate" if analysis.inferential is analysis.profile else "profile estimate"
             sentence += f" {opening} the {which} would {_move(shift, np.ptp(analysis.grid[[0, -1]]))}."
         sentences.append(sentence)
@@ -46,30 +40,18 @@ def about_units(analysis: Analysis) -> list[str]:
         top = unit_names(units.labels[largest(share, 1)], units.noun)
         sentence = f"Most informative: {top}, with {_percent(ranked[0])} of the curvature."
         sentences.append(sentence + (f" Half of it comes from {counted(half, units.noun)}." if half > 1 else ""))
+    if units.noun != "row" and units.sizes.max() > 1:
+        sentences.append(
+            f"A {units.noun}'s curve, peak and pull say how it moves the pooled answer. For the effect within "
+            f"each {units.noun}, use heterogeneity()."
+        )
     return sentences
-
-
-def _shift_without(analysis: Analysis, unit: int) -> float | None:
-    """Return the change in the profile's estimate, or None if the rest have no fit.
-
-    One Newton step is trusted only where it is exact or short. Otherwise it can even have the wrong sign.
-    """
-    profile, stepped = analysis.profile, float(analysis.table["shift"].iloc[unit])
-    exact = isinstance(profile.likelihood, LeastSquares) and isinstance(profile.focus, LinearFocus)
-    short = len(analysis.units) > 1000 and abs(stepped) < 0.5 * profile.step * profile.focus.axis.rate(profile.peak)
-    if exact or (short and profile.is_regular) or np.isinf(profile.peak) or isinstance(analysis, Subtracted):
-        return stepped
-    try:
-        peak = without(replace(analysis, method="profile", options={}), np.array([unit])).profile.peak
-    except (ValueError, SearchError):
-        return stepped if np.isnan(stepped) else None
-    return float(np.subtract(*profile.focus.axis.value([peak, profile.peak])))
 
 
 def _move(shift: float, plotted_width: float) -> str:
     if np.isinf(shift):
         return f"be {number(shift)}"
-    return "stay as it is" if abs(shift) < 1e-7 * plotted_width else f"move by about {shift:+.3g}"
+    return "stay as it is" if abs(shift) < 1e-7 * plotted_width else f"move by {shift:+.3g}"
 
 
 def _percent(share: float) -> str:

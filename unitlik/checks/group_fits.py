@@ -1,0 +1,147 @@
+"""The fit in which each group has its own baseline and its own focus, beside the one with a common focus."""
+
+from contextlib import suppress
+from functools import cached_property
+
+import numpy as np
+
+from unitlik.arrays import Array, quiet
+from unitlik.checks.baselines import Model, baselines, focus_direction, is_level, model_to_compare
+from unitlik.checks.split import GroupFocus, Layout
+from unitlik.errors import SearchError
+from unitlik.focus.resolve import check_estimable
+from unitlik.likelihood.base import Likelihood
+from unitlik.likelihood.product import JointLikelihood
+from unitlik.likelihood.units import Units
+from unitlik.marginal.profile import Profile
+from unitlik.marginal.solver.geometry import norms
+from unitlik.marginal.solver.modes import find_modes, modes_of
+
+MOST_GROUPS = 200
+# A group has no information left once its baseline has run this far towards infinity.
+_NO_INFORMATION = 1e-6
+
+
+class GroupFits:
+    """Two nested models: `common`, with a baseline for each group, and `split`, which adds its own focus.
+
+    Groups whose baseline is infinite, such as those with no events, say nothing and are in neither.
+    """
+
+    @quiet
+    def __init__(self, profile: Profile, units: Units, term_of_row: Array | None) -> None:
+        if not 2 <= len(units) <= MOST_GROUPS:
+            raise ValueError(
+                f"Effects within groups need 2 to {MOST_GROUPS} groups, but there are {len(units):,} units. "
+                "Name the groups with by=, or use calibrate() to ask whether any one unit stands out."
+            )
+        self.profile, self.units, self._direction = profile, units, focus_direction(profile)
+        levels = baselines(profile.likelihood, profile.focus.uses)
+        self._levels = [each for each in levels if not is_level(profile.focus, each)]
+        self._adds_intercept = not levels
+        self.terms, self.present = np.arange(profile.likelihood.n_terms), np.arange(len(units))
+        """The fit's terms that take part, and their groups."""
+        try:
+            self._fit_common()
+            if (silent := self._silent()).any() and (~silent).any():
+                self.present = self.present[~silent]
+                self.terms = np.flatnonzero(np.isin(units.of_term, self.present))
+                self._fit_common()
+            start = self.common.neutral if self.common_mode.flat.size else self.common_mode.theta
+            self.split = self.layout.split(self.common, self.codes, start)
+            self.modes = find_modes(self.split, self._starts_on_bound())
+        except (ValueError, SearchError) as error:
+            raise type(error)(
+                f"There is no fit with one {profile.focus.label} for each {units.noun}. "
+                f"Name larger groups with by=. The cause: {error}"
+            ) from error
+        of_row = units.of_term if term_of_row is None else units.of_term[term_of_row]
+        self.foci = [
+            GroupFocus(profile.focus.take(np.flatnonzero(of_row == group)), to_fit @ self.layout.to_group(code))
+            for code, (group, to_fit) in enumerate(zip(self.present, self._to_fit, strict=True))
+        ]
+        at_common = [each.position(self.layout.common(self.common_mode.theta)[None])[0] for each in self.foci]
+        self.averaged = bool(np.ptp(at_common) > 1e-6 * profile.step + 1e-12 * np.abs(at_common).max())
+        """Whether the focus depends on a group's rows or baseline, so that groups differ in it under `common`."""
+
+    def _model(self, likelihood: Likelihood) -> Model:
+        kept = likelihood if len(self.terms) == likelihood.n_terms else likelihood.take(self.terms)
+        return model_to_compare(kept, np.searchsorted(self.present, self.units.of_term[self.terms]), self._direction)
+
+    def _fit_common(self) -> None:
+        model, count = self._model(self.profile.likelihood), len(self.present)
+        likelihood, self.codes = model.likelihood, model.codes
+        levels = [each @ model.to_fit for each in self._levels]
+        if self._adds_intercept and len(likelihood.parameters) > len(model.to_fit):
+            levels = baselines(likelihood, np.arange(0))
+        moves = np.array([self._direction @ model.to_fit, *levels])
+        self._to_fit, self._baselines = [model.to_fit] * count, []
+        for number in range(1, len(moves)):
+            reached = _information(likelihood, likelihood.neutral, moves[number]) > 0
+            if len(np.unique(self.codes[reached])) < 2:
+                continue
+            layout = Layout(likelihood, moves[number], count)
+            wider = layout.split(likelihood, self.codes, likelihood.start)
+            if wider.basis.shape[1] > likelihood.basis.shape[1]:
+                likelihood, moves = wider, layout.common(moves)
+                self._to_fit = [each @ layout.to_group(group) for group, each in enumerate(self._to_fit)]
+                self._baselines.append(layout)
+        self.common, self.common_mode, self._moves = likelihood, modes_of(likelihood)[0], moves
+        self.layout = Layout(likelihood, moves[0], count)
+
+    def _silent(self) -> Array:
+        if len(self._moves) == 1 or not self.common_mode.flat.size:
+            return np.zeros(len(self.present), bool)
+
+        def held(theta: Array) -> Array:
+            return np.bincount(self.codes, sum(_information(self.common, theta, each) for each in self._moves[1:]))
+
+        # A group that the common effect separates has no information either, but its own effect is infinite.
+        theta, neutral = self.common_mode.theta, self.common.neutral
+        pushes = self.common.term_derivatives(neutral, self._moves[1:].T).gradients()
+        up, down = (np.bincount(self.codes, (side * pushes > 0).any(axis=1)) > 0 for side in (1, -1))
+        return (held(theta) <= _NO_INFORMATION * held(neutral)) & ~(up & down)
+
+    def with_baselines(self, likelihood: Likelihood) -> Likelihood:
+        """Return the `common` model of other data like the fit's."""
+        likelihood = self._model(likelihood).likelihood
+        for layout in self._baselines:
+            likelihood = layout.split(likelihood, self.codes, likelihood.start)
+        return likelihood
+
+    def _starts_on_bound(self) -> Array:
+        """A group whose variance is 0 can pin the shared parameters down, which makes a mode of its own."""
+        pivot = self.common.parameters[self.layout.pivot]
+        starts = np.tile(self.split.start, (len(self.present), 1))
+        np.fill_diagonal(starts[:, self.layout.own], pivot.lower)
+        return starts[:0] if self.split.concave or pivot.is_scale or np.isinf(pivot.lower) else starts
+
+    @cached_property
+    @quiet
+    def profiles(self) -> dict[int, Profile]:
+        """The profile of each group that can estimate the focus, by its place in `present`."""
+        found = {}
+        for code, focus in enumerate(self.foci):
+            with suppress(ValueError):
+                check_estimable(focus, self.split)
+                if not (own := Profile(self.split, focus, self.modes)).is_flat:
+                    found[code] = own
+        return found
+
+    @cached_property
+    def residual_df(self) -> float:
+        """The observations that `split` leaves to estimate a variance from."""
+        split = self.split
+        coefficients = split.basis.shape[1] - max(len(split.dispersions), split.dispersion is not None)
+        # A patient in a trial has two outcomes, each with its own baseline, coefficients and variance.
+        outcomes = (
+            len(self._levels) if split.dispersions and not isinstance(self.profile.likelihood, JointLikelihood) else 1
+        )
+        return float(split.counts.sum()) - coefficients / max(outcomes, 1)
+
+
+def _information(likelihood: Likelihood, theta: Array, move: Array) -> Array:
+    """Return the size of each term's information along a move."""
+    step = move / max(norms(likelihood.coordinates(move)), 1e-300)
+    design, _, information = likelihood.term_derivatives(theta, step[:, None])
+    return np.abs(np.einsum("nk,nkl,nl->n", design[..., 0], information, design[..., 0]))

@@ -1,0 +1,92 @@
+"""How far the estimate moves without each unit: by a refit where that is needed or cheap, else by a Newton step."""
+
+import numpy as np
+
+from unitlik.arrays import ALL, Array, quiet
+from unitlik.checks.leave_out import Expansion
+from unitlik.errors import SearchError
+from unitlik.focus.averages import Averaging
+from unitlik.focus.resolve import check_estimable
+from unitlik.likelihood.regressions.glm import LeastSquares
+from unitlik.likelihood.units import Units
+from unitlik.marginal.profile import Profile
+from unitlik.marginal.solver.ascent import Ascent
+from unitlik.marginal.solver.modes import find_modes
+
+_FEW_UNITS = 40
+_MOST_REFITS = 10
+_CHEAP_ROWS = 500_000  # in all the refits together
+_TRUSTED_STEP = 0.5  # standard errors
+
+
+@quiet
+def shifts(profile: Profile, units: Units, conflict: Array) -> Array:
+    """Return each unit's estimate without it, minus the estimate, or NaN where the others cannot estimate it.
+
+    A few units are all refitted. Of many, those with the longest steps are, and the one in most conflict.
+    """
+    if profile.is_flat:
+        return np.zeros(len(units))
+    likelihood, focus, n_terms = profile.likelihood, profile.focus, profile.likelihood.n_terms
+    averages = focus.take(np.arange(n_terms)) is not focus
+    position = _stepped(profile, units, averages) if np.isfinite(profile.peak) else np.full(len(units), profile.peak)
+    exact = isinstance(likelihood, LeastSquares) and not averages
+    for unit in () if exact or len(units) == 1 else _to_refit(profile, units, position, conflict):
+        position[unit] = _refitted(profile, np.flatnonzero(units.of_term != unit), position[unit])
+    return np.where(position == profile.peak, 0.0, focus.axis.value(position) - focus.axis.value(profile.peak))
+
+
+def _stepped(profile: Profile, units: Units, averages: bool) -> Array:
+    focus = profile.focus
+    expansion = Expansion(profile, units, with_scale=profile.likelihood.dispersion in focus.uses)
+    # A curved average over the rows would cost a pass over them for each unit.
+    dear = averages and not focus.flat_levels and len(units) * profile.likelihood.n_terms > _CHEAP_ROWS
+    position = expansion.each(linearised=dear).position
+    if averages and hasattr(focus, "recipe"):
+        position += _change_of_average(focus.recipe, profile.peak_theta, units, focus.axis.is_log)
+    return position
+
+
+def _change_of_average(recipe: Averaging, theta: Array, units: Units, logged: bool) -> Array:
+    """Return how an average changes, at fixed parameters, when each unit's rows leave it."""
+    first, second = ([each(theta[None], ALL) for each in setting] for setting in recipe.settings)
+    if recipe.kind == "slope":
+        rates = [k for k, each in enumerate(recipe.settings[1]) if each.design is not None]
+        rows = [0, sum(recipe.mean(first, 1).first[k] * second[k] for k in rates)]
+    else:
+        rows = [recipe.mean(each, 0).value for each in (first, second)]
+    totals = [units.total(np.where(recipe.weights > 0, recipe.weights * np.ravel(each), 0)) for each in (*rows, 1)]
+    low, high, weight = (each.sum() - np.r_[0, each] for each in totals)
+    values = high / low if recipe.kind == "ratio" else (high - low) / weight
+    values = np.log(values) if logged else values
+    return values[1:] - values[0]
+
+
+def _to_refit(profile: Profile, units: Units, position: Array, conflict: Array) -> Array:
+    n_terms = profile.likelihood.n_terms
+    if len(units) <= _FEW_UNITS and len(units) * n_terms <= _CHEAP_ROWS:
+        return np.arange(len(units))
+    lengths = np.nan_to_num(np.abs(position - profile.peak) / profile.step)
+    # A long step can have any sign and size, and at a boundary so can a short one.
+    long = np.flatnonzero(lengths > _TRUSTED_STEP * profile.is_regular)
+    longest = long[np.argsort(-lengths[long])[:_MOST_REFITS]]
+    return np.union1d(longest, [np.argmax(conflict)]) if len(units) <= 1000 or not profile.is_regular else longest
+
+
+def _refitted(profile: Profile, kept: Array, stepped: float) -> float:
+    try:
+        rest, focus = profile.likelihood.take(kept), profile.focus.take(kept)
+    except ValueError:
+        # The rest fit perfectly, or are too few. Only a concave likelihood's step still says where they point.
+        return stepped if profile.likelihood.concave else np.nan
+    try:
+        check_estimable(focus, rest)
+        # A short step stays on the same hill, so other modes need not be looked for.
+        near = abs(stepped - profile.peak) < _TRUSTED_STEP * profile.step and not profile.mode.flat.size
+        modes = [Ascent(rest, profile.mode.theta).run()] if near and len(profile.modes) == 1 else find_modes(rest)
+        if not modes[0].flat.size:
+            return float(focus.position(modes[0].theta[None])[0])
+        new = Profile(rest, focus, modes)
+    except (ValueError, SearchError):
+        return np.nan
+    return np.nan if new.is_flat else new.peak

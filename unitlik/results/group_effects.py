@@ -1,0 +1,128 @@
+"""The effect within each group, with an interval that claims no more than the fit."""
+
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+from unitlik.arrays import Array, quiet
+from unitlik.checks.bartlett import glm_excess, matters
+from unitlik.checks.group_fits import GroupFits
+from unitlik.checks.reduced import is_quasi, refreshed
+from unitlik.checks.robust_groups import RobustFoci
+from unitlik.likelihood.regressions.glm import GeneralisedLinear
+from unitlik.likelihood.source import DataRows, Source
+from unitlik.likelihood.units import Units, make_units
+from unitlik.marginal.intervals import Interval, level_set
+from unitlik.marginal.profile import Profile
+from unitlik.results.analysis import Analysis
+
+
+class GroupEffects:
+    """Each group's own value of the focus, in the model that also gives each its own baseline."""
+
+    def __init__(self, analysis: Analysis, units: Units) -> None:
+        self.analysis, self.units, source = analysis, units, analysis.source
+        self.fits = GroupFits(analysis.profile, units, source.term_of_row)
+        self.is_robust = source.robust is not None or source.clusters is not None
+        self._is_scaled = source.quasi_scale != 1 or source.own_rule is not None
+        clusters = source.clusters if source.sandwich is None else source.sandwich.clusters
+        self._clusters = None if clusters is None else pd.factorize(clusters[self.fits.terms])[0]
+        self.can_remake = clusters is not None or str(source.robust).upper().startswith("HC")
+        """Whether the robust covariance is of independent rows or clusters, which the larger model can have too."""
+
+    def _robust_at(self, theta: Array) -> RobustFoci:
+        fits = self.fits
+        return RobustFoci(fits.split, theta, [fits.foci[code] for code in fits.profiles], self._clusters)
+
+    @cached_property
+    def at_estimates(self) -> RobustFoci:
+        return self._robust_at(self.fits.modes[0].theta)
+
+    @cached_property
+    def at_common(self) -> RobustFoci:
+        """The same from the common fit, where even a group with an infinite estimate has a variance."""
+        return self._robust_at(self.fits.layout.common(self.fits.common_mode.theta))
+
+    def _analysis_of(self, profile: Profile, scale: float = 1.0) -> Analysis:
+        rows = DataRows(pd.RangeIndex(profile.likelihood.n_terms))
+        source = Source(profile.likelihood, rows, self.analysis.source.description, quasi_scale=scale)
+        analysis = Analysis(source, profile.focus, make_units(source, None))
+        vars(analysis)["profile"] = profile
+        return analysis
+
+    @cached_property
+    def scale_and_df(self) -> tuple[float, float]:
+        """The factor by which a fit that is not robust takes the variance to exceed the model's, and its df.
+
+        The scale is the larger model's: differences between groups must not count towards what judges them.
+        """
+        fits, source = self.fits, self.analysis.source
+        own, scale = next(iter(fits.profiles.values())), source.quasi_scale
+        df = np.inf if fits.split.dispersion is None else fits.residual_df
+        if is_quasi(source):
+            scale = refreshed(replace(source, likelihood=fits.split), source, own, lambda: 1.0).quasi_scale
+            df = df if scale == source.quasi_scale else fits.residual_df
+        if fits.split.dispersion is not None:
+            scale = self._analysis_of(own, scale).variance_ratio
+        if source.own_rule is not None:
+            # Each baseline and each further focus takes one of the fit's degrees of freedom.
+            taken = fits.split.basis.shape[1] - source.likelihood.basis.shape[1]
+            return scale * self.analysis.variance_ratio, min(df, max(self.analysis.rule.df - taken, 1))
+        return scale, df
+
+    @property
+    def has_variances(self) -> bool:
+        """Whether the likelihood holds variances for which F allows, as in a linear model."""
+        split = self.fits.split
+        return split.dispersion is not None or (bool(split.dispersions) and self.scale_and_df[1] < np.inf)
+
+    @cached_property
+    def excess(self) -> Array:
+        """Each group's Bartlett correction, where it has a closed form. With a free dispersion, F stands for it."""
+        fits = self.fits
+        if isinstance(fits.split, GeneralisedLinear) and fits.split.dispersion is None:
+            return glm_excess(fits, self.scale_and_df[0])
+        return np.zeros(len(fits.profiles))
+
+    @quiet
+    def _interval(self, place: int, profile: Profile, alpha: float) -> tuple[float, float]:
+        split, source = self.fits.split, self.analysis.source
+        n = split.counts.sum()
+        if self.is_robust:
+            if not self.can_remake:
+                return np.nan, np.nan
+            robust = self.at_estimates if np.isfinite(profile.peak) else self.at_common
+            if not robust.has_variance[place]:
+                return np.nan, np.nan
+            ratio, df = robust.ratio_and_df(place)
+        elif (small := matters(self.excess[place], 1)) or (split.dispersion is None and self._is_scaled):
+            ratio, df = self.scale_and_df
+            ratio *= n / self.fits.residual_df if self.has_variances else 1 + small * self.excess[place]
+        else:
+            return self._analysis_of(profile, source.quasi_scale).conf_int(alpha)
+        critical = ratio * stats.t.isf(alpha / 2, df) ** 2
+        linear = split.dispersion is not None if self.is_robust else self.has_variances
+        drop = n / 2 * np.log1p(critical / n) if linear else critical / 2
+        return Interval.on_axis(level_set(profile, drop), profile.focus.axis)
+
+    def table(self, alpha: float) -> pd.DataFrame:
+        found = np.full((len(self.units), 3), np.nan)
+        for place, (code, profile) in enumerate(self.fits.profiles.items()):
+            found[self.fits.present[code]] = (
+                profile.focus.axis.value(profile.peak),
+                *self._interval(place, profile, alpha),
+            )
+        table = pd.DataFrame(found, self.units.labels, ["estimate", "lower", "upper"])
+        table.insert(0, "n", self.units.sizes)
+        return table
+
+    def why_no_interval(self) -> str:
+        """Say why some groups have an estimate but no interval."""
+        if not self.can_remake:
+            return f"the fit's {self.analysis.source.robust} covariance cannot be made for single groups"
+        if self._clusters is None:
+            return "too few rows are left over for a robust variance"
+        return "a group that lies within one cluster has no clustered variance"
