@@ -12,6 +12,7 @@ import numpy as np
 from statsmodels.genmod.generalized_linear_model import GLM
 from statsmodels.regression.linear_model import RegressionModel
 from statsmodels.regression.mixed_linear_model import MixedLM
+from statsmodels.stats.sandwich_covariance import cov_cluster
 
 from unitlik.adapters.common import optimised, own_copy, total_offset
 from unitlik.arrays import Array, quiet
@@ -22,6 +23,8 @@ from unitlik.likelihood.source import Source
 
 # In standard errors: estimates this near to the maximum are at it.
 _AT_MAXIMUM = 1e-3
+# Making a covariance again costs a good share of a fit, so it is done only for designs of up to this many numbers.
+_LARGEST_REMADE = 200_000
 
 
 def data_changed(sign: str) -> ValueError:
@@ -47,6 +50,26 @@ def check_agreement(results: Any, source: Source) -> None:
             (_check_glm if isinstance(model, GLM) else _check_least_squares)(results, source.likelihood)
         else:
             _check_likelihood_model(results, *source.context.pop("as_fitted", (source.likelihood, None)))
+        _check_clusters(optimised(results))
+
+
+def _check_clusters(results: Any) -> None:
+    """Require the array of clusters, which is the user's own too, to give the covariance that the fit printed."""
+    if getattr(results, "cov_type", "").lower() != "cluster" or results.model.exog.size > _LARGEST_REMADE:
+        return
+    options, printed = results.cov_kwds, np.diagonal(results.cov_params_default)
+    if np.ndim(options["groups"]) == 1 and np.isfinite(printed).all():
+        now = cov_cluster(results, options["groups"], options["use_correction"]).diagonal()
+        # A model that was fitted again rounds differently, which shows where the information is nearly singular.
+        if not _agree(now * (options.get("scaling_factor") or 1), printed, 1e-3) and _is_regular(results):
+            raise data_changed("its clusters no longer give its covariance")
+
+
+def _is_regular(results: Any) -> bool:
+    model = results.model
+    information = model.wexog.T @ model.wexog if hasattr(model, "wexog") else -model.hessian(results.params)
+    spreads = np.sqrt(information.diagonal())
+    return bool((spreads > 1e-3).all() and np.linalg.cond(information / spreads / spreads[:, None]) < 1e8)
 
 
 def _check_mixed(model: Any) -> None:
@@ -68,6 +91,7 @@ def _check_least_squares(results: Any, likelihood: GeneralisedLinear) -> None:
     condition = singular[0] / min(singular[-1], own[own > 1e-15 * own[0]][-1]) if len(singular) else np.inf
     roots = np.sqrt(np.ravel(getattr(model, "weights", 1.0))[:1])
     rounding = 1e-12 + 30 * condition * _rounding(model.wexog, model.wendog) + 2 * _rounding(roots)
+    rounding += 30 * _rounding(model.wexog) * singular.max(initial=0) * np.linalg.norm(results.params) / size
     if away > size * rounding:
         raise data_changed("its estimates are no longer those of least squares")
     if likelihood.dispersion is not None and getattr(results, "cov_params_default", None) is None:
@@ -128,16 +152,16 @@ def _check_glm_record(results: Any) -> None:
     last = history["params"][-1] if inner is results and len(history.get("params", ())) > 2 else results.params
     mean = family.fitted(model.exog @ last + (0 if offset is None else offset))
     weights = {"var_weights": model.var_weights, "freq_weights": model.freq_weights}
-    if len(history.get("deviance", ())) > 2:
-        deviance = family.deviance(model.endog, mean, **weights)
-        if isinstance(results.scale, np.ndarray) or results.scale == 1:
-            recorded, now = history["deviance"][-1] * results.scale, [deviance]
-        else:
-            pearson = model.var_weights * ((model.endog - mean) ** 2 / family.variance(mean)) * model.freq_weights
-            recorded, now = results.scale * inner.df_resid, [deviance, pearson.sum(), pearson @ trials]
+    deviance = family.deviance(model.endog, mean, **weights)
+    if not isinstance(results.scale, np.ndarray) and results.scale != 1:
+        pearson = model.var_weights * ((model.endog - mean) ** 2 / family.variance(mean)) * model.freq_weights
+        recorded, now = results.scale * inner.df_resid, [deviance, pearson.sum(), pearson @ trials]
+    elif len(history.get("deviance", ())) > 2:
+        recorded, now = history["deviance"][-1] * results.scale, [deviance]
     else:
         recorded, now = _recorded_loglike(inner), [family.loglike(model.endog, mean, **weights)]
-    if np.isfinite(recorded) and not any(_agree(each, recorded, _tolerance(model), 1e-8) for each in now):
+    slack = 1e-8 * min(float(results.scale), 1.0)
+    if np.isfinite(recorded) and not any(_agree(each, recorded, _tolerance(model), slack) for each in now):
         raise data_changed("they no longer give the deviance that it recorded")
 
 
@@ -147,7 +171,7 @@ def _recorded_loglike(results: Any) -> float:
         return _recorded_loglike(results.results_zero) + _recorded_loglike(results.results_count)
     found = getattr(results, "mle_retvals", None) or {}
     # After a failed line search, L-BFGS-B returns the value of the step that it gave up.
-    if "fopt" not in found or (found.get("warnflag") == 2 and "fcalls" in found and "gcalls" not in found):
+    if "fopt" not in found or (found.get("warnflag") == 2 and "gopt" in found and "gcalls" not in found):
         return np.nan
     return -float(np.sum(found["fopt"])) * len(results.model.endog)
 
@@ -173,7 +197,7 @@ def _check_likelihood_model(results: Any, likelihood: Likelihood | None, theta: 
         return
     own_score = _score(model, params) * np.where(theta == params, 1, -1) @ likelihood.basis
     # statsmodels leaves constants out of some likelihoods, and loses its digits at extreme estimates.
-    same = same or np.linalg.norm(own_score - score) < 0.01 * distance or _same_at_neutral(model, likelihood)
+    same = same or np.linalg.norm(own_score - score) < 0.01 * distance or _same_near_neutral(model, likelihood)
     other_equations = np.linalg.norm(own_score) < 1e-3 * distance and _is_inside(likelihood, theta)
     if not same or (distance > 0.1 and other_equations):
         raise UnsupportedFitError(
@@ -190,9 +214,11 @@ def _checked_loglike(results: Any, model: Any, params: Array) -> float:
     return now
 
 
-def _same_at_neutral(model: Any, likelihood: Likelihood) -> bool:
-    ours = likelihood.loglik(likelihood.neutral[None]) + likelihood.constant
-    return _agree(ours, np.sum(model.loglike(likelihood.neutral.copy())), _tolerance(model), 1e-6)
+def _same_near_neutral(model: Any, likelihood: Likelihood) -> bool:
+    # Not at the neutral point itself, whose coefficients may be 0 and so blind to the design.
+    point = np.clip(likelihood.neutral + 0.1 * likelihood.basis.sum(axis=1), *likelihood.bounds)
+    ours = likelihood.loglik(point[None]) + likelihood.constant
+    return _agree(ours, np.sum(model.loglike(point)), _tolerance(model), 1e-6)
 
 
 def _is_inside(likelihood: Likelihood, theta: Array) -> bool:
@@ -211,11 +237,12 @@ def _score(model: Any, params: Array) -> Array:
 def _check_bounds(results: Any, likelihood: Likelihood, params: Array) -> None:
     """Refuse estimates that the optimiser's own bounds or constraints hold back."""
     settings = getattr(results, "mle_settings", None) or {}
+    bounds: Any = settings.get("bounds")
     held = []
-    if settings.get("optimizer") in ("lbfgs", "minimize") and (bounds := settings.get("bounds")) is not None:
-        limits = (
-            np.array(np.broadcast_arrays(bounds.lb, bounds.ub)) if hasattr(bounds, "lb") else np.array(bounds, float).T
-        )
+    if hasattr(bounds, "lb"):
+        bounds = np.column_stack(np.broadcast_arrays(bounds.lb, bounds.ub, params)[:2])
+    if settings.get("optimizer") in ("lbfgs", "minimize") and np.shape(bounds) == (len(params), 2):
+        limits = np.array(bounds, float).T
         reached = np.isclose(params, limits, 1e-6, 1e-9) & ~np.isclose(limits, likelihood.bounds, 0, 1e-3)
         held = [likelihood.names[place] for place in np.flatnonzero(reached.any(axis=0))]
     if held or (settings.get("optimizer") == "minimize" and settings.get("constraints")):

@@ -15,7 +15,7 @@ from unitlik.likelihood.source import Reported, Source
 
 def own_copy(values: Any) -> Array:
     """Copy an array that the model may share with the user."""
-    return np.array(values, dtype=float, order="K")
+    return np.asarray(values).astype(float, order="K")  # np.array does not copy a Series in pandas 2.2
 
 
 def weights_of(values: Any) -> Array | None:

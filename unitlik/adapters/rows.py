@@ -12,7 +12,7 @@ from unitlik.arrays import ALL, Array
 from unitlik.likelihood.units import LiveRows
 
 # Building a formula's columns costs as much as a fit, so in large data only a sample is built to check the order.
-_ROWS_BUILT_IN_FULL = 20_000
+_ROWS_BUILT_IN_FULL = 2000
 _ROWS_SAMPLED = 500
 
 
@@ -59,9 +59,12 @@ class ModelRows(LiveRows):
     def is_out_of_order(self, values: pd.Series) -> bool:
         if self._original is None or len(frame := self._table()) != self.n_original:
             return False
-        if isinstance(column := frame.get(values.name), pd.Series) and not _equal(self.used(column), values):
-            return not values.hasnans and _holds(column, values) and not self._was_sorted(frame)
-        return self.name_of(values) is not None and self._was_sorted(frame)
+        column = frame.get(values.name)
+        if not isinstance(column, pd.Series):
+            return self.name_of(values) is not None and self._was_sorted(frame)
+        if _equal(self.used(column), values):
+            return self._was_sorted(frame)
+        return not values.hasnans and _holds(column, values) and not self._was_sorted(frame)
 
     def _was_sorted(self, frame: pd.DataFrame) -> bool:
         """Whether the frame still has the fit's rows, but in other places."""
@@ -89,12 +92,12 @@ class ModelRows(LiveRows):
         return None
 
     def _table(self) -> pd.DataFrame:
-        frame = self._original
+        frame: Any = self._original
         if isinstance(frame, pd.DataFrame):
             return frame
         return pd.DataFrame({name: np.asarray(frame[name]) for name in getattr(frame, "columns", frame)})
 
-    def _kept(self, rebuilt: Array) -> Array:
+    def _kept(self, rebuilt: Any) -> Any:
         return rebuilt if self.positions is None or len(rebuilt) != self.n_original else rebuilt[self.positions]
 
     def _same_index(self, frame: pd.DataFrame) -> bool:
@@ -154,7 +157,7 @@ def _response_now(name: str, frame: pd.DataFrame) -> Array | None:
             now = build_response(name, frame) if mentioned(name, frame.columns) else None
     except Exception:  # as for the design
         return None
-    return now if np.shape(now) == (len(frame),) else None
+    return now if now is not None and now.shape == (len(frame),) else None
 
 
 def _plain_column(name: str, frame: pd.DataFrame) -> Array | None:
@@ -165,6 +168,8 @@ def _plain_column(name: str, frame: pd.DataFrame) -> Array | None:
 
 
 def _equal(left: pd.Series, right: pd.Series) -> bool:
+    if left.dtype == right.dtype:
+        return left.array.equals(right.array)
     return not (left.hasnans or right.hasnans) and np.array_equal(left.to_numpy(), right.to_numpy())
 
 

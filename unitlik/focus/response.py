@@ -24,7 +24,7 @@ class Design(ABC):
 
     density: Density
     weights: Array | None
-    """How many observations each row used stands for."""
+    """How many observations, or members of the population, each row used stands for."""
 
     @abstractmethod
     def column(self, name: str) -> pd.Series:
@@ -195,7 +195,8 @@ def prediction(
         arrays, its columns by name, or a whole row of the design.
     offset, exposure
         The row's own. If the fit has one and you give none, it is read from the row's value of the
-        column that the fit used; failing that it is 0 or 1, for a rate. The label says which.
+        column that the fit used. A row with only the formula's variables gets 0 or 1, for a rate.
+        The label says which.
     outcome
         For MNLogit and OrderedModel, the category whose probability is predicted.
 

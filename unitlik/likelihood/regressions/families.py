@@ -148,7 +148,7 @@ def _logistic(y: Array, saturated: Array | None, eta: Array, order: int) -> Jet:
     value = np.subtract(total, 1)
     value -= odds
     value -= np.log(total, out=spare)
-    miss = y - (eta > 0)
+    miss = y - ~np.signbit(eta)  # as copysign below, it takes +0 for positive
     value += np.multiply(miss, eta, out=spare)
     if saturated is not None:
         value -= saturated
