@@ -264,6 +264,7 @@ def test_values_of_by_are_still_served_after_an_edit_or_a_sort_that_keeps_the_in
     d = D.copy()
     fit = smf.ols("y ~ x", d).fit()
     want = fit.contributions(by="site").units["pull"]
+    assert len(fit.contributions(by=1 - d.t).units) == 2
     d["x"] = d.x * 2
     pd.testing.assert_series_equal(fit.contributions(by=d.site).units["pull"], want)
     d.sort_values("w", inplace=True)

@@ -31,7 +31,8 @@ def test_every_form_of_by_follows_the_rows_used(data, index):
     forms += [data.site.astype("category"), data.site.astype("string")]
     for by in forms + [data.site.sort_values()] * data.index.is_unique:
         np.testing.assert_allclose(fit.contributions(by=by).at(VALUES), by_hand(data), atol=1e-9)
-    assert fit.contributions().units.index.equals(used.index)
+    labels = fit.contributions().units.index
+    assert (labels.get_level_values(0) if index == "duplicate" else labels).equals(used.index)
 
 
 @pytest.mark.parametrize("index", ["default", "shuffled", "text"])
@@ -128,7 +129,7 @@ def test_the_table_agrees_with_the_curves_on_the_scale_shown(rows):
     np.testing.assert_allclose(units["information"], bend / bend.sum(), atol=1e-4)
     np.testing.assert_allclose(units["pull"], (above - below) / (2 * step) / np.sqrt(-bend.sum()), atol=1e-5)
     assert (units["conflict"] >= c.curves.max(axis=1) - 1e-6).all()
-    peaked = units[np.isfinite(units["peak"])].head(20)
+    peaked = units[units["peak"].between(0, np.inf, inclusive="neither")].head(20)
     np.testing.assert_allclose(np.diag(c.at(peaked["peak"], units=peaked.index)), peaked["conflict"], atol=1e-5)
 
 

@@ -64,7 +64,9 @@ class ModelRows(LiveRows):
             return self.name_of(values) is not None and self._was_sorted(frame)
         if _equal(self.used(column), values):
             return self._was_sorted(frame)
-        return not values.hasnans and _holds(column, values) and not self._was_sorted(frame)
+        # A recoding such as 1 - arm may have the column's values too, but it keeps the groups.
+        recoded = np.array_equal(pd.factorize(self.used(column))[0], pd.factorize(values)[0])
+        return not (recoded or values.hasnans) and _holds(column, values) and not self._was_sorted(frame)
 
     def _was_sorted(self, frame: pd.DataFrame) -> bool:
         """Whether the frame still has the fit's rows, but in other places."""
