@@ -1,5 +1,6 @@
 """The profile likelihood: at each value of the focus, the best of every ridge that is known."""
 
+import copy
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -12,6 +13,7 @@ from unitlik.focus.base import Focus
 from unitlik.likelihood.base import Likelihood
 from unitlik.marginal.chebyshev import Panel, approximate
 from unitlik.marginal.curve import Curve
+from unitlik.marginal.intervals import level_set
 from unitlik.marginal.solver.ascent import Ascent, Point
 from unitlik.marginal.solver.branch import Branch, start_on_level
 from unitlik.marginal.solver.geometry import norms
@@ -20,6 +22,11 @@ from unitlik.marginal.solver.modes import TIE, Scouts, find_modes, modes_of
 # Where, in steps from the anchor, to look for a higher ridge before trusting the one being followed.
 _RUNGS = (1.0, 2.0, 3.5, 6.0, 12.0, 30.0, 100.0)
 _MOST_RIDGES = 6
+ROUNDING = 1e-9
+"""The error in an estimate, in standard errors."""
+# The drops at which a profile of several ridges is searched for cliffs: a 95% interval's, and a picture's.
+_SURVEYED_DROPS = (1.920729410347062, 4.5)
+_REMEMBERED_POINTS = 5000
 
 
 class Profile(Curve):
@@ -27,6 +34,10 @@ class Profile(Curve):
 
     Pass `modes` if they were found from starts that the likelihood does not know. Positions in `probes` are
     checked for a higher peak than those that the search finds by itself.
+
+    On one ridge, each solved point is a start for the next. Among several, the start decides which ridge is
+    reached, so they are surveyed once and every question starts from that survey. Answers then do not depend
+    on the order of the questions.
     """
 
     method = "profile"
@@ -46,6 +57,7 @@ class Profile(Curve):
             self._settle(modes)
             higher = self._higher_point(probes)
             if higher is None:
+                self._several_ridges = len(self._branches) > 1
                 return
             modes = self._promoted(higher)
         raise SearchError("The likelihood keeps rising and may be unbounded. Bound its parameters.")
@@ -60,10 +72,16 @@ class Profile(Curve):
         self._panels: list[Panel] = []
         self._explored = {-1: 0, 1: 0}
         self._scouts: Scouts | None = None
+        self._several_ridges = False
+        self._surveys: dict[tuple[int, int], Profile] = {}
+        self._answers: dict[bytes, list[Point | None]] = {}
         gradient = focus.gradient(self.mode.theta[None])[0] @ likelihood.basis
         self.standard_error, natural_error = float(norms(gradient @ self.mode.spread)), float(norms(gradient))
         self.step = natural_error if self.mode.on_wall else self.standard_error
         self.is_regular = not self.mode.on_wall
+        if self.is_regular and not self.mode.flat.size and not focus.may_fold and focus.limits[0] < 0 < focus.limits[1]:
+            # The sign of an estimate that is 0 but for rounding would depend on the order of the rows.
+            self.peak = self.anchor = 0.0 if abs(self.peak) < ROUNDING * self.standard_error else self.peak
         origin = replace(self.mode, t=self.peak, slope=0.0)
         self._branches = []
         if self.mode.flat.size:
@@ -168,20 +186,50 @@ class Profile(Curve):
             modes.insert(0, replace(higher, spread=higher.frame))
         return modes
 
-    def _explore(self, t: Array) -> None:
-        """Look for higher ridges, on each side as far out as the furthest of these positions."""
+    def _explore(self, rungs: tuple[int, int]) -> None:
+        """Look for higher ridges, out to so many rungs on each side."""
         if self.focus.has_sheets and self._scouts is None:
             centre = self._branches[0].origin
             theta, basis = centre.theta, self.likelihood.basis @ centre.frame
             if centre.flat.size:  # its rays would end so far out that rounding decides the focus
                 theta, basis = self.likelihood.neutral, self.likelihood.basis
             self._scouts = Scouts(self.focus, theta, basis)
-        for side in (-1, 1):
-            furthest = np.nanmax(side * (t - self.anchor) / self.step, initial=0)
-            wanted = min(int(np.searchsorted(_RUNGS, furthest * 0.9)) + 1, len(_RUNGS)) if furthest > 0 else 0
+        for side, wanted in zip((-1, 1), rungs, strict=True):
             for rung in _RUNGS[self._explored[side] : wanted]:
                 self._challenge(self.anchor + side * rung * self.step)
             self._explored[side] = max(self._explored[side], wanted)
+
+    def _rungs_to(self, t: Array) -> tuple[int, int]:
+        """Return how many rungs, below the anchor and above it, have been or must be explored for these positions."""
+        counts = []
+        for side in (-1, 1):
+            furthest = np.max(side * (t[np.isfinite(t)] - self.anchor) / self.step, initial=0)
+            wanted = min(int(np.searchsorted(_RUNGS, furthest * 0.9)) + 1, len(_RUNGS)) if furthest > 0 else 0
+            counts.append(max(wanted, self._explored[side]))
+        return counts[0], counts[1]
+
+    def _working_copy(self) -> "Profile":
+        """Return a profile that knows what this one does, and keeps to itself whatever it goes on to solve."""
+        twin = copy.copy(self)
+        twin._branches, twin._explored = [branch.copy() for branch in self._branches], dict(self._explored)
+        twin._several_ridges, twin._panels = False, []
+        return twin
+
+    def _survey(self, t: Array) -> "Profile":
+        """Return the survey of the ridges, taken as far out as these positions."""
+        if not self._surveys:
+            self._surveys[0, 0] = first = self._working_copy()
+            for drop in _SURVEYED_DROPS:
+                with suppress(SearchError):  # a question that leads there meets the failure itself
+                    level_set(first, drop)
+        first = self._surveys[0, 0]
+        rungs = first._rungs_to(t)
+        if rungs not in self._surveys:
+            further = first._working_copy()
+            if self.focus.has_sheets or len(self._restarts):
+                further._explore(rungs)
+            self._surveys[rungs] = further
+        return self._surveys[rungs]
 
     def _challenge(self, t: float) -> None:
         if not self.focus.limits[0] <= t <= self.focus.limits[1]:
@@ -220,6 +268,11 @@ class Profile(Curve):
         # A product can have a true cliff at 0, which it nears as one factor runs to infinity.
         if not self.likelihood.smooth or abs(high) < 1e-6 * self.step:
             return False
+        if self._several_ridges:
+            # The survey missed a ridge, and no answer from it may stand.
+            self._answers.clear()
+            self._surveys = {(0, 0): self._survey(np.array([high, low]))}
+            return self._surveys[0, 0].bridge(high, low)
         above, below = self._best(np.array([high, low]), precise=True)
         assert above is not None and below is not None
         self._branches.append(Branch(self.likelihood, self.focus, above, self.step))
@@ -245,12 +298,22 @@ class Profile(Curve):
         return best
 
     def _envelope(self, t: Array, precise: bool) -> list[Point | None]:
+        if self._several_ridges and len(t):
+            # Where positions cannot be solved in a batch, each is a question of its own, and so is solved only once.
+            return [point for some in (t[:, None] if self.mode.flat.size else [t]) for point in self._answer(some)]
         points = self._best(t, precise)
         lowest = min((-np.inf if point is None else point.loglik for point in points), default=np.inf)
         if not self.focus.has_sheets and (not len(self._restarts) or lowest > self.likelihood.single_ridge_above):
             return points
-        self._explore(t[np.isfinite(t)])
+        self._explore(self._rungs_to(t))
         return self._best(t, precise)
+
+    def _answer(self, t: Array) -> list[Point | None]:
+        if (key := t.tobytes()) not in self._answers:
+            if len(self._answers) * len(t) > _REMEMBERED_POINTS:
+                self._answers.clear()
+            self._answers[key] = self._survey(t)._working_copy()._best(t, precise=True)
+        return self._answers[key]
 
     def _states(self, t: Array, precise: bool = True) -> Array:
         """Return each position's parameters, with the pooled curve as a last column."""
@@ -272,7 +335,7 @@ class Profile(Curve):
         """Where solving is dear and many positions are wanted, solve at a few and interpolate the path."""
         t = t[np.isfinite(t) & ~np.any([panel.covers(t) for panel in self._panels], axis=0)]
         smooth = self.is_regular and self.likelihood.smooth is not False
-        if len(t) <= 17 or self.likelihood.cheap_hessian or not smooth or np.ptp(t) == 0:
+        if len(t) <= 17 or self._several_ridges or self.likelihood.cheap_hessian or not smooth or np.ptp(t) == 0:
             return
 
         def whitened(nodes: Array) -> Array:

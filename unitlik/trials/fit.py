@@ -268,10 +268,12 @@ class CostEffectiveness(Fit):
         facts += [("Units", f"{counted(len(trial.arm), 'patient')}: {listing(sizes, 20)}"), *plain.facts[2:]]
         named = {"Incremental cost": incremental_cost(), "Incremental effect": incremental_effect(), "ICER": icer()}
         found = {name: self.contributions(request) for name, request in named.items()}
-        for name, each in found.items():
-            interval = stretches(each.conf_int(alpha).pieces)
-            facts.append((name, f"{number(each.estimate)}, {100 * (1 - alpha):g}% interval {interval}"))
         cost, effect = found["Incremental cost"].estimate, found["Incremental effect"].estimate
+        for name, each in found.items():
+            estimate = "not defined" if name == "ICER" and effect == 0 else number(each.estimate)
+            facts.append(
+                (name, f"{estimate}, {100 * (1 - alpha):g}% interval {stretches(each.conf_int(alpha).pieces)}")
+            )
         dearer, better = (("the same", "higher", "lower")[int(np.sign(each))] for each in (cost, effect))
         notes = [f"By the estimates, mean cost is {dearer} and mean effect is {better} in {trial.arms[trial.treated]}."]
         if "unbounded" in found["ICER"].conf_int(alpha).reasons:

@@ -11,6 +11,7 @@ from unitlik.likelihood.base import Derivatives
 from unitlik.likelihood.links import Log
 from unitlik.likelihood.product import Part, sum_derivatives
 from unitlik.likelihood.source import Source
+from unitlik.marginal.profile import ROUNDING
 from unitlik.trials.densities import EFFECT_FAMILIES, Chance, ExpectedCost
 from unitlik.trials.likelihood import Trial, TrialLikelihood
 
@@ -41,10 +42,16 @@ class Increment:
             self.parts.append(trial.part(arm, mean, data, designs, (1 if short_of else sign) * counts / counts.sum()))
         used = [coefficients[trial.treated, :1], np.flatnonzero(self.weights), *(part.places for part in self.parts)]
         self.uses = _in_order(used)
+        self.rounding = ROUNDING * float(np.nanstd(outcome.values))
+        """An increment this small is 0: its sign would depend on the order of the rows."""
 
     def value(self, theta: Array) -> Array:
         means = (part.likelihood.terms(theta[:, part.places]).sum(axis=1) for part in self.parts)
         return sum(means, theta @ self.weights)
+
+    def rounded(self, theta: Array) -> Array:
+        value = self.value(theta)
+        return np.where(np.abs(value) < self.rounding, 0.0, value)
 
     def derivatives(self, theta: Array, basis: Array, order: int) -> Derivatives:
         value, gradient, hessian = sum_derivatives(self.parts, theta, basis, order)
@@ -128,7 +135,8 @@ class _Ratio(_OfTrial):
         self.uses, self.flat_levels = _in_order([cost.uses, effect.uses]), not (cost.parts or effect.parts)
 
     def position(self, theta: Array) -> Array:
-        return self.cost.value(theta) / self.effect.value(theta)
+        cost = self.cost.rounded(theta)
+        return np.where(cost == 0, 0.0, cost / self.effect.rounded(theta))
 
     def gradient(self, theta: Array) -> Array:
         level = self.level(theta, self.position(theta))

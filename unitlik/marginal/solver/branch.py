@@ -1,5 +1,6 @@
 """Following one ridge of the likelihood as the focus moves."""
 
+import copy
 from contextlib import suppress
 
 import numpy as np
@@ -66,6 +67,12 @@ class Branch:
         self.may_jump = likelihood.single_ridge_above == np.inf and len(likelihood.starts()) > 0
         # At infinity only `Ascent` can tell a maximum from a ridge that has turned back.
         self.batched = likelihood.smooth is not False and not origin.on_wall and (self.unique or not origin.flat.size)
+
+    def copy(self) -> "Branch":
+        """Return the branch as it is known now. What either one solves later does not reach the other."""
+        twin = copy.copy(self)
+        twin.known, twin.reach, twin._tried = dict(self.known), list(self.reach), set(self._tried)
+        return twin
 
     def solve(self, t: Array, precise: bool = True) -> list[Point | None]:
         """Return the maximum at each position, or None where the focus cannot take that value."""
