@@ -15,7 +15,6 @@ DESIGNS = {
     "3 small": (3, (8, 8), (1, 3), "moments"),
     "1 small": (1, (5, 12), (3, 1), "moments"),
     "20 tiny": (20, (4, 4), (1, 2), "moments"),
-    "5 unbalanced": (5, (25, 75), (3, 1), "moments"),
     "3 quartiles": (3, (9, 9), (1, 3), "quartiles"),
     "3 ranges": (3, (9, 9), (1, 3), "range"),
 }

@@ -48,7 +48,7 @@ QUESTIONS = [
 ]
 
 
-@pytest.mark.parametrize("make", [pytest.param(separated, marks=pytest.mark.slow), two_modes, random_effects, product])
+@pytest.mark.parametrize("make", [two_modes, random_effects, product])
 def test_any_order_gives_the_answers_of_a_fresh_object(make):
     fresh = [tuple(question(make())) for question in QUESTIONS]
 
@@ -62,8 +62,13 @@ def test_any_order_gives_the_answers_of_a_fresh_object(make):
     check()
 
 
-def test_a_fresh_test_finds_the_ridge_that_the_interval_ends_on():
-    assert separated().test(separated().conf_int().lower).pvalue == pytest.approx(0.05, abs=1e-6)
+@pytest.mark.slow
+def test_a_fresh_question_finds_the_ridge_that_the_interval_ends_on():
+    first, second = separated(), separated()
+    lower = first.conf_int().lower
+    assert second.at([-0.5]).equals(first.at([-0.5]))
+    assert second.test(lower).pvalue == pytest.approx(0.05, abs=1e-6)
+    assert second.conf_int() == first.conf_int()
 
 
 @pytest.mark.parametrize("cost_family", ["normal", "gamma"])

@@ -87,7 +87,8 @@ def _is_pooled(values: Array, errors: Array, study: int, run: Array) -> float:
     slack = 0.6 * last_digit(given)
     if not (np.abs([*pooled, (parts.sum(), errors[run].sum())] - given) <= slack).all(axis=1).any():
         return np.inf
-    return (2 * slack) ** 2 / given[1] / max(np.ptp(parts), 2 * given[1])
+    # There are three ways to match.
+    return 3 * (2 * slack) ** 2 / given[1] / max(np.ptp(parts), 2 * given[1])
 
 
 def _sizes_add_up(sizes: Array, study: int, run: Array) -> float:
