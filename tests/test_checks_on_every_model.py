@@ -91,6 +91,15 @@ def test_sets_of_a_mixed_models_groups_keep_its_random_effects():
     assert result.statistic == pytest.approx(2 * (fits[2].llf - fits[1].llf), abs=0.02) and not result.n_failed
 
 
+def test_an_effect_between_subjects_gets_the_f_test_of_their_means():
+    data = DATA.assign(subject=np.arange(80) // 4, arm=np.arange(80) // 4 % 2)
+    data["y"] += 3 * np.random.default_rng(0).normal(size=20)[data.subject]
+    result = smf.mixedlm("y ~ arm", data, groups="subject").fit().contributions("arm", by="site").heterogeneity()
+    means = data.groupby(["subject", "site", "arm"], as_index=False).y.mean()
+    common, apart = (smf.ols(f, means).fit() for f in ("y ~ site + arm", "y ~ site * arm"))
+    assert result.pvalue == pytest.approx(apart.compare_f_test(common)[1], rel=2e-3)
+
+
 def test_random_effects_are_compared_with_a_common_effect():
     random, common = (unitlik.meta.estimates(STUDIES, effects=each).contributions() for each in ("random", "common"))
     assert random.heterogeneity().pvalue == pytest.approx(common.heterogeneity().pvalue)

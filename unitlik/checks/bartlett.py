@@ -14,6 +14,7 @@ _MOST_IN_A_GROUP = 0.7
 # Over its number of trials, about the excess of a tiny binary group. A discordant pair's ratio is always 4 log 2.
 _TINY_BINARY = 2 * (4 * np.log(2) - 1)
 _ROWS_FOR_PAIRS = 500
+_STEP = 1e-4  # standard errors
 
 
 def matters(excess: float, df: int) -> bool:
@@ -85,26 +86,47 @@ def rough_excess(fits: GroupFits) -> float:
     nuisance = whole.basis.shape[1] - 1
     direction = fits.layout.direction / norms(whole.coordinates(fits.layout.direction))
 
-    def slope_and_information(group: int, at: Array) -> tuple[float, float]:
-        terms = whole.term_derivatives(at, direction[:, None], np.flatnonzero(fits.codes == group))
-        slope, information = unit_sums(terms, 1)
-        return slope.item(), information.item()
-
     def of_group(group: int) -> float:
-        slope, information = slope_and_information(group, theta)
+        rows = np.flatnonzero(fits.codes == group)
+        slope, information = (
+            each.item() for each in unit_sums(whole.term_derivatives(theta, direction[:, None], rows), 1)
+        )
         step = 1 / np.sqrt(information)
         points = theta + np.outer([0, -step, step], direction)
         if not (np.isfinite(step) and in_bounds(whole, points).all()):
             return np.inf
-        centre, below, above = whole.terms(points, np.flatnonzero(fits.codes == group)).sum(axis=1)
+        centre, below, above = whole.terms(points, rows).sum(axis=1)
         skewness, kurtosis = 6 * ((above - below) / 2 - slope * step), 12 * (above + below - 2 * centre + 1)
         return float(5 * skewness**2 + 3 * abs(kurtosis)) / 12
 
     excess, df = sum(map(of_group, groups)) * (1 + 2 * nuisance / len(fits.present)), len(groups) - 1
     if nuisance and not whole.concave and fits.split.dispersion is None:
         # Variances that the groups' own values eat into inflate the statistic further.
-        before = sum(slope_and_information(group, theta)[1] for group in groups)
-        after = sum(slope_and_information(each, fits.layout.to_group(each) @ fits.modes[0].theta)[1] for each in groups)
-        seen = np.abs(np.log(np.divide(after, before))) / 2 + nuisance / whole.counts.sum()
-        excess += df * np.fmin(seen, (nuisance + df / 2) / whole.n_terms)
+        excess += df * (nuisance + df / 2) / whole.n_terms
     return float(excess)
+
+
+@quiet
+def effective_sample(fits: GroupFits, df: int) -> tuple[float, float]:
+    """Return the observations and the residual df of the linear model that the test is like, given several variances.
+
+    The first matches the variance of the contrasts' estimated variance (Satterthwaite 1946), and the second its
+    bias, by one step towards REML. Both are exact in a balanced design.
+    """
+    split, mode, variances = fits.split, fits.modes[0], list(fits.split.dispersions)
+    spread = (split.basis @ mode.spread[:, mode.flat.shape[1] :])[variances]
+    turn, sizes, _ = np.linalg.svd(spread, full_matrices=False)
+    moves = np.zeros((len(sizes), len(mode.theta)))
+    moves[:, variances] = (turn * sizes).T
+    points = mode.theta + _STEP * np.r_[0 * moves[:1], moves]
+    slopes = []
+    for basis in (fits.layout.common(fits.common.basis.T).T, split.basis):
+        information = -split.derivatives(points, basis[:, ~basis[variances].any(axis=0)], 2).hessian
+        values = np.linalg.eigvalsh(np.nan_to_num(information))
+        logs = np.log(values[:, values[0] > 1e-8 * values[0].max()]).sum(axis=1)
+        slopes.append(np.nan_to_num((logs[1:] - logs[0]) / _STEP))
+    of_contrasts = (slopes[0] - slopes[1]) / df
+    if not of_contrasts @ of_contrasts > 1e-6:
+        return np.inf, np.inf
+    observations = 2 / (of_contrasts @ of_contrasts)
+    return observations, max(observations * min(1 + of_contrasts @ slopes[1] / 2, 1), 1.0)

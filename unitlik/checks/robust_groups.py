@@ -72,8 +72,8 @@ class RobustFoci:
                 yield self._diagonalised(turn, (root @ score[..., None])[..., 0] / repeats[:, None], own, repeats)
             return
         order = np.argsort(clusters, kind="stable")
-        for rows in np.split(order, np.flatnonzero(np.diff(clusters[order])) + 1):
-            terms = likelihood.term_derivatives(theta, basis, rows)
+        for members in np.split(order, np.flatnonzero(np.diff(clusters[order])) + 1):
+            terms = likelihood.term_derivatives(theta, basis, members)
             turn = np.linalg.qr(terms.design.reshape(-1, basis.shape[1]).T)[0]
             yield self._diagonalised(turn[None], *unit_sums(terms._replace(design=terms.design @ turn), 1), np.ones(1))
 

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from unitlik.checks import heterogeneity as tests
-from unitlik.checks.bartlett import matters, rough_excess
+from unitlik.checks.bartlett import effective_sample, matters, rough_excess
 from unitlik.checks.baselines import knows_baselines
 from unitlik.checks.replicates import Replicates, monte_carlo_pvalue
 from unitlik.display.text import Summary, aligned, counted, number, plural
@@ -32,6 +32,7 @@ _MOST_ROUGH_EXCESS = 0.1
 # A simulated correction goes through these numbers of replicates until the p-value is this sure.
 _STAGES = (49, 99, 199, 399)
 _COUNTED_SIMS = 999
+_SHUFFLES = 199
 _MOST_ERROR = 0.008
 _MOST_LISTED = 60
 
@@ -103,7 +104,7 @@ class Heterogeneity(Simulated):
             )
         if not effects.can_remake:
             raise ValueError(
-                f"heterogeneity() cannot allow for this {name} covariance: it takes HC0 to HC3, or one set of "
+                f"heterogeneity() cannot allow for the {name} covariance: it takes HC0 to HC3, or one set of "
                 "clusters. Fit with one of those, or add the interaction to the formula and use the fit's wald_test."
             )
         robust = effects.at_estimates if self._fits.averaged else effects.at_common
@@ -123,13 +124,23 @@ class Heterogeneity(Simulated):
         if isinstance(fits.split, GeneralisedLinear):
             if matters(excess := self._effects.excess.sum(), self.df):
                 self._apply(1 + excess / self.df)
-        elif not self._effects.has_variances and not rough_excess(fits) < _MOST_ROUGH_EXCESS * spread:
+        elif self._effects.has_variances:
+            return
+        elif fits.split.dispersions and not np.isin(fits.layout.pivot, fits.common.dispersions):
+            self._allow_for_variances()
+        elif not rough_excess(fits) < _MOST_ROUGH_EXCESS * spread:
             try:
                 make_simulator(self._analysis, None, replicates, use_prior=False)
             except ValueError:
-                self._simulate(_COUNTED_SIMS, None, replicates)
+                self._simulate(_SHUFFLES, None, replicates)
             else:
                 self._simulate_mean(replicates)
+
+    def _allow_for_variances(self) -> None:
+        observations, residual_df = effective_sample(self._fits, self.df)
+        if residual_df < np.inf:
+            self.pvalue = tests.tail(residual_df * np.expm1(self.statistic / observations), self.df, residual_df)
+            self.reference = f"F({self.df}, {residual_df:.4g})"
 
     def _apply(self, bartlett: float) -> None:
         self.pvalue = self._tail(bartlett)
@@ -137,7 +148,7 @@ class Heterogeneity(Simulated):
 
     def _simulate_mean(self, replicates: Replicates) -> None:
         """Take Bartlett's factor from simulated data (Rocke 1989), which needs far fewer than a tail does."""
-        fits, found = self._fits, []
+        fits, found = self._fits, list[tuple[float, float]]()
         # A term that maximises parameters of its own is no true likelihood, so its control would be biased.
         profiled = isinstance(fits.common, Pooled) and fits.common.studies.n_own
         added = fits.split.basis[:, :0] if profiled else tests.added_directions(fits)
@@ -204,7 +215,7 @@ class Heterogeneity(Simulated):
     def summary(self) -> Summary:
         """Return the test, and each group's estimate and interval."""
         analysis, units, table, focus = self._analysis, self._units, self._table, self._analysis.focus.label
-        by = self.reference + (f" {self.n_sims:,} times with {self.n_failed:,} failed" if self.n_sims else "")
+        by = self.reference + (f" ({self.n_sims:,} data sets, {self.n_failed:,} failed)" if self.n_sims else "")
         facts = [
             ("Model", analysis.source.description),
             ("Groups", counted(len(units), units.noun)),
@@ -223,7 +234,9 @@ class Heterogeneity(Simulated):
                 "Each group's value is for its own rows and baseline, so groups can differ in it even where they "
                 "share every coefficient. To test that, take the coefficient as the focus."
             )
-        silent, shown = table["estimate"].isna(), table.head(_MOST_LISTED).apply(aligned)
+        silent, shown = table["estimate"].isna(), table.head(_MOST_LISTED)
+        # Ratios span powers of ten, so one number of decimals would round the small ones away.
+        shown = shown.map(number) if analysis.focus.axis.is_log else shown.apply(aligned)
         shown.loc[silent.to_numpy()[:_MOST_LISTED], "estimate"] = "not estimable"
         if silent.any():
             notes.append(f"{counted(int(silent.sum()), units.noun)} cannot estimate {focus}. The test is of the rest.")

@@ -1,0 +1,49 @@
+"""How often heterogeneity() rejects at 5% when the groups share their effect. All data are simulated."""
+
+import warnings
+from functools import partial
+from typing import Any
+
+import numpy as np
+import statsmodels.api as sm
+from scipy import special
+
+import unitlik
+
+N_DATA_SETS = 500
+
+
+def draw(rng: np.random.Generator, kind: str, groups: int, size: int, continuous: bool = False) -> tuple[Any, Any]:
+    """Return a fit with no term for the groups, which differ in their baselines, and each row's group."""
+    n, group = groups * size, np.repeat(np.arange(groups), size)
+    x = rng.normal(size=n) if continuous else np.arange(n) % 2
+    eta, design = rng.normal(0, 0.5, groups)[group] + 0.5 * x, sm.add_constant(x)
+    if kind == "logistic":
+        return sm.GLM(rng.binomial(1, special.expit(eta - 0.5)), design, sm.families.Binomial()).fit(), group
+    if kind == "quasi":
+        return sm.GLM(rng.negative_binomial(np.exp(1 + eta) / 2, 1 / 3), design, sm.families.Poisson()).fit(
+            scale="X2"
+        ), group
+    if kind == "robust":
+        return sm.OLS(rng.normal(eta, np.abs(x) * np.where(group < 2, 3, 1)), design).fit(cov_type="HC0"), group
+    cluster = np.arange(n) // 10
+    y = rng.normal(eta + x * rng.normal(0, 0.5, n // 10)[cluster])
+    return sm.OLS(y, design).fit(cov_type="cluster", cov_kwds={"groups": cluster}), group
+
+
+DESIGNS = {
+    "Logistic, 8 groups of 20, two arms": partial(draw, kind="logistic", groups=8, size=20),
+    "Logistic, 6 groups of 12, a slope": partial(draw, kind="logistic", groups=6, size=12, continuous=True),
+    "Quasi-Poisson, 6 groups of 12": partial(draw, kind="quasi", groups=6, size=12),
+    "HC0, 10 groups of 30, unequal variances": partial(draw, kind="robust", groups=10, size=30, continuous=True),
+    "3 groups of 6 clusters, random slopes": partial(draw, kind="clustered", groups=3, size=60, continuous=True),
+}
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    print("| Design | `pvalue` | Uncorrected |\n|---|---|---|")
+    for name, design in DESIGNS.items():
+        fits = (design(np.random.default_rng(seed)) for seed in range(N_DATA_SETS))
+        tests = (unitlik.contributions(fit, "x1", by=group).heterogeneity() for fit, group in fits)
+        rejected = np.mean([(each.pvalue < 0.05, each.large_sample_pvalue < 0.05) for each in tests], axis=0)
+        print(f"| {name} | {rejected[0]:.1%} | {rejected[1]:.1%} |", flush=True)
