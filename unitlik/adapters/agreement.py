@@ -59,7 +59,10 @@ def _check_clusters(results: Any) -> None:
         return
     options, printed = results.cov_kwds, np.diagonal(results.cov_params_default)
     if np.ndim(options["groups"]) == 1 and np.isfinite(printed).all():
-        now = cov_cluster(results, options["groups"], options["use_correction"]).diagonal()
+        try:
+            now = cov_cluster(results, options["groups"], options["use_correction"]).diagonal()
+        except np.linalg.LinAlgError:  # aliased columns
+            return
         # A model that was fitted again rounds differently, which shows where the information is nearly singular.
         if not _agree(now * (options.get("scaling_factor") or 1), printed, 1e-3) and _is_regular(results):
             raise data_changed("its clusters no longer give its covariance")
