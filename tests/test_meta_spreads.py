@@ -144,3 +144,16 @@ def test_an_arm_at_the_floor_of_its_scale_is_used(family, constant):
 def test_an_arm_whose_counts_are_all_0():
     c = meta.summaries(table(n=10, mean=[0.9, 0], sd=[1, 0]), effects="common", family="poisson").contributions("ratio")
     assert tuple(c.conf_int()) == pytest.approx((0, np.expm1(DROP / 9)), abs=1e-6)
+
+
+ARMS = table(n=[8, 9, 12, 10, 7, 8], mean=[1, 2.1, 1.4, 1.2, 0.3, 3.3], sd=[0.7, 1.9, 1, 2.2, 0.6, 1.4])
+COUNTS = {"treated_events": [3, 0, 0, 12], "treated_total": 40, "control_events": [9, 2, 0, 5], "control_total": 42}
+
+
+@pytest.mark.parametrize("effects", ["common", "random"])
+@pytest.mark.parametrize(("entry", "data"), [(meta.summaries, ARMS), (meta.two_by_two, COUNTS)])
+def test_a_chance_of_reporting_that_is_always_1_changes_nothing(entry, data, effects):
+    fit = entry(data, effects=effects)
+    plain, wrapped = fit.contributions(), fit.with_reporting(lambda summary, params: 1.0).contributions()
+    assert tuple(wrapped.conf_int()) == pytest.approx(tuple(plain.conf_int()), abs=1e-5)
+    pd.testing.assert_frame_equal(wrapped.units, plain.units, atol=1e-4)

@@ -41,6 +41,7 @@ class Profile(Curve):
     """
 
     method = "profile"
+    _branches: list[Branch]
 
     @quiet
     def __init__(

@@ -105,7 +105,7 @@ def _runs(sizes: Array) -> Iterator[tuple[int, Array]]:
     everyone = np.arange(len(sizes))
     for study in {0, int(sizes.argmax()), len(sizes) - 1}:
         yield study, np.delete(everyone, study)
-    for study in np.flatnonzero(sizes > 1.5 * sizes.min()) if len(sizes) <= _MOST_STUDIES else ():
+    for study in np.flatnonzero(sizes > 1.5 * sizes.min()).tolist() if len(sizes) <= _MOST_STUDIES else ():
         for side in (everyone[:study][::-1], everyone[study + 1 :]):
             length = np.abs(sizes[side].cumsum() - sizes[study]).argmin() + 1 if len(side) else 0
             if 1 < length < len(sizes) - 1:
