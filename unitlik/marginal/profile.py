@@ -24,7 +24,7 @@ _RUNGS = (1.0, 2.0, 3.5, 6.0, 12.0, 30.0, 100.0)
 _MOST_RIDGES = 6
 ROUNDING = 1e-9
 """The error in an estimate, in standard errors."""
-# The drops at which a profile of several ridges is searched for cliffs: a 95% interval's, and a picture's.
+# The drops at which the ridges of a folded focus are searched for cliffs: a 95% interval's, and a picture's.
 _SURVEYED_DROPS = (1.920729410347062, 4.5)
 _REMEMBERED_POINTS = 5000
 
@@ -220,7 +220,7 @@ class Profile(Curve):
         """Return the survey of the ridges, taken as far out as these positions."""
         if not self._surveys:
             self._surveys[0, 0] = first = self._working_copy()
-            for drop in _SURVEYED_DROPS:
+            for drop in _SURVEYED_DROPS if self.focus.has_sheets else ():
                 with suppress(SearchError):  # a question that leads there meets the failure itself
                     level_set(first, drop)
         first = self._surveys[0, 0]

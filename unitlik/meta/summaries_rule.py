@@ -65,7 +65,7 @@ def common_effect_rule(source: Source, profile: Profile) -> Rule:
     weights = weights if 0 < weights.sum() < np.inf else leverages
     return combined_rule(
         [
-            Share(weight, replace(rule, ratio=1 + (1 - leverage) / max(rule.df - 1, 0.5)))
+            Share(weight, replace(rule, residual_df=rule.residual_df / (1 + (1 - leverage) / max(rule.df - 1, 0.5))))
             for weight, leverage, rule in zip(weights, leverages, rules, strict=True)
         ]
     )
