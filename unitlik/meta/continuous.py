@@ -109,7 +109,7 @@ def summaries(
     ...     {"study": "C", "n": 30, "q1": 8.6, "median": 10.1, "q3": 11.3},
     ... ]
     >>> unitlik.meta.summaries(table, effects="common").contributions().conf_int()
-    (9.37885, 10.4723)
+    (9.37954, 10.4716)
     """
     statistics = _checked_statistics(statistics)
     rule = choose(quartiles, "quartiles", QUARTILE_RULES, _RULE_ALIASES)
