@@ -23,7 +23,9 @@ def main(first: int, last: int) -> int:
         checked += 1
         started = time.process_time()
         try:
-            c = oracle.check(problem, lambda grid, results=results: unitlik.contributions(results, "x1", grid=grid))
+            c = oracle.check(
+                problem, lambda grid, results=results: unitlik.contributions(results, "x1", method="profile", grid=grid)
+            )
             assert not c.units.drop(columns="shift").isna().any(axis=None), "NaN in the unit table"
             c.summary()
             infinite += np.isinf(c.estimate)

@@ -52,7 +52,7 @@ def disagreements(seed: int) -> tuple[list[str], bool]:
         return [], False
     top, wrong = dense(data, size), []
     for focus in ("x", "g Var"):
-        interval = fit.contributions(focus).conf_int()
+        interval = fit.contributions(focus, method="profile").conf_int(rule="chi2")
         for end, reason in zip(interval, interval.reasons, strict=True):
             drop = top - dense(data, size, focus, end)
             if drop > DROP + 1e-4:

@@ -56,15 +56,15 @@ def check(seed: int) -> None:
         with np.testing.assert_raises_regex(ValueError, "has no estimate"):
             results.contributions(FOCI[kind])
         return
-    c = results.contributions(FOCI[kind])
+    c = results.contributions(FOCI[kind], method="profile")
     if seed % 2:  # the unit table searches further out, which must not change the interval
         c.summary()
-    interval = c.conf_int()
+    interval = c.conf_int(rule="chi2")
     assert interval[0] <= c.estimate <= interval[1], f"{c.estimate} is outside {interval}"
     for side, end, reason in zip((-1, 1), interval, interval.reasons, strict=True):
         t = np.log(end) if kind == "ratio" else end
         if reason == "crossed":
-            b = results.contributions(FOCI[kind], grid=[end, end]).path.iloc[0].to_numpy()
+            b = results.contributions(FOCI[kind], method="profile", grid=[end, end]).path.iloc[0].to_numpy()
             assert abs(value(b) - t) + abs(top - loglik(b) - DROP) < 1e-5, f"{end} of {interval} is not at the cut"
             assert drop_at(t) > DROP - 1e-5, f"a ridge is higher at {end} of {interval}"
         elif reason == "boundary":

@@ -219,12 +219,12 @@ def random_problem(seed, sizes=(8, 60)):
 
 def check(problem, results, focus, names):
     """Assert that each point that unitlik reports has the height that it claims, and that the oracle cannot beat it."""
-    c = results.contributions(focus)
-    interval, place = c.conf_int(), names.index(focus)
+    c = results.contributions(focus, method="profile")
+    interval, place = c.conf_int(rule="chi2"), names.index(focus)
     assert interval[0] <= c.estimate <= interval[1]
     crossed = [end for end, reason in zip(interval, interval.reasons, strict=True) if reason == "crossed"]
     inner = c.grid[[25, 75]] if np.isinf(c.estimate) or len(crossed) < 2 else [c.estimate]
-    on_grid = results.contributions(focus, grid=[*inner, *crossed])
+    on_grid = results.contributions(focus, method="profile", grid=[*inner, *crossed])
     pooled, curves = on_grid.pooled.to_numpy(), on_grid.curves.to_numpy()
     np.testing.assert_allclose(pooled[len(inner) :], -DROP, atol=1e-6, err_msg="an end is not at the cut")
 

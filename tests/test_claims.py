@@ -62,14 +62,6 @@ def test_a_gamma_fit_to_a_longer_tail_is_as_wide_as_its_own_interval():
     assert_allclose(joined.contributions("a.x").conf_int(), result.conf_int(), atol=0.01)
 
 
-@pytest.mark.parametrize(("shape", "n"), [(0.5, 30), (1, 200), (5, 20), (50, 12)])
-def test_gamma_data_rarely_call_for_pearsons_scale(shape, n):
-    rng = np.random.default_rng(n)
-    design = sm.add_constant(rng.normal(size=n))
-    fits = (sm.GLM(rng.gamma(shape, size=n), design, family=GAMMA).fit() for _ in range(40))
-    assert sum("×" in each.contributions("x1")._analysis.rule.describe() for each in fits) <= 2
-
-
 @pytest.mark.filterwarnings("ignore")
 def test_the_summary_refits_to_say_what_changes_without_a_unit():
     def fit(rows):
@@ -78,7 +70,7 @@ def test_the_summary_refits_to_say_what_changes_without_a_unit():
 
     states = sm.datasets.cpunish.load_pandas().data
     shift = fit(states.drop(0)).params.iloc[1] - fit(states).params.iloc[1]
-    assert f"move by about {shift:+.3g}." in " ".join(str(fit(states).contributions().summary()).split())
+    assert f"move by {shift:+.3g}." in " ".join(str(fit(states).contributions().summary()).split())
 
 
 def test_calibration_names_the_same_conflicts_under_separation():

@@ -208,7 +208,7 @@ def test_leave_one_out_reports_the_units_it_cannot_do_without():
     ],
 )
 def test_the_unit_tables_shift_is_close_to_a_refit(name, focus, by, tolerance):
-    c = FITS[name](sites()).contributions(focus, by=by)
+    c = FITS[name](sites()).contributions(focus, by=by, method="profile")
     shifts = c.units["shift"].head(6)
     exact = [c.drop(unit).estimate - c.estimate for unit in shifts.index]
     np.testing.assert_allclose(shifts, exact, atol=tolerance * np.abs(exact).max())

@@ -79,7 +79,7 @@ def test_odd_names_are_read_as_printed(data):
         assert fit.contributions(unicodedata.normalize("NFD", f"2*{name}-I(w**2)/3")).estimate == pytest.approx(
             2 * value - fit.params["I(w ** 2)"] / 3
         )
-    assert fit.contributions("sigma_").estimate == pytest.approx(np.sqrt(fit.ssr / len(data)))
+    assert fit.contributions("sigma_", method="profile").estimate == pytest.approx(np.sqrt(fit.ssr / len(data)))
 
 
 @pytest.mark.parametrize(

@@ -195,7 +195,7 @@ def test_random_small_fits_against_the_oracle(seed):
     results = problem.fit()
     if results is None:
         pytest.skip("statsmodels cannot start this fit")
-    oracle.check(problem, lambda grid: unitlik.contributions(results, "x1", grid=grid))
+    oracle.check(problem, lambda grid: unitlik.contributions(results, "x1", method="profile", grid=grid))
 
 
 def _random_poisson(seed):

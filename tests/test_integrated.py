@@ -72,7 +72,9 @@ def test_references(case):
         split = c.split(at)
         np.testing.assert_allclose(split[["profile", "laplace", "remainder"]].sum(axis=1), c.at(at).sum(), atol=1e-9)
         assert (split["remainder"] - split["remainder"].iloc[0]).abs().max() == pytest.approx(0.34, abs=0.01)
-        assert_same_shape(split["profile"], fit_regression(case).contributions("x").at(at).sum(), 1e-6)
+        assert_same_shape(
+            split["profile"], fit_regression(case).contributions("x", method="profile").at(at).sum(), 1e-6
+        )
         assert 0 < c.integration_error < 1e-3
 
 

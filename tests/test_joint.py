@@ -152,7 +152,7 @@ def test_same_subjects_take_the_sandwich_however_they_are_named():
     assert ratio > 1.3
 
     result = found.contributions("x", by="id")
-    assert_allclose(result._analysis.rule.ratio, ratio, rtol=1e-6)
+    assert_allclose(result.variance_ratio, ratio, rtol=1e-6)
     assert_allclose(np.ptp(result.conf_int()), np.sqrt(ratio) * np.ptp(found.contributions().conf_int()), rtol=0.015)
     assert "not a true likelihood" in " ".join(str(result.summary()).split())
     one_table = unitlik.joint({"y": ols("y ~ x", B), "z": ols("z ~ x", B)}, "x")

@@ -206,7 +206,7 @@ def test_random_effects_when_every_study_has_an_empty_cell():
     z = np.linspace(-8, 8, 4001)
 
     def loglik(tau):
-        risks = special.expit(special.logit(c.conf_int().upper) + tau * z)
+        risks = special.expit(special.logit(c.conf_int(rule="chi2").upper) + tau * z)
         return sum(np.log(np.average((1 - risks) ** n, weights=stats.norm.pdf(z))) for n in (10, 20, 15, 30, 25))
 
     assert (c.estimate, c.conf_int().lower, highest(loglik, 0, 20)) == pytest.approx((0, 0, -DROP), abs=1e-6)

@@ -1,5 +1,7 @@
 """MixedLM, against lme4's published intervals and a dense likelihood that shares no code with unitlik."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -86,9 +88,9 @@ def test_singular_covariance(seed):
     def drop(factor):
         return top - dense_profile(data, slopes(data, factor), starts)
 
-    lower = fit.contributions("x").conf_int().lower
+    lower = fit.contributions("x").conf_int(rule="chi2").lower
     assert top - dense_profile(data, free, starts, lower) == pytest.approx(DROP, abs=1e-6)
-    variance = fit.contributions("x Var")
+    variance = fit.contributions("x Var", method="profile")
     interval = variance.conf_int()
     assert (interval.lower, interval.reasons) == (0, ("boundary", "crossed"))
     assert drop(lambda u: [[u[2], u[3]], [interval.upper**0.5, 0]]) == pytest.approx(DROP, abs=1e-6)
@@ -98,7 +100,9 @@ def test_singular_covariance(seed):
             fit.contributions("Group x x Corr")
         return
     expected = drop(lambda u: [[abs(u[1]), 0], [-0.6 * abs(u[2]), 0.8 * u[2]]])
-    assert -fit.contributions("Group x x Corr").at(-0.6).sum().item() == pytest.approx(expected, abs=1e-6)
+    assert -fit.contributions("Group x x Corr", method="profile").at(-0.6).sum().item() == pytest.approx(
+        expected, abs=1e-6
+    )
 
 
 @settings(max_examples=3)
@@ -108,6 +112,7 @@ def test_variance_sd_and_icc_of_a_balanced_design(seed, spread):
     y = rng.normal(size=(m, r)) + spread * rng.normal(size=(m, 1))
     within, between = y.var(axis=1).sum() * r, y.mean(axis=1).var() * m * r
     fit = sm.MixedLM(y.ravel(), np.ones(m * r), np.repeat(np.arange(m), r)).fit()
+    contributions = partial(fit.contributions, method="profile")
 
     def profile(icc):
         inflation = 1 + r * icc / (1 - icc)
@@ -115,11 +120,11 @@ def test_variance_sd_and_icc_of_a_balanced_design(seed, spread):
 
     scale = min(within / (m * (r - 1)), (within + between) / (m * r))
     variance = max((between / m - scale) / r, 0)
-    assert fit.contributions("Group Var").estimate == pytest.approx(variance, abs=1e-7)
-    ends = fit.contributions("Group Var").conf_int()
-    assert fit.contributions("sqrt(Group Var)").conf_int() == pytest.approx(np.sqrt(ends), abs=1e-6)
+    assert contributions("Group Var").estimate == pytest.approx(variance, abs=1e-7)
+    ends = contributions("Group Var").conf_int()
+    assert contributions("sqrt(Group Var)").conf_int() == pytest.approx(np.sqrt(ends), abs=1e-6)
     for icc in ("Group Var / (Group Var + scale)", lambda p: 1 - p["scale"] / (p["Group Var"] + p["scale"])):
-        interval = fit.contributions(icc).conf_int()
+        interval = contributions(icc).conf_int()
         for end, reason in zip(interval, interval.reasons, strict=True):
             drop = profile(variance / (variance + scale)) - profile(end)
             assert (end == 0 and drop < DROP) if reason == "boundary" else drop == pytest.approx(DROP, abs=1e-6)

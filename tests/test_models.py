@@ -113,7 +113,7 @@ def test_interval_ends_where_a_refit_drops_by_the_cut(name):
 
         return -quietly(lambda: optimize.minimize(loss, 0 * others, options={"eps": 1e-6, "gtol": 1e-4})).fun
 
-    assert best(c.estimate) - best(c.conf_int().upper) == pytest.approx(DROP, abs=1e-5)
+    assert best(c.estimate) - best(c.conf_int(rule="chi2").upper) == pytest.approx(DROP, abs=1e-5)
 
 
 @each_model

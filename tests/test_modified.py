@@ -143,20 +143,20 @@ def test_the_table_counts_weights_groups_and_aliases(data):
 
 
 def test_matched_pairs_are_flagged_with_direction_size_and_repair():
-    c = pairs(14, 4, 5).contributions("x")
+    c = pairs(14, 4, 5).contributions("x", method="profile")
     assert "too high" in words(c)
     assert "puts x at 1.555, not 2.506" in words(c)
-    assert "ConditionalLogit" in words(c)
+    assert 'method="conditional"' in words(c)
     assert "factor of" not in words(c)
     assert "too high" in c.plot().get_title(loc="left")
     # With no effect the estimate is right, but near 0 the profile's is 2 to the modified one's 4/3.
-    assert "factor of about 1.5" in words(pairs(10, 10).contributions("x"))
+    assert "factor of about 1.5" in words(pairs(10, 10).contributions("x", method="profile"))
 
 
 def test_a_variance_is_flagged_and_an_exact_interval_is_defended(data):
     results = smf.ols("y ~ x + C(pair)", data.assign(pair=np.arange(40) // 2)).fit()
-    assert "too low" in words(results.contributions("sigma"))
-    assert 'method="modified"' in words(results.contributions("sigma"))
+    assert "too low" in words(results.contributions("sigma", method="profile"))
+    assert 'method="modified"' in words(results.contributions("sigma", method="profile"))
     assert "interval and tests already allow" in words(results.contributions("x"))
     assert "replication" not in words(results.contributions("sigma", method="modified"))
 

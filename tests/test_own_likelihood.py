@@ -236,7 +236,7 @@ BY_SERIES = MEASURED.reshape(30, 4)
 def test_neyman_scott_common_mean():
     start = {"mu": 0, "sd": np.ones(30)}
     fit = unitlik.fit(lambda p, y: gauss(y - p.mu, p.sd[SERIES]), MEASURED, start, {"sd": POSITIVE})
-    result, values = fit.contributions("mu", by=SERIES), np.array([4.7, 5.2])
+    result, values = fit.contributions("mu", by=SERIES, method="profile"), np.array([4.7, 5.2])
     curves = -2 * np.log(((BY_SERIES[:, :, None] - np.r_[result.estimate, values]) ** 2).sum(axis=1))
     np.testing.assert_allclose(result.at(values), curves[:, 1:] - curves[:, :1], atol=1e-6)
     grid = np.linspace(4, 6, 2001)
@@ -253,10 +253,10 @@ def test_neyman_scott_common_variance_needs_few_calls_and_is_repaired():
 
     fit = unitlik.fit(loglik, MEASURED, {"variance": 1, "mu": np.zeros(30)}, {"variance": POSITIVE})
     squares = 4 * BY_SERIES.var(axis=1).sum()
-    assert fit.contributions().estimate == pytest.approx(squares / 120)
+    assert fit.contributions(method="profile").estimate == pytest.approx(squares / 120)
     # One dense Hessian alone would take 993 calls.
     assert len(calls) < 3000
-    assert fit.contributions(method="modified").estimate == pytest.approx(squares / 90, rel=1e-4)
+    assert fit.contributions().estimate == pytest.approx(squares / 90, rel=1e-4)
 
 
 def test_neyman_scott_second_recast_on_its_boundary():

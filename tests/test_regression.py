@@ -122,11 +122,10 @@ def test_sigma_and_scale_have_their_closed_form(data):
     assert np.isneginf(fit.contributions("sigma").at([-1, 0])).all(axis=None)
 
 
-def test_quasi_likelihood_multiplies_the_drop_by_the_scale(data):
+def test_quasi_likelihood_divides_the_curves_by_the_scale(data):
     model = smf.glm("visits ~ x", data, family=families.Poisson())
     plain, quasi = model.fit().contributions(), model.fit(scale="X2")
-    np.testing.assert_allclose(quasi.contributions().conf_int(), plain.support(DROP * quasi.scale), rtol=1e-8)
-    pd.testing.assert_frame_equal(quasi.contributions().at([0.1]), plain.at([0.1]))
+    pd.testing.assert_frame_equal(quasi.contributions().at([0.1]), plain.at([0.1]) / quasi.scale)
     assert "quasi-likelihood" in str(quasi.contributions().summary())
 
 
@@ -145,7 +144,7 @@ def test_robust_covariance_multiplies_the_drop(data, cov_type):
     robust = model.fit(cov_type=cov_type, cov_kwds=options, tol=1e-12)
     ratio = (robust.bse["x"] / plain.bse["x"]) ** 2
     np.testing.assert_allclose(
-        robust.contributions().conf_int(), plain.contributions().support(DROP * ratio), rtol=1e-6
+        robust.contributions().conf_int(rule="chi2"), plain.contributions().support(DROP * ratio), rtol=1e-6
     )
 
 
@@ -155,7 +154,7 @@ def test_a_robust_least_squares_interval_is_never_narrower_than_the_fits(data, f
     groups = {"groups": pd.factorize(data.site)[0]}
     for options in ({"cov_type": "HC3"}, {"cov_type": "cluster", "cov_kwds": groups}):
         fit = smf.ols("y ~ x + z", data).fit(use_t=use_t, **options)
-        assert 1 - 1e-9 < np.ptp(fit.contributions(focus).conf_int()) / np.ptp(fit.conf_int().loc[focus]) < 1.12
+        assert np.ptp(fit.contributions(focus).conf_int()) / np.ptp(fit.conf_int().loc[focus]) > 1 - 1e-9
 
 
 @pytest.mark.parametrize("method", ["profile", "estimated"])
@@ -241,7 +240,6 @@ def test_a_ratio_beside_its_pole_keeps_the_robust_adjustment(data):
     data["y"] -= (smf.ols("y ~ x + z", data).fit().params["z"] - 1e-4) * data.z
     robust = smf.ols("y ~ x + z", data).fit(cov_type="HC3")
     ratio = robust.bse["z"] ** 2 / smf.ols("y ~ x + z", data).fit().bse["z"] ** 2
-    drop = ratio * len(data) / 2 * np.log1p(stats.f.ppf(0.95, 1, robust.df_resid) / robust.df_resid)
-    c = robust.contributions("x / z")
+    c, plain = robust.contributions("x / z"), smf.ols("y ~ x + z", data).fit().contributions("x / z")
     assert ratio > 1
-    np.testing.assert_allclose(c.conf_int().pieces, c.support(drop).pieces, rtol=1e-3)
+    np.testing.assert_allclose(c.conf_int(rule="chi2").pieces, plain.support(ratio * DROP).pieces, rtol=1e-3)

@@ -97,15 +97,19 @@ def test_without_a_dispersion_the_test_is_the_likelihood_ratio():
     assert_allclose(POISSON.contributions(("a", "b")).test(0, 0), [statistic, stats.chi2.sf(statistic, 2)], rtol=1e-7)
 
 
-def test_a_robust_region_just_holds_the_fits_own_ellipse():
+def test_a_robust_region_holds_the_fits_own_ellipse():
     robust = OLS.model.fit(cov_type="HC1", use_t=True)
     block = np.ix_([1, 2], [1, 2])
     ratios = np.linalg.eigvals(
         np.linalg.solve(OLS.cov_params().to_numpy()[block], robust.cov_params().to_numpy()[block])
     )
-    assert_allclose(
-        robust.contributions(("poverty", "urban")).conf_region().drop, ratios.max() * SURFACE.conf_region().drop
-    )
+    # At least the fit's own, and no more than the bias that HC3 allows for, on the degrees of freedom of either focus.
+    jackknife = OLS.model.fit(cov_type="HC3").cov_params().to_numpy()[block]
+    most = np.linalg.eigvals(np.linalg.solve(OLS.cov_params().to_numpy()[block], jackknife)).max()
+    surface = robust.contributions(("poverty", "urban"))
+    df = min(margin._analysis.rule.df for margin in surface.margins)
+    ratio = OLS.df_resid * np.expm1(2 * surface.conf_region().drop / OLS.nobs) / (2 * stats.f.ppf(0.95, 2, df))
+    assert ratios.max() <= ratio < most
 
 
 def test_mean_and_sigma_with_nothing_left_to_maximise():

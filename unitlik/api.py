@@ -41,9 +41,11 @@ def contributions(
         or :func:`icer`. A pair of these gives a :class:`Surface`. The default is the fit's natural focus,
         or else its first coefficient after the intercept.
     by
-        A column name, a list of names, or a value for each row. The default is one unit per row.
+        A column name, a list of names, or a value for each row. The default is one unit per row, or per cluster
+        if the fit's covariance has clusters.
     method
-        "profile" (the default), "estimated", "modified", or "integrated" (the default with a prior).
+        "profile", "estimated", "conditional", "modified", or "integrated" (the default with a prior). The default
+        is the profile, unless too little replication biases it: then it is "conditional" or "modified".
     prior
         A dict from parameters' names to scipy.stats distributions, or a joint log-density. A parameter
         without one is flat, or flat in the log if it is a scale.

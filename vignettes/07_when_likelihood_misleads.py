@@ -83,7 +83,7 @@ def own_means(params, data):
 
 positive = (0, None)
 fit = unitlik.fit(own_means, pairs, {"variance": 1, "mean": np.full(40, 10.0)}, {"variance": positive})
-profile = fit.contributions("variance", by="series")
+profile = fit.contributions("variance", by="series", method="profile")
 print(profile.estimate, profile.conf_int())
 profile.plot()
 
@@ -94,7 +94,8 @@ profile.plot()
 print(unitlik.replication(fit, by="series").head())
 
 # %%
-# There are two repairs. The modified profile allows for the fitted means. Or the model can be recast,
+# There are two repairs. The modified profile, which is the default here, allows for the fitted means.
+# Or the model can be recast,
 # so that the means are drawn from one normal distribution: that is a mixed model, with three
 # parameters in place of 41. Both double the estimate.
 
@@ -130,7 +131,9 @@ def common_distribution(params, y):
     return -special.betaln(df / 2, size / 2) - size / 2 * np.log(prior) - (size + df) / 2 * np.log1p(squares / prior)
 
 
-separate = unitlik.fit(own_spreads, measured, {"mean": 5, "sd": np.ones(25)}, {"sd": positive}).contributions("mean")
+separate = unitlik.fit(own_spreads, measured, {"mean": 5, "sd": np.ones(25)}, {"sd": positive}).contributions(
+    "mean", method="profile"
+)
 shared = unitlik.fit(
     common_distribution, measured, {"mean": 5, "typical": 1, "df": 5}, {"typical": positive, "df": (0, 1000)}
 ).contributions("mean")

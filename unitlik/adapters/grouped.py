@@ -62,8 +62,7 @@ def mixed_source(results: Any) -> Source:
     notes = []
     if results.method == "REML":
         notes.append(
-            "The fit used REML, which has no term for each group, so these curves are its ML likelihood, "
-            "maximised afresh. ML variances are smaller than REML's; fit(reml=False) prints the same estimates."
+            "The fit used REML, which has no term for each group, so a fixed effect's curves are the ML likelihood."
         )
     # statsmodels' covariance of the variances is for their ratios to the scale, so only the rest is of use.
     reported = Reported(own_copy(results.fe_params), own_copy(results.cov_params())[:p, :p])
@@ -75,6 +74,7 @@ def mixed_source(results: Any) -> Source:
         term_of_row=term_of_row,
         term_labels=pd.Index(model.group_labels, tupleize_cols=False),
         unit_noun="group",
+        is_reml=results.method == "REML",
         reported=reported if (reported.covariance.diagonal() > 0).all() else None,
         notes=notes,
     )

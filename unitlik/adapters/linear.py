@@ -94,7 +94,7 @@ def glm_source(results: Any) -> Source:
     if isinstance(family, dispersed.DispersedFamily):
         quasi = type(family) is dispersed.PowerVariance
         notes = ["This variance function has no distribution here, so the curves are a quasi-likelihood."] * quasi
-        return regression_source(results, family, title, arrays, notes=notes)
+        return regression_source(results, family, title, arrays, notes=notes, scale_is_estimated=quasi and not fixed)
 
     quasi_scale = scale * (_known_scale(results) or 1.0)
     notes = []
@@ -110,7 +110,16 @@ def glm_source(results: Any) -> Source:
         raise ValueError(f"The fit's scale is {quasi_scale:g}, so it has no interval. Fit with scale=1.0.")
     rescaled = notes and optimised(results).cov_type == "nonrobust"
     reported = reported_by(results, quasi_scale / scale if rescaled else 1.0)
-    return regression_source(results, family, title, arrays, quasi_scale=quasi_scale, notes=notes, reported=reported)
+    return regression_source(
+        results,
+        family,
+        title,
+        arrays,
+        quasi_scale=quasi_scale,
+        scale_is_estimated=not fixed and scale != 1,
+        notes=notes,
+        reported=reported,
+    )
 
 
 def _pearson_scale(results: Any, family: families.Family, arrays: dict[str, Any], ignoring: Array | float = 1) -> float:

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from statsmodels.base.model import LikelihoodModel, LikelihoodModelResults
 from statsmodels.regression.linear_model import OLS, RegressionModel
+from statsmodels.stats.sandwich_covariance import weights_bartlett
 
 from unitlik.adapters.rows import ModelRows
 from unitlik.arrays import Array
@@ -43,6 +44,19 @@ class _Recipe(Sandwich):
     def clusters(self) -> Array | None:  # type: ignore[override]
         groups = self.per_row.get("groups")
         return groups if groups is not None and groups.ndim == 1 else None
+
+    @property
+    def independent(self) -> bool:  # type: ignore[override]
+        kind = self.cov_type.lower()
+        return kind.startswith("hc") or (kind == "cluster" and self.clusters is not None)
+
+    def degrees_of_freedom(self, n_terms: int) -> float:
+        if self.cov_type.lower() == "cluster":
+            return min(len(np.unique(each)) for each in self.per_row["groups"].reshape(n_terms, -1).T) - 1.0
+        periods = len(np.unique(self.per_row["time"])) if "groupsum" in self.cov_type.lower() else n_terms
+        # A lag window w gives n / Σ w² over all lags (Blackman and Tukey 1958).
+        weights = self.settings.get("weights_func", weights_bartlett)(self.settings.get("maxlags", 0))
+        return periods / (2 * np.sum(np.square(weights)) - 1)
 
     def take(self, rows: Array) -> Sandwich:
         return replace(self, per_row={name: values[rows] for name, values in self.per_row.items()})

@@ -12,9 +12,9 @@ from unitlik.likelihood.base import Likelihood
 from unitlik.likelihood.regressions.families import Binomial, Poisson
 from unitlik.likelihood.regressions.regression import Regression
 from unitlik.likelihood.source import Source
-from unitlik.likelihood.studies.pooled import Pooled
 from unitlik.likelihood.units import Units
 from unitlik.marginal.curve import Curve
+from unitlik.marginal.default_rule import concerns_variances
 from unitlik.marginal.modified import Modified, adjustment_for
 from unitlik.marginal.profile import Profile
 from unitlik.marginal.solver.geometry import norms
@@ -86,19 +86,24 @@ def distortion(source: Source, profile: Profile) -> Distortion | None:
     likelihood = profile.likelihood
     if not profile.is_regular or not np.isfinite(profile.peak):
         return None
-    if isinstance(likelihood, Pooled) and likelihood.is_random and likelihood.width not in profile.focus.uses:
-        return None  # what too few studies do to an effect is in the fit's own note, and is slow to simulate
+    if likelihood.dispersions and not concerns_variances(profile):
+        return None  # the F rule allows for few groups, and their modification is slow
     try:
         curve = source.own_curve and source.own_curve(profile, "modified", None)
         if curve is None:
-            safe = likelihood.basis.shape[1] - 1 < _SAFE * np.sqrt(_observations(likelihood))
-            if safe or not _from_a_parabola(profile).exceeds(0.7):
+            rough = rough_distortion(profile) if is_poorly_replicated(likelihood) else None
+            if rough is None or not rough.exceeds(0.7):
                 return None
             curve = Modified(profile)
         found = _between(profile, curve)
     except (SearchError, ValueError):  # a caution that cannot be worked out must not cost the user the summary
         return None
     return found if found.exceeds() and np.isfinite(found).all() else None
+
+
+def is_poorly_replicated(likelihood: Likelihood) -> bool:
+    """Return whether there are enough parameters for the profile to be biased."""
+    return bool(likelihood.basis.shape[1] - 1 >= _SAFE * np.sqrt(_observations(likelihood)))
 
 
 def _observations(likelihood: Likelihood) -> float:
@@ -113,9 +118,15 @@ def _observations(likelihood: Likelihood) -> float:
     return total
 
 
-def _from_a_parabola(profile: Profile) -> Distortion:
+def rough_distortion(profile: Profile) -> Distortion | None:
+    """Return the distortion from a parabola through three values of the adjustment, or None if there is none."""
+    if not profile.is_regular or not np.isfinite(profile.peak):
+        return None
     step = min(profile.step, *np.abs(np.subtract(profile.focus.limits, profile.peak)) / 2)
-    down, middle, up = adjustment_for(profile, quick=True)(profile.peak + step * np.array([-1.0, 0.0, 1.0]))
+    try:
+        down, middle, up = adjustment_for(profile, quick=True)(profile.peak + step * np.array([-1.0, 0.0, 1.0]))
+    except (SearchError, ValueError):
+        return None
     ratio = profile.step / step
     bend = max(1 - (up + down - 2 * middle) * ratio**2, 1e-6)
     move = (up - down) / 2 * ratio / bend

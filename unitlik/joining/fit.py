@@ -21,8 +21,8 @@ from unitlik.joining.subjects import Subjects
 from unitlik.likelihood.base import Parameter
 from unitlik.likelihood.product import JointLikelihood, Part
 from unitlik.likelihood.source import Source
+from unitlik.marginal.default_rule import profile_rule
 from unitlik.marginal.profile import Profile
-from unitlik.marginal.rule import profile_rule
 from unitlik.results.fit import Fit
 
 Sources = Mapping[Hashable, Source]
@@ -42,7 +42,8 @@ class JointFit(Fit):
             likelihood = self.source.likelihood
             for place in np.flatnonzero(np.isfinite(errors)):
                 focus = LinearFocus(likelihood.names[place], np.eye(len(errors))[place])
-                errors.iloc[place] *= np.sqrt(profile_rule(self.source, Profile(likelihood, focus, [self._mode])).ratio)
+                rule = profile_rule(self.source, Profile(likelihood, focus, [self._mode]))
+                errors.iloc[place] *= np.sqrt(rule.variance_ratio)
         return errors
 
     def summary(self) -> Summary:
@@ -122,7 +123,7 @@ def joint(
         rows,
         f"Product of {listing([str(name) for name in sources])}, with {listing(common_names) or 'nothing'} in common",
         natural_focus=_natural_focus(parts[0], next(iter(sources.values())), names, common_names),
-        robust="fits' own" if any(map(_claims_own_variance, sources.values())) else None,
+        robust="fits' own" if any(each.claims_own_variance for each in sources.values()) else None,
         notes=tuple(_notes(sources, shared)),
         unit_noun=nouns.pop() if len(nouns) == 1 else "unit",
         context={
@@ -140,10 +141,6 @@ def _source(name: Hashable, results: Any) -> Source:
         return source_of(results)
     except (TypeError, ValueError) as error:
         raise type(error)(f"In the fit {name!r}: {error}") from error
-
-
-def _claims_own_variance(source: Source) -> bool:
-    return source.robust is not None or source.clusters is not None or source.quasi_scale != 1
 
 
 def _shared(sources: Sources, common: Any) -> Shared:

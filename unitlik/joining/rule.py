@@ -9,8 +9,9 @@ from unitlik.arrays import Array
 from unitlik.focus.base import LinearFocus
 from unitlik.likelihood.product import Part, Product, sum_derivatives
 from unitlik.likelihood.source import Source
+from unitlik.marginal.default_rule import profile_rule, residual_df
 from unitlik.marginal.profile import Profile
-from unitlik.marginal.rule import Rule, profile_rule
+from unitlik.marginal.rule import Rule
 from unitlik.marginal.shares import Share, combined_rule
 from unitlik.marginal.solver.geometry import norms
 from unitlik.marginal.solver.modes import modes_of
@@ -28,8 +29,10 @@ class JointRule:
             return rule
         sandwich = profile_rule(replace(source, own_rule=None), profile)
         df = min(rule.df, len(np.unique(source.clusters)) - 1.0)
-        ratio = sandwich.ratio if rule.ratio == 1 else max(sandwich.ratio, rule.ratio)
-        return replace(rule, df=df, ratio=ratio, notes=tuple(dict.fromkeys(rule.notes + sandwich.notes)))
+        ratio = sandwich.ratio if rule.variance_ratio == 1 else max(sandwich.ratio, rule.ratio)
+        return replace(
+            rule, df=df, ratio=ratio, variance_ratio=ratio, notes=tuple(dict.fromkeys(rule.notes + sandwich.notes))
+        )
 
     def _shares(self, profile: Profile) -> list[Share]:
         product, theta = profile.likelihood, profile.peak_theta
@@ -62,12 +65,12 @@ class JointRule:
                 for k, part in zip(members, parts, strict=True)
             ]
             own = weights[members] + 1e-300
-            rule = replace(
-                min(claims, key=lambda each: each.df), ratio=float(np.average([c.ratio for c in claims], 0, own))
-            )
+            ratio, variance_ratio = np.average([(each.ratio, each.variance_ratio) for each in claims], 0, own).tolist()
+            rule = replace(min(claims, key=lambda each: each.df), ratio=ratio, variance_ratio=variance_ratio)
             if parts[0].likelihood.dispersion is not None:
                 observations = float(sizes[members].sum())
-                left = max(round(observations - max(leverages[members].sum() - 1, 0), 4), 1.0)
+                absorbed = sum(self.sources[part.name].absorbed for part in parts)
+                left = max(round(observations - absorbed - max(leverages[members].sum() - 1, 0), 4), 1.0)
                 rule = replace(rule, observations=observations, residual_df=left, df=min(left, rule.df))
             shares.append(Share(float(own.sum()), rule))
         return shares
@@ -75,17 +78,20 @@ class JointRule:
     def _claim(self, part: Part, tangent: Array | None) -> Rule:
         """Return a fit's own rule for moves along the tangent, but for what a free dispersion adds to it."""
         source = self.sources[part.name]
-        if tangent is None or (source.robust is None and source.clusters is None and source.own_rule is None):
-            quasi = source.quasi_scale != 1 and source.reported is not None
+        plain = source.robust is None and source.clusters is None and source.own_rule is None
+        if tangent is None or (
+            plain and (source.likelihood.dispersion is not None or not source.likelihood.variance_parameters)
+        ):
             ratio = source.quasi_scale
             if source.likelihood.dispersion is not None:
                 ratio *= source.likelihood.excess_variance(modes_of(source.likelihood)[0].theta)
-            rule = Rule(df=source.reported.df if quasi and source.reported else np.inf, ratio=ratio)
+            df = residual_df(source) if source.scale_is_estimated else np.inf
+            rule = Rule(df=df, ratio=ratio, variance_ratio=source.quasi_scale)
         else:
             rule = profile_rule(source, self._own_profile(part.name, tangent[part.places]))
             if source.likelihood.dispersion is not None and rule.df == rule.residual_df:
                 rule = replace(rule, df=np.inf)
-        if rule.ratio != 1 and part.likelihood is not source.likelihood:
+        if rule.variance_ratio != 1 and part.likelihood is not source.likelihood:
             note = f"The fit {part.name!r} keeps its original ratio of variances. Fit again to renew it."
             rule = replace(rule, notes=(*rule.notes, note))
         return rule

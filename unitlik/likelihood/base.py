@@ -51,6 +51,19 @@ class TermDerivatives(NamedTuple):
         return np.einsum("nk,nkq->nq", self.score, self.design)
 
 
+class VarianceComponents(NamedTuple):
+    """How the expected information on q coefficients depends on k variances, and how well those are known."""
+
+    directions: Array
+    """(p, q): the moves of the coefficients along which information is measured."""
+    information: Array
+    slopes: Array
+    """(k, q, q): its derivative in each variance."""
+    variance_information: Array
+    score: Array
+    """(k,): the slope of the log-likelihood in each variance, which is not 0 at a bound."""
+
+
 class Inequalities(NamedTuple):
     """The valid parameters are those with `normals @ theta >= limits`."""
 
@@ -175,6 +188,15 @@ class Likelihood(ABC):
         _, score, hessian = differentiate(lambda at: self.terms(at, rows), theta, basis, 2, self.bounds)
         information = -np.moveaxis(hessian, -1, 0)
         return TermDerivatives(np.broadcast_to(np.eye(len(score)), information.shape), score.T, information)
+
+    @property
+    def variance_parameters(self) -> tuple[int, ...]:
+        """The positions of all the parameters that set variances. Intervals allow for their being estimated."""
+        return self.dispersions if self.dispersion is None else (self.dispersion,)
+
+    def variance_components(self, theta: Array) -> VarianceComponents | None:
+        """Return the expected information at one point, (p,), if there are variances both in and between terms."""
+        return None
 
     def excess_variance(self, theta: Array) -> float:
         """Return by what factor the residuals at the maximum, (p,), plainly exceed what a free dispersion says."""

@@ -1,6 +1,6 @@
 """The linear mixed model: each group is normal, with a covariance that is linear in the variance parameters."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple, Self
@@ -9,7 +9,7 @@ import numpy as np
 from scipy import linalg
 
 from unitlik.arrays import ALL, Array, Rows, quiet
-from unitlik.likelihood.base import Derivatives, Parameter
+from unitlik.likelihood.base import Derivatives, Parameter, VarianceComponents
 from unitlik.likelihood.regressions.design import Factor, factorise
 from unitlik.likelihood.stacked import Stack, Stacked, alike, products
 
@@ -178,19 +178,64 @@ class Mixed(Stacked):
         found = super().derivatives(theta, basis, order)
         return found._replace(value=np.where(self._valid(theta), found.value, -np.inf))
 
+    def _whitened(self, theta: Array) -> Iterator[tuple[Array, Array, Array, float]]:
+        """Yield each stack's outer design, variance parts and inner design over their spread, and its inner rows."""
+        for stack in self.stacks:
+            whitening = np.linalg.inv(np.linalg.cholesky(stack.covariance(theta[None], ALL)[0]))
+            parts = whitening[:, None] @ stack.parts @ np.swapaxes(whitening, 1, 2)[:, None]
+            outer, inner = whitening @ stack.outer[..., :-1], stack.inner[..., :-1] / np.sqrt(theta[-1])
+            yield outer, parts, inner, stack.n_inner.sum()
+
     @cached_property
     def _factors(self) -> tuple[Factor, Array]:
         """Return the fixed effects' factorised design, and a design with the variances' expected information."""
-        theta, p = (self.start + 0.01 * self.neutral)[None] / 1.01, self.n_fixed
+        theta, p = (self.start + 0.01 * self.neutral) / 1.01, self.n_fixed
         on_mean, on_variance = [], []
-        for stack in self.stacks:
-            whitening = np.linalg.inv(np.linalg.cholesky(stack.covariance(theta, ALL)[0]))
-            on_mean += [whitening @ stack.outer[..., :p], stack.inner[..., :p] / np.sqrt(theta[0, -1])]
-            parts = whitening[:, None] @ stack.parts @ np.swapaxes(whitening, 1, 2)[:, None]
-            inner = np.eye(parts.shape[1])[-1:] * np.sqrt(stack.n_inner.sum()) / theta[0, -1]
-            on_variance += [np.moveaxis(parts, 1, -1).reshape(-1, parts.shape[1]), inner]
+        for outer, parts, inner, n_inner in self._whitened(theta):
+            on_mean += [outer, inner]
+            residual = np.eye(parts.shape[1])[-1:] * np.sqrt(n_inner) / theta[-1]
+            on_variance += [np.moveaxis(parts, 1, -1).reshape(-1, parts.shape[1]), residual]
         design = np.concatenate([each.reshape(each.shape[0] * each.shape[1], p) for each in on_mean])
         return factorise(design, None), np.concatenate(on_variance) / np.sqrt(2)
+
+    def _information(self, theta: Array, on_mean: Array, on_variance: Array) -> tuple[Array, Array, list[Array], Array]:
+        """Return X'V⁻¹X along some moves of the fixed effects, and its slopes along some moves of the variances.
+
+        The third result holds dV V⁻¹X, whitened, in blocks (k, rows, q). The last is tr(V⁻¹ dV V⁻¹ dV) / 2.
+        """
+        size, count, residual = on_mean.shape[1], on_variance.shape[1], on_variance[-1] / theta[-1]
+        information, slopes, traces, moved = np.zeros((size, size)), np.zeros((count, size, size)), 0.0, []
+        for outer, parts, inner, n_inner in self._whitened(theta):
+            outer, inner, parts = outer @ on_mean, inner @ on_mean, np.tensordot(on_variance, parts, (0, 1))
+            for rows, pushed in ((outer, parts @ outer), (inner, np.multiply.outer(residual, inner))):
+                length = rows.shape[0] * rows.shape[1]
+                rows, pushed = rows.reshape(length, size), pushed.reshape(count, length, size)
+                information, slopes = information + rows.T @ rows, slopes - rows.T @ pushed
+                moved.append(pushed)
+            traces += np.tensordot(parts, parts, ((1, 2, 3), (1, 2, 3))) + n_inner * np.outer(residual, residual)
+        return information, slopes, moved, np.asarray(traces) / 2
+
+    def variance_components(self, theta: Array) -> VarianceComponents:
+        p = self.n_fixed
+        on_mean, on_variance = np.hsplit(self.basis, [self._factors[0].whitening.shape[1]])
+        information, slopes, _, variance_information = self._information(theta, on_mean[:p], on_variance[p:])
+        score = self.derivatives(theta[None], on_variance, 1).gradient[0]
+        return VarianceComponents(on_mean, information, slopes, variance_information, score)
+
+    def restriction(self, theta: Array, directions: Array, basis: Array) -> tuple[float, Array, Array]:
+        """Return what REML adds, -log|X'V⁻¹X| / 2 along `directions`, with its derivatives along `basis`."""
+        p, size = self.n_fixed, basis.shape[1]
+        if not self._valid(theta[None])[0] or not theta[-1] > 0:
+            return -np.inf, np.zeros(size), np.zeros((size, size))
+        # The derivatives are linear in the moves, so no more are worked out than there are variances.
+        mixing, moves = np.linalg.qr(basis[p:].T)
+        information, slopes, moved, _ = self._information(theta, directions[:p], moves.T)
+        covariance = np.linalg.inv(information)
+        relative = covariance @ slopes
+        hessian = np.einsum("kij,lji->kl", relative, relative) / 2
+        hessian -= sum(np.tensordot(each @ covariance, each, ((1, 2), (1, 2))) for each in moved)
+        gradient = -np.trace(relative, axis1=1, axis2=2) / 2
+        return -np.linalg.slogdet(information)[1] / 2, mixing @ gradient, mixing @ hessian @ mixing.T
 
     @cached_property
     def _variance_factor(self) -> Factor:

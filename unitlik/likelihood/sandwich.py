@@ -13,6 +13,12 @@ class Sandwich(ABC):
     """Each term's cluster, as a position in `cluster_labels`, if the recipe has one set of clusters."""
     cluster_labels: pd.Index | None
     """The user's own labels, sorted, and named after their column if it is known. `take` keeps them all."""
+    independent: bool
+    """Whether it takes its clusters, or else its rows, to be independent. A HAC or two-way covariance does not."""
+
+    @abstractmethod
+    def degrees_of_freedom(self, n_terms: int) -> float:
+        """Return those of a covariance that is not `independent`."""
 
     @abstractmethod
     def take(self, rows: Array) -> "Sandwich":

@@ -93,6 +93,11 @@ class Source:
     """How to make that covariance again from fewer rows."""
     quasi_scale: float = 1.0
     """The factor by which the variance exceeds the likelihood's own."""
+    scale_is_estimated: bool = False
+    """Whether a quasi-likelihood's scale came from the residuals, and not from the user."""
+    is_reml: bool = False
+    conditioned: bool = False
+    """Whether the likelihood is the conditional one that stands in for a fit with a dummy for each stratum."""
     absorbed: float = 0.0
     """The residual degrees of freedom that the user removed by hand, as for effects absorbed by demeaning."""
     clusters: Array | None = None
@@ -109,6 +114,10 @@ class Source:
     """For a model with several dispersions or variances: (source, profile) -> the rule for its intervals."""
     own_curve: Callable[..., Any] | None = None
     """For a model with its own way to integrate: (profile, method, prior) -> a curve, or None to decline."""
+
+    @property
+    def claims_own_variance(self) -> bool:
+        return self.robust is not None or self.clusters is not None or self.quasi_scale != 1
 
     def __getstate__(self) -> dict[str, Any]:
         # A formula cannot be pickled, and is needed only to name a new focus.

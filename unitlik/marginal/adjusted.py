@@ -132,9 +132,13 @@ class Adjusted(Curve):
         """Return the profile, less its value at this curve's estimate."""
         return np.where(t == self.peak, 0, self.profile.pooled(t) - self._profile_top)
 
+    def _sharers(self) -> Array:
+        """Return how many shares of the adjustment each term takes."""
+        return self.likelihood.counts
+
     @quiet
     def terms(self, t: Array) -> Terms:
-        own, pooled, counts = super().terms(t), self.pooled(t), self.likelihood.counts
+        own, pooled, counts = super().terms(t), self.pooled(t), self._sharers()
         adjustment = np.nan_to_num(pooled - self.profile_part(t), nan=0, posinf=0, neginf=0) / counts.sum()
         undefined = ~np.isfinite(pooled)
 

@@ -27,12 +27,14 @@ def whitening_basis(profile: Profile) -> Array:
     return basis
 
 
-def quasi_scale(source: Source, profile: Profile) -> float:
-    """Return the factor by which a fit with no robust covariance takes the variance to exceed the likelihood's."""
+def pearson_excess(profile: Profile) -> float:
+    """Return the factor by which Pearson's scale, which the fit uses, exceeds the likelihood's."""
     likelihood = profile.likelihood
-    if profile.focus.uses.tolist() == [likelihood.dispersion]:
-        return source.quasi_scale
-    return source.quasi_scale * likelihood.excess_variance(profile.mode.theta)
+    return (
+        1.0
+        if profile.focus.uses.tolist() == [likelihood.dispersion]
+        else likelihood.excess_variance(profile.mode.theta)
+    )
 
 
 def missed_the_maximum(source: Source, profile: Profile) -> bool:
@@ -70,7 +72,9 @@ class RobustVariance:
         if source.sandwich is None or source.reported is None:
             return None
         basis = whitening_basis(profile)
-        sound = source.converged and np.isfinite(source.reported.covariance).all()
+        # statsmodels' Hessians are wrong for some other models, and any is unreliable near infinity.
+        sound = likelihood.concave and source.converged and not profile.mode.flat.size
+        sound = sound and np.isfinite(source.reported.covariance).all()
         if not basis.size or (
             sound and np.linalg.cond(basis) < _WORST_CONDITION and not missed_the_maximum(source, profile)
         ):

@@ -16,6 +16,7 @@ from unitlik.marginal.profile import Profile
 OPTIONS: Mapping[str, tuple[str, ...]] = {
     "estimated": ("solve_for",),
     "profile": (),
+    "conditional": (),
     "modified": (),
     "integrated": ("prior", "draws", "prior_draws"),
 }
@@ -43,6 +44,11 @@ def make_curve(source: Source, profile: Profile, method: str, options: Mapping[s
         return Estimated(profile, **options)
     prior = options.get("prior")
     if "draws" in options or "prior_draws" in options:
+        if source.claims_own_variance:
+            raise ValueError(
+                "Posterior draws take the model's likelihood as it is, but this fit has a robust covariance or a "
+                "quasi-likelihood scale. Pass prior= without draws=, or use the fit that the sampler had."
+            )
         return FromDraws(profile, **options)
     own = source.own_curve and source.own_curve(profile, method, prior)
     return own or (Modified(profile) if method == "modified" else Integrated(profile, prior))

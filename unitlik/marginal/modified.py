@@ -26,6 +26,7 @@ from unitlik.marginal.table import VALUE, Table
 # Information below this, in natural units, is that of a parameter whose estimate is infinite.
 _NONE = 1e-6
 _SIMULATED_TERMS = 3000
+_FEW_PARAMETERS = 8
 
 
 class Modified(Adjusted):
@@ -55,6 +56,15 @@ class Modified(Adjusted):
         self._settle(peak)
         if self.peak != self.anchor and not np.isinf(profile.peak) and not profile.is_flat:
             raise too_few
+
+    def _sharers(self) -> Array:
+        """Rows that an infinite parameter fits perfectly have dropped out, and take no share."""
+        profile, counts = self.profile, self.likelihood.counts
+        if not profile.mode.flat.size:
+            return counts
+        around = np.clip(profile.anchor + profile.step * np.array([-1.0, 1.0]), *self.focus.limits)
+        moving = np.abs(profile.terms(around)(ALL)).max(axis=0) > 1e-8
+        return counts * moving if moving.any() else counts
 
     def _column(self, t: float) -> Array:
         return np.array([self._adjustment(np.array([t]))[0], 0.0, self._adjustment.tolerance])
@@ -97,6 +107,14 @@ def adjustment_for(profile: Profile, quick: bool = False) -> Adjustment:
         return _Expected(profile)
     found = restricted(likelihood, profile.focus, profile.path(np.array([profile.anchor]))[0])
     return _Empirical(profile, not quick) if found is None else _Reml(profile, found)
+
+
+def is_reliable(profile: Profile) -> bool:
+    """Return whether the modification has a closed form, or else corrects far more than its own noise."""
+    likelihood = profile.likelihood
+    if likelihood.basis.shape[1] > _FEW_PARAMETERS:
+        return likelihood.smooth is not False
+    return not isinstance(adjustment_for(profile, quick=True), _Empirical)
 
 
 class _Reml(Adjustment):

@@ -49,12 +49,18 @@ class Restricted(Subset):
         return np.where(np.isfinite(total), total, -np.inf)
 
     def derivatives(self, theta: Array, basis: Array, order: int) -> Derivatives:
+        value, gradient, hessian = map(np.array, zip(*(self._added(each, basis, order) for each in theta), strict=True))
+        whole = self.whole.derivatives(theta, basis, order)
+        hessian = whole.hessian + hessian if order > 1 else whole.hessian
+        return Derivatives(np.fmax(whole.value + value, -np.inf), whole.gradient + gradient, hessian)
+
+    def _added(self, theta: Array, basis: Array, order: int) -> tuple[Array | float, Array, Array]:
+        if isinstance(self.whole, Mixed):
+            return self.whole.restriction(theta, self.directions, basis)
         own = np.eye(len(self.start))[:, self._variances] * self._steps
-        each = [differentiate(self.adjustment, point, own, order, self.bounds) for point in theta]
-        value, gradient, hessian = map(np.array, zip(*each, strict=True))
-        whole, along = self.whole.derivatives(theta, basis, order), basis[self._variances] / self._steps[:, None]
-        hessian = whole.hessian + along.T @ hessian @ along if order > 1 else whole.hessian
-        return Derivatives(np.nan_to_num(whole.value + value, nan=-np.inf), whole.gradient + gradient @ along, hessian)
+        value, gradient, hessian = differentiate(self.adjustment, theta, own, order, self.bounds)
+        along = basis[self._variances] / self._steps[:, None]
+        return value, gradient @ along, along.T @ hessian @ along if order > 1 else hessian
 
 
 def restricted(likelihood: Likelihood, focus: Focus, theta: Array) -> Restricted | None:

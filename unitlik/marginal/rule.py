@@ -1,15 +1,18 @@
-"""How far a curve must drop for a given confidence. Intervals and tests share this, so they always agree."""
+"""The reference distribution: how far a curve must drop for a given confidence.
 
-from dataclasses import dataclass
-from typing import NamedTuple
+Intervals and tests share it, so they always agree. If a variance is estimated from n observations with ν degrees
+of freedom left, a drop d in the profile gives F = ν (exp(2d / n) - 1), on 1 and ν degrees of freedom. That is exact
+for least squares. Other models get the n and ν that match the uncertainty of their variance (Satterthwaite 1946).
+As n grows it becomes the χ² rule, 2d on 1 degree of freedom.
+"""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import numpy as np
 from scipy import special
 
-from unitlik.arrays import Array, blocks, quiet
-from unitlik.likelihood.source import Source
-from unitlik.marginal.claims import RobustVariance, quasi_scale, reported_variance
-from unitlik.marginal.profile import Profile
+from unitlik.arrays import Array, quiet
 
 
 class LikelihoodRatioTest(NamedTuple):
@@ -25,95 +28,59 @@ class Rule:
 
     observations: float = np.inf
     residual_df: float = np.inf
-    """Finite for a free dispersion, which turns the drop into an F statistic."""
+    """Finite where variances are estimated, which turns the drop into an F statistic."""
     df: float = np.inf
     """The denominator degrees of freedom of the statistic."""
     ratio: float = 1.0
-    """How many times the fit's own variance of the focus is the likelihood's."""
+    """What the statistic is divided by: the variance of the focus over the likelihood's."""
     notes: tuple[str, ...] = ()
-
-    @property
-    def _ratios(self) -> tuple[float, float]:
-        """Split the ratio into a factor on F and one on the drop.
-
-        Scaling the drop down would give a narrower interval than the fit's own t interval; scaling F does not.
-        """
-        return (self.ratio, 1.0) if self.ratio < 1 and self.df < np.inf else (1.0, self.ratio)
+    variance_ratio: float = 1.0
+    """The part of `ratio` that is the fit's own robust covariance or quasi-likelihood scale."""
+    truncation: float = 0.0
+    """How much higher the peak would be if an estimated variance had not stopped at 0. It adds to each drop."""
+    floor: float = 0.0
+    """No test is more significant than by the χ² rule with this ratio."""
+    origin: str = ""
+    """Whose degrees of freedom these are, for the summary."""
+    refusal: str = ""
+    """Why no interval or test can be given, if none can."""
 
     def quantile(self, alpha: float) -> float:
         if not 0 < alpha < 1:
             raise ValueError(f"alpha must lie between 0 and 1, such as 0.05 for a 95% interval, not {alpha!r}.")
-        return float(-(special.ndtri(alpha / 2) if self.df == np.inf else special.stdtrit(self.df, alpha / 2)))
+        return float(-special.stdtrit(self.df, alpha / 2))
 
     def drop(self, alpha: float) -> float:
-        inner, outer = self._ratios
-        critical = inner * self.quantile(alpha) ** 2
-        if self.residual_df == np.inf:
-            return outer * critical / 2
-        return outer * self.observations / 2 * float(np.log1p(critical / self.residual_df))
+        twice = self.ratio * self.quantile(alpha) ** 2
+        if self.residual_df < np.inf:
+            twice = self.observations * np.log1p(twice / self.residual_df)
+        return float(max(twice / 2 - self.truncation, self.floor * special.ndtri(alpha / 2) ** 2 / 2))
 
     @quiet
-    def test(self, drop: float) -> LikelihoodRatioTest:
-        inner, outer = self._ratios
-        statistic = 2 * max(drop, 0.0) / outer
+    def statistic(self, drop: Array | float) -> Array:
+        twice = 2 * np.asarray(drop + self.truncation)
         if self.residual_df < np.inf:
-            statistic = self.residual_df * np.expm1(statistic / self.observations)
-        root = -np.sqrt(statistic / inner)
-        tail = special.ndtr(root) if self.df == np.inf else special.stdtr(self.df, root)
-        return LikelihoodRatioTest(float(statistic / inner), float(2 * tail))
+            twice = self.residual_df * np.expm1(twice / self.observations)
+        return twice / self.ratio
+
+    def test(self, drop: float) -> LikelihoodRatioTest:
+        drop = max(drop, 0.0)
+        statistic = float(self.statistic(drop))
+        tail = special.stdtr(self.df, -np.sqrt(statistic))
+        if self.floor and (least := special.ndtr(-np.sqrt(2 * drop / self.floor))) > tail:
+            statistic, tail = float(special.stdtrit(self.df, least) ** 2), least
+        return LikelihoodRatioTest(statistic, float(2 * tail))
+
+    def rescaled(self) -> Self:
+        """Return the same rule for curves that have been divided by `variance_ratio`."""
+        lengths = ("observations", "residual_df", "ratio", "variance_ratio", "truncation", "floor")
+        return replace(self, **{name: getattr(self, name) / self.variance_ratio for name in lengths})
+
+    def restricted(self) -> Self:
+        """Return the rule for a curve that has already allowed for the other coefficients, as REML does."""
+        return replace(self, observations=self.residual_df + 1, truncation=0.0, floor=0.0)
 
     def describe(self) -> str:
-        name = "chi-squared(1)" if self.df == np.inf else f"F(1, {self.df:g})"
-        return name if self.ratio == 1 else f"{name}, variance × {self.ratio:.3g}"
-
-
-@quiet
-def profile_rule(source: Source, profile: Profile) -> Rule:
-    """Return the rule under which a profile claims no more than the fit that it came from."""
-    if source.own_rule is not None:
-        return source.own_rule(source, profile)
-    likelihood = profile.likelihood
-    observations = residual_df = df = np.inf
-    if likelihood.dispersion is not None:
-        observations = float(likelihood.counts.sum())
-        residual_df = df = observations - likelihood.basis.shape[1] + 1
-    if source.robust is None and source.clusters is None:
-        reported_df = source.reported.df if source.reported and source.quasi_scale != 1 else np.inf
-        return Rule(observations, residual_df, min(df, reported_df), quasi_scale(source, profile))
-    if not 0 < profile.standard_error < np.inf or (profile.mode.flat.size and profile.peak != profile.anchor):
-        note = "The estimate is not finite, so it has no robust variance: the interval is the model's own."
-        return Rule(observations, residual_df, df, quasi_scale(source, profile), (note,))
-    if source.clusters is not None:
-        return Rule(observations, residual_df, df, _sandwich_ratio(profile, source.clusters))
-    assert source.reported is not None
-    ratio = float(RobustVariance(source, profile).ratio(profile.focus.gradient(profile.peak_theta[None])[0]))
-    # The F rule already allows for the residual degrees of freedom, so the ratio must not do so again.
-    ratio *= 1 if df == np.inf else residual_df / observations
-    if not 0 < ratio < np.inf:
-        raise ValueError(
-            f"The fit's {source.robust} covariance gives {profile.focus.label} no positive variance, so there "
-            "is no interval to scale. Fit with more clusters, or with another cov_type."
-        )
-    uses_reported = (profile.focus.uses < len(source.reported.params)).any()
-    return Rule(observations, residual_df, min(df, source.reported.df), ratio if uses_reported else 1.0)
-
-
-def _sandwich_ratio(profile: Profile, clusters: Array) -> float:
-    likelihood, theta = profile.likelihood, profile.peak_theta
-    spread = likelihood.basis @ profile.mode.spread
-    tangent = spread @ (profile.focus.gradient(theta[None]) @ spread).T / profile.standard_error
-    pulls = [likelihood.term_derivatives(theta, tangent, rows).gradients() for rows in blocks(likelihood.n_terms)]
-    return float(np.sum(np.bincount(clusters, np.concatenate(pulls)[:, 0]) ** 2))
-
-
-@quiet
-def wald_interval(source: Source, profile: Profile, rule: Rule, alpha: float) -> tuple[float, float]:
-    """Return the fit's own Wald interval, made on the focus's axis and mapped to its values."""
-    theta, reported, focus = profile.mode.theta.copy(), source.reported, profile.focus
-    if reported is not None:
-        theta[: len(reported.params)] = reported.params
-    variance = reported_variance(source, profile, focus.gradient(theta[None])[0])
-    variance *= rule.ratio if reported is None else 1
-    half_width = Rule(df=np.inf if reported is None else reported.df).quantile(alpha) * np.sqrt(variance)
-    lower, upper = focus.axis.value(focus.position(theta[None])[0] + np.array([-half_width, half_width]))
-    return float(lower), float(upper)
+        if self.df == np.inf:
+            return "chi-squared(1)"
+        return f"F(1, {round(self.df, 1):.10g})" + f" ({self.origin})" * bool(self.origin)

@@ -20,9 +20,9 @@ def combined_rule(shares: Sequence[Share]) -> Rule:
     With one source this is its own rule. With two samples the interval is close to Welch's.
     """
     weights = np.array([share.weight for share in shares]) / sum(share.weight for share in shares)
-    observations, residual_df, df, ratios = np.array(
-        [(rule.observations, rule.residual_df, rule.df, rule.ratio) for _, rule in shares], float
-    ).T
+    fields = ("observations", "residual_df", "df", "ratio", "variance_ratio", "truncation", "floor")
+    table = np.array([[getattr(rule, name) for _, rule in shares] for name in fields], float)
+    observations, residual_df, df, ratios, variance_ratios, truncations, floors = table
     unbiased = weights * np.divide(observations, residual_df, out=np.ones(len(shares)), where=residual_df < np.inf)
     claimed = unbiased * ratios
     # This many observations give one free dispersion's profile the same fourth derivative as theirs.
@@ -33,6 +33,11 @@ def combined_rule(shares: Sequence[Share]) -> Rule:
         _reciprocal(np.sum((claimed / claimed.sum()) ** 2 / df)),
         float(claimed.sum() / unbiased.sum()),
         tuple(dict.fromkeys(note for _, rule in shares for note in rule.notes)),
+        float(np.average(variance_ratios, weights=unbiased)),
+        float(weights**2 @ truncations),
+        float(weights @ floors),
+        "Satterthwaite" if (weights > 1e-9).sum() > 1 else shares[int(weights.argmax())].rule.origin,
+        next((rule.refusal for _, rule in shares if rule.refusal), ""),
     )
 
 

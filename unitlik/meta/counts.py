@@ -71,7 +71,7 @@ def estimates(
     >>> fit.params.round(3).to_dict()
     {'effect': 0.5, 'tau': 0.258}
     >>> fit.contributions("tau").conf_int()
-    (0, 0.943574)
+    (0, 1.66256)
     """
     sheet = Sheet(data, study)
     if check_totals:

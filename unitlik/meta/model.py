@@ -22,9 +22,6 @@ from unitlik.likelihood.studies.pooled import Pooled
 from unitlik.likelihood.units import Units
 from unitlik.meta.sheet import Sheet, folded
 
-# With fewer studies than this, the χ² cut-off is too low for a random-effects interval.
-_FEW_STUDIES = 10
-
 
 class Measure(NamedTuple):
     """What a study's effect is."""
@@ -60,7 +57,7 @@ def make_source(
     derived = dict(measure.derived) if "effect" in names else {}
     limits = studies.effect_range if names == ["effect"] else ()
     parameters = [Parameter(name, *limits) for name in names]
-    notes, informative = list(notes), int((~studies.silent).sum())
+    notes = list(notes)
     if studies.silent.any():
         notes.append(
             f"With the same outcome for everyone, {named_studies(sheet.studies[studies.silent])} cannot favour any "
@@ -79,11 +76,6 @@ def make_source(
         notes.append(
             "The studies' curves share tau, so none is that study's own evidence. The forest plot shows each alone."
         )
-        if informative - len(names) < _FEW_STUDIES:
-            notes.append(
-                f"Tau rests on {counted(informative, 'study')}. With so few, likelihood intervals tend to be too "
-                "narrow: check with calibrate()."
-            )
     if "effect" in names:
         derived["Intercept"] = "effect"
     if len(names) > 1 and "effect" in names:
@@ -150,6 +142,7 @@ def studies_alone(studies: Studies, labels: pd.Index, drop: float) -> pd.DataFra
     return pd.DataFrame(np.transpose(own_intervals(studies, drop)), labels, ["peak", "lower", "upper"])
 
 
+@quiet
 def _alone(studies: Studies, labels: pd.Index, size: int, focus: Focus, units: Units) -> pd.DataFrame | None:
     """Return each study's own peak and support, if the focus is the effect and the units are studies."""
     if focus.parameter != 0 or units.codes is not None:
@@ -157,8 +150,7 @@ def _alone(studies: Studies, labels: pd.Index, size: int, focus: Focus, units: U
     table = studies_alone(studies.take(labels.get_indexer(units.labels)), units.labels, SUPPORT)
     theta = np.zeros((table.size, size))
     theta[:, 0] = table.to_numpy().ravel()
-    values = focus.value(theta).reshape(table.shape)
-    # As in the table of units, an end that does not close is infinite on every scale.
     rising = np.sign(focus.gradient(np.zeros((1, size)))[0, 0])
-    values = np.where(np.isinf(table), rising * table, values)
+    # An end that does not close is the limit of the focus, such as 0 for a ratio.
+    values = focus.axis.value(np.where(np.isinf(table), rising * table, focus.position(theta).reshape(table.shape)))
     return pd.DataFrame(np.c_[values[:, 0], np.sort(values[:, 1:])], table.index, table.columns)

@@ -1,7 +1,7 @@
 """One focus of one fit, by one method: the state that a `Contributions` and its methods share."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -16,10 +16,12 @@ from unitlik.likelihood.source import Source
 from unitlik.likelihood.units import Units
 from unitlik.marginal.claims import Widened
 from unitlik.marginal.curve import Curve
+from unitlik.marginal.default_rule import concerns_variances, profile_rule
 from unitlik.marginal.intervals import Interval, level_set, plotting_range
 from unitlik.marginal.methods import make_curve
 from unitlik.marginal.profile import Profile
-from unitlik.marginal.rule import Rule, profile_rule
+from unitlik.marginal.rescaled import rescaled
+from unitlik.marginal.rule import Rule
 from unitlik.results.selection import Twins
 
 GRID_SIZE = 101
@@ -44,31 +46,58 @@ class Analysis:
         return Profile(self.source.likelihood, self.focus, probes=probes)
 
     @cached_property
-    def curve(self) -> Curve:
-        """The curve that is drawn."""
+    def model_curve(self) -> Curve:
+        """The method's curve, on the model's own scale."""
         return make_curve(self.source, self.profile, self.method, self.options)
 
-    @property
-    def inferential(self) -> Curve:
-        """The curve that intervals and tests are read from."""
-        return self.profile if self.method == "estimated" else self.curve
+    @cached_property
+    def model_rule(self) -> Rule:
+        """The rule for drops on the model's own scale."""
+        rule = profile_rule(self.source, self.profile)
+        if self.method in ("profile", "estimated"):
+            return rule
+        if concerns_variances(self.profile):
+            return replace(rule, observations=np.inf, residual_df=np.inf, df=np.inf)
+        return rule.restricted()
+
+    @cached_property
+    def _is_rescaled(self) -> bool:
+        return self.source.claims_own_variance or (self.method == "integrated" and "draws" not in self.options)
 
     @property
     def variance_ratio(self) -> float:
-        return self.rule.ratio
+        return self.model_rule.variance_ratio if self.source.claims_own_variance else 1.0
 
     @cached_property
     def rule(self) -> Rule:
-        rule = profile_rule(self.source, self.profile)
-        return rule if self.inferential is self.profile else Rule(ratio=rule.ratio, notes=rule.notes)
+        """The rule for drops in `tested`."""
+        return self.model_rule.rescaled()
+
+    @cached_property
+    def curve(self) -> Curve:
+        """The curve that is drawn."""
+        return rescaled(self.model_curve, self.model_rule) if self._is_rescaled else self.model_curve
+
+    @property
+    def inferential(self) -> Curve:
+        """The curve that intervals and tests are read from, on the model's own scale."""
+        return self.profile if self.method == "estimated" else self.model_curve
 
     @cached_property
     def tested(self) -> Curve:
         """The curve whose drops the rule turns into tests."""
         is_ratio = self.focus.flat_levels and self.focus.may_fold and np.isfinite(self.profile.peak)
         if is_ratio and self.source.robust and self.source.reported and self.inferential is self.profile:
-            return Widened(self.source, self.profile)
-        return self.inferential
+            return rescaled(Widened(self.source, self.profile), self.model_rule)
+        return rescaled(self.profile, self.model_rule) if self.method == "estimated" else self.curve
+
+    def named_rule(self, name: str | None) -> Rule:
+        """Return the rule that the user asked for, or raise if it can give no answer."""
+        if name not in (None, "chi2"):
+            raise ValueError(f'rule must be "chi2", or None for the small-sample default, not {name!r}.')
+        if name is None and self.rule.refusal:
+            raise NoIntervalError(self.rule.refusal)
+        return self.rule if name is None else Rule()
 
     @cached_property
     def _intervals(self) -> dict[tuple[str, float], Interval]:
@@ -83,8 +112,8 @@ class Analysis:
         found = self._intervals[curve.method, drop]
         return Interval(found.pieces, found.reasons)
 
-    def conf_int(self, alpha: float) -> Interval:
-        return self.interval(self.tested, self.rule.drop(alpha))
+    def conf_int(self, alpha: float, rule: str | None = None) -> Interval:
+        return self.interval(self.tested, self.named_rule(rule).drop(alpha))
 
     def pieces(self, alpha: float) -> list[tuple[float, float]]:
         """Return the stretches of the confidence set to show: none, if the curve gives no interval."""
@@ -92,6 +121,10 @@ class Analysis:
             return self.conf_int(alpha).pieces
         except NoIntervalError:
             return []
+
+    @property
+    def method_name(self) -> str:
+        return "conditional" if self.source.conditioned and self.method == "profile" else self.method
 
     @property
     def estimate(self) -> float:

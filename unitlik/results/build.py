@@ -1,7 +1,10 @@
 """From a source and the user's arguments to a result."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
+
+import pandas as pd
 
 from unitlik.arrays import Array
 from unitlik.focus.base import Focus
@@ -12,7 +15,8 @@ from unitlik.marginal.methods import choose_method
 from unitlik.results.analysis import Analysis, focus_values
 from unitlik.results.contributions import Contributions
 from unitlik.results.pair import GRID_SIZE, MAX_POINTS, Pair
-from unitlik.results.selection import default_units
+from unitlik.results.repair import conditional, repaired
+from unitlik.results.selection import default_units, with_unique_labels
 from unitlik.results.surface import Surface
 
 
@@ -31,17 +35,31 @@ def build(
     (source, by) to (source, units), for a fit whose intervals depend on which rows are the same subject's.
     """
     options = {name: value for name, value in options.items() if value is not None}
-    method = choose_method(method, options)
-    source, units = (
-        source.context["grouped"](source, by) if "grouped" in source.context else (source, default_units(source, by))
-    )
+    named, method = method is not None, choose_method(method, options)
+    if "grouped" in source.context:
+        source, units = source.context["grouped"](source, by)
+        units = with_unique_labels(units)
+    else:
+        by = _clusters_of(source) if by is None else by
+        units = default_units(source, by)
     if isinstance(focus, list | tuple):
         if len(focus) == 2:
             return _surface(source, focus, units, method, options, grid)
         if len(focus) != 1:
             raise ValueError(f"Give one focus for curves, or two for surfaces, not {len(focus)}. Ask for each in turn.")
         focus = focus[0]
-    return Contributions(Analysis(source, _focus(focus, source), units, method, options, _grid(grid)))
+    analysis = Analysis(source, _focus(focus, source), units, method, options, _grid(grid))
+    if method == "conditional":
+        return Contributions(conditional(replace(analysis, method="profile"), by))
+    return Contributions(analysis if named or method != "profile" else repaired(analysis, by))
+
+
+def _clusters_of(source: Source) -> pd.Index | None:
+    """Return each row's cluster, if the fit's covariance has them: its rows are then not independent."""
+    sandwich = source.sandwich
+    if sandwich is None or not sandwich.independent or sandwich.cluster_labels is None:
+        return None
+    return sandwich.cluster_labels[sandwich.clusters]
 
 
 def _focus(request: Any, source: Source) -> Focus:

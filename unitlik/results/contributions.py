@@ -43,7 +43,12 @@ class Contributions(PosteriorMethods, CheckMethods):
     @property
     def method(self) -> str:
         """How the other parameters were removed."""
-        return self._analysis.method
+        return self._analysis.method_name
+
+    @property
+    def variance_ratio(self) -> float:
+        """What every curve is divided by: a robust or quasi fit's variance of the focus over the model's, else 1."""
+        return self._analysis.variance_ratio
 
     @property
     def estimate(self) -> float:
@@ -121,26 +126,33 @@ class Contributions(PosteriorMethods, CheckMethods):
             raise ValueError(f"drop must be a positive number of log-likelihood units, such as 2, not {drop!r}.")
         return self._analysis.interval(self._analysis.curve, float(drop))
 
-    def conf_int(self, alpha: float = 0.05) -> Interval:
-        """Return the likelihood-ratio confidence set: the values that :meth:`test` does not reject."""
-        return self._analysis.conf_int(alpha)
+    def conf_int(self, alpha: float = 0.05, *, rule: str | None = None) -> Interval:
+        """Return the likelihood-ratio confidence set: the values that :meth:`test` does not reject.
 
-    def test(self, value: float) -> LikelihoodRatioTest:
-        """Test that the focus equals `value`. The result has ``statistic`` and ``pvalue``."""
+        By default it allows for variances that were estimated from few rows, groups or clusters.
+        ``rule="chi2"`` gives the plain χ² interval, as R's ``confint`` does.
+        """
+        return self._analysis.conf_int(alpha, rule)
+
+    def test(self, value: float, *, rule: str | None = None) -> LikelihoodRatioTest:
+        """Test that the focus equals `value`, by the rule of :meth:`conf_int`. It has ``statistic`` and ``pvalue``."""
         analysis, values = self._analysis, focus_values(value, "value")
         if len(values) != 1:
             raise ValueError("test() takes one value of the focus. Call it once for each.")
-        return analysis.rule.test(analysis.tested.drop_to_test(analysis.to_positions(values)[0]))
+        return analysis.named_rule(rule).test(analysis.tested.drop_to_test(analysis.to_positions(values)[0]))
 
     def summary(self, alpha: float = 0.05, top: int = 5) -> Summary:
         """Return the estimate, the interval, the `top` units in most conflict, and whatever limits trust."""
         analysis = self._analysis
         if not (isinstance(top, int | np.integer) and top > 0):
             raise ValueError(f"top must be a number of units, such as 5, not {top!r}.")
+        table = analysis.table.iloc[largest(analysis.table["conflict"].to_numpy(), top)]
+        if analysis.units.noun != "row":
+            table = table.drop(columns=["peak", "lower", "upper"])  # they would be read as each group's own effect
         return Summary(
             title=f"Contributions to {self.focus}",
             facts=[*findings.facts(analysis, alpha), *self._method_facts(alpha)],
-            table=analysis.table.iloc[largest(analysis.table["conflict"].to_numpy(), top)].apply(aligned),
+            table=table.apply(aligned),
             notes=[*unit_findings.about_units(analysis), *findings.cautions(analysis, alpha), *self._method_notes()],
             caption="The units in most conflict" if top < len(analysis.units) else "The units, by conflict",
         )
@@ -190,11 +202,12 @@ class Contributions(PosteriorMethods, CheckMethods):
     def plot_forest(
         self, ax: "Axes | None" = None, *, kind: str | None = None, highlight: Any = None, alpha: float = 0.05
     ) -> "Axes":
-        """Draw each unit's own peak and "support", or its ranked "pull" where units are too weak to peak.
+        """Draw the "effect" within each group, or each unit's "pull" on the pooled estimate.
 
-        `kind` chooses between the two. An arrow marks a support that runs out of view or does not close.
+        `kind` chooses between the two; by default up to 60 groups get effects. A group that cannot tell is
+        marked "not estimable".
         """
-        from unitlik.results.pictures import plot_forest
+        from unitlik.results.forests import plot_forest
 
         return plot_forest(self._analysis, alpha, highlight, kind, ax)
 

@@ -64,7 +64,9 @@ def shared_grid(analysis: Analysis, ends: list[float], anchor: Any) -> Array:
 def on_grid(analysis: Analysis, grid: Array) -> Analysis:
     """Return the analysis with another grid, and with what it has already computed."""
     new = replace(analysis, given_grid=grid)
-    vars(new).update(profile=analysis.profile, curve=analysis.curve, table=analysis.table)
+    vars(new).update(
+        profile=analysis.profile, model_curve=analysis.model_curve, curve=analysis.curve, table=analysis.table
+    )
     return new
 
 
@@ -73,7 +75,7 @@ def reanalysed(analysis: Analysis, source: Source, focus: Focus, units: Units) -
     check_estimable(focus, source.likelihood)
     new = replace(analysis, source=source, focus=focus, units=units)
     profile = new.profile
-    new = replace(new, source=refreshed(source, analysis.source, profile, lambda: analysis.rule.ratio))
+    new = replace(new, source=refreshed(source, analysis.source, profile, lambda: analysis.variance_ratio))
     vars(new)["profile"] = profile
     return new
 
@@ -109,18 +111,18 @@ class Subtracted(Analysis):
     terms: Array | None = None
 
     @cached_property
-    def curve(self) -> Curve:
+    def model_curve(self) -> Curve:
         if self.method != "estimated":
             return self.profile
         assert self.whole is not None and self.terms is not None
-        curve = Profile(OnPath(self.whole.curve, self.terms), self.focus)
+        curve = Profile(OnPath(self.whole.model_curve, self.terms), self.focus)
         curve.method, curve.notes = self.method, self.whole.curve.notes
         return curve
 
     @cached_property
-    def rule(self) -> Rule:
+    def model_rule(self) -> Rule:
         assert self.whole is not None
-        return self.whole.rule
+        return self.whole.model_rule
 
 
 def subtracted(analysis: Analysis, dropped: Array) -> Analysis:

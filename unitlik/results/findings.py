@@ -6,13 +6,14 @@ from unitlik.arrays import quiet
 from unitlik.display.text import counted, listing, number, stretches
 from unitlik.errors import NoIntervalError
 from unitlik.marginal.claims import missed_the_maximum
-from unitlik.marginal.rule import wald_interval
+from unitlik.marginal.default_rule import wald_interval
 from unitlik.marginal.solver.geometry import norms
 from unitlik.results.analysis import Analysis
 
 METHOD_NAMES = {
     "estimated": "estimated likelihood",
     "profile": "profile likelihood",
+    "conditional": "conditional likelihood",
     "modified": "modified profile likelihood",
     "integrated": "integrated likelihood",
 }
@@ -33,12 +34,12 @@ def facts(analysis: Analysis, alpha: float) -> list[tuple[str, str]]:
         size += f" of {counted(int(units.sizes.sum()), 'row')} in all"
     lines = [
         ("Model", analysis.source.description),
-        ("Method", METHOD_NAMES[analysis.method]),
+        ("Method", METHOD_NAMES[analysis.method_name]),
         ("Units", size),
         ("Estimate", estimate_text(analysis)),
         (f"{level} interval", f"{stretches(pieces)}, by {analysis.rule.describe()}" if pieces else "none: see below"),
     ]
-    wald = wald_interval(analysis.source, analysis.profile, analysis.rule, alpha)
+    wald = wald_interval(analysis.source, analysis.profile, analysis.model_rule, alpha)
     usable = wald[0] < wald[1] and (analysis.source.reported is not None or analysis.profile.is_regular)
     return [*lines, (f"{level} Wald interval", stretches([wald]) if usable else "none")]
 
@@ -46,7 +47,8 @@ def facts(analysis: Analysis, alpha: float) -> list[tuple[str, str]]:
 @quiet
 def cautions(analysis: Analysis, alpha: float) -> list[str]:
     """Say whatever limits trust in the estimate and the interval."""
-    notes = [*_about_the_peak(analysis), *_about_the_interval(analysis, alpha), *_about_the_fit(analysis)]
+    notes = [*_about_the_peak(analysis), *_about_the_interval(analysis, alpha), *_about_the_variance(analysis)]
+    notes += _about_the_fit(analysis)
     return [*notes, *analysis.rule.notes, *analysis.curve.notes, *analysis.source.notes]
 
 
@@ -73,7 +75,7 @@ def _about_the_peak(analysis: Analysis) -> list[str]:
     if profile.mode.on_wall:
         notes.append(
             "The maximum is on the boundary of the valid parameters. The Wald interval does not apply there, "
-            "the interval's coverage is approximate, and the pulls need not sum to 0."
+            "and the pulls need not sum to 0."
         )
     rivals = np.array([t for t in curve.other_peaks if abs(t - curve.peak) > 0.05 * curve.step])
     for t, height in zip(rivals, curve.pooled(rivals) if len(rivals) else (), strict=True):
@@ -86,7 +88,7 @@ def _about_the_peak(analysis: Analysis) -> list[str]:
 
 def _about_the_interval(analysis: Analysis, alpha: float) -> list[str]:
     try:
-        interval, source, notes = analysis.conf_int(alpha), analysis.source, []
+        interval, notes = analysis.conf_int(alpha), []
     except NoIntervalError as error:
         return [str(error)]
     if len(interval.pieces) > 1:
@@ -98,16 +100,21 @@ def _about_the_interval(analysis: Analysis, alpha: float) -> list[str]:
     for side, reason in zip(("lower", "upper"), interval.reasons, strict=True):
         if reason == "boundary":
             notes.append(f"The interval's {side} end is the limit of what {analysis.focus.label} can be.")
-    if analysis.rule.ratio != 1:
-        cause = "quasi-likelihood scale"
-        if source.quasi_scale == 1 and source.likelihood.dispersion is not None:
-            cause = "fit's Pearson scale (the response has a longer tail than this family)"
-        if source.robust or source.clusters is not None:
-            cause = f"{source.robust or 'sandwich'} covariance"
+    return notes
+
+
+def _about_the_variance(analysis: Analysis) -> list[str]:
+    source, rule, notes = analysis.source, analysis.rule, []
+    is_sandwich = source.robust is not None or source.clusters is not None
+    if analysis.variance_ratio != 1:
+        cause = f"{source.robust or 'sandwich'} covariance" if is_sandwich else "quasi-likelihood scale"
         notes.append(
-            f"The interval and tests allow for the {cause}, which makes the variance "
-            f"{analysis.rule.ratio:.3g} times the model's. The curves are the model's own likelihood."
+            f"The {cause} makes the variance {analysis.variance_ratio:.3g} times the model's, "
+            "so every curve is divided by that."
         )
+    if rule.ratio > 1.05 and not rule.refusal:
+        cause = "the sandwich's bias in a small sample (CR2)" if is_sandwich else "the fit's Pearson scale"
+        notes.append(f"The interval and tests allow for {cause}, which adds {rule.ratio - 1:.0%} to the variance.")
     return notes
 
 
@@ -116,12 +123,12 @@ def _about_the_fit(analysis: Analysis) -> list[str]:
     likelihood = profile.likelihood
     if not source.converged:
         notes.append("The fit had not converged. Everything here but the Wald interval comes from the true maximum.")
-    elif missed_the_maximum(source, profile):
+    elif not source.is_reml and missed_the_maximum(source, profile):
         notes.append(
             "The fit's estimates are not at the maximum of the likelihood. "
             "Everything here but the Wald interval comes from the true maximum."
         )
-    if likelihood.aliased.size:
+    if likelihood.aliased.size and not source.conditioned:
         notes.append(
             f"The design has {counted(likelihood.aliased.shape[1], 'aliased column')}, "
             "which the curves and the degrees of freedom leave out."

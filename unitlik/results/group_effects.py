@@ -66,11 +66,11 @@ class GroupEffects:
             scale = refreshed(replace(source, likelihood=fits.split), source, own, lambda: 1.0).quasi_scale
             df = df if scale == source.quasi_scale else fits.residual_df
         if fits.split.dispersion is not None:
-            scale = self._analysis_of(own, scale).variance_ratio
+            scale = self._analysis_of(own, scale).model_rule.ratio
         if source.own_rule is not None:
             # Each baseline and each further focus takes one of the fit's degrees of freedom.
             taken = fits.split.basis.shape[1] - source.likelihood.basis.shape[1]
-            return scale * self.analysis.variance_ratio, min(df, max(self.analysis.rule.df - taken, 1))
+            return scale * self.analysis.model_rule.ratio, min(df, max(self.analysis.rule.df - taken, 1))
         return scale, df
 
     @property

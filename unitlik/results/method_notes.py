@@ -8,7 +8,7 @@ from unitlik.display.text import counted, number, stretches
 from unitlik.marginal.bayes.bayesian import CurveWithPrior
 from unitlik.results.analysis import Analysis
 
-_CONDITIONAL = "conditional logistic regression (statsmodels' ConditionalLogit)"
+_CONDITIONAL = 'method="conditional"'
 
 
 @quiet
@@ -47,10 +47,6 @@ def prior_notes(analysis: Analysis, curve: CurveWithPrior) -> list[str]:
             f"The integrated curve is known only to about {error:.1g} log-likelihood units, which can move the "
             f"ends of an interval by {error / 2:.1g} standard errors."
         )
-    if analysis.rule.ratio != 1:
-        notes.append(
-            "The posterior and its credible interval take the model's likelihood as it is, with no such allowance."
-        )
     return notes
 
 
@@ -63,7 +59,7 @@ def modified_notes(analysis: Analysis) -> list[str]:
     ]
 
 
-def _interval_allows(analysis: Analysis, found: Distortion) -> bool:
+def interval_allows(analysis: Analysis, found: Distortion) -> bool:
     """Return whether the F rule has already widened the interval by what the curve lacks."""
     rule = analysis.rule
     allowed = np.sqrt(rule.residual_df / rule.observations) if np.isfinite(rule.residual_df) else np.nan
@@ -84,25 +80,39 @@ def _faults(analysis: Analysis, found: Distortion) -> str:
 
 
 def distortion_warning(analysis: Analysis, found: Distortion) -> str:
-    if _interval_allows(analysis, found):
+    if interval_allows(analysis, found):
         repair = "The interval allows for this."
     elif has_binary_strata(analysis.source.likelihood):
-        repair = "Use conditional logistic regression."
+        repair = f"Use {_CONDITIONAL}."
     else:
         repair = 'Use method="modified".'
     return f"Too little replication: the profile {_faults(analysis, found)}. {repair}"
 
 
-def distortion_note(analysis: Analysis, found: Distortion) -> str:
-    likelihood, axis = analysis.source.likelihood, analysis.focus.axis
+def _cause(analysis: Analysis) -> str:
+    likelihood = analysis.source.likelihood
     others = likelihood.basis.shape[1] - 1
     cause = (
         f"only {likelihood.counts.sum() / max(others, 1):.3g} observations for each of the {others:,} other parameters"
     )
     if analysis.source.term_labels is not None or others < 2:
         cause = f"only {counted(likelihood.n_terms, analysis.source.unit_noun)}"
-    note = f"Too little replication: with {cause}, the profile likelihood {_faults(analysis, found)}."
-    if _interval_allows(analysis, found):
+    return cause
+
+
+def repair_note(analysis: Analysis, found: Distortion | None, method: str) -> str:
+    """Say why the default is not the profile."""
+    faults = "is biased away from 0" if found is None else _faults(analysis, found)
+    return (
+        f"With {_cause(analysis)}, the profile likelihood {faults}, so this is the {method} likelihood. "
+        f'method="profile" gives the fit\'s own estimate, {number(analysis.estimate)}.'
+    )
+
+
+def distortion_note(analysis: Analysis, found: Distortion) -> str:
+    likelihood, axis = analysis.source.likelihood, analysis.focus.axis
+    note = f"Too little replication: with {_cause(analysis)}, the profile likelihood {_faults(analysis, found)}."
+    if interval_allows(analysis, found):
         return f"{note} The interval and tests already allow for this, but support() and the drawn curve do not."
     if abs(found.shift) > SHIFT / 2:
         peaks = [number(float(axis.value(t))) for t in (found.modified_peak, analysis.profile.peak)]

@@ -9,12 +9,14 @@ import pandas as pd
 from scipy import special
 
 from unitlik.arrays import Array, quiet
+from unitlik.errors import NoIntervalError
 from unitlik.focus.base import LinearFocus
 from unitlik.marginal.curve import unit_blocks
+from unitlik.marginal.default_rule import profile_rule
 from unitlik.marginal.estimated import Estimated
 from unitlik.marginal.intervals import plotting_range
 from unitlik.marginal.profile import Profile
-from unitlik.marginal.rule import LikelihoodRatioTest, Rule, profile_rule
+from unitlik.marginal.rule import LikelihoodRatioTest, Rule
 from unitlik.marginal.sheet import Sheet, Subspace, Visited
 from unitlik.marginal.solver.geometry import norms
 from unitlik.results.analysis import Analysis
@@ -92,7 +94,9 @@ class Pair:
     @cached_property
     @quiet
     def rule(self) -> PairRule:
-        rules = [each.rule for each in self.margins]
+        rules = [each.model_rule for each in self.margins]
+        if refusal := rules[0].refusal or rules[1].refusal:
+            raise NoIntervalError(refusal)
         widest = max(rules, key=lambda rule: replace(rule, ratio=1.0).drop(0.05))
         ratio, notes = max(rule.ratio for rule in rules), tuple(dict.fromkeys(rules[0].notes + rules[1].notes))
         if rules[0].ratio != rules[1].ratio and all(each.is_regular for each in self.profile.profiles):

@@ -226,12 +226,6 @@ def _rows_beneath(analysis: Analysis, t: Array, shown: Array, named: Array) -> t
     raise ValueError(f"rows=True draws at most {MOST_ROWS:,} rows. Name smaller groups with highlight=.")
 
 
-def plot_forest(analysis: Analysis, alpha: float, highlight: Any, kind: str | None, ax: Axes | None) -> Axes:
-    from unitlik.results import forests
-
-    return forests.plot_forest(analysis, alpha, highlight, kind, ax)
-
-
 @quiet
 def plot_path(analysis: Analysis, parameters: Any, alpha: float, ax: Axes | None) -> Axes:
     profile, focus = analysis.profile, analysis.focus

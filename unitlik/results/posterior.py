@@ -13,7 +13,6 @@ from unitlik.checks.replication import Distortion, distortion
 from unitlik.marginal.bayes.bayesian import CurveWithPrior
 from unitlik.marginal.intervals import Interval
 from unitlik.marginal.methods import OPTIONS, choose_method
-from unitlik.marginal.rule import Rule
 from unitlik.results import method_notes
 from unitlik.results.analysis import Analysis, focus_values
 from unitlik.results.dropping import shared_grid
@@ -72,7 +71,7 @@ class PosteriorMethods:
     def credible_int(self, alpha: float = 0.05) -> Interval:
         """Return the interval that leaves `alpha` / 2 of the posterior in each tail."""
         curve = self._with_prior("credible_int()")
-        Rule().quantile(alpha)  # refuses an alpha that is no probability
+        self._analysis.named_rule(None).quantile(alpha)  # refuses an alpha that is no probability
         lower, upper = curve.focus.axis.value(curve.posterior_quantile(np.array([alpha / 2, 1 - alpha / 2])))
         return Interval([(float(lower), float(upper))], ("crossed", "crossed"))
 
@@ -98,7 +97,7 @@ class PosteriorMethods:
         curve, (index, t) = self._with_prior("split()"), self._values_and_positions(values)
         # Where the estimate is infinite, the parts are measured from a finite place.
         t = np.r_[curve.peak if np.isfinite(curve.peak) else curve.anchor, t]
-        integrated, profile = curve.pooled(t), self._analysis.profile.pooled(t)
+        integrated, profile = curve.pooled(t), self._analysis.profile.pooled(t) / curve.variance_ratio
         known, laplace, error = np.isfinite(integrated), np.full(len(t), np.nan), np.full(len(t), np.nan)
         laplace[known], error[known] = curve.laplace(t[known]), curve.error(t[known])
         profile += integrated[0] - profile[0]
@@ -143,7 +142,7 @@ class PosteriorMethods:
             worst = twins.in_most_conflict(self._analysis.table["conflict"].to_numpy())
             options["highlight"] = twins.labels[twins.firsts[worst]].tolist()[::-1]
         for each in analyses:
-            shown: Any = type(self)(_sharing(each, ("profile", "curve", "table"), given_grid=grid))  # type: ignore[call-arg]
+            shown: Any = type(self)(_sharing(each, ("profile", "model_curve", "curve", "table"), given_grid=grid))  # type: ignore[call-arg]
             title = each.method + " (too narrow)" * (each.method == "estimated")
             title += " (misleads)" * (each.method == "profile" and shown._distortion is not None)
             panels[title] = partial(shown.plot, legend=False, **options)

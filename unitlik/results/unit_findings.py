@@ -42,7 +42,7 @@ def about_units(analysis: Analysis) -> list[str]:
         sentences.append(sentence + (f" Half of it comes from {counted(half, units.noun)}." if half > 1 else ""))
     if units.noun != "row" and units.sizes.max() > 1:
         sentences.append(
-            f"A {units.noun}'s curve, peak and pull say how it moves the pooled answer. For the effect within "
+            f"A {units.noun}'s curve and pull say how it moves the pooled answer. For the effect within "
             f"each {units.noun}, use heterogeneity()."
         )
     return sentences

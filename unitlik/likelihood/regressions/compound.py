@@ -40,6 +40,8 @@ class CompoundDensity(Density):
     """The link from the first predictor to the mean, if that predictor alone gives the mean."""
     outcomes: Sequence[object] = ()
     """The categories' labels, where the response is a category's number and so has no mean."""
+    shapes: Sequence[int] = ()
+    """The predictors that set the spread of the response, and not its centre."""
     restarts = 9
     """From how many places to look for other modes in a small sample."""
 
@@ -77,6 +79,11 @@ class Compound(Regression):
         shared = {each.slots.start: index for index, each in enumerate(self.predictors) if each.design is None}
         links = {place: self.density.stretch(index, self.parameters[place]) for place, index in shared.items()}
         self.stretches = {place: link for place, link in links.items() if link is not None}
+
+    @property
+    def variance_parameters(self) -> tuple[int, ...]:
+        places = np.arange(len(self.parameters))
+        return tuple(place for index in self.density.shapes for place in places[self.predictors[index].slots].tolist())
 
     @cached_property
     @quiet

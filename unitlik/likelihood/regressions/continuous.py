@@ -22,6 +22,8 @@ class Beta(CompoundDensity):
     link: Link
     restarts = 3
 
+    shapes = (1,)
+
     def __init__(self, link: Link, precision_link: Link) -> None:
         self.link, self.precision_link = link, precision_link
 
@@ -68,6 +70,7 @@ class StudentT(CompoundDensity):
 
     def __init__(self, spread: float, known_df: float | None = None) -> None:
         self.spread, self.known_df = spread, known_df
+        self.shapes = (1, 2) if known_df is None else (1,)
 
     def evaluate(self, data: Columns, predictors: Sequence[Array], order: int) -> Dual:
         centre, *free, scale = Dual.variables(predictors, order)

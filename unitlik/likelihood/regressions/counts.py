@@ -28,6 +28,7 @@ class CountDensity(CompoundDensity):
 
     def __init__(self, law: CountLaw, y: Array) -> None:
         self.law, self.size = law, 1 + len(law.shapes)
+        self.shapes = range(1, self.size)
         self.level = max(float(y.mean()), 0.1)
         self.shape_units = {1: law.shape_unit(self.level)} if law.shapes else {}
 

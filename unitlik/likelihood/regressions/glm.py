@@ -53,20 +53,16 @@ class GeneralisedLinear(Regression):
 
     @quiet
     def excess_variance(self, theta: Array) -> float:
-        """Return Pearson's scale over the likelihood's, if it is larger than chance allows under this family.
+        """Return Pearson's scale over the likelihood's, if it is the larger.
 
         A skewed family's likelihood reads the scale from the bulk of the data, and overlooks a longer tail.
         """
         family = self.density
         if self.dispersion is None or not isinstance(family, Gamma | PowerVariance):
             return 1.0
-        mean, power = family.link.mean(self.predictors[0](theta[None], ALL)[0])[0], family.power
+        mean = family.link.mean(self.predictors[0](theta[None], ALL)[0])[0]
         variance = family.variance(mean) * theta[self.dispersion] / self.data.get("precision", 1.0)
-        total = self.counts.sum()
-        ratio = np.nansum(self.counts * (self.data["y"] - mean) ** 2 / variance) / total
-        # Of a typical row, since a mean that has run to 0 has no limit to its own.
-        kurtosis = power * (2 * power - 1) * np.nanmedian(variance / mean**2)
-        return float(ratio) if ratio > 1.1 + 2 * np.sqrt(kurtosis / total) else 1.0
+        return max(float(np.nansum(self.counts * (self.data["y"] - mean) ** 2 / variance) / self.counts.sum()), 1.0)
 
     def take(self, rows: Array) -> Self:
         return super().take(rows).with_best_dispersion()

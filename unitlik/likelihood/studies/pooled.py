@@ -8,7 +8,14 @@ from typing import Self
 import numpy as np
 
 from unitlik.arrays import ALL, Array, Rows, blocks, quiet
-from unitlik.likelihood.base import Derivatives, Inequalities, Likelihood, Parameter, TermDerivatives
+from unitlik.likelihood.base import (
+    Derivatives,
+    Inequalities,
+    Likelihood,
+    Parameter,
+    TermDerivatives,
+    VarianceComponents,
+)
 from unitlik.likelihood.regressions.design import Factor, Predictor, factorise
 from unitlik.likelihood.studies.base import Studies
 from unitlik.likelihood.studies.newton import Jet
@@ -104,6 +111,18 @@ class Pooled(Likelihood):
 
     def _weights(self, tau: float) -> Array:
         return np.where(self.studies.silent, 1e-3, 1) / (self.studies.guess[1] ** 2 + tau**2)
+
+    def variance_components(self, theta: Array) -> VarianceComponents | None:
+        """Take each study for a normal estimate with its rough standard error. The component is tau²."""
+        if not self.is_random:
+            return None
+        directions = self.basis[:, :-1]
+        weights, moves = self._weights(theta[-1]) * ~self.studies.silent, self.design @ directions[: self.width]
+        # The likelihood is even in tau, so its slope in tau² at 0 is half its curvature in tau.
+        jet, near_zero = self._jets(theta[None]), theta[-1] < 1e-4 * self.basis[-1, -1]
+        score = (jet.hessian[1, 1] if near_zero else jet.gradient[1] / theta[-1]).sum() / 2
+        information, slope = ((moves.T * each) @ moves for each in (weights, -(weights**2)))
+        return VarianceComponents(directions, information, slope[None], np.c_[weights @ weights / 2], np.r_[score])
 
     def _approximate(self, tau: float) -> tuple[Array, float]:
         """Return the best parameters at one tau if the rough estimates were normal, and their log-likelihood."""

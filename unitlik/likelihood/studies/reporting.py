@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from unitlik.arrays import ALL, Array, Rows, quiet
-from unitlik.likelihood.base import Derivatives, Likelihood, TermDerivatives
+from unitlik.likelihood.base import Derivatives, Likelihood, TermDerivatives, VarianceComponents
 from unitlik.likelihood.differences import differentiate
 
 Chance = Callable[[Any, Any], Any]
@@ -84,6 +84,9 @@ class Selected(Likelihood):
 
     def rivals(self, theta: Array) -> Array:
         return self.whole.rivals(theta)
+
+    def variance_components(self, theta: Array) -> VarianceComponents | None:
+        return self.whole.variance_components(theta)
 
     def frozen(self, theta: Array) -> Self:
         return type(self)(self.whole.frozen(theta), self.summaries, self.chance)

@@ -41,12 +41,16 @@ class CurveWithPrior(Curve):
         """Return draws from the prior of all the likelihood's parameters, (size, p), or raise a ValueError."""
         raise ValueError("Parameters cannot be drawn from this prior. Give each one a scipy.stats distribution.")
 
+    def log_evidence(self, t: Array) -> Array:
+        """Return what the data add to the log prior."""
+        return self.pooled(t)
+
     @quiet
     def log_posterior(self, t: Array) -> Array:
         """Return the log posterior density of the position, up to a constant."""
         values = self.log_prior(t)
         possible = values != -np.inf
-        pooled = self.pooled(t[possible])
+        pooled = self.log_evidence(t[possible])
         values[possible] = np.where(pooled == -np.inf, pooled, values[possible] + pooled)
         return values
 
