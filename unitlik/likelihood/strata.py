@@ -78,7 +78,8 @@ def conditional_source(source: Source, kept: Array) -> Source | None:
 def _largest_factor(design: Array, kept: Array) -> list[int]:
     """Return the longest run of columns that are dummies for separate rows, in treatment or sum coding."""
     best: list[int] = []
-    run, covered = [], np.zeros(len(design), bool)
+    run: list[int] = []
+    covered = np.zeros(len(design), bool)
     for place, column in enumerate(design.T):
         marked = column == 1
         is_dummy = place not in kept and not marked.all() and (marked | (column == 0) | (column == -1)).all()

@@ -74,7 +74,7 @@ class RobustVariance:
         basis = whitening_basis(profile)
         # statsmodels' Hessians are wrong for some other models, and any is unreliable near infinity.
         sound = likelihood.concave and source.converged and not profile.mode.flat.size
-        sound = sound and np.isfinite(source.reported.covariance).all()
+        sound = sound and bool(np.isfinite(source.reported.covariance).all())
         if not basis.size or (
             sound and np.linalg.cond(basis) < _WORST_CONDITION and not missed_the_maximum(source, profile)
         ):
