@@ -8,8 +8,8 @@ from unitlik.adapters.dispatch import attach
 from unitlik.api import contributions
 from unitlik.errors import NoIntervalError, SearchError, UnsupportedFitError
 from unitlik.focus.response import difference, prediction, slope
+from unitlik.inference.intervals import Interval
 from unitlik.joining.fit import JointFit, joint
-from unitlik.marginal.intervals import Interval
 from unitlik.own.fit import fit
 from unitlik.replication_check import replication
 from unitlik.reporting import report

@@ -3,8 +3,8 @@
 from typing import Any
 
 from unitlik.adapters.dispatch import adapt
-from unitlik.likelihood.regressions.recorded import with_resolution
 from unitlik.likelihood.source import Source
+from unitlik.models.regressions.recorded import with_resolution
 from unitlik.own.fit import OwnFit
 from unitlik.results.build import build
 from unitlik.results.fit import Fit

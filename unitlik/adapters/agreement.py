@@ -15,11 +15,11 @@ from statsmodels.regression.mixed_linear_model import MixedLM
 from statsmodels.stats.sandwich_covariance import cov_cluster
 
 from unitlik.adapters.common import optimised, own_copy, total_offset
-from unitlik.arrays import Array, quiet
 from unitlik.errors import UnsupportedFitError
 from unitlik.likelihood.base import Likelihood
-from unitlik.likelihood.regressions.glm import GeneralisedLinear
 from unitlik.likelihood.source import Source
+from unitlik.models.regressions.glm import GeneralisedLinear
+from unitlik.numerics.arrays import Array, quiet
 
 # In standard errors: estimates this near to the maximum are at it.
 _AT_MAXIMUM = 1e-3

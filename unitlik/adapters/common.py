@@ -7,10 +7,10 @@ import numpy as np
 from unitlik.adapters.design import ModelDesign
 from unitlik.adapters.rows import ModelRows
 from unitlik.adapters.sandwich import sandwich_of
-from unitlik.arrays import Array
 from unitlik.likelihood.base import Likelihood
-from unitlik.likelihood.regressions.regression import Regression
 from unitlik.likelihood.source import Reported, Source
+from unitlik.models.regressions.regression import Regression
+from unitlik.numerics.arrays import Array
 
 
 def own_copy(values: Any) -> Array:

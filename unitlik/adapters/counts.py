@@ -10,14 +10,14 @@ from unitlik.adapters.common import first_slope, make_source, own_copy, total_of
 from unitlik.adapters.formula import column_names
 from unitlik.adapters.linear import regression_source
 from unitlik.adapters.rows import ModelRows
-from unitlik.arrays import Array
 from unitlik.errors import UnsupportedFitError
-from unitlik.likelihood.links import Log, Logit, Probit
-from unitlik.likelihood.regressions import counts, families
-from unitlik.likelihood.regressions.compound import Block, Compound, compound
-from unitlik.likelihood.regressions.count_laws import CountLaw, GeneralizedPoissonLaw, NegativeBinomialLaw, PoissonLaw
-from unitlik.likelihood.regressions.glm import check_response
 from unitlik.likelihood.source import Source
+from unitlik.models.regressions import counts, families
+from unitlik.models.regressions.compound import Block, Compound, compound
+from unitlik.models.regressions.count_laws import CountLaw, GeneralizedPoissonLaw, NegativeBinomialLaw, PoissonLaw
+from unitlik.models.regressions.glm import check_response
+from unitlik.numerics.arrays import Array
+from unitlik.numerics.links import Log, Logit, Probit
 
 
 def _law(model: Any) -> CountLaw:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import patsy
 
-from unitlik.arrays import Array
+from unitlik.numerics.arrays import Array
 
 
 def variables(code: str) -> set[str]:

@@ -11,15 +11,15 @@ import pandas as pd
 
 from unitlik.adapters.formula import build_design, column_names, formula_spec, formula_variables, mentioned
 from unitlik.adapters.rows import ModelRows
-from unitlik.arrays import Array, quiet
 from unitlik.errors import suggestion
 from unitlik.focus.response import Design
 from unitlik.likelihood.base import Likelihood
-from unitlik.likelihood.links import Identity
-from unitlik.likelihood.regressions.design import Predictor
-from unitlik.likelihood.regressions.dispersed import Gaussian
-from unitlik.likelihood.regressions.families import Binomial
-from unitlik.likelihood.regressions.regression import Regression
+from unitlik.models.regressions.dispersed import Gaussian
+from unitlik.models.regressions.families import Binomial
+from unitlik.models.regressions.regression import Regression
+from unitlik.numerics.arrays import Array, quiet
+from unitlik.numerics.design import Predictor
+from unitlik.numerics.links import Identity
 
 _ROWS_CHECKED = 200
 

@@ -11,7 +11,7 @@ import pandas as pd
 import patsy
 import patsy.builtins
 
-from unitlik.arrays import Array
+from unitlik.numerics.arrays import Array
 
 _TOKEN = re.compile(
     r"""Q\(\s*(?P<mark>['"])(?P<quoted>.*?)(?P=mark)\s*\)|`(?P<ticked>[^`]*)`|'[^']*'|"[^"]*"|"""

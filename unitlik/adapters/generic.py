@@ -9,13 +9,13 @@ import numpy as np
 from scipy import linalg
 
 from unitlik.adapters.common import first_slope, make_source, own_copy
-from unitlik.arrays import Array, quiet
 from unitlik.errors import UnsupportedFitError
+from unitlik.inference.solver.survey import AFFORDABLE, survey
 from unitlik.likelihood.base import Parameter
-from unitlik.likelihood.opaque import Opaque
-from unitlik.likelihood.regressions.glm import unused_name
 from unitlik.likelihood.source import Source
-from unitlik.marginal.solver.survey import AFFORDABLE, survey
+from unitlik.models.black_box import BlackBox
+from unitlik.models.regressions.glm import unused_name
+from unitlik.numerics.arrays import Array, quiet
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def _parameter(function: _Rows, theta: Array, here: Array, place: int, name: str
     return Parameter(name, lower=0.0) if theta[place] > 0 else Parameter(name, upper=0.0)
 
 
-def _as_fitted(blank: Opaque, results: Any, top: float) -> Opaque | None:
+def _as_fitted(blank: BlackBox, results: Any, top: float) -> BlackBox | None:
     """Return a large fit's likelihood with no search, if it falls from the estimates as their covariance says."""
     covariance = getattr(results, "normalized_cov_params", None)
     if blank.n_terms * len(blank.start) <= AFFORDABLE or covariance is None or not np.isfinite(covariance).all():
@@ -91,6 +91,6 @@ def generic_source(results: Any) -> Source:
     function = _Rows(model)
     parameters = tuple(_parameter(function, start, rows.ravel(), place, each) for place, each in enumerate(names))
     steps = np.diag(np.where(start == 0, 1, np.abs(start)) / np.sqrt(rows.size))
-    blank = Opaque(function, parameters, start, rows.size, steps, start)
+    blank = BlackBox(function, parameters, start, rows.size, steps, start)
     likelihood = _as_fitted(blank, results, total) or survey(blank, np.empty((0, len(start))))[0]
     return make_source(results, likelihood, name, natural_focus=first_slope(results.model, names))

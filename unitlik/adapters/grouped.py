@@ -11,16 +11,16 @@ from scipy import sparse
 
 from unitlik.adapters.common import make_source, own_copy
 from unitlik.adapters.rows import ModelRows
-from unitlik.arrays import Array, quiet
 from unitlik.errors import UnsupportedFitError, suggestion
 from unitlik.likelihood.base import Parameter
-from unitlik.likelihood.conditional import Conditional
-from unitlik.likelihood.links import Log
-from unitlik.likelihood.mixed import Group, Mixed, stack_groups
-from unitlik.likelihood.regressions.design import Predictor
-from unitlik.likelihood.regressions.families import Poisson
-from unitlik.likelihood.regressions.glm import check_response, unused_name
 from unitlik.likelihood.source import Reported, Source
+from unitlik.models.conditional import Conditional
+from unitlik.models.mixed import Group, Mixed, stack_groups
+from unitlik.models.regressions.families import Poisson
+from unitlik.models.regressions.glm import check_response, unused_name
+from unitlik.numerics.arrays import Array, quiet
+from unitlik.numerics.design import Predictor
+from unitlik.numerics.links import Log
 
 
 class _Variances(NamedTuple):

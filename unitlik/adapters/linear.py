@@ -15,12 +15,12 @@ from unitlik.adapters.common import (
     weights_of,
 )
 from unitlik.adapters.links import convert_link
-from unitlik.arrays import Array, quiet
 from unitlik.errors import UnsupportedFitError
-from unitlik.likelihood.links import Identity, Log, Logit, Probit
-from unitlik.likelihood.regressions import dispersed, families
-from unitlik.likelihood.regressions.glm import GeneralisedLinear, glm
 from unitlik.likelihood.source import Source
+from unitlik.models.regressions import dispersed, families
+from unitlik.models.regressions.glm import GeneralisedLinear, glm
+from unitlik.numerics.arrays import Array, quiet
+from unitlik.numerics.links import Identity, Log, Logit, Probit
 
 
 def regression_source(

@@ -7,9 +7,9 @@ import numpy as np
 from scipy import stats
 from statsmodels.genmod.families import links as sm_links
 
-from unitlik.arrays import Array, quiet
 from unitlik.errors import UnsupportedFitError
-from unitlik.likelihood import links
+from unitlik.numerics import links
+from unitlik.numerics.arrays import Array, quiet
 
 _PLAIN_LINKS: dict[str, links.Link] = {
     "logit": links.Logit(),

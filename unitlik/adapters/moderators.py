@@ -8,7 +8,7 @@ import pandas as pd
 import patsy
 from patsy import builtins
 
-from unitlik.arrays import Array, quiet
+from unitlik.numerics.arrays import Array, quiet
 
 _FUNCTIONS = {"np": np, "log": np.log, "exp": np.exp, "sqrt": np.sqrt, "abs": np.abs}
 

@@ -8,13 +8,13 @@ from unitlik.adapters.common import make_source, own_copy, reported_by
 from unitlik.adapters.formula import column_names
 from unitlik.adapters.generic import generic_source
 from unitlik.adapters.links import convert_link, distribution_link
-from unitlik.arrays import Array, quiet
 from unitlik.likelihood.base import Parameter
-from unitlik.likelihood.regressions.categories import Multinomial, Ordered
-from unitlik.likelihood.regressions.compound import Block, compound
-from unitlik.likelihood.regressions.continuous import Beta, StudentT, share_columns
-from unitlik.likelihood.regressions.design import Predictor
 from unitlik.likelihood.source import Source
+from unitlik.models.regressions.categories import Multinomial, Ordered
+from unitlik.models.regressions.compound import Block, compound
+from unitlik.models.regressions.continuous import Beta, StudentT, share_columns
+from unitlik.numerics.arrays import Array, quiet
+from unitlik.numerics.design import Predictor
 
 
 def _label(value: Any) -> Any:

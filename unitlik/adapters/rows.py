@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from unitlik.adapters.formula import build_design, build_response, column_names, formula_spec, mentioned
-from unitlik.arrays import ALL, Array
 from unitlik.likelihood.units import LiveRows
+from unitlik.numerics.arrays import ALL, Array
 
 # Building a formula's columns costs as much as a fit, so in large data only a sample is built to check the order.
 _ROWS_BUILT_IN_FULL = 2000

@@ -10,9 +10,9 @@ from statsmodels.regression.linear_model import OLS, RegressionModel
 from statsmodels.stats.sandwich_covariance import weights_bartlett
 
 from unitlik.adapters.rows import ModelRows
-from unitlik.arrays import Array
 from unitlik.likelihood.base import TermDerivatives
 from unitlik.likelihood.sandwich import Sandwich
+from unitlik.numerics.arrays import Array
 
 _SETTINGS = ("maxlags", "weights_func", "use_correction", "scaling_factor")
 

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from unitlik.arrays import ALL, Array, quiet
 from unitlik.checks.group_fits import GroupFits
 from unitlik.checks.leave_out import unit_sums
-from unitlik.likelihood.regressions.families import Binomial
-from unitlik.likelihood.regressions.glm import GeneralisedLinear
-from unitlik.marginal.solver.geometry import in_bounds, norms
+from unitlik.inference.solver.geometry import in_bounds, norms
+from unitlik.models.regressions.families import Binomial
+from unitlik.models.regressions.glm import GeneralisedLinear
+from unitlik.numerics.arrays import ALL, Array, quiet
 
 # The expansion diverges as a group's expected counts near 0, while the true excess stays below about this.
 _MOST_IN_A_GROUP = 0.7

@@ -5,20 +5,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from unitlik.arrays import ALL, Array
 from unitlik.focus.base import Focus, LinearFocus
+from unitlik.inference.profile import Profile
 from unitlik.likelihood.base import Likelihood, Parameter
-from unitlik.likelihood.conditional import Conditional
-from unitlik.likelihood.links import Identity
-from unitlik.likelihood.mixed import Mixed
-from unitlik.likelihood.product import JointLikelihood, Product
-from unitlik.likelihood.regressions.categories import Multinomial, Ordered
-from unitlik.likelihood.regressions.design import Predictor
-from unitlik.likelihood.regressions.dispersed import Gaussian
-from unitlik.likelihood.regressions.glm import GeneralisedLinear, glm
-from unitlik.likelihood.regressions.regression import Regression
-from unitlik.likelihood.studies.pooled import Pooled
-from unitlik.marginal.profile import Profile
+from unitlik.models.conditional import Conditional
+from unitlik.models.mixed import Mixed
+from unitlik.models.product import JointLikelihood, Product
+from unitlik.models.regressions.categories import Multinomial, Ordered
+from unitlik.models.regressions.dispersed import Gaussian
+from unitlik.models.regressions.glm import GeneralisedLinear, glm
+from unitlik.models.regressions.regression import Regression
+from unitlik.models.studies.pooled import MetaAnalysis
+from unitlik.numerics.arrays import ALL, Array
+from unitlik.numerics.design import Predictor
+from unitlik.numerics.links import Identity
 
 _INTERCEPTS = ("intercept", "const", "baseline")
 
@@ -71,7 +71,7 @@ def baselines(likelihood: Likelihood, uses: Array) -> list[Array]:
 
 def knows_baselines(likelihood: Likelihood) -> bool:
     """Return whether a group's level can be told from its effect: by an intercept, or inside each term."""
-    inside = isinstance(likelihood, Pooled | Conditional) or len(likelihood.parameters) == 1
+    inside = isinstance(likelihood, MetaAnalysis | Conditional) or len(likelihood.parameters) == 1
     return inside or isinstance(likelihood, GeneralisedLinear) or bool(baselines(likelihood, np.arange(1)))
 
 
@@ -106,8 +106,8 @@ def focus_direction(profile: Profile) -> Array:
 def model_to_compare(likelihood: Likelihood, codes: Array, direction: Array) -> Model:
     """Return the fit's model with an intercept, and without the random effects that the groups' own values replace."""
     size, one_each = len(likelihood.parameters), codes.max() + 1 == likelihood.n_terms
-    if isinstance(likelihood, Pooled) and likelihood.is_random and one_each and not direction[-1]:
-        common = Pooled(likelihood.studies, likelihood.design, likelihood.parameters[:-1])
+    if isinstance(likelihood, MetaAnalysis) and likelihood.is_random and one_each and not direction[-1]:
+        common = MetaAnalysis(likelihood.studies, likelihood.design, likelihood.parameters[:-1])
         return Model(common, codes, np.eye(size)[:, :-1])
     if isinstance(likelihood, Mixed) and one_each and not direction[likelihood.n_fixed :].any():
         own = np.array([direction, *baselines(likelihood, np.arange(0))]).T[: likelihood.n_fixed]

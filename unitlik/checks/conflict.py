@@ -10,15 +10,15 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg
 
-from unitlik.arrays import Array, blocks, quiet
 from unitlik.checks.unit_table import searches_widely
 from unitlik.focus.base import Focus
+from unitlik.inference.profile import Profile
+from unitlik.inference.solver.geometry import in_bounds
+from unitlik.inference.solver.modes import find_modes
 from unitlik.likelihood.base import Likelihood
-from unitlik.likelihood.regressions.glm import LeastSquares
 from unitlik.likelihood.units import Units
-from unitlik.marginal.profile import Profile
-from unitlik.marginal.solver.geometry import in_bounds
-from unitlik.marginal.solver.modes import find_modes
+from unitlik.models.regressions.glm import LeastSquares
+from unitlik.numerics.arrays import Array, blocks, quiet
 
 # Standard errors from the estimate: the plotted range, and the widest that the table of units searches.
 _NEAR = np.array([0.0, -1, 1, -3, 3])
@@ -32,7 +32,7 @@ class Maximum(NamedTuple):
     """(p, r): directions that whiten the information."""
 
 
-class Design(NamedTuple):
+class SharedDesign(NamedTuple):
     """What simulated data sets can take from the real fit, where they differ from it only in their responses."""
 
     basis: Array
@@ -40,7 +40,7 @@ class Design(NamedTuple):
 
 
 @quiet
-def maximum(likelihood: Likelihood, design: Design | None = None, steps: int = 8) -> Maximum:
+def maximum(likelihood: Likelihood, design: SharedDesign | None = None, steps: int = 8) -> Maximum:
     """Return a replicate's maximum, to a thousandth of a standard error.
 
     Simulated data start beside their maximum, where a few plain Newton steps cost a fraction of the
@@ -109,7 +109,7 @@ def _tangent(likelihood: Likelihood, focus: Focus, top: Maximum, basis: Array, d
 
 
 @quiet
-def conflicts(likelihood: Likelihood, focus: Focus, units: Units, design: Design | None = None) -> Array:
+def conflicts(likelihood: Likelihood, focus: Focus, units: Units, design: SharedDesign | None = None) -> Array:
     """Fit the likelihood, and return how far each unit's curve rises above its height at the estimate."""
     basis = likelihood.basis if design is None else design.basis
     distances = _FAR if searches_widely(likelihood, units) else _NEAR

@@ -6,11 +6,11 @@ from contextlib import suppress
 import numpy as np
 from scipy import optimize
 
-from unitlik.arrays import Array
 from unitlik.errors import SearchError
 from unitlik.focus.base import Focus
+from unitlik.inference.solver.geometry import LinearConstraints, norms
 from unitlik.likelihood.base import Likelihood
-from unitlik.marginal.solver.geometry import Walls, norms
+from unitlik.numerics.arrays import Array
 
 
 def best_with_equal_foci(likelihood: Likelihood, foci: Sequence[Focus], starts: Sequence[Array]) -> float:
@@ -28,7 +28,7 @@ def best_with_equal_foci(likelihood: Likelihood, foci: Sequence[Focus], starts: 
 
 
 def _climb(likelihood: Likelihood, foci: Sequence[Focus], start: Array) -> float:
-    basis, walls = likelihood.basis, Walls(likelihood)
+    basis, walls = likelihood.basis, LinearConstraints(likelihood)
     error = np.median([norms(focus.gradient(start[None])[0] @ basis) for focus in foci])
 
     def depth(steps: Array) -> tuple[float, Array]:

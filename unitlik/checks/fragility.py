@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from unitlik.arrays import Array, quiet
-from unitlik.checks.leave_out import After, Expansion
+from unitlik.checks.leave_out import After, QuadraticExpansion
 from unitlik.checks.set_search import LARGEST_SET, promising_sets, ranked
 from unitlik.errors import SearchError
+from unitlik.inference.curve import unit_curves
+from unitlik.inference.profile import Profile
 from unitlik.likelihood.units import Units
-from unitlik.marginal.curve import unit_curves
-from unitlik.marginal.profile import Profile
+from unitlik.numerics.arrays import Array, quiet
 
 _TRIED_PER_SIZE = 4
 _MOST_PRUNED = 25
@@ -71,7 +71,7 @@ class Goal:
         profile = fit.profile
         assert profile is not None
         if fit.expandable:
-            return self.merit(fit, Expansion(profile, fit.units).each(linearised=True))
+            return self.merit(fit, QuadraticExpansion(profile, fit.units).each(linearised=True))
         # An estimate at infinity or on a boundary has no expansion, but each curve says whom it favours.
         inside = profile.anchor + profile.step * (1 if profile.peak == profile.focus.limits[0] else -1)
         towards = inside if np.isnan(self.null) or self.null == profile.peak else self.null
@@ -132,7 +132,7 @@ class SetSearch:
                 candidates += list(sets[merits >= merits[:1] - 0.3 * np.abs(merits[:1])][: 2 * _TRIED_PER_SIZE])
         elif self.whole.expandable:
             assert self.whole.profile is not None
-            leverage = Expansion(self.whole.profile, self.whole.units, with_scale=False).each(linearised=True)
+            leverage = QuadraticExpansion(self.whole.profile, self.whole.units, with_scale=False).each(linearised=True)
             candidates.append(ranked(leverage.variance, size))
         fits = [(self.refit(each), each) for each in candidates if len(each) == size]
         moved = [(direction * fit.peak, each) for fit, each in fits if fit is not None]
@@ -142,7 +142,7 @@ class SetSearch:
         if not (self.whole.expandable and largest):
             return []
         assert self.whole.profile is not None
-        expansion = Expansion(self.whole.profile, self.whole.units)
+        expansion = QuadraticExpansion(self.whole.profile, self.whole.units)
         return list(promising_sets(expansion, partial(goal.merit, self.whole), largest))
 
     def _greedy(self, goal: Goal, limit: int) -> tuple[Array, bool]:

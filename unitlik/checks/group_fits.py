@@ -5,17 +5,17 @@ from functools import cached_property
 
 import numpy as np
 
-from unitlik.arrays import Array, quiet
 from unitlik.checks.baselines import Model, baselines, focus_direction, is_level, model_to_compare
-from unitlik.checks.split import GroupFocus, Layout
+from unitlik.checks.split import GroupFocus, GroupLayout
 from unitlik.errors import SearchError
 from unitlik.focus.resolve import check_estimable
+from unitlik.inference.profile import Profile
+from unitlik.inference.solver.geometry import norms
+from unitlik.inference.solver.modes import find_modes, modes_of
 from unitlik.likelihood.base import Likelihood
-from unitlik.likelihood.product import JointLikelihood
 from unitlik.likelihood.units import Units
-from unitlik.marginal.profile import Profile
-from unitlik.marginal.solver.geometry import norms
-from unitlik.marginal.solver.modes import find_modes, modes_of
+from unitlik.models.product import JointLikelihood
+from unitlik.numerics.arrays import Array, quiet
 
 MOST_GROUPS = 200
 # A group has no information left once its baseline has run this far towards infinity.
@@ -80,14 +80,14 @@ class GroupFits:
             reached = _information(likelihood, likelihood.neutral, moves[number]) > 0
             if len(np.unique(self.codes[reached])) < 2:
                 continue
-            layout = Layout(likelihood, moves[number], count)
+            layout = GroupLayout(likelihood, moves[number], count)
             wider = layout.split(likelihood, self.codes, likelihood.start)
             if wider.basis.shape[1] > likelihood.basis.shape[1]:
                 likelihood, moves = wider, layout.common(moves)
                 self._to_fit = [each @ layout.to_group(group) for group, each in enumerate(self._to_fit)]
                 self._baselines.append(layout)
         self.common, self.common_mode, self._moves = likelihood, modes_of(likelihood)[0], moves
-        self.layout = Layout(likelihood, moves[0], count)
+        self.layout = GroupLayout(likelihood, moves[0], count)
 
     def _silent(self) -> Array:
         if len(self._moves) == 1 or not self.common_mode.flat.size:

@@ -5,12 +5,12 @@ from collections.abc import Callable
 import numpy as np
 from scipy import linalg, special
 
-from unitlik.arrays import Array, quiet
 from unitlik.checks.conflict import maximum
 from unitlik.checks.equal_foci import best_with_equal_foci
 from unitlik.checks.group_fits import GroupFits
-from unitlik.checks.split import Layout
+from unitlik.checks.split import GroupLayout
 from unitlik.likelihood.base import Likelihood
+from unitlik.numerics.arrays import Array, quiet
 
 Draw = Callable[[np.random.Generator], Likelihood]
 
@@ -31,16 +31,16 @@ def tail(statistic: float, df: int, denominator: float) -> float:
     return float(special.fdtrc(df, denominator, statistic / df))
 
 
-def simulated_statistic(draw: Draw, layout: Layout, codes: Array, rng: np.random.Generator) -> float:
+def simulated_statistic(draw: Draw, layout: GroupLayout, codes: Array, rng: np.random.Generator) -> float:
     return quick_statistic(draw(rng), layout, codes)
 
 
-def permuted_statistic(likelihood: Likelihood, layout: Layout, codes: Array, rng: np.random.Generator) -> float:
+def permuted_statistic(likelihood: Likelihood, layout: GroupLayout, codes: Array, rng: np.random.Generator) -> float:
     return quick_statistic(likelihood, layout, rng.permutation(codes))
 
 
 @quiet
-def quick_statistic(likelihood: Likelihood, layout: Layout, codes: Array) -> float:
+def quick_statistic(likelihood: Likelihood, layout: GroupLayout, codes: Array) -> float:
     """Return the statistic as replicates compute it. The real data must go the same way to be compared with them."""
     # Only heights are wanted, so Newton's steps may follow a small group's estimate towards infinity.
     common = maximum(likelihood, steps=30)
@@ -61,7 +61,7 @@ def added_directions(fits: GroupFits) -> Array:
 
 @quiet
 def statistic_and_control(
-    common: Likelihood, theta: Array, layout: Layout, codes: Array, added: Array, rng: np.random.Generator
+    common: Likelihood, theta: Array, layout: GroupLayout, codes: Array, added: Array, rng: np.random.Generator
 ) -> tuple[float, float]:
     """Return a simulated statistic, and a control variate that follows it closely.
 

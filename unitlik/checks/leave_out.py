@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from unitlik.arrays import Array, blocks, quiet
 from unitlik.focus.base import LinearFocus
+from unitlik.inference.profile import Profile
+from unitlik.inference.robust import whitening_basis
+from unitlik.inference.solver.geometry import norms
 from unitlik.likelihood.base import TermDerivatives
 from unitlik.likelihood.units import Units
-from unitlik.marginal.claims import whitening_basis
-from unitlik.marginal.profile import Profile
-from unitlik.marginal.solver.geometry import norms
+from unitlik.numerics.arrays import Array, blocks, quiet
 
 # Keeps the step finite for a parameter that leaves with its unit.
 _RIDGE = 1e-11
@@ -42,7 +42,7 @@ class After(NamedTuple):
     """The maximum-likelihood dispersion, as a share of the present one."""
 
 
-class Expansion:
+class QuadraticExpansion:
     """The units' log-likelihoods to second order about the maximum. For a linear model that is exact.
 
     A dispersion takes a step of its own, since a joint one would spoil the exact case. That costs a pass
@@ -130,7 +130,7 @@ def least_squares_refits(profile: Profile, units: Units, alpha: float) -> Array:
     The interval is NaN unless the focus is linear. All three are NaN where the subtraction has lost
     too many digits, which only a refit can settle.
     """
-    expansion, found = Expansion(profile, units), np.empty((len(units), 3))
+    expansion, found = QuadraticExpansion(profile, units), np.empty((len(units), 3))
     remaining = profile.likelihood.counts.sum() - expansion.scale_sums[:, 1]
     for which, steps in expansion.steps():
         position, variance, left = expansion.after(steps, expansion.scale_sums[which])

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from unitlik.arrays import ALL, Array, quiet
+from unitlik.inference.profile import Profile
+from unitlik.inference.robust import whitening_basis
 from unitlik.likelihood.base import Likelihood, Subset
-from unitlik.likelihood.regressions.dispersed import PowerVariance
-from unitlik.likelihood.regressions.glm import GeneralisedLinear
 from unitlik.likelihood.source import DataRows, Reported, Source
 from unitlik.likelihood.units import Units
-from unitlik.marginal.claims import whitening_basis
-from unitlik.marginal.profile import Profile
+from unitlik.models.regressions.dispersed import PowerVariance
+from unitlik.models.regressions.glm import GeneralisedLinear
+from unitlik.numerics.arrays import ALL, Array, quiet
 
 
 class KeptRows(DataRows):

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from unitlik.arrays import Array
 from unitlik.errors import SearchError
+from unitlik.numerics.arrays import Array
 
 # Enough chunks to keep workers busy and the bar moving, and few enough that the data are seldom sent.
 _CHUNKS = 24

@@ -6,18 +6,18 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from unitlik.arrays import Array, quiet
 from unitlik.errors import SearchError
+from unitlik.inference.curve import Curve
+from unitlik.inference.default_reference import concerns_variances
+from unitlik.inference.modified import Modified, adjustment_for
+from unitlik.inference.profile import Profile
+from unitlik.inference.solver.geometry import norms
 from unitlik.likelihood.base import Likelihood
-from unitlik.likelihood.regressions.families import Binomial, Poisson
-from unitlik.likelihood.regressions.regression import Regression
 from unitlik.likelihood.source import Source
 from unitlik.likelihood.units import Units
-from unitlik.marginal.curve import Curve
-from unitlik.marginal.default_rule import concerns_variances
-from unitlik.marginal.modified import Modified, adjustment_for
-from unitlik.marginal.profile import Profile
-from unitlik.marginal.solver.geometry import norms
+from unitlik.models.regressions.families import Binomial, Poisson
+from unitlik.models.regressions.regression import Regression
+from unitlik.numerics.arrays import Array, quiet
 
 # The profile misleads if the modified likelihood peaks this many standard errors away, or is this much wider.
 SHIFT, WIDTH = 0.5, 0.1

@@ -10,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg, special
 
-from unitlik.arrays import Array, blocks, quiet
 from unitlik.checks.leave_out import unit_sums
 from unitlik.focus.base import Focus
 from unitlik.likelihood.base import Likelihood
+from unitlik.numerics.arrays import Array, blocks, quiet
 
 # A cluster with all but this share of the information in some direction leaves no residual there.
 _NO_RESIDUAL = 1e-6

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from unitlik.arrays import Array
-from unitlik.checks.leave_out import After, Expansion, solve_steps
+from unitlik.checks.leave_out import After, QuadraticExpansion, solve_steps
+from unitlik.numerics.arrays import Array
 
 LARGEST_SET = 20
 _POOL = 80
@@ -24,7 +24,7 @@ def ranked(values: Array, most: int | None = None) -> Array:
     return usable[np.argsort(-values[usable], kind="stable")]
 
 
-def promising_sets(expansion: Expansion, merit: Merit, largest: int) -> Iterator[tuple[Array, Array]]:
+def promising_sets(expansion: QuadraticExpansion, merit: Merit, largest: int) -> Iterator[tuple[Array, Array]]:
     """Yield, for each size in turn, sets of units (B, size) and their merits, best first.
 
     It is a beam search, which tries every set where there are few. Units that mask each other do nothing

@@ -2,16 +2,16 @@
 
 import numpy as np
 
-from unitlik.arrays import ALL, Array, quiet
-from unitlik.checks.leave_out import Expansion
+from unitlik.checks.leave_out import QuadraticExpansion
 from unitlik.errors import SearchError
 from unitlik.focus.averages import Averaging
 from unitlik.focus.resolve import check_estimable
-from unitlik.likelihood.regressions.glm import LeastSquares
+from unitlik.inference.profile import Profile
+from unitlik.inference.solver.modes import find_modes
+from unitlik.inference.solver.trust_region import TrustRegion
 from unitlik.likelihood.units import Units
-from unitlik.marginal.profile import Profile
-from unitlik.marginal.solver.ascent import Ascent
-from unitlik.marginal.solver.modes import find_modes
+from unitlik.models.regressions.glm import LeastSquares
+from unitlik.numerics.arrays import ALL, Array, quiet
 
 _FEW_UNITS = 40
 _MOST_REFITS = 10
@@ -38,7 +38,7 @@ def shifts(profile: Profile, units: Units, conflict: Array) -> Array:
 
 def _stepped(profile: Profile, units: Units, averages: bool) -> Array:
     focus = profile.focus
-    expansion = Expansion(profile, units, with_scale=profile.likelihood.dispersion in focus.uses)
+    expansion = QuadraticExpansion(profile, units, with_scale=profile.likelihood.dispersion in focus.uses)
     # A curved average over the rows would cost a pass over them for each unit.
     dear = averages and not focus.flat_levels and len(units) * profile.likelihood.n_terms > _CHEAP_ROWS
     position = expansion.each(linearised=dear).position
@@ -83,7 +83,7 @@ def _refitted(profile: Profile, kept: Array, stepped: float) -> float:
         check_estimable(focus, rest)
         # A short step stays on the same hill, so other modes need not be looked for.
         near = abs(stepped - profile.peak) < _TRUSTED_STEP * profile.step and not profile.mode.flat.size
-        modes = [Ascent(rest, profile.mode.theta).run()] if near and len(profile.modes) == 1 else find_modes(rest)
+        modes = [TrustRegion(rest, profile.mode.theta).run()] if near and len(profile.modes) == 1 else find_modes(rest)
         if not modes[0].flat.size:
             return float(focus.position(modes[0].theta[None])[0])
         new = Profile(rest, focus, modes)

@@ -7,21 +7,21 @@ from functools import cached_property
 
 import numpy as np
 
-from unitlik.arrays import ALL, Array, Rows
 from unitlik.checks.leave_out import unit_sums
 from unitlik.focus.base import Focus, Level
+from unitlik.inference.solver.geometry import norms
 from unitlik.likelihood.base import Derivatives, Inequalities, Likelihood, Parameter, TermDerivatives
-from unitlik.likelihood.mixed import Mixed
-from unitlik.likelihood.regressions.design import Predictor
-from unitlik.likelihood.regressions.glm import GeneralisedLinear
-from unitlik.likelihood.regressions.regression import Regression
-from unitlik.likelihood.studies.pooled import Pooled
-from unitlik.marginal.solver.geometry import norms
+from unitlik.models.mixed import Mixed
+from unitlik.models.regressions.glm import GeneralisedLinear
+from unitlik.models.regressions.regression import Regression
+from unitlik.models.studies.pooled import MetaAnalysis
+from unitlik.numerics.arrays import ALL, Array, Rows
+from unitlik.numerics.design import Predictor
 
 _MOST_DESIGN_CELLS = 30_000_000
 
 
-class Layout:
+class GroupLayout:
     """The split parameters: one of the whole's, the pivot, is replaced in place by one for each group.
 
     A group's pivot moves the whole's parameters along `direction`.
@@ -65,8 +65,8 @@ class Layout:
         scale, start, moved = whole.dispersion, self.common(theta), np.flatnonzero(self.direction)
         dispersion = None if scale is None or self.direction[scale] else self.place(scale)
         # A split design keeps the model's own speed, and its sense of aliasing.
-        if isinstance(whole, Pooled) and moved.max() < whole.width:
-            return Pooled(whole.studies, self._interaction(whole.design, codes), parameters)
+        if isinstance(whole, MetaAnalysis) and moved.max() < whole.width:
+            return MetaAnalysis(whole.studies, self._interaction(whole.design, codes), parameters)
         if isinstance(whole, Mixed) and moved.max() < whole.n_fixed:
             return self._split_mixed(whole, codes, parameters, start)
         if isinstance(whole, Regression) and whole.n_terms * self.n_groups <= _MOST_DESIGN_CELLS:
@@ -123,7 +123,7 @@ class Layout:
 class Split(Likelihood):
     """The split of any likelihood, by the chain rule from each group's terms."""
 
-    def __init__(self, whole: Likelihood, codes: Array, layout: Layout) -> None:
+    def __init__(self, whole: Likelihood, codes: Array, layout: GroupLayout) -> None:
         self.whole, self.codes, self.layout = whole, codes, layout
         self.n_terms, self.counts, self.dispersion_exponent = whole.n_terms, whole.counts, whole.dispersion_exponent
         self.members = [np.flatnonzero(codes == group) for group in range(layout.n_groups)]

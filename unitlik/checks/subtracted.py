@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from unitlik.arrays import ALL, Array, Rows
 from unitlik.focus.base import Focus, LinearFocus
+from unitlik.inference.curve import Curve
 from unitlik.likelihood.base import Derivatives, Likelihood, Parameter, TermDerivatives
-from unitlik.marginal.curve import Curve
+from unitlik.numerics.arrays import ALL, Array, Rows
 
 # In standard errors. The path is solved only so finely, and shorter differences would show it.
 _STEP = 0.01

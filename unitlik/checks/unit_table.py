@@ -10,16 +10,16 @@ import numpy as np
 import pandas as pd
 from scipy.optimize import elementwise
 
-from unitlik.arrays import Array, quiet
 from unitlik.checks.shifts import shifts
 from unitlik.errors import SearchError
+from unitlik.inference.curve import Curve, unit_blocks, unit_curves
+from unitlik.inference.intervals import level_set
+from unitlik.inference.profile import Profile
 from unitlik.likelihood.base import Likelihood
 from unitlik.likelihood.units import Units
-from unitlik.marginal.chebyshev import Panel, approximate
-from unitlik.marginal.chebyshev import nodes as chebyshev_nodes
-from unitlik.marginal.curve import Curve, unit_blocks, unit_curves
-from unitlik.marginal.intervals import level_set
-from unitlik.marginal.profile import Profile
+from unitlik.numerics.arrays import Array, quiet
+from unitlik.numerics.chebyshev import Panel, approximate
+from unitlik.numerics.chebyshev import nodes as chebyshev_nodes
 
 # With more units than this each is too weak to peak, so only the plotted range is searched.
 FEW_UNITS = 100

@@ -11,9 +11,9 @@ import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from unitlik.arrays import Array
 from unitlik.display import style
 from unitlik.display.labels import Label, label_curves
+from unitlik.numerics.arrays import Array
 
 _ENVELOPE = "#d9a441"
 

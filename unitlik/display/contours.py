@@ -15,9 +15,9 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
-from unitlik.arrays import Array
 from unitlik.display import style
 from unitlik.display.labels import Label, label_curves
+from unitlik.numerics.arrays import Array
 
 
 class Plane(NamedTuple):

@@ -10,9 +10,9 @@ import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
-from unitlik.arrays import Array
 from unitlik.display import style
 from unitlik.display.labels import Label, label_curves
+from unitlik.numerics.arrays import Array
 
 # Units whose curves all stay this close to level cannot be told apart beside the pooled curve.
 _TOO_SMALL = 0.32

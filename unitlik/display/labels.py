@@ -7,8 +7,8 @@ import numpy as np
 from matplotlib import patheffects
 from matplotlib.axes import Axes
 
-from unitlik.arrays import Array, quiet
 from unitlik.display.style import plain
+from unitlik.numerics.arrays import Array, quiet
 
 _CANDIDATES = 25
 

@@ -8,13 +8,13 @@ from typing import Literal
 
 import numpy as np
 
-from unitlik.arrays import ALL, Array
 from unitlik.focus.base import Axis, Focus, Level, LinearFocus
 from unitlik.likelihood.base import Derivatives
-from unitlik.likelihood.links import Identity, Log
-from unitlik.likelihood.regressions.design import Predictor
-from unitlik.likelihood.regressions.dual import Dual
-from unitlik.likelihood.regressions.means import Mean
+from unitlik.models.regressions.means import Mean
+from unitlik.numerics.arrays import ALL, Array
+from unitlik.numerics.design import Predictor
+from unitlik.numerics.dual import Dual
+from unitlik.numerics.links import Identity, Log
 
 # Other sheets of a level come within reach only with few rows for each parameter.
 _ROWS_PER_PARAMETER_FOR_FOLDS = 40

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from unitlik.arrays import Array, quiet
-from unitlik.likelihood.links import Identity, Link, Log
 from unitlik.likelihood.source import Source
+from unitlik.numerics.arrays import Array, quiet
+from unitlik.numerics.links import Identity, Link, Log
 
 
 @dataclass(frozen=True)

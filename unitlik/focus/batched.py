@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from unitlik.arrays import Array, quiet
 from unitlik.errors import suggestion
+from unitlik.numerics.arrays import Array, quiet
 
 
 class Batched:

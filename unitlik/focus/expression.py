@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from unitlik.arrays import Array
 from unitlik.focus.base import Axis, Focus, Level, LinearFocus, ScaleFocus
 from unitlik.focus.parser import Node, evaluate, mentions, number, parse
 from unitlik.likelihood.base import Likelihood
-from unitlik.likelihood.links import Link, Log, Logit, Probit
+from unitlik.numerics.arrays import Array
+from unitlik.numerics.links import Link, Log, Logit, Probit
 
 _MONOTONE: dict[str, Link] = {"exp": Log(), "expit": Logit(), "ndtr": Probit()}
 _ONE = number(1)

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from unitlik.arrays import Array, scattered
 from unitlik.focus.base import Focus, Level
 from unitlik.focus.batched import Batched
 from unitlik.focus.parser import evaluate, parse
 from unitlik.likelihood.base import Likelihood
+from unitlik.numerics.arrays import Array, scattered
 
 
 class FunctionFocus(Focus):

@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from unitlik.arrays import quiet
 from unitlik.focus.base import Focus, FocusRequest
 from unitlik.focus.expression import expression_focus
 from unitlik.focus.function import FunctionFocus
 from unitlik.focus.variances import recognise
 from unitlik.likelihood.base import Likelihood
 from unitlik.likelihood.source import Source
+from unitlik.numerics.arrays import quiet
 
 
 @quiet

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from unitlik.arrays import Array
 from unitlik.focus.averages import Averaging
 from unitlik.focus.base import Focus, FocusRequest
-from unitlik.likelihood.regressions.density import Density
-from unitlik.likelihood.regressions.design import Predictor
-from unitlik.likelihood.regressions.means import Mean
 from unitlik.likelihood.source import Source
+from unitlik.models.regressions.density import Density
+from unitlik.models.regressions.means import Mean
+from unitlik.numerics.arrays import Array
+from unitlik.numerics.design import Predictor
 
 _LONGEST_LABEL = 70
 

@@ -5,10 +5,10 @@ A general expression knows neither its range nor how to behave there. These foci
 
 import numpy as np
 
-from unitlik.arrays import Array
 from unitlik.focus.base import Axis, Focus, Level, LinearFocus
 from unitlik.likelihood.base import Likelihood
-from unitlik.likelihood.links import Power
+from unitlik.numerics.arrays import Array
+from unitlik.numerics.links import Power
 
 _TRIALS = 12
 

@@ -9,20 +9,20 @@ import pandas as pd
 
 from unitlik.adapters.covariates import response_and_covariates
 from unitlik.api import source_of
-from unitlik.arrays import Array, quiet
 from unitlik.checks.reduced import portable
 from unitlik.display.text import Summary, listing
 from unitlik.errors import suggestion
 from unitlik.focus.base import LinearFocus
 from unitlik.focus.parser import Node, parse
+from unitlik.inference.default_reference import profile_rule
+from unitlik.inference.profile import Profile
 from unitlik.joining.rows import JointRows, stacked_labels
-from unitlik.joining.rule import JointRule
+from unitlik.joining.rule import JointReference
 from unitlik.joining.subjects import Subjects
 from unitlik.likelihood.base import Parameter
-from unitlik.likelihood.product import JointLikelihood, Part
 from unitlik.likelihood.source import Source
-from unitlik.marginal.default_rule import profile_rule
-from unitlik.marginal.profile import Profile
+from unitlik.models.product import JointLikelihood, Part
+from unitlik.numerics.arrays import Array, quiet
 from unitlik.results.fit import Fit
 
 Sources = Mapping[Hashable, Source]
@@ -130,7 +130,7 @@ def joint(
             "grouped": subjects.grouped,
             "fits": [(str(name), each.description) for name, each in sources.items()],
         },
-        own_rule=JointRule({name: portable(each) for name, each in sources.items()}),
+        own_rule=JointReference({name: portable(each) for name, each in sources.items()}),
         **_terms(sources, parts),
     )
     return JointFit(subjects.declared(source))

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from unitlik.arrays import Array
 from unitlik.errors import suggestion
 from unitlik.likelihood.source import DataRows, Source
 from unitlik.likelihood.units import group_rows
+from unitlik.numerics.arrays import Array
 
 SOURCE = "source"
 

@@ -5,25 +5,25 @@ from dataclasses import replace
 
 import numpy as np
 
-from unitlik.arrays import Array
 from unitlik.focus.base import LinearFocus
-from unitlik.likelihood.product import Part, Product, sum_derivatives
+from unitlik.inference.default_reference import profile_rule, residual_df
+from unitlik.inference.profile import Profile
+from unitlik.inference.reference import ReferenceDistribution
+from unitlik.inference.shares import Share, combined_rule
+from unitlik.inference.solver.geometry import norms
+from unitlik.inference.solver.modes import modes_of
 from unitlik.likelihood.source import Source
-from unitlik.marginal.default_rule import profile_rule, residual_df
-from unitlik.marginal.profile import Profile
-from unitlik.marginal.rule import Rule
-from unitlik.marginal.shares import Share, combined_rule
-from unitlik.marginal.solver.geometry import norms
-from unitlik.marginal.solver.modes import modes_of
+from unitlik.models.product import Part, Product, sum_derivatives
+from unitlik.numerics.arrays import Array
 
 
-class JointRule:
+class JointReference:
     """Each fit answers for its share of the information: with its own dispersion, scale or robust covariance."""
 
     def __init__(self, sources: Mapping[Hashable, Source]) -> None:
         self.sources = sources
 
-    def __call__(self, source: Source, profile: Profile) -> Rule:
+    def __call__(self, source: Source, profile: Profile) -> ReferenceDistribution:
         rule = combined_rule(self._shares(profile))
         if source.clusters is None:
             return rule
@@ -75,7 +75,7 @@ class JointRule:
             shares.append(Share(float(own.sum()), rule))
         return shares
 
-    def _claim(self, part: Part, tangent: Array | None) -> Rule:
+    def _claim(self, part: Part, tangent: Array | None) -> ReferenceDistribution:
         """Return a fit's own rule for moves along the tangent, but for what a free dispersion adds to it."""
         source = self.sources[part.name]
         plain = source.robust is None and source.clusters is None and source.own_rule is None
@@ -86,7 +86,7 @@ class JointRule:
             if source.likelihood.dispersion is not None:
                 ratio *= source.likelihood.excess_variance(modes_of(source.likelihood)[0].theta)
             df = residual_df(source) if source.scale_is_estimated else np.inf
-            rule = Rule(df=df, ratio=ratio, variance_ratio=source.quasi_scale)
+            rule = ReferenceDistribution(df=df, ratio=ratio, variance_ratio=source.quasi_scale)
         else:
             rule = profile_rule(source, self._own_profile(part.name, tangent[part.places]))
             if source.likelihood.dispersion is not None and rule.df == rule.residual_df:

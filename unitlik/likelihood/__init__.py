@@ -1,1 +1,1 @@
-"""The `Likelihood` interface and the models that implement it."""
+"""The `Likelihood` interface, its wrappers, and a fit's rows and units."""

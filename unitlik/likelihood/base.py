@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from unitlik.arrays import ALL, Array, Rows, blocks
-from unitlik.likelihood.differences import differentiate, natural_steps
-from unitlik.likelihood.links import Link
+from unitlik.numerics.arrays import ALL, Array, Rows, blocks
+from unitlik.numerics.differences import differentiate, natural_steps
+from unitlik.numerics.links import Link
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ class Likelihood(ABC):
     """The power of that parameter to which variances are proportional: 2 for a standard deviation."""
     dispersions: tuple[int, ...] = ()
     """The positions of the free dispersions, where there are several. Leave-out steps hold them still."""
-    single_ridge_above: float = np.inf
+    unimodal_above: float = np.inf
     """A log-likelihood above which there is one mode and one ridge, so that `starts` need not be tried."""
     stretches: Mapping[int, Link] = MappingProxyType({})
     """Parameters, by position, that are climbed along a link's predictor. A link leaves finite bounds in place."""

@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 
 import pandas as pd
 
-from unitlik.arrays import Array
 from unitlik.likelihood.base import TermDerivatives
+from unitlik.numerics.arrays import Array
 
 
 class Sandwich(ABC):

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from unitlik.arrays import Array
 from unitlik.errors import suggestion
 from unitlik.likelihood.base import Likelihood
 from unitlik.likelihood.sandwich import Sandwich
+from unitlik.numerics.arrays import Array
 
 
 class DataRows:

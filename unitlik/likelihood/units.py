@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from unitlik.arrays import Array
 from unitlik.errors import suggestion
 from unitlik.likelihood.source import DataRows, Source
+from unitlik.numerics.arrays import Array
 
 
 class LiveRows(DataRows, ABC):

@@ -7,13 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from unitlik.arrays import Array
 from unitlik.display.text import listing
-from unitlik.likelihood.summaries.arm import SelectedArm
-from unitlik.likelihood.summaries.families import LOGNORMAL, NORMAL, POISSON, POSITIVE, Family
-from unitlik.likelihood.summaries.order_statistics import QUARTILE_RULES, SHARES
-from unitlik.likelihood.summaries.reports import Report
-from unitlik.likelihood.summaries.studies import Arms, Summaries
 from unitlik.meta.model import Measure, choose, make_source
 from unitlik.meta.results import report_rows
 from unitlik.meta.sheet import Sheet, folded
@@ -21,6 +15,12 @@ from unitlik.meta.summaries_fit import SummariesFit, settle
 from unitlik.meta.summaries_rule import common_effect_rule
 from unitlik.meta.summary_table import SUMMARIES, arm_of_rows, describe_arm, families_of_rows, read_summaries
 from unitlik.meta.totals import refuse_pooled_arms, refuse_total_labels
+from unitlik.models.summaries.arm import SelectedArm
+from unitlik.models.summaries.families import LOGNORMAL, NORMAL, POISSON, POSITIVE, SummaryFamily
+from unitlik.models.summaries.order_statistics import QUARTILE_RULES, SHARES
+from unitlik.models.summaries.reports import Report
+from unitlik.models.summaries.studies import Arms, Summaries
+from unitlik.numerics.arrays import Array
 
 _RULE_ALIASES = {str(number): name for number, name in enumerate(QUARTILE_RULES[:9], 1)}
 
@@ -165,7 +165,7 @@ def summaries(
     return settle(source if source.likelihood.dispersions else replace(source, own_rule=common_effect_rule), table)
 
 
-def _restated_if_constant(values: dict[str, float], family: Family, n: int, separate: bool) -> dict[str, float]:
+def _restated_if_constant(values: dict[str, float], family: SummaryFamily, n: int, separate: bool) -> dict[str, float]:
     """Restate the report of a sample whose values are all equal, which no continuous family can produce.
 
     Only its centre is kept, since pooling an sd of 0 would shrink the other arm's. A shared normal spread pools it.
@@ -194,7 +194,7 @@ def _checked_statistics(statistics: Any) -> dict[str, Callable[..., Any]]:
     return dict(statistics)
 
 
-def _on_log_scale(scale: str | None, families: Sequence[Family]) -> bool:
+def _on_log_scale(scale: str | None, families: Sequence[SummaryFamily]) -> bool:
     kinds = {(each.discrete, POSITIVE if each.span.is_line else each.span): each.name for each in families}
     if len(kinds) > 1:
         raise ValueError(f"The families {listing([*kinds.values()])} share no effect. Pool their studies separately.")
@@ -206,7 +206,7 @@ def _on_log_scale(scale: str | None, families: Sequence[Family]) -> bool:
     return folded(scale) == "log"
 
 
-def _measure(families: Sequence[Family], on_log_scale: bool, two_arms: bool, of_means: bool) -> Measure:
+def _measure(families: Sequence[SummaryFamily], on_log_scale: bool, two_arms: bool, of_means: bool) -> Measure:
     skewed = any(each.skewed for each in set(families))
     if not on_log_scale:
         if two_arms:

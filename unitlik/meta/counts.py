@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from unitlik.likelihood.studies.risks import RiskDifferences, RiskRatios
-from unitlik.likelihood.studies.simple import Estimates, Proportions
-from unitlik.likelihood.studies.tables import Conditional, Tables, Unconditional
 from unitlik.meta.model import Measure, choose, make_source
 from unitlik.meta.results import MetaFit
 from unitlik.meta.risk_priors import risk_curve
 from unitlik.meta.sheet import Sheet
 from unitlik.meta.totals import refuse_pooled_estimates, refuse_summed_counts, refuse_total_labels
+from unitlik.models.studies.risks import RiskDifferences, RiskRatios
+from unitlik.models.studies.simple import Estimates, Proportions
+from unitlik.models.studies.tables import ConditionalTables, Tables, Unconditional
 
 MAX_CONDITIONAL_EVENTS = 20_000_000
 _MEASURES: dict[str, tuple[type[Tables], Measure]] = {
@@ -207,7 +207,7 @@ def two_by_two(
                 f"The conditional likelihood is limited to {MAX_CONDITIONAL_EVENTS:,} events in all. "
                 "Pass conditional=False, which differs little for counts this large."
             )
-        tables = Conditional(*counts)
+        tables = ConditionalTables(*counts)
     names = ["treated_events", "treated_total", "control_events", "control_total"]
     return MetaFit(
         make_source(sheet, tables, scale, effects, moderators, own_curve=risk_curve),

@@ -9,18 +9,18 @@ import numpy as np
 import pandas as pd
 
 from unitlik.adapters.moderators import moderator_design
-from unitlik.arrays import Array, quiet
 from unitlik.checks.unit_table import SUPPORT
 from unitlik.display.text import counted, label, listing
 from unitlik.errors import suggestion
 from unitlik.focus.base import Focus
 from unitlik.likelihood.base import Parameter
 from unitlik.likelihood.source import Source
-from unitlik.likelihood.studies.alone import own_intervals
-from unitlik.likelihood.studies.base import Studies
-from unitlik.likelihood.studies.pooled import Pooled
 from unitlik.likelihood.units import Units
 from unitlik.meta.sheet import Sheet, folded
+from unitlik.models.studies.alone import own_intervals
+from unitlik.models.studies.base import Studies
+from unitlik.models.studies.pooled import MetaAnalysis
+from unitlik.numerics.arrays import Array, quiet
 
 
 class Measure(NamedTuple):
@@ -83,7 +83,7 @@ def make_source(
     derived = {name: text for name, text in derived.items() if name not in names}
     slopes = [name for name in names if name != "effect"]
     description = f"{'random-effects' if is_random else 'common-effect'} meta-analysis of {measure.description}"
-    likelihood = Pooled(studies, design, tuple(parameters), derived)
+    likelihood = MetaAnalysis(studies, design, tuple(parameters), derived)
     source = Source(
         likelihood,
         sheet,
@@ -111,7 +111,7 @@ def _without_finite_peaks(studies: Studies) -> str:
     return "Every study has an empty cell, so the data put no limit on tau."
 
 
-def with_likelihood(source: Source, likelihood: Pooled) -> Source:
+def with_likelihood(source: Source, likelihood: MetaAnalysis) -> Source:
     """Return the source with this likelihood, and with the means to show each of its studies alone."""
     alone = partial(_alone, likelihood.studies, source.term_labels, len(likelihood.parameters))
     return replace(

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from unitlik.arrays import quiet
 from unitlik.checks.unit_table import SUPPORT
+from unitlik.inference.reference import ReferenceDistribution
 from unitlik.likelihood.source import Source
-from unitlik.likelihood.studies.pooled import Pooled
-from unitlik.likelihood.studies.reporting import Chance, Selected
-from unitlik.marginal.rule import Rule
 from unitlik.meta.model import studies_alone
 from unitlik.meta.sheet import Sheet, folded
+from unitlik.models.studies.pooled import MetaAnalysis
+from unitlik.models.studies.reporting import Chance, Selected
+from unitlik.numerics.arrays import quiet
 from unitlik.results.fit import Fit
 
 if TYPE_CHECKING:
@@ -41,10 +41,10 @@ class MetaFit(Fit):
         self._reports = reports
 
     @property
-    def _pooled(self) -> Pooled:
+    def _pooled(self) -> MetaAnalysis:
         likelihood = self.source.likelihood
         pooled = likelihood.whole if isinstance(likelihood, Selected) else likelihood
-        assert isinstance(pooled, Pooled)
+        assert isinstance(pooled, MetaAnalysis)
         return pooled
 
     @property
@@ -58,7 +58,7 @@ class MetaFit(Fit):
         They are on the scale of ``effect``. The interval is the 2-unit support, or with `alpha` the
         likelihood-ratio confidence interval. A study with a flat likelihood has no peak.
         """
-        drop = SUPPORT if alpha is None else Rule().drop(alpha)
+        drop = SUPPORT if alpha is None else ReferenceDistribution().drop(alpha)
         return studies_alone(self._pooled.studies, self._sheet.studies.copy(), drop)
 
     def plot(self, ax: "Axes | None" = None, *, focus: Any = None, **options: Any) -> "Axes":

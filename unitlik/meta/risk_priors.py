@@ -10,17 +10,17 @@ from typing import Any
 import numpy as np
 from scipy import special, stats
 
-from unitlik.arrays import Array, Rows, blocks, quiet
 from unitlik.focus.base import LinearFocus
-from unitlik.likelihood.studies.newton import Jet, maximise
-from unitlik.likelihood.studies.pooled import Pooled
-from unitlik.likelihood.studies.quadrature import integrate
-from unitlik.likelihood.studies.tables import Tables
-from unitlik.marginal.adjusted import Adjusted
-from unitlik.marginal.bayes.bayesian import CurveWithPrior
-from unitlik.marginal.bayes.factors import Marginal
-from unitlik.marginal.curve import Terms
-from unitlik.marginal.profile import Profile
+from unitlik.inference.adjusted import Adjusted
+from unitlik.inference.bayes.bayesian import CurveWithPrior
+from unitlik.inference.bayes.factors import Marginal
+from unitlik.inference.curve import Terms
+from unitlik.inference.profile import Profile
+from unitlik.models.studies.pooled import MetaAnalysis
+from unitlik.models.studies.tables import Tables
+from unitlik.numerics.arrays import Array, Rows, blocks, quiet
+from unitlik.numerics.batched_newton import Jet, maximise
+from unitlik.numerics.quadrature import integrate
 
 _RISKS = ("treated_risk", "control_risk")
 # Beyond these logs of a risk and of its complement, a density is continued as the power that it is there.
@@ -37,7 +37,7 @@ def risk_curve(profile: Profile, method: str, prior: Any) -> "RiskIntegrated | N
         raise ValueError(
             "Priors on the two risks already imply one for the effect. Give only 'control_risk' and 'treated_risk'."
         )
-    if not isinstance(likelihood, Pooled) or likelihood.names != ["effect"]:
+    if not isinstance(likelihood, MetaAnalysis) or likelihood.names != ["effect"]:
         raise ValueError(
             "Priors on the two risks describe one effect that all studies share. Fit with effects='common' and no "
             "moderators or selective reporting, or put the priors on 'effect' and 'tau'."
@@ -76,7 +76,7 @@ class RiskIntegrated(Adjusted, CurveWithPrior):
     @quiet
     def __init__(self, profile: Profile, priors: list[_RiskPrior]) -> None:
         super().__init__(profile)
-        assert isinstance(self.likelihood, Pooled) and isinstance(self.likelihood.studies, Tables)
+        assert isinstance(self.likelihood, MetaAnalysis) and isinstance(self.likelihood.studies, Tables)
         assert isinstance(self.focus, LinearFocus)
         self.tables, self.priors = self.likelihood.studies, priors
         self.weight, self.offset = self.focus.weights[0], self.focus.offset

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from unitlik.arrays import Array
 from unitlik.errors import suggestion
 from unitlik.likelihood.source import DataRows
+from unitlik.numerics.arrays import Array
 
 MAX_ROWS = 100_000
 _NOT_REPORTED = {"", "na", "n/a", "n.a.", "nan", "nr", "n.r.", "null", "not reported", "-", "–", "—", ".", "#n/a"}

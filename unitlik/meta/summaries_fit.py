@@ -7,16 +7,16 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from unitlik.arrays import Array, quiet
 from unitlik.display.text import listing
 from unitlik.likelihood.source import Source
-from unitlik.likelihood.studies.pooled import Pooled
-from unitlik.likelihood.summaries.arm import Arm, SelectedArm
-from unitlik.likelihood.summaries.monte_carlo import MonteCarlo
-from unitlik.likelihood.summaries.studies import Arms, Summaries
 from unitlik.meta.model import studies_alone, with_likelihood
 from unitlik.meta.results import MetaFit
 from unitlik.meta.summaries_rule import study_shares
+from unitlik.models.studies.pooled import MetaAnalysis
+from unitlik.models.summaries.arm import Arm, SelectedArm
+from unitlik.models.summaries.monte_carlo import MonteCarlo
+from unitlik.models.summaries.studies import Arms, Summaries
+from unitlik.numerics.arrays import Array, quiet
 
 CONFLICT_LEVEL = 1e-3
 _REFITS = 4
@@ -109,7 +109,7 @@ class SummariesFit(MetaFit):
             rows.append((arm.size, np.nanmin(effective), np.nanmax(error)))
         return pd.DataFrame(rows, self._index()[list(visited)], ["draws", "ess", "error"])
 
-    def _better_covered(self) -> Pooled | None:
+    def _better_covered(self) -> MetaAnalysis | None:
         """Return the likelihood with more samples where the fit has taken an arm too far from its own."""
         studies = self._studies
         arms = list(studies.arms.arms)

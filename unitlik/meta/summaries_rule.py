@@ -4,15 +4,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from unitlik.arrays import quiet
+from unitlik.inference.profile import Profile
+from unitlik.inference.reference import ReferenceDistribution
+from unitlik.inference.shares import Share, combined_rule
 from unitlik.likelihood.source import Source
-from unitlik.likelihood.studies.alone import own_peaks
-from unitlik.likelihood.studies.pooled import Pooled
-from unitlik.likelihood.studies.reporting import Selected
-from unitlik.likelihood.summaries.studies import Summaries
-from unitlik.marginal.profile import Profile
-from unitlik.marginal.rule import Rule
-from unitlik.marginal.shares import Share, combined_rule
+from unitlik.models.studies.alone import own_peaks
+from unitlik.models.studies.pooled import MetaAnalysis
+from unitlik.models.studies.reporting import Selected
+from unitlik.models.summaries.studies import Summaries
+from unitlik.numerics.arrays import quiet
 
 
 @quiet
@@ -40,15 +40,15 @@ def study_shares(studies: Summaries) -> list[Share]:
     ]
 
 
-def _student(observations: float, centres: int = 1) -> Rule:
+def _student(observations: float, centres: int = 1) -> ReferenceDistribution:
     if not observations < 1e12:
-        return Rule()
+        return ReferenceDistribution()
     df = max(observations - centres, 1.0)
-    return Rule(df + centres, df, df)
+    return ReferenceDistribution(df + centres, df, df)
 
 
 @quiet
-def common_effect_rule(source: Source, profile: Profile) -> Rule:
+def common_effect_rule(source: Source, profile: Profile) -> ReferenceDistribution:
     """Combine the studies' own rules, and allow for the noise in their weights, as Meier (1953) does.
 
     Among many studies, one with df degrees of freedom has a score whose variance is df / (df - 1) times what
@@ -56,7 +56,7 @@ def common_effect_rule(source: Source, profile: Profile) -> Rule:
     """
     likelihood = profile.likelihood
     pooled = likelihood.whole if isinstance(likelihood, Selected) else likelihood
-    assert isinstance(pooled, Pooled) and isinstance(pooled.studies, Summaries)
+    assert isinstance(pooled, MetaAnalysis) and isinstance(pooled.studies, Summaries)
     variances, rules = zip(*study_shares(pooled.studies), strict=True)
     whitened = pooled.design @ pooled.basis / np.sqrt(variances)[:, None]
     solver = np.linalg.pinv(whitened)

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from unitlik.arrays import Array
 from unitlik.display.text import label, listing
 from unitlik.errors import suggestion
-from unitlik.likelihood.summaries.families import NORMAL, Family, as_family
-from unitlik.likelihood.summaries.order_statistics import SHARES
 from unitlik.meta.sheet import Sheet, folded
+from unitlik.models.summaries.families import NORMAL, SummaryFamily, as_family
+from unitlik.models.summaries.order_statistics import SHARES
+from unitlik.numerics.arrays import Array
 
 SUMMARIES = ("mean", "sd", *SHARES)
 _CONTROL_NAMES = ("control", "placebo", "comparator")
@@ -61,7 +61,7 @@ def arm_of_rows(sheet: Sheet, arm: Hashable | None, control: Any) -> Array | Non
     return treated
 
 
-def families_of_rows(sheet: Sheet, family: Any) -> list[Family]:
+def families_of_rows(sheet: Sheet, family: Any) -> list[SummaryFamily]:
     """Return each row's family, from one for all, a mapping by study, or the name of a column."""
     if isinstance(family, Mapping | pd.Series):
         known = [folded(each) for each in sheet.studies]
@@ -93,7 +93,7 @@ def read_summaries(
     sheet: Sheet,
     names: Mapping[str, Hashable | None],
     statistics: Mapping[str, Callable[..., Any]],
-    families: list[Family],
+    families: list[SummaryFamily],
 ) -> pd.DataFrame:
     """Return `n` and a column for each summary that the table has, once they are known to be possible."""
     columns = {"n": sheet.require(names["n"], "n")}
@@ -116,7 +116,7 @@ def read_summaries(
     return table
 
 
-def _check(sheet: Sheet, columns: Mapping[str, pd.Series], table: pd.DataFrame, families: list[Family]) -> None:
+def _check(sheet: Sheet, columns: Mapping[str, pd.Series], table: pd.DataFrame, families: list[SummaryFamily]) -> None:
     values = {key: table[key].to_numpy() if key in table else np.full(len(table), np.nan) for key in ("n", *SUMMARIES)}
 
     def refuse(wrong: Array, key: str, problem: str, other: str | None = None) -> None:

@@ -11,9 +11,9 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from unitlik.arrays import Array, quiet
-from unitlik.likelihood.summaries.reports import last_digit
 from unitlik.meta.sheet import Sheet, folded
+from unitlik.models.summaries.reports import last_digit
+from unitlik.numerics.arrays import Array, quiet
 
 _REMARK = r"(_?[(\[].*[)\]])?:?"
 _TOTAL = re.compile(r"((grand|overall)_|sub[_-]?)?totals?(_events)?" + _REMARK)

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from unitlik.arrays import Array, quiet
 from unitlik.display.text import counted
-from unitlik.likelihood.opaque import Opaque, RowFunction
-from unitlik.likelihood.regressions.recorded import resolution_note
-from unitlik.likelihood.rounding import Rounded
+from unitlik.inference.solver.survey import survey
 from unitlik.likelihood.source import Source
-from unitlik.marginal.solver.survey import survey
-from unitlik.own.function import Layout, UnknownParameterError, UserFunction, check_start, data_rows, own_data
+from unitlik.models.black_box import BlackBox, RowFunction
+from unitlik.models.regressions.recorded import resolution_note
+from unitlik.models.rounding import Rounded
+from unitlik.numerics.arrays import Array, quiet
+from unitlik.own.function import ParameterLayout, UnknownParameterError, UserFunction, check_start, data_rows, own_data
 from unitlik.own.rounding import rounded
 from unitlik.results.fit import Fit
 
@@ -82,7 +82,7 @@ def fit(
             raise TypeError(f"{name} must be a function of params and data, not a {type(function).__name__}.")
     if cdf is not None and resolution is None:
         raise ValueError("cdf= has no effect without resolution=. Give the width of the recording interval as well.")
-    layout, data = Layout(start, bounds), own_data(data)
+    layout, data = ParameterLayout(start, bounds), own_data(data)
     if len(layout.start) > MAX_PARAMETERS:
         raise ValueError(
             f"unitlik.fit takes up to {MAX_PARAMETERS} parameters, not {len(layout.start):,}. Maximise or "
@@ -100,7 +100,7 @@ def fit(
     given = np.array([layout.vector(each) for each in starts])
     steps = np.diag(np.where(layout.start == 0, 1, np.abs(layout.start)) / np.sqrt(len(values)))
     draw = None if simulate is None else model.draw
-    blank = Opaque(function, layout.parameters, layout.start, len(values), steps, layout.start, draw=draw)
+    blank = BlackBox(function, layout.parameters, layout.start, len(values), steps, layout.start, draw=draw)
     likelihood, others, searched = survey(blank, given)
     notes = [resolution_note(function.width)] if isinstance(function, Rounded) else []
     name = getattr(loglik, "__name__", "")
@@ -171,7 +171,7 @@ class _Rows:
         return values if values.shape == (self.length,) else np.full(self.length, -np.inf)
 
 
-def _notes(likelihood: Opaque, others: list[Opaque], searched: bool) -> list[str]:
+def _notes(likelihood: BlackBox, others: list[BlackBox], searched: bool) -> list[str]:
     notes = []
     if others:
         top, second = likelihood.loglik(np.array([likelihood.start, others[0].start]))

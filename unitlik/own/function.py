@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from unitlik.arrays import Array
 from unitlik.errors import suggestion
 from unitlik.likelihood.base import Parameter
 from unitlik.likelihood.source import DataRows
+from unitlik.numerics.arrays import Array
 
 
 class Params(dict[str, Any]):
@@ -30,7 +30,7 @@ class UnknownParameterError(ValueError):
     """A function asked for a parameter that `start` does not name."""
 
 
-class Layout:
+class ParameterLayout:
     """Where each name in `start` sits in the parameter vector. A name may stand for a whole array."""
 
     def __init__(self, start: Any, bounds: Any) -> None:
@@ -140,7 +140,7 @@ class UserFunction:
     """Calls ``function(params, data)``, and returns a float for each row."""
 
     function: Callable[..., Any]
-    layout: Layout
+    layout: ParameterLayout
     name: str = "loglik"
 
     def __call__(self, theta: Array, data: Any) -> Array:

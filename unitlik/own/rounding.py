@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from unitlik.arrays import Array
 from unitlik.errors import suggestion
-from unitlik.likelihood.regressions.recorded import interval_widths
-from unitlik.likelihood.rounding import Rounded
 from unitlik.likelihood.source import DataRows
+from unitlik.models.regressions.recorded import interval_widths
+from unitlik.models.rounding import Rounded
+from unitlik.numerics.arrays import Array
 from unitlik.own.function import UserFunction
 
 

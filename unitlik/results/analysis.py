@@ -8,21 +8,21 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from unitlik.arrays import Array
 from unitlik.checks.unit_table import unit_table
 from unitlik.errors import NoIntervalError
 from unitlik.focus.base import Focus
+from unitlik.inference.curve import Curve
+from unitlik.inference.default_reference import concerns_variances, profile_rule
+from unitlik.inference.intervals import Interval, level_set, plotting_range
+from unitlik.inference.methods import make_curve
+from unitlik.inference.profile import Profile
+from unitlik.inference.reference import ReferenceDistribution
+from unitlik.inference.rescaled import rescaled
+from unitlik.inference.robust import RobustRatio
 from unitlik.likelihood.source import Source
 from unitlik.likelihood.units import Units
-from unitlik.marginal.claims import Widened
-from unitlik.marginal.curve import Curve
-from unitlik.marginal.default_rule import concerns_variances, profile_rule
-from unitlik.marginal.intervals import Interval, level_set, plotting_range
-from unitlik.marginal.methods import make_curve
-from unitlik.marginal.profile import Profile
-from unitlik.marginal.rescaled import rescaled
-from unitlik.marginal.rule import Rule
-from unitlik.results.selection import Twins
+from unitlik.numerics.arrays import Array
+from unitlik.results.selection import IdenticalCurves
 
 GRID_SIZE = 101
 MAX_CELLS = 50_000_000
@@ -51,7 +51,7 @@ class Analysis:
         return make_curve(self.source, self.profile, self.method, self.options)
 
     @cached_property
-    def model_rule(self) -> Rule:
+    def model_rule(self) -> ReferenceDistribution:
         """The rule for drops on the model's own scale."""
         rule = profile_rule(self.source, self.profile)
         if self.method in ("profile", "estimated"):
@@ -69,7 +69,7 @@ class Analysis:
         return self.model_rule.variance_ratio if self.source.claims_own_variance else 1.0
 
     @cached_property
-    def rule(self) -> Rule:
+    def rule(self) -> ReferenceDistribution:
         """The rule for drops in `tested`."""
         return self.model_rule.rescaled()
 
@@ -88,16 +88,16 @@ class Analysis:
         """The curve whose drops the rule turns into tests."""
         is_ratio = self.focus.flat_levels and self.focus.may_fold and np.isfinite(self.profile.peak)
         if is_ratio and self.source.robust and self.source.reported and self.inferential is self.profile:
-            return rescaled(Widened(self.source, self.profile), self.model_rule)
+            return rescaled(RobustRatio(self.source, self.profile), self.model_rule)
         return rescaled(self.profile, self.model_rule) if self.method == "estimated" else self.curve
 
-    def named_rule(self, name: str | None) -> Rule:
+    def named_rule(self, name: str | None) -> ReferenceDistribution:
         """Return the rule that the user asked for, or raise if it can give no answer."""
         if name not in (None, "chi2"):
             raise ValueError(f'rule must be "chi2", or None for the small-sample default, not {name!r}.')
         if name is None and self.rule.refusal:
             raise NoIntervalError(self.rule.refusal)
-        return self.rule if name is None else Rule()
+        return self.rule if name is None else ReferenceDistribution()
 
     @cached_property
     def _intervals(self) -> dict[tuple[str, float], Interval]:
@@ -168,8 +168,8 @@ class Analysis:
         return unit_table(self.curve, self.profile, self.units, self.span)
 
     @cached_property
-    def twins(self) -> Twins:
-        return Twins.of(self.curve, self.units, self.span)
+    def twins(self) -> IdenticalCurves:
+        return IdenticalCurves.of(self.curve, self.units, self.span)
 
 
 def focus_values(values: Any, argument: str) -> Array:

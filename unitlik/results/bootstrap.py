@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from unitlik.arrays import Array, quiet
 from unitlik.checks.replicates import Replicates
 from unitlik.display.text import Summary, counted, number
 from unitlik.focus.resolve import check_estimable
-from unitlik.marginal.chebyshev import approximate
-from unitlik.marginal.curve import unit_curves
+from unitlik.inference.curve import unit_curves
+from unitlik.numerics.arrays import Array, quiet
+from unitlik.numerics.chebyshev import approximate
 from unitlik.results.analysis import Analysis
 from unitlik.results.calibration import Simulated
 from unitlik.results.dropping import for_workers

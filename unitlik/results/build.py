@@ -6,15 +6,15 @@ from typing import Any
 
 import pandas as pd
 
-from unitlik.arrays import Array
 from unitlik.focus.base import Focus
 from unitlik.focus.resolve import resolve_focus
+from unitlik.inference.methods import choose_method
 from unitlik.likelihood.source import Source
 from unitlik.likelihood.units import Units
-from unitlik.marginal.methods import choose_method
+from unitlik.numerics.arrays import Array
 from unitlik.results.analysis import Analysis, focus_values
 from unitlik.results.contributions import Contributions
-from unitlik.results.pair import GRID_SIZE, MAX_POINTS, Pair
+from unitlik.results.pair import GRID_SIZE, MAX_POINTS, PairAnalysis
 from unitlik.results.repair import conditional, repaired
 from unitlik.results.selection import default_units, with_unique_labels
 from unitlik.results.surface import Surface
@@ -95,4 +95,4 @@ def _surface(source: Source, foci: Any, units: Units, method: str, options: Mapp
     if rows * columns > MAX_POINTS:
         raise ValueError(f"A grid of {rows:,} × {columns:,} is more than {MAX_POINTS:,} points. Use a coarser one.")
     first, second = (Analysis(source, _focus(foci[k], source), units, given_grid=given[k]) for k in (0, 1))
-    return Surface(Pair((first, second), method, (solve_for[0], solve_for[1]), size))
+    return Surface(PairAnalysis((first, second), method, (solve_for[0], solve_for[1]), size))

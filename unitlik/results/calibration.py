@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from unitlik.arrays import Array, quiet
 from unitlik.checks.conflict import conflicts
 from unitlik.checks.replicates import Replicates, failure_note, monte_carlo_pvalue, tie_level
 from unitlik.checks.set_search import ranked
 from unitlik.display.text import Summary, counted, number
-from unitlik.marginal.curve import unit_blocks
+from unitlik.inference.curve import unit_blocks
+from unitlik.numerics.arrays import Array, quiet
 from unitlik.results.analysis import Analysis
 from unitlik.results.dropping import for_workers, on_grid, reanalysed, require_refittable
 from unitlik.results.selection import unit_names

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from unitlik.arrays import Array
 from unitlik.display.text import Summary, aligned
-from unitlik.marginal.curve import unit_curves
-from unitlik.marginal.intervals import Interval
-from unitlik.marginal.rule import LikelihoodRatioTest
+from unitlik.inference.curve import unit_curves
+from unitlik.inference.intervals import Interval
+from unitlik.inference.reference import LikelihoodRatioTest
+from unitlik.numerics.arrays import Array
 from unitlik.results import findings, unit_findings
 from unitlik.results.analysis import Analysis, check_cells, focus_values
 from unitlik.results.checking import CheckMethods

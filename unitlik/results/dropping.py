@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from unitlik.arrays import Array
 from unitlik.checks.reduced import Selection, held_dispersion, portable, refreshed
 from unitlik.checks.subtracted import OnPath
 from unitlik.focus.base import Focus
 from unitlik.focus.resolve import check_estimable
+from unitlik.inference.curve import Curve
+from unitlik.inference.profile import Profile
+from unitlik.inference.reference import ReferenceDistribution
 from unitlik.likelihood.source import Source
 from unitlik.likelihood.units import Units
-from unitlik.marginal.curve import Curve
-from unitlik.marginal.profile import Profile
-from unitlik.marginal.rule import Rule
+from unitlik.numerics.arrays import Array
 from unitlik.results.analysis import GRID_SIZE, Analysis, focus_values
 from unitlik.results.selection import unit_names
 
@@ -120,7 +120,7 @@ class Subtracted(Analysis):
         return curve
 
     @cached_property
-    def model_rule(self) -> Rule:
+    def model_rule(self) -> ReferenceDistribution:
         assert self.whole is not None
         return self.whole.model_rule
 

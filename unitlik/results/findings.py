@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from unitlik.arrays import quiet
 from unitlik.display.text import counted, listing, number, stretches
 from unitlik.errors import NoIntervalError
-from unitlik.marginal.claims import missed_the_maximum
-from unitlik.marginal.default_rule import wald_interval
-from unitlik.marginal.solver.geometry import norms
+from unitlik.inference.default_reference import wald_interval
+from unitlik.inference.robust import missed_the_maximum
+from unitlik.inference.solver.geometry import norms
+from unitlik.numerics.arrays import quiet
 from unitlik.results.analysis import Analysis
 
 METHOD_NAMES = {
@@ -72,7 +72,7 @@ def _about_the_peak(analysis: Analysis) -> list[str]:
             f"There is no finite estimate of {listing(others)} (separation, or no information). The curves are "
             "the limits, in which rows that are fitted perfectly add nothing."
         )
-    if profile.mode.on_wall:
+    if profile.mode.on_boundary:
         notes.append(
             "The maximum is on the boundary of the valid parameters. The Wald interval does not apply there, "
             "and the pulls need not sum to 0."

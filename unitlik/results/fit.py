@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 
 from unitlik.display.text import Summary, counted, number
+from unitlik.inference.solver.geometry import norms
+from unitlik.inference.solver.modes import modes_of
 from unitlik.likelihood.source import Source
-from unitlik.marginal.solver.geometry import norms
-from unitlik.marginal.solver.modes import modes_of
 from unitlik.results.build import build
 
 
@@ -50,7 +50,7 @@ class Fit:
             notes.append(
                 "An infinite standard error marks a parameter with no finite estimate: its value is arbitrary."
             )
-        if self._mode.on_wall:
+        if self._mode.on_boundary:
             notes.append("The maximum is on the boundary of the valid parameters, where standard errors mislead.")
         facts = [
             ("Model", source.description),

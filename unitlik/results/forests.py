@@ -7,12 +7,12 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from unitlik.arrays import Array, quiet
 from unitlik.checks.baselines import knows_baselines
 from unitlik.display.forest import draw_forest, draw_pulls
 from unitlik.display.style import shortened
 from unitlik.display.text import counted, label, plural
 from unitlik.errors import SearchError, suggestion
+from unitlik.numerics.arrays import Array, quiet
 from unitlik.results.analysis import Analysis
 from unitlik.results.group_effects import GroupEffects
 from unitlik.results.pictures import interval_name, named_classes

@@ -7,16 +7,16 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from unitlik.arrays import Array, quiet
 from unitlik.checks.bartlett import glm_excess, matters
 from unitlik.checks.group_fits import GroupFits
 from unitlik.checks.reduced import is_quasi, refreshed
 from unitlik.checks.robust_groups import RobustFoci
-from unitlik.likelihood.regressions.glm import GeneralisedLinear
+from unitlik.inference.intervals import Interval, level_set
+from unitlik.inference.profile import Profile
 from unitlik.likelihood.source import DataRows, Source
 from unitlik.likelihood.units import Units, make_units
-from unitlik.marginal.intervals import Interval, level_set
-from unitlik.marginal.profile import Profile
+from unitlik.models.regressions.glm import GeneralisedLinear
+from unitlik.numerics.arrays import Array, quiet
 from unitlik.results.analysis import Analysis
 
 

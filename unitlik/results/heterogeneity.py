@@ -14,11 +14,11 @@ from unitlik.checks.baselines import knows_baselines
 from unitlik.checks.replicates import Replicates, monte_carlo_pvalue
 from unitlik.display.text import Summary, aligned, counted, number, plural
 from unitlik.likelihood.base import Likelihood
-from unitlik.likelihood.product import JointLikelihood
-from unitlik.likelihood.regressions.glm import GeneralisedLinear
 from unitlik.likelihood.source import Source
-from unitlik.likelihood.studies.pooled import Pooled
 from unitlik.likelihood.units import Units
+from unitlik.models.product import JointLikelihood
+from unitlik.models.regressions.glm import GeneralisedLinear
+from unitlik.models.studies.pooled import MetaAnalysis
 from unitlik.results.analysis import Analysis
 from unitlik.results.calibration import Simulated
 from unitlik.results.group_effects import GroupEffects
@@ -150,7 +150,7 @@ class Heterogeneity(Simulated):
         """Take Bartlett's factor from simulated data (Rocke 1989), which needs far fewer than a tail does."""
         fits, found = self._fits, list[tuple[float, float]]()
         # A term that maximises parameters of its own is no true likelihood, so its control would be biased.
-        profiled = isinstance(fits.common, Pooled) and fits.common.studies.n_own
+        profiled = isinstance(fits.common, MetaAnalysis) and fits.common.studies.n_own
         added = fits.split.basis[:, :0] if profiled else tests.added_directions(fits)
         added = added if added.size else 0 * fits.split.basis[:, :1]
         task = partial(tests.statistic_and_control, fits.common, fits.common_mode.theta, fits.layout, fits.codes, added)

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from unitlik.arrays import quiet
 from unitlik.checks.replication import SHIFT, WIDTH, Distortion, has_binary_strata, is_binomial
 from unitlik.display.text import counted, number, stretches
-from unitlik.marginal.bayes.bayesian import CurveWithPrior
+from unitlik.inference.bayes.bayesian import CurveWithPrior
+from unitlik.numerics.arrays import quiet
 from unitlik.results.analysis import Analysis
 
 _CONDITIONAL = 'method="conditional"'

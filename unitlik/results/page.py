@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from unitlik.arrays import Array
 from unitlik.display.svg import inline_svg
 from unitlik.display.text import aligned, counted, label, stretches
 from unitlik.errors import SearchError
+from unitlik.numerics.arrays import Array
 from unitlik.results import findings, unit_findings
 from unitlik.results.contributions import Contributions
 from unitlik.results.selection import largest, unit_names

@@ -8,24 +8,24 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from unitlik.arrays import Array, quiet
 from unitlik.errors import NoIntervalError
 from unitlik.focus.base import LinearFocus
-from unitlik.marginal.curve import unit_blocks
-from unitlik.marginal.default_rule import profile_rule
-from unitlik.marginal.estimated import Estimated
-from unitlik.marginal.intervals import plotting_range
-from unitlik.marginal.profile import Profile
-from unitlik.marginal.rule import LikelihoodRatioTest, Rule
-from unitlik.marginal.sheet import Sheet, Subspace, Visited
-from unitlik.marginal.solver.geometry import norms
+from unitlik.inference.curve import unit_blocks
+from unitlik.inference.default_reference import profile_rule
+from unitlik.inference.estimated import Estimated
+from unitlik.inference.intervals import plotting_range
+from unitlik.inference.profile import Profile
+from unitlik.inference.reference import LikelihoodRatioTest, ReferenceDistribution
+from unitlik.inference.solver.geometry import norms
+from unitlik.inference.surface import Subspace, SurfaceProfile, Visited
+from unitlik.numerics.arrays import Array, quiet
 from unitlik.results.analysis import Analysis
 
 GRID_SIZE = 41
 MAX_POINTS = 250_000
 
 
-class PairRule(Rule):
+class PairReference(ReferenceDistribution):
     """The rule for two foci at once. Its statistic is χ² with 2 degrees of freedom, or F(2, df)."""
 
     def quantile(self, alpha: float) -> float:
@@ -43,7 +43,7 @@ class PairRule(Rule):
 
 
 @dataclass(frozen=True, eq=False)
-class Pair:
+class PairAnalysis:
     """Computes each part once, when it is first needed. The margins are each focus's own profile analysis."""
 
     margins: tuple[Analysis, Analysis]
@@ -58,7 +58,7 @@ class Pair:
 
     @cached_property
     @quiet
-    def profile(self) -> Sheet:
+    def profile(self) -> SurfaceProfile:
         first, second = (each.profile for each in self.margins)
         likelihood = first.likelihood
         # The second point keeps gradients that are parallel by chance from passing for one focus.
@@ -71,11 +71,11 @@ class Pair:
                 f"The foci {self.labels[0]!r} and {self.labels[1]!r} determine each other, so they have a curve and "
                 "no surface. Pass one of them alone, or two that can vary separately."
             )
-        return Sheet(first, second)
+        return SurfaceProfile(first, second)
 
     @cached_property
     @quiet
-    def sheet(self) -> Sheet:
+    def sheet(self) -> SurfaceProfile:
         """The surface that is drawn."""
         if self.method == "profile":
             return self.profile
@@ -89,11 +89,11 @@ class Pair:
             raise ValueError(f"solve_for must name a different parameter for each focus, and both have {moved!r}.")
         curves = Estimated(first, moved), Estimated(second, self.solve_for[1] or others[0])
         plane = Subspace(curves[0].likelihood, first.peak_theta, np.c_[curves[0].direction, curves[1].direction])
-        return Sheet(Profile(plane, first.focus), Profile(plane, second.focus))
+        return SurfaceProfile(Profile(plane, first.focus), Profile(plane, second.focus))
 
     @cached_property
     @quiet
-    def rule(self) -> PairRule:
+    def rule(self) -> PairReference:
         rules = [each.model_rule for each in self.margins]
         if refusal := rules[0].refusal or rules[1].refusal:
             raise NoIntervalError(refusal)
@@ -101,7 +101,7 @@ class Pair:
         ratio, notes = max(rule.ratio for rule in rules), tuple(dict.fromkeys(rules[0].notes + rules[1].notes))
         if rules[0].ratio != rules[1].ratio and all(each.is_regular for each in self.profile.profiles):
             ratio = max(ratio, self._largest_ratio())
-        return PairRule(widest.observations, widest.residual_df, min(rule.df for rule in rules), ratio, notes)
+        return PairReference(widest.observations, widest.residual_df, min(rule.df for rule in rules), ratio, notes)
 
     def _largest_ratio(self) -> float:
         """Return the most that the fit's own variance exceeds the likelihood's, for any mix of the foci."""
@@ -148,7 +148,7 @@ class Pair:
     def states(self) -> Array:
         return self.sheet.on_grid(*self.positions)
 
-    def to_positions(self, points: Array, sheet: Sheet) -> Array:
+    def to_positions(self, points: Array, sheet: SurfaceProfile) -> Array:
         found = np.array([each.to_positions(values) for each, values in zip(self.margins, points.T, strict=True)]).T
         found[(points == [each.estimate for each in self.margins]).all(axis=1)] = [each.peak for each in sheet.profiles]
         return found

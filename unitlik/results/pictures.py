@@ -7,19 +7,19 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from unitlik.arrays import Array, quiet
 from unitlik.checks.unit_table import SUPPORT
 from unitlik.display.curves import CurvePicture, Rest
 from unitlik.display.path import draw_path
 from unitlik.display.style import shortened
 from unitlik.display.text import counted, label
 from unitlik.errors import suggestion
+from unitlik.inference.curve import unit_curves
+from unitlik.inference.solver.geometry import norms
 from unitlik.likelihood.units import Units, constant_within, group_rows
-from unitlik.marginal.chebyshev import approximate
-from unitlik.marginal.curve import unit_curves
-from unitlik.marginal.solver.geometry import norms
+from unitlik.numerics.arrays import Array, quiet
+from unitlik.numerics.chebyshev import approximate
 from unitlik.results.analysis import GRID_SIZE, Analysis, focus_values
-from unitlik.results.selection import Twins, kind_of, largest
+from unitlik.results.selection import IdenticalCurves, kind_of, largest
 
 MOST_CURVES = 250
 MOST_ROWS = 1000
@@ -92,7 +92,7 @@ def _hue_codes(analysis: Analysis, hue: Any) -> tuple[Array, list[str]]:
     return codes, [shortened(f"{name}{label(level)}") for level in levels]
 
 
-def named_classes(analysis: Analysis, twins: Twins, highlight: Any) -> dict[int, int]:
+def named_classes(analysis: Analysis, twins: IdenticalCurves, highlight: Any) -> dict[int, int]:
     """Return the classes to name, each with the unit whose label it shows."""
     if highlight is None:
         return {twin: twins.firsts[twin] for twin in twins.in_most_conflict(analysis.table["conflict"].to_numpy())}
@@ -102,7 +102,7 @@ def named_classes(analysis: Analysis, twins: Twins, highlight: Any) -> dict[int,
     return {twins.codes[unit]: unit for unit in chosen[::-1]}
 
 
-def _text(twins: Twins, twin: int, unit: int | None) -> str:
+def _text(twins: IdenticalCurves, twin: int, unit: int | None) -> str:
     count = twins.counts[twin]
     times = f"×{count:,}" if count > 1 else ""
     if unit is None:

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from unitlik.arrays import Array, quiet
 from unitlik.checks.replication import Distortion, distortion
-from unitlik.marginal.bayes.bayesian import CurveWithPrior
-from unitlik.marginal.intervals import Interval
-from unitlik.marginal.methods import OPTIONS, choose_method
+from unitlik.inference.bayes.bayesian import CurveWithPrior
+from unitlik.inference.intervals import Interval
+from unitlik.inference.methods import OPTIONS, choose_method
+from unitlik.numerics.arrays import Array, quiet
 from unitlik.results import method_notes
 from unitlik.results.analysis import Analysis, focus_values
 from unitlik.results.dropping import shared_grid

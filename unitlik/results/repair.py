@@ -3,14 +3,14 @@
 from dataclasses import replace
 from typing import Any
 
-from unitlik.arrays import quiet
 from unitlik.checks.replication import distortion, is_poorly_replicated, rough_distortion
 from unitlik.errors import SearchError
 from unitlik.focus.resolve import check_estimable
+from unitlik.inference.default_reference import concerns_variances
+from unitlik.inference.modified import is_reliable
 from unitlik.likelihood.source import Source
-from unitlik.likelihood.strata import conditional_source
-from unitlik.marginal.default_rule import concerns_variances
-from unitlik.marginal.modified import is_reliable
+from unitlik.models.strata import conditional_source
+from unitlik.numerics.arrays import quiet
 from unitlik.results.analysis import Analysis
 from unitlik.results.method_notes import interval_allows, repair_note
 from unitlik.results.selection import default_units

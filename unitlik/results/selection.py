@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from unitlik.arrays import Array, quiet
 from unitlik.checks.unit_table import FEW_UNITS
 from unitlik.display.text import label, listing, plural
+from unitlik.inference.curve import Curve, unit_blocks
 from unitlik.likelihood.source import Source
 from unitlik.likelihood.units import Units, make_units
-from unitlik.marginal.curve import Curve, unit_blocks
+from unitlik.numerics.arrays import Array, quiet
 
 _MOST_NAMED = 6
 _GAP = 2.5
@@ -43,7 +43,7 @@ def largest(values: Array, count: int) -> Array:
     return candidates[np.argsort(-values[candidates], kind="stable")][:count]
 
 
-class Twins:
+class IdenticalCurves:
     """The units sorted into classes with identical curves. Equal `keys` make a class."""
 
     def __init__(self, units: Units, keys: Array) -> None:
@@ -51,7 +51,7 @@ class Twins:
 
     @classmethod
     @quiet
-    def of(cls, curve: Curve, units: Units, span: tuple[float, float]) -> "Twins":
+    def of(cls, curve: Curve, units: Units, span: tuple[float, float]) -> "IdenticalCurves":
         keys = np.empty(len(units))
         for which, probes in unit_blocks(curve, units, np.array([span[0], 0.37 * span[0] + 0.63 * span[1], span[1]])):
             fingerprint = np.array([1, np.pi, np.e]) @ np.clip(probes, -1e6, 1e6)
@@ -74,9 +74,9 @@ class Twins:
         firsts[self.codes[::-1]] = np.arange(len(self.codes))[::-1]
         return firsts
 
-    def split(self, levels: Array) -> "Twins":
+    def split(self, levels: Array) -> "IdenticalCurves":
         """Return classes that also keep units of different levels apart."""
-        return Twins(self.units, self.codes * (levels.max() + 1) + levels)
+        return IdenticalCurves(self.units, self.codes * (levels.max() + 1) + levels)
 
     def alike(self, unit: int) -> pd.Index:
         """Return the labels of the units that have this unit's curve."""

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from unitlik.arrays import Array
-from unitlik.checks.conflict import Design
+from unitlik.checks.conflict import SharedDesign
 from unitlik.checks.reduced import is_quasi
 from unitlik.checks.replicates import Replicates
+from unitlik.inference.bayes.bayesian import CurveWithPrior
+from unitlik.inference.bayes.prior import Prior
 from unitlik.likelihood.base import Likelihood
-from unitlik.likelihood.regressions.glm import GeneralisedLinear, check_response
-from unitlik.marginal.bayes.bayesian import CurveWithPrior
-from unitlik.marginal.bayes.prior import Prior
+from unitlik.models.regressions.glm import GeneralisedLinear, check_response
+from unitlik.numerics.arrays import Array
 from unitlik.results.analysis import Analysis
 
 # Parameters are drawn from a prior all at once, in a stream that no replicate has.
@@ -32,7 +32,7 @@ class Simulator:
     parameters: Array
     """(K, p): each data set is drawn at one of these, chosen at random."""
     description: str
-    design: Design | None = None
+    design: SharedDesign | None = None
     own: Callable[..., Any] | None = None
     probe: str = ""
     """A parameter that a user's fit can be asked about, to get at its likelihood."""
@@ -90,7 +90,7 @@ def make_simulator(analysis: Analysis, simulate: Any, replicates: Replicates, us
             "simulate=, or fit a model with the extra variance in it, such as the negative binomial."
         )
     likelihood.simulate(analysis.profile.peak_theta, replicates.generator(_PRIOR_STREAM))
-    design = Design(likelihood.basis, likelihood.basis @ analysis.profile.mode.spread)
+    design = SharedDesign(likelihood.basis, likelihood.basis @ analysis.profile.mode.spread)
     return Simulator(likelihood, parameters, description, design)
 
 

@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from unitlik.arrays import Array
 from unitlik.display.text import Summary, aligned, counted, number, stretches
-from unitlik.marginal.curve import unit_curves
-from unitlik.marginal.intervals import Interval, level_set
-from unitlik.marginal.rule import LikelihoodRatioTest
-from unitlik.marginal.sheet import Sheet
+from unitlik.inference.curve import unit_curves
+from unitlik.inference.intervals import Interval, level_set
+from unitlik.inference.reference import LikelihoodRatioTest
+from unitlik.inference.surface import SurfaceProfile
+from unitlik.numerics.arrays import Array
 from unitlik.results.analysis import check_cells, focus_values
 from unitlik.results.contributions import Contributions
 from unitlik.results.findings import METHOD_NAMES, estimate_text
-from unitlik.results.pair import Pair
+from unitlik.results.pair import PairAnalysis
 from unitlik.results.selection import largest, unit_names
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ def _points(first: Any, second: Any = None) -> Array:
 class Region:
     """The pairs of values at which a surface is within `drop` of its peak. Ask with ``(a, b) in region``."""
 
-    def __init__(self, pair: Pair, sheet: Sheet, drop: float) -> None:
+    def __init__(self, pair: PairAnalysis, sheet: SurfaceProfile, drop: float) -> None:
         self._pair, self._sheet, self._drop = pair, sheet, drop
 
     @property
@@ -71,7 +71,7 @@ class Region:
         return f"<Region within {self.drop:.4g} of the peak: {', '.join(reach)}>"
 
 
-def _height(pair: Pair, sheet: Sheet, first: Any, second: Any) -> float:
+def _height(pair: PairAnalysis, sheet: SurfaceProfile, first: Any, second: Any) -> float:
     points = _points(first, second)
     if len(points) != 1:
         raise ValueError("Give one point, such as (0, 0). Ask once for each.")
@@ -96,9 +96,9 @@ class Surface:
     'District of Columbia'
     """
 
-    _pair: Pair
+    _pair: PairAnalysis
 
-    def __init__(self, pair: Pair) -> None:
+    def __init__(self, pair: PairAnalysis) -> None:
         pair.sheet  # noqa: B018 - a search that fails should do so in the call that asked for it
         vars(self)["_pair"] = pair
 
@@ -243,7 +243,7 @@ class Surface:
         for name, reach in zip(self.focus, region.bounds, strict=True):
             if "unbounded" in reach.reasons:
                 notes.append(f"The region is unbounded: the data cannot rule out extreme values of {name}.")
-        if pair.profile.profiles[0].mode.on_wall:
+        if pair.profile.profiles[0].mode.on_boundary:
             notes.append("The maximum is on the boundary of the valid parameters, so the coverage is approximate.")
         if pair.rule.ratio != 1:
             notes.append(

@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 from scipy.interpolate import RectBivariateSpline
 
-from unitlik.arrays import Array, quiet
 from unitlik.checks.unit_table import SUPPORT
 from unitlik.display.contours import ContourPicture, Layer, Plane
 from unitlik.display.style import shortened
 from unitlik.display.text import counted, label
+from unitlik.inference.curve import unit_curves
 from unitlik.likelihood.units import Units
-from unitlik.marginal.curve import unit_curves
-from unitlik.results.pair import Pair
+from unitlik.numerics.arrays import Array, quiet
+from unitlik.results.pair import PairAnalysis
 from unitlik.results.selection import largest
 
 _FEW_GROUPS = 8
@@ -24,7 +24,7 @@ _FINE = 161
 class _View:
     """A grid of a pair's states, in order, that is smoothed for drawing."""
 
-    def __init__(self, pair: Pair, drop: float | None = None) -> None:
+    def __init__(self, pair: PairAnalysis, drop: float | None = None) -> None:
         positions = pair.positions if drop is None else pair.grid_for(drop)
         states = pair.states if drop is None else pair.sheet.on_grid(*positions)
         kept = [order[np.isfinite(t[order])] for t in positions for order in [np.unique(t, return_index=True)[1]]]
@@ -59,7 +59,7 @@ def _name(units: Units, unit: Any) -> str:
     return shortened(f"{noun} {name}" if name.isdigit() else name)
 
 
-def _chosen(pair: Pair, wanted: Any) -> Array:
+def _chosen(pair: PairAnalysis, wanted: Any) -> Array:
     if wanted is None:
         conflict = pair.table["conflict"].to_numpy()
         top = largest(conflict, 3)
@@ -71,7 +71,7 @@ def _chosen(pair: Pair, wanted: Any) -> Array:
 
 
 @quiet
-def contour_picture(pair: Pair, alpha: float, highlight: Any, with_units: bool = True) -> ContourPicture:
+def contour_picture(pair: PairAnalysis, alpha: float, highlight: Any, with_units: bool = True) -> ContourPicture:
     units, shaded = pair.margins[0].units, pair.rule.drop(alpha)
     outlined = with_units and 1 < len(units) <= _FEW_GROUPS and units.sizes.mean() > 1
     # Each of m like groups has a support √m times as wide as the pooled one.
@@ -106,7 +106,7 @@ def contour_picture(pair: Pair, alpha: float, highlight: Any, with_units: bool =
 
 
 @quiet
-def unit_panels(pair: Pair, wanted: Any) -> tuple[Plane, list[Layer], float]:
+def unit_panels(pair: PairAnalysis, wanted: Any) -> tuple[Plane, list[Layer], float]:
     """Return the surfaces of some units, of the rest together and of all, with the drop of the 95% region."""
     units, view = pair.margins[0].units, _View(pair)
     chosen = np.arange(len(units)) if wanted is None and len(units) <= 5 else _chosen(pair, wanted)

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from unitlik.arrays import quiet
 from unitlik.display.text import counted, number
+from unitlik.numerics.arrays import quiet
 from unitlik.results.analysis import Analysis
 from unitlik.results.selection import largest, unit_names
 

@@ -8,21 +8,21 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from unitlik.arrays import Array, quiet
 from unitlik.display.text import Summary, counted, listing, number, stretches
 from unitlik.errors import suggestion
 from unitlik.focus.resolve import check_estimable
+from unitlik.focus.trials import icer, incremental_cost, incremental_effect, nmb
+from unitlik.inference.intervals import level_set
+from unitlik.inference.profile import Profile
+from unitlik.inference.reference import ReferenceDistribution
+from unitlik.inference.shares import Share, combined_rule
+from unitlik.inference.solver.modes import modes_of
 from unitlik.likelihood.source import Source
-from unitlik.marginal.intervals import level_set
-from unitlik.marginal.profile import Profile
-from unitlik.marginal.rule import Rule
-from unitlik.marginal.shares import Share, combined_rule
-from unitlik.marginal.solver.modes import modes_of
+from unitlik.models.trials.densities import COST_FAMILIES
+from unitlik.models.trials.likelihood import Trial, TrialLikelihood
+from unitlik.numerics.arrays import Array, quiet
 from unitlik.results.analysis import focus_values
 from unitlik.results.fit import Fit
-from unitlik.trials.densities import COST_FAMILIES
-from unitlik.trials.foci import icer, incremental_cost, incremental_effect, nmb
-from unitlik.trials.likelihood import Trial, TrialLikelihood
 from unitlik.trials.table import MISSING, TrialTable
 
 if TYPE_CHECKING:
@@ -145,7 +145,7 @@ def cost_effectiveness(
     )
 
 
-def _rule(source: Source, profile: Profile) -> Rule:
+def _rule(source: Source, profile: Profile) -> ReferenceDistribution:
     """Allow for the arms' estimated variances. One rule serves all foci, so that the ICER agrees with net benefit."""
     likelihood = profile.likelihood
     assert isinstance(likelihood, TrialLikelihood)
@@ -153,7 +153,9 @@ def _rule(source: Source, profile: Profile) -> Rule:
     sizes = likelihood.sizes[[trial.control, trial.treated]]
     covariates = max(len(trial.cost.covariates), len(trial.effect.covariates))
     left = np.maximum(sizes - 1 - covariates * sizes / likelihood.sizes.sum(), 1)
-    return combined_rule([Share(1 / size, Rule(size, df, df)) for size, df in zip(sizes, left, strict=True)])
+    return combined_rule(
+        [Share(1 / size, ReferenceDistribution(size, df, df)) for size, df in zip(sizes, left, strict=True)]
+    )
 
 
 class CostEffectiveness(Fit):

@@ -1,0 +1,226 @@
+"""The foci of a cost-effectiveness fit. Each compares two arms' marginal means, on the original scale."""
+
+from dataclasses import dataclass
+from numbers import Real
+
+import numpy as np
+
+from unitlik.focus.base import Axis, Focus, FocusRequest, Level, LinearFocus
+from unitlik.inference.profile import ROUNDING
+from unitlik.likelihood.base import Derivatives
+from unitlik.likelihood.source import Source
+from unitlik.models.product import Part, sum_derivatives
+from unitlik.models.trials.densities import EFFECT_FAMILIES, Chance, ExpectedCost
+from unitlik.models.trials.likelihood import Trial, TrialLikelihood
+from unitlik.numerics.arrays import Array
+from unitlik.numerics.links import Log
+
+
+class Increment:
+    """The mean of an outcome if all the patients were in the treated arm, less that if all were controls.
+
+    With `short_of` 1 or -1, it is how far a difference in chances is from that, with no digits lost.
+    """
+
+    def __init__(self, trial: Trial, of_cost: bool, short_of: int = 0) -> None:
+        parameters, places = trial.layout
+        outcome, coefficients = (trial.cost, places.cost) if of_cost else (trial.effect, places.effect)
+        self.weights = np.zeros(len(parameters))
+        self.parts: list[Part] = []
+        linear = trial.cost_family.is_normal if of_cost else not trial.binary
+        for arm, sign in ((trial.treated, 1.0), (trial.control, -1.0)):
+            if linear:
+                self.weights[coefficients[arm]] += sign * outcome.designs[arm].mean(axis=0)
+                continue
+            designs = [trial.cost.designs[arm]] + [trial.effect.designs[arm]] * (not of_cost)
+            rows = np.ascontiguousarray(np.concatenate(designs, axis=1))
+            _, first, counts = np.unique(rows.view(f"V{rows[0].nbytes}"), return_index=True, return_counts=True)
+            distinct = rows[first]
+            designs = np.split(distinct, [designs[0].shape[1]], axis=1)[: len(designs)]
+            mean = ExpectedCost() if of_cost else Chance(trial.cost_family, EFFECT_FAMILIES["binary"])
+            data = {"y": np.full(len(counts), float(sign != short_of))}
+            self.parts.append(trial.part(arm, mean, data, designs, (1 if short_of else sign) * counts / counts.sum()))
+        used = [coefficients[trial.treated, :1], np.flatnonzero(self.weights), *(part.places for part in self.parts)]
+        self.uses = _in_order(used)
+        self.rounding = ROUNDING * float(np.nanstd(outcome.values))
+        """An increment this small is 0: its sign would depend on the order of the rows."""
+
+    def value(self, theta: Array) -> Array:
+        means = (part.likelihood.terms(theta[:, part.places]).sum(axis=1) for part in self.parts)
+        return sum(means, theta @ self.weights)
+
+    def rounded(self, theta: Array) -> Array:
+        value = self.value(theta)
+        return np.where(np.abs(value) < self.rounding, 0.0, value)
+
+    def derivatives(self, theta: Array, basis: Array, order: int) -> Derivatives:
+        value, gradient, hessian = sum_derivatives(self.parts, theta, basis, order)
+        return Derivatives(value + theta @ self.weights, gradient + self.weights @ basis, hessian)
+
+
+def _in_order(places: list[Array]) -> Array:
+    return np.array(list(dict.fromkeys(np.concatenate(places).tolist())))
+
+
+def _raw_difference(trial: Trial) -> float:
+    treated, control = (np.nanmean(trial.effect.values[trial.arm == arm]) for arm in (trial.treated, trial.control))
+    return float(treated - control)
+
+
+class _OfTrial(Focus):
+    request: "Comparison"
+    trial: Trial
+
+    def take(self, rows: Array) -> Focus:
+        return self.request.of(self.trial.take(rows))
+
+
+class _LinearContrast(_OfTrial, LinearFocus):
+    pass
+
+
+class _Contrast(_OfTrial):
+    """A weighted sum of the increments."""
+
+    def __init__(self, label: str, increments: list[tuple[float, Increment]]) -> None:
+        self.label, self.increments = label, increments
+        self.uses = _in_order([each.uses for _, each in increments])
+
+    def position(self, theta: Array) -> Array:
+        return np.sum([weight * each.value(theta) for weight, each in self.increments], axis=0)
+
+    def gradient(self, theta: Array) -> Array:
+        return self.level(theta, np.zeros(len(theta))).gradient
+
+    def level(self, theta: Array, t: Array) -> Level:
+        residual, gradient = -t, np.zeros(theta.shape)
+        for weight, each in self.increments:
+            found = each.derivatives(theta, np.eye(theta.shape[1]), 1)
+            residual, gradient = residual + weight * found.value, gradient + weight * found.gradient
+        return Level(residual, gradient, np.ones(len(theta)))
+
+    def curvature(self, theta: Array, t: float, basis: Array, steps: Array) -> Array:
+        return np.sum(
+            [weight * each.derivatives(theta[None], basis, 2).hessian[0] for weight, each in self.increments], 0
+        )
+
+
+class _NearCertain(_OfTrial):
+    """The difference in chances where one arm all had the effect and the other none: 1 or -1 is at infinity."""
+
+    def __init__(self, label: str, trial: Trial, side: int) -> None:
+        self.label, self.gap, self.axis = label, Increment(trial, False, side), Axis(Log(), side, -side)
+        self.uses, opposite = self.gap.uses, float(self.axis.position(-0.999 * side))
+        self.limits = (opposite, np.inf) if side > 0 else (-np.inf, opposite)
+
+    def position(self, theta: Array) -> Array:
+        return self.axis.sign * np.log(self.gap.value(theta))
+
+    def gradient(self, theta: Array) -> Array:
+        gap = self.gap.derivatives(theta, np.eye(theta.shape[1]), 1)
+        return self.axis.sign * gap.gradient / gap.value[:, None]
+
+    def curvature(self, theta: Array, t: float, basis: Array, steps: Array) -> Array:
+        gap, gradient, hessian = (each[0] for each in self.gap.derivatives(theta[None], basis, 2))
+        return self.axis.sign * (hessian / gap - np.outer(gradient / gap, gradient / gap))
+
+
+class _Ratio(_OfTrial):
+    """The ratio is at t where net benefit at k = t is 0, which stays smooth where the effects are equal."""
+
+    may_fold = one_sheet = True
+
+    def __init__(self, label: str, cost: Increment, effect: Increment) -> None:
+        self.label, self.cost, self.effect = label, cost, effect
+        self.uses, self.flat_levels = _in_order([cost.uses, effect.uses]), not (cost.parts or effect.parts)
+
+    def position(self, theta: Array) -> Array:
+        cost = self.cost.rounded(theta)
+        return np.where(cost == 0, 0.0, cost / self.effect.rounded(theta))
+
+    def gradient(self, theta: Array) -> Array:
+        level = self.level(theta, self.position(theta))
+        return level.gradient / level.rate[:, None]
+
+    def level(self, theta: Array, t: Array) -> Level:
+        cost, effect = (each.derivatives(theta, np.eye(theta.shape[1]), 1) for each in (self.cost, self.effect))
+        return Level(cost.value - t * effect.value, cost.gradient - t[:, None] * effect.gradient, effect.value)
+
+    def curvature(self, theta: Array, t: float, basis: Array, steps: Array) -> Array:
+        cost, effect = (each.derivatives(theta[None], basis, 2).hessian[0] for each in (self.cost, self.effect))
+        return cost - t * effect
+
+
+@dataclass(frozen=True)
+class Comparison(FocusRequest):
+    """`on_effect` × incremental effect + `on_cost` × incremental cost, or with neither weight their ratio."""
+
+    name: str
+    on_effect: float = 0.0
+    on_cost: float = 0.0
+
+    def resolve(self, source: Source) -> Focus:
+        if not isinstance(source.likelihood, TrialLikelihood):
+            raise ValueError(
+                f"The focus {self.name!r} needs both the costs and the effects of a trial, and this fit is "
+                f"{source.description!r}. Fit with unitlik.cost_effectiveness."
+            )
+        return self.of(source.likelihood.trial)
+
+    def of(self, trial: Trial) -> Focus:
+        label = f"{self.name} ({trial.comparison})"
+        weighted = ((self.on_effect, False), (self.on_cost, True))
+        increments = [(weight, Increment(trial, of_cost)) for weight, of_cost in weighted if weight]
+        focus: _OfTrial
+        if not increments:
+            focus = _Ratio(label, Increment(trial, True), Increment(trial, False))
+        elif trial.binary and not self.on_cost and abs(side := _raw_difference(trial)) == 1:
+            focus = _NearCertain(label, trial, int(side))
+        elif any(each.parts for _, each in increments):
+            focus = _Contrast(label, increments)
+            if not self.on_cost:
+                focus.limits = (-1 + 1e-7, 1 - 1e-7)  # no finite logits reach 1 itself
+        else:
+            weights = np.sum([weight * each.weights for weight, each in increments], axis=0)
+            focus = _LinearContrast(label, weights, uses=_in_order([each.uses for _, each in increments]))
+        focus.request, focus.trial = self, trial
+        return focus
+
+
+def nmb(k: float) -> Comparison:
+    """Return the focus on incremental net monetary benefit: k × incremental effect − incremental cost.
+
+    Parameters
+    ----------
+    k
+        What one unit of effect is worth, in the costs' currency. If the effect is a harm, make it negative.
+
+    See Also
+    --------
+    cost_effectiveness : Has an example.
+    """
+    if isinstance(k, bool) or not isinstance(k, Real) or not np.isfinite(float(k)):
+        raise ValueError(
+            f"k must be one finite number, the worth of a unit of effect, such as 20000, not {k!r}. "
+            "For several values, use the fit's net_benefit()."
+        )
+    return Comparison(f"net benefit at k = {float(k):,.10g}", float(k), -1.0)
+
+
+def icer() -> Comparison:
+    """Return the focus on the incremental cost-effectiveness ratio: incremental cost / incremental effect.
+
+    Its confidence set is the values of k at which net benefit may be 0. If the effects may be equal, that is
+    two rays or the whole line, and ``conf_int().pieces`` says which.
+    """
+    return Comparison("ICER")
+
+
+def incremental_cost() -> Comparison:
+    """Return the focus on the treated arm's mean cost less the control arm's."""
+    return Comparison("incremental cost", on_cost=1.0)
+
+
+def incremental_effect() -> Comparison:
+    """Return the focus on the treated arm's mean effect less the control arm's."""
+    return Comparison("incremental effect", on_effect=1.0)

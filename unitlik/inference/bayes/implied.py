@@ -1,0 +1,164 @@
+"""The prior that the parameters' prior implies for the focus."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+from scipy.sparse import csgraph
+
+from unitlik.errors import SearchError
+from unitlik.focus.base import LinearFocus, ScaleFocus
+from unitlik.focus.expression import ExpressionFocus
+from unitlik.focus.function import FunctionFocus
+from unitlik.inference.bayes.bayesian import PRIOR_SAMPLE, even_sample
+from unitlik.inference.bayes.centring import summits
+from unitlik.inference.bayes.log_density import LocalDensity
+from unitlik.inference.bayes.marginal import Margin, parameter_at
+from unitlik.inference.bayes.slices import Slice
+from unitlik.inference.bayes.space import Space
+from unitlik.inference.profile import Profile
+from unitlik.numerics.arrays import Array, blocks, quiet
+from unitlik.numerics.cubature import MOST_FOR_QUADRATURE
+from unitlik.numerics.interpolant import ERROR, VALUE, Interpolant
+from unitlik.numerics.quantiles import ImproperError
+from unitlik.numerics.ranges import Range
+
+_FORMULAS = (LinearFocus, ScaleFocus, ExpressionFocus, FunctionFocus)
+
+
+class ImpliedPrior:
+    """The log density of the focus's position, from the parameters that the focus depends on a priori."""
+
+    @quiet
+    def __init__(self, space: Space, profile: Profile) -> None:
+        self.prior, self.focus = space.prior, profile.focus
+        tied = space.tied_to(self.focus)
+        labels = csgraph.connected_components(space.coupled, directed=False)[1]
+        self.space = replace(space.only(np.isin(labels, labels[tied])), likelihood=None)
+        self.block = self.space.moving
+        self.held = bool(self.block.sum() == len(self.focus.uses) == 1) and isinstance(
+            self.focus, LinearFocus | ScaleFocus
+        )
+        """Whether the focus is one parameter with a prior of its own."""
+        inner = self.focus.position(self.prior.typical(profile.likelihood.neutral)[0][None])[0]
+        self._seeds = [(profile.anchor, profile.step), (inner, profile.step)]
+        self.reach = self._reach(profile)
+        self.refusal: str | None = None
+        """Why there is no likelihood interval, where the priors imply no density and a flat one stands in."""
+        self._table: Interpolant | None = None
+        flat = (self.prior.flat & self.prior.doubtful)[self.space.free]
+        self.is_flat = bool(flat.any())
+        """Whether the prior is known to be improper."""
+        spreads_evenly = flat & ~np.isin(np.arange(len(flat)), self.space.bounded) & self.space.tied_to(self.focus)
+        if self.held or (isinstance(self.focus, LinearFocus) and spreads_evenly.any()):
+            return
+        try:
+            self._table = self._integrated(profile)
+        except (ImproperError, SearchError):
+            if not self.prior.doubtful[self.block].any():
+                raise
+            self.is_flat = True
+            self.refusal = (
+                f"Improper priors on the parameters of {self.focus.label} imply no density for it, so it is taken "
+                "as flat and the curve is the marginal posterior, which gives no confidence interval or test. "
+                "Use credible_int(), or proper priors, which would tell prior from likelihood."
+            )
+
+    def _reach(self, profile: Profile) -> Range:
+        """Return the focus's limits, narrowed to 0 or 1 if it seems unable to pass them, as a square or a share is."""
+        limits = Range(*self.focus.limits)
+        if self.held:
+            return limits
+        if isinstance(self.focus, LinearFocus):
+            used = self.focus.uses
+            ends = np.sort(np.array(self.prior.ranges)[used] * self.focus.weights[used, None], axis=1)
+            return limits.within(Range(*ends.sum(axis=0) + self.focus.offset))
+        u, steps = self.space.place(profile.likelihood.neutral)
+        sizes = np.geomspace(0.1, 1e6, 2048)[:, None] * steps
+        sizes[:, self.space.bounded] = np.minimum(sizes[:, self.space.bounded], 10)
+        t = self.focus.position(self.space.theta(u + sizes * np.random.default_rng(0).standard_normal(sizes.shape)))
+        lowest, highest = np.nanmin(t), np.nanmax(t)
+        return limits.within(Range(0.0 if lowest >= 0 else -np.inf, 1.0 if 0.999 < highest <= 1 else np.inf))
+
+    def _integrated(self, profile: Profile) -> Interpolant:
+        space, neutral = self.space, profile.likelihood.neutral
+        centre, spread = self.prior.typical(neutral if profile.mode.flat.size else profile.mode.theta)
+        space = replace(space, steps=np.where(np.isfinite(spread[space.free]), spread[space.free], space.steps))
+        u, steps = space.place(centre)
+        flat = (self.prior.flat & self.prior.doubtful)[space.free]
+        if flat.sum() > 1:
+            raise ImproperError
+        # A flat parameter has no top, so it stays where the data put it.
+        piece = Slice(space)
+        modes = summits(piece, [u[None]], steps)
+        if not modes:
+            raise SearchError("The prior is 0 at its own centre. Check its parameters.")
+        if self.prior.doubtful[self.block].any():
+            bump = modes[0].bump
+            usable = (
+                np.isfinite(bump.root).all() and (np.abs(bump.root).max(axis=1) < 1e9 * steps).all() and not flat.any()
+            )
+            modes = modes if usable else [modes[0]._replace(u=u, bump=bump._replace(centre=u, root=np.diag(steps)))]
+        margin = Margin(space, self.focus, modes)
+        # A focus such as an average effect reads every row for each draw.
+        rows = 1 if isinstance(self.focus, _FORMULAS) else profile.likelihood.n_terms
+        size = 2 ** int(np.clip(np.log2(3e7 / (rows + 20 * len(space.base))), 14, 18))
+        draws = None if _integrates_quickly(margin) else self._draws(size)
+        if draws is not None:
+            return Interpolant(LocalDensity(draws), self.reach, profile.anchor, profile.step, "Implied prior")
+        top = margin.laplace(profile.anchor)
+        margin.depth = partial(_depth, top)
+        table = Interpolant(margin, self.reach, profile.anchor, profile.step, "Implied prior")
+        table(np.array([profile.anchor]))
+        return table
+
+    @quiet
+    def __call__(self, t: Array) -> Array:
+        values, finite = np.full(len(t), -np.inf), np.isfinite(t) & (t >= self.focus.limits[0])
+        finite &= t <= self.focus.limits[1]
+        if self._table is not None:
+            values[finite] = self._table(t[finite])[:, VALUE]
+        elif not self.held:
+            values[finite] = 0
+        elif finite.any():
+            theta, slot = np.tile(self.space.base, (finite.sum(), 1)), self.focus.uses[0]
+            theta[:, slot] = parameter_at(self.focus, t[finite])
+            rates = np.abs(self.focus.gradient(theta)[:, slot])
+            values[finite] = self.prior.log_density(theta, self.block) - np.log(rates)
+        return np.where(np.isnan(values), -np.inf, values)
+
+    def error(self, t: Array) -> Array:
+        if self._table is None:
+            return np.zeros(len(t))
+        values = self._table(t)
+        return np.hypot(values[:, ERROR], values[:, -1] if isinstance(self._table.function, LocalDensity) else 0)
+
+    @quiet
+    def sample(self) -> Array | None:
+        """Return equally likely positions, or None if the prior is improper."""
+        if self.is_flat:
+            return None
+        draws = self._draws(PRIOR_SAMPLE)
+        return even_sample(self, self.reach, self._seeds) if draws is None else draws
+
+    def _draws(self, size: int) -> Array | None:
+        try:
+            theta = self.space.draw(size, np.random.default_rng(0), evenly=True)
+        except ValueError:  # there is only a density to go by
+            return None
+        t = np.concatenate([self.focus.position(theta[some]) for some in blocks(size, 8)])
+        return t[np.isfinite(t)]
+
+
+def _depth(top: float, t: float, laplace: float) -> float:
+    """The likelihood needs the prior even far out in its tail, so little accuracy can be given up there."""
+    return min(top - laplace, 10.0) if np.isfinite(top) else 0.0
+
+
+def _integrates_quickly(margin: Margin) -> bool:
+    """Return whether the levels are simple enough that integrating over them beats counting draws."""
+    focus = margin.focus
+    if isinstance(focus, LinearFocus) or not margin.size:
+        return True
+    simple = all(pivot.unique for pivot in margin.pivots) or margin.size == 1
+    return isinstance(focus, _FORMULAS) and simple and margin.size <= MOST_FOR_QUADRATURE

@@ -1,0 +1,192 @@
+"""The integrated likelihood: the likelihood averaged over the prior of the other parameters, given the focus."""
+
+from typing import Any
+
+import numpy as np
+from scipy import optimize
+
+from unitlik.errors import NoIntervalError, SearchError
+from unitlik.inference.adjusted import Adjusted
+from unitlik.inference.bayes.bayesian import CurveWithPrior, improper
+from unitlik.inference.bayes.centring import Summit, summits
+from unitlik.inference.bayes.implied import ImpliedPrior
+from unitlik.inference.bayes.marginal import LAPLACE, Margin, parameter_at
+from unitlik.inference.bayes.prior import Prior
+from unitlik.inference.bayes.propriety import check_proper, check_tails
+from unitlik.inference.bayes.slices import Slice
+from unitlik.inference.bayes.space import Space
+from unitlik.inference.intervals import Pieces
+from unitlik.inference.profile import Profile
+from unitlik.inference.solver.geometry import in_bounds
+from unitlik.numerics.arrays import Array, quiet
+from unitlik.numerics.cubature import MOST_FOR_QUADRATURE
+from unitlik.numerics.interpolant import ERROR, VALUE, Interpolant
+from unitlik.numerics.ranges import Range
+
+MOST_PARAMETERS = 300
+
+
+class Integrated(Adjusted, CurveWithPrior):
+    """The marginal posterior of the focus, divided by the prior that is implied for it."""
+
+    @quiet
+    def __init__(self, profile: Profile, prior: Any = None) -> None:
+        super().__init__(profile)
+        likelihood = self.likelihood
+        if likelihood.basis.shape[1] > MOST_PARAMETERS:
+            raise ValueError(
+                f"The fit has {likelihood.basis.shape[1]:,} parameters, and at most {MOST_PARAMETERS} can be "
+                'integrated. Run a sampler and pass its draws=, or use method="modified".'
+            )
+        self.prior = Prior(prior, likelihood, self.focus)
+        self._space = space = Space.of(self.prior, likelihood)
+        check_proper(space, profile)
+        self.implied = ImpliedPrior(space, profile)
+        self._margin = margin = Margin(space, self.focus, self._modes(), self.implied.held, profile.path)
+        self._seeds = [(t, step if 0 < step < np.inf else profile.step) for t, step, _ in margin.spreads]
+        self._set_depth()
+        self._table = Interpolant(margin, self.reach, profile.anchor, profile.step, "Integrating")
+        self.noise = 1e-7 if not margin.size else margin.tolerance
+        self._describe()
+
+        self.unbounded = False
+        peak = self._find_peak(() if self.implied.held else self._seeds)
+        self._settle(peak)
+        if peak.unbounded:
+            # With no top to measure from, the curves are 0 where the posterior has all but ended.
+            edge = self.posterior_quantile(np.array([0.5 + np.sign(peak.position) * 0.4999]))
+            self._settle(peak._replace(place=edge[0], height=self._height(edge)[0]))
+            self.unbounded, self._reference = True, float(edge[0])
+            self.notes += (
+                f"The integrated likelihood rises without limit, because of the flat priors, so it has no "
+                f"interval of its own. Its curves are 0 at {self.focus.axis.value(edge[0]):.4g}. "
+                "The posterior is proper.",
+            )
+        if self.prior.doubtful.any():
+            # Mass that is spread out as far as the numbers go is that of an improper posterior.
+            lower, upper = self.posterior_quantile(np.array([0.025, 0.975]))
+            if self.implied.is_flat and upper - lower > 1e8 * max(self.step, self._seeds[0][1]):
+                raise improper([self.focus.label])
+
+    def _modes(self) -> list[Summit]:
+        space, profile = self._space, self.profile
+        points = [mode.theta for mode in profile.modes if not mode.flat.size] or [self.likelihood.neutral]
+        points += [self.prior.typical(points[0])[0]]
+        places = [space.place(theta) for theta in points]
+        groups = [u[None] for u, _ in places]
+        groups[0] = np.array([places[0][0], space.place(self.likelihood.neutral)[0]])
+        modes = summits(Slice(space), groups, places[0][1])
+        if not modes:
+            raise ValueError(
+                "The likelihood is 0 wherever the prior was found to be positive. Widen the prior, "
+                "and check that it is on the scale of the fit's parameters."
+            )
+        away = np.abs(modes[0].u[space.bounded]) > 300
+        if away.any():
+            raise improper([self.prior.names[slot] for slot in space.free[space.bounded][away]])
+        check_tails(space, modes[0].u, np.linalg.norm(modes[0].bump.root, axis=1))
+        return modes
+
+    def _set_depth(self) -> None:
+        """Tell the margin which values matter: those near the top of the likelihood or of the posterior."""
+        margin, places = self._margin, np.array([self.profile.anchor, self._seeds[0][0]])
+        heights = np.array([margin.laplace(t) for t in places])
+        self._tops = np.nanmax(self._both(places, heights), axis=1)
+        margin.depth = self._depth
+
+    def _both(self, t: Array, heights: Array) -> Array:
+        """Return the log likelihood and log posterior that go with values of the margin."""
+        prior = self.implied(t)
+        return np.array([heights, heights + prior] if self.implied.held else [heights - prior, heights])
+
+    def _depth(self, t: float, laplace: float) -> float:
+        # A shade inwards, so that the end of one stretch of the prior's table does not call for the next.
+        t += 1e-9 * (self.profile.anchor - t)
+        return float(np.nanmin(self._tops - self._both(np.array([t]), np.array([laplace]))[:, 0]))
+
+    def _describe(self) -> None:
+        size = self._margin.size
+        rule = "quadrature" if size <= MOST_FOR_QUADRATURE else "Laplace with quasi-Monte Carlo importance sampling"
+        self.integration = f"{size} other parameter{'s' * (size > 1)} by {rule}" if size else "none needed"
+        self.prior_description = str(self.prior)
+        self.notes = tuple(self.prior.notes(self._space.moving))
+        if self.likelihood.frozen(self.profile.peak_theta) is not self.likelihood:
+            self.notes += ("Parameters that belong to one unit and have no name are maximised, not integrated.",)
+
+    def _column(self, t: Array, column: int) -> Array:
+        values = (self._table(t) if self._margin.size else self._without_nuisance(t))[:, column]
+        if self.implied.held or column == ERROR:
+            return values
+        prior = self.implied(t)
+        return np.where(np.isfinite(prior), values - prior, -np.inf)
+
+    def _without_nuisance(self, t: Array) -> Array:
+        if not self.implied.held:
+            return self._table(t)
+        theta, values = np.tile(self._space.base, (len(t), 1)), np.zeros((len(t), LAPLACE + 1))
+        theta[:, self.focus.uses[0]] = parameter_at(self.focus, t)
+        possible = in_bounds(self.likelihood, theta) & np.isfinite(t)
+        values[:, VALUE] = -np.inf
+        if possible.any():
+            values[possible, VALUE] = self.likelihood.loglik(theta[possible])
+        values[:, LAPLACE] = values[:, VALUE]
+        return values
+
+    def _height(self, t: Array) -> Array:
+        return self._column(t, VALUE)
+
+    @quiet
+    def laplace(self, t: Array) -> Array:
+        return self._column(t, LAPLACE)
+
+    @quiet
+    def error(self, t: Array) -> Array:
+        return np.hypot(np.nan_to_num(self._column(t, ERROR)), self.implied.error(t))
+
+    @property
+    def reach(self) -> Range:
+        return self.implied.reach
+
+    def log_prior(self, t: Array) -> Array:
+        return self.implied(t)
+
+    def seeds(self) -> list[tuple[float, float]]:
+        return self._seeds + [(t, self.step) for t in self.other_peaks]
+
+    def draw_parameters(self, size: int, rng: np.random.Generator) -> Array:
+        return self._space.draw(size, rng)
+
+    def prior_sample(self) -> Array | None:
+        return self.implied.sample()
+
+    def drop_to_test(self, t: float) -> float:
+        if self.implied.refusal:
+            raise NoIntervalError(self.implied.refusal)
+        drop = super().drop_to_test(t)
+        if np.isfinite(drop + t) and self.error(np.array([t]))[0] > 0.1 + drop / 10:
+            raise SearchError(
+                f"The integrated likelihood at {self.focus.label} = {self.focus.axis.value(t):.6g} is too uncertain "
+                "to test. The usual cause is that the implied prior is infinite there, as that of a product is "
+                'at 0. Use credible_int(), or test with method="profile".'
+            )
+        return drop
+
+    def quick_ends(self, drop: float) -> tuple[float, float] | None:
+        if not self.unbounded:
+            return None
+        far, side = self._reference, np.sign(self.peak)
+        near = far - side * self.step * 2.0 ** np.arange(30)
+        near = next(
+            t for t in np.clip(near, *self.focus.limits) if t in self.focus.limits or self.pooled(np.r_[t]) < -drop
+        )
+        if self.pooled(np.r_[near]) < -drop:
+            near = optimize.brentq(lambda t: max(self.pooled(np.r_[t])[0], -1e6) + drop, near, far)
+        return min(near, far), max(near, far)
+
+    def refusal(self, pieces: Pieces) -> str | None:
+        return self.implied.refusal or (
+            f"The integrated likelihood of {self.focus.label} rises without limit, so it has no interval. "
+            "Use credible_int(), or give the other parameters proper priors."
+            if self.unbounded
+            else None
+        )

@@ -1,0 +1,57 @@
+"""Telling an improper posterior before any integral is tried."""
+
+import numpy as np
+from scipy import linalg
+
+from unitlik.inference.bayes.bayesian import improper
+from unitlik.inference.bayes.space import Space
+from unitlik.inference.profile import Profile
+from unitlik.inference.solver.geometry import norms
+from unitlik.inference.solver.trust_region import TrustRegion
+from unitlik.likelihood.base import Derivatives, Likelihood, Subset
+from unitlik.numerics.arrays import Array
+
+
+class _Confined(Subset):
+    """A likelihood whose parameters move only along some directions."""
+
+    def __init__(self, whole: Likelihood, basis: Array) -> None:
+        super().__init__(whole, np.arange(whole.n_terms))
+        self.basis = basis
+
+    def derivatives(self, theta: Array, basis: Array, order: int) -> Derivatives:
+        return self.whole.derivatives(theta, basis, order)
+
+
+def check_proper(space: Space, profile: Profile) -> None:
+    """Raise if the posterior does not fade along some parameter, or along a ridge of those with flat priors."""
+    prior, likelihood = space.prior, profile.likelihood
+    names = np.array(prior.names)
+    unbounded = prior.flat & prior.doubtful
+    if profile.mode.flat.size and unbounded.any():
+        basis, reach = likelihood.basis, norms(likelihood.basis)
+        held = ~unbounded & (reach > 0)
+        basis = basis @ linalg.null_space(basis[held] / reach[held, None]) if held.any() else basis
+        if basis.size:
+            basis[held] = 0
+            flat = TrustRegion(_Confined(likelihood, basis), likelihood.neutral).run().flat
+            if flat.size:
+                raise improper(list(names[unbounded & (norms(basis @ flat) > 1e-3 * norms(basis))]))
+    u, steps = space.place(prior.typical(likelihood.neutral)[0] if profile.mode.flat.size else profile.mode.theta)
+    check_tails(space, u, steps)
+
+
+def check_tails(space: Space, u: Array, steps: Array) -> None:
+    """Raise if, far along one coordinate from a point, the mass in each tenfold stretch does not shrink."""
+    doubtful = np.flatnonzero(space.prior.doubtful[space.free])
+    if not len(doubtful):
+        return
+    bounded = np.isin(doubtful, space.bounded)
+    distances = np.where(bounded[:, None], [14.0, 20.0], steps[doubtful, None] * [1e4, 1e7])
+    moves = np.eye(len(u))[doubtful][:, None, None, :] * (distances[:, None, :, None] * [[[-1]], [[1]]])
+    heights = space.log_density(u + np.r_[np.zeros((1, len(u))), moves.reshape(-1, len(u))])
+    near, far = np.moveaxis(heights[1:].reshape(-1, 2, 2), -1, 0)
+    # A plateau that is hundreds of units down comes from a likelihood that clips its probabilities.
+    level = (far + np.where(bounded, 0, np.log(1e3))[:, None] > near - 0.05) & (far > heights[0] - 300)
+    if np.isfinite(heights[0]) and level.any():
+        raise improper([space.prior.names[slot] for slot in space.free[doubtful[level.any(axis=1)]]])

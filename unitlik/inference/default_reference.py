@@ -1,0 +1,183 @@
+"""The rule under which an interval holds its level in a small sample, and claims no more than the user's fit."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from unitlik.focus.base import LinearFocus
+from unitlik.inference.profile import Profile
+from unitlik.inference.reference import ReferenceDistribution
+from unitlik.inference.robust import RobustVariance, pearson_excess, reported_variance, whitening_basis
+from unitlik.inference.satterthwaite import cluster_variance, components_rule
+from unitlik.likelihood.source import Source
+from unitlik.numerics.arrays import Array, blocks, quiet
+
+# A clustered variance is refused if one cluster's own parameters hold more of it than this.
+_MOST_UNCHECKED = 0.34
+# A printed variance this many times the likelihood's comes from a singular Hessian.
+_SPOILT = 3.0
+
+
+@quiet
+def profile_rule(source: Source, profile: Profile) -> ReferenceDistribution:
+    """Return the default rule for the model's own profile."""
+    if source.own_rule is not None:
+        return source.own_rule(source, profile)
+    rule = _model_rule(source, profile)
+    if source.robust is None and source.clusters is None:
+        return _with_scale(rule, source, profile)
+    if source.reported and (profile.focus.uses >= len(source.reported.params)).all():
+        return rule  # the covariance says nothing of a dispersion
+    if not 0 < profile.standard_error < np.inf or (profile.mode.flat.size and profile.peak != profile.anchor):
+        return _under_separation(_with_scale(rule, source, profile), source, profile)
+    if source.clusters is not None:
+        ratio = _sandwich_ratio(profile, source.clusters)
+        df = min(rule.df, len(np.unique(source.clusters)) - 1.0)
+        return replace(rule, df=df, ratio=ratio, variance_ratio=ratio)
+    return _with_sandwich(rule, source, profile)
+
+
+def residual_df(source: Source) -> float:
+    """Return the observations less the coefficients, those that the user absorbed included."""
+    likelihood = source.likelihood
+    coefficients = likelihood.basis.shape[1] - len(likelihood.variance_parameters)
+    return max(float(likelihood.counts.sum()) - coefficients - source.absorbed, 1.0)
+
+
+def concerns_variances(profile: Profile) -> bool:
+    """Return whether the focus is made of variances alone."""
+    return set(profile.focus.uses.tolist()) <= set(profile.likelihood.variance_parameters)
+
+
+def _model_rule(source: Source, profile: Profile) -> ReferenceDistribution:
+    """Allow for the variances that the likelihood estimates."""
+    likelihood = profile.likelihood
+    if concerns_variances(profile) and source.absorbed:
+        raise ValueError(
+            f"The fit's degrees of freedom were set by hand, so its likelihood misstates {profile.focus.label}. "
+            "Fit with the absorbed effects in the formula."
+        )
+    if likelihood.dispersion is None:
+        if concerns_variances(profile) or not likelihood.variance_parameters:
+            return ReferenceDistribution()
+        if (rule := components_rule(profile)) is not None:
+            return replace(rule, floor=max(rule.floor, _reported_floor(source, profile)))
+        if likelihood.dispersions:
+            return ReferenceDistribution()
+    df = residual_df(source)
+    return ReferenceDistribution(float(likelihood.counts.sum()), df, df)
+
+
+def _reported_floor(source: Source, profile: Profile) -> float:
+    """Return the ratio at which the χ² rule gives an interval as wide as the fit's own, which may be REML's."""
+    if source.reported is None or not source.converged or not isinstance(profile.focus, LinearFocus):
+        return 1.0
+    variance = reported_variance(source, profile, profile.focus.gradient(profile.peak_theta[None])[0])
+    z = ReferenceDistribution().quantile(0.05)
+    if not 0 < variance < _SPOILT * profile.step**2:
+        return 1.0
+    drops = -profile.pooled(profile.peak + z * np.sqrt(variance) * np.array([-1, 1]))
+    return float(min(2 * drops.mean() / z**2, _SPOILT))
+
+
+def _with_scale(rule: ReferenceDistribution, source: Source, profile: Profile) -> ReferenceDistribution:
+    """Allow for a quasi-likelihood's scale, and for a Pearson scale above the likelihood's."""
+    df = min(rule.df, residual_df(source)) if source.scale_is_estimated else rule.df
+    return replace(rule, df=df, ratio=source.quasi_scale * pearson_excess(profile), variance_ratio=source.quasi_scale)
+
+
+def _with_sandwich(rule: ReferenceDistribution, source: Source, profile: Profile) -> ReferenceDistribution:
+    """Take the larger of the fit's robust variance and the bias-reduced one, with the fewer degrees of freedom."""
+    assert source.reported is not None
+    gradient = profile.focus.gradient(profile.peak_theta[None])[0]
+    # The F rule already allows for the residual degrees of freedom, so a ratio must not do so again.
+    unbiased = 1.0 if rule.residual_df == np.inf else rule.residual_df / rule.observations
+    own = float(RobustVariance(source, profile).ratio(gradient))
+    claimed = own * (1.0 if profile.likelihood.dispersion is None else unbiased)
+    rule = replace(rule, df=min(rule.df, source.reported.df), ratio=own * unbiased, variance_ratio=claimed)
+    if source.sandwich is not None:
+        basis = whitening_basis(profile)
+        tangent = gradient @ basis
+        share = min(tangent @ tangent / profile.standard_error**2, 1.0)
+        rule = _bias_reduced(rule, source, profile, basis, tangent, unbiased * share, unbiased * (1 - share))
+    if not 0 < rule.ratio < np.inf:
+        raise ValueError(
+            f"The fit's {source.robust} covariance gives {profile.focus.label} no positive variance, so there "
+            "is no interval to scale. Fit with more clusters, or with another cov_type."
+        )
+    # A sandwich is 0 but for rounding along a cluster's own parameters, and curves cannot be divided by that.
+    return rule if rule.variance_ratio > 1e-6 * rule.ratio else replace(rule, variance_ratio=rule.ratio)
+
+
+def _bias_reduced(
+    rule: ReferenceDistribution,
+    source: Source,
+    profile: Profile,
+    basis: Array,
+    tangent: Array,
+    factor: float,
+    rest: float,
+) -> ReferenceDistribution:
+    """Raise the rule's ratio to `factor` × CR2 + `rest`, and lower its degrees of freedom to those of CR2."""
+    sandwich, name = source.sandwich, profile.focus.label
+    assert sandwich is not None
+    if not (sandwich.independent and tangent.any()):
+        return replace(rule, df=min(rule.df, sandwich.degrees_of_freedom(profile.likelihood.n_terms)))
+    found = cluster_variance(profile.likelihood, profile.mode.theta, basis, tangent, sandwich.clusters)
+    rule = replace(rule, ratio=float(np.fmax(rule.ratio, factor * found.ratio + rest)))
+    if found.df < rule.df:
+        rule = replace(rule, df=found.df, origin="Satterthwaite")
+    if sandwich.clusters is not None and found.largest_unchecked > _MOST_UNCHECKED:
+        refusal = (
+            f"The estimate of {name} rests on a single cluster, as when only one is exposed or each has its own "
+            "dummy, so the clustered covariance cannot measure its variance. Use MixedLM, or fit without cov_type "
+            "for an answer about these clusters alone."
+        )
+        return replace(rule, refusal=refusal)
+    return rule
+
+
+def _under_separation(rule: ReferenceDistribution, source: Source, profile: Profile) -> ReferenceDistribution:
+    """An infinite estimate has no sandwich. Take the design effect of the finite estimates that move with it.
+
+    Dividing a likelihood ratio by a design effect is Rao and Scott's (1984) correction.
+    """
+    likelihood, theta, basis = profile.likelihood, profile.mode.theta, whitening_basis(profile)
+    rule = replace(rule, ratio=max(rule.ratio, 1.0), variance_ratio=max(rule.variance_ratio, 1.0))
+    clustered = source.clusters is not None or (source.sandwich is not None and source.sandwich.clusters is not None)
+    ends = profile.path(np.clip(profile.anchor + profile.step * np.array([-0.5, 0.5]), *profile.focus.limits))
+    tangent = np.zeros(0)
+    if source.sandwich is not None and basis.size and np.isfinite(ends).all():
+        tangent = -likelihood.derivatives(theta[None], np.c_[ends[1] - ends[0], basis], 2).hessian[0, 0, 1:]
+    if np.linalg.norm(tangent) > 1e-3:
+        rule = _bias_reduced(rule, source, profile, basis, tangent, 1.0, 0.0)
+        note = "An infinite estimate has no robust variance, so that of the finite estimates beside it stands in."
+        return replace(rule, variance_ratio=rule.ratio, notes=(note,))
+    refusal = (
+        f"The estimate of {profile.focus.label} is not finite, and no residuals are left to show how the clusters "
+        "differ. Compare the clusters' totals, or fit without cov_type if the rows are independent."
+    )
+    return replace(rule, refusal=refusal * (clustered and not profile.is_flat))
+
+
+def _sandwich_ratio(profile: Profile, clusters: Array) -> float:
+    likelihood, theta = profile.likelihood, profile.peak_theta
+    spread = likelihood.basis @ profile.mode.spread
+    tangent = spread @ (profile.focus.gradient(theta[None]) @ spread).T / profile.standard_error
+    pulls = [likelihood.term_derivatives(theta, tangent, rows).gradients() for rows in blocks(likelihood.n_terms)]
+    return float(np.sum(np.bincount(clusters, np.concatenate(pulls)[:, 0]) ** 2))
+
+
+@quiet
+def wald_interval(source: Source, profile: Profile, rule: ReferenceDistribution, alpha: float) -> tuple[float, float]:
+    """Return the fit's own Wald interval, made on the focus's axis and mapped to its values."""
+    theta, reported, focus = profile.mode.theta.copy(), source.reported, profile.focus
+    if reported is not None:
+        theta[: len(reported.params)] = reported.params
+    variance = reported_variance(source, profile, focus.gradient(theta[None])[0])
+    variance *= rule.variance_ratio if reported is None else 1
+    half_width = ReferenceDistribution(df=np.inf if reported is None else reported.df).quantile(alpha) * np.sqrt(
+        variance
+    )
+    lower, upper = focus.axis.value(focus.position(theta[None])[0] + np.array([-half_width, half_width]))
+    return float(lower), float(upper)

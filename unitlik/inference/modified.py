@@ -1,0 +1,288 @@
+"""The modified profile likelihood, which allows for what estimating the other parameters costs.
+
+The adjustment is ½ log|j| - ½ log|C Ĉ⁻¹ C'|. Here j is the information on the nuisance parameters along
+the profile's path, and C is the covariance of their scores there with the scores at the estimate.
+It is the same in any parametrisation. It gives REML for a variance, and +½ log|j| in a canonical GLM.
+"""
+
+from abc import ABC, abstractmethod
+from contextlib import suppress
+
+import numpy as np
+from scipy import linalg
+
+from unitlik.inference.adjusted import Adjusted, Peak
+from unitlik.inference.profile import Profile
+from unitlik.inference.restricted import Restricted, restricted
+from unitlik.inference.solver.geometry import complement, norms
+from unitlik.likelihood.base import Likelihood, Subset
+from unitlik.models.regressions.glm import GeneralisedLinear
+from unitlik.models.regressions.regression import Regression
+from unitlik.numerics.arrays import ALL, Array, blocks, quiet
+from unitlik.numerics.differences import differentiate
+from unitlik.numerics.interpolant import VALUE, Interpolant
+from unitlik.numerics.ranges import Range
+
+# Information below this, in natural units, is that of a parameter whose estimate is infinite.
+_NONE = 1e-6
+_SIMULATED_TERMS = 3000
+_FEW_PARAMETERS = 8
+
+
+class Modified(Adjusted):
+    method = "modified"
+
+    @quiet
+    def __init__(self, profile: Profile) -> None:
+        super().__init__(profile)
+        self._adjustment = adjustment_for(profile)
+        self._table = Interpolant(self._column, Range(*self.focus.limits), profile.anchor, profile.step, "Modifying")
+        self._restricted, peak = None, None
+        if isinstance(self._adjustment, _Reml):
+            # REML also moves the other variances, so the restricted likelihood gets a profile of its own.
+            self._restricted = own = Profile(self._adjustment.likelihood, self.focus)
+            peak = Peak(own.peak, own.peak, 0.0, own.other_peaks) if np.isfinite(own.peak) else None
+        self.notes = self._adjustment.notes
+        too_few = ValueError(
+            f"The data are too few to modify the profile of {self.focus.label}: the modified likelihood has "
+            "no clear maximum. Give the other parameters proper priors with prior=."
+        )
+        # With no term to spare, what is left of the curve is mostly the adjustment's own error.
+        if (
+            isinstance(self._adjustment, _Empirical)
+            and 1 < self.likelihood.basis.shape[1] >= self.likelihood.counts.sum()
+        ):
+            raise too_few
+        self._settle(peak)
+        if self.peak != self.anchor and not np.isinf(profile.peak) and not profile.is_flat:
+            raise too_few
+
+    def _sharers(self) -> Array:
+        """Rows that an infinite parameter fits perfectly have dropped out, and take no share."""
+        profile, counts = self.profile, self.likelihood.counts
+        if not profile.mode.flat.size:
+            return counts
+        around = np.clip(profile.anchor + profile.step * np.array([-1.0, 1.0]), *self.focus.limits)
+        moving = np.abs(profile.terms(around)(ALL)).max(axis=0) > 1e-8
+        return counts * moving if moving.any() else counts
+
+    def _column(self, t: float) -> Array:
+        return np.array([self._adjustment(np.array([t]))[0], 0.0, self._adjustment.tolerance])
+
+    def _height(self, t: Array) -> Array:
+        if self._restricted is not None:
+            return self._restricted.pooled(t)
+        heights = self.profile.pooled(t)
+        possible = np.isfinite(heights)
+        if possible.any():
+            exact = self.likelihood.cheap_hessian and isinstance(self._adjustment, _Expected)
+            heights[possible] += self._adjustment(t[possible]) if exact else self._table(t[possible])[:, VALUE]
+        return np.where(np.isnan(heights), -np.inf, heights)
+
+
+class Adjustment(ABC):
+    """What is added to the profile at positions, up to a constant."""
+
+    notes: tuple[str, ...] = ()
+    tolerance = 1e-7
+
+    def __init__(self, profile: Profile) -> None:
+        self.profile, self.focus = profile, profile.focus
+
+    def __call__(self, t: Array) -> Array:
+        theta = self.profile.path(t)
+        return np.array(
+            [self.at(*each) if np.isfinite(each[0]).all() else np.nan for each in zip(theta, t, strict=True)]
+        )
+
+    @abstractmethod
+    def at(self, theta: Array, t: float) -> float:
+        """Return the adjustment at one point of the path."""
+
+
+def adjustment_for(profile: Profile, quick: bool = False) -> Adjustment:
+    """Return the most exact adjustment that the model allows. A `quick` one never simulates."""
+    likelihood = profile.likelihood
+    if isinstance(likelihood, GeneralisedLinear) and np.isinf(likelihood.density.valid).all():
+        return _Expected(profile)
+    found = restricted(likelihood, profile.focus, profile.path(np.array([profile.anchor]))[0])
+    return _Empirical(profile, not quick) if found is None else _Reml(profile, found)
+
+
+def is_reliable(profile: Profile) -> bool:
+    """Return whether the modification has a closed form, or else corrects far more than its own noise."""
+    likelihood = profile.likelihood
+    if likelihood.basis.shape[1] > _FEW_PARAMETERS:
+        return likelihood.smooth is not False
+    return not isinstance(adjustment_for(profile, quick=True), _Empirical)
+
+
+class _Reml(Adjustment):
+    def __init__(self, profile: Profile, likelihood: Restricted) -> None:
+        super().__init__(profile)
+        self.likelihood = likelihood
+
+    def at(self, theta: Array, t: float) -> float:
+        return float(self.likelihood.adjustment(theta[None])[0])
+
+
+class _FromScores(Adjustment):
+    """A free dispersion needs no adjustment of its own on the log scale, which gives OLS its t kernel."""
+
+    floor = 1e-300
+
+    def __init__(self, profile: Profile, probes: Array) -> None:
+        super().__init__(profile)
+        self.likelihood = likelihood = profile.likelihood
+        t = np.clip(profile.anchor + profile.step * probes, *self.focus.limits)
+        path = profile.path(t)
+        t, path = t[np.isfinite(path).all(axis=1)], path[np.isfinite(path).all(axis=1)]
+        self.reference, reach = path[0], norms(likelihood.basis)
+        held = np.any([np.abs(path - bound) < 1e-6 * reach for bound in likelihood.bounds], axis=(0, 1))
+        if self.focus.parameter is not None:
+            held[self.focus.parameter] = False
+        if held.any():
+            names = ", ".join(np.array(likelihood.names)[held][:6])
+            self.notes = (f"The modification leaves out {names}, whose estimate reaches a bound.",)
+        if likelihood.dispersion is not None:
+            held[likelihood.dispersion] = True
+        held &= reach > 0
+        self.basis = likelihood.basis
+        if held.any():
+            self.basis = self.basis @ linalg.null_space(self.basis[held] / reach[held, None]) * ~held[:, None]
+        # Parameters that run to infinity, as the dummy of a concordant pair does, drop out with their rows.
+        for theta, position in zip(path, t, strict=True):
+            nuisance, information, _ = self._on_level(theta, position)
+            sizes, axes = np.linalg.eigh(information)
+            if (gone := np.abs(sizes) < _NONE).any():
+                self.basis = self.basis @ complement((nuisance @ axes[:, gone]).T)
+
+    def _on_level(self, theta: Array, t: float) -> tuple[Array, Array, Array]:
+        """Return the nuisance directions along the basis, their information, and that of the whole basis."""
+        if not self.basis.size:
+            return np.empty((0, 0)), np.empty((0, 0)), np.empty((0, 0))
+        _, (gradient,), (hessian,) = self.likelihood.derivatives(theta[None], self.basis, 2)
+        level = self.focus.level(theta[None], np.array([t])).gradient
+        normal, bent = level @ self.basis, -hessian
+        if not norms(normal)[0] > 1e-9 * norms(level @ self.likelihood.basis)[0]:
+            return np.eye(len(bent)), bent, bent
+        if not self.focus.flat_levels:
+            curvature = self.focus.curvature(theta, t, self.basis, norms(self.likelihood.basis))
+            bent = bent + gradient @ normal[0] / (normal[0] @ normal[0]) * curvature
+        nuisance = linalg.qr(normal.T)[0][:, 1:]
+        return nuisance, nuisance.T @ bent @ nuisance, -hessian
+
+    def _half_log_determinant(self, matrix: Array) -> float:
+        if not np.isfinite(matrix).all():
+            return np.nan
+        return float(np.log(np.maximum(np.abs(np.linalg.eigvalsh(matrix)), self.floor)).sum() / 2)
+
+
+class _Expected(_FromScores):
+    """In a GLM the score is linear in the response, so its covariances have a closed form."""
+
+    likelihood: GeneralisedLinear
+
+    def __init__(self, profile: Profile) -> None:
+        super().__init__(profile, np.zeros(1))
+        family = self.likelihood.density
+        trial = self._score_rate(family.link.predictor(np.array([0.2, 0.5, 0.7])))
+        self.is_canonical = bool(np.ptp(trial) < 1e-9 * np.abs(trial).max())
+        if self.is_canonical:
+            self._expected = self._on_level(self.reference, profile.anchor)[2]
+        else:
+            self._mean_rate = family.link.mean(self.likelihood.predictors[0](self.reference[None], ALL)[0])[1]
+            self._expected = self._covariance(self.reference)
+
+    def _score_rate(self, eta: Array) -> Array:
+        """Return the derivative in the response of a row's score."""
+        family = self.likelihood.density
+        one, two = (family.kernel(family.columns(np.full(len(eta), y)), eta, 1)[1] for y in (1.0, 2.0))
+        return np.nan_to_num(two - one)
+
+    def _covariance(self, theta: Array) -> Array:
+        mean, total = self.likelihood.predictors[0], np.zeros((self.basis.shape[1],) * 2)
+        weights = self._score_rate(mean(theta[None], ALL)[0]) * self._mean_rate
+        weights = weights if mean.weights is None else weights * mean.weights
+        for rows in blocks(len(weights), len(total), 2**18):
+            moves = mean.along(self.basis, rows)
+            total += (moves.T * weights[rows]) @ moves
+        return total
+
+    def at(self, theta: Array, t: float) -> float:
+        nuisance, information, _ = self._on_level(theta, t)
+        if not information.size:
+            return 0.0
+        if self.is_canonical:
+            spread = nuisance.T @ self._expected @ nuisance
+        else:
+            cross = self._covariance(theta) @ nuisance
+            spread = cross.T @ np.linalg.solve(self._expected, cross)
+        slot, power = self.likelihood.dispersion, self.likelihood.dispersion_exponent
+        log_scale = 0.0 if slot is None else power * np.log(theta[slot])
+        return self._half_log_determinant(information) - self._half_log_determinant(spread) + len(spread) * log_scale
+
+
+class _Empirical(_FromScores):
+    """For any likelihood, the covariances are sums of products of the terms' scores.
+
+    A few terms give rough sums, so with `simulate` they are replaced by many seeded copies drawn at the estimate.
+    """
+
+    floor = 1e-7
+    tolerance = 5e-5  # its derivatives may be finite differences
+
+    def __init__(self, profile: Profile, simulate: bool) -> None:
+        super().__init__(profile, np.array([0.0, -2, 2, -5, 5]))
+        self._sample, self._copies = self.likelihood, 1
+        if not self.basis.size:
+            return
+        repeats = self.likelihood.repeats if isinstance(self.likelihood, Regression) else None
+        self._weights = 1.0 if repeats is None else np.where(repeats > 0, repeats, 1)[:, None] ** -0.5
+        if simulate and repeats is None:
+            self._simulate()
+        sizes, axes = np.linalg.eigh(self._on_level(self.reference, profile.anchor)[2])
+        self.basis = self.basis @ axes / np.sqrt(np.maximum(np.abs(sizes), _NONE))
+        scores = self._scores(self.reference)
+        # Where few terms inform a direction their scores are too rough, and the information fills in.
+        sizes, axes = np.linalg.eigh(scores.T @ scores)
+        total = len(scores) if repeats is None else repeats.sum()
+        self._filling = axes * np.sqrt(np.maximum(0.25 - sizes, min(0.2, len(sizes) / total)))
+        nuisance, _, whole = self._on_level(self.reference, profile.anchor)
+        self._span = np.linalg.qr(np.r_[scores, self._filling.T @ whole] @ nuisance).Q
+
+    def _simulate(self) -> None:
+        n_terms = self.likelihood.n_terms
+        copies = _SIMULATED_TERMS // n_terms
+        if copies >= 8:
+            with suppress(ValueError):  # the model cannot draw data
+                repeated = self.likelihood.take(np.tile(np.arange(n_terms), copies))
+                if not isinstance(repeated, Subset):  # whose repeats would all be one draw
+                    self._sample, self._copies = repeated.simulate(self.reference, np.random.default_rng(0)), copies
+                    self.tolerance = 2e-3  # well below the error of simulating
+
+    def _scores(self, theta: Array) -> Array:
+        sample = self._sample
+        if type(sample).term_derivatives is Likelihood.term_derivatives:
+            # The default would difference twice, at a cost that grows with the square of the parameters.
+            scores = differentiate(sample.terms, theta, self.basis, 1, sample.bounds)[1].T
+        else:
+            parts = blocks(sample.n_terms, self.basis.shape[1] ** 2, 2**21)
+            scores = np.concatenate([sample.term_derivatives(theta, self.basis, rows).gradients() for rows in parts])
+        if self._copies == 1:
+            return scores * self._weights
+        by_copy = scores.reshape(self._copies, -1, scores.shape[1])
+        return (by_copy - by_copy.mean(axis=0)).reshape(scores.shape) / np.sqrt(self._copies - 1)
+
+    def at(self, theta: Array, t: float) -> float:
+        nuisance, information, whole = self._on_level(theta, t)
+        if not information.size:
+            return 0.0
+        scores = np.r_[self._scores(theta), self._filling.T @ whole] @ nuisance
+        if not np.isfinite(scores).all():
+            return np.nan
+        # The correlations ρ between the nuisance scores here and at the estimate enter as (1 - ρ²) / 2.
+        # That is -log ρ to the order that matters, and cannot run away in a tail.
+        squares = np.sum((self._span.T @ np.linalg.qr(scores).Q) ** 2)
+        spread = self._half_log_determinant(scores.T @ scores)
+        return self._half_log_determinant(information) - spread + (len(information) - squares) / 2

@@ -1,0 +1,90 @@
+"""Curves divided by the fit's variance ratio: the adjusted likelihood of Royall and Tsou (2003)."""
+
+from typing import Any
+
+import numpy as np
+
+from unitlik.inference.bayes.bayesian import CurveWithPrior
+from unitlik.inference.curve import Curve, Terms
+from unitlik.inference.reference import ReferenceDistribution
+from unitlik.numerics.arrays import Array, quiet
+from unitlik.numerics.ranges import Range
+
+
+class Rescaled(Curve):
+    def __init__(self, own: Curve, variance_ratio: float) -> None:
+        self.own, self.variance_ratio, self.step = own, variance_ratio, own.step * np.sqrt(variance_ratio)
+        self.method, self.likelihood, self.focus, self.notes = own.method, own.likelihood, own.focus, own.notes
+        self.peak, self.peak_theta, self.anchor, self.other_peaks = (
+            own.peak,
+            own.peak_theta,
+            own.anchor,
+            own.other_peaks,
+        )
+
+    def path(self, t: Array) -> Array:
+        return self.own.path(t)
+
+    def pooled(self, t: Array) -> Array:
+        return self.own.pooled(t) / self.variance_ratio
+
+    def terms(self, t: Array) -> Terms:
+        own = self.own.terms(t)
+        return lambda rows: own(rows) / self.variance_ratio
+
+    def refusal(self, pieces: Any) -> str | None:
+        return self.own.refusal(pieces)
+
+    def drop_to_test(self, t: float) -> float:
+        return self.own.drop_to_test(t) / self.variance_ratio
+
+    def bridge(self, high: float, low: float) -> bool:
+        return self.own.bridge(high, low)
+
+    def quick_ends(self, drop: float) -> tuple[float, float] | None:
+        return self.own.quick_ends(drop * self.variance_ratio)
+
+
+class RescaledWithPrior(Rescaled, CurveWithPrior):
+    """Its posterior also allows for the ratio being an estimate, so that a vague prior gives the rule's t interval."""
+
+    own: CurveWithPrior
+
+    def __init__(self, own: CurveWithPrior, rule: ReferenceDistribution) -> None:
+        super().__init__(own, rule.variance_ratio)
+        self.rule, self.prior_description, self.integration = rule, own.prior_description, own.integration
+
+    @quiet
+    def log_evidence(self, t: Array) -> Array:
+        statistic, df = self.rule.statistic(-self.own.pooled(t)), self.rule.df
+        kernel = -(df + 1) / 2 * np.log1p(statistic / df) if df < np.inf else -statistic / 2
+        return np.where(statistic > 0, kernel, -statistic / 2)
+
+    def log_prior(self, t: Array) -> Array:
+        return self.own.log_prior(t)
+
+    def error(self, t: Array) -> Array:
+        return self.own.error(t) / self.variance_ratio
+
+    def laplace(self, t: Array) -> Array:
+        return self.own.laplace(t) / self.variance_ratio
+
+    def draw_parameters(self, size: int, rng: np.random.Generator) -> Array:
+        return self.own.draw_parameters(size, rng)
+
+    @property
+    def reach(self) -> Range:
+        return self.own.reach
+
+    def seeds(self) -> list[tuple[float, float]]:
+        return [(self.anchor, self.step), *self.own.seeds()]
+
+    def prior_sample(self) -> Array | None:
+        return self.own.prior_sample()
+
+
+def rescaled(curve: Curve, rule: ReferenceDistribution) -> Curve:
+    """Return the curve on the scale that the fit claims."""
+    if isinstance(curve, CurveWithPrior) and (rule.ratio != 1 or rule.variance_ratio != 1):
+        return RescaledWithPrior(curve, rule)
+    return curve if rule.variance_ratio == 1 else Rescaled(curve, rule.variance_ratio)

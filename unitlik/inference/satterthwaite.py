@@ -1,0 +1,173 @@
+"""Satterthwaite's (1946) degrees of freedom for the estimated variance of a focus.
+
+An estimate v of a variance is taken to be a multiple of χ² on 2 v² / var(v) degrees of freedom. Here that is worked
+out for variance components, as by Giesbrecht and Burns (1985), and for clusters, as by Bell and McCaffrey (2002).
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from unitlik.inference.profile import Profile
+from unitlik.inference.reference import ReferenceDistribution
+from unitlik.likelihood.base import Likelihood, TermDerivatives, VarianceComponents
+from unitlik.models.stacked import alike
+from unitlik.numerics.arrays import Array, blocks
+
+# With more degrees of freedom than this, it does not matter where they are measured or how exactly.
+PLENTY = 1000
+_FEWEST = 0.05
+# In standard errors: where the ends of the interval are looked for.
+_DISTANCES = 1.9 * 1.4 ** np.arange(30)
+
+
+class _Sample(NamedTuple):
+    """The one normal sample whose variance is as well known as that of the focus."""
+
+    size: float
+    df: float
+    unbounded_variance: float
+    """The variance after a scoring step that ignores the bounds, as a share of the present one."""
+
+
+def _equivalent_sample(components: VarianceComponents, gradient: Array) -> _Sample:
+    covariance = np.linalg.pinv(components.information, hermitian=True)
+    along = gradient @ components.directions
+    tangent = covariance @ along
+    # The derivatives, in each variance, of log v and of what REML adds to the log-likelihood.
+    sensitivity = -(components.slopes @ tangent) @ tangent / (tangent @ along)
+    restriction = -np.einsum("kij,ij->k", components.slopes, covariance) / 2
+    response = np.linalg.pinv(components.variance_information, 1e-12, hermitian=True) @ np.nan_to_num(sensitivity)
+    size = 2 / max(response @ sensitivity, 1e-12)
+    return _Sample(size, max(size * (1 - response @ restriction), _FEWEST), 1 + response @ components.score)
+
+
+def _sample_at(profile: Profile, t: float) -> _Sample | None:
+    theta = profile.path(np.array([t]))
+    components = profile.likelihood.variance_components(theta[0]) if np.isfinite(theta).all() else None
+    if components is None:
+        return None
+    found = _equivalent_sample(components, profile.focus.level(theta, np.array([t])).gradient[0])
+    return found if np.isfinite(found).all() else None
+
+
+def components_rule(profile: Profile) -> ReferenceDistribution | None:
+    """Return the F rule of a focus in a model with variance components, or None if it has none.
+
+    The degrees of freedom are those at the ends of the 95% interval. At the estimate a variance of 0 can give
+    nearly all the weight to one group, and so leave none.
+    """
+    centre = None if profile.is_flat else _sample_at(profile, profile.anchor)
+    if centre is None:
+        return None
+    size, df = centre[:2] if centre.df > PLENTY else np.mean([_at_end(profile, centre, side) for side in (-1, 1)], 0)
+    share = float(np.clip(centre.unbounded_variance, 1e-6, 1)) if np.isfinite(profile.peak) else 1.0
+    # Residuals that are too small for any variance count as they would in a t test, as far as they are trusted.
+    truncation = centre.size / 2 * (share - 1 - np.log(share)) * min(centre.df / df, 1) * (centre.df > _FEWEST)
+    return ReferenceDistribution(
+        float(size), float(df), float(df), truncation=float(truncation), floor=1.0, origin="Satterthwaite"
+    )
+
+
+def _at_end(profile: Profile, sample: _Sample, side: int) -> Array:
+    """Return the size and degrees of freedom at the place where the profile first drops as far as they demand."""
+    inner, shortfall = (
+        np.array(sample[:2]),
+        np.sqrt(ReferenceDistribution(sample.size, sample.df, sample.df).drop(0.05)),
+    )
+    for t in profile.anchor + side * profile.step * _DISTANCES:
+        found = _sample_at(profile, t) if profile.focus.limits[0] < t < profile.focus.limits[1] else None
+        if found is None:
+            break
+        depth = np.sqrt(max(-profile.pooled(np.array([t]))[0], 0))
+        outer, excess = (
+            np.array(found[:2]),
+            depth - np.sqrt(ReferenceDistribution(found.size, found.df, found.df).drop(0.05)),
+        )
+        if excess >= 0:
+            return outer + (inner - outer) * excess / (excess + shortfall)
+        if np.allclose(outer, inner, rtol=1e-3):
+            return outer
+        inner, shortfall = outer, -excess
+    return inner
+
+
+class ClusterVariance(NamedTuple):
+    """The bias-reduced (CR2) variance of an estimate, as a multiple of the model's."""
+
+    ratio: float
+    df: float
+    largest_unchecked: float
+    """The largest share of the variance that lies in one cluster's own parameters, so that no residual shows it."""
+
+
+def cluster_variance(
+    likelihood: Likelihood, theta: Array, basis: Array, tangent: Array, clusters: Array | None
+) -> ClusterVariance:
+    """Return the variance of a move along `basis @ tangent`, where `basis` whitens the information at `theta`.
+
+    With information H and score s, a cluster adds (tangent' (I - H)^(-1/2) s)². No `clusters` means one for each
+    observation, which is HC2. What no residual can check takes the model's own variance.
+    """
+    tangent = tangent / np.linalg.norm(tangent)
+    each = clusters is None
+    codes = np.arange(likelihood.n_terms) if clusters is None else np.unique(clusters, return_inverse=True)[1]
+    copies = np.maximum(likelihood.counts, 1) if each else np.ones(codes.max() + 1)
+    if many := _if_many(likelihood, theta, basis @ tangent, codes, copies, len(tangent)):
+        return many
+    terms = likelihood.term_derivatives(theta, basis)
+    roots, scores = _information_roots(terms), np.zeros((len(copies), len(tangent)))
+    np.add.at(scores, codes, terms.gradients())
+    # Clipping has made the information a little larger, so it is whitened again.
+    stacked = roots.reshape(-1, len(tangent))
+    sizes, axes = np.linalg.eigh(stacked.T @ stacked)
+    roots, scores, tangent = (
+        roots @ (axes / np.sqrt(sizes)),
+        scores @ (axes / np.sqrt(sizes)),
+        tangent @ axes * sizes**0.5,
+    )
+    roots, scores = roots / np.sqrt(copies)[codes, None, None], scores / copies[:, None]
+
+    inflated, informed, unchecked = np.empty(scores.shape), np.empty(scores.shape), np.empty(len(scores))
+    order, counts = np.argsort(codes, kind="stable"), np.bincount(codes)
+    for members in alike(counts):
+        places = np.arange(counts[members].max())
+        real = places < counts[members, None]
+        rows = order[np.where(real, (np.cumsum(counts) - counts)[members, None] + places, 0)]
+        padded = (roots[rows] * real[..., None, None]).reshape(len(members), -1, len(tangent))
+        _, singular, directions = np.linalg.svd(padded, full_matrices=False)
+        leverage, along = singular**2, directions @ tangent
+        own = leverage > 1 - 1e-7
+        factor = np.where(own, 0, np.abs(1 - leverage) ** -0.5)
+        inflated[members] = tangent + np.einsum("gr,grq->gq", (factor - 1) * along, directions)
+        informed[members] = np.einsum("gr,grq->gq", leverage * factor * along, directions)
+        unchecked[members] = (own * along**2).sum(axis=1)
+    diagonal, overlap = (inflated * informed).sum(axis=1), (informed**2).sum(axis=1)
+    squares = copies @ (diagonal * (diagonal - 2 * overlap)) + np.sum(((informed.T * copies) @ informed) ** 2)
+    total = float(tangent @ tangent)
+    return ClusterVariance(
+        float(copies @ (inflated * scores).sum(axis=1) ** 2 + unchecked.sum()),
+        float(np.clip(np.divide(total**2, max(squares, 0)), 1, copies.sum() - 1)),
+        float(unchecked.max() / total),
+    )
+
+
+def _if_many(
+    likelihood: Likelihood, theta: Array, direction: Array, codes: Array, copies: Array, n_parameters: int
+) -> ClusterVariance | None:
+    """Return the plain sandwich if so many clusters share the information that none has any leverage."""
+    if copies.sum() < max(PLENTY, 200 * n_parameters):
+        return None
+    parts = [likelihood.term_derivatives(theta, direction[:, None], rows) for rows in blocks(likelihood.n_terms)]
+    shares = np.bincount(codes, np.concatenate([(_information_roots(part) ** 2).sum(axis=(1, 2)) for part in parts]))
+    pulls = np.bincount(codes, np.concatenate([part.gradients()[:, 0] for part in parts]))
+    df = shares.sum() ** 2 / np.sum(shares**2 / copies)
+    return ClusterVariance(float(np.sum(pulls**2 / copies)), float(df), 0.0) if df > PLENTY else None
+
+
+def _information_roots(terms: TermDerivatives) -> Array:
+    """Return for each term a matrix A, (n, k, q), for which A'A is its information less any negative part."""
+    if terms.information.shape[1] == 1:
+        return np.sqrt(terms.information.clip(0)) * terms.design
+    sizes, axes = np.linalg.eigh(terms.information)
+    return np.sqrt(sizes.clip(0))[..., None] * (np.swapaxes(axes, 1, 2) @ terms.design)

@@ -1,0 +1,162 @@
+"""Staying inside the valid parameters and on a level of the focus. Nothing here reads the data.
+
+Lengths called natural are measured in the likelihood's own basis, where 1 is about a standard error.
+"""
+
+import numpy as np
+from scipy import optimize
+
+from unitlik.focus.base import Focus
+from unitlik.likelihood.base import Likelihood
+from unitlik.numerics.arrays import Array
+
+TOUCHING = 1e-10
+
+
+def norms(vectors: Array) -> Array:
+    return np.sqrt((vectors * vectors).sum(axis=-1))
+
+
+def complement(normals: Array) -> Array:
+    """Return orthonormal columns that span all directions orthogonal to some rows."""
+    _, sizes, directions = np.linalg.svd(normals / np.maximum(norms(normals), 1e-300)[:, None])
+    return directions[(sizes > 1e-11).sum() :].T
+
+
+def in_bounds(likelihood: Likelihood, theta: Array) -> Array:
+    lower, upper = likelihood.bounds
+    return np.asarray(((theta >= lower) & (theta <= upper)).all(axis=-1))
+
+
+def valid_loglik(likelihood: Likelihood, theta: Array) -> float:
+    """Return the log-likelihood at one point, without asking the model about points out of its bounds."""
+    return float(likelihood.loglik(theta[None])[0]) if in_bounds(likelihood, theta) else -np.inf
+
+
+class LinearConstraints:
+    """A likelihood's linear inequalities, scaled so that slack is a natural length."""
+
+    def __init__(self, likelihood: Likelihood) -> None:
+        normals, limits = likelihood.inequalities
+        lengths = norms(normals @ likelihood.basis)
+        movable = lengths > 0
+        self.normals = normals[movable] / lengths[movable, None]
+        self.limits = limits[movable] / lengths[movable]
+        self.bounds, self.rounding = likelihood.bounds, 1e-15 * norms(likelihood.basis)
+
+    def slack(self, theta: Array) -> Array:
+        return self.normals @ theta - self.limits
+
+    def binding(self, theta: Array, basis: Array, gradient: Array, level: Array) -> tuple[Array, Array]:
+        """Return the walls that hold back the gradient, along `basis`, and the gradient that they leave."""
+        rounding = 1e-14 * (np.abs(self.normals) @ np.abs(theta))
+        touching = self.normals[self.slack(theta) <= 10 * TOUCHING + rounding] @ basis
+        if not len(touching):
+            return touching, gradient
+        forces = np.r_[-touching, level, -level]
+        lengths = np.maximum(norms(forces), 1e-300)
+        weights = (_nonnegative_fit((forces / lengths[:, None]).T, gradient) / lengths)[: len(touching)]
+        return touching[weights > 0], gradient + weights @ touching
+
+    def correction(self, theta: Array, directions: Array, least_slack: Array | float = 0.0) -> Array | None:
+        """Return the shortest move along `directions` that brings `theta` inside, or None if none does."""
+        needed = least_slack - self.slack(theta)
+        tolerance = TOUCHING + 1e-14 * (np.abs(self.normals) @ np.abs(theta))
+        move, working = np.zeros(directions.shape[1]), np.zeros(len(needed), bool)
+        while True:
+            violation = np.where(working, 0, needed - self.normals @ (directions @ move) - tolerance)
+            if not (violation > 0).any():
+                return move
+            worst = np.argsort(violation)[-(2 * len(move) + 8) :]
+            working[worst[violation[worst] > 0]] = True
+            found = _least_distance(self.normals[working] @ directions, needed[working])
+            if found is None:
+                return None
+            move = found
+
+    def snap(self, theta: Array) -> Array:
+        """Put a parameter that rounding left beside a bound, or outside it, back on it."""
+        for bound in self.bounds:
+            theta = np.where(np.abs(theta - bound) < self.rounding, bound, theta)
+        return np.clip(theta, *self.bounds)
+
+
+def _nonnegative_fit(matrix: Array, target: Array) -> Array:
+    return optimize.nnls(matrix, target, maxiter=50 * sum(matrix.shape))[0]
+
+
+def _least_distance(normals: Array, needed: Array) -> Array | None:
+    """Return the shortest x with `normals @ x >= needed`, by Lawson and Hanson's reduction."""
+    lengths = norms(normals)
+    if not (lengths > 1e-13).all():
+        return None
+    scale = np.max(needed / lengths)
+    system = np.c_[normals, needed / scale].T / lengths
+    target = np.eye(len(system))[-1]
+    weights = _nonnegative_fit(system, target)
+    if np.sum((system @ weights - target) ** 2) < 1e-14:
+        return None
+    # Solving the active rows directly keeps the digits that the reduction loses.
+    active = weights > 0
+    return np.linalg.lstsq(system[:-1, active].T, system[-1, active] * scale, rcond=None)[0]
+
+
+def project(
+    focus: Focus,
+    theta: Array,
+    t: Array,
+    basis: Array,
+    natural: Array,
+    walls: LinearConstraints | None = None,
+    keep: float = 0.0,
+    tolerance: float = 1e-11,
+) -> tuple[Array, Array]:
+    """Move each point the shortest way, as `basis` measures it, to where the focus is at its position t.
+
+    Return the points and whether each got there, to `tolerance` in natural lengths.
+    With `walls`, each keeps the share `keep` of its slack.
+    """
+    theta, level = theta.copy(), focus.level(theta, t)
+    residual, gradient = level.residual, level.gradient
+    stuck = np.zeros(len(theta), bool)
+    for _ in range(60):
+        scale, rounding = norms(gradient @ natural), 4e-16 * np.abs(gradient * theta).sum(axis=1)
+        if not focus.flat_levels:  # a point so far out that rounding hides the level is not on it
+            rounding = np.minimum(rounding, 1e-6 * scale)
+        moving = np.flatnonzero(~stuck & ~(np.abs(residual) <= tolerance * scale + rounding))
+        if not len(moving):
+            break
+        normal = gradient[moving] @ basis
+        steps = (normal * (-residual[moving] / (normal * normal).sum(axis=1))[:, None]) @ basis.T
+        if walls is not None:
+            for place, row in enumerate(moving):
+                steps[place] = _inside(walls, theta[row], steps[place], normal[place], basis, keep)
+        for halving in range(12):
+            trial = theta[moving] + steps
+            trial = trial if walls is None else walls.snap(trial)
+            level = focus.level(trial, t[moving])
+            closer = np.abs(level.residual) < np.abs(residual[moving]) * (1 - 0.1 / 2**halving)
+            done = moving[closer]
+            theta[done], residual[done], gradient[done] = (
+                trial[closer],
+                level.residual[closer],
+                level.gradient[closer],
+            )
+            moving, steps = moving[~closer], steps[~closer] / 2
+            if not len(moving) or focus.flat_levels:
+                break
+        stuck[moving] = True
+    else:
+        return theta, np.abs(residual) <= tolerance * scale + rounding
+    arrived = np.abs(residual) <= max(tolerance, 1e-8) * scale + 10 * rounding
+    theta[arrived] = focus.snap(theta[arrived], t[arrived])
+    return theta, arrived
+
+
+def _inside(walls: LinearConstraints, theta: Array, step: Array, normal: Array, basis: Array, keep: float) -> Array:
+    """Bend a step within its level of the focus so that it respects the walls; NaN if it cannot."""
+    if not np.isfinite(step).all():
+        return step
+    directions = basis @ complement(normal[None])
+    move = walls.correction(theta + step, directions, keep * np.maximum(walls.slack(theta), 0))
+    return step + (np.nan if move is None else directions @ move)

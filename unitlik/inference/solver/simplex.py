@@ -1,0 +1,134 @@
+"""Climbing where the likelihood has kinks, steps or edges, so that derivatives say nothing."""
+
+import numpy as np
+from scipy import optimize
+
+from unitlik.focus.base import Focus
+from unitlik.inference.solver.geometry import complement, norms, project, valid_loglik
+from unitlik.likelihood.base import Likelihood
+from unitlik.numerics.arrays import Array, scattered
+
+_ROUNDS = 40
+# In more directions than this, the search is too slow to try unless the likelihood is known to need it.
+_MOST_FOR_A_TRY = 10
+_NUDGE = 2e-8  # standard errors
+
+
+class Surroundings:
+    """The points around `theta` on its level of the focus, or all points if there is no focus."""
+
+    def __init__(self, likelihood: Likelihood, theta: Array, focus: Focus | None, t: float) -> None:
+        self.likelihood, self.theta, self.focus, self.t = likelihood, theta, focus, np.array([t])
+        self.directions = basis = likelihood.basis
+        if focus is not None:
+            self.directions = basis @ complement(np.nan_to_num(focus.level(theta[None], self.t).gradient @ basis))
+
+    def point(self, steps: Array) -> tuple[Array, float]:
+        """Return where some steps lead, and the log-likelihood there."""
+        theta, basis = self.theta + self.directions @ steps, self.likelihood.basis
+        if self.focus is not None and not self.focus.flat_levels:
+            moved, arrived = project(self.focus, theta[None], self.t, basis, basis)
+            theta = moved[0] if arrived[0] else theta * np.nan
+        elif self.focus is not None:
+            theta = self.focus.snap(theta[None], self.t)[0]
+        return theta, valid_loglik(self.likelihood, theta)
+
+    def any_valid(self) -> tuple[Array, float]:
+        """Return a valid point, if looking around at many distances finds one."""
+        size = self.directions.shape[1]
+        spread = scattered(48, size) if size else ()
+        for steps, radius in zip(spread, np.geomspace(1e-2, 1e3, 48), strict=False):
+            for theta, value in map(self.point, (radius * steps, -radius * steps)):
+                if np.isfinite(value):
+                    return theta, value
+        return self.theta, -np.inf
+
+    def height(self, steps: Array) -> float:
+        return self.point(steps)[1]
+
+    def summit(self) -> tuple[Array, float] | None:
+        """Return a local maximum and its value, or None if the search does not settle.
+
+        BFGS runs along kinks, and a simplex crosses steps and edges. Either can stall, so they take turns, with
+        the simplex turned another way each time, until that gains nothing.
+        """
+        size, rng = self.directions.shape[1], np.random.default_rng(0)
+        best, height = np.zeros(size), self.height(np.zeros(size))
+        if not size:
+            return (self.theta, height) if np.isfinite(height) else None
+        if size > _MOST_FOR_A_TRY and self.likelihood.smooth is None:
+            return None
+        if self.focus is not None:
+            # The way here may have lost a narrow ledge on which the overall maximum stands.
+            alone = np.diag(norms(self.likelihood.basis))
+            other = project(self.focus, self.likelihood.start[None], self.t, alone, alone)[0][0]
+            reach = norms(self.directions).clip(1e-300)
+            steps = np.linalg.lstsq(self.directions / reach[:, None], (other - self.theta) / reach, rcond=None)[0]
+            if self.height(steps) > height:
+                best, height = steps, self.height(steps)
+        edge, idle = 1.0, 0
+        for attempt in range(_ROUNDS):
+            if not np.isfinite(height) or np.abs(best).max() > 1e12:
+                break
+            best, reached, at_kink = self._along_kinks(best, height)
+            edges = np.linalg.qr(rng.standard_normal((size, size)))[0] * (1e-5 if at_kink else edge)
+            options = {"initial_simplex": np.r_[[best], best + edges], "xatol": 1e-7, "fatol": np.inf}
+            found = optimize.minimize(
+                lambda steps: -self.height(steps), best, method="Nelder-Mead", options=options | {"adaptive": size > 2}
+            )
+            gain = -found.fun - (reached if at_kink else height)
+            best, height, edge = found.x, -found.fun, (0.03, 0.3)[attempt % 2]
+            idle = idle + 1 if found.success and gain < (1e-6 if at_kink else 1e-7) + 1e-14 * abs(height) else 0
+            if self._is_spike(best, height):
+                break
+            if idle > (0 if at_kink or size == 1 else 2):
+                return self._snapped(*self.point(best))
+        return None
+
+    def _is_spike(self, steps: Array, height: float) -> bool:
+        """Return whether the likelihood falls sheer on both sides, as where it has no upper limit."""
+        moves = 1e-6 * np.eye(len(steps))
+        drops = height - np.array([[self.height(steps + move), self.height(steps - move)] for move in moves])
+        return bool(((drops.min(axis=1) > 1e-2) & (drops.min(axis=1) < np.inf)).any() or not np.isfinite(height))
+
+    def _along_kinks(self, steps: Array, height: float) -> tuple[Array, float, bool]:
+        """Climb by BFGS with a weak line search. Return the point, its height, and whether it met only slopes."""
+        unit = np.eye(len(steps))
+
+        def slopes(at: Array, value: float, along: Array) -> Array:
+            return np.array([self.height(at + _NUDGE * each) - value for each in along]) / _NUDGE
+
+        gradient, inverse = slopes(steps, height, unit), unit
+        sloping = bool(gradient.all())
+        for _ in range(60 * len(steps)):
+            move = inverse @ gradient
+            distance = float(norms(move))
+            if not (sloping and np.isfinite(distance)):
+                return steps, height, False
+            short, long, length, promise = 0.0, np.inf, 1.0, move @ gradient
+            while _NUDGE < (min(long, 2 * length) - short) * distance < 1e12:
+                value = self.height(steps + length * move)
+                if not value > height + 1e-4 * length * promise:
+                    long = length
+                elif slopes(steps + length * move, value, move[None] / distance)[0] * distance > 0.9 * promise:
+                    short = length
+                else:
+                    break
+                length = (short + long) / 2 if long < np.inf else 2 * length
+            else:
+                # A line that was still rising where it ended has met a step or an edge.
+                return steps, height, bool(short * distance < 1e3 * _NUDGE and distance < 1e-3)
+            move, height = length * move, value
+            steps, last = steps + move, gradient
+            gradient = slopes(steps, height, unit)
+            if (curvature := move @ (last - gradient)) > 0:
+                turn = unit - np.outer(move, last - gradient) / curvature
+                inverse = turn @ inverse @ turn.T + np.outer(move, move) / curvature
+        return steps, height, False
+
+    def _snapped(self, theta: Array, value: float) -> tuple[Array, float]:
+        """Put parameters that have crept up to a bound on it, unless that is worse."""
+        (lower, upper), near = self.likelihood.bounds, 1e-6 * np.abs(self.directions).sum(axis=1)
+        moved = np.where(theta - lower < near, lower, np.where(upper - theta < near, upper, theta))
+        on_bound = valid_loglik(self.likelihood, moved)
+        return (moved, on_bound) if value <= on_bound < np.inf else (theta, value)

@@ -1,0 +1,305 @@
+"""The solver that every hard case comes down to: trust-region Newton with an active set.
+
+It climbs to a local maximum, on one level of the focus if asked, within the likelihood's linear
+inequalities. It re-whitens its basis at each step, so that bad scaling costs no digits and a maximum
+at infinity is approached until what is left to gain is below rounding.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from unitlik.errors import SearchError
+from unitlik.focus.base import Focus
+from unitlik.inference.solver.cholesky import CholeskyParametrisation
+from unitlik.inference.solver.geometry import LinearConstraints, complement, in_bounds, norms, project
+from unitlik.inference.solver.simplex import Surroundings
+from unitlik.inference.solver.stretch import Stretched, StretchedFocus
+from unitlik.likelihood.base import Likelihood
+from unitlik.numerics.arrays import Array
+
+# The least curvature, in natural units, that any direction is taken to have.
+RIDGE = 1e-20
+# A direction whose standard error is this many natural lengths may run to infinity.
+FLAT = 1e3
+_MAX_STEPS = 300
+
+
+@dataclass(frozen=True, eq=False)
+class Maximum:
+    """A maximum, with what a solver needs to go on from it."""
+
+    theta: Array
+    loglik: float
+    frame: Array
+    """(q, q): `likelihood.basis @ frame` whitens the curvature near here. Its columns are orthogonal, longest first."""
+    spread: Array
+    """(q, r): the same within the walls that bind. Its columns are orthogonal, longest first."""
+    t: float = np.nan
+    slope: float = np.nan
+    """The derivative of `loglik` in t."""
+    walls: LinearConstraints | None = None
+    """Set once the search has met a wall."""
+    on_boundary: bool = False
+    precise: bool = True
+    """False if only `loglik` and `slope` have converged, and not yet `theta`."""
+
+    @property
+    def flat(self) -> Array:
+        """The natural directions, (q, k), in which the likelihood has no curvature to speak of."""
+        lengths = norms(self.spread.T)
+        return (self.spread / lengths)[:, lengths > FLAT]
+
+
+class _Model(NamedTuple):
+    """The quadratic model, in coordinates where its curvature is 1 and natural lengths are diagonal."""
+
+    directions: Array  # (q, r), natural and orthogonal
+    lengths: Array
+    gradient: Array
+    convex: Array  # (q, k), the natural directions in which the true curvature has the wrong sign
+    resolved: bool
+
+    def damping(self, radius: float) -> Array:
+        """Return the factors that shrink the Newton step to a natural length of about `radius`."""
+        squares, ridge = self.lengths**2, RIDGE
+        for _ in range(30):
+            damping = 1 + ridge * squares
+            step = self.lengths * self.gradient / damping
+            length = norms(step)
+            if length <= 1.1 * radius:
+                break
+            ridge += (length / radius - 1) / np.sum((step / length) ** 2 * squares / damping)
+        return damping
+
+
+def _model(frame: Array, gradient: Array, information: Array, free: Array | None = None) -> _Model:
+    if free is not None:
+        frame, gradient, information = frame @ free, gradient @ free, free.T @ information @ free
+    curvatures, axes = np.linalg.eigh(information)
+    largest = np.abs(curvatures).max(initial=1.0)
+    whitening = axes / np.sqrt(np.maximum(np.abs(curvatures), 1e-10 * largest))
+    directions, lengths, turn = np.linalg.svd(frame @ whitening, full_matrices=False)
+    convex = frame @ axes[:, curvatures < -1e-6]
+    return _Model(directions * lengths, lengths, turn @ (gradient @ whitening), convex, bool(largest < 1e5))
+
+
+def _capped(model: _Model) -> Array:
+    return model.directions / np.sqrt(1 + RIDGE * model.lengths**2)
+
+
+class TrustRegion:
+    """One climb. Its state is the current point, the whitening frame and the trust radius."""
+
+    def __init__(
+        self,
+        likelihood: Likelihood,
+        theta: Array,
+        focus: Focus | None = None,
+        t: float = np.nan,
+        frame: Array | None = None,
+        walls: LinearConstraints | None = None,
+    ) -> None:
+        self.likelihood, self.natural, self.focus, self.t = likelihood, likelihood.basis, focus, t
+        self.theta = theta
+        self.frame = np.eye(self.natural.shape[1]) if frame is None else frame
+        self.walls = walls
+        self.value, self.slope, self.on_boundary = -np.inf, np.nan, False
+        self.radius = 10 + 3 * np.sqrt(likelihood.n_terms)
+
+    def run(self) -> Maximum:
+        """Return the maximum, or raise a SearchError."""
+        try:
+            if self.likelihood.covariances:
+                return self._climb_in_chart()
+            if self.likelihood.stretches:
+                return self._climb_stretched()
+            return self._climb() if self.likelihood.smooth else self._climb_rough()
+        except np.linalg.LinAlgError as error:
+            raise SearchError(self._failure("met a curvature that cannot be factorised")) from error
+
+    def _climb_in_chart(self) -> Maximum:
+        chart = CholeskyParametrisation(self.likelihood, self.theta, self.focus, self.t)
+        top = TrustRegion(chart, chart.start, chart.focus, self.t).run()
+        inside, singular = chart.settled(top.theta)
+        self.theta, focus = chart.natural(inside[None])[0], self.focus
+        moves = self.likelihood.coordinates((chart.jacobian(inside) @ chart.basis @ top.spread).T).T
+        directions, lengths, _ = np.linalg.svd(moves, full_matrices=False)
+        spread = (directions * lengths)[:, lengths > 1e-9]
+        self.focus = None if chart.focus is None else focus
+        self._expand()
+        return Maximum(self.theta, top.loglik, self.frame, spread, self.t, top.slope, None, top.on_boundary or singular)
+
+    def _climb_rough(self) -> Maximum:
+        """Fall back on a search without derivatives where Newton's method cannot be trusted, or fails."""
+        start = self.theta
+        if self.likelihood.smooth is None:
+            with suppress(SearchError):
+                return self._climb()
+        top = Surroundings(self.likelihood, start, self.focus, self.t).summit()
+        if top is None:
+            raise SearchError(self._failure("did not converge"))
+        frame, on_boundary = np.eye(len(self.frame)), bool(np.any(top[0] == np.array(self.likelihood.bounds)))
+        return Maximum(*top, frame, frame, self.t, on_boundary=on_boundary)
+
+    def _climb_stretched(self) -> Maximum:
+        inner = Stretched(self.likelihood)
+        start, focus = inner.inward(self.theta), self.focus and StretchedFocus(self.focus, inner)
+        point = TrustRegion(inner, start, focus, self.t, inner.carried(self.frame, start, -1), self.walls)._climb()
+        frame, spread = (inner.carried(each, point.theta, 1) for each in (point.frame, point.spread))
+        return replace(point, theta=inner.outward(point.theta)[0], frame=frame, spread=spread)
+
+    def _climb(self) -> Maximum:
+        idle = 0
+        for _ in range(_MAX_STEPS):
+            model = self._expand()
+            noise = 1e-12 + 2e-15 * abs(self.value)
+            step, predicted = self._step(model, np.inf if norms(model.gradient) < 1e-3 else self.radius)
+            settled = predicted < 5 * noise or (predicted < 1e-8 and (norms(step) < 1e-3 or idle > 2))
+            if not (settled and model.resolved):
+                gain = self._advance(model, noise)
+                # In a tail that fades like a power, the ridge ends in a crawl.
+                crawling = gain < 1e-8 and RIDGE * model.lengths.max(initial=0) ** 2 > 1
+                idle = idle + 1 if gain < 10 * noise or crawling else 0
+                if idle < 12:
+                    continue
+                if not predicted < 1e-7 + 100 * noise:
+                    break
+            else:
+                self._finish(*((step, predicted) if norms(step) < 1e-2 else self._step(model, 1e-2)))
+            if not self._escape(model, noise):
+                spread = _capped(model)
+                return Maximum(
+                    self.theta, self.value, self.frame, spread, self.t, self.slope, self.walls, self.on_boundary
+                )
+        raise SearchError(self._failure("did not converge"))
+
+    def _finish(self, step: Array, predicted: float) -> None:
+        """Take a last step, too short to be worth checking against the data."""
+        theta, arrived = self._moved(step[None])
+        if arrived[0]:
+            self.theta, self.value = np.clip(theta[0], *self.likelihood.bounds), self.value + predicted
+
+    def _failure(self, what: str) -> str:
+        where = "" if self.focus is None else f" at {self.focus.label} = {self.focus.axis.value(self.t):.6g}"
+        return (
+            f"The search for the maximum likelihood{where} {what}. The likelihood may be unbounded or not "
+            "smooth: bound the parameters that run away, start elsewhere, or simplify the model."
+        )
+
+    def _expand(self) -> _Model:
+        """Differentiate at the current point, and return the model within the constraints that bind."""
+        frame, basis = self.frame, self.natural @ self.frame
+        value, gradient, hessian = (each[0] for each in self.likelihood.derivatives(self.theta[None], basis, 2))
+        if not np.isfinite(value + gradient.sum() + hessian.sum()):
+            raise SearchError(self._failure("met a point where the likelihood has no finite derivatives"))
+        self.value, self.slope, self.on_boundary = float(value), np.nan, False
+        fixed, pull = np.empty((0, len(gradient))), gradient
+        if self.focus is not None:
+            level = self.focus.level(self.theta[None], np.array([self.t]))
+            fixed = level.gradient @ basis
+            if not 0 < norms(fixed)[0] < np.inf:
+                raise SearchError(self._failure("met a point where the focus has no gradient"))
+        if self.walls is not None:
+            binding, pull = self.walls.binding(self.theta, basis, gradient, fixed)
+            fixed, self.on_boundary = np.r_[fixed, binding], len(binding) > 0
+        if self.focus is not None:
+            multiplier = pull @ fixed[0] / (fixed[0] @ fixed[0])
+            self.slope = multiplier * level.rate[0]
+            if not self.focus.flat_levels:
+                hessian = hessian - multiplier * self.focus.curvature(self.theta, self.t, basis, norms(self.natural))
+        if not len(fixed):
+            model = _model(frame, gradient, -hessian)
+            self.frame = _capped(model)
+            return model
+        # Directions that constraints hold keep a natural length, however flat the likelihood is along them.
+        held = fixed / norms(np.linalg.solve(frame.T, fixed.T).T)[:, None]
+        self.frame = _capped(_model(frame, gradient, held.T @ held - hessian))
+        return _model(frame, gradient, -hessian, complement(fixed))
+
+    def _step(self, model: _Model, radius: float) -> tuple[Array, float]:
+        """Return the best natural step within the radius and the walls, and the gain that it promises."""
+        damping = model.damping(radius)
+        step = model.gradient / damping
+        if self.walls is not None:
+            directions = self.natural @ model.directions
+            move = self.walls.correction(self.theta + directions @ step, directions / np.sqrt(damping))
+            if move is None:  # only by rounding, since no step at all is valid
+                shorter = min(radius, float(norms(model.lengths * step))) / 10
+                return self._step(model, shorter) if shorter > 1e-13 else (np.zeros(len(self.frame)), 0.0)
+            step = step + move / np.sqrt(damping)
+        return model.directions @ step, float(step @ (model.gradient - step / 2))
+
+    def _moved(self, steps: Array) -> tuple[Array, Array]:
+        """Return the points after some natural steps, brought back to the level of the focus, and which got there."""
+        theta = self.theta + steps @ self.natural.T
+        if self.walls is not None:
+            theta = self.walls.snap(theta)
+        if self.focus is None:
+            return theta, np.ones(len(theta), bool)
+        basis = self.natural @ self.frame
+        return project(self.focus, theta, np.full(len(theta), self.t), basis, self.natural, self.walls)
+
+    def _try(self, *steps: Array) -> tuple[Array, float]:
+        """Return the best point that any of the steps leads to, and its gain."""
+        theta, arrived = self._moved(np.array(steps))
+        theta = theta[arrived & in_bounds(self.likelihood, theta)]
+        if not len(theta):
+            return self.theta, -np.inf
+        values = self.likelihood.loglik(theta)
+        best = np.argmax(values)
+        if values[best] == np.inf:
+            raise SearchError(self._failure("found that the likelihood is infinite"))
+        return theta[best], float(values[best]) - self.value
+
+    def _advance(self, model: _Model, noise: float) -> float:
+        """Take one step that gains, shrinking the radius until there is one, and return the gain."""
+        for _ in range(40):
+            step, predicted = self._step(model, self.radius)
+            theta, gain = self._try(step)
+            length = norms(step)
+            if gain == -np.inf and self.walls is None:
+                self.walls = LinearConstraints(self.likelihood)
+                return np.inf
+            # Close to the top the gradient is a better guide than differences in the value.
+            below_rounding = predicted < 1e-5 and abs(gain) < 1e-5 and length < 1e-2
+            if gain > 0.05 * predicted - noise or below_rounding:
+                break
+            self.radius = length / 4
+            if length < 1e-14:
+                return 0.0
+        else:
+            return 0.0
+        if gain > 0.7 * predicted - noise or below_rounding:
+            self.radius = max(self.radius, 4 * length)
+        # Gaining more than promised is the mark of an exponential tail, where Newton steps are too short.
+        for factor in (2, 4, 8, 16) if gain > 1.15 * predicted > 1e-9 else ():
+            further, more = self._try(factor * step)
+            if not more > gain + 10 * noise:
+                break
+            theta, gain = further, more
+        self.theta, self.value = theta, self.value + gain
+        return gain
+
+    def _escape(self, model: _Model, noise: float) -> bool:
+        """Leave a saddle, or come back from infinity, if that gains. Return whether it did."""
+        if self.likelihood.concave and (self.focus is None or self.focus.flat_levels):
+            return False
+        steps = list(self._escape_steps(model))
+        theta, gain = self._try(*steps) if steps else (self.theta, 0.0)
+        if gain < 1e-9 + 1000 * noise:
+            return False
+        self.theta, self.frame, self.radius = theta, np.eye(len(self.frame)), max(self.radius, 1.0)
+        return True
+
+    def _escape_steps(self, model: _Model) -> Iterator[Array]:
+        for direction in model.convex.T[:2]:
+            yield from np.outer([1, -1, 0.05, -0.05], direction / norms(direction))
+        flat = (model.directions / model.lengths)[:, model.lengths > FLAT]
+        if flat.size:
+            way_back = self.likelihood.coordinates(self.likelihood.neutral - self.theta)
+            for some in [flat, *(flat.T[:, :, None] if 1 < flat.shape[1] <= 6 else ())]:
+                yield from np.outer([0.5, 0.7, 0.85, 0.93, 0.98, 1], some @ (way_back @ some))

@@ -1,0 +1,1 @@
+"""The likelihoods of all the models that unitlik serves."""

@@ -1,0 +1,44 @@
+"""Carrying a function on to a parameter's limit at infinity, where its own arithmetic would be all rounding.
+
+A t density tends to the normal like 1 / df, and a negative binomial to the Poisson like 1 / size. Written
+with log-gamma functions, both turn to noise long before they get there.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from unitlik.models.black_box import RowFunction
+from unitlik.numerics.arrays import Array
+
+
+@dataclass(frozen=True, eq=False)
+class Continued:
+    """Beyond `last`, the rows go on linearly in the reciprocal of one parameter."""
+
+    function: RowFunction
+    place: int
+    last: float
+
+    def __call__(self, theta: Array) -> Array:
+        if theta[self.place] <= self.last:
+            return self.function(theta)
+        first, before, at = (self.function(_with(theta, self.place, self.last / part)) for part in (3, 2, 1))
+        # The others may have grown along with this parameter, and then the limit is not yet in sight.
+        if not np.abs(first - 2 * before + at).max() < 1e-7:
+            return self.function(theta)
+        return at + (at - before) * (1 - self.last / theta[self.place])
+
+
+def _with(theta: Array, place: int, value: float) -> Array:
+    moved = theta.copy()
+    moved[place] = value
+    return moved
+
+
+def continued(function: RowFunction, start: Array, place: int) -> RowFunction:
+    """Return the function continued in a parameter if it nears a limit like that parameter's reciprocal."""
+    ladder = max(start[place], 1) * 10.0 ** np.arange(8)
+    gaps = np.abs(np.diff([function(_with(start, place, value)) for value in ladder], axis=0)).max(axis=1)
+    steady = np.flatnonzero(np.abs(gaps[:-1] / gaps[1:] - 10) < 0.1)
+    return Continued(function, place, ladder[steady[0] + 2]) if len(steady) else function

@@ -1,0 +1,275 @@
+"""The linear mixed model: each group is normal, with a covariance that is linear in the variance parameters."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple, Self
+
+import numpy as np
+from scipy import linalg
+
+from unitlik.likelihood.base import Derivatives, Parameter, VarianceComponents
+from unitlik.models.stacked import Stack, Stacked, alike, products
+from unitlik.numerics.arrays import ALL, Array, Rows, quiet
+from unitlik.numerics.design import DesignFactors, factorise
+
+# With fewer, a ridge that has no mode of its own may overtake the main one.
+_FEW_GROUPS = 12
+_NONE = np.empty(0)
+
+
+class Group(NamedTuple):
+    """One group's rows. Its random effects have the covariance `sum(theta[k] * patterns[k])`."""
+
+    fixed: Array
+    """(n, p + 1): the fixed effects' design, and then the response less the fit at `origin`."""
+    random: Array
+    """(n, z)."""
+    patterns: Array
+    """(K, z, z). The last goes with the residual variance."""
+
+
+@dataclass(eq=False)
+class _Groups(Stack):
+    """Groups whose rows are rotated so that the random effects reach only the first few, the outer rows.
+
+    The other rows are independent, and are reduced to a triangle. Padding is rows of 0.
+    """
+
+    members: Array
+    outer: Array  # (m, r, p + 1)
+    parts: Array  # (m, K, r, r), what each variance parameter adds to the outer rows' covariance
+    inner: Array  # (m, w, p + 1)
+    n_outer: Array
+    n_inner: Array  # before they were reduced
+    origin: Array
+
+    def __post_init__(self) -> None:
+        self.width = self.outer[0].size + self.inner[0].size + self.parts[0].size
+
+    def covariance(self, theta: Array, which: Rows) -> Array:
+        size = self.outer.shape[1]
+        padding = np.eye(size) * (np.arange(size) >= self.n_outer[which, None, None])
+        return np.tensordot(theta[:, len(self.origin) :], self.parts[which], (1, 1)) + padding
+
+    def jet(self, theta: Array, which: Rows, basis: Array, order: int, summed: bool) -> Derivatives:
+        p, outer, inner, n_inner = len(self.origin), self.outer[which], self.inner[which], self.n_inner[which]
+        to_residual = np.c_[self.origin - theta[:, :p], np.ones(len(theta))]
+        residual, rest = (np.tensordot(to_residual, rows, (1, 2)) for rows in (outer, inner))
+        scale = np.where(n_inner > 0, theta[:, -1:], 1.0)
+        misfit = (rest * rest).sum(axis=2) / scale
+        covariance = self.covariance(theta, which)
+        sign, log_determinant = np.linalg.slogdet(covariance)
+        valid = (sign > 0) & np.isfinite(log_determinant)
+        covariance[~valid] = np.eye(outer.shape[1])
+        precision = np.linalg.inv(covariance) if order else _NONE
+        weighted = (precision @ residual[..., None] if order else np.linalg.solve(covariance, residual[..., None]))[
+            ..., 0
+        ]
+        distance = (weighted * residual).sum(axis=2)
+        value = -(log_determinant + distance + n_inner * np.log(scale) + misfit) / 2
+        value[~valid | (distance < 0)] = -np.inf
+        if not order:
+            return Derivatives(value, _NONE, _NONE)
+
+        parts, on_mean, on_variance = self.parts[which], basis[:p], basis[p:]
+        moves, inner_moves = outer[..., :p] @ on_mean, inner[..., :p] @ on_mean
+        pushed = np.swapaxes((parts @ weighted[:, :, None, :, None])[..., 0], 2, 3)
+        spread = (weighted[:, :, None] @ pushed)[:, :, 0] - np.einsum("bmij,mkij->bmk", precision, parts)
+        spread[..., -1] += (misfit - n_inner) / scale
+        inner_score = (rest[:, :, None] @ inner_moves)[:, :, 0] / scale[..., None]
+        gradient = (weighted[:, :, None] @ moves)[:, :, 0] + inner_score + spread @ on_variance / 2
+        if order < 2:
+            return Derivatives(value, gradient, _NONE)
+
+        # With V linear in its parameters, all but the trace is one quadratic form in X dβ + dV V⁻¹ e.
+        joint = moves + pushed @ on_variance
+        relative = precision[:, :, None] @ parts
+        flat = (*value.shape, -1, parts.shape[1])
+        left, right = (relative.transpose(0, 1, *axes, 2).reshape(flat) for axes in ((3, 4), (4, 3)))
+        traces = products(left, right, summed)
+        own = n_inner / scale**2
+        traces[..., -1, -1] += own.sum(axis=1, keepdims=True) if summed else own
+        inner_joint = (inner_moves + (rest / scale[..., None])[..., None] * basis[-1]) / np.sqrt(scale)[..., None, None]
+        hessian = on_variance.T @ traces @ on_variance / 2 - products(joint, precision @ joint, summed)
+        return Derivatives(value, gradient, hessian - products(inner_joint, inner_joint, summed))
+
+    def take(self, members: Array, which: Array) -> Self:
+        arrays = ("outer", "parts", "inner", "n_outer", "n_inner")
+        return replace(self, members=members, **{name: getattr(self, name)[which] for name in arrays})
+
+    def draw(self, theta: Array, rng: np.random.Generator) -> Self:
+        p, outer, inner = len(self.origin), self.outer.copy(), self.inner.copy()
+        noise = rng.standard_normal(outer.shape[:2]) * (np.arange(outer.shape[1]) < self.n_outer[:, None])
+        outer[..., p] = (np.linalg.cholesky(self.covariance(theta[None], ALL)[0]) @ noise[..., None])[..., 0]
+        noise = rng.standard_normal(inner.shape[:2]) * (np.arange(inner.shape[1]) < self.n_inner[:, None])
+        if inner.shape[1] > p:
+            # The triangle's last row stands for all the rows that the design does not reach.
+            noise[:, p] = np.sqrt(2 * rng.standard_gamma(np.maximum(self.n_inner - p, 0) / 2))
+        inner[..., p] = np.sqrt(theta[-1]) * noise
+        for rows in (outer, inner):
+            rows[..., p] += rows[..., :p] @ (theta[:p] - self.origin)
+        return replace(self, outer=outer, inner=inner)
+
+
+def stack_groups(groups: Iterable[Group], origin: Array) -> list[_Groups]:
+    """Reduce each group to a few rows, so that no later work grows with its size."""
+    reduced, counts = [], []
+    for fixed, random, patterns in groups:
+        triangle, size = np.asarray(np.linalg.qr(np.hstack([random, fixed]), mode="r")), random.shape[1]
+        reach = triangle[:size, :size]
+        parts = reach @ patterns @ reach.T
+        parts[-1] += np.eye(len(reach))
+        reduced.append((triangle[:size, size:], parts, triangle[size:, size:]))
+        counts.append((len(reach), len(fixed) - len(reach), len(triangle) - len(reach)))
+    n_outer, n_inner, n_kept = np.array(counts).T
+    stacks = []
+    for members in alike(np.maximum(n_outer, 2), np.maximum(n_kept, 8)):
+        outer, parts, inner = map(_padded, zip(*(reduced[each] for each in members), strict=True))
+        stacks.append(_Groups(members, outer, parts, inner, n_outer[members], n_inner[members], origin))
+    return stacks
+
+
+def _padded(arrays: Sequence[Array]) -> Array:
+    stacked = np.zeros((len(arrays), *np.max([each.shape for each in arrays], axis=0)))
+    for place, each in zip(stacked, arrays, strict=True):
+        place[tuple(map(slice, each.shape))] = each
+    return stacked
+
+
+@dataclass(eq=False)
+class Mixed(Stacked):
+    """The parameters are the fixed effects, the variances and covariances, and last the residual variance."""
+
+    stacks: Sequence[_Groups]
+    parameters: tuple[Parameter, ...]
+    start: Array
+    moderate: Array
+    """Variance parameters that are well inside their range."""
+    covariances: tuple[Array, ...] = ()
+    derived: Mapping[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.n_terms, self.n_fixed = sum(len(stack.members) for stack in self.stacks), len(self.stacks[0].origin)
+        self.dispersions = tuple(range(self.n_fixed, len(self.parameters)))
+        self.counts = np.empty(self.n_terms)
+        for stack in self.stacks:
+            self.counts[stack.members] = stack.n_outer + stack.n_inner
+
+    @property
+    def constant(self) -> float:
+        return -float(self.counts.sum()) * np.log(2 * np.pi) / 2
+
+    def _valid(self, theta: Array) -> Array:
+        valid = np.asarray((np.isfinite(theta) & (theta >= self.bounds[0])).all(axis=1))
+        for slots in self.covariances:
+            matrices = np.where(valid[:, None, None], theta[:, slots], 0)
+            spreads = np.sqrt(np.diagonal(matrices, axis1=1, axis2=2)).clip(1e-150)
+            correlations = (matrices / spreads[:, :, None] / spreads[:, None, :]).clip(-2, 2)
+            valid &= np.linalg.eigvalsh(correlations)[:, 0] > -1e-13
+        return valid
+
+    @quiet
+    def terms(self, theta: Array, rows: Rows = ALL) -> Array:
+        return np.where(self._valid(theta)[:, None], super().terms(theta, rows), -np.inf)
+
+    @quiet
+    def derivatives(self, theta: Array, basis: Array, order: int) -> Derivatives:
+        found = super().derivatives(theta, basis, order)
+        return found._replace(value=np.where(self._valid(theta), found.value, -np.inf))
+
+    def _whitened(self, theta: Array) -> Iterator[tuple[Array, Array, Array, float]]:
+        """Yield each stack's outer design, variance parts and inner design over their spread, and its inner rows."""
+        for stack in self.stacks:
+            whitening = np.linalg.inv(np.linalg.cholesky(stack.covariance(theta[None], ALL)[0]))
+            parts = whitening[:, None] @ stack.parts @ np.swapaxes(whitening, 1, 2)[:, None]
+            outer, inner = whitening @ stack.outer[..., :-1], stack.inner[..., :-1] / np.sqrt(theta[-1])
+            yield outer, parts, inner, stack.n_inner.sum()
+
+    @cached_property
+    def _factors(self) -> tuple[DesignFactors, Array]:
+        """Return the fixed effects' factorised design, and a design with the variances' expected information."""
+        theta, p = (self.start + 0.01 * self.neutral) / 1.01, self.n_fixed
+        on_mean, on_variance = [], []
+        for outer, parts, inner, n_inner in self._whitened(theta):
+            on_mean += [outer, inner]
+            residual = np.eye(parts.shape[1])[-1:] * np.sqrt(n_inner) / theta[-1]
+            on_variance += [np.moveaxis(parts, 1, -1).reshape(-1, parts.shape[1]), residual]
+        design = np.concatenate([each.reshape(each.shape[0] * each.shape[1], p) for each in on_mean])
+        return factorise(design, None), np.concatenate(on_variance) / np.sqrt(2)
+
+    def _information(self, theta: Array, on_mean: Array, on_variance: Array) -> tuple[Array, Array, list[Array], Array]:
+        """Return X'V⁻¹X along some moves of the fixed effects, and its slopes along some moves of the variances.
+
+        The third result holds dV V⁻¹X, whitened, in blocks (k, rows, q). The last is tr(V⁻¹ dV V⁻¹ dV) / 2.
+        """
+        size, count, residual = on_mean.shape[1], on_variance.shape[1], on_variance[-1] / theta[-1]
+        information, slopes, traces, moved = np.zeros((size, size)), np.zeros((count, size, size)), 0.0, []
+        for outer, parts, inner, n_inner in self._whitened(theta):
+            outer, inner, parts = outer @ on_mean, inner @ on_mean, np.tensordot(on_variance, parts, (0, 1))
+            for rows, pushed in ((outer, parts @ outer), (inner, np.multiply.outer(residual, inner))):
+                length = rows.shape[0] * rows.shape[1]
+                rows, pushed = rows.reshape(length, size), pushed.reshape(count, length, size)
+                information, slopes = information + rows.T @ rows, slopes - rows.T @ pushed
+                moved.append(pushed)
+            traces += np.tensordot(parts, parts, ((1, 2, 3), (1, 2, 3))) + n_inner * np.outer(residual, residual)
+        return information, slopes, moved, np.asarray(traces) / 2
+
+    def variance_components(self, theta: Array) -> VarianceComponents:
+        p = self.n_fixed
+        on_mean, on_variance = np.hsplit(self.basis, [self._factors[0].whitening.shape[1]])
+        information, slopes, _, variance_information = self._information(theta, on_mean[:p], on_variance[p:])
+        score = self.derivatives(theta[None], on_variance, 1).gradient[0]
+        return VarianceComponents(on_mean, information, slopes, variance_information, score)
+
+    def restriction(self, theta: Array, directions: Array, basis: Array) -> tuple[float, Array, Array]:
+        """Return what REML adds, -log|X'V⁻¹X| / 2 along `directions`, with its derivatives along `basis`."""
+        p, size = self.n_fixed, basis.shape[1]
+        if not self._valid(theta[None])[0] or not theta[-1] > 0:
+            return -np.inf, np.zeros(size), np.zeros((size, size))
+        # The derivatives are linear in the moves, so no more are worked out than there are variances.
+        mixing, moves = np.linalg.qr(basis[p:].T)
+        information, slopes, moved, _ = self._information(theta, directions[:p], moves.T)
+        covariance = np.linalg.inv(information)
+        relative = covariance @ slopes
+        hessian = np.einsum("kij,lji->kl", relative, relative) / 2
+        hessian -= sum(np.tensordot(each @ covariance, each, ((1, 2), (1, 2))) for each in moved)
+        gradient = -np.trace(relative, axis1=1, axis2=2) / 2
+        return -np.linalg.slogdet(information)[1] / 2, mixing @ gradient, mixing @ hessian @ mixing.T
+
+    @cached_property
+    def _variance_factor(self) -> DesignFactors:
+        return factorise(self._factors[1], None)
+
+    @cached_property
+    def basis(self) -> Array:
+        # Aliased variances stay free to move: holding one still could keep another from its whole range.
+        aliased = self._variance_factor.aliased
+        lengths = np.linalg.norm(np.abs(self._factors[1]) @ np.abs(aliased), axis=0)
+        idle = aliased / np.where(lengths > 0, lengths, 1 / self.moderate[-1])
+        return linalg.block_diag(self._factors[0].whitening, np.c_[self._variance_factor.whitening, idle])
+
+    @property
+    def aliased(self) -> Array:
+        return linalg.block_diag(self._factors[0].aliased, self._variance_factor.aliased)
+
+    @property
+    def neutral(self) -> Array:
+        return np.r_[self.start[: self.n_fixed], self.moderate]
+
+    def starts(self) -> Array:
+        # Where groups and rows tell different stories, there is a mode with small variances and one with large.
+        starts = np.tile(self.neutral, (2, 1))
+        starts[:, self.n_fixed : -1] *= np.array([[1e-3], [10.0]])
+        return starts
+
+    def rivals(self, theta: Array) -> Array:
+        return self.starts()[: 2 * (self.n_terms < _FEW_GROUPS)]
+
+    def take(self, rows: Array) -> Self:
+        numbers, places = self._places[:, rows]
+        chosen = [(stack, np.flatnonzero(numbers == number)) for number, stack in enumerate(self.stacks)]
+        return replace(self, stacks=[stack.take(some, places[some]) for stack, some in chosen if len(some)])
+
+    def simulate(self, theta: Array, rng: np.random.Generator) -> Self:
+        return replace(self, stacks=[stack.draw(theta, rng) for stack in self.stacks], start=theta)

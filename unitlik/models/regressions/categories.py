@@ -1,0 +1,137 @@
+"""Regressions for a response that is one of several categories, numbered from 0."""
+
+from collections.abc import Sequence
+from itertools import combinations_with_replacement
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from unitlik.likelihood.base import Parameter
+from unitlik.models.regressions.compound import CompoundDensity
+from unitlik.models.regressions.density import Columns
+from unitlik.numerics.arrays import Array
+from unitlik.numerics.dual import Dual, log1mexp, where
+from unitlik.numerics.links import CLogLog, Jet, Link, Logit, LogLog, Probit
+
+
+class Categorical(CompoundDensity):
+    outcomes: Sequence[object]
+
+    def _shares(self, data: Columns) -> Array:
+        counts = np.bincount(data["y"], minlength=len(self.outcomes)) + 0.5
+        return counts / counts.sum()
+
+    def sample(self, data: Columns, predictors: Sequence[Array], repeats: Array, rng: np.random.Generator) -> Columns:
+        batch = [each[None] for each in predictors]
+        chances = [self.log_density({"y": np.full(len(repeats), y)}, batch)[0] for y in range(len(self.outcomes) - 1)]
+        return {"y": (np.cumsum(np.exp(chances), axis=0) < rng.random(len(repeats))).sum(axis=0)}
+
+
+class Multinomial(Categorical):
+    """Each predictor is the log odds of one category against the first."""
+
+    concave = True
+
+    def __init__(self, outcomes: Sequence[object]) -> None:
+        self.outcomes = outcomes
+
+    def evaluate(self, data: Columns, predictors: Sequence[Array], order: int) -> Dual:
+        eta = np.stack([np.zeros(predictors[0].shape), *predictors])
+        eta -= eta.max(axis=0)
+        observed = data["y"] == np.arange(len(eta))[:, None, None]
+        # The likeliest category is kept apart, so that 1 minus its chance has all its digits.
+        likeliest = eta == 0
+        odds = np.exp(eta) - likeliest
+        others = odds.sum(axis=0) + (likeliest.sum(axis=0) - 1)
+        value = (eta * observed).sum(axis=0) - np.log1p(others)
+        if not order:
+            return Dual(value, {}, {}, 0)
+        share = 1 / (1 + others)
+        chance = (odds[1:] + likeliest[1:]) * share
+        rest = (others - odds[1:] + ~likeliest[1:]) * share
+        first = dict(enumerate(np.where(observed[1:], rest, -chance)))
+        pairs = combinations_with_replacement(range(len(chance) if order > 1 else 0), 2)
+        return Dual(value, first, {(i, j): chance[i] * (-rest[i] if i == j else chance[j]) for i, j in pairs}, order)
+
+    def neutral_predictor(self, data: Columns, index: int) -> Array:
+        shares = self._shares(data)
+        return np.log(shares[index + 1] / shares[0])
+
+    def typical_information(self, data: Columns, predictors: Sequence[Array]) -> Sequence[float]:
+        shares = self._shares(data)[1:]
+        return list(shares * (1 - shares))
+
+
+class GapCoordinate(Link):
+    """Searches the log of a narrow gap, but a wide gap itself, since separation widens gaps along straight lines."""
+
+    def mean(self, eta: Array) -> Jet:
+        near = np.maximum(eta, -40)
+        gap = np.logaddexp(0, near)
+        slope = special.expit(near) / gap
+        return np.log(gap) + (eta - near), slope, slope * (special.expit(-near) - slope)
+
+    def predictor(self, mean: Array) -> Array:
+        gap = np.exp(np.minimum(mean, 100))
+        return mean + gap + np.log(special.exprel(-gap))
+
+
+class Ordered(Categorical):
+    """P(Y ≤ k) = F(cut k - the first predictor). The rest are the first cut and the logs of the gaps between cuts."""
+
+    def __init__(self, outcomes: Sequence[object], distribution: Link) -> None:
+        self.outcomes, self.distribution = outcomes, distribution
+        self.concave = isinstance(distribution, Logit | Probit | CLogLog | LogLog)
+
+    def evaluate(self, data: Columns, predictors: Sequence[Array], order: int) -> Dual:
+        y, last = data["y"], len(self.outcomes) - 1
+        # A simulation gives every row its own copy of the shared parameters.
+        eta, first_cut, *log_gaps = predictors[0], *(each[:, :1] for each in predictors[1:])
+        gaps = [np.exp(np.minimum(each, 100)) for each in log_gaps]
+        cuts = np.cumsum(np.concatenate([first_cut, *gaps], axis=1), axis=1)
+        ends = [cuts.take(each, axis=1, mode="clip") - eta for each in (y - 1, y)]
+        between = self._between(Dual.variables(ends, order), y == 0, y == last)
+        if not order:
+            return between
+
+        # A parameter raises both ends of the categories above its own, and only the upper end of that one.
+        rates: list[Any] = [1.0, *gaps]
+        on_upper, on_both = between.first[1], between.first[0] + between.first[1]
+        places = [(y > cut, y == cut) for cut in range(last)]
+        first = {0: -on_both}
+        for j, (rate, (above, own)) in enumerate(zip(rates, places, strict=True), 1):
+            first[j] = rate * (above * on_both + own * on_upper)
+        if order < 2:
+            return Dual(between.value, first, {}, order)
+        upper = between.second[1, 1]
+        mixed = upper + between.second[0, 1]
+        both = mixed + between.second[0, 1] + between.second[0, 0]
+        second = {(0, 0): both}
+        for j, (rate, (above, own)) in enumerate(zip(rates, places, strict=True), 1):
+            shared = rate * (above * both + own * mixed)
+            second[0, j] = -shared
+            second |= {(i, j): rates[i - 1] * shared for i in range(1, j)}
+            second[j, j] = rate * rate * (above * both + own * upper) + (first[j] if j > 1 else 0)
+        return Dual(between.value, first, second, order)
+
+    def _between(self, ends: Sequence[Dual], lowest: Array, highest: Array) -> Dual:
+        """Return log(F(upper) - F(lower)), from whichever tail is the thinner."""
+        lower, upper = ends
+        below_lower, above_lower = map(lower.through, self.distribution.log_tails(lower.value))
+        below_upper, above_upper = map(upper.through, self.distribution.log_tails(upper.value))
+        from_above = highest | (~lowest & (lower.value > 0))
+        whole, beyond = where(from_above, above_lower, below_upper), where(from_above, above_upper, below_lower)
+        return whole + log1mexp(beyond - whole + np.where(lowest | highest, -np.inf, 0))
+
+    def neutral_predictor(self, data: Columns, index: int) -> Array:
+        if index == 0:
+            return np.zeros(())
+        cuts = self.distribution.predictor(np.cumsum(self._shares(data))[:-1])
+        return cuts[0] if index == 1 else np.log(cuts[index - 1] - cuts[index - 2])
+
+    def stretch(self, index: int, parameter: Parameter) -> Link | None:
+        return GapCoordinate() if index > 1 else None
+
+    def typical_information(self, data: Columns, predictors: Sequence[Array]) -> Sequence[float]:
+        return [0.5, 0.5, *self._shares(data)[1:-1]]

@@ -1,0 +1,89 @@
+"""What a regression needs to know of the distribution of one row."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from itertools import combinations
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from unitlik.numerics.arrays import Array
+
+Columns = Mapping[str, Array]
+"""Data with one entry per row. "y" is the response."""
+
+
+class RowJet(NamedTuple):
+    """Row log-densities (B, n), with derivatives in the k predictors that broadcast to that shape."""
+
+    value: Array
+    first: Sequence[Any] = ()
+    second: Mapping[tuple[int, int], Any] = {}  # keyed by (i, j) with i <= j; a missing pair is 0
+
+
+class Density(ABC):
+    """The log-density of a row, given k predictors.
+
+    A predictor is (B, n), or (B, 1) where it is one parameter for all rows. A density implements
+    `log_density`, and overrides `jet` if it knows its derivatives.
+    """
+
+    concave: bool = False
+    """Whether the maximum is unique in any design, at each value of any coefficient."""
+
+    @abstractmethod
+    def log_density(self, data: Columns, predictors: Sequence[Array]) -> Array:
+        """Return the rows' log-densities, (B, n), less `constant`."""
+
+    def constant(self, data: Columns) -> Array | float:
+        """Return the part of each row's log-density that holds no parameter."""
+        return 0.0
+
+    def predictor_range(self, index: int) -> tuple[float, float]:
+        """Return the closed range in which a predictor is valid."""
+        return -np.inf, np.inf
+
+    def typical_information(self, data: Columns, predictors: Sequence[Array]) -> Sequence[float]:
+        """Return the rough information of one row on each predictor. It only sets the scale of searches."""
+        return [1.0] * len(predictors)
+
+    def neutral_predictor(self, data: Columns, index: int) -> Array | None:
+        """Return moderate values that suit each row's response, or None to keep the given start."""
+        return None
+
+    def sample(self, data: Columns, predictors: Sequence[Array], repeats: Array, rng: np.random.Generator) -> Columns:
+        """Return `data` with new responses, for predictors (n,) and rows that occur `repeats` times."""
+        raise ValueError("This model does not say how to draw new data. Pass your own generator as simulate=.")
+
+    def difference_step(self, index: int, predictor: Array) -> Array | float:
+        """Return the step for finite differences in a predictor. The default suits log and logit scales."""
+        return 1e-4
+
+    def jet(self, data: Columns, predictors: Sequence[Array], order: int) -> RowJet:
+        """Return the log-densities with their derivatives up to `order`, which is 1 or 2."""
+        steps = [self.difference_step(index, each) for index, each in enumerate(predictors)]
+
+        def moved(sign: int, *which: int) -> Array:
+            shifted = [each + sign * steps[i] if i in which else each for i, each in enumerate(predictors)]
+            return self.log_density(data, shifted)
+
+        value = moved(0)
+        first, bends, second = [], [], {}
+        for i, step in enumerate(steps):
+            up, down = moved(1, i), moved(-1, i)
+            first.append((up - down) / (2 * step))
+            bends.append(up + down - 2 * value)
+            second[i, i] = bends[i] / step**2
+        for i, j in combinations(range(len(steps)), 2) if order > 1 else ():
+            bend = moved(1, i, j) + moved(-1, i, j) - 2 * value
+            second[i, j] = (bend - bends[i] - bends[j]) / (2 * steps[i] * steps[j])
+        return RowJet(value, first, second)
+
+
+def require_single_rows(repeats: Array) -> None:
+    """Refuse to simulate one response for a row that stands for several."""
+    if not np.isin(repeats, (0, 1)).all():
+        raise ValueError(
+            "A row with a frequency weight cannot be simulated in this family. "
+            "Repeat the rows in the data and fit again, or pass simulate=."
+        )

@@ -1,0 +1,238 @@
+"""Families with a dispersion, which is either known or the second predictor."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from scipy import optimize, special
+
+from unitlik.models.regressions.density import Columns, RowJet, require_single_rows
+from unitlik.models.regressions.families import Family, times
+from unitlik.numerics.arrays import Array
+from unitlik.numerics.links import Identity, Jet, Link, Log, Power, compose
+
+
+class DispersedFamily(Family):
+    """The log-density is k · kernel + normaliser(k), with k = the row's "precision" / scale.
+
+    The free parameter is `scale ** (1 / exponent)`.
+    """
+
+    parameter_name = "scale"
+    exponent = 1
+
+    def __init__(self, link: Link, known_scale: float | None = None) -> None:
+        super().__init__(link)
+        self.known_scale = known_scale
+
+    def normaliser(self, data: Columns, k: Array, order: int) -> Jet:
+        """Return the part of the log-density that holds no mean, with derivatives in log k."""
+        return 0.5 * np.log(k), 0.5, 0.0
+
+    @abstractmethod
+    def draw(self, mean: Array, scale: Array, rng: np.random.Generator) -> Array:
+        """Return new responses."""
+
+    def _precision(self, data: Columns, predictors: Sequence[Array]) -> Any:
+        if self.known_scale is not None:
+            return data.get("precision", 1.0) / self.known_scale
+        return data.get("precision", 1.0) / np.where(predictors[1] > 0, predictors[1], np.nan) ** self.exponent
+
+    def log_density(self, data: Columns, predictors: Sequence[Array]) -> Array:
+        k = self._precision(data, predictors)
+        return k * self.valid_kernel(data, predictors[0], 0)[0] + self.normaliser(data, k, 0)[0]
+
+    def jet(self, data: Columns, predictors: Sequence[Array], order: int) -> RowJet:
+        k = self._precision(data, predictors)
+        kernel, slope, bend = self.valid_kernel(data, predictors[0], order)
+        fit, score = k * kernel, k * slope
+        rest = self.normaliser(data, k, order if self.known_scale is None else 0)
+        if self.known_scale is not None:
+            return RowJet(fit + rest[0], [score], {(0, 0): k * bend} if order > 1 else {})
+        rate = -self.exponent / predictors[1]
+        in_log_k = fit + rest[1]
+        if order < 2:
+            return RowJet(fit + rest[0], [score, rate * in_log_k])
+        own = rate**2 * (fit + rest[2] + in_log_k / self.exponent)
+        second = {(0, 0): k * bend, (0, 1): rate * score, (1, 1): own}
+        return RowJet(fit + rest[0], [score, rate * in_log_k], second)
+
+    def typical_information(self, data: Columns, predictors: Sequence[Array]) -> Sequence[float]:
+        k = float(np.mean(self._precision(data, predictors)))
+        on_mean = k * super().typical_information(data, predictors)[0]
+        return [on_mean, *((self.exponent / each.item()) ** 2 / 2 for each in predictors[1:])]
+
+    def best_scale(self, data: Columns, deviance: float, repeats: Array) -> float:
+        """Return the maximum-likelihood scale for a total deviance, or a good start for it."""
+        return deviance / repeats.sum()
+
+    def sample(self, data: Columns, predictors: Sequence[Array], repeats: Array, rng: np.random.Generator) -> Columns:
+        require_single_rows(repeats)
+        mean = self.link.mean(predictors[0])[0]
+        return self.columns(**{**data, "y": self.draw(mean, 1 / self._precision(data, predictors), rng)})
+
+
+class Gaussian(DispersedFamily):
+    mean_range = (-np.inf, np.inf)
+    parameter_name = "sigma"
+    exponent = 2
+
+    def __init__(self, link: Link, known_scale: float | None = None) -> None:
+        super().__init__(link, known_scale)
+        self.concave = isinstance(link, Identity)
+
+    def variance(self, mean: Array) -> Array:
+        return np.ones_like(mean)
+
+    def kernel(self, data: Columns, eta: Array, order: int) -> Jet:
+        link = self.link.mean(eta)
+        residual = data["y"] - link[0]
+        in_mean = -0.5 * residual * residual, residual, -1.0
+        return in_mean if isinstance(self.link, Identity) or not order else compose(in_mean, link)
+
+    def constant(self, data: Columns) -> float:
+        return -0.5 * np.log(2 * np.pi)
+
+    def draw(self, mean: Array, scale: Array, rng: np.random.Generator) -> Array:
+        return rng.normal(mean, np.sqrt(scale))
+
+
+class Gamma(DispersedFamily):
+    response = "above 0"
+    power = 2.0
+
+    def __init__(self, link: Link, known_scale: float | None = None) -> None:
+        super().__init__(link, known_scale)
+        self.concave = isinstance(link, Log) or (isinstance(link, Power) and link.power == -1)
+
+    def allows(self, y: Array) -> Array:
+        return y > 0
+
+    def variance(self, mean: Array) -> Array:
+        return mean**2
+
+    def columns(self, y: Array, **others: Array) -> Columns:
+        return {**others, "y": y, "log_y": np.log(y)}
+
+    def kernel(self, data: Columns, eta: Array, order: int) -> Jet:
+        if isinstance(self.link, Log):
+            log_ratio = data["log_y"] - eta
+            excess = np.expm1(log_ratio)
+            return log_ratio - excess, excess, order > 1 and -np.exp(log_ratio)
+        link = self.link.mean(eta)
+        ratio = data["y"] / link[0]
+        return compose((np.log(ratio) - (ratio - 1), (ratio - 1) / link[0], (1 - 2 * ratio) / link[0] ** 2), link)
+
+    def normaliser(self, data: Columns, k: Array, order: int) -> Jet:
+        # Stirling's series takes over where the exact forms would cancel to noise.
+        large = k > 100
+        series = 0.5 * np.log(k / (2 * np.pi)) - (1 - 1 / (30 * k * k)) / (12 * k)
+        value = np.where(large, series, k * np.log(k) - k - special.gammaln(k))
+        if order == 0:
+            return value, None, None
+        first = np.where(large, 0.5 + (1 - 0.1 / k**2) / (12 * k), k * (np.log(k) - special.digamma(k)))
+        return (
+            value,
+            first,
+            order > 1 and np.where(large, -1 / (12 * k), first + k - k * k * special.zeta(2, k)),
+        )
+
+    def best_scale(self, data: Columns, deviance: float, repeats: Array) -> float:
+        def score(log_scale: float) -> float:
+            k = data.get("precision", np.ones(1)) * np.exp(-log_scale)
+            return float((self.normaliser(data, k, 1)[1] * repeats).sum() - deviance / 2 * np.exp(-log_scale))
+
+        # Each row's normaliser has a slope between 1/2 and 1, which brackets the root.
+        normal = np.log(deviance / repeats.sum())
+        return float(np.exp(optimize.brentq(score, normal - 0.7, normal + 0.01)))
+
+    def constant(self, data: Columns) -> Array:
+        return -data["log_y"]
+
+    def draw(self, mean: Array, scale: Array, rng: np.random.Generator) -> Array:
+        return np.maximum(rng.gamma(1 / scale, mean * scale), np.finfo(float).tiny)
+
+
+class PowerVariance(DispersedFamily):
+    """The quasi-likelihood of variance mean ** power, for any power but 1 and 2."""
+
+    def __init__(self, link: Link, power: float, known_scale: float | None = None) -> None:
+        super().__init__(link, known_scale)
+        self.power = power
+        self.response = "0 or more" if power < 2 else "above 0"
+        canonical = isinstance(link, Power) and link.power == 1 - power
+        self.concave = canonical or (isinstance(link, Log) and 1 < power < 2)
+
+    def allows(self, y: Array) -> Array:
+        return y >= 0 if self.power < 2 else y > 0
+
+    def variance(self, mean: Array) -> Array:
+        return mean**self.power
+
+    def columns(self, y: Array, **others: Array) -> Columns:
+        return {**others, "y": y, "saturated": y ** (2 - self.power) / ((1 - self.power) * (2 - self.power))}
+
+    def kernel(self, data: Columns, eta: Array, order: int) -> Jet:
+        a, b = 1 - self.power, 2 - self.power
+        # Each power of the mean is taken straight from the predictor, so it stays finite at the limits.
+        low, high = self._mean_to_the(a, eta), self._mean_to_the(b, eta)
+        value, first, second = (times(data["y"], x) / a - z / b for x, z in zip(low, high, strict=True))
+        if self.valid[0] == 0:
+            # On the limit the slope is infinite. It can hold a response of 0 there, and repels any other.
+            on_limit, held = eta < 1e-12 * np.abs(eta).max(axis=-1, keepdims=True), data["y"] == 0
+            value = np.where(on_limit, np.where(held, 0.0, -np.inf), value)
+            first, second = (
+                np.where(on_limit, -1e6 / eta.max(axis=-1, keepdims=True), first),
+                np.where(on_limit, 0, second),
+            )
+        return value - data["saturated"], first, second
+
+    def _mean_to_the(self, exponent: float, eta: Array) -> Jet:
+        if isinstance(self.link, Log):
+            value = np.exp(exponent * eta)
+            return value, exponent * value, exponent**2 * value
+        inner = self.link.mean(eta)
+        if isinstance(self.link, Power):
+            inner, exponent = (eta, 1.0, 0.0), exponent / self.link.power
+        base = np.maximum(inner[0], 1e-100)
+        value = base**exponent
+        return compose((value, exponent * value / base, exponent * (exponent - 1) * value / base**2), inner)
+
+    def draw(self, mean: Array, scale: Array, rng: np.random.Generator) -> Array:
+        raise ValueError("A quasi-likelihood has no distribution to draw new data from. Pass simulate=.")
+
+
+class InverseGaussian(PowerVariance):
+    def __init__(self, link: Link, known_scale: float | None = None) -> None:
+        super().__init__(link, 3.0, known_scale)
+
+    def constant(self, data: Columns) -> Array:
+        return -0.5 * np.log(2 * np.pi * data["y"] ** 3)
+
+    def draw(self, mean: Array, scale: Array, rng: np.random.Generator) -> Array:
+        return rng.wald(np.minimum(mean, 1e100), 1 / scale)
+
+
+class Tweedie(PowerVariance):
+    """A Poisson number of gamma amounts: a power between 1 and 2."""
+
+    def _series(self, data: Columns, k: Array) -> Array:
+        y, power = np.where(data["y"] > 0, data["y"], 1.0), self.power
+        shape = (2 - power) / (power - 1)
+        size = (y * k / (power - 1)) ** shape * k / (2 - power)
+        series = special.log_wright_bessel(shape, 0, size) - np.log(y)
+        return np.where(data["y"] > 0, series + k * data["saturated"], 0.0)
+
+    def normaliser(self, data: Columns, k: Array, order: int) -> Jet:
+        value = self._series(data, k)
+        if order == 0:
+            return value, None, None
+        step = 3e-4
+        up, down = self._series(data, k * np.exp(step)), self._series(data, k * np.exp(-step))
+        return value, (up - down) / (2 * step), (up + down - 2 * value) / step**2
+
+    def draw(self, mean: Array, scale: Array, rng: np.random.Generator) -> Array:
+        power = self.power
+        number = rng.poisson(mean ** (2 - power) / (scale * (2 - power)))
+        return rng.gamma(number * (2 - power) / (power - 1), scale * (power - 1) * mean ** (power - 1))

@@ -1,0 +1,235 @@
+"""Generalised linear models: from arrays to a likelihood, with closed forms for least squares."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from unitlik.likelihood.base import Derivatives, Parameter
+from unitlik.models.regressions.dispersed import DispersedFamily, Gamma, Gaussian, PowerVariance
+from unitlik.models.regressions.families import Family
+from unitlik.models.regressions.regression import Regression
+from unitlik.numerics.arrays import ALL, Array, quiet
+from unitlik.numerics.design import Predictor
+from unitlik.numerics.links import Identity
+
+
+class GeneralisedLinear(Regression):
+    """A regression with one linear predictor, and perhaps a free dispersion."""
+
+    density: Family
+
+    @quiet
+    def with_best_dispersion(self) -> Self:
+        """Return the likelihood started from the dispersion that suits its starting coefficients."""
+        if self.dispersion is None:
+            return self
+        assert isinstance(self.density, DispersedFamily)
+        start = self.start.copy()
+        deviance = self._deviance(start)
+        if not np.isfinite(deviance):
+            start = self.neutral.copy()
+            deviance = self._deviance(start)
+        if self.counts.sum() < self.basis.shape[1] or not deviance > self._rounding_deviance(start):
+            raise ValueError(
+                f"The model fits the data perfectly ({self.density.parameter_name} = 0), so the likelihood "
+                "has no maximum. Fit fewer terms, or fit with a known scale."
+            )
+        scale = self.density.best_scale(self.data, deviance, self.counts)
+        start[self.dispersion] = scale ** (1 / self.density.exponent)
+        return replace(self, start=start)
+
+    def _deviance(self, theta: Array) -> float:
+        kernel = self.density.valid_kernel(self.data, self.predictors[0](theta[None], ALL)[0], 0)[0]
+        return -2 * float(self._weighted(kernel * self.data.get("precision", 1.0), ALL).sum())
+
+    def _rounding_deviance(self, theta: Array) -> float:
+        """Return the deviance that rounding alone could leave in a perfect fit."""
+        y = self.data["y"]
+        size = y * y / self.density.variance(np.where(y == 0, 1, y)) * self.data.get("precision", 1.0)
+        return 1e-15 * float(self._weighted(size, ALL).sum()) * (1e-7 if isinstance(self.density, Gaussian) else 1)
+
+    @quiet
+    def excess_variance(self, theta: Array) -> float:
+        """Return Pearson's scale over the likelihood's, if it is the larger.
+
+        A skewed family's likelihood reads the scale from the bulk of the data, and overlooks a longer tail.
+        """
+        family = self.density
+        if self.dispersion is None or not isinstance(family, Gamma | PowerVariance):
+            return 1.0
+        mean = family.link.mean(self.predictors[0](theta[None], ALL)[0])[0]
+        variance = family.variance(mean) * theta[self.dispersion] / self.data.get("precision", 1.0)
+        return max(float(np.nansum(self.counts * (self.data["y"] - mean) ** 2 / variance) / self.counts.sum()), 1.0)
+
+    def take(self, rows: Array) -> Self:
+        return super().take(rows).with_best_dispersion()
+
+
+class LeastSquares(GeneralisedLinear):
+    """A normal linear model. Its summed likelihood needs no pass over the rows."""
+
+    density: Gaussian
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.cheap_hessian = len(self.parameters) <= 50
+
+    @cached_property
+    def _sufficient(self) -> tuple[Array, Array, float, float]:
+        """Return least-squares coefficients, what rounding left of their score, the RSS and Σ log w."""
+        mean, y = self.predictors[0], self.data["y"]
+        coefficients = mean.closest(y)
+        residual = y - mean(coefficients[None], ALL)[0]
+        weighted = residual if mean.weights is None else residual * mean.weights
+        assert mean.design is not None
+        log_precision = float(self.counts @ np.log(self.data["precision"])) if "precision" in self.data else 0
+        return (
+            coefficients,
+            weighted @ mean.design @ mean.factor.whitening,
+            weighted @ residual,
+            log_precision,
+        )
+
+    def _squares(self, theta: Array) -> tuple[Array, Array]:
+        """Return the residual sums of squares, and minus half their gradients in whitened coefficients."""
+        coefficients, score, squares, _ = self._sufficient
+        away = (theta[:, : len(coefficients)] - coefficients) @ self.predictors[0].factor.root.T
+        return squares + (away * (away - 2 * score)).sum(axis=1), score - away
+
+    def _deviance(self, theta: Array) -> float:
+        return float(self._squares(theta[None])[0][0])
+
+    def _rounding_deviance(self, theta: Array) -> float:
+        mean = self.predictors[0]
+        return 1e-27 * float(np.sum((mean.factor.root * theta[mean.slots]) ** 2))
+
+    def with_best_dispersion(self) -> Self:
+        start = self.start.copy()
+        if self.restrictions is None:
+            coefficients, score, _, _ = self._sufficient
+            start[: len(coefficients)] = coefficients + self.predictors[0].factor.whitening @ score
+        return GeneralisedLinear.with_best_dispersion(self._moved(start))._sharing_sums(self)
+
+    def _moved(self, start: Array) -> Self:
+        return replace(self, start=start)._sharing_sums(self)
+
+    def _sharing_sums(self, other: "LeastSquares") -> Self:
+        self._sufficient = other._sufficient
+        return self
+
+    def loglik(self, theta: Array) -> Array:
+        return self.derivatives(theta, self.basis[:, :0], 1).value
+
+    def derivatives(self, theta: Array, basis: Array, order: int) -> Derivatives:
+        squares, score = self._squares(theta)
+        total = self._observations
+        if self.density.known_scale is None:
+            sigma, sigma_moves = np.where(theta[:, -1] > 0, theta[:, -1], np.nan), basis[-1]
+        else:
+            sigma, sigma_moves = np.full(len(theta), np.sqrt(self.density.known_scale)), 0 * basis[-1]
+        misfit = squares / sigma**2
+        value = self._sufficient[3] / 2 - total * np.log(sigma) - misfit / 2
+        value[np.isnan(value)] = -np.inf
+        moves = self.predictors[0].factor.root @ basis[self.predictors[0].slots]
+        on_mean, relative = score @ moves / sigma[:, None] ** 2, sigma_moves / sigma[:, None]
+        gradient = on_mean + (misfit - total)[:, None] * relative
+        if order < 2:
+            return Derivatives(value, gradient, np.empty(0))
+        cross = ((total - 3 * misfit)[:, None] / 2 * relative - 2 * on_mean)[:, :, None] * relative[:, None, :]
+        hessian = cross + cross.transpose(0, 2, 1) - moves.T @ moves / sigma[:, None, None] ** 2
+        return Derivatives(value, gradient, hessian)
+
+    @cached_property
+    def _observations(self) -> float:
+        return float(self.counts.sum())
+
+
+def check_response(family: Family, y: Array) -> None:
+    outside = np.flatnonzero(~(family.allows(y) & np.isfinite(y)))
+    if len(outside):
+        raise ValueError(
+            f"The response must be {family.response} in the {type(family).__name__} family, but "
+            f"{len(outside)} of its values are not: the first is {y[outside[0]]:g}, at position "
+            f"{outside[0]}. Correct those rows, or choose a family that allows them."
+        )
+
+
+def without_weightless_rows(weights: Array, *arrays: Any) -> list[Any]:
+    """Overwrite rows of weight 0 with a row that counts, so that they can never be invalid."""
+    if weights.all():
+        return list(arrays)
+    source = np.where(weights > 0, np.arange(len(weights)), np.argmax(weights > 0))
+    return [None if each is None else each[source] for each in arrays]
+
+
+@quiet
+def glm(
+    family: Family,
+    y: Array,
+    design: Array,
+    names: Sequence[str],
+    *,
+    start: Array | None = None,
+    offset: Array | None = None,
+    repeats: Array | None = None,
+    precision: Array | None = None,
+    restrictions: Array | None = None,
+) -> GeneralisedLinear:
+    """Build the likelihood of a generalised linear model. It keeps the arrays, so pass your own copies.
+
+    `repeats` are frequency weights. `precision` are variance weights, which for a binomial share are
+    its trials. A free dispersion becomes the last parameter.
+    """
+    width = design.shape[1]
+    information = repeats if precision is None else precision * (1 if repeats is None else repeats)
+    if information is not None:
+        if not (np.isfinite(information).all() and information.min() >= 0 and information.any()):
+            raise ValueError("Weights must be finite, 0 or more, and not all 0. Correct them and fit again.")
+        y, design, offset, precision = without_weightless_rows(information, y, design, offset, precision)
+        if not information.all():
+            repeats = (information > 0) * (1.0 if repeats is None else repeats)
+    check_response(family, y)
+
+    predictors = [Predictor(slice(0, width), design, offset, information)]
+    parameters = [Parameter(name) for name in names]
+    dispersed = isinstance(family, DispersedFamily)
+    others = {} if precision is None else {"precision" if dispersed else "trials": precision}
+    given = start is not None and bool(np.isfinite(start).all())
+    theta = np.array(start, float) if given else np.zeros(width)
+    derived = {}
+    if isinstance(family, DispersedFamily) and family.known_scale is None:
+        name = unused_name(family.parameter_name, names)
+        predictors.append(Predictor(slice(width, width + 1)))
+        parameters.append(Parameter.scale(name))
+        theta = np.append(theta, 1.0)
+        if family.exponent == 2:
+            derived[unused_name("scale", names)] = f"`{name}` ** 2"
+    linear = type(family) is Gaussian and isinstance(family.link, Identity)
+    if restrictions is not None:
+        restrictions = np.pad(restrictions, [(0, 0), (0, len(theta) - width)])
+    likelihood = (LeastSquares if linear else GeneralisedLinear)(
+        family,
+        family.columns(y, **others),
+        predictors,
+        tuple(parameters),
+        theta,
+        weights=repeats if dispersed else information,
+        repeats=repeats,
+        restrictions=restrictions,
+        dispersion=width if len(theta) > width else None,
+        dispersion_exponent=2 if derived else 1,
+        derived=derived,
+    )
+    if not given:
+        likelihood = replace(likelihood, start=likelihood.neutral)
+    return likelihood.with_best_dispersion()
+
+
+def unused_name(name: str, taken: Sequence[str]) -> str:
+    """Return `name`, with underscores after it if a covariate already has it."""
+    while name in taken:
+        name += "_"
+    return name

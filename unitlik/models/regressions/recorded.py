@@ -1,0 +1,146 @@
+"""Regressions whose continuous response was recorded to a finite precision."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from unitlik.likelihood.source import DataRows, Source
+from unitlik.likelihood.units import aligned
+from unitlik.models.regressions.continuous import Beta, StudentT, share_columns
+from unitlik.models.regressions.density import Columns, Density
+from unitlik.models.regressions.dispersed import DispersedFamily, Gamma, Gaussian, InverseGaussian
+from unitlik.models.regressions.regression import Regression
+from unitlik.numerics.arrays import Array, quiet
+
+_NODES, _WEIGHTS = np.polynomial.legendre.leggauss(4)
+_CONTINUOUS = (Gaussian, Gamma, InverseGaussian, Beta, StudentT)
+
+
+def interval_widths(resolution: Any, rows: DataRows) -> Array:
+    """Return the width of each row's interval, from one number, a column's name or a number for each row."""
+    given = resolution
+    if isinstance(resolution, str) or pd.api.types.is_list_like(resolution):
+        given = aligned(rows, resolution, "resolution")
+    widths = pd.to_numeric(pd.Series(given).to_numpy(), errors="coerce")
+    if widths.dtype.kind not in "fiu" or not (np.isfinite(widths).all() and widths.min() >= 0 and widths.max() > 0):
+        raise ValueError(
+            "resolution must be the positive width of the recording interval, such as 0.01 for two decimals, "
+            "or a width for each row, with 0 for a row that is exact and none missing."
+        )
+    return np.broadcast_to(widths, len(rows.labels)).astype(float)
+
+
+def _tails(density: Any, data: Columns, predictors: Sequence[Array], y: Array) -> tuple[Array, Array]:
+    """Return the log-probabilities of a response below `y`, and of one above it."""
+    if isinstance(density, Beta):
+        first, second = (each.value for each in density._shapes(predictors, 0)[:2])
+        y = y.clip(0, 1)
+        return np.log(special.betainc(first, second, y)), np.log(special.betainc(second, first, 1 - y))
+    if isinstance(density, StudentT):
+        df, z = density.known_df or predictors[1], (y - predictors[0]) / predictors[-1]
+        return np.log(special.stdtr(df, z)), np.log(special.stdtr(df, -z))
+    mean, precision = density.link.mean(predictors[0])[0], density._precision(data, predictors)
+    if isinstance(density, Gaussian):
+        z = (y - mean) * np.sqrt(precision)
+        return special.log_ndtr(z), special.log_ndtr(-z)
+    y = y.clip(0)
+    if isinstance(density, Gamma):
+        return np.log(special.gammainc(precision, precision * y / mean)), np.log(
+            special.gammaincc(precision, precision * y / mean)
+        )
+    root = np.sqrt(precision / y)
+    near, far = root * (y / mean - 1), 2 * precision / mean + special.log_ndtr(-root * (y / mean + 1))
+    above = special.log_ndtr(-near)
+    return np.logaddexp(special.log_ndtr(near), far), above + np.log1p(-np.exp(far - above))
+
+
+class Recorded(Density):
+    """The probability of the interval around each response, whose width is the column "width"."""
+
+    def __init__(self, exact: Any, steps: Sequence[float]) -> None:
+        self.exact, self.steps, self.link = exact, steps, exact.link
+        # An interval's probability is log-concave wherever the density is so in the response and the mean jointly.
+        self.concave = isinstance(exact, Gaussian) and exact.concave
+
+    def _with_response(self, data: Columns, y: Array) -> Columns:
+        if isinstance(self.exact, DispersedFamily):
+            return self.exact.columns(**{**data, "y": y})
+        return {**data, **(share_columns(y) if isinstance(self.exact, Beta) else {"y": y})}
+
+    def _at(self, data: Columns, predictors: Sequence[Array], y: Array) -> Array:
+        moved = self._with_response(data, y)
+        return self.exact.log_density(moved, predictors) + self.exact.constant(moved)
+
+    def log_density(self, data: Columns, predictors: Sequence[Array]) -> Array:
+        y, width = data["y"], data["width"]
+        logs = np.array([self._at(data, predictors, y + node * width / 2) for node in _NODES])
+        values = logs[0] + np.log(np.tensordot(_WEIGHTS / 2, np.exp(logs - logs[0]), 1) * np.where(width > 0, width, 1))
+        # Where the density hardly changes across the interval, its tails would cancel and this rule is exact.
+        gentle = (np.abs(logs[0] - logs[3]) < 0.1) & (np.abs(logs[0] + logs[3] - logs[1] - logs[2]) < 1e-4)
+        batch, rows = np.nonzero(~gentle & (width > 0))
+        some = {name: column[rows] for name, column in data.items()}
+        inputs = [np.broadcast_to(each, values.shape)[batch, rows] for each in predictors]
+        ends = (_tails(self.exact, some, inputs, y[rows] + side * width[rows] / 2) for side in (-1, 1))
+        (below_lower, above_lower), (below_upper, above_upper) = ends
+        larger = np.minimum(below_upper, above_lower)
+        smaller = np.where(below_upper < above_lower, below_lower, above_upper)
+        by_tails = larger + np.log(-np.expm1(smaller - larger))
+        # Beyond where the tails underflow, the rule at least keeps the way back in sight.
+        values[batch, rows] = np.where(np.isfinite(by_tails), by_tails, values[batch, rows])
+        return values
+
+    def difference_step(self, index: int, predictor: Array) -> Array | float:
+        return self.steps[index] or 2e-4 * np.abs(predictor)
+
+    def predictor_range(self, index: int) -> tuple[float, float]:
+        return self.exact.predictor_range(index)
+
+    def typical_information(self, data: Columns, predictors: Sequence[Array]) -> Sequence[float]:
+        return self.exact.typical_information(data, predictors)
+
+    def neutral_predictor(self, data: Columns, index: int) -> Array | None:
+        return self.exact.neutral_predictor(data, index)
+
+    def sample(self, data: Columns, predictors: Sequence[Array], repeats: Array, rng: np.random.Generator) -> Columns:
+        drawn, y, width = self.exact.sample(data, predictors, repeats, rng)["y"], data["y"], data["width"]
+        return self._with_response(data, np.where(width > 0, y + width * np.round((drawn - y) / width), drawn))
+
+
+@quiet
+def with_resolution(source: Source, resolution: Any) -> Source:
+    """Return the source with each row's density replaced by the probability of its interval."""
+    likelihood = source.likelihood
+    if not isinstance(likelihood, Regression) or not isinstance(likelihood.density, _CONTINUOUS):
+        raise ValueError(
+            "resolution= is for a continuous response with a term for each row: OLS, WLS, a Gaussian, Gamma or "
+            f"inverse Gaussian GLM, BetaModel or TLinearModel. This fit ({source.description}) is none of these. "
+            "Leave it out, or give it to unitlik.fit with your own density."
+        )
+    if isinstance(resolution, Mapping):
+        raise TypeError("Here the response is known, so give resolution as a number, a column name or an array.")
+    widths, exact = interval_widths(resolution, source.rows), likelihood.density
+    inputs = [predictor(likelihood.start[None], slice(None)) for predictor in likelihood.predictors]
+    # A step of 0 stands for one in proportion to a positive parameter.
+    steps = [
+        0.0 if predictor.design is None else 2e-4 / np.sqrt(information)
+        for predictor, information in zip(
+            likelihood.predictors, exact.typical_information(likelihood.data, inputs), strict=True
+        )
+    ]
+    fields: dict[str, Any] = vars(likelihood) | {
+        "density": Recorded(exact, steps),
+        "data": {**likelihood.data, "width": widths},
+    }
+    recorded = Regression(**{name: fields[name] for name in Regression.__dataclass_fields__})
+    note = f"{resolution_note(widths)} The likelihood is maximised afresh, so its estimates differ from the fit's."
+    return replace(source, likelihood=recorded, notes=(*source.notes, note))
+
+
+def resolution_note(widths: Array) -> str:
+    least, most = widths[widths > 0].min(), widths.max()
+    span = f"±{most / 2:g}" if least == most else f"±{least / 2:g} to ±{most / 2:g}"
+    return f"Each term is the probability of the recorded interval ({span}), in place of a density."

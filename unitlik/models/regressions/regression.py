@@ -1,0 +1,228 @@
+"""The likelihood of any regression: a density for each row, and linear predictors that feed it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+from scipy import linalg, optimize
+
+from unitlik.likelihood.base import Derivatives, Inequalities, Likelihood, Parameter, TermDerivatives
+from unitlik.models.regressions.density import Columns, Density
+from unitlik.numerics.arrays import ALL, Array, Rows, blocks, quiet, scattered
+from unitlik.numerics.design import Predictor
+
+# Second modes need few rows per parameter; beyond this many, looking for them is wasted.
+_ROWS_PER_PARAMETER_FOR_RESTARTS = 40
+
+
+@dataclass(eq=False)
+class Regression(Likelihood):
+    """Rows that are independent given their predictors. The predictors' slots cover the parameters."""
+
+    density: Density
+    data: Columns
+    predictors: Sequence[Predictor]
+    parameters: tuple[Parameter, ...]
+    start: Array
+    weights: Array | None = None
+    """Multipliers of the rows' log-densities."""
+    repeats: Array | None = None
+    """How many observations each row stands for. This is already part of `weights`."""
+    restrictions: Array | None = None
+    """(r, p): the parameters keep `restrictions @ theta` as it is at `start`."""
+    dispersion: int | None = None
+    dispersion_exponent: int = 1
+    derived: Mapping[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.n_terms, self.concave = len(self.data["y"]), self.density.concave
+        self.cheap_hessian = self.n_terms * len(self.parameters) ** 2 <= 200_000
+
+    @cached_property
+    def counts(self) -> Array:
+        return np.ones(self.n_terms) if self.repeats is None else self.repeats
+
+    @property
+    @quiet
+    def constant(self) -> float:
+        return float(self._weighted(np.broadcast_to(self.density.constant(self.data), self.n_terms), ALL).sum())
+
+    def _inputs(self, theta: Array, rows: Rows) -> tuple[Columns, list[Array]]:
+        data = {name: column[rows] for name, column in self.data.items()}
+        return data, [predictor(theta, rows) for predictor in self.predictors]
+
+    def _weighted(self, values: Any, rows: Rows, shape: tuple[int, ...] | None = None) -> Array:
+        if self.weights is not None:
+            values = values * self.weights[rows]
+        return values if shape is None or np.shape(values) == shape else np.broadcast_to(values, shape)
+
+    def terms(self, theta: Array, rows: Rows = ALL) -> Array:
+        return self._weighted(self.density.log_density(*self._inputs(theta, rows)), rows)
+
+    def derivatives(self, theta: Array, basis: Array, order: int) -> Derivatives:
+        batch, size = len(theta), basis.shape[1]
+        value, gradient = np.zeros(batch), np.zeros(theta.shape)
+        hessian = np.zeros((batch, size, size) if order > 1 else 0)
+        width = batch * max(min(size, 128) // 4, 1) if order > 1 else max(batch, min(size, 32) // 4)
+        for rows in blocks(self.n_terms, width):
+            jet = self.density.jet(*self._inputs(theta, rows), order)
+            shape = jet.value.shape
+            value += self._weighted(jet.value, rows).sum(axis=1)
+            for predictor, first in zip(self.predictors, jet.first, strict=True):
+                first = self._weighted(first, rows, shape)
+                if predictor.design is None:
+                    gradient[:, predictor.slots] += first.sum(axis=1, keepdims=True)
+                else:
+                    gradient[:, predictor.slots] += first @ predictor.design[rows]
+            if order > 1:
+                # Whitening the rows first keeps the digits that forming X'WX would lose.
+                moves = [predictor.along(basis, rows) for predictor in self.predictors]
+                for (i, j), second in jet.second.items():
+                    part = _cross_product(moves[i], self._weighted(second, rows, shape), moves[j])
+                    hessian += part if i == j else part + part.transpose(0, 2, 1)
+        value[np.isnan(value)] = -np.inf
+        return Derivatives(value, gradient @ basis, hessian)
+
+    def term_derivatives(self, theta: Array, basis: Array, rows: Rows = ALL) -> TermDerivatives:
+        jet = self.density.jet(*self._inputs(theta[None], rows), 2)
+        shape = jet.value.shape
+        # A predictor that the basis does not move would only make every small matrix larger.
+        moving = [i for i, predictor in enumerate(self.predictors) if basis[predictor.slots].any()]
+        design = np.empty((shape[1], len(moving), basis.shape[1]))
+        score, information = np.empty(design.shape[:2]), np.empty((shape[1], len(moving), len(moving)))
+        for a, i in enumerate(moving):
+            design[:, a] = self.predictors[i].along(basis, rows)
+            score[:, a] = self._weighted(jet.first[i], rows, shape)[0]
+            for b, j in enumerate(moving):
+                second = jet.second.get((min(i, j), max(i, j)), 0.0)
+                information[:, a, b] = -self._weighted(second, rows, shape)[0]
+        return TermDerivatives(design, score, information)
+
+    @cached_property
+    @quiet
+    def _directions(self) -> tuple[Array, Array]:
+        """Return the estimable directions and the aliased ones."""
+        total = self.n_terms if self.weights is None else self.weights.sum()
+        typical = self.density.typical_information(self.data, self._inputs(self.start[None], slice(1))[1])
+        free, aliased = [], []
+        for predictor, information in zip(self.predictors, typical, strict=True):
+            if predictor.design is None:
+                moves, still = np.full((1, 1), 1 / np.sqrt(total * information)), np.empty((1, 0))
+            else:
+                own_total = self.n_terms if predictor.weights is None else predictor.weights.sum()
+                moves = predictor.factor.whitening * np.sqrt(own_total / (total * information))
+                still = predictor.factor.aliased
+            free.append(self._embed(moves, predictor.slots))
+            aliased.append(self._embed(still, predictor.slots))
+        basis, null = np.concatenate(free, axis=1), np.concatenate(aliased, axis=1)
+        if self.restrictions is None:
+            return basis, null
+        # Aliased directions absorb what they can of the restrictions, and the rest bind the basis.
+        absorbed = self.restrictions @ null
+        basis = basis - null @ np.linalg.pinv(absorbed) @ self.restrictions @ basis
+        binding = linalg.null_space(absorbed.T).T @ self.restrictions @ basis
+        binding /= np.maximum(np.linalg.norm(binding, axis=1, keepdims=True), 1e-300)
+        return basis @ linalg.null_space(binding), null @ linalg.null_space(absorbed)
+
+    def _embed(self, directions: Array, slots: slice) -> Array:
+        full = np.zeros((len(self.parameters), directions.shape[1]))
+        full[slots] = directions
+        return full
+
+    @cached_property
+    def basis(self) -> Array:
+        return self._directions[0]
+
+    @property
+    def aliased(self) -> Array:
+        return self._directions[1]
+
+    @cached_property
+    def inequalities(self) -> Inequalities:
+        parts = [super().inequalities]
+        for index, predictor in enumerate(self.predictors):
+            for sign, limit in zip((1, -1), self.density.predictor_range(index), strict=True):
+                if predictor.design is not None and np.isfinite(limit):
+                    offset = np.zeros(self.n_terms) if predictor.offset is None else predictor.offset
+                    normals = self._embed(sign * predictor.design.T, predictor.slots).T
+                    parts.append(Inequalities(normals, sign * (limit - offset)))
+        return Inequalities(*map(np.concatenate, zip(*parts, strict=True)))
+
+    @cached_property
+    @quiet
+    def _neutral(self) -> Array:
+        theta = self.start.copy()
+        for index, predictor in enumerate(self.predictors):
+            target = self.density.neutral_predictor(self.data, index)
+            if target is not None and predictor.design is not None:
+                theta[predictor.slots] = predictor.closest(target)
+        if self.restrictions is not None:
+            theta = self.start + self.basis @ self.coordinates(theta - self.start)
+        return self._well_inside(theta)
+
+    @property
+    def neutral(self) -> Array:
+        return self._neutral
+
+    def _well_inside(self, theta: Array) -> Array:
+        """Return `theta` if it is strictly valid, or else a point as far inside as a few steps allow."""
+        normals, limits = self.inequalities
+        slack = normals @ theta - limits
+        if (slack > 0).all():
+            return theta
+        moves = normals @ self.basis
+        lengths = np.linalg.norm(moves, axis=1)
+        size = moves.shape[1]
+        # The unknowns are the step's positive and negative parts, and the depth, which matters most.
+        found = optimize.linprog(
+            np.r_[np.full(2 * size, 1e-4 / size), -1],
+            A_ub=np.c_[-moves, moves, lengths],
+            b_ub=slack,
+            bounds=[(0, None)] * (2 * size) + [(0, 1)],
+        )
+        if not found.success:
+            raise ValueError(
+                "No coefficients keep every row's mean in the family's range with this link. "
+                "Add an intercept, or use the family's default link."
+            )
+        return theta + self.basis @ (found.x[:size] - found.x[size:-1])
+
+    def starts(self) -> Array:
+        size = self.basis.shape[1]
+        if self.density.concave or self.n_terms > _ROWS_PER_PARAMETER_FOR_RESTARTS * size:
+            return super().starts()
+        spread = scattered(8, size)
+        # One step of the basis moves the predictors by about 1 / sqrt(n) of their own spread.
+        moves = spread @ self.basis.T * np.sqrt(self.n_terms / size) * np.resize([0.7, 2.0], (8, 1))
+        moves[:, [each.is_scale for each in self.parameters]] = 0
+        return np.r_[self.neutral[None], self.neutral + moves]
+
+    def take(self, rows: Array) -> Self:
+        return replace(
+            self,
+            data={name: column[rows] for name, column in self.data.items()},
+            predictors=[predictor.take(rows) for predictor in self.predictors],
+            weights=None if self.weights is None else self.weights[rows],
+            repeats=None if self.repeats is None else self.repeats[rows],
+        )
+
+    @quiet
+    def simulate(self, theta: Array, rng: np.random.Generator) -> Self:
+        data, predictors = self._inputs(theta[None], ALL)
+        each_row = [np.broadcast_to(predictor[0], self.n_terms) for predictor in predictors]
+        return replace(self, data=self.density.sample(data, each_row, self.counts, rng), start=theta)
+
+
+def _cross_product(left: Array, weights: Array, right: Array) -> Array:
+    """Return left' diag(w) right for each w in a batch. A side with one row is the same for all rows."""
+    if len(right) == 1:
+        summed = weights.sum(axis=1, keepdims=True) * left if len(left) == 1 else weights @ left
+        return summed[:, :, None] * right
+    if len(left) == 1:
+        return _cross_product(right, weights, left).transpose(0, 2, 1)
+    if left is right and left.size > 20_000 and weights.max() <= 0:
+        # A symmetric product takes half the work.
+        return np.array([-(scaled @ scaled.T) for scaled in left.T * np.sqrt(-weights)[:, None, :]])
+    return (left.T * weights[:, None, :]) @ right

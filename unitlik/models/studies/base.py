@@ -1,0 +1,276 @@
+"""What a kind of study must say about itself, and how its own parameters and its random effect are removed."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+from scipy import special
+
+from unitlik.errors import SearchError
+from unitlik.numerics.arrays import Array, quiet
+from unitlik.numerics.batched_newton import Jet, eliminate, maximise
+from unitlik.numerics.quadrature import integrate
+
+LOG_ROOT_2PI = np.log(2 * np.pi) / 2
+_VAST_TAU = 1e3
+"""Against a random effect this wide, a likelihood that peaks at infinity is a step, to about 1e-6."""
+
+
+@dataclass(frozen=True, eq=False)
+class Studies(ABC):
+    """Studies of one kind. Each has a log-likelihood in its effect and in `n_own` parameters of its own.
+
+    Every field that is an array has one entry per study. Methods work on flat batches of problems, in which
+    `study` says whose data each problem has.
+    """
+
+    n_own = 0
+    concave = True
+    """Whether each study's profile log-likelihood for its effect is concave."""
+    effect_range = (-np.inf, np.inf)
+
+    @abstractmethod
+    def jet(self, effect: Array, own: Array, study: Array) -> Jet:
+        """Return the log-likelihood and its derivatives in (effect, *own).
+
+        `effect` is (E,) or (E, K). `study` and each row of `own` are then (E,) or (E, 1).
+        """
+
+    @abstractmethod
+    def rough(self) -> tuple[Array, Array]:
+        """Return a finite estimate and standard error for each study. They only start searches."""
+
+    @abstractmethod
+    def draw(self, effect: Array, own: Array, rng: np.random.Generator) -> Self:
+        """Return the same studies with new data."""
+
+    @cached_property
+    def guess(self) -> tuple[Array, Array]:
+        return self.rough()
+
+    def __len__(self) -> int:
+        return len(self.guess[0])
+
+    @property
+    def constant(self) -> float:
+        return 0.0
+
+    @cached_property
+    def silent(self) -> Array:
+        """Whether each study's likelihood is 1 at every effect, once its own parameters are maximised."""
+        return np.zeros(len(self), bool)
+
+    @property
+    def sizes(self) -> Array:
+        """For studies that are not concave, the n for which each curve falls like -n log |effect| far out."""
+        raise NotImplementedError
+
+    @property
+    def has_corner(self) -> bool:
+        """Whether the likelihood has a corner at no effect, where a search must start if it is to end there."""
+        return False
+
+    def with_round_corners(self) -> Self:
+        """Return the studies in a form whose corners Newton's method can find in several dimensions."""
+        return self
+
+    def on_corner(self, effect: Array, study: Array) -> Array:
+        """Return whether each study is at its own peak, and that is a corner."""
+        return np.zeros(len(study), bool)
+
+    @property
+    def breaks(self) -> Array | None:
+        """The effects, (m, k) with NaN for none, at which each study's log-likelihood is not smooth."""
+        return None
+
+    def known_peaks(self) -> Array:
+        """Return the peak of each study that needs no search, as at an end of the range, and else NaN."""
+        return np.full(len(self), np.nan)
+
+    @cached_property
+    @quiet
+    def all_one_sided(self) -> bool:
+        """Whether some studies peak at an infinite effect, and none at a finite one."""
+        peaks = self.known_peaks()[~self.silent]
+        return len(peaks) > 0 and bool(np.isinf(peaks).all())
+
+    def own_start(self, effect: Array, study: Array) -> tuple[Array, Array]:
+        """Return own parameters, (n_own, E), that suit these effects, and a long step in each."""
+        return np.empty((0, len(study))), np.empty((0, len(study)))
+
+    def rival_start(self, effect: Array, study: Array) -> tuple[Array, Array] | None:
+        """Return the same for a second mode of the own parameters, if a torn study can have one at one effect."""
+        return None
+
+    def torn(self, mean: Array, study: Array) -> Array:
+        """Return whether a study might explain a far mean by its own parameters, and so have a second mode."""
+        return np.zeros(len(study), bool)
+
+    def holding(self, effect: Array) -> Self:
+        """Return the studies with whatever `jet` itself maximises held at its value for these effects."""
+        return self
+
+    def take(self, rows: Array) -> Self:
+        columns = {field.name: getattr(self, field.name) for field in fields(self)}
+        return replace(self, **{name: each[rows] for name, each in columns.items() if isinstance(each, np.ndarray)})
+
+    def common(self, effect: Array, study: Array, held: Array | None = None) -> tuple[Jet, Array]:
+        """Return the jet in the effect with the own parameters maximised, or else `held`, and those parameters."""
+        own, reach = self.own_start(effect, study)
+        if held is not None or not self.n_own:
+            own = own if held is None else held
+            return _first(self.jet(effect, own, study), 1), own
+        jet, own = self._common_from((own, reach), effect, study)
+        torn = np.flatnonzero(self.torn(effect, study))
+        if len(torn) and (start := self.rival_start(effect[torn], study[torn])):
+            _keep_higher(jet, own, torn, *self._common_from(start, effect[torn], study[torn]))
+        return jet, own
+
+    def _common_from(self, start: tuple[Array, Array], effect: Array, study: Array) -> tuple[Jet, Array]:
+        own, jet, converged = maximise(lambda at, which: self.jet(effect[which], at, study[which]), *start)
+        _require(converged)
+        return eliminate(jet, 1), own
+
+    def random(self, mean: Array, tau: Array, study: Array, held: Array | None = None) -> tuple[Jet, Array]:
+        """Return the same in (mean, tau), for an effect drawn from a normal distribution."""
+        jet, own = Jet.zeros(2, mean.shape), np.empty((self.n_own, len(mean)))
+        spread = tau > 1e-9 * self.guess[1][study]
+        vast = (tau > _VAST_TAU) & (held is None and self.all_one_sided)
+        for which, method in ((~spread, self._near_common), (spread & ~vast, self._best_average), (vast, self._step)):
+            if which.any():
+                found, own[:, which] = method(mean[which], tau[which], study[which], _some(held, which))
+                jet.put(which, found)
+        return jet, own
+
+    def _near_common(self, mean: Array, tau: Array, study: Array, held: Array | None) -> tuple[Jet, Array]:
+        """Expand about tau = 0. The slope there is exactly 0, so a search can stay where that is a maximum."""
+        common, own = self.common(mean, study, held)
+        partial = self.jet(mean, own, study) if self.n_own else common
+        excess, zero = partial.hessian[0, 0] + partial.gradient[0] ** 2, np.zeros(len(mean))
+        hessian = np.array([[common.hessian[0, 0], zero], [zero, excess]])
+        return Jet(common.value, np.array([common.gradient[0], tau * excess]), hessian), own
+
+    @cached_property
+    def _steps(self) -> tuple[Array, Array, Array, Array]:
+        """Return which way each one-sided study rises, where, to what height, and its own parameters there."""
+        study, estimate, side = np.flatnonzero(~self.silent), self.guess[0], np.sign(self.known_peaks())
+        place, height, own = estimate.copy(), np.zeros(len(self)), np.zeros((self.n_own, len(self)))
+        top, own[:, study] = self.common((estimate + 60 * side)[study], study)
+        average = self._best_average(estimate[study], np.full(len(study), _VAST_TAU), study, None)[0]
+        place[study] -= side[study] * _VAST_TAU * special.ndtri_exp(average.value - top.value)
+        height[study] = top.value
+        return side, place, height, own
+
+    def _step(self, mean: Array, tau: Array, study: Array, held: Array | None) -> tuple[Jet, Array]:
+        """Average a step in closed form, so that a search can follow tau to infinity.
+
+        Out here the standard deviation grows exponentially in tau. That changes no profile, and spares a crawl.
+        """
+        side, place, height, own = (each[..., study] for each in self._steps)
+        rate = side * np.exp(1 - tau / _VAST_TAU) / _VAST_TAU
+        z = rate * (mean - place)
+        slope = np.sqrt(2 / np.pi) / special.erfcx(-z / np.sqrt(2))
+        moves = np.array([rate, -z / _VAST_TAU])
+        bends = -np.array([[0 * z, rate], moves]) / _VAST_TAU
+        hessian = slope * (bends - (z + slope) * moves * moves[:, None])
+        return Jet(height + special.log_ndtr(z), slope * moves, hessian), own
+
+    def _best_average(self, mean: Array, tau: Array, study: Array, held: Array | None) -> tuple[Jet, Array]:
+        estimate, error = (each[study] for each in self.guess)
+        z = tau * (estimate - mean) / (tau**2 + error**2)
+        jet, own = self._random_from(z, self.own_start(mean + tau * z, study), mean, tau, study, held)
+        torn = np.flatnonzero(self.torn(mean, study) & (held is None))
+        if len(torn):
+            # The study's effect may instead be near the mean, with the study's own parameters taking the strain.
+            mean, tau, study = mean[torn], tau[torn], study[torn]
+            for start in filter(None, (self.own_start(mean, study), self.rival_start(mean, study))):
+                _keep_higher(jet, own, torn, *self._random_from(np.zeros(len(torn)), start, mean, tau, study, None))
+        return jet, own
+
+    def _random_from(
+        self, z: Array, start: tuple[Array, Array], mean: Array, tau: Array, study: Array, held: Array | None
+    ) -> tuple[Jet, Array]:
+        """Climb to the joint mode of the standardised effect z and the own parameters, and integrate about it."""
+        own, reach = start
+        free = self.n_own if held is None else 0
+
+        def joint(at: Array, which: Array) -> Jet:
+            spread, others = tau[which], at[1:] if held is None else held[:, which]
+            value, gradient, hessian = _first(self.jet(mean[which] + spread * at[0], others, study[which]), 1 + free)
+            gradient[0] = gradient[0] * spread - at[0]
+            hessian[0] *= spread
+            hessian[:, 0] *= spread
+            hessian[0, 0] -= 1
+            return Jet(value - at[0] ** 2 / 2, gradient, hessian)
+
+        stride = 3 / np.hypot(1, tau / self.guess[1][study])
+        mode, jet, _ = maximise(joint, np.r_[z[None], own[:free]], np.r_[stride[None], reach[:free]], 1e-3, 60)
+        width = 1 / np.sqrt(np.fmax(-jet.hessian[0, 0], 1))
+        if not free:
+            own = own if held is None else held
+            return _first(self._averaged(mean, tau, own, study, mode[0], width), 2), own
+        # The mode in z follows the own parameters as they move.
+        drift = np.nan_to_num(jet.hessian[0, 1:] * width**2)
+
+        def averaged(at: Array, which: Array) -> Jet:
+            centre = mode[0, which] + (drift[:, which] * (at - mode[1:, which])).sum(axis=0)
+            return self._averaged(mean[which], tau[which], at, study[which], centre, width[which])
+
+        own, jet, converged = maximise(averaged, mode[1:], reach, 1e-8)
+        _require(converged)
+        return eliminate(jet, 2), own
+
+    def _averaged(self, mean: Array, tau: Array, own: Array, study: Array, centre: Array, width: Array) -> Jet:
+        """Return the jet in (mean, tau, *own) of the log of the likelihood's average over the random effect."""
+
+        def integrand(z: Array, which: Array) -> Jet:
+            jet = self.jet(mean[which, None] + tau[which, None] * z, own[:, which, None], study[which, None])
+            return jet._replace(value=jet.value - z**2 / 2)
+
+        breaks = None if self.breaks is None else (self.breaks[study] - mean[:, None]) / tau[:, None]
+        found = integrate(integrand, centre, width, breaks)
+        z, (_, gradient, hessian) = found.nodes, found.jets
+        # The mean and tau can be differentiated through the likelihood or through the normal density. The
+        # first cancels badly where the study is the sharper of the two, and misses corners. The second
+        # cancels badly where tau is small.
+        sharp = (width < 0.7) | found.refined
+        chosen = sharp[found.owner]
+        coordinates = np.r_[0, np.arange(len(gradient))]
+        score, bend = gradient[coordinates], hessian[coordinates[:, None], coordinates]
+        score[1] *= z
+        bend[1] *= z
+        bend[:, 1] *= z
+        if chosen.any():
+            u, inverse = z[chosen], 1 / tau[found.owner[chosen], None]
+            score[0, chosen], score[1, chosen] = u * inverse, (u**2 - 1) * inverse
+            bend[:2, :, chosen] = bend[:, :2, chosen] = 0
+            bend[0, 0, chosen], bend[1, 1, chosen] = -(inverse**2), (1 - 3 * u**2) * inverse**2
+            bend[0, 1, chosen] = bend[1, 0, chosen] = -2 * u * inverse**2
+        expected = found.mean(score)
+        score -= expected[:, found.owner, None]
+        return Jet(found.log - LOG_ROOT_2PI, expected, found.mean(bend + score * score[:, None]))
+
+
+def _keep_higher(jet: Jet, own: Array, which: Array, rival: Jet, rival_own: Array) -> None:
+    """Replace the solutions of the problems `which`, in place, wherever their rivals are higher."""
+    wins = rival.value > np.fmax(jet.value[which], -np.inf) + 1e-9
+    jet.put(which[wins], rival.at(wins))
+    own[:, which[wins]] = rival_own[:, wins]
+
+
+def _first(jet: Jet, size: int) -> Jet:
+    return Jet(jet.value, jet.gradient[:size], jet.hessian[:size, :size])
+
+
+def _some(held: Array | None, which: Array) -> Array | None:
+    return None if held is None else held[:, which]
+
+
+def _require(converged: Array) -> None:
+    if not converged.all():
+        raise SearchError(
+            "The search for one study's own parameters did not converge. Ask for values nearer to the estimate, "
+            "or check that study's numbers."
+        )

@@ -1,0 +1,242 @@
+"""The likelihood of a meta-analysis: a term for each study, in the parameters that the studies share."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from unitlik.likelihood.base import (
+    Derivatives,
+    Inequalities,
+    Likelihood,
+    Parameter,
+    TermDerivatives,
+    VarianceComponents,
+)
+from unitlik.models.studies.base import Studies
+from unitlik.numerics.arrays import ALL, Array, Rows, blocks, quiet
+from unitlik.numerics.batched_newton import Jet
+from unitlik.numerics.design import DesignFactors, Predictor, factorise
+
+_PROBLEMS_AT_ONCE = 1024
+_SCANNED_STUDIES = 30
+_SCANNED_TAUS = 9
+_REMEMBERED_TERMS = 200_000
+_HOPELESS = 30.0
+
+
+@dataclass(eq=False)
+class MetaAnalysis(Likelihood):
+    """Study effects are `design @ coefficients`, plus a normal deviation if tau is the last parameter.
+
+    A study's own parameters are maximised inside its term, so time is linear in the number of studies.
+    """
+
+    studies: Studies
+    design: Array
+    parameters: tuple[Parameter, ...]
+    derived: Mapping[str, str] = field(default_factory=dict)
+    held: Array | None = None
+    """The studies' own parameters, (n_own, m), if they are not to be maximised."""
+
+    def __post_init__(self) -> None:
+        self.n_terms, self.width = self.design.shape
+        self.is_random = len(self.parameters) > self.width
+        self.concave, self.cheap_hessian = self.studies.concave and not self.is_random, True
+        self.smooth, self.dispersions = True, (self.width,) * self.is_random
+        if self.studies.has_corner and self.width > 1:
+            self.studies = self.studies.with_round_corners()
+        self._recent: dict[bytes, Jet] = {}
+
+    @property
+    def constant(self) -> float:
+        return self.studies.constant
+
+    @quiet
+    def solve(self, theta: Array, rows: Rows = ALL) -> tuple[Jet, Array]:
+        """Return the jets, (B, n), in each study's mean effect and tau, and the own parameters, (n_own, B, n)."""
+        means = theta[:, : self.width] @ self.design[rows].T
+        mean, study = means.ravel(), np.tile(np.arange(self.n_terms)[rows], len(theta))
+        tau = np.repeat(theta[:, -1], means.shape[1])
+        jet, own = Jet.zeros(1 + self.is_random, mean.shape), np.zeros((self.studies.n_own, len(mean)))
+        wanted = np.flatnonzero(~self.studies.silent[study])
+        for block in blocks(len(wanted), 1, _PROBLEMS_AT_ONCE * (1 if self.is_random else 16)):
+            some = wanted[block]
+            held = None if self.held is None else self.held[:, study[some]]
+            if self.is_random:
+                found, own[:, some] = self.studies.random(mean[some], tau[some], study[some], held)
+            else:
+                found, own[:, some] = self.studies.common(mean[some], study[some], held)
+            jet.put(some, found)
+        return jet.shaped(means.shape), own.reshape(len(own), *means.shape)
+
+    def _jets(self, theta: Array) -> Jet:
+        # Solvers ask for a value and then for its derivatives, and each focus climbs to the mode again.
+        recent, key = self._recent, theta.tobytes()
+        if key not in recent:
+            if len(theta) > 1:
+                return self.solve(theta)[0]
+            if len(recent) >= min(64, _REMEMBERED_TERMS // self.n_terms):
+                self._recent = recent = {}
+            recent[key] = self.solve(theta)[0]
+        return recent[key]
+
+    def terms(self, theta: Array, rows: Rows = ALL) -> Array:
+        return self.solve(theta, rows)[0].value
+
+    def loglik(self, theta: Array) -> Array:
+        if len(theta) > 1:
+            return super().loglik(theta)
+        return np.fmax(self._jets(theta).value.sum(axis=1), -np.inf)
+
+    def _moves(self, basis: Array, rows: Rows = ALL) -> Array:
+        """Return how each study's mean effect, and tau, move along `basis`: (n, 1 or 2, q)."""
+        means = self.design[rows] @ basis[: self.width]
+        return np.stack([means, np.broadcast_to(basis[-1], means.shape)][: 1 + self.is_random], axis=1)
+
+    @quiet
+    def derivatives(self, theta: Array, basis: Array, order: int) -> Derivatives:
+        (value, gradient, hessian), moves = self._jets(theta), self._moves(basis)
+        bent = np.einsum("klbn,nlq->bnkq", hessian, moves).reshape(len(theta), -1, basis.shape[1])
+        total = moves.reshape(-1, basis.shape[1]).T @ bent
+        return Derivatives(np.fmax(value.sum(axis=1), -np.inf), np.einsum("kbn,nkq->bq", gradient, moves), total)
+
+    def term_derivatives(self, theta: Array, basis: Array, rows: Rows = ALL) -> TermDerivatives:
+        jet = self.solve(theta[None], rows)[0].at(np.array(0))
+        cornered = self.studies.on_corner(self.design[rows] @ theta[: self.width], np.arange(self.n_terms)[rows])
+        jet.gradient[0, cornered] = 0
+        return TermDerivatives(self._moves(basis, rows), jet.gradient.T, -jet.hessian.T)
+
+    def _weights(self, tau: float) -> Array:
+        return np.where(self.studies.silent, 1e-3, 1) / (self.studies.guess[1] ** 2 + tau**2)
+
+    def variance_components(self, theta: Array) -> VarianceComponents | None:
+        """Take each study for a normal estimate with its rough standard error. The component is tau²."""
+        if not self.is_random:
+            return None
+        directions = self.basis[:, :-1]
+        weights, moves = self._weights(theta[-1]) * ~self.studies.silent, self.design @ directions[: self.width]
+        # The likelihood is even in tau, so its slope in tau² at 0 is half its curvature in tau.
+        jet, near_zero = self._jets(theta[None]), theta[-1] < 1e-4 * self.basis[-1, -1]
+        score = (jet.hessian[1, 1] if near_zero else jet.gradient[1] / theta[-1]).sum() / 2
+        information, slope = ((moves.T * each) @ moves for each in (weights, -(weights**2)))
+        return VarianceComponents(directions, information, slope[None], np.c_[weights @ weights / 2], np.r_[score])
+
+    def _approximate(self, tau: float) -> tuple[Array, float]:
+        """Return the best parameters at one tau if the rough estimates were normal, and their log-likelihood."""
+        estimate, weights = self.studies.guess[0], self._weights(tau)
+        coefficients = Predictor(ALL, self.design, weights=weights).closest(estimate)
+        loglik = (np.log(weights).sum() - weights @ (estimate - self.design @ coefficients) ** 2) / 2
+        return np.r_[coefficients, [tau] * self.is_random], loglik
+
+    @cached_property
+    @quiet
+    def _candidates(self) -> Array:
+        """Return a point near each maximum that can be foreseen, with the best first."""
+        estimate, error = self.studies.guess
+        found = [self._approximate(0.0)[0]]
+        if not self.studies.concave:
+            found = self._peaks_along_shift(found[0])
+        if self.studies.has_corner or np.isfinite(self.studies.effect_range[1]):
+            found.append(np.zeros(len(self.parameters)))
+        if self.width >= self.n_terms and np.isfinite(peaks := self.studies.known_peaks()).all():
+            found.append(np.r_[Predictor(ALL, self.design).closest(peaks), [0] * self.is_random])
+        if self.is_random:
+            widest = np.hypot(np.ptp(estimate), np.median(error))
+            points, heights = zip(*map(self._approximate, np.geomspace(error.min() / 3, widest, 12)), strict=True)
+            tops = _local_maxima(np.r_[self._approximate(0.0)[1], heights])
+            # Away from the estimate a ridge with a large tau can win, even where none shows at the estimate.
+            found += [points[each - 1] for each in tops if each] or [self._approximate(widest / 2)[0]]
+        candidates = np.clip(found, *self.bounds)
+        logliks = np.concatenate([self.loglik(each[None]) for each in candidates])
+        return candidates[np.argsort(-logliks, kind="stable")[: np.sum(logliks >= logliks.max() - _HOPELESS)]]
+
+    def _peaks_along_shift(self, theta: Array) -> list[Array]:
+        """Move every study's effect together, through the heaviest studies' estimates, and return the peaks."""
+        estimate, error = self.studies.guess
+        residuals = estimate - self.design @ theta[: self.width]
+        marks = np.r_[0, residuals[np.argsort(error)[:_SCANNED_STUDIES]], np.quantile(residuals, np.linspace(0, 1, 9))]
+        marks = np.unique(marks)
+        shifts = np.sort(np.r_[marks, (marks[1:] + marks[:-1]) / 2])
+        together = np.r_[Predictor(ALL, self.design).closest(np.ones(self.n_terms)), [0] * self.is_random]
+        sizes = self.studies.sizes
+        rough = [-sizes @ np.log1p(((residuals - shift) / error) ** 2 / sizes) / 2 for shift in shifts]
+        near = rough > np.max(rough) - _HOPELESS
+        points, logliks = theta + shifts[:, None] * together, np.full(len(shifts), -np.inf)
+        logliks[near] = self.loglik(points[near])
+        return [points[each] for each in sorted(_local_maxima(logliks), key=lambda each: -logliks[each])[:6]]
+
+    @cached_property
+    def start(self) -> Array:  # type: ignore[override]
+        return self._candidates[0]
+
+    def starts(self) -> Array:
+        return super().starts() if self.concave else self._candidates
+
+    @quiet
+    def rivals(self, theta: Array) -> Array:
+        """Scan tau, from 0 itself, with the mean effect held, and return the other peaks."""
+        if not self.is_random or self.width > 1:
+            return self.starts()
+        estimate, error = self.studies.guess
+        means, tau = self.design[:, 0] * theta[0], theta[1]
+        widest = np.abs(estimate - means).max() + error.min()
+        taus = np.r_[0, np.geomspace(error.min() / 2, widest, _SCANNED_TAUS)]
+        points = np.c_[np.full(len(taus), theta[0]), taus]
+        jet = self.solve(points)[0]
+        rising = np.r_[jet.hessian[1, 1, 0].sum(), jet.gradient[1, 1:].sum(axis=1)] > 0
+        # A peak lies wherever a rise is followed by a fall. The one that `theta` is on needs no second look.
+        after = np.flatnonzero(np.r_[True, rising] & ~np.r_[rising, False])
+        edges = np.r_[-1, taus + 1e-3 * error.min(), np.inf]
+        others = after[(tau <= edges[after]) | (tau > edges[after + 1])]
+        found = points[others.clip(max=len(taus) - 1)]
+        # Where studies have heavy tails, the mean can have several peaks at one tau too.
+        return found if self.studies.concave or len(self._candidates) < 3 else np.r_[found, self._candidates]
+
+    @cached_property
+    def _factor(self) -> DesignFactors:
+        return factorise(self.design, self._weights(self.start[-1] * self.is_random))
+
+    @cached_property
+    def basis(self) -> Array:
+        whitening = self._factor.whitening
+        if not self.is_random:
+            return whitening
+        basis = np.pad(whitening, (0, 1))
+        basis[-1, -1] = (self._weights(self.start[-1]) ** 2).sum() ** -0.25 / 2
+        return basis
+
+    @property
+    def aliased(self) -> Array:
+        return np.pad(self._factor.aliased, ((0, int(self.is_random)), (0, 0)))
+
+    @cached_property
+    def inequalities(self) -> Inequalities:
+        own, (lower, upper) = super().inequalities, self.studies.effect_range
+        if np.isinf(upper) or self.width == 1:
+            return own
+        rows = np.pad(np.unique(self.design, axis=0), ((0, 0), (0, int(self.is_random))))
+        return Inequalities(np.r_[own.normals, rows, -rows], np.r_[own.limits, np.repeat([lower, -upper], len(rows))])
+
+    @quiet
+    def frozen(self, theta: Array) -> Self:
+        if not self.studies.n_own and type(self.studies).holding is Studies.holding:
+            return self
+        studies = self.studies if self.is_random else self.studies.holding(self.design @ theta)
+        return replace(self, studies=studies, held=self.solve(theta[None])[1][:, 0])
+
+    def take(self, rows: Array) -> Self:
+        held = None if self.held is None else self.held[:, rows]
+        return replace(self, studies=self.studies.take(rows), design=self.design[rows], held=held)
+
+    @quiet
+    def simulate(self, theta: Array, rng: np.random.Generator) -> Self:
+        effects = rng.normal(self.design @ theta[: self.width], theta[-1] if self.is_random else 0)
+        return replace(self, studies=self.studies.draw(effects, self.solve(theta[None])[1][:, 0], rng), held=None)
+
+
+def _local_maxima(values: Array) -> list[int]:
+    padded = np.r_[-np.inf, values, -np.inf]
+    return np.flatnonzero((values >= padded[:-2]) & (values > padded[2:])).tolist() or [0]

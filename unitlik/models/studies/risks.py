@@ -1,0 +1,254 @@
+"""Two-by-two tables, for the log risk ratio and the risk difference.
+
+Both risks must stay between 0 and 1, so the range of the control risk depends on the effect. It is therefore
+maximised at each effect, before a random effect is averaged over.
+"""
+
+from abc import abstractmethod
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+from scipy import special
+
+from unitlik.models.studies.tables import Ends, Tables
+from unitlik.numerics.arrays import Array
+from unitlik.numerics.batched_newton import Jet
+
+_CORNER_ERROR = 1e-6
+"""The most that rounding a corner takes from a study's log-likelihood."""
+
+
+def _over(count: Array, chance: Array) -> Array:
+    return np.where(count > 0, count / chance, 0)
+
+
+def _by_arm(effect: Array, higher: list[Array], lower: list[Array]) -> Array:
+    """Put the treated arm's entries first, given those of the arms with the higher and the lower risk."""
+    return np.where(effect > 0, [*higher, *lower], [*lower, *higher])
+
+
+def _ends_by_risk(effect: Array, treated: Ends, control: Ends) -> list[Array]:
+    """Return the ends for the arm with the higher risk, and then those for the other."""
+    return [np.where(effect > 0, *pair) for pair in zip((*treated, *control), (*control, *treated), strict=True)]
+
+
+@dataclass(frozen=True, eq=False)
+class Risks(Tables):
+    """Two binomials whose risks differ by the effect on the scale of a link."""
+
+    held_risk: Array | None = None
+    round_corners: bool = False
+
+    @abstractmethod
+    def control_risk(self, effect: Array, study: Array) -> Array:
+        """Return the most likely control risk."""
+
+    @abstractmethod
+    def treated_risk(self, control: Array, effect: Array) -> Array:
+        """Return the treated risk, which may be out of range."""
+
+    @abstractmethod
+    def _arm(self, events: Array, total: Array, risk: Array) -> tuple[Array, Array, Array]:
+        """Return the slope and curvature on the link's scale, and whether the risk is at an end of its range."""
+
+    @abstractmethod
+    def _cornered(self) -> Array:
+        """Return whether each study's curve has a corner at no effect, where both risks meet an end."""
+
+    @cached_property
+    def has_corner(self) -> bool:
+        return bool(self._cornered().any())
+
+    def with_round_corners(self) -> Self:
+        return replace(self, round_corners=True)
+
+    def _at_no_effect(self, effect: Array) -> Array:
+        # Newton steps never land on a corner, so one that comes this close has arrived. Integrals need no help.
+        return np.abs(effect) < 3e-6 * self.guess[1].min()
+
+    def on_corner(self, effect: Array, study: Array) -> Array:
+        return self._at_no_effect(effect) & self._cornered()[study]
+
+    def jet(self, effect: Array, own: Array, study: Array) -> Jet:
+        if not self.has_corner or effect.ndim > 1:
+            return self._one_sided(effect, study)
+        if self.round_corners:
+            return self._rounded(effect, study)
+        arrived = self._at_no_effect(effect)
+        jet = self._one_sided(np.where(arrived, 0, effect), study)
+        jet.gradient[0] = np.where(arrived, self._corner_slopes[study], jet.gradient[0])
+        return jet
+
+    def _rounded(self, effect: Array, study: Array) -> Jet:
+        """Bridge each corner by the parabola that meets both its slopes."""
+        effect = np.where(np.abs(effect) < 1e-14, 1e-14, effect)  # on the corner itself neither slope holds
+        jet, turn = self._one_sided(effect, study), (self.n_treated + self.n_control)[study]
+        half_width = 4 * _CORNER_ERROR / turn
+        inside = self._cornered()[study] & (np.abs(effect) < half_width)
+        gap = np.where(inside, half_width - np.abs(effect), 0)
+        bend = turn / (2 * half_width)
+        jet.gradient[0] += np.where(effect > 0, 1, -1) * bend * gap
+        jet.hessian[0, 0] -= bend * inside
+        return jet._replace(value=jet.value - bend * gap**2 / 2)
+
+    @cached_property
+    def _corner_slopes(self) -> Array:
+        """Return slopes at no effect, within each corner, that bring the pooled slope as near to 0 as can be."""
+        everyone = np.arange(len(self))
+        left, right = (self._one_sided(np.full(len(self), side), everyone).gradient[0] for side in (-1e-13, 1e-13))
+        left, right = np.where(self.silent, 0, [left, right])
+        return left + (right - left) * np.clip(left.sum() / (left - right).sum(), 0, 1)
+
+    def _one_sided(self, effect: Array, study: Array) -> Jet:
+        treated, n_treated, control, n_control = self.cells(study)
+        base = self.control_risk(effect, study) if self.held_risk is None else self.held_risk[study] + 0 * effect
+        risk = self.treated_risk(base, effect)
+        valid = (np.abs(risk - 0.5) < 0.5 + 1e-14) & (np.abs(base - 0.5) <= 0.5)
+        risk = np.clip(risk, 0, 1)
+        value = special.xlogy(treated, risk) + special.xlog1py(n_treated - treated, -risk)
+        value += special.xlogy(control, base) + special.xlog1py(n_control - control, -base)
+        slope, bend, stuck = self._arm(treated, n_treated, risk)
+        if self.held_risk is None:
+            base_slope, base_bend, base_stuck = self._arm(control, n_control, base)
+            both = bend + base_bend
+            # At the maximum the two arms' slopes cancel, and the flatter arm's is the more accurate.
+            slope = np.where(stuck | (~base_stuck & (base_bend > bend)), -base_slope, slope)
+            bend = np.select([stuck, base_stuck, both < 0], [base_bend, bend, bend * base_bend / both], 0)
+        return Jet.scalar(np.where(valid, value, -np.inf), slope, bend)
+
+    def holding(self, effect: Array) -> Self:
+        return replace(self, held_risk=self.control_risk(effect, np.arange(len(self))))
+
+    def draw(self, effect: Array, own: Array, rng: np.random.Generator) -> Self:
+        effect = np.clip(effect, *self.effect_range)
+        control = self.control_risk(effect, np.arange(len(self)))
+        return self.with_risks(self.treated_risk(control, effect), control, rng)
+
+    def _rough_risks(self) -> tuple[Array, Array]:
+        totals = np.array([self.n_treated, self.n_control])
+        risks = (np.array([self.treated, self.control]) + 0.5) / (totals + 1)
+        return risks, risks * (1 - risks) / totals
+
+
+@dataclass(frozen=True, eq=False)
+class RiskRatios(Risks):
+    """The effect is the log of the treated risk over the control risk."""
+
+    @cached_property
+    def silent(self) -> Array:
+        return self.events == 0
+
+    def rough(self) -> tuple[Array, Array]:
+        risks, variances = self._rough_risks()
+        return np.log(risks[0] / risks[1]), np.sqrt((variances / risks**2).sum(axis=0))
+
+    def known_peaks(self) -> Array:
+        return np.log(self.treated / self.n_treated) - np.log(self.control / self.n_control)
+
+    @cached_property
+    def breaks(self) -> Array:
+        """Where an arm in which everyone had the event reaches a risk of 1."""
+        treated, n_treated, control, n_control = self.cells(slice(None))
+        places = np.log(np.c_[n_treated + control, n_control + treated] / (n_treated + n_control)[:, None]) * [-1, 1]
+        return np.where(np.c_[treated == n_treated, control == n_control], places, np.nan)
+
+    def _cornered(self) -> Array:
+        return self.events == self.n_treated + self.n_control
+
+    def treated_risk(self, control: Array, effect: Array) -> Array:
+        return control * np.exp(np.clip(effect, -300, 300))
+
+    def link(self, risk: Array) -> Array:
+        return np.log(risk)
+
+    def sweep(self, x: Array, effect: Array) -> tuple[Array, Array]:
+        high, not_high, size = special.log_expit(x), special.log_expit(-x), np.abs(effect)
+        not_low = np.logaddexp(not_high, high + np.log(-np.expm1(-size)))
+        return _by_arm(effect, [high, not_high], [high - size, not_low]), 2 * high + not_high - size
+
+    def sweep_range(self, effect: Array, treated: Ends, control: Ends) -> tuple[Array, Array]:
+        (a, b, c, d), ratio = _ends_by_risk(effect, treated, control), self.treated_risk(np.ones(1), np.abs(effect))
+        return special.logit(np.maximum(a, c * ratio)), special.logit(np.minimum(b, d * ratio))
+
+    def control_risk(self, effect: Array, study: Array) -> Array:
+        treated, n_treated, control, n_control = self.cells(study)
+        ratio, events = self.treated_risk(np.ones(1), effect), treated + control
+        first, second = ratio * (n_treated + control), n_control + treated
+        # The smaller root of a quadratic, with its discriminant as a sum of positive parts.
+        spread = np.sqrt((first - second) ** 2 + 4 * ratio * (n_treated - treated) * (n_control - control))
+        return np.minimum(2 * events / (first + second + spread), 1)
+
+    def _arm(self, events: Array, total: Array, risk: Array) -> tuple[Array, Array, Array]:
+        failures = total - events
+        stuck = (failures == 0) & (risk > 1 - 1e-14)
+        return events - risk * _over(failures, 1 - risk), -risk * _over(failures, (1 - risk) ** 2), stuck
+
+
+@dataclass(frozen=True, eq=False)
+class RiskDifferences(Risks):
+    """The effect is the treated risk minus the control risk."""
+
+    effect_range = (-1.0, 1.0)
+
+    @cached_property
+    def silent(self) -> Array:
+        return np.zeros(len(self), bool)
+
+    def rough(self) -> tuple[Array, Array]:
+        risks, variances = self._rough_risks()
+        return risks[0] - risks[1], np.sqrt(variances.sum(axis=0))
+
+    def known_peaks(self) -> Array:
+        return self.treated / self.n_treated - self.control / self.n_control
+
+    @cached_property
+    def breaks(self) -> Array:
+        """Where an arm with one outcome for everyone reaches a risk of 0 or 1, and the ends of the range."""
+        treated, n_treated, control, n_control = self.cells(slice(None))
+        counts, total = np.c_[treated, control, n_treated - treated, n_control - control], n_treated + n_control
+        sizes, others = np.c_[n_treated, n_control, n_treated, n_control], counts[:, [1, 0, 3, 2]]
+        places = 2 * others / (total[:, None] + np.sqrt(total[:, None] ** 2 - 4 * sizes * others)) * [-1, 1, 1, -1]
+        return np.c_[np.where(counts == 0, places, np.nan), np.tile(self.effect_range, (len(self), 1))]
+
+    def _cornered(self) -> Array:
+        return self.possible[0] == self.possible[1]
+
+    def treated_risk(self, control: Array, effect: Array) -> Array:
+        return control + effect
+
+    def link(self, risk: Array) -> Array:
+        return risk
+
+    def sweep(self, x: Array, effect: Array) -> tuple[Array, Array]:
+        room, size = np.log1p(-np.abs(effect)), np.log(np.abs(effect))
+        low, not_high = room + special.log_expit(x), room + special.log_expit(-x)
+        logs = _by_arm(effect, [np.logaddexp(low, size), not_high], [low, np.logaddexp(not_high, size)])
+        return logs, low + not_high - room
+
+    def sweep_range(self, effect: Array, treated: Ends, control: Ends) -> tuple[Array, Array]:
+        (a, b, c, d), size = _ends_by_risk(effect, treated, control), np.abs(effect)
+        return special.logit(np.maximum(a - size, c) / (1 - size)), special.logit(np.minimum(b - size, d) / (1 - size))
+
+    def control_risk(self, effect: Array, study: Array) -> Array:
+        treated, n_treated, control, n_control = self.cells(study)
+        lowest, highest = np.maximum(-effect, 0), np.minimum(1 - effect, 1)
+
+        # The score is a cubic whose middle root is wanted. A Newton step restores the digits that rare events lose.
+        total, events = n_treated + n_control, treated + control
+        b = (effect * (n_treated + 2 * n_control) - total - events) / (3 * total)
+        c = (events + effect * (effect * n_control - total - 2 * control)) / total
+        radius = np.sqrt(np.maximum(b**2 - c / 3, 1e-300))
+        cosine = np.nan_to_num((b**3 - b * c / 2 + control * effect * (1 - effect) / (2 * total)) / radius**3)
+        risk = np.clip(2 * radius * np.cos((np.pi + np.arccos(np.clip(cosine, -1, 1))) / 3) - b, lowest, highest)
+        one, other = self._arm(treated, n_treated, risk + effect), self._arm(control, n_control, risk)
+        risk = np.clip(risk - np.nan_to_num((one[0] + other[0]) / (one[1] + other[1])), lowest, highest)
+        beyond = [side * (effect - self.breaks[study, place]) >= 0 for place, side in enumerate((-1, 1, 1, -1))]
+        return np.where(beyond[0] | beyond[1], lowest, np.where(beyond[2] | beyond[3], highest, risk))
+
+    def _arm(self, events: Array, total: Array, risk: Array) -> tuple[Array, Array, Array]:
+        failures, risk = total - events, np.clip(risk, 0, 1)
+        stuck = ((events == 0) & (risk == 0)) | ((failures == 0) & (risk > 1 - 1e-15))
+        slope = _over(events, risk) - _over(failures, 1 - risk)
+        return slope, -_over(events, risk**2) - _over(failures, (1 - risk) ** 2), stuck

@@ -1,0 +1,162 @@
+"""The exact likelihood of any of the minimum, the quartiles, the median and the maximum.
+
+A reported value that averages two observations, or that was rounded, leaves something unseen to integrate
+over. Only neighbouring values constrain each other, so the integral is a chain of small matrix products.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special
+
+from unitlik.models.summaries.arm import Arm, log_sum, unit_rule
+from unitlik.models.summaries.families import SummaryFamily
+from unitlik.numerics.arrays import Array, blocks
+
+SHARES = {"min": 0.0, "q1": 0.25, "median": 0.5, "q3": 0.75, "max": 1.0}
+# In the order of Hyndman and Fan's types 1 to 9, which R uses.
+QUARTILE_RULES = (
+    "inverted_cdf",
+    "averaged_inverted_cdf",
+    "closest_observation",
+    "interpolated_inverted_cdf",
+    "hazen",
+    "weibull",
+    "linear",
+    "median_unbiased",
+    "normal_unbiased",
+    "tukey",
+)
+
+
+def rank_of(name: str, n: int, rule: str) -> float:
+    """Return a summary's rank in the sample. A rank of 3.25 is a quarter of the way from the 3rd to the 4th."""
+    if name not in ("q1", "q3"):
+        return 1 + (n - 1) * SHARES[name]
+    if rule == "tukey":
+        depth = ((n + 1) // 2 + 1) / 2
+        return depth if name == "q1" else n + 1 - depth
+    return round(float(np.quantile(np.arange(1, n + 1), SHARES[name], method=rule)), 9)  # type: ignore[call-overload]
+
+
+def at_rank(ordered: Array, rank: float) -> Array:
+    """Return the value at a rank of samples that are sorted along their last axis."""
+    below, share = int(rank) - 1, rank % 1
+    return ordered[..., below] + share * (ordered[..., below + (share > 0)] - ordered[..., below])
+
+
+class _Unseen(NamedTuple):
+    """The one or two observations behind a reported value: their ranks, and their values at quadrature nodes."""
+
+    first: float
+    last: float
+    low: Array
+    high: Array
+    log_weights: Array
+
+
+class OrderStatistics(Arm):
+    """Values at rising ranks, each rounded to a multiple of `rounding` unless that is 0."""
+
+    def __init__(self, family: SummaryFamily, n: int, ranks: Sequence[float], values: Sequence[float], rounding: float):
+        self.family, self.n, self.rounding = family, n, rounding
+        self.ranks, self.values = np.array(ranks), np.array(values)
+        self.guess = family.match(self.values, special.ndtri((self.ranks - 0.375) / (n + 0.25)))
+        if len(set(values)) < len(values):
+            self.tolerance = 1e-5  # each value is dear, and the quadrature over a shared cell is no closer
+
+    def _cell(self, place: int) -> tuple[Array, Array]:
+        """Return nodes and weights for a value before it was rounded."""
+        if not self.rounding:
+            return self.values[[place]], np.ones(1)
+        # In a large sample an order statistic is pinned down more closely than the rounding.
+        sharpness = np.sqrt(self.n) * self.rounding / max(np.ptp(self.values) / 2, self.rounding)
+        tied = (np.abs(self.values - self.values[place]) < self.rounding).sum() > 1
+        # Tied values share a cell, where the integrand has a corner that is sharper the closer their ranks are.
+        for_corner = tied * max(16, 80 / (1 + np.diff(self.ranks).min(initial=np.inf)))
+        nodes, weights = unit_rule(int(min(6 + for_corner + 5 * sharpness, 64)))
+        return self.values[place] + self.rounding * (nodes - 0.5), weights
+
+    def _unseen(self, place: int, s: Array) -> _Unseen:
+        rank, (value, weights) = self.ranks[place], self._cell(place)
+        share = rank % 1
+        # Once rounded, a quartile between two observations counts as one observation of fractional rank.
+        # So does the median of a large sample, at a cost of about 3 / n in the log-likelihood.
+        if not share or (self.rounding and (rank != (self.n + 1) / 2 or self.n >= 1000)):
+            return _Unseen(rank, rank, value, value, np.log(weights))
+        margin = self.rounding / 2
+        floor = self.values[place - 1] - margin if place else self.family.span.lower
+        ceiling = self.values[place + 1] + margin if place + 1 < len(self.values) else self.family.span.upper
+        widest = np.minimum((value - floor) / share, (ceiling - value) / (1 - share))[:, None]
+        if np.isinf(widest).all():
+            widest = np.exp(s)[:, None, None] * np.full(widest.shape, 24 * self.family.unit(0.0))
+        # The gap between two neighbours shrinks like 1 / n, so the nodes crowd towards 0. With few
+        # observations between two unseen pairs the integrand has a corner, and needs more of them.
+        crowded = self.n < 24 and (self.ranks % 1 > 0).sum() > 1
+        nodes, gap_weights = unit_rule(12 if self.rounding else 64 if crowded else 24)
+        rate = np.log1p(self.n / 2)
+        gap = widest * np.expm1(rate * nodes) / np.expm1(rate)
+        log_weights = np.log(weights[:, None] * gap_weights * widest * rate / np.expm1(rate)) + rate * nodes
+        parts = value[:, None] - share * gap, value[:, None] + (1 - share) * gap, log_weights
+        return _Unseen(rank - share, rank - share + 1, *(each.reshape(*gap.shape[:-2], -1) for each in parts))
+
+    def loglik(self, m: Array, s: Array) -> Array:
+        log, unseen = self.family.log, [self._unseen(place, s) for place in range(len(self.ranks))]
+        m, s = m[:, None], s[:, None]
+        between = np.array([each.first for each in unseen] + [self.n + 1]) - [0, *(each.last for each in unseen)] - 1
+        chain, before = np.zeros(1), np.zeros(0)
+        for each, count in zip(unseen, between, strict=False):
+            tails = np.array([log("cdf", each.low, m, s), log("sf", each.low, m, s)])
+            if each is not unseen[0]:
+                chain = _link(chain, before, tails, count)
+            elif count:
+                chain = count * tails[0]
+            chain = chain + each.log_weights + log("pdf", each.low, m, s)
+            if each.last > each.first:
+                chain += log("pdf", each.high, m, s)
+                tails = np.array([log("cdf", each.high, m, s), log("sf", each.high, m, s)])
+            before = tails
+        total = log_sum(chain + between[-1] * before[1] if between[-1] else chain)
+        return total + special.gammaln(self.n + 1) - special.gammaln(between + 1).sum()
+
+    def misfit(self, m: float, s: float) -> float:
+        return spacing_deviance(self.family, self.n, self.ranks, self.values, self.rounding, m, s)
+
+
+def _link(chain: Array, before: Array, after: Array, count: float) -> Array:
+    """Carry the chain, (P, K), across `count` observations between two sets of nodes, given their log tails."""
+    # Differences are taken in the nearer tail, scaled so that they cannot underflow.
+    upper = (before[0].mean(axis=1) > before[1].mean(axis=1))[:, None]
+    start, end = np.where(upper, before[1], before[0]), np.where(upper, after[1], after[0])
+    top = np.maximum(start.max(axis=1), end.max(axis=1))[:, None]
+    start, end = (np.where(upper, -1, 1) * np.exp(each - top) for each in (start, end))
+    carried = np.empty(end.shape)
+    for some in blocks(len(chain), start.shape[1] * end.shape[1]):
+        gaps = end[some, :, None] - start[some, None, :]
+        if count == 1 and start.shape[1] > 1:
+            # Tied values share their nodes, so the corner is on one. This is its Euler-Maclaurin correction.
+            gaps = np.where(gaps == 0, np.abs(np.gradient(start[some], axis=1))[:, None] / 12, gaps)
+        if not count:  # with nothing between them, two observations need only be in order
+            carried[some] = log_sum(np.log(np.heaviside(gaps, 0.5)) + chain[some, None, :])
+            continue
+        # In place, and clear of 0, where log and exp are several times slower. Rounded data spend their time here.
+        powers = np.log(np.maximum(gaps, 1e-300, out=gaps), out=gaps)
+        powers *= count
+        powers += chain[some, None, :]
+        highest = np.maximum(powers.max(axis=2), -1e300)
+        powers -= highest[..., None]
+        carried[some] = highest + np.log(np.exp(np.maximum(powers, -60, out=powers), out=powers).sum(axis=2))
+    return carried + count * top
+
+
+def spacing_deviance(
+    family: SummaryFamily, n: int, ranks: Array, values: Array, rounding: float, m: float, s: float
+) -> float:
+    """Compare the chances between neighbouring values with the gaps between their ranks, which is about χ²."""
+    counts = np.diff(np.r_[0, ranks, n + 1])
+    below, above = (np.exp(family.log("cdf", values + side * rounding / 2, m, s)) for side in (-1, 1))
+    narrowest, widest = np.r_[below, 1] - np.r_[0, above], np.r_[above, 1] - np.r_[0, below]
+    expected = np.clip(counts, (n + 1) * narrowest, np.maximum((n + 1) * widest, 1e-300))
+    bartlett = 1 + (1 / counts).sum() / (6 * len(ranks))
+    return float(2 * special.kl_div(counts, expected).sum() / bartlett)

@@ -1,0 +1,1 @@
+"""The likelihood of a trial's costs and effects."""

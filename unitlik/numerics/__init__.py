@@ -1,0 +1,1 @@
+"""Derivatives, Newton steps, quadrature, interpolation and tolerances. Nothing here knows statistics."""

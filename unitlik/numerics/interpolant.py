@@ -1,0 +1,101 @@
+"""A costly function of the position, replaced by polynomials wherever it is asked for."""
+
+from collections.abc import Callable
+
+import numpy as np
+from tqdm import tqdm
+
+from unitlik.numerics.arrays import Array
+from unitlik.numerics.chebyshev import Panel, nodes, to_coefficients
+from unitlik.numerics.ranges import Range
+
+VALUE, ERROR, TOLERANCE = range(3)
+# The middle stretch reaches this many steps to each side. The others end at these multiples of that,
+# which from `_FAR` on are counted in logarithms.
+_MIDDLE, _FAR = 6.75, 16
+_ENDS = np.r_[1, 4, _FAR + 4 * np.arange(200)]
+_ENDS = np.r_[-_ENDS[::-1], _ENDS]
+_DEEPEST = 8
+# Where this much error is allowed throughout, a stretch is too far down to be worth many halvings.
+_ROUGH = 0.006
+
+
+class Interpolant:
+    """Interpolates `function`, which returns its value, its error, the error that is allowed, and anything else.
+
+    The stretches are fixed in advance and filled when first needed, so no answer depends on what was
+    asked before. Only the value is checked; the other columns are carried along.
+    """
+
+    def __init__(self, function: Callable[[float], Array], limits: Range, centre: float, step: float, label: str):
+        self.function, self.limits, self.label = function, limits, label
+        centre = limits.inside(centre, step)
+        self.centre, self.reach = float(limits.free(centre)), _MIDDLE * limits.free_step(centre, step)
+        self._known: dict[float, Array] = {}
+        self._panels: dict[tuple[float, float], Panel] = {}
+
+    def _position(self, x: Array) -> Array:
+        x = np.where(np.abs(x) > _FAR, np.sign(x) * _FAR * np.exp(np.abs(x) - _FAR), x)
+        return self.limits.bounded(self.centre + self.reach * x)
+
+    def __call__(self, t: Array) -> Array:
+        if not len(t):
+            return self.exact(self._position(np.zeros(1)))[:0]
+        x = (self.limits.free(t) - self.centre) / self.reach
+        x = np.where(np.abs(x) > _FAR, np.sign(x) * (_FAR + np.log(np.abs(x) / _FAR)), x)
+        stretch, inner = np.searchsorted(_ENDS, x), np.isfinite(x)
+        parts = [(np.flatnonzero(~inner), self.exact(t[~inner]))] if not inner.all() else []
+        for number in np.unique(stretch[inner]):
+            here = np.flatnonzero(stretch == number)
+            parts.append((here, self._within(x[here], _ENDS[number - 1], _ENDS[number], 0)))
+        places, values = map(np.concatenate, zip(*parts, strict=True))
+        return values[np.argsort(places)]
+
+    def exact(self, t: Array) -> Array:
+        """Return the function itself, (len(t), columns)."""
+        new = [each for each in dict.fromkeys(t.tolist()) if each not in self._known]
+        for each in tqdm(new, self.label, delay=1.5, leave=False, unit="value") if len(new) > 1 else new:
+            self._known[each] = self.function(each)
+        return np.array([self._known[each] for each in t.tolist()])
+
+    def _within(self, x: Array, lower: float, upper: float, depth: int) -> Array:
+        if (lower, upper) not in self._panels:
+            self._panels[lower, upper] = self._panel(lower, upper, depth)
+        panel = self._panels[lower, upper]
+        finite = np.isfinite(panel.values[:, VALUE])
+        if panel.resolved or (depth == _DEEPEST and finite.all()):
+            values = panel(x)
+            values[:, ERROR] = np.interp(x, panel.nodes, panel.values[:, ERROR])
+            if not panel.resolved:  # at a cusp, the function can pass its nodes by as much as they differ
+                values[:, ERROR] += np.ptp(panel.values[:, VALUE])
+            return values
+        if depth >= 2 and finite.all() and panel.values[:, TOLERANCE].min() > _ROUGH:
+            return np.transpose([np.interp(x, panel.nodes, column) for column in panel.values.T])
+        if not finite.any() or (depth >= 4 and not finite.all()):
+            return self.exact(self._position(x))
+        middle, values = (lower + upper) / 2, np.empty((len(x), panel.values.shape[1]))
+        for half, ends in ((x <= middle, (lower, middle)), (x > middle, (middle, upper))):
+            if half.any():
+                values[half] = self._within(x[half], *ends, depth + 1)
+        return values
+
+    def _panel(self, lower: float, upper: float, depth: int) -> Panel:
+        for size in (9, 17, 33):
+            places = nodes(lower, upper, size)
+            values = self.exact(self._position(places))
+            if not np.isfinite(values[:, VALUE]).all():
+                break
+            coefficients = np.abs(to_coefficients(size) @ values[:, VALUE])
+            tail, earlier = coefficients[-2:].max(), coefficients[size // 2 - 1 : size // 2 + 1].max() + 1e-300
+            noise = np.median(values[:, ERROR]) + 1e-13 * coefficients[0]
+            # A stretch that has been halved many times surrounds a cusp, and holds little of the curve.
+            allowed = values[:, TOLERANCE].min() * 2 ** max(depth - 4, 0)
+            # Where coefficients fade slowly, as at a cusp, the many that are left out add up.
+            missed = tail * np.clip(size * np.sqrt(tail / earlier) / 2, 1, size / 2)
+            values[:, ERROR] = np.hypot(values[:, ERROR], tail)
+            if missed < allowed or tail < noise:
+                return Panel(places, values, True)
+            # Twice the nodes gain as much again as the last half of these did, and halving may gain more.
+            if (size > 9 or depth > 1) and tail**2 > (allowed + noise) * earlier * 30 / 2 ** (depth * (size > 9)):
+                break
+        return Panel(places, values, False)
