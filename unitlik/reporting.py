@@ -109,8 +109,8 @@ def _coefficients(source: Source) -> list[Any]:
     names = [each.name for each in likelihood.parameters if not each.is_scale] or likelihood.names
     if isinstance(natural, str) and natural in names:
         return names[names.index(natural) :] + names[: names.index(natural)]
-    if natural is None or "foci" in source.context:
-        return list(source.context.get("foci", names))
+    if natural is None or source.named_foci:
+        return list(source.named_foci or names)
     covered = resolve_focus(natural, source).parameter
     return [natural, *(name for name in names if likelihood.names.index(name) != covered)]
 

@@ -17,7 +17,7 @@ from statsmodels.stats.sandwich_covariance import cov_cluster
 from unitlik.adapters.common import optimised, own_copy, total_offset
 from unitlik.errors import UnsupportedFitError
 from unitlik.likelihood.base import Likelihood
-from unitlik.likelihood.source import Source
+from unitlik.likelihood.source import AsFitted, Source
 from unitlik.models.regressions.glm import GeneralisedLinear
 from unitlik.numerics.arrays import Array, quiet
 
@@ -36,11 +36,7 @@ def data_changed(sign: str) -> ValueError:
 
 @quiet
 def check_agreement(results: Any, source: Source) -> None:
-    """Raise an error unless the source's likelihood is the fit's.
-
-    An adapter that knowingly departs from the fit puts in `context["as_fitted"]` the likelihood that the fit
-    maximised, or None, and the estimates in that likelihood's form, or None. The entry is removed here.
-    """
+    """Raise an error unless the source's likelihood is the fit's."""
     model = results.model
     with warnings.catch_warnings(action="ignore"):
         if isinstance(model, MixedLM):
@@ -49,7 +45,7 @@ def check_agreement(results: Any, source: Source) -> None:
             assert isinstance(source.likelihood, GeneralisedLinear)
             (_check_glm if isinstance(model, GLM) else _check_least_squares)(results, source.likelihood)
         else:
-            _check_likelihood_model(results, *source.context.pop("as_fitted", (source.likelihood, None)))
+            _check_likelihood_model(results, *(source.as_fitted or AsFitted(source.likelihood)))
         _check_clusters(optimised(results))
 
 
@@ -97,7 +93,7 @@ def _check_least_squares(results: Any, likelihood: GeneralisedLinear) -> None:
     rounding += 30 * _rounding(model.wexog) * singular.max(initial=0) * np.linalg.norm(results.params) / size
     if away > size * rounding:
         raise data_changed("its estimates are no longer those of least squares")
-    if likelihood.dispersion is not None and getattr(results, "cov_params_default", None) is None:
+    if likelihood.structure.dispersion is not None and getattr(results, "cov_params_default", None) is None:
         squares = likelihood.start[-1] ** 2 * likelihood.counts.sum() + away**2
         counts = np.array([results.df_resid, model.df_resid, len(y) - len(singular)])
         if not np.isclose(np.sqrt(results.scale * counts), np.sqrt(squares), 1e-3, size * rounding).any():

@@ -90,7 +90,7 @@ def make_source(results: Any, likelihood: Likelihood, title: str, **overrides: A
         fields["natural_focus"] = first_slope(model, likelihood.names[: np.shape(model.exog)[-1]])
     if isinstance(likelihood, Regression) or type(model).__name__ == "MixedLM":
         design = ModelDesign(model, rows, likelihood, sampled=robust is not None and type(model).__name__ != "GLS")
-        fields["context"] = {**fields.get("context", {}), "design": design}
+        fields["design"] = design
     if "reported" not in fields:
         fields["reported"] = reported_by(results)
     return Source(likelihood, **fields)

@@ -11,7 +11,7 @@ from unitlik.adapters.formula import column_names
 from unitlik.adapters.linear import regression_source
 from unitlik.adapters.rows import ModelRows
 from unitlik.errors import UnsupportedFitError
-from unitlik.likelihood.source import Source
+from unitlik.likelihood.source import AsFitted, Source
 from unitlik.models.regressions import counts, families
 from unitlik.models.regressions.compound import Block, Compound, compound
 from unitlik.models.regressions.count_laws import CountLaw, GeneralizedPoissonLaw, NegativeBinomialLaw, PoissonLaw
@@ -88,7 +88,7 @@ def truncated_source(results: Any) -> Source:
         if results.cov_type != "nonrobust":
             raise UnsupportedFitError(f"statsmodels takes the log of a truncated model's exposure twice. {remedy}")
         notes.append(f"statsmodels took the log of the exposure twice, so its estimates are not these. {remedy}")
-        overrides |= {"reported": None, "converged": True, "context": {"as_fitted": (None, None)}}
+        overrides |= {"reported": None, "converged": True, "as_fitted": AsFitted(None)}
     return _source(results, likelihood, notes=notes, **overrides)
 
 

@@ -20,6 +20,7 @@ from unitlik.models.regressions.regression import Regression
 from unitlik.numerics.arrays import Array, quiet
 from unitlik.numerics.design import Predictor
 from unitlik.numerics.links import Identity
+from unitlik.numerics.tolerances import TINY
 
 _ROWS_CHECKED = 200
 
@@ -263,7 +264,7 @@ class ModelDesign(Design):
         changed = [place for place in range(len(self.names)) if not _same(again[:, place], fitted[:, place])]
         if not changed:
             return matrix
-        sizes = np.r_[np.abs(again).max(axis=0).clip(1e-300), 1]
+        sizes = np.r_[np.abs(again).max(axis=0).clip(TINY), 1]
         known, new = (np.c_[each, np.ones(len(each))] / sizes for each in (again, matrix))
         if np.isfinite(known).all():
             combinations = np.linalg.lstsq(known, fitted[:, changed], rcond=None)[0]

@@ -1,6 +1,7 @@
 """Which adapter serves which statsmodels fit."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from statsmodels.base.model import GenericLikelihoodModel, Results
@@ -58,7 +59,7 @@ def adapt(results: Any) -> Source:
     else:
         raise unknown_model(model)
     check_agreement(results, source)
-    return source
+    return replace(source, as_fitted=None)
 
 
 def attach(method: Callable[..., Any]) -> None:

@@ -13,7 +13,7 @@ from unitlik.adapters.common import make_source, own_copy
 from unitlik.adapters.rows import ModelRows
 from unitlik.errors import UnsupportedFitError, suggestion
 from unitlik.likelihood.base import Parameter
-from unitlik.likelihood.source import Reported, Source
+from unitlik.likelihood.source import AsFitted, Reported, Source
 from unitlik.models.conditional import Conditional
 from unitlik.models.mixed import Group, Mixed, stack_groups
 from unitlik.models.regressions.families import Poisson
@@ -244,6 +244,6 @@ def _conditional_source(results: Any, binary: bool) -> Source:
         term_of_row=codes,
         term_labels=pd.Index(labels, tupleize_cols=False),
         unit_noun="stratum",
-        context={"as_fitted": (likelihood.take(np.flatnonzero(~constant)), None)} if restored else {},
+        as_fitted=AsFitted(likelihood.take(np.flatnonzero(~constant))) if restored else None,
         notes=notes,
     )

@@ -44,7 +44,7 @@ def regression_source(
 
 def _absorbed(results: Any, likelihood: GeneralisedLinear) -> float:
     """Return by how much the user lowered `df_resid`. It is negative if they raised it."""
-    model, rank = results.model, likelihood.basis.shape[1] - (likelihood.dispersion is not None)
+    model, rank = results.model, likelihood.basis.shape[1] - (likelihood.structure.dispersion is not None)
     observations = float(np.sum(model.freq_weights) if hasattr(model, "wnobs") else len(model.endog))
     # statsmodels may find another rank in a badly scaled design, and that is not the user's doing.
     own_rank = results.df_model + (1 if hasattr(model, "wnobs") else getattr(model, "k_constant", 1))

@@ -10,6 +10,7 @@ from statsmodels.genmod.families import links as sm_links
 from unitlik.errors import UnsupportedFitError
 from unitlik.numerics import links
 from unitlik.numerics.arrays import Array, quiet
+from unitlik.numerics.tolerances import TINY
 
 _PLAIN_LINKS: dict[str, links.Link] = {
     "logit": links.Logit(),
@@ -43,7 +44,7 @@ class DistributionLink(links.Link):
     def log_tails(self, eta: Array) -> tuple[links.Jet, links.Jet]:
         below, first, second = self.mean(eta)
         tails = (below, first, second), (self.distribution.sf(eta), -first, -second)
-        lower, upper = (links.log_of((np.maximum(value, 1e-300), slope, bend)) for value, slope, bend in tails)
+        lower, upper = (links.log_of((np.maximum(value, TINY), slope, bend)) for value, slope, bend in tails)
         return lower, upper
 
 

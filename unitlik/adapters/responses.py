@@ -9,7 +9,7 @@ from unitlik.adapters.formula import column_names
 from unitlik.adapters.generic import generic_source
 from unitlik.adapters.links import convert_link, distribution_link
 from unitlik.likelihood.base import Parameter
-from unitlik.likelihood.source import Source
+from unitlik.likelihood.source import AsFitted, Source
 from unitlik.models.regressions.categories import Multinomial, Ordered
 from unitlik.models.regressions.compound import Block, compound
 from unitlik.models.regressions.continuous import Beta, StudentT, share_columns
@@ -82,9 +82,7 @@ def student_source(results: Any) -> Source:
     if reported is not None:
         reported = reported._replace(params=start * signs, covariance=reported.covariance * np.outer(signs, signs))
     title = "TLinearModel" if known_df is None else f"TLinearModel, {known_df:g} degrees of freedom"
-    return make_source(
-        results, likelihood, title, reported=reported, context={"as_fitted": (likelihood, start * signs)}
-    )
+    return make_source(results, likelihood, title, reported=reported, as_fitted=AsFitted(likelihood, start * signs))
 
 
 def _refuse_perfect_fit(target: Array, block: Block, sign: str) -> Array:

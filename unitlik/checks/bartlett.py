@@ -100,7 +100,7 @@ def rough_excess(fits: GroupFits) -> float:
         return float(5 * skewness**2 + 3 * abs(kurtosis)) / 12
 
     excess, df = sum(map(of_group, groups)) * (1 + 2 * nuisance / len(fits.present)), len(groups) - 1
-    if nuisance and not whole.concave and fits.split.dispersion is None:
+    if nuisance and not whole.concave and fits.split.structure.dispersion is None:
         # Variances that the groups' own values eat into inflate the statistic further.
         excess += df * (nuisance + df / 2) / whole.n_terms
     return float(excess)
@@ -113,7 +113,7 @@ def effective_sample(fits: GroupFits, df: int) -> tuple[float, float]:
     The first matches the variance of the contrasts' estimated variance (Satterthwaite 1946), and the second its
     bias, by one step towards REML. Both are exact in a balanced design.
     """
-    split, mode, variances = fits.split, fits.modes[0], list(fits.split.dispersions)
+    split, mode, variances = fits.split, fits.modes[0], list(fits.split.structure.dispersions)
     spread = (split.basis @ mode.spread[:, mode.flat.shape[1] :])[variances]
     turn, sizes, _ = np.linalg.svd(spread, full_matrices=False)
     moves = np.zeros((len(sizes), len(mode.theta)))

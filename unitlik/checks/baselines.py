@@ -129,7 +129,7 @@ def _with_intercept(likelihood: GeneralisedLinear) -> GeneralisedLinear:
         parameters=(Parameter("baseline"), *likelihood.parameters),
         start=np.r_[0, likelihood.start],
         restrictions=None if ties is None else np.pad(ties, [(0, 0), (1, 0)]),
-        dispersion=None if likelihood.dispersion is None else width,
+        dispersion=None if likelihood.structure.dispersion is None else width,
         derived={},
     ).with_best_dispersion()
 

@@ -102,9 +102,11 @@ def _tangent(likelihood: Likelihood, focus: Focus, top: Maximum, basis: Array, d
     for place, parameter in enumerate(likelihood.parameters):
         if parameter.is_scale and peak[place] > 0:
             theta[:, place] = peak[place] * np.exp(np.clip(moves[:, place] / peak[place], -30, 30))
-    scale = likelihood.dispersion
+    scale = likelihood.structure.dispersion
     if scale is not None and scale not in focus.uses:
-        theta[:, scale] *= (1 + distances**2 / likelihood.counts.sum()) ** (1 / likelihood.dispersion_exponent)
+        theta[:, scale] *= (1 + distances**2 / likelihood.counts.sum()) ** (
+            1 / likelihood.structure.dispersion_exponent
+        )
     return theta.clip(*likelihood.bounds) if _is_bounded(likelihood) else theta
 
 

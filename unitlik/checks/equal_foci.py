@@ -11,6 +11,7 @@ from unitlik.focus.base import Focus
 from unitlik.inference.solver.geometry import LinearConstraints, norms
 from unitlik.likelihood.base import Likelihood
 from unitlik.numerics.arrays import Array
+from unitlik.numerics.tolerances import HUGE
 
 
 def best_with_equal_foci(likelihood: Likelihood, foci: Sequence[Focus], starts: Sequence[Array]) -> float:
@@ -33,7 +34,7 @@ def _climb(likelihood: Likelihood, foci: Sequence[Focus], start: Array) -> float
 
     def depth(steps: Array) -> tuple[float, Array]:
         value, gradient, _ = likelihood.derivatives((start + basis @ steps)[None], basis, 1)
-        return -max(value[0], -1e100), -np.nan_to_num(gradient[0])
+        return -max(value[0], -HUGE), -np.nan_to_num(gradient[0])
 
     def gaps(steps: Array) -> Array:
         return np.diff([focus.position((start + basis @ steps)[None])[0] for focus in foci]) / error
@@ -48,6 +49,6 @@ def _climb(likelihood: Likelihood, foci: Sequence[Focus], start: Array) -> float
     found = optimize.minimize(
         depth, np.zeros(basis.shape[1]), jac=True, method="SLSQP", constraints=limits, options=options
     )
-    if not (found.success and found.fun < 1e100 and np.abs(gaps(found.x)).max() < 1e-6):
+    if not (found.success and found.fun < HUGE and np.abs(gaps(found.x)).max() < 1e-6):
         raise SearchError(found.message)
     return -float(found.fun)

@@ -16,6 +16,7 @@ from unitlik.likelihood.base import Likelihood
 from unitlik.likelihood.units import Units
 from unitlik.models.product import JointLikelihood
 from unitlik.numerics.arrays import Array, quiet
+from unitlik.numerics.tolerances import TINY
 
 MOST_GROUPS = 200
 # A group has no information left once its baseline has run this far towards infinity.
@@ -132,16 +133,20 @@ class GroupFits:
     def residual_df(self) -> float:
         """The observations that `split` leaves to estimate a variance from."""
         split = self.split
-        coefficients = split.basis.shape[1] - max(len(split.dispersions), split.dispersion is not None)
+        coefficients = split.basis.shape[1] - max(
+            len(split.structure.dispersions), split.structure.dispersion is not None
+        )
         # A patient in a trial has two outcomes, each with its own baseline, coefficients and variance.
         outcomes = (
-            len(self._levels) if split.dispersions and not isinstance(self.profile.likelihood, JointLikelihood) else 1
+            len(self._levels)
+            if split.structure.dispersions and not isinstance(self.profile.likelihood, JointLikelihood)
+            else 1
         )
         return float(split.counts.sum()) - coefficients / max(outcomes, 1)
 
 
 def _information(likelihood: Likelihood, theta: Array, move: Array) -> Array:
     """Return the size of each term's information along a move."""
-    step = move / max(norms(likelihood.coordinates(move)), 1e-300)
+    step = move / max(norms(likelihood.coordinates(move)), TINY)
     design, _, information = likelihood.term_derivatives(theta, step[:, None])
     return np.abs(np.einsum("nk,nkl,nl->n", design[..., 0], information, design[..., 0]))

@@ -52,7 +52,7 @@ class QuadraticExpansion:
     def __init__(self, profile: Profile, units: Units, with_scale: bool = True) -> None:
         self.likelihood, self.focus, self.theta = profile.likelihood, profile.focus, profile.peak_theta
         self.units, self.basis = units, whitening_basis(profile)
-        self.scale = self.likelihood.dispersion if with_scale else None
+        self.scale = self.likelihood.structure.dispersion if with_scale else None
         self.towards = self.focus.gradient(self.theta[None])[0] @ self.basis
         self.other_variance = max(profile.standard_error**2 - self.towards @ self.towards, 0)
 
@@ -63,7 +63,7 @@ class QuadraticExpansion:
             return np.broadcast_to(0.0, (len(self.units), 2))
         likelihood, relative = self.likelihood, np.diag(self.theta)[self.scale][:, None]
         parts = [likelihood.term_derivatives(self.theta, relative, rows) for rows in blocks(likelihood.n_terms)]
-        scores = np.concatenate([part.gradients()[:, 0] for part in parts]) / likelihood.dispersion_exponent
+        scores = np.concatenate([part.gradients()[:, 0] for part in parts]) / likelihood.structure.dispersion_exponent
         return np.c_[self.units.total(scores), self.units.total(likelihood.counts)]
 
     def after(self, steps: Steps, scale_sums: Array, linearised: bool = False) -> After:
@@ -73,7 +73,7 @@ class QuadraticExpansion:
         if self.scale is not None:
             remaining = likelihood.counts.sum() - scale_sums[:, 1]
             left = np.maximum(1 - 2 * (scale_sums[:, 0] + steps.gains) / remaining, 0)
-            moved[:, self.scale] *= left ** (1 / likelihood.dispersion_exponent)
+            moved[:, self.scale] *= left ** (1 / likelihood.structure.dispersion_exponent)
         moved = np.clip(moved, *likelihood.bounds)
         if linearised:
             position = focus.position(self.theta[None]) + (moved - self.theta) @ focus.gradient(self.theta[None])[0]

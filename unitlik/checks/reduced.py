@@ -68,13 +68,14 @@ def _kept_alone(alone: Callable[..., Any], whole: Units, kept: Array, focus: Any
 
 def portable(source: Source) -> Source:
     """Return the source without the user's data frame and formula, which workers neither need nor can receive."""
-    return replace(source, rows=DataRows(pd.RangeIndex(len(source.rows.labels))), context={}, alone=None)
+    return replace(source, rows=DataRows(pd.RangeIndex(len(source.rows.labels))), design=None, regroup=None, alone=None)
 
 
 def held_dispersion(likelihood: Likelihood, terms: Array) -> Likelihood:
     """Return some terms with the dispersion fixed. They still have estimates where they fit perfectly."""
     held = Subset(likelihood, terms)
-    held.basis, held.dispersion = likelihood.basis[:, likelihood.basis[likelihood.dispersion] == 0], None
+    held.basis = likelihood.basis[:, likelihood.basis[likelihood.structure.dispersion] == 0]
+    held.structure = replace(held.structure, dispersion=None)
     return held
 
 
@@ -90,7 +91,7 @@ def refreshed(source: Source, old: Source, profile: Profile, old_ratio: Callable
     if reported is not None:
         spread = likelihood.basis @ profile.mode.spread
         observations = float(likelihood.counts.sum())
-        correction = 1.0 if likelihood.dispersion is None else observations / _residual_df(likelihood)
+        correction = 1.0 if likelihood.structure.dispersion is None else observations / _residual_df(likelihood)
         covariance = spread @ spread.T * correction
         df = reported.df + _residual_df(likelihood) - _residual_df(old.likelihood)
         if source.sandwich is not None:
@@ -113,7 +114,7 @@ def refreshed(source: Source, old: Source, profile: Profile, old_ratio: Callable
 
 
 def _residual_df(likelihood: Likelihood) -> float:
-    return float(likelihood.counts.sum()) - likelihood.basis.shape[1] + (likelihood.dispersion is not None)
+    return float(likelihood.counts.sum()) - likelihood.basis.shape[1] + (likelihood.structure.dispersion is not None)
 
 
 def is_quasi(source: Source) -> bool:

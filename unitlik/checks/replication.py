@@ -51,7 +51,9 @@ def _informing(likelihood: Likelihood) -> Iterator[Array]:
     """Yield for each parameter a mask of the terms that depend on it."""
     steps, theta = norms(likelihood.basis), likelihood.neutral
     columns = {}
-    if isinstance(likelihood, Regression) and len(likelihood.predictors) == 1 + (likelihood.dispersion is not None):
+    if isinstance(likelihood, Regression) and len(likelihood.predictors) == 1 + (
+        likelihood.structure.dispersion is not None
+    ):
         design = likelihood.predictors[0].design
         columns = {} if design is None else dict(enumerate(design.T, likelihood.predictors[0].slots.start))
     centre = likelihood.terms(theta[None]) if len(columns) < len(theta) else None
@@ -86,7 +88,7 @@ def distortion(source: Source, profile: Profile) -> Distortion | None:
     likelihood = profile.likelihood
     if not profile.is_regular or not np.isfinite(profile.peak):
         return None
-    if likelihood.dispersions and not concerns_variances(profile):
+    if likelihood.structure.dispersions and not concerns_variances(profile):
         return None  # the F rule allows for few groups, and their modification is slow
     try:
         curve = source.own_curve and source.own_curve(profile, "modified", None)

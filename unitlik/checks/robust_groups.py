@@ -36,8 +36,10 @@ class RobustFoci:
     @quiet
     def __init__(self, likelihood: Likelihood, theta: Array, foci: Sequence[Focus], clusters: Array | None) -> None:
         basis = likelihood.basis
-        if likelihood.dispersion is not None and not any(likelihood.dispersion in each.uses for each in foci):
-            basis = basis[:, basis[likelihood.dispersion] == 0]
+        if likelihood.structure.dispersion is not None and not any(
+            likelihood.structure.dispersion in each.uses for each in foci
+        ):
+            basis = basis[:, basis[likelihood.structure.dispersion] == 0]
         _, gradient, hessian = likelihood.derivatives(theta[None], basis, 2)
         sizes, turn = np.linalg.eigh(-hessian[0])
         kept = sizes > 1e-7 * sizes.max()

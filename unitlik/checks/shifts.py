@@ -38,7 +38,7 @@ def shifts(profile: Profile, units: Units, conflict: Array) -> Array:
 
 def _stepped(profile: Profile, units: Units, averages: bool) -> Array:
     focus = profile.focus
-    expansion = QuadraticExpansion(profile, units, with_scale=profile.likelihood.dispersion in focus.uses)
+    expansion = QuadraticExpansion(profile, units, with_scale=profile.likelihood.structure.dispersion in focus.uses)
     # A curved average over the rows would cost a pass over them for each unit.
     dear = averages and not focus.flat_levels and len(units) * profile.likelihood.n_terms > _CHEAP_ROWS
     position = expansion.each(linearised=dear).position

@@ -10,7 +10,15 @@ import numpy as np
 from unitlik.checks.leave_out import unit_sums
 from unitlik.focus.base import Focus, Level
 from unitlik.inference.solver.geometry import norms
-from unitlik.likelihood.base import Derivatives, Inequalities, Likelihood, Parameter, TermDerivatives
+from unitlik.likelihood.base import (
+    Derivatives,
+    Inequalities,
+    Likelihood,
+    Parameter,
+    SearchHints,
+    Structure,
+    TermDerivatives,
+)
 from unitlik.models.mixed import Mixed
 from unitlik.models.regressions.glm import GeneralisedLinear
 from unitlik.models.regressions.regression import Regression
@@ -62,7 +70,7 @@ class GroupLayout:
         pivot = whole.parameters[self.pivot]
         own = [replace(pivot, name=f"{pivot.name}[{group}]") for group in range(self.n_groups)]
         parameters = (*whole.parameters[: self.pivot], *own, *whole.parameters[self.pivot + 1 :])
-        scale, start, moved = whole.dispersion, self.common(theta), np.flatnonzero(self.direction)
+        scale, start, moved = whole.structure.dispersion, self.common(theta), np.flatnonzero(self.direction)
         dispersion = None if scale is None or self.direction[scale] else self.place(scale)
         # A split design keeps the model's own speed, and its sense of aliasing.
         if isinstance(whole, MetaAnalysis) and moved.max() < whole.width:
@@ -84,7 +92,8 @@ class GroupLayout:
                 )
                 return found.with_best_dispersion() if isinstance(found, GeneralisedLinear) else found
         split = Split(whole, codes, self)
-        split.parameters, split.start, split.dispersion = parameters, start, dispersion
+        split.parameters, split.start = parameters, start
+        split.structure = replace(split.structure, dispersion=dispersion)
         return split
 
     def _split_predictor(self, predictor: Predictor, codes: Array, is_host: bool) -> Predictor:
@@ -125,16 +134,22 @@ class Split(Likelihood):
 
     def __init__(self, whole: Likelihood, codes: Array, layout: GroupLayout) -> None:
         self.whole, self.codes, self.layout = whole, codes, layout
-        self.n_terms, self.counts, self.dispersion_exponent = whole.n_terms, whole.counts, whole.dispersion_exponent
+        self.n_terms, self.counts = whole.n_terms, whole.counts
         self.members = [np.flatnonzero(codes == group) for group in range(layout.n_groups)]
         self.maps = [layout.to_group(group) for group in range(layout.n_groups)]
         self.models: Sequence[Likelihood] = [whole] * layout.n_groups
         """Where each group's terms are read. They differ only in simulated data."""
         if isinstance(whole, Split):
             self.models, self.maps = whole.models, [a @ b for a, b in zip(whole.maps, self.maps, strict=True)]
-        self.concave = whole.concave and (whole.dispersion is None or not layout.direction[whole.dispersion])
-        self.dispersions = tuple(layout.place(each) for each in whole.dispersions if not layout.direction[each])
-        self.stretches = {layout.place(at): link for at, link in whole.stretches.items() if not layout.direction[at]}
+        self.concave = whole.concave and (
+            whole.structure.dispersion is None or not layout.direction[whole.structure.dispersion]
+        )
+        shared = {place: layout.place(place) for place in np.flatnonzero(layout.direction == 0).tolist()}
+        dispersions = tuple(shared[each] for each in whole.structure.dispersions if each in shared)
+        self.structure = Structure(dispersion_exponent=whole.structure.dispersion_exponent, dispersions=dispersions)
+        self.hints = SearchHints(
+            transforms={shared[at]: link for at, link in whole.hints.transforms.items() if at in shared}
+        )
 
     @cached_property
     def basis(self) -> Array:
@@ -203,7 +218,7 @@ class Split(Likelihood):
     def simulate(self, theta: Array, rng: np.random.Generator) -> "Split":
         drawn = copy(self)
         drawn.models = [model.simulate(self._of_group(theta, g)[0], rng) for g, model in enumerate(self.models)]
-        drawn.start = theta
+        drawn.start, drawn._modes = theta, None
         return drawn
 
 

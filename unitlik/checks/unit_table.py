@@ -97,7 +97,7 @@ def _stencil(curve: Curve, span: tuple[float, float]) -> tuple[Array, Array]:
 
 def searches_widely(likelihood: Likelihood, units: Units) -> bool:
     """Return whether the units are few and strong enough to be followed to their own peaks."""
-    if units.noun == "row" and likelihood.dispersion is None:
+    if units.noun == "row" and likelihood.structure.dispersion is None:
         # Far out, a few rows that can have several ridges have many, and following them all takes too long.
         return len(units) <= _FEW_COUNTS and not len(likelihood.starts())
     return len(units) <= FEW_UNITS
@@ -106,7 +106,7 @@ def searches_widely(likelihood: Likelihood, units: Units) -> bool:
 def _search_panels(curve: Curve, units: Units, span: tuple[float, float]) -> list[Panel]:
     """Cover the range to be searched with panels on which the units' curves are polynomials."""
     # No polynomial fits a curve with kinks, so refining would only spend costly searches.
-    effort: dict[str, Any] = {"splits": 0, "sizes": (17,)} if curve.likelihood.smooth is False else {"splits": 3}
+    effort: dict[str, Any] = {"splits": 0, "sizes": (17,)} if curve.likelihood.hints.smooth is False else {"splits": 3}
     if not searches_widely(curve.likelihood, units):
         return approximate(curve.pooled, *span, 1e-7, **effort)
 

@@ -7,6 +7,7 @@ from unitlik.focus.parser import Node, evaluate, mentions, number, parse
 from unitlik.likelihood.base import Likelihood
 from unitlik.numerics.arrays import Array
 from unitlik.numerics.links import Link, Log, Logit, Probit
+from unitlik.numerics.tolerances import HUGE
 
 _MONOTONE: dict[str, Link] = {"exp": Log(), "expit": Logit(), "ndtr": Probit()}
 _ONE = number(1)
@@ -43,14 +44,16 @@ class ExpressionFocus(Focus):
         nudged = np.repeat(theta[:, None, :].astype(complex), len(self.uses), axis=1)
         nudged[:, np.arange(len(self.uses)), self.uses] += 1e-100j
         gradient = np.zeros(theta.shape)
-        gradient[:, self.uses] = np.imag(evaluate(node, nudged)) * 1e100
+        gradient[:, self.uses] = np.imag(evaluate(node, nudged)) * HUGE
         return evaluate(node, theta) * np.ones(len(theta)), gradient
 
 
 def expression_focus(text: str, likelihood: Likelihood, label: str | None = None) -> Focus:
     """Return the focus that a parameter's name, or an expression in such names, stands for."""
     names, label = likelihood.names, label or text.strip()
-    node = Node("parameter", (names.index(text),)) if text in names else parse(text, names, likelihood.derived)
+    node = (
+        Node("parameter", (names.index(text),)) if text in names else parse(text, names, likelihood.structure.derived)
+    )
     uses = np.array(mentions(node), int)
     if not len(uses):
         raise ValueError(f"The focus {text!r} names no parameter. The fit has {', '.join(names[:12])}.")

@@ -28,8 +28,10 @@ class FunctionFocus(Focus):
             self.function = Batched(function, likelihood.names, probes)
         except (ValueError, AttributeError):
             # Derived names such as "scale" join the Series only if asked for, so that p.sum() keeps its meaning.
-            self.derived = [parse(text, likelihood.names, {}) for text in likelihood.derived.values()]
-            self.function = Batched(function, [*likelihood.names, *likelihood.derived], self._extended(probes))
+            self.derived = [parse(text, likelihood.names, {}) for text in likelihood.structure.derived.values()]
+            self.function = Batched(
+                function, [*likelihood.names, *likelihood.structure.derived], self._extended(probes)
+            )
         # Quartiles, since a pole may lie next to any one point.
         around = likelihood.neutral + scattered(15, likelihood.basis.shape[1]) @ likelihood.basis.T
         lower, self.centre, upper = np.quantile(

@@ -20,7 +20,7 @@ _LONGEST_LABEL = 70
 
 
 class Design(ABC):
-    """How a fit's variables become its predictors. A source with a mean has one in `context["design"]`."""
+    """How a fit's variables become its predictors. A source with a mean has one as its `design`."""
 
     density: Density
     weights: Array | None
@@ -44,12 +44,12 @@ class Design(ABC):
 
 
 def _design_of(source: Source, call: str) -> Design:
-    if "design" not in source.context:
+    if source.design is None:
         raise ValueError(
             f"unitlik.{call} needs a regression with a mean that unitlik knows, and this fit "
             f"({source.description}) has none. Write the focus as an expression or a callable in its parameters."
         )
-    return source.context["design"]
+    return source.design
 
 
 def _shown(value: Any) -> str:
@@ -57,7 +57,7 @@ def _shown(value: Any) -> str:
 
 
 def _average(kind: Any, label: str, mean: Mean, settings: list[list[Predictor]], source: Source) -> Focus:
-    weights = source.context["design"].weights
+    weights = source.design.weights
     weights = np.ones(len(source.rows.labels)) if weights is None else weights
     recipe = Averaging(kind, label, mean, settings, weights, len(source.likelihood.names))
     if not any(

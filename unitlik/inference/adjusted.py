@@ -12,6 +12,7 @@ from unitlik.inference.curve import Curve, Terms
 from unitlik.inference.profile import Profile
 from unitlik.numerics.arrays import Array, Rows, quiet
 from unitlik.numerics.ranges import Range
+from unitlik.numerics.tolerances import HUGE
 
 
 class Peak(NamedTuple):
@@ -71,7 +72,7 @@ def find_peak(
 def _summit(function: Callable[[Array], Array], around: Array, best: float, height: float) -> tuple[float, float]:
     width = around[-1] - around[0]
     found = optimize.minimize_scalar(
-        lambda x: -np.fmax(function(np.array([best + width * x]))[0], -1e100),
+        lambda x: -np.fmax(function(np.array([best + width * x]))[0], -HUGE),
         bounds=(around[[0, -1]] - best) / width,
         method="bounded",
         options={"xatol": 1e-8},

@@ -40,13 +40,13 @@ def profile_rule(source: Source, profile: Profile) -> ReferenceDistribution:
 def residual_df(source: Source) -> float:
     """Return the observations less the coefficients, those that the user absorbed included."""
     likelihood = source.likelihood
-    coefficients = likelihood.basis.shape[1] - len(likelihood.variance_parameters)
+    coefficients = likelihood.basis.shape[1] - len(likelihood.structure.variance_parameters)
     return max(float(likelihood.counts.sum()) - coefficients - source.absorbed, 1.0)
 
 
 def concerns_variances(profile: Profile) -> bool:
     """Return whether the focus is made of variances alone."""
-    return set(profile.focus.uses.tolist()) <= set(profile.likelihood.variance_parameters)
+    return set(profile.focus.uses.tolist()) <= set(profile.likelihood.structure.variance_parameters)
 
 
 def _model_rule(source: Source, profile: Profile) -> ReferenceDistribution:
@@ -57,12 +57,12 @@ def _model_rule(source: Source, profile: Profile) -> ReferenceDistribution:
             f"The fit's degrees of freedom were set by hand, so its likelihood misstates {profile.focus.label}. "
             "Fit with the absorbed effects in the formula."
         )
-    if likelihood.dispersion is None:
-        if concerns_variances(profile) or not likelihood.variance_parameters:
+    if likelihood.structure.dispersion is None:
+        if concerns_variances(profile) or not likelihood.structure.variance_parameters:
             return ReferenceDistribution()
         if (rule := components_rule(profile)) is not None:
             return replace(rule, floor=max(rule.floor, _reported_floor(source, profile)))
-        if likelihood.dispersions:
+        if likelihood.structure.dispersions:
             return ReferenceDistribution()
     df = residual_df(source)
     return ReferenceDistribution(float(likelihood.counts.sum()), df, df)
@@ -93,7 +93,7 @@ def _with_sandwich(rule: ReferenceDistribution, source: Source, profile: Profile
     # The F rule already allows for the residual degrees of freedom, so a ratio must not do so again.
     unbiased = 1.0 if rule.residual_df == np.inf else rule.residual_df / rule.observations
     own = float(RobustVariance(source, profile).ratio(gradient))
-    claimed = own * (1.0 if profile.likelihood.dispersion is None else unbiased)
+    claimed = own * (1.0 if profile.likelihood.structure.dispersion is None else unbiased)
     rule = replace(rule, df=min(rule.df, source.reported.df), ratio=own * unbiased, variance_ratio=claimed)
     if source.sandwich is not None:
         basis = whitening_basis(profile)

@@ -7,6 +7,7 @@ from unitlik.inference.curve import Curve
 from unitlik.inference.profile import Profile
 from unitlik.inference.solver.geometry import in_bounds, norms, project
 from unitlik.numerics.arrays import Array, quiet
+from unitlik.numerics.tolerances import INVOLVED
 
 
 class Estimated(Curve):
@@ -42,7 +43,7 @@ class Estimated(Curve):
 
     def _refuse_runaway_nuisance(self, profile: Profile, moved: int) -> None:
         flat, basis = profile.mode.flat, profile.likelihood.basis
-        running = norms(basis @ flat) > 1e-3 * norms(basis)
+        running = norms(basis @ flat) > INVOLVED * norms(basis)
         if running[moved] and running.sum() > 1:
             raise ValueError(
                 'method="estimated" holds the other parameters at their estimates, but some of those are '

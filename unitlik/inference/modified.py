@@ -22,6 +22,7 @@ from unitlik.numerics.arrays import ALL, Array, blocks, quiet
 from unitlik.numerics.differences import differentiate
 from unitlik.numerics.interpolant import VALUE, Interpolant
 from unitlik.numerics.ranges import Range
+from unitlik.numerics.tolerances import TINY
 
 # Information below this, in natural units, is that of a parameter whose estimate is infinite.
 _NONE = 1e-6
@@ -75,7 +76,7 @@ class Modified(Adjusted):
         heights = self.profile.pooled(t)
         possible = np.isfinite(heights)
         if possible.any():
-            exact = self.likelihood.cheap_hessian and isinstance(self._adjustment, _Expected)
+            exact = self.likelihood.hints.cheap_hessian and isinstance(self._adjustment, _Expected)
             heights[possible] += self._adjustment(t[possible]) if exact else self._table(t[possible])[:, VALUE]
         return np.where(np.isnan(heights), -np.inf, heights)
 
@@ -113,7 +114,7 @@ def is_reliable(profile: Profile) -> bool:
     """Return whether the modification has a closed form, or else corrects far more than its own noise."""
     likelihood = profile.likelihood
     if likelihood.basis.shape[1] > _FEW_PARAMETERS:
-        return likelihood.smooth is not False
+        return likelihood.hints.smooth is not False
     return not isinstance(adjustment_for(profile, quick=True), _Empirical)
 
 
@@ -129,7 +130,7 @@ class _Reml(Adjustment):
 class _FromScores(Adjustment):
     """A free dispersion needs no adjustment of its own on the log scale, which gives OLS its t kernel."""
 
-    floor = 1e-300
+    floor = TINY
 
     def __init__(self, profile: Profile, probes: Array) -> None:
         super().__init__(profile)
@@ -144,8 +145,8 @@ class _FromScores(Adjustment):
         if held.any():
             names = ", ".join(np.array(likelihood.names)[held][:6])
             self.notes = (f"The modification leaves out {names}, whose estimate reaches a bound.",)
-        if likelihood.dispersion is not None:
-            held[likelihood.dispersion] = True
+        if likelihood.structure.dispersion is not None:
+            held[likelihood.structure.dispersion] = True
         held &= reach > 0
         self.basis = likelihood.basis
         if held.any():
@@ -218,7 +219,7 @@ class _Expected(_FromScores):
         else:
             cross = self._covariance(theta) @ nuisance
             spread = cross.T @ np.linalg.solve(self._expected, cross)
-        slot, power = self.likelihood.dispersion, self.likelihood.dispersion_exponent
+        slot, power = self.likelihood.structure.dispersion, self.likelihood.structure.dispersion_exponent
         log_scale = 0.0 if slot is None else power * np.log(theta[slot])
         return self._half_log_determinant(information) - self._half_log_determinant(spread) + len(spread) * log_scale
 

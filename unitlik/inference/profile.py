@@ -13,11 +13,12 @@ from unitlik.inference.curve import Curve
 from unitlik.inference.intervals import level_set
 from unitlik.inference.solver.continuation import Continuation, start_on_level
 from unitlik.inference.solver.geometry import norms
-from unitlik.inference.solver.modes import TIE, Scouts, find_modes, modes_of
+from unitlik.inference.solver.modes import Scouts, find_modes, modes_of
 from unitlik.inference.solver.trust_region import Maximum, TrustRegion
 from unitlik.likelihood.base import Likelihood
 from unitlik.numerics.arrays import Array, quiet, scattered
 from unitlik.numerics.chebyshev import Panel, approximate
+from unitlik.numerics.tolerances import TIE
 
 # Where, in steps from the anchor, to look for a higher ridge before trusting the one being followed.
 _RUNGS = (1.0, 2.0, 3.5, 6.0, 12.0, 30.0, 100.0)
@@ -174,7 +175,7 @@ class Profile(Curve):
         """Return a point on the profile that beats the mode, if a look around finds one."""
         if self.likelihood.concave:
             return None
-        doubtful = len(self._restarts) and self.top <= self.likelihood.unimodal_above
+        doubtful = len(self._restarts) and self.top <= self.likelihood.hints.unimodal_above
         t = self.anchor + self.step * np.array([-3.5, -2, -1, 1, 2, 3.5] if doubtful else [])
         points = self._envelope(t if probes is None else np.r_[t, probes], precise=True)
         best = max(filter(None, points), key=lambda point: point.loglik, default=None)
@@ -239,13 +240,13 @@ class Profile(Curve):
         if self._scouts and self.mode.flat.size:
             # Rays from a mode at infinity miss the ridges on which what ran away is finite.
             scouted.append(self.likelihood.neutral)
-        if len(scouted) < 2 and not len(self._restarts) and self.is_regular and not self.likelihood.cheap_hessian:
+        if len(scouted) < 2 and not len(self._restarts) and self.is_regular and not self.likelihood.hints.cheap_hessian:
             return  # one sheet in sight, which is the one being followed
         known = self._best(np.array([t]), precise=True)[0]
         best = -np.inf if known is None else known.loglik
         frame = np.eye(self.likelihood.basis.shape[1])
         restarts: Iterable[Array] = ()
-        if len(self._restarts) and not best > self.likelihood.unimodal_above:
+        if len(self._restarts) and not best > self.likelihood.hints.unimodal_above:
             restarts = self._restarts if known is None else self.likelihood.rivals(known.theta)
         ridges = [] if known is None else [known]
         for start in [*restarts, *scouted]:
@@ -267,7 +268,7 @@ class Profile(Curve):
     @quiet
     def bridge(self, high: float, low: float) -> bool:
         # A product can have a true cliff at 0, which it nears as one factor runs to infinity.
-        if not self.likelihood.smooth or abs(high) < 1e-6 * self.step:
+        if not self.likelihood.hints.smooth or abs(high) < 1e-6 * self.step:
             return False
         if self._several_ridges:
             # The survey missed a ridge, and no answer from it may stand.
@@ -304,7 +305,7 @@ class Profile(Curve):
             return [point for some in (t[:, None] if self.mode.flat.size else [t]) for point in self._answer(some)]
         points = self._best(t, precise)
         lowest = min((-np.inf if point is None else point.loglik for point in points), default=np.inf)
-        if not self.focus.has_sheets and (not len(self._restarts) or lowest > self.likelihood.unimodal_above):
+        if not self.focus.has_sheets and (not len(self._restarts) or lowest > self.likelihood.hints.unimodal_above):
             return points
         self._explore(self._rungs_to(t))
         return self._best(t, precise)
@@ -335,8 +336,8 @@ class Profile(Curve):
     def _interpolate(self, t: Array) -> None:
         """Where solving is dear and many positions are wanted, solve at a few and interpolate the path."""
         t = t[np.isfinite(t) & ~np.any([panel.covers(t) for panel in self._panels], axis=0)]
-        smooth = self.is_regular and self.likelihood.smooth is not False
-        if len(t) <= 17 or self._several_ridges or self.likelihood.cheap_hessian or not smooth or np.ptp(t) == 0:
+        smooth = self.is_regular and self.likelihood.hints.smooth is not False
+        if len(t) <= 17 or self._several_ridges or self.likelihood.hints.cheap_hessian or not smooth or np.ptp(t) == 0:
             return
 
         def whitened(nodes: Array) -> Array:
@@ -365,7 +366,7 @@ class Profile(Curve):
         if not self.is_regular or self.other_peaks or not self.step > 1e-9 * abs(self.peak):
             return None
         target = np.sqrt(2 * drop) * np.array([-1.0, 1.0])
-        away, tolerance = target * self.step, 3e-9 if self.likelihood.cheap_hessian else 1e-7
+        away, tolerance = target * self.step, 3e-9 if self.likelihood.hints.cheap_hessian else 1e-7
         for _ in range(8):
             points = [point for point in self._envelope(self.peak + away, precise=False) if point is not None]
             if len(points) < 2:

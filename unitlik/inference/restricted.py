@@ -1,5 +1,7 @@
 """The restricted (REML) likelihood of any normal model whose mean is linear in some parameters."""
 
+from dataclasses import replace
+
 import numpy as np
 from scipy import linalg
 
@@ -19,7 +21,8 @@ class Restricted(Subset):
 
     def __init__(self, whole: Likelihood, linear: Array, directions: Array) -> None:
         super().__init__(whole, np.arange(whole.n_terms))
-        self.directions, self.concave, self.cheap_hessian = directions, False, whole.cheap_hessian
+        self.directions, self.concave = directions, False
+        self.hints = replace(whole.hints, unimodal_above=np.inf)
         self._variances = np.flatnonzero(~linear & (norms(whole.basis) > 0))
         self._steps = norms(whole.basis)[self._variances]
 

@@ -9,6 +9,7 @@ from unitlik.inference.profile import Profile
 from unitlik.inference.solver.geometry import complement, norms
 from unitlik.likelihood.source import Source
 from unitlik.numerics.arrays import Array, quiet
+from unitlik.numerics.tolerances import HUGE
 
 # A fit inverts its information as it stands, and has lost the digits that matter if the design is worse than this.
 _WORST_CONDITION = 1e6
@@ -18,8 +19,8 @@ def whitening_basis(profile: Profile) -> Array:
     """Return directions that whiten the information, leaving out a dispersion and those with no information."""
     likelihood = profile.likelihood
     basis = likelihood.basis @ profile.mode.spread[:, profile.mode.flat.shape[1] :]
-    held = [each for each in likelihood.dispersions if each not in profile.focus.uses]
-    held += [] if likelihood.dispersion is None else [likelihood.dispersion]
+    held = [each for each in likelihood.structure.dispersions if each not in profile.focus.uses]
+    held += [] if likelihood.structure.dispersion is None else [likelihood.structure.dispersion]
     held = [each for each in held if basis[each].any()]
     if held:
         basis = basis @ complement(basis[held])
@@ -32,7 +33,7 @@ def pearson_excess(profile: Profile) -> float:
     likelihood = profile.likelihood
     return (
         1.0
-        if profile.focus.uses.tolist() == [likelihood.dispersion]
+        if profile.focus.uses.tolist() == [likelihood.structure.dispersion]
         else likelihood.excess_variance(profile.mode.theta)
     )
 
@@ -110,6 +111,6 @@ class RobustRatio(Curve):
 
     @quiet
     def pooled(self, t: Array) -> Array:
-        levels = self.focus.level(np.tile(self.peak_theta, (len(t) + 1, 1)), np.r_[self.peak, t].clip(-1e100, 1e100))
+        levels = self.focus.level(np.tile(self.peak_theta, (len(t) + 1, 1)), np.r_[self.peak, t].clip(-HUGE, HUGE))
         at_peak, *ratios = map(self._variance.ratio, levels.gradient)
         return self.profile.pooled(t) / np.fmax(np.divide(ratios, at_peak), 1)

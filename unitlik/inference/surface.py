@@ -1,6 +1,7 @@
 """The profile likelihood of two foci: for each value of one, an ordinary profile of the other."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -22,8 +23,7 @@ class Subspace(Likelihood):
     def __init__(self, whole: Likelihood, start: Array, basis: Array) -> None:
         self.whole, self.start, self.basis = whole, start, basis
         self.parameters, self.n_terms, self.bounds = whole.parameters, whole.n_terms, whole.bounds
-        self.concave, self.cheap_hessian = whole.concave, whole.cheap_hessian
-        self.unimodal_above, self.smooth = whole.unimodal_above, whole.smooth
+        self.concave, self.hints = whole.concave, replace(whole.hints, transforms={})
 
     def terms(self, theta: Array, rows: Rows = ALL) -> Array:
         return self.whole.terms(theta, rows)
@@ -56,7 +56,8 @@ class _Slice(Subspace):
         super().__init__(profile.likelihood, start, basis)
         # Searches in other coordinates would bend the hyperplane, unless it leaves their parameters free.
         self.covariances = tuple(each for each in self.whole.covariances if not np.isin(each, self.pinned.uses).any())
-        self.stretches = {place: link for place, link in self.whole.stretches.items() if place not in self.pinned.uses}
+        free = {place: link for place, link in self.whole.hints.transforms.items() if place not in self.pinned.uses}
+        self.hints = replace(self.hints, transforms=free)
 
     def placed(self, theta: Array) -> Array:
         """Return the parameters of the whole likelihood that these stand for."""
@@ -97,7 +98,7 @@ class _CurvedSlice(_Slice):
     def __init__(self, profile: Profile, t: float, start: Array, restarts: Array) -> None:
         super().__init__(profile, t, start, restarts)
         whitened = self.whole.basis @ profile.mode.frame if profile.is_regular else self.whole.basis
-        if special := [*self.stretches, *(place for each in self.covariances for place in each.flat)]:
+        if special := [*self.hints.transforms, *(place for each in self.covariances for place in each.flat)]:
             whitened = whitened @ complement(whitened[special])
             whitened[special] = 0
         across = self.normal @ whitened

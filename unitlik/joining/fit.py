@@ -49,9 +49,7 @@ class JointFit(Fit):
     def summary(self) -> Summary:
         """Return each fit's model, and the estimates and their standard errors."""
         plain = super().summary()
-        return replace(
-            plain, title="Joint fit", facts=[*plain.facts[:1], *self.source.context["fits"], *plain.facts[1:]]
-        )
+        return replace(plain, title="Joint fit", facts=[*plain.facts[:1], *self.source.parts, *plain.facts[1:]])
 
 
 @quiet
@@ -126,10 +124,8 @@ def joint(
         robust="fits' own" if any(each.claims_own_variance for each in sources.values()) else None,
         notes=tuple(_notes(sources, shared)),
         unit_noun=nouns.pop() if len(nouns) == 1 else "unit",
-        context={
-            "grouped": subjects.grouped,
-            "fits": [(str(name), each.description) for name, each in sources.items()],
-        },
+        regroup=subjects.grouped,
+        parts=tuple((str(name), each.description) for name, each in sources.items()),
         own_rule=JointReference({name: portable(each) for name, each in sources.items()}),
         **_terms(sources, parts),
     )
@@ -203,7 +199,7 @@ def _derived(parts: list[Part], names: list[str]) -> Iterator[tuple[str, str]]:
         return f"({inner[0]} {node.kind} {inner[1]})" if len(inner) == 2 else f"{node.kind}({inner[0]})"
 
     for part in parts:
-        for name, text in part.likelihood.derived.items():
+        for name, text in part.likelihood.structure.derived.items():
             yield f"{part.name}.{name}", written(parse(text, part.likelihood.names, {}), part.places)
 
 

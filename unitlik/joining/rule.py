@@ -15,6 +15,7 @@ from unitlik.inference.solver.modes import modes_of
 from unitlik.likelihood.source import Source
 from unitlik.models.product import Part, Product, sum_derivatives
 from unitlik.numerics.arrays import Array
+from unitlik.numerics.tolerances import TINY
 
 
 class JointReference:
@@ -42,7 +43,7 @@ class JointReference:
         regular = bool(np.isfinite(towards).all()) and profile.peak == profile.anchor
         tangent = spread @ towards if regular else None
         # Only a free dispersion needs to know how many parameters its rows have paid for.
-        dispersed = any(part.likelihood.dispersion is not None for part in product.parts)
+        dispersed = any(part.likelihood.structure.dispersion is not None for part in product.parts)
         along = np.c_[spread @ np.nan_to_num(towards), spread[:, profile.mode.flat.shape[1] : None if dispersed else 0]]
         bends = np.array(
             [sum_derivatives([part], theta[None], along, 2).hessian[0].diagonal() for part in product.parts]
@@ -55,7 +56,7 @@ class JointReference:
         # Fits that share a dispersion pool their residuals.
         strata: dict[Hashable, list[int]] = {}
         for number, part in enumerate(product.parts):
-            dispersion = part.likelihood.dispersion
+            dispersion = part.likelihood.structure.dispersion
             strata.setdefault(("alone", number) if dispersion is None else part.places[dispersion], []).append(number)
         shares = []
         for members in strata.values():
@@ -64,10 +65,10 @@ class JointReference:
                 self._claim(part, tangent if weights[k] > 1e-12 else None)
                 for k, part in zip(members, parts, strict=True)
             ]
-            own = weights[members] + 1e-300
+            own = weights[members] + TINY
             ratio, variance_ratio = np.average([(each.ratio, each.variance_ratio) for each in claims], 0, own).tolist()
             rule = replace(min(claims, key=lambda each: each.df), ratio=ratio, variance_ratio=variance_ratio)
-            if parts[0].likelihood.dispersion is not None:
+            if parts[0].likelihood.structure.dispersion is not None:
                 observations = float(sizes[members].sum())
                 absorbed = sum(self.sources[part.name].absorbed for part in parts)
                 left = max(round(observations - absorbed - max(leverages[members].sum() - 1, 0), 4), 1.0)
@@ -80,16 +81,20 @@ class JointReference:
         source = self.sources[part.name]
         plain = source.robust is None and source.clusters is None and source.own_rule is None
         if tangent is None or (
-            plain and (source.likelihood.dispersion is not None or not source.likelihood.variance_parameters)
+            plain
+            and (
+                source.likelihood.structure.dispersion is not None
+                or not source.likelihood.structure.variance_parameters
+            )
         ):
             ratio = source.quasi_scale
-            if source.likelihood.dispersion is not None:
+            if source.likelihood.structure.dispersion is not None:
                 ratio *= source.likelihood.excess_variance(modes_of(source.likelihood)[0].theta)
             df = residual_df(source) if source.scale_is_estimated else np.inf
             rule = ReferenceDistribution(df=df, ratio=ratio, variance_ratio=source.quasi_scale)
         else:
             rule = profile_rule(source, self._own_profile(part.name, tangent[part.places]))
-            if source.likelihood.dispersion is not None and rule.df == rule.residual_df:
+            if source.likelihood.structure.dispersion is not None and rule.df == rule.residual_df:
                 rule = replace(rule, df=np.inf)
         if rule.variance_ratio != 1 and part.likelihood is not source.likelihood:
             note = f"The fit {part.name!r} keeps its original ratio of variances. Fit again to renew it."

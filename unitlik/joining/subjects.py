@@ -74,7 +74,7 @@ class Subjects:
         if by is None or self.by is not None or self.independent:
             return source, replace(units, noun="subject") if by is None and self.by is not None else units
         codes = units.of_term if source.term_of_row is None else units.of_term[source.term_of_row]
-        if "matching" in source.context or not len(self._pairs(codes)):
+        if source.is_matched or not len(self._pairs(codes)):
             return source, units
         fit_of_term = np.empty(source.likelihood.n_terms, int)
         fit_of_term[slice(None) if source.term_of_row is None else source.term_of_row] = self.rows.fit_of_row
@@ -99,7 +99,7 @@ class Subjects:
         return bool(response) and response <= self.variables[first][1] and not response & self.variables[first][0]
 
     def _matched(self, source: Source, codes: Array, how: str) -> Source:
-        context, pairs = source.context | {"matching": how}, self._pairs(codes)
+        pairs = self._pairs(codes)
         given = np.zeros((len(self.sources),) * 2, bool)
         for first, second in pairs:
             given[first, second], given[second, first] = self._given(first, second), self._given(second, first)
@@ -110,7 +110,7 @@ class Subjects:
         )
         if conditional:
             note = f"{how}. One is conditional on the other, so their product is a likelihood and needs no adjustment."
-            return replace(source, context=context, notes=(*source.notes, note))
+            return replace(source, is_matched=True, notes=(*source.notes, note))
         clusters = self._clusters(source, codes)
         note = (
             f"{how}, so their product is not a true likelihood. The interval takes the sandwich variance over "
@@ -119,7 +119,7 @@ class Subjects:
         likelihood: Any = copy(source.likelihood)
         likelihood.dependent = True
         notes = (*source.notes, note)
-        return replace(source, likelihood=likelihood, context=context, clusters=clusters, robust=None, notes=notes)
+        return replace(source, likelihood=likelihood, is_matched=True, clusters=clusters, robust=None, notes=notes)
 
     def _clusters(self, source: Source, codes: Array) -> Array:
         """Return sets of terms that are independent of each other: by subject, and by any fit's own clusters."""

@@ -2,10 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from types import MappingProxyType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -71,6 +70,41 @@ class Inequalities(NamedTuple):
     limits: Array
 
 
+@dataclass(frozen=True)
+class Structure:
+    """What a model's parameters mean. They are given by position."""
+
+    derived: Mapping[str, str] = field(default_factory=dict)
+    """Further names that a focus may use, each an expression in the parameters' names."""
+    dispersion: int | None = None
+    """A free dispersion that is orthogonal to the rest."""
+    dispersion_exponent: int = 1
+    """The power of that parameter to which variances are proportional: 2 for a standard deviation."""
+    dispersions: tuple[int, ...] = ()
+    """The free dispersions, where there are several. Leave-out steps hold them still."""
+    shapes: tuple[int, ...] = ()
+    """Other parameters that set the spread of the response, such as a negative binomial's alpha."""
+
+    @property
+    def variance_parameters(self) -> tuple[int, ...]:
+        """All those that set variances. Intervals allow for their being estimated."""
+        return (*self.dispersions, *self.shapes) if self.dispersion is None else (self.dispersion,)
+
+
+@dataclass(frozen=True)
+class SearchHints:
+    """What solvers may assume about a likelihood, to save time."""
+
+    cheap_hessian: bool = False
+    """Whether a Hessian costs little more than a gradient, so that solvers should always use it."""
+    smooth: bool | None = True
+    """False if it has kinks, steps or edges near the maximum, and None if it may have some elsewhere."""
+    unimodal_above: float = np.inf
+    """A log-likelihood above which there is one mode and one ridge, so that `starts` need not be tried."""
+    transforms: Mapping[int, Link] = field(default_factory=dict)
+    """Parameters, by position, that are searched along a link's predictor. A link leaves finite bounds in place."""
+
+
 class Likelihood(ABC):
     """A log-likelihood that is a sum of independent terms, one for each row, group or study.
 
@@ -84,26 +118,14 @@ class Likelihood(ABC):
     """A valid parameter vector, as near to the maximum as is known."""
     n_terms: int
 
-    derived: Mapping[str, str] = MappingProxyType({})
-    """Further names that a focus may use, each an expression in the parameters' names."""
-    dispersion: int | None = None
-    """The position of a free dispersion that is orthogonal to the rest; it calls for F intervals."""
-    dispersion_exponent: int = 1
-    """The power of that parameter to which variances are proportional: 2 for a standard deviation."""
-    dispersions: tuple[int, ...] = ()
-    """The positions of the free dispersions, where there are several. Leave-out steps hold them still."""
-    unimodal_above: float = np.inf
-    """A log-likelihood above which there is one mode and one ridge, so that `starts` need not be tried."""
-    stretches: Mapping[int, Link] = MappingProxyType({})
-    """Parameters, by position, that are climbed along a link's predictor. A link leaves finite bounds in place."""
+    structure: Structure = Structure()
+    hints: SearchHints = SearchHints()
     concave: bool = False
     """Whether a local maximum on any hyperplane is the global one there, so that solvers need not doubt it."""
-    cheap_hessian: bool = False
-    """Whether a Hessian costs little more than a gradient, so that solvers should always use it."""
     covariances: tuple[Array, ...] = ()
     """Matrices of parameters, as their positions (k, k), that must be positive semi-definite."""
-    smooth: bool | None = True
-    """False if it has kinks, steps or edges near the maximum, and None if it may have some elsewhere."""
+    _modes: Any = None
+    """Where the solver keeps the maxima once it has found them, so that every focus shares one search."""
 
     @abstractmethod
     def terms(self, theta: Array, rows: Rows = ALL) -> Array:
@@ -189,11 +211,6 @@ class Likelihood(ABC):
         information = -np.moveaxis(hessian, -1, 0)
         return TermDerivatives(np.broadcast_to(np.eye(len(score)), information.shape), score.T, information)
 
-    @property
-    def variance_parameters(self) -> tuple[int, ...]:
-        """The positions of all the parameters that set variances. Intervals allow for their being estimated."""
-        return self.dispersions if self.dispersion is None else (self.dispersion,)
-
     def variance_components(self, theta: Array) -> VarianceComponents | None:
         """Return the expected information at one point, (p,), if there are variances both in and between terms."""
         return None
@@ -220,12 +237,10 @@ class Subset(Likelihood):
 
     def __init__(self, whole: Likelihood, rows: Array) -> None:
         self.whole, self.rows = whole, rows
-        self.covariances, self.smooth = whole.covariances, whole.smooth
         self.parameters, self.start, self.n_terms = whole.parameters, whole.start, len(rows)
-        self.derived, self.dispersion, self.counts = whole.derived, whole.dispersion, whole.counts[rows]
-        self.dispersion_exponent, self.dispersions = whole.dispersion_exponent, whole.dispersions
+        self.structure, self.covariances, self.counts = whole.structure, whole.covariances, whole.counts[rows]
         self.basis, self.inequalities, self.concave = whole.basis, whole.inequalities, whole.concave
-        self.stretches = dict(whole.stretches)
+        self.hints = replace(whole.hints, cheap_hessian=False, unimodal_above=np.inf)
 
     def terms(self, theta: Array, rows: Rows = ALL) -> Array:
         return self.whole.terms(theta, self.rows[rows])

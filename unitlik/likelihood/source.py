@@ -1,6 +1,6 @@
 """A likelihood together with what its fit knows about the data and claims about the answer."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -72,6 +72,13 @@ class Reported(NamedTuple):
     """The degrees of freedom of its Wald intervals; infinite for the normal."""
 
 
+class AsFitted(NamedTuple):
+    likelihood: Likelihood | None
+    """None if it is no likelihood that can be checked."""
+    params: Array | None = None
+    """The estimates in that likelihood's form, if that is not the fit's own."""
+
+
 @dataclass(frozen=True, eq=False)
 class Source:
     """All that contributions are computed from. Every entry point reduces its input to one of these."""
@@ -106,8 +113,18 @@ class Source:
     """Whatever limits trust, in plain sentences, for the summary."""
     converged: bool = True
     unit_noun: str = "row"
-    context: dict[str, Any] = field(default_factory=dict)
-    """Structure that particular foci need, such as the formula behind a prediction."""
+    design: Any = None
+    """For a regression, the `Design` that gives its predictors at other values of its variables."""
+    named_foci: Mapping[str, Any] = field(default_factory=dict)
+    """Further names for foci, such as "icer"."""
+    regroup: Callable[..., Any] | None = None
+    """For fits to the same subjects, whose intervals depend on the units: (source, by) -> (source, units)."""
+    is_matched: bool = False
+    """Whether the subjects of such fits have been matched."""
+    parts: tuple[tuple[str, str], ...] = ()
+    """The name and description of each fit in a product."""
+    as_fitted: AsFitted | None = None
+    """What the fit maximised, where an adapter knowingly departs from it."""
     alone: Callable[..., pd.DataFrame | None] | None = None
     """For units whose curves are not their own evidence: (focus, units) -> each one's own peak, lower and upper."""
     own_rule: Callable[..., Any] | None = None
@@ -121,4 +138,4 @@ class Source:
 
     def __getstate__(self) -> dict[str, Any]:
         # A formula cannot be pickled, and is needed only to name a new focus.
-        return vars(self) | {"context": {key: value for key, value in self.context.items() if key != "design"}}
+        return vars(self) | {"design": None}

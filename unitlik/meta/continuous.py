@@ -162,7 +162,9 @@ def summaries(
         )
     described = f"{measure.description} ({listing([*dict.fromkeys(each.name for each in families)])})"
     source = make_source(sheet, studies, measure._replace(description=described), effects, moderators, notes)
-    return settle(source if source.likelihood.dispersions else replace(source, own_rule=common_effect_rule), table)
+    return settle(
+        source if source.likelihood.structure.dispersions else replace(source, own_rule=common_effect_rule), table
+    )
 
 
 def _restated_if_constant(values: dict[str, float], family: SummaryFamily, n: int, separate: bool) -> dict[str, float]:

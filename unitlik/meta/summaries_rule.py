@@ -13,6 +13,7 @@ from unitlik.models.studies.pooled import MetaAnalysis
 from unitlik.models.studies.reporting import Selected
 from unitlik.models.summaries.studies import Summaries
 from unitlik.numerics.arrays import quiet
+from unitlik.numerics.tolerances import HUGE
 
 
 @quiet
@@ -30,7 +31,7 @@ def study_shares(studies: Summaries) -> list[Share]:
     widening = np.array([arms.arms[each].family.widening(*at) for each, *at in zip(arm, m, s, strict=True)])
     sizes = np.where(arms.has_spread[arm], -arms.jet(m, s, arm).hessian[1, 1] / (2 * widening**2), np.inf)
     # An arm whose peak is at infinity has no curvature, and next to no weight.
-    variances = np.where((variances > 0) & (variances < 1e100), variances, 1e100)
+    variances = np.where((variances > 0) & (variances < HUGE), variances, HUGE)
     by_study = (each.reshape(len(studies), -1) for each in (variances, sizes, apart))
     return [
         Share(variance.sum(), combined_rule([*map(Share, variance, map(_student, size))]))

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from unitlik.likelihood.base import Derivatives, Likelihood, Parameter, TermDerivatives
+from unitlik.likelihood.base import Derivatives, Likelihood, Parameter, SearchHints, TermDerivatives
 from unitlik.numerics.arrays import ALL, Array, Rows, quiet
 from unitlik.numerics.differences import Batched, differentiate
+from unitlik.numerics.tolerances import TINY
 
 RowFunction = Callable[[Array], Array]
 """From one parameter vector to a value for each row."""
@@ -79,6 +80,7 @@ class BlackBox(Likelihood):
 
     def __post_init__(self) -> None:
         self.basis, self._terms, self._term_derivatives = self.directions, _Window(), _Window()
+        self.hints = SearchHints(smooth=self.smooth)
 
     @property
     def neutral(self) -> Array:
@@ -117,7 +119,7 @@ class BlackBox(Likelihood):
 
     @cached_property
     def _inverse(self) -> Array:
-        reach = np.linalg.norm(self.basis, axis=1).clip(1e-300)
+        reach = np.linalg.norm(self.basis, axis=1).clip(TINY)
         return np.linalg.pinv(self.basis / reach[:, None]) / reach
 
     def coordinates(self, move: Array) -> Array:

@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from scipy import linalg
 
-from unitlik.likelihood.base import Derivatives, Parameter, VarianceComponents
+from unitlik.likelihood.base import Derivatives, Parameter, Structure, VarianceComponents
 from unitlik.models.stacked import Stack, Stacked, alike, products
 from unitlik.numerics.arrays import ALL, Array, Rows, quiet
 from unitlik.numerics.design import DesignFactors, factorise
@@ -151,7 +151,7 @@ class Mixed(Stacked):
 
     def __post_init__(self) -> None:
         self.n_terms, self.n_fixed = sum(len(stack.members) for stack in self.stacks), len(self.stacks[0].origin)
-        self.dispersions = tuple(range(self.n_fixed, len(self.parameters)))
+        self.structure = Structure(self.derived, dispersions=tuple(range(self.n_fixed, len(self.parameters))))
         self.counts = np.empty(self.n_terms)
         for stack in self.stacks:
             self.counts[stack.members] = stack.n_outer + stack.n_inner

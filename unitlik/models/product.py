@@ -7,7 +7,15 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg, sparse
 
-from unitlik.likelihood.base import Derivatives, Inequalities, Likelihood, Parameter, TermDerivatives
+from unitlik.likelihood.base import (
+    Derivatives,
+    Inequalities,
+    Likelihood,
+    Parameter,
+    SearchHints,
+    Structure,
+    TermDerivatives,
+)
 from unitlik.numerics.arrays import ALL, Array, Rows, quiet
 
 # With a free dispersion, a log-likelihood is concave until it has dropped log(2) / 2 per observation.
@@ -132,15 +140,14 @@ class JointLikelihood(Product):
     ) -> None:
         """`held` gives the values of parameters that belong to no part, because theirs has been dropped."""
         super().__init__(parts, parameters)
-        self.derived, self._held = derived, held
+        self._held = held
         models = [part.likelihood for part in parts]
-        self.cheap_hessian = all(model.cheap_hessian for model in models)
-        self.concave = all(model.concave and (model.dispersion is None or len(parts) == 1) for model in models)
+        self.concave = all(
+            model.concave and (model.structure.dispersion is None or len(parts) == 1) for model in models
+        )
         scales = [part.places[each] for part in parts for each in _dispersions(part.likelihood)]
-        self.dispersions, self.covariances = tuple(sorted(set(scales))), _covariances(parts)
-        self.smooth = min((model.smooth for model in models), key=[False, None, True].index)
-        self.stretches = {int(part.places[k]): link for part in parts for k, link in part.likelihood.stretches.items()}
-
+        self.structure = Structure(derived, dispersions=tuple(sorted(set(scales))))
+        self.covariances = _covariances(parts)
         places = np.concatenate([part.places for part in parts])
         self._present, self._first = np.unique(places, return_index=True)
         self._copies = np.setdiff1d(np.arange(len(places)), self._first)
@@ -188,12 +195,14 @@ class JointLikelihood(Product):
         theta = np.clip(theta, *self.bounds)
         for part in self.parts:
             model = part.likelihood
-            if model.dispersion is not None:
+            if model.structure.dispersion is not None:
                 # A part that gave way fits worse, and its dispersion grows to match.
                 own = np.array([model.start, theta[part.places]])
-                own[0, model.dispersion] = own[1, model.dispersion]
+                own[0, model.structure.dispersion] = own[1, model.structure.dispersion]
                 loss = np.nan_to_num(np.subtract(*model.loglik(own)), posinf=0).clip(min=0) / model.counts.sum()
-                theta[part.places[model.dispersion]] *= (1 + 2 * loss) ** (1 / model.dispersion_exponent)
+                theta[part.places[model.structure.dispersion]] *= (1 + 2 * loss) ** (
+                    1 / model.structure.dispersion_exponent
+                )
         return theta
 
     @cached_property
@@ -237,11 +246,20 @@ class JointLikelihood(Product):
 
     @cached_property
     @quiet
-    def unimodal_above(self) -> float:  # type: ignore[override]
+    def hints(self) -> SearchHints:  # type: ignore[override]
+        each = [(part.places, part.likelihood.hints) for part in self.parts]
+        return SearchHints(
+            all(hints.cheap_hessian for _, hints in each),
+            min((hints.smooth for _, hints in each), key=[False, None, True].index),
+            self._unimodal_above(),
+            {int(places[k]): link for places, hints in each for k, link in hints.transforms.items()},
+        )
+
+    def _unimodal_above(self) -> float:
         models = [part.likelihood for part in self.parts]
         if self.concave or not all(model.concave for model in models):
             return np.inf
-        fewest = min(model.counts.sum() for model in models if model.dispersion is not None)
+        fewest = min(model.counts.sum() for model in models if model.structure.dispersion is not None)
         # One part must fall into its convex tail, and the others can regain only what the worst of them now lose.
         regained = np.sort(self._losses(self.start))[-3:].sum()
         return float(self.loglik(self.start[None])[0] + regained - CONCAVE_DROP * fewest)
@@ -263,7 +281,7 @@ class JointLikelihood(Product):
     def rivals(self, theta: Array) -> Array:
         # If only the one common parameter is held from its peak, it is the focus, and each part has one ridge.
         common = np.unique(np.concatenate([part.places for part in self.parts])[self._copies])
-        if len(common) == 1 and self.unimodal_above < np.inf:
+        if len(common) == 1 and self.hints.unimodal_above < np.inf:
             lengths = np.diag(np.linalg.norm(self.basis, axis=1))
             slopes = np.abs(self.derivatives(theta[None], lengths, 1).gradient[0])
             if np.delete(slopes, common).max(initial=0) < 1e-5 * slopes[common[0]]:
@@ -271,7 +289,7 @@ class JointLikelihood(Product):
         return self.starts()
 
     def _with(self, parts: Sequence[Part]) -> "JointLikelihood":
-        other = JointLikelihood(parts, self.parameters, self.derived, self.start)
+        other = JointLikelihood(parts, self.parameters, self.structure.derived, self.start)
         other.dependent = self.dependent
         return other
 
@@ -299,7 +317,8 @@ class JointLikelihood(Product):
 
 
 def _dispersions(model: Likelihood) -> tuple[int, ...]:
-    return model.dispersions if model.dispersion is None else (model.dispersion,)
+    structure = model.structure
+    return structure.dispersions if structure.dispersion is None else (structure.dispersion,)
 
 
 def _covariances(parts: Sequence[Part]) -> tuple[Array, ...]:

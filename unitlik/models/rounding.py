@@ -14,6 +14,7 @@ from scipy import special
 
 from unitlik.errors import SearchError
 from unitlik.numerics.arrays import Array, blocks, quiet
+from unitlik.numerics.tolerances import TINY
 
 AtValues = Callable[[Array, Array, Array], Array]
 """From parameters, positions of rows and a response for each, to a number for each."""
@@ -52,7 +53,7 @@ def log_integrals(log_density: LogDensity, owner: Array, lower: Array, upper: Ar
         done = (
             negligible | (error <= _TOLERANCE * area + rounding) | (size + np.log(error) < total[owner] + np.log(1e-13))
         )
-        done |= (np.bincount(owner, minlength=count) > _MAX_PANELS)[owner] | (upper - lower < 1e-300)
+        done |= (np.bincount(owner, minlength=count) > _MAX_PANELS)[owner] | (upper - lower < TINY)
         np.logaddexp.at(total, owner[done], (size + np.log(area))[done])
         np.logaddexp.at(doubt, owner[done], (size + np.log(error))[done])
         owner, lower, upper = _divided(owner[~done], lower[~done], upper[~done])
@@ -125,7 +126,7 @@ class Rounded:
             sharp = log_integrals(
                 self._of(theta, rows[weak]), np.arange(len(weak)), lower[weak], upper[weak], len(weak)
             )
-            agrees = np.abs(np.exp(sharp) - (above - below)[weak]) <= 1e-13 * above[weak] + 1e-300
+            agrees = np.abs(np.exp(sharp) - (above - below)[weak]) <= 1e-13 * above[weak] + TINY
             values[weak[agrees]] = sharp[agrees]
         return values
 
@@ -163,7 +164,7 @@ class Rounded:
             # A spike holds what the rest of the line lacks, and its height then tells its width.
             rest, count = self._mass(theta, rows[spiked])
             mass, centre = np.where(count == 1, 1 - rest, np.nan), np.nanmax(spikes[spiked], axis=1)
-            spread = (mass * np.exp(-self.log_density(theta, rows[spiked], centre)) / np.sqrt(2 * np.pi)).clip(1e-300)
+            spread = (mass * np.exp(-self.log_density(theta, rows[spiked], centre)) / np.sqrt(2 * np.pi)).clip(TINY)
             below, above = (special.ndtr((end[spiked, 0] - centre) / spread) for end in (lower, upper))
             # The rest of the density goes on beneath the spike.
             left, right = centre - _window(centre), centre + _window(centre)

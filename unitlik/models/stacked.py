@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from unitlik.likelihood.base import Derivatives, Likelihood, TermDerivatives
+from unitlik.likelihood.base import Derivatives, Likelihood, SearchHints, TermDerivatives
 from unitlik.numerics.arrays import ALL, Array, Rows, blocks, quiet
 
 _ELEMENTS = 2**18
@@ -32,7 +32,7 @@ class Stacked(Likelihood):
     """A likelihood whose terms are held in stacks. A term that is in no stack is 0."""
 
     stacks: Sequence[Stack]
-    cheap_hessian = True
+    hints = SearchHints(cheap_hessian=True)
 
     @cached_property
     def _places(self) -> Array:

@@ -71,7 +71,7 @@ def conditional_source(source: Source, kept: Array) -> Source | None:
         sandwich=None,
         clusters=clusters,
         converged=True,
-        context={},
+        design=None,
     )
 
 

@@ -8,6 +8,7 @@ from tqdm import tqdm
 from unitlik.numerics.arrays import Array
 from unitlik.numerics.chebyshev import Panel, nodes, to_coefficients
 from unitlik.numerics.ranges import Range
+from unitlik.numerics.tolerances import TINY
 
 VALUE, ERROR, TOLERANCE = range(3)
 # The middle stretch reaches this many steps to each side. The others end at these multiples of that,
@@ -86,7 +87,7 @@ class Interpolant:
             if not np.isfinite(values[:, VALUE]).all():
                 break
             coefficients = np.abs(to_coefficients(size) @ values[:, VALUE])
-            tail, earlier = coefficients[-2:].max(), coefficients[size // 2 - 1 : size // 2 + 1].max() + 1e-300
+            tail, earlier = coefficients[-2:].max(), coefficients[size // 2 - 1 : size // 2 + 1].max() + TINY
             noise = np.median(values[:, ERROR]) + 1e-13 * coefficients[0]
             # A stretch that has been halved many times surrounds a cusp, and holds little of the curve.
             allowed = values[:, TOLERANCE].min() * 2 ** max(depth - 4, 0)

@@ -179,7 +179,7 @@ def _notes(likelihood: BlackBox, others: list[BlackBox], searched: bool) -> list
         notes.append(f"The likelihood has at least {len(others) + 1} separate maxima. The next best {gap}.")
     if not searched and not len(likelihood.starts()):
         notes.append("At this size only the starts given were climbed. If there may be other maxima, add starts=.")
-    if likelihood.smooth is False:
+    if likelihood.hints.smooth is False:
         notes.append(
             "The likelihood has kinks, steps or an edge at its maximum, so it was climbed without derivatives. "
             "Standard errors are rough, and the chi-squared rule for intervals may not hold."

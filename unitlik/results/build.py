@@ -29,15 +29,11 @@ def build(
     grid: Any = None,
     **options: Any,
 ) -> Any:
-    """Return the contributions that `unitlik.contributions` documents.
-
-    Two entries of the source's context have a say. "foci" maps further names to foci, and "grouped" takes
-    (source, by) to (source, units), for a fit whose intervals depend on which rows are the same subject's.
-    """
+    """Return the contributions that `unitlik.contributions` documents."""
     options = {name: value for name, value in options.items() if value is not None}
     named, method = method is not None, choose_method(method, options)
-    if "grouped" in source.context:
-        source, units = source.context["grouped"](source, by)
+    if source.regroup is not None:
+        source, units = source.regroup(source, by)
         units = with_unique_labels(units)
     else:
         by = _clusters_of(source) if by is None else by
@@ -64,7 +60,7 @@ def _clusters_of(source: Source) -> pd.Index | None:
 
 def _focus(request: Any, source: Source) -> Focus:
     if isinstance(request, str):
-        request = source.context.get("foci", {}).get("_".join(request.lower().split()), request)
+        request = source.named_foci.get("_".join(request.lower().split()), request)
     return resolve_focus(request, source)
 
 

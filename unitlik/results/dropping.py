@@ -93,7 +93,7 @@ def without(analysis: Analysis, dropped: Array) -> Analysis:
 def perfect_fit_peak(analysis: Analysis, dropped: Array) -> float | None:
     """Return the position of the estimate if the other units fit perfectly, with residuals to spare."""
     likelihood, focus = analysis.source.likelihood, analysis.focus
-    if likelihood.dispersion is None or likelihood.dispersion in focus.uses:
+    if likelihood.structure.dispersion is None or likelihood.structure.dispersion in focus.uses:
         return None
     stay = Selection(analysis.source, analysis.units, dropped)
     held = held_dispersion(likelihood, stay.terms)

@@ -8,6 +8,7 @@ from unitlik.inference.default_reference import wald_interval
 from unitlik.inference.robust import missed_the_maximum
 from unitlik.inference.solver.geometry import norms
 from unitlik.numerics.arrays import quiet
+from unitlik.numerics.tolerances import INVOLVED
 from unitlik.results.analysis import Analysis
 
 METHOD_NAMES = {
@@ -65,7 +66,7 @@ def _about_the_peak(analysis: Analysis) -> list[str]:
             f"The likelihood keeps rising as {name} goes to {number(analysis.estimate)} ({cause}), "
             "so the interval is open on that side. The fit's own estimate and Wald interval mean nothing."
         )
-    running = norms(likelihood.basis @ profile.mode.flat) > 1e-3 * norms(likelihood.basis)
+    running = norms(likelihood.basis @ profile.mode.flat) > INVOLVED * norms(likelihood.basis)
     others = [likelihood.names[each] for each in np.flatnonzero(running) if each != analysis.focus.parameter]
     if others:
         notes.append(

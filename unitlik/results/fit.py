@@ -10,6 +10,7 @@ from unitlik.display.text import Summary, counted, number
 from unitlik.inference.solver.geometry import norms
 from unitlik.inference.solver.modes import modes_of
 from unitlik.likelihood.source import Source
+from unitlik.numerics.tolerances import INVOLVED
 from unitlik.results.build import build
 
 
@@ -30,7 +31,7 @@ class Fit:
         """Standard errors from the observed information: inf where it is 0, and NaN on a boundary."""
         basis = self.source.likelihood.basis
         errors = norms(basis @ self._mode.spread)
-        errors[norms(basis @ self._mode.flat) > 1e-3 * norms(basis)] = np.inf
+        errors[norms(basis @ self._mode.flat) > INVOLVED * norms(basis)] = np.inf
         return pd.Series(np.where(errors > 1e-9 * norms(basis), errors, np.nan), self.source.likelihood.names)
 
     @cached_property

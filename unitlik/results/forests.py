@@ -46,7 +46,7 @@ def plot_forest(analysis: Analysis, alpha: float, highlight: Any, kind: str | No
 def _suits_effects(analysis: Analysis) -> bool:
     units, likelihood = analysis.units, analysis.source.likelihood
     # A variance between units has no value within one.
-    between = units.codes is None and np.isin(analysis.focus.uses, likelihood.dispersions).any()
+    between = units.codes is None and np.isin(analysis.focus.uses, likelihood.structure.dispersions).any()
     large = units.sizes.mean() >= _FEWEST_ROWS or (units.codes is not None and len(units) < likelihood.n_terms / 1.5)
     quick = len(units) <= _MOST_LINES and len(units) * likelihood.n_terms <= _MOST_CELLS
     return large and quick and not between and knows_baselines(likelihood)

@@ -61,11 +61,11 @@ class GroupEffects:
         """
         fits, source = self.fits, self.analysis.source
         own, scale = next(iter(fits.profiles.values())), source.quasi_scale
-        df = np.inf if fits.split.dispersion is None else fits.residual_df
+        df = np.inf if fits.split.structure.dispersion is None else fits.residual_df
         if is_quasi(source):
             scale = refreshed(replace(source, likelihood=fits.split), source, own, lambda: 1.0).quasi_scale
             df = df if scale == source.quasi_scale else fits.residual_df
-        if fits.split.dispersion is not None:
+        if fits.split.structure.dispersion is not None:
             scale = self._analysis_of(own, scale).model_rule.ratio
         if source.own_rule is not None:
             # Each baseline and each further focus takes one of the fit's degrees of freedom.
@@ -77,13 +77,15 @@ class GroupEffects:
     def has_variances(self) -> bool:
         """Whether the likelihood holds variances for which F allows, as in a linear model."""
         split = self.fits.split
-        return split.dispersion is not None or (bool(split.dispersions) and self.scale_and_df[1] < np.inf)
+        return split.structure.dispersion is not None or (
+            bool(split.structure.dispersions) and self.scale_and_df[1] < np.inf
+        )
 
     @cached_property
     def excess(self) -> Array:
         """Each group's Bartlett correction, where it has a closed form. With a free dispersion, F stands for it."""
         fits = self.fits
-        if isinstance(fits.split, GeneralisedLinear) and fits.split.dispersion is None:
+        if isinstance(fits.split, GeneralisedLinear) and fits.split.structure.dispersion is None:
             return glm_excess(fits, self.scale_and_df[0])
         return np.zeros(len(fits.profiles))
 
@@ -98,13 +100,13 @@ class GroupEffects:
             if not robust.has_variance[place]:
                 return np.nan, np.nan
             ratio, df = robust.ratio_and_df(place)
-        elif (small := matters(self.excess[place], 1)) or (split.dispersion is None and self._is_scaled):
+        elif (small := matters(self.excess[place], 1)) or (split.structure.dispersion is None and self._is_scaled):
             ratio, df = self.scale_and_df
             ratio *= n / self.fits.residual_df if self.has_variances else 1 + small * self.excess[place]
         else:
             return self._analysis_of(profile, source.quasi_scale).conf_int(alpha)
         critical = ratio * stats.t.isf(alpha / 2, df) ** 2
-        linear = split.dispersion is not None if self.is_robust else self.has_variances
+        linear = split.structure.dispersion is not None if self.is_robust else self.has_variances
         drop = n / 2 * np.log1p(critical / n) if linear else critical / 2
         return Interval.on_axis(level_set(profile, drop), profile.focus.axis)
 

@@ -126,7 +126,7 @@ class Heterogeneity(Simulated):
                 self._apply(1 + excess / self.df)
         elif self._effects.has_variances:
             return
-        elif fits.split.dispersions and not np.isin(fits.layout.pivot, fits.common.dispersions):
+        elif fits.split.structure.dispersions and not np.isin(fits.layout.pivot, fits.common.structure.dispersions):
             self._allow_for_variances()
         elif not rough_excess(fits) < _MOST_ROUGH_EXCESS * spread:
             try:

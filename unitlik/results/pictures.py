@@ -18,6 +18,7 @@ from unitlik.inference.solver.geometry import norms
 from unitlik.likelihood.units import Units, constant_within, group_rows
 from unitlik.numerics.arrays import Array, quiet
 from unitlik.numerics.chebyshev import approximate
+from unitlik.numerics.tolerances import TINY
 from unitlik.results.analysis import GRID_SIZE, Analysis, focus_values
 from unitlik.results.selection import IdenticalCurves, kind_of, largest
 
@@ -148,7 +149,7 @@ def curve_picture(
     others = np.arange(len(twins.counts))
     if many:
         # As many from each side, so that the sum of the rest is not shifted by the choice alone.
-        signed = (conflict * np.sign(table["pull"].to_numpy() + 1e-300))[twins.firsts]
+        signed = (conflict * np.sign(table["pull"].to_numpy() + TINY))[twins.firsts]
         others = np.r_[largest(signed, _EXTREMES), largest(-signed, _EXTREMES)]
     drawn = pd.unique(np.r_[np.array(list(named), int), others])
     shown = twins.firsts[drawn]

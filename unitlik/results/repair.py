@@ -28,7 +28,7 @@ def repaired(analysis: Analysis, by: Any) -> Analysis:
     # A model with its own modification has its own choice of conditioning too, which the user has made.
     if source.own_curve is not None or not is_poorly_replicated(source.likelihood):
         return analysis
-    if not concerns_variances(profile) and source.likelihood.variance_parameters:
+    if not concerns_variances(profile) and source.likelihood.structure.variance_parameters:
         return analysis  # the F rule allows for what the coefficients take from the variances
     rough = rough_distortion(profile)
     strata = _strata(analysis) if rough is None or rough.exceeds(0.5) else None

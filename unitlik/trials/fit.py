@@ -140,9 +140,7 @@ def cost_effectiveness(
         f"({'binary' if binary else 'normal'}) given cost, with {'one slope' if common_slope else 'a slope per arm'}"
     )
     options: dict[str, Any] = {"notes": tuple(notes), "unit_noun": "patient", "own_rule": _rule}
-    return CostEffectiveness(
-        Source(likelihood, table.rows, description, icer(), context={"foci": _NAMED_FOCI}, **options)
-    )
+    return CostEffectiveness(Source(likelihood, table.rows, description, icer(), named_foci=_NAMED_FOCI, **options))
 
 
 def _rule(source: Source, profile: Profile) -> ReferenceDistribution:

@@ -12,6 +12,7 @@ from unitlik.inference.curve import Curve
 from unitlik.numerics.arrays import Array, quiet
 from unitlik.numerics.quantiles import Distribution, ImproperError
 from unitlik.numerics.ranges import Range
+from unitlik.numerics.tolerances import HUGE
 
 PRIOR_SAMPLE = 2**13
 
@@ -104,7 +105,7 @@ class CurveWithPrior(Curve):
             places = np.unique(places)
         roots = np.sign(self.peak - places) * np.sqrt(np.clip(-2 * self.pooled(places), 0, 1e4))
         line = interpolate.make_interp_spline(places, roots, k=1)
-        below = special.ndtr(line(np.clip(sample, -1e100, 1e100))).mean()
+        below = special.ndtr(line(np.clip(sample, -HUGE, HUGE))).mean()
         return float(2 * min(below, 1 - below))
 
 

@@ -10,6 +10,7 @@ from unitlik.inference.solver.geometry import norms
 from unitlik.inference.solver.trust_region import TrustRegion
 from unitlik.likelihood.base import Derivatives, Likelihood, Subset
 from unitlik.numerics.arrays import Array
+from unitlik.numerics.tolerances import INVOLVED
 
 
 class _Confined(Subset):
@@ -36,7 +37,7 @@ def check_proper(space: Space, profile: Profile) -> None:
             basis[held] = 0
             flat = TrustRegion(_Confined(likelihood, basis), likelihood.neutral).run().flat
             if flat.size:
-                raise improper(list(names[unbounded & (norms(basis @ flat) > 1e-3 * norms(basis))]))
+                raise improper(list(names[unbounded & (norms(basis @ flat) > INVOLVED * norms(basis))]))
     u, steps = space.place(prior.typical(likelihood.neutral)[0] if profile.mode.flat.size else profile.mode.theta)
     check_tails(space, u, steps)
 

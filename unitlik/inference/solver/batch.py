@@ -48,7 +48,7 @@ def _solve(
     theta, going = project(focus, theta, t, basis, natural, tolerance=1e-11 if focus.flat_levels else 0.05)
     last_step, last_value = np.full(len(t), np.nan), np.full(len(t), -np.inf)
     inverse: Array | None = None
-    renew = likelihood.cheap_hessian
+    renew = likelihood.hints.cheap_hessian
     for _ in range(16):
         going &= in_bounds(likelihood, theta)
         if not going.all():
@@ -88,7 +88,7 @@ def _solve(
             solved[t[row]] = replace(near, precise=bool(exact[row]), **found)
         going &= ~done
         slow = (length > 0.2 * last_step) & going
-        renew = likelihood.cheap_hessian or (not renew and bool(slow.any()))
+        renew = likelihood.hints.cheap_hessian or (not renew and bool(slow.any()))
         last_step, last_value = length, value
     return solved
 

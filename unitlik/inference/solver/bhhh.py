@@ -13,6 +13,7 @@ from scipy import optimize, special
 from unitlik.inference.solver.geometry import norms
 from unitlik.models.black_box import RowFunction
 from unitlik.numerics.arrays import Array
+from unitlik.numerics.tolerances import TINY
 
 _MAX_STEPS = 60
 _SECANTS = 6
@@ -99,7 +100,7 @@ class Bhhh:
             products = scores @ scores.T
             if not (np.isfinite(products).all() and np.isfinite(directions).all() and products.any()):
                 break
-            reach = norms(directions).clip(1e-300)
+            reach = norms(directions).clip(TINY)
             gradient = np.linalg.lstsq(directions.T / reach, scores.sum(axis=1), rcond=None)[0] / reach
             sizes, axes = np.linalg.eigh(products)
             # Directions that the differences cannot resolve may be aliased, and are left to `TrustRegion`.
@@ -117,7 +118,7 @@ class Bhhh:
                     break  # on the way to a limit
                 whitening = self.space.rate(u)[:, None] * directions if clear.all() else None
                 return Arrival(self.space.theta(u + step), value + slope / 2, whitening)
-            step *= min(1, 3 / np.abs(step[bounded]).max(initial=1e-300))
+            step *= min(1, 3 / np.abs(step[bounded]).max(initial=TINY))
             moved, rows, higher = self._line(u, rows, value, step, float(step @ gradient))
             # Far from the data the rows' products overstate the curvature without limit, and steps get nowhere.
             if slope > 0.95 * len(rows) or (slope > 1 and higher - value < 1e-6 * abs(value) - 10):

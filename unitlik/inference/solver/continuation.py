@@ -26,7 +26,7 @@ def start_on_level(
 
     The point is None if the focus cannot get there from here.
     """
-    if likelihood.stretches:
+    if likelihood.hints.transforms:
         inner = Stretched(likelihood)
         theta, focus = inner.inward(theta), StretchedFocus(focus, inner)
         point, height, walls = start_on_level(inner, focus, theta, t, inner.carried(frame, theta, -1), walls)
@@ -48,7 +48,7 @@ def start_on_level(
             inside = start_on_level(chart, chart.focus, chart.start, t, np.eye(chart.basis.shape[1]), None)[0]
         found = None if inside is None else chart.natural(inside[None])[0]
         value = -np.inf if found is None else valid_loglik(likelihood, found)
-    elif value == -np.inf and found is not None and not likelihood.smooth:
+    elif value == -np.inf and found is not None and not likelihood.hints.smooth:
         found, value = Surroundings(likelihood, found, focus, t).any_valid()
     return found, value, walls
 
@@ -66,10 +66,10 @@ class Continuation:
         self.reach = list(focus.limits)
         self.unique = likelihood.concave and focus.flat_levels
         self._tried: set[tuple[float, float]] = set()
-        self.may_jump = likelihood.unimodal_above == np.inf and len(likelihood.starts()) > 0
+        self.may_jump = likelihood.hints.unimodal_above == np.inf and len(likelihood.starts()) > 0
         # At infinity only `TrustRegion` can tell a maximum from a ridge that has turned back.
         self.batched = (
-            likelihood.smooth is not False and not origin.on_boundary and (self.unique or not origin.flat.size)
+            likelihood.hints.smooth is not False and not origin.on_boundary and (self.unique or not origin.flat.size)
         )
 
     def copy(self) -> "Continuation":

@@ -9,6 +9,7 @@ from scipy import optimize
 from unitlik.focus.base import Focus
 from unitlik.likelihood.base import Likelihood
 from unitlik.numerics.arrays import Array
+from unitlik.numerics.tolerances import TINY
 
 TOUCHING = 1e-10
 
@@ -19,7 +20,7 @@ def norms(vectors: Array) -> Array:
 
 def complement(normals: Array) -> Array:
     """Return orthonormal columns that span all directions orthogonal to some rows."""
-    _, sizes, directions = np.linalg.svd(normals / np.maximum(norms(normals), 1e-300)[:, None])
+    _, sizes, directions = np.linalg.svd(normals / np.maximum(norms(normals), TINY)[:, None])
     return directions[(sizes > 1e-11).sum() :].T
 
 
@@ -54,7 +55,7 @@ class LinearConstraints:
         if not len(touching):
             return touching, gradient
         forces = np.r_[-touching, level, -level]
-        lengths = np.maximum(norms(forces), 1e-300)
+        lengths = np.maximum(norms(forces), TINY)
         weights = (_nonnegative_fit((forces / lengths[:, None]).T, gradient) / lengths)[: len(touching)]
         return touching[weights > 0], gradient + weights @ touching
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -12,28 +11,24 @@ from unitlik.inference.solver.geometry import norms, valid_loglik
 from unitlik.inference.solver.trust_region import Maximum, TrustRegion
 from unitlik.likelihood.base import Likelihood
 from unitlik.numerics.arrays import Array, quiet, scattered
+from unitlik.numerics.tolerances import TIE, TINY
 
-# Differences in log-likelihood below this are taken for ties.
-TIE = 1e-7
 # A mode this far below the best cannot reach any curve that is drawn or any interval.
 _HOPELESS = 50
 
 
-_KNOWN: WeakKeyDictionary[Likelihood, list[Maximum]] = WeakKeyDictionary()
-
-
 def modes_of(likelihood: Likelihood) -> list[Maximum]:
     """Return `find_modes`, searching once for each likelihood however many foci ask."""
-    if likelihood not in _KNOWN:
-        _KNOWN[likelihood] = find_modes(likelihood)
-    return _KNOWN[likelihood]
+    if likelihood._modes is None:
+        likelihood._modes = find_modes(likelihood)
+    return likelihood._modes
 
 
 @quiet
 def find_modes(likelihood: Likelihood, extra_starts: Iterable[Array] = ()) -> list[Maximum]:
     """Return the distinct local maxima that matter, best first."""
     found = [_climb(likelihood)]
-    restarts = () if found[0].loglik > likelihood.unimodal_above else likelihood.starts()
+    restarts = () if found[0].loglik > likelihood.hints.unimodal_above else likelihood.starts()
     for start in [*restarts, *extra_starts]:
         if np.isfinite(valid_loglik(likelihood, start)):
             with suppress(SearchError):
@@ -73,7 +68,7 @@ class Scouts:
 
     def __init__(self, focus: Focus, centre: Array, basis: Array) -> None:
         used = basis[focus.uses]
-        _, sizes, span = np.linalg.svd(used / norms(used).clip(1e-300)[:, None], full_matrices=False)
+        _, sizes, span = np.linalg.svd(used / norms(used).clip(TINY)[:, None], full_matrices=False)
         span = span[sizes > 1e-12]
         rays = scattered(1 if len(span) == 1 else 16, len(span))
         self.rays = np.r_[rays, -rays] / np.tile(norms(rays), 2)[:, None]

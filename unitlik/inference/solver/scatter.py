@@ -49,7 +49,7 @@ def scatter(likelihood: Likelihood) -> Array:
 
 def along_axes(likelihood: Likelihood) -> list[Array]:
     """Return the best other peaks on the lines along which one parameter moves from the start."""
-    start, count = likelihood.start, 40 if likelihood.smooth is None else 300
+    start, count = likelihood.start, 40 if likelihood.hints.smooth is None else 300
     shares = (np.arange(count)[:, None] + 0.5) / count
     values = np.sort(
         np.r_[[start], _around(likelihood, shares, 1 / np.sqrt(shares * (1 - shares)), np.array(True))], axis=0

@@ -7,6 +7,7 @@ from unitlik.focus.base import Focus
 from unitlik.inference.solver.geometry import complement, norms, project, valid_loglik
 from unitlik.likelihood.base import Likelihood
 from unitlik.numerics.arrays import Array, scattered
+from unitlik.numerics.tolerances import TINY
 
 _ROUNDS = 40
 # In more directions than this, the search is too slow to try unless the likelihood is known to need it.
@@ -56,13 +57,13 @@ class Surroundings:
         best, height = np.zeros(size), self.height(np.zeros(size))
         if not size:
             return (self.theta, height) if np.isfinite(height) else None
-        if size > _MOST_FOR_A_TRY and self.likelihood.smooth is None:
+        if size > _MOST_FOR_A_TRY and self.likelihood.hints.smooth is None:
             return None
         if self.focus is not None:
             # The way here may have lost a narrow ledge on which the overall maximum stands.
             alone = np.diag(norms(self.likelihood.basis))
             other = project(self.focus, self.likelihood.start[None], self.t, alone, alone)[0][0]
-            reach = norms(self.directions).clip(1e-300)
+            reach = norms(self.directions).clip(TINY)
             steps = np.linalg.lstsq(self.directions / reach[:, None], (other - self.theta) / reach, rcond=None)[0]
             if self.height(steps) > height:
                 best, height = steps, self.height(steps)

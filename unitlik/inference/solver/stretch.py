@@ -19,7 +19,7 @@ class Stretched(Likelihood):
     """A likelihood in its search coordinates. It has the same bounds, basis and walls."""
 
     def __init__(self, whole: Likelihood) -> None:
-        self.whole, self.places = whole, list(whole.stretches)
+        self.whole, self.places = whole, list(whole.hints.transforms)
         self.parameters, self.n_terms, self.concave = whole.parameters, whole.n_terms, whole.concave
         self.basis, self.bounds, self.inequalities = whole.basis, whole.bounds, whole.inequalities
 
@@ -32,14 +32,14 @@ class Stretched(Likelihood):
 
     def inward(self, theta: Array) -> Array:
         point = theta.copy()
-        for place, link in self.whole.stretches.items():
+        for place, link in self.whole.hints.transforms.items():
             point[..., place] = link.predictor(np.maximum(theta[..., place], self.bounds[0][place]))
         return point
 
     def outward(self, point: Array) -> Array:
         """Return the parameters, stacked with their first and second derivatives in the search coordinates."""
         jet = np.array([point, np.ones(point.shape), np.zeros(point.shape)])
-        for place, link in self.whole.stretches.items():
+        for place, link in self.whole.hints.transforms.items():
             jet[..., place] = link.mean(point[..., place])
         return jet
 
@@ -75,7 +75,7 @@ class StretchedFocus(Focus):
         self.whole, self.outward = whole, likelihood.outward
         self.label, self.uses, self.axis = whole.label, whole.uses, whole.axis
         self.flat_levels = whole.flat_levels and (len(self.uses) == 1 or set(likelihood.places).isdisjoint(self.uses))
-        self.link = likelihood.whole.stretches.get(self.uses[0]) if self.flat_levels else None
+        self.link = likelihood.whole.hints.transforms.get(self.uses[0]) if self.flat_levels else None
 
     def position(self, theta: Array) -> Array:
         return self.whole.position(self.outward(theta)[0])

@@ -16,6 +16,7 @@ from unitlik.models.limits import Continued, continued
 from unitlik.numerics.arrays import Array, quiet
 from unitlik.numerics.design import factorise
 from unitlik.numerics.differences import natural_steps
+from unitlik.numerics.tolerances import TINY
 
 # Rows × parameters up to which other modes are always looked for. Above it, only a suspect maximum prompts that.
 AFFORDABLE = 20_000
@@ -73,7 +74,7 @@ def survey(blank: BlackBox, given: Array) -> tuple[BlackBox, list[BlackBox], boo
         if heights[place] > heights.max() - _HOPELESS and all(_apart(found[place], each) for each in [best, *others]):
             others.append(found[place])
     restarts = [each.start for each in others]
-    if blank.n_terms < _FEW_ROWS_PER_PARAMETER * size and size > 1 and best.smooth is None:
+    if blank.n_terms < _FEW_ROWS_PER_PARAMETER * size and size > 1 and best.hints.smooth is None:
         # In a small sample a ridge with no mode of its own can overtake the main one.
         restarts += list(scattered[:2])
     return replace(best, restarts=np.array(restarts), parameters=_with_scales(best)), others, search
@@ -155,7 +156,7 @@ def _settle(blank: BlackBox, arrival: Arrival) -> BlackBox:
 def _refuse_spike(likelihood: BlackBox) -> None:
     """Raise an error if the peak is too narrow for floating point to resolve."""
     size = np.abs(likelihood.start)
-    vanished = (likelihood.bounds[0] == 0) & (size < 1e-300) & (likelihood.moderate > 0)
+    vanished = (likelihood.bounds[0] == 0) & (size < TINY) & (likelihood.moderate > 0)
     singular = vanished.any() and not np.isfinite(likelihood.loglik(np.where(vanished, 0, likelihood.start)[None])[0])
     if singular or not (likelihood.steps > 1e-14 * size + 1e-100).all():
         raise SearchError(

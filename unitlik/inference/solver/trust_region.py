@@ -115,9 +115,9 @@ class TrustRegion:
         try:
             if self.likelihood.covariances:
                 return self._climb_in_chart()
-            if self.likelihood.stretches:
+            if self.likelihood.hints.transforms:
                 return self._climb_stretched()
-            return self._climb() if self.likelihood.smooth else self._climb_rough()
+            return self._climb() if self.likelihood.hints.smooth else self._climb_rough()
         except np.linalg.LinAlgError as error:
             raise SearchError(self._failure("met a curvature that cannot be factorised")) from error
 
@@ -136,7 +136,7 @@ class TrustRegion:
     def _climb_rough(self) -> Maximum:
         """Fall back on a search without derivatives where Newton's method cannot be trusted, or fails."""
         start = self.theta
-        if self.likelihood.smooth is None:
+        if self.likelihood.hints.smooth is None:
             with suppress(SearchError):
                 return self._climb()
         top = Surroundings(self.likelihood, start, self.focus, self.t).summit()

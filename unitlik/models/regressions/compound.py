@@ -78,12 +78,10 @@ class Compound(Regression):
         super().__post_init__()
         shared = {each.slots.start: index for index, each in enumerate(self.predictors) if each.design is None}
         links = {place: self.density.stretch(index, self.parameters[place]) for place, index in shared.items()}
-        self.stretches = {place: link for place, link in links.items() if link is not None}
-
-    @property
-    def variance_parameters(self) -> tuple[int, ...]:
-        places = np.arange(len(self.parameters))
-        return tuple(place for index in self.density.shapes for place in places[self.predictors[index].slots].tolist())
+        self.hints = replace(self.hints, transforms={place: link for place, link in links.items() if link is not None})
+        places = range(len(self.parameters))
+        shapes = tuple(place for index in self.density.shapes for place in places[self.predictors[index].slots])
+        self.structure = replace(self.structure, shapes=shapes)
 
     @cached_property
     @quiet

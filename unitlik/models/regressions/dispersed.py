@@ -11,6 +11,7 @@ from unitlik.models.regressions.density import Columns, RowJet, require_single_r
 from unitlik.models.regressions.families import Family, times
 from unitlik.numerics.arrays import Array
 from unitlik.numerics.links import Identity, Jet, Link, Log, Power, compose
+from unitlik.numerics.tolerances import HUGE
 
 
 class DispersedFamily(Family):
@@ -211,7 +212,7 @@ class InverseGaussian(PowerVariance):
         return -0.5 * np.log(2 * np.pi * data["y"] ** 3)
 
     def draw(self, mean: Array, scale: Array, rng: np.random.Generator) -> Array:
-        return rng.wald(np.minimum(mean, 1e100), 1 / scale)
+        return rng.wald(np.minimum(mean, HUGE), 1 / scale)
 
 
 class Tweedie(PowerVariance):

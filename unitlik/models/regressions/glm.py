@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from unitlik.likelihood.base import Derivatives, Parameter
+from unitlik.likelihood.base import Derivatives, Parameter, SearchHints
 from unitlik.models.regressions.dispersed import DispersedFamily, Gamma, Gaussian, PowerVariance
 from unitlik.models.regressions.families import Family
 from unitlik.models.regressions.regression import Regression
@@ -75,7 +75,7 @@ class LeastSquares(GeneralisedLinear):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.cheap_hessian = len(self.parameters) <= 50
+        self.hints = SearchHints(cheap_hessian=len(self.parameters) <= 50)
 
     @cached_property
     def _sufficient(self) -> tuple[Array, Array, float, float]:

@@ -8,10 +8,19 @@ from typing import Any, Self
 import numpy as np
 from scipy import linalg, optimize
 
-from unitlik.likelihood.base import Derivatives, Inequalities, Likelihood, Parameter, TermDerivatives
+from unitlik.likelihood.base import (
+    Derivatives,
+    Inequalities,
+    Likelihood,
+    Parameter,
+    SearchHints,
+    Structure,
+    TermDerivatives,
+)
 from unitlik.models.regressions.density import Columns, Density
 from unitlik.numerics.arrays import ALL, Array, Rows, blocks, quiet, scattered
 from unitlik.numerics.design import Predictor
+from unitlik.numerics.tolerances import TINY
 
 # Second modes need few rows per parameter; beyond this many, looking for them is wasted.
 _ROWS_PER_PARAMETER_FOR_RESTARTS = 40
@@ -38,7 +47,8 @@ class Regression(Likelihood):
 
     def __post_init__(self) -> None:
         self.n_terms, self.concave = len(self.data["y"]), self.density.concave
-        self.cheap_hessian = self.n_terms * len(self.parameters) ** 2 <= 200_000
+        self.structure = Structure(self.derived, self.dispersion, self.dispersion_exponent)
+        self.hints = SearchHints(cheap_hessian=self.n_terms * len(self.parameters) ** 2 <= 200_000)
 
     @cached_property
     def counts(self) -> Array:
@@ -123,7 +133,7 @@ class Regression(Likelihood):
         absorbed = self.restrictions @ null
         basis = basis - null @ np.linalg.pinv(absorbed) @ self.restrictions @ basis
         binding = linalg.null_space(absorbed.T).T @ self.restrictions @ basis
-        binding /= np.maximum(np.linalg.norm(binding, axis=1, keepdims=True), 1e-300)
+        binding /= np.maximum(np.linalg.norm(binding, axis=1, keepdims=True), TINY)
         return basis @ linalg.null_space(binding), null @ linalg.null_space(absorbed)
 
     def _embed(self, directions: Array, slots: slice) -> Array:

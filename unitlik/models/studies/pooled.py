@@ -12,6 +12,8 @@ from unitlik.likelihood.base import (
     Inequalities,
     Likelihood,
     Parameter,
+    SearchHints,
+    Structure,
     TermDerivatives,
     VarianceComponents,
 )
@@ -44,8 +46,8 @@ class MetaAnalysis(Likelihood):
     def __post_init__(self) -> None:
         self.n_terms, self.width = self.design.shape
         self.is_random = len(self.parameters) > self.width
-        self.concave, self.cheap_hessian = self.studies.concave and not self.is_random, True
-        self.smooth, self.dispersions = True, (self.width,) * self.is_random
+        self.concave, self.hints = self.studies.concave and not self.is_random, SearchHints(cheap_hessian=True)
+        self.structure = Structure(self.derived, dispersions=(self.width,) * self.is_random)
         if self.studies.has_corner and self.width > 1:
             self.studies = self.studies.with_round_corners()
         self._recent: dict[bytes, Jet] = {}

@@ -29,10 +29,8 @@ class Selected(Likelihood):
     def __init__(self, whole: Likelihood, summaries: Sequence[tuple[Any, Any]], chance: Chance) -> None:
         self.whole, self.summaries, self.chance = whole, summaries, chance
         self.parameters, self.start, self.n_terms = whole.parameters, whole.start, whole.n_terms
-        self.derived, self.basis, self.inequalities = whole.derived, whole.basis, whole.inequalities
-        self.dispersion, self.dispersions = whole.dispersion, whole.dispersions
-        self.dispersion_exponent, self.covariances = whole.dispersion_exponent, whole.covariances
-        self.counts, self.cheap_hessian = whole.counts, True
+        self.structure, self.hints, self.counts = whole.structure, whole.hints, whole.counts
+        self.basis, self.inequalities, self.covariances = whole.basis, whole.inequalities, whole.covariances
 
     @quiet
     def log_chances(self, theta: Array, rows: Rows = ALL) -> Array:

@@ -15,6 +15,7 @@ from scipy import special
 from unitlik.models.studies.tables import Ends, Tables
 from unitlik.numerics.arrays import Array
 from unitlik.numerics.batched_newton import Jet
+from unitlik.numerics.tolerances import TINY
 
 _CORNER_ERROR = 1e-6
 """The most that rounding a corner takes from a study's log-likelihood."""
@@ -239,7 +240,7 @@ class RiskDifferences(Risks):
         total, events = n_treated + n_control, treated + control
         b = (effect * (n_treated + 2 * n_control) - total - events) / (3 * total)
         c = (events + effect * (effect * n_control - total - 2 * control)) / total
-        radius = np.sqrt(np.maximum(b**2 - c / 3, 1e-300))
+        radius = np.sqrt(np.maximum(b**2 - c / 3, TINY))
         cosine = np.nan_to_num((b**3 - b * c / 2 + control * effect * (1 - effect) / (2 * total)) / radius**3)
         risk = np.clip(2 * radius * np.cos((np.pi + np.arccos(np.clip(cosine, -1, 1))) / 3) - b, lowest, highest)
         one, other = self._arm(treated, n_treated, risk + effect), self._arm(control, n_control, risk)

@@ -21,6 +21,7 @@ from unitlik.models.summaries.conditional_samples import (
 )
 from unitlik.models.summaries.families import SummaryFamily
 from unitlik.numerics.arrays import Array, blocks
+from unitlik.numerics.tolerances import HUGE
 
 _CELLS = 40
 _EACH_KNOT = np.eye(_CELLS + 1)
@@ -102,7 +103,7 @@ class MonteCarlo(Arm):
 
     def _log_densities(self, m: Array, s: Array) -> Array:
         """Return every sample's log-density at each point, (P, anchors, draws)."""
-        at_knots = np.maximum(self.family.log("pdf", self._knots[:, None, :], m[:, None], s[:, None]), -1e100)
+        at_knots = np.maximum(self.family.log("pdf", self._knots[:, None, :], m[:, None], s[:, None]), -HUGE)
         return (self._to_load(at_knots) @ self._loadings.transpose(0, 2, 1)).transpose(1, 0, 2)
 
     def _to_load(self, at_knots: Array) -> Array:

@@ -13,6 +13,7 @@ from scipy import special
 from unitlik.models.summaries.arm import Arm, log_sum, unit_rule
 from unitlik.models.summaries.families import SummaryFamily
 from unitlik.numerics.arrays import Array, blocks
+from unitlik.numerics.tolerances import TINY
 
 SHARES = {"min": 0.0, "q1": 0.25, "median": 0.5, "q3": 0.75, "max": 1.0}
 # In the order of Hyndman and Fan's types 1 to 9, which R uses.
@@ -141,7 +142,7 @@ def _link(chain: Array, before: Array, after: Array, count: float) -> Array:
             carried[some] = log_sum(np.log(np.heaviside(gaps, 0.5)) + chain[some, None, :])
             continue
         # In place, and clear of 0, where log and exp are several times slower. Rounded data spend their time here.
-        powers = np.log(np.maximum(gaps, 1e-300, out=gaps), out=gaps)
+        powers = np.log(np.maximum(gaps, TINY, out=gaps), out=gaps)
         powers *= count
         powers += chain[some, None, :]
         highest = np.maximum(powers.max(axis=2), -1e300)
@@ -157,6 +158,6 @@ def spacing_deviance(
     counts = np.diff(np.r_[0, ranks, n + 1])
     below, above = (np.exp(family.log("cdf", values + side * rounding / 2, m, s)) for side in (-1, 1))
     narrowest, widest = np.r_[below, 1] - np.r_[0, above], np.r_[above, 1] - np.r_[0, below]
-    expected = np.clip(counts, (n + 1) * narrowest, np.maximum((n + 1) * widest, 1e-300))
+    expected = np.clip(counts, (n + 1) * narrowest, np.maximum((n + 1) * widest, TINY))
     bartlett = 1 + (1 / counts).sum() / (6 * len(ranks))
     return float(2 * special.kl_div(counts, expected).sum() / bartlett)

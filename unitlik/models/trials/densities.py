@@ -17,6 +17,7 @@ from unitlik.models.regressions.dispersed import Gamma, Gaussian
 from unitlik.models.regressions.families import Binomial, Family
 from unitlik.numerics.arrays import Array, blocks
 from unitlik.numerics.links import Identity, Log, Logit
+from unitlik.numerics.tolerances import TINY
 
 COST, COST_SCALE, EFFECT, SLOPE, EFFECT_SCALE = range(5)
 
@@ -59,7 +60,7 @@ def _gamma_quantile(z: Array, scale: Array) -> Array:
     below, values = np.broadcast_to(z < 0, tail.shape), np.empty(tail.shape)
     values[below] = special.gammaincinv(shape[below], tail[below])
     values[~below] = special.gammainccinv(shape[~below], tail[~below])
-    return np.maximum(values * scale, 1e-300)
+    return np.maximum(values * scale, TINY)
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,14 @@ from scipy import special
 from unitlik.errors import SearchError
 from unitlik.inference.solver.geometry import norms
 from unitlik.inference.solver.trust_region import TrustRegion
-from unitlik.likelihood.base import Likelihood, Parameter
+from unitlik.likelihood.base import Likelihood, Parameter, SearchHints, Structure
 from unitlik.models.product import CONCAVE_DROP, Part, Product
 from unitlik.models.regressions.density import Columns, Density
 from unitlik.models.regressions.regression import Regression
 from unitlik.models.trials.densities import EFFECT_FAMILIES, CostAndEffect, CostFamily, EffectAlone
 from unitlik.numerics.arrays import Array, quiet
 from unitlik.numerics.design import Predictor
+from unitlik.numerics.tolerances import INVOLVED
 
 
 class Places(NamedTuple):
@@ -123,11 +124,12 @@ class TrialLikelihood(Product):
         super().__init__([self._part(rows, False) for rows in groups], parameters)
         if trial.cost_family.is_normal and not trial.binary:
             self.summed_parts = [self._part(rows, True) for rows in groups]
-        self.cheap_hessian = sum(part.likelihood.n_terms for part in self.summed_parts) * len(parameters) ** 2 < 200_000
+        work = sum(part.likelihood.n_terms for part in self.summed_parts) * len(parameters) ** 2
+        self.hints = SearchHints(cheap_hessian=work < 200_000)
         # Slopes belong to the arms' covariances too, and a lognormal's sigma belongs to its mean.
         spreads = [self.places.slope, self.places.effect_scale]
         spreads += [self.places.cost_scale] * (trial.cost_family.name != "lognormal")
-        self.dispersions = tuple(np.unique(np.concatenate(spreads, axis=None)).tolist())
+        self.structure = Structure(dispersions=tuple(np.unique(np.concatenate(spreads, axis=None)).tolist()))
 
         self.start = np.array([float(each.is_scale) for each in parameters])
         self._free: list[Array] = []
@@ -251,7 +253,7 @@ class TrialLikelihood(Product):
             mode = TrustRegion(self, self.start).run()
         except SearchError as error:
             raise SearchError(f"{error} Here, try fewer covariates or common_slope=True.") from error
-        running = norms(self.basis @ mode.flat) > 1e-3 * norms(self.basis)
+        running = norms(self.basis @ mode.flat) > INVOLVED * norms(self.basis)
         for arm in self.arms[running[self.places.slope[self.arms, 0]]] if self.trial.binary else ():
             raise ValueError(
                 f"In arm {self.trial.arms[arm]!r}, cost and covariates tell exactly who has the effect (separation), "
@@ -260,7 +262,7 @@ class TrialLikelihood(Product):
             )
         if not mode.flat.size:
             self.start = self._neutral = mode.theta
-        self.unimodal_above = mode.loglik + self._misfit - self._concave_drop
+        self.hints = replace(self.hints, unimodal_above=mode.loglik + self._misfit - self._concave_drop)
 
     def starts(self) -> Array:
         """Far from the estimate, one arm or the other takes all the blame, as a larger variance."""
