@@ -228,7 +228,7 @@ class GroupFocus(Focus):
     def __init__(self, whole: Focus, matrix: Array) -> None:
         self.whole, self.matrix = whole, matrix
         self.label, self.axis, self.limits = whole.label, whole.axis, whole.limits
-        self.flat_levels, self.may_fold = whole.flat_levels, whole.may_fold
+        self.flat_levels, self.may_branch = whole.flat_levels, whole.may_branch
         self.uses = np.flatnonzero(self.matrix[whole.uses].any(axis=0))
 
     def position(self, theta: Array) -> Array:

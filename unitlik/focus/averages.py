@@ -124,7 +124,7 @@ class _LinearAverage(_Averaged, LinearFocus):
 class _LinearRatio(_Averaged):
     """A ratio of two linear forms. Its set is Fieller's, and may be two rays."""
 
-    flat_levels = may_fold = True
+    flat_levels = may_branch = True
 
     def __init__(self, recipe: Averaging) -> None:
         self.recipe, self.label, self.uses = recipe, recipe.label, recipe.uses()
@@ -151,7 +151,7 @@ class _Curved(_Averaged):
     def __init__(self, recipe: Averaging) -> None:
         self.recipe, self.label, self.uses = recipe, recipe.label, recipe.uses()
         self.mean, self.settings, self.shares = recipe.mean, recipe.settings, recipe.weights / recipe.weights.sum()
-        self.may_fold = 1 < len(self.shares) <= _ROWS_PER_PARAMETER_FOR_FOLDS * len(self.uses)
+        self.may_branch = 1 < len(self.shares) <= _ROWS_PER_PARAMETER_FOR_FOLDS * len(self.uses)
 
     @abstractmethod
     def expand(self, theta: Array, order: int, basis: Array) -> Derivatives:

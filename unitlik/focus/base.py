@@ -72,17 +72,17 @@ class Focus(ABC):
     """The parameter that the focus is a monotone function of, if there is one."""
     flat_levels: bool = False
     """Whether each level set is a hyperplane."""
-    may_fold: bool = False
+    may_branch: bool = False
     """Whether a level set may have several sheets, or the focus a pole, so that solvers must scout."""
     no_pole: bool = False
     """Whether it is known to be finite wherever the parameters are."""
-    one_sheet: bool = False
+    connected_levels: bool = False
     """Whether each level set is known to be in one piece, so that a focus with a pole needs no scouts."""
 
     @property
-    def has_sheets(self) -> bool:
+    def has_branches(self) -> bool:
         """Whether a level set may be in several pieces, as a product's is."""
-        return self.may_fold and not (self.flat_levels or self.one_sheet)
+        return self.may_branch and not (self.flat_levels or self.connected_levels)
 
     @abstractmethod
     def position(self, theta: Array) -> Array:

@@ -16,7 +16,7 @@ _ONE = number(1)
 class ExpressionFocus(Focus):
     """Any expression. It is held as a fraction, whose level sets pass smoothly through its poles."""
 
-    may_fold = True
+    may_branch = True
 
     def __init__(self, label: str, node: Node, size: int, axis: Axis | None = None) -> None:
         self.label, self.axis = label, axis or Axis()

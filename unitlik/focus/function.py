@@ -15,7 +15,7 @@ from unitlik.numerics.arrays import Array, scattered
 class FunctionFocus(Focus):
     """Calls `function(params)` with a Series, or with keywords if its arguments are named as parameters."""
 
-    may_fold = True
+    may_branch = True
 
     def __init__(self, function: Callable[..., Any], likelihood: Likelihood) -> None:
         name = getattr(function, "__name__", "")

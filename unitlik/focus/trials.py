@@ -128,7 +128,7 @@ class _NearCertain(_OfTrial):
 class _Ratio(_OfTrial):
     """The ratio is at t where net benefit at k = t is 0, which stays smooth where the effects are equal."""
 
-    may_fold = one_sheet = True
+    may_branch = connected_levels = True
 
     def __init__(self, label: str, cost: Increment, effect: Increment) -> None:
         self.label, self.cost, self.effect = label, cost, effect

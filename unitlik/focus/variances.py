@@ -66,7 +66,7 @@ def recognise(focus: Focus, likelihood: Likelihood) -> Focus:
     """Return the focus as one of these kinds if it is one, however it was written, and otherwise unchanged."""
     uses, size = focus.uses, len(likelihood.start)
     bounded = likelihood.bounds[0][uses] == 0
-    if not focus.may_fold or not bounded.any() or len(uses) > 10:
+    if not focus.may_branch or not bounded.any() or len(uses) > 10:
         return focus
     label, points = focus.label, np.tile(likelihood.start, (_TRIALS, 1))
     typical = np.abs(likelihood.start[uses]) + np.linalg.norm(likelihood.basis[uses], axis=1)

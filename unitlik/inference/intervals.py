@@ -114,7 +114,7 @@ class _Search:
                     self._walk(seed, side)
         for left, right in pairwise(peaks):
             self.height((left + right) / 2)
-        for side in (-1, 1) if curve.focus.may_fold and not curve.focus.no_pole else ():
+        for side in (-1, 1) if curve.focus.may_branch and not curve.focus.no_pole else ():
             if side * np.inf in self.samples and -side * np.inf not in self.samples:
                 self._come_round(-side)
         if np.isinf(list(self.samples)).any() and curve.focus.limits[0] < 0 < curve.focus.limits[1]:
@@ -201,7 +201,7 @@ def plotting_range(curve: Curve, drop: float) -> tuple[float, float]:
     lower, upper = ends[0].position, ends[-1].position
     if np.isfinite(upper - lower) and upper - lower < 60 * curve.step:
         return lower, upper
-    if curve.focus.may_fold and np.isinf([lower, upper]).all():
+    if curve.focus.may_branch and np.isinf([lower, upper]).all():
         # A ratio's curve is a plateau with one valley, which may be far narrower than the standard error.
         for each in (2.0, 0.5, 0.1):
             pieces = level_set(curve, each)

@@ -81,7 +81,12 @@ class Profile(Curve):
         self.standard_error, natural_error = float(norms(gradient @ self.mode.spread)), float(norms(gradient))
         self.step = natural_error if self.mode.on_boundary else self.standard_error
         self.is_regular = not self.mode.on_boundary
-        if self.is_regular and not self.mode.flat.size and not focus.may_fold and focus.limits[0] < 0 < focus.limits[1]:
+        if (
+            self.is_regular
+            and not self.mode.flat.size
+            and not focus.may_branch
+            and focus.limits[0] < 0 < focus.limits[1]
+        ):
             # The sign of an estimate that is 0 but for rounding would depend on the order of the rows.
             self.peak = self.anchor = 0.0 if abs(self.peak) < ROUNDING * self.standard_error else self.peak
         origin = replace(self.mode, t=self.peak, slope=0.0)
@@ -90,13 +95,13 @@ class Profile(Curve):
             focus.check_limit(self.mode.theta, likelihood.basis @ self.mode.spread, likelihood.basis)
         if self.mode.flat.size and not (focus.flat_levels and self.standard_error < 100 * natural_error):
             self._approach_from_neutral(origin)
-        elif not (focus.may_fold and self._approach_pole()):
+        elif not (focus.may_branch and self._approach_pole()):
             if np.isnan(self.peak):
                 raise ValueError(f"The focus {focus.label!r} is not defined at the estimates. Choose another.")
             if not 0 < self.step < np.inf:
                 self.step, self.is_regular = self._spread_around(self.mode.theta), False
             self._branches.append(Continuation(likelihood, focus, origin, self.step))
-        if self.mode.flat.size and focus.has_sheets:
+        if self.mode.flat.size and focus.has_branches:
             # Near infinity, ridges lie close together, and long and short strides end on different ones.
             self._branches.append(Continuation(likelihood, focus, self._branches[0].origin, self.step, creeps=True))
         others = [replace(mode, t=float(focus.position(mode.theta[None])[0])) for mode in modes[1:]]
@@ -190,7 +195,7 @@ class Profile(Curve):
 
     def _explore(self, rungs: tuple[int, int]) -> None:
         """Look for higher ridges, out to so many rungs on each side."""
-        if self.focus.has_sheets and self._scouts is None:
+        if self.focus.has_branches and self._scouts is None:
             centre = self._branches[0].origin
             theta, basis = centre.theta, self.likelihood.basis @ centre.frame
             if centre.flat.size:  # its rays would end so far out that rounding decides the focus
@@ -221,14 +226,14 @@ class Profile(Curve):
         """Return the survey of the ridges, taken as far out as these positions."""
         if not self._surveys:
             self._surveys[0, 0] = first = self._working_copy()
-            for drop in _SURVEYED_DROPS if self.focus.has_sheets else ():
+            for drop in _SURVEYED_DROPS if self.focus.has_branches else ():
                 with suppress(SearchError):  # a question that leads there meets the failure itself
                     level_set(first, drop)
         first = self._surveys[0, 0]
         rungs = first._rungs_to(t)
         if rungs not in self._surveys:
             further = first._working_copy()
-            if self.focus.has_sheets or len(self._restarts):
+            if self.focus.has_branches or len(self._restarts):
                 further._explore(rungs)
             self._surveys[rungs] = further
         return self._surveys[rungs]
@@ -305,7 +310,7 @@ class Profile(Curve):
             return [point for some in (t[:, None] if self.mode.flat.size else [t]) for point in self._answer(some)]
         points = self._best(t, precise)
         lowest = min((-np.inf if point is None else point.loglik for point in points), default=np.inf)
-        if not self.focus.has_sheets and (not len(self._restarts) or lowest > self.likelihood.hints.unimodal_above):
+        if not self.focus.has_branches and (not len(self._restarts) or lowest > self.likelihood.hints.unimodal_above):
             return points
         self._explore(self._rungs_to(t))
         return self._best(t, precise)

@@ -161,8 +161,8 @@ class _Shadowed(Focus):
 
     def __init__(self, within: _CurvedSlice, focus: Focus) -> None:
         self.within, self.focus = within, focus
-        self.label, self.axis, self.limits, self.may_fold = focus.label, focus.axis, focus.limits, focus.may_fold
-        self.one_sheet = focus.one_sheet
+        self.label, self.axis, self.limits, self.may_branch = focus.label, focus.axis, focus.limits, focus.may_branch
+        self.connected_levels = focus.connected_levels
         self.uses = np.union1d(focus.uses, within.pinned.uses)
 
     def position(self, theta: Array) -> Array:
@@ -211,7 +211,7 @@ class Visited(Curve):
 
 def _cost_of_holding(profile: Profile) -> tuple[bool, ...]:
     focus, matrices = profile.focus, profile.likelihood.covariances
-    return any(np.isin(each, focus.uses).any() for each in matrices), not focus.flat_levels, focus.may_fold
+    return any(np.isin(each, focus.uses).any() for each in matrices), not focus.flat_levels, focus.may_branch
 
 
 class SurfaceProfile:

@@ -38,7 +38,7 @@ class Distribution:
         """Return the log density on the line."""
         x = self.range.bounded(u)
         values, inside = np.full(len(u), -np.inf), (x > self.range.lower) & (x < self.range.upper)
-        values[inside] = self._log_density(x[inside]) + self.range.log_rate(u[inside])
+        values[inside] = self._log_density(x[inside]) + self.range.log_jacobian(u[inside])
         return np.where(np.isnan(values), -np.inf, values)
 
     def _breaks(self, seeds: Sequence[tuple[float, float]]) -> Array | None:

@@ -38,7 +38,7 @@ class Range(NamedTuple):
         gap = (self.upper - self.lower) * special.expit(-np.abs(u))
         return np.where(u < 0, self.lower + gap, self.upper - gap)
 
-    def log_rate(self, u: Any) -> Array:
+    def log_jacobian(self, u: Any) -> Array:
         """Return the log of the derivative of `bounded`."""
         if self.lower == -np.inf:
             return np.zeros(np.shape(u)) if self.upper == np.inf else -np.asarray(u)
@@ -55,4 +55,4 @@ class Range(NamedTuple):
 
     def free_step(self, x: float, step: float) -> float:
         """Return the length on the line that matches a step at `x`. Near an end, it is at most 1."""
-        return step if self.is_line else min(float(step * np.exp(-self.log_rate(self.free(x)))), 1.0)
+        return step if self.is_line else min(float(step * np.exp(-self.log_jacobian(self.free(x)))), 1.0)

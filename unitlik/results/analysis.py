@@ -86,7 +86,7 @@ class Analysis:
     @cached_property
     def tested(self) -> Curve:
         """The curve whose drops the rule turns into tests."""
-        is_ratio = self.focus.flat_levels and self.focus.may_fold and np.isfinite(self.profile.peak)
+        is_ratio = self.focus.flat_levels and self.focus.may_branch and np.isfinite(self.profile.peak)
         if is_ratio and self.source.robust and self.source.reported and self.inferential is self.profile:
             return rescaled(RobustRatio(self.source, self.profile), self.model_rule)
         return rescaled(self.profile, self.model_rule) if self.method == "estimated" else self.curve

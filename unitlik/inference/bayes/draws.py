@@ -109,7 +109,7 @@ class FromDraws(Adjusted, CurveWithPrior):
         if self._prior_fit is not None:
             return self._prior_fit(u)
         assert self._implied is not None
-        return self._implied(self._line.bounded(u)) + self._line.log_rate(u)
+        return self._implied(self._line.bounded(u)) + self._line.log_jacobian(u)
 
     def _covered(self, t: Array, values: Array) -> Array:
         return np.where((t >= self.focus.limits[0]) & (t <= self.focus.limits[1]), values, np.nan)
@@ -120,7 +120,7 @@ class FromDraws(Adjusted, CurveWithPrior):
     @quiet
     def log_prior(self, t: Array) -> Array:
         u = self._line.free(t)
-        values = self._free_prior(u) - self._line.log_rate(u)
+        values = self._free_prior(u) - self._line.log_jacobian(u)
         if self._prior_fit is None:
             return values
         return np.where(

@@ -225,4 +225,4 @@ class LevelSet(Slice):
     def log_stretch(self, u: Array) -> Array:
         """Return the log of the rate at which the pivot moves the focus."""
         rates = self.focus.gradient(self.space.theta(u)) @ self.direction[:, 0]
-        return np.log(np.abs(rates)) + self.line.log_rate(u[:, self.pivot.place])
+        return np.log(np.abs(rates)) + self.line.log_jacobian(u[:, self.pivot.place])

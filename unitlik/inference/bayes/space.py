@@ -101,7 +101,7 @@ class Space:
         """Return the log prior density of the coordinates."""
         total = self.prior.log_density(theta, self.moving)
         for place in self.bounded:
-            total += self.prior.ranges[self.free[place]].log_rate(u[:, place])
+            total += self.prior.ranges[self.free[place]].log_jacobian(u[:, place])
         lower, upper = np.array(self.prior.ranges)[self.moving].reshape(-1, 2).T
         # Rounding can put a point on an end of its range, where a density may be infinite.
         inside = ((theta[:, self.moving] > lower) & (theta[:, self.moving] < upper)).all(axis=1)

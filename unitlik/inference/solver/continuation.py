@@ -158,7 +158,7 @@ class Continuation:
             # The focus may have lost its gradient there too, so the way back starts from a moderate point.
             other = start_on_level(self.likelihood, self.focus, self.likelihood.neutral, t, frame, found[2])
             found = other if other[1] > found[1] else found
-        if self.focus.one_sheet and not self.focus.flat_levels and found[1] < self.origin.loglik - 2:
+        if self.focus.connected_levels and not self.focus.flat_levels and found[1] < self.origin.loglik - 2:
             # A ratio's levels turn about a pole, so one that is far along the axis can pass close to the origin.
             other = start_on_level(self.likelihood, self.focus, self.origin.theta, t, self.origin.frame, found[2])
             found = other if other[1] > found[1] else found
@@ -196,7 +196,7 @@ class Continuation:
                         return
                     stride *= 2
                     continue
-            elif tiny or (theta is None and self.focus.flat_levels and not self.focus.may_fold):
+            elif tiny or (theta is None and self.focus.flat_levels and not self.focus.may_branch):
                 self.reach[int(side > 0)] = np.nextafter(target, -side * np.inf)
                 return
             stride /= 4

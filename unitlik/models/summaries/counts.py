@@ -56,7 +56,7 @@ class Matched(MonteCarlo):
         scores = special.ndtri((np.arange(1, self.n + 1) - 0.375) / (self.n + 0.25))
         spreads = np.geomspace(0.05, 1.8, 19) if self.family.has_spread else [0.0]
         counts = self._samples(start[0], 0.3, 4000 // self.n, np.random.default_rng(self.seed))
-        errors = np.array([counts.std() / np.exp(self.family.span.log_rate(start[0])), 0.7]) / np.sqrt(self.n)
+        errors = np.array([counts.std() / np.exp(self.family.span.log_jacobian(start[0])), 0.7]) / np.sqrt(self.n)
         m, s = (each.reshape(-1, 1) for each in np.meshgrid(start[0] + np.linspace(-8, 8, 17) * errors[0], spreads))
         noise = self._summaries(start[0], 0.5).std(axis=0)
         misses = (self.summarise(self.family.quantile(scores, m, s)) - self.target) / (noise + self.margins + 1e-3)

@@ -24,7 +24,7 @@ class MeanAndRange(Arm):
         start, length = family.linear(lowest), np.ptp(family.linear(self.ends))
         nodes, weights = unit_rule(96 if self.inner > 7 else 256)
         self.nodes = family.value(start + length * nodes)
-        self.weights = weights * length * np.exp(family.span.log_rate(start + length * nodes))
+        self.weights = weights * length * np.exp(family.span.log_jacobian(start + length * nodes))
         self.offsets = (self.nodes - self.inner_mean) / (highest - lowest)
 
     def loglik(self, m: Array, s: Array) -> Array:
