@@ -2,12 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from itertools import combinations
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from unitlik.numerics.arrays import Array
+from unitlik.numerics.differences import partial_differences
 
 Columns = Mapping[str, Array]
 """Data with one entry per row. "y" is the response."""
@@ -62,22 +62,7 @@ class Density(ABC):
     def jet(self, data: Columns, predictors: Sequence[Array], order: int) -> RowJet:
         """Return the log-densities with their derivatives up to `order`, which is 1 or 2."""
         steps = [self.difference_step(index, each) for index, each in enumerate(predictors)]
-
-        def moved(sign: int, *which: int) -> Array:
-            shifted = [each + sign * steps[i] if i in which else each for i, each in enumerate(predictors)]
-            return self.log_density(data, shifted)
-
-        value = moved(0)
-        first, bends, second = [], [], {}
-        for i, step in enumerate(steps):
-            up, down = moved(1, i), moved(-1, i)
-            first.append((up - down) / (2 * step))
-            bends.append(up + down - 2 * value)
-            second[i, i] = bends[i] / step**2
-        for i, j in combinations(range(len(steps)), 2) if order > 1 else ():
-            bend = moved(1, i, j) + moved(-1, i, j) - 2 * value
-            second[i, j] = (bend - bends[i] - bends[j]) / (2 * steps[i] * steps[j])
-        return RowJet(value, first, second)
+        return RowJet(*partial_differences(lambda moved: self.log_density(data, moved), predictors, steps, order))
 
 
 def require_single_rows(repeats: Array) -> None:
