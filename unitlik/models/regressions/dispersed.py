@@ -10,6 +10,7 @@ from scipy import optimize, special
 from unitlik.models.regressions.density import Columns, RowJet, require_single_rows
 from unitlik.models.regressions.families import Family, times
 from unitlik.numerics.arrays import Array
+from unitlik.numerics.differences import central_differences
 from unitlik.numerics.links import Identity, Jet, Link, Log, Power, compose
 from unitlik.numerics.tolerances import HUGE
 
@@ -226,12 +227,9 @@ class Tweedie(PowerVariance):
         return np.where(data["y"] > 0, series + k * data["saturated"], 0.0)
 
     def normaliser(self, data: Columns, k: Array, order: int) -> Jet:
-        value = self._series(data, k)
         if order == 0:
-            return value, None, None
-        step = 3e-4
-        up, down = self._series(data, k * np.exp(step)), self._series(data, k * np.exp(-step))
-        return value, (up - down) / (2 * step), (up + down - 2 * value) / step**2
+            return self._series(data, k), None, None
+        return central_differences(lambda change: self._series(data, k * np.exp(change)), 0.0, 3e-4)
 
     def draw(self, mean: Array, scale: Array, rng: np.random.Generator) -> Array:
         power = self.power
