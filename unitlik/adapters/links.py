@@ -10,6 +10,7 @@ from statsmodels.genmod.families import links as sm_links
 from unitlik.errors import UnsupportedFitError
 from unitlik.numerics import links
 from unitlik.numerics.arrays import Array, quiet
+from unitlik.numerics.differences import central_differences, first_difference
 from unitlik.numerics.tolerances import TINY
 
 _PLAIN_LINKS: dict[str, links.Link] = {
@@ -35,8 +36,12 @@ class DistributionLink(links.Link):
         self.distribution = copy.copy(distribution)
 
     def mean(self, eta: Array) -> links.Jet:
-        density = self.distribution.pdf
-        return self.distribution.cdf(eta), density(eta), (density(eta + 1e-5) - density(eta - 1e-5)) / 2e-5
+        density, step = self.distribution.pdf, 1e-5
+        return (
+            self.distribution.cdf(eta),
+            density(eta),
+            first_difference(density(eta - step), density(eta + step), step),
+        )
 
     def predictor(self, mean: Array) -> Array:
         return self.distribution.ppf(mean)
@@ -78,9 +83,7 @@ class ForeignLink(links.Link):
         return self.link.inverse(eta), self.link.inverse_deriv(eta), self.link.inverse_deriv2(eta)
 
     def _differenced(self, eta: Array) -> links.Jet:
-        step = 1e-4 * np.clip(np.abs(eta), 0.1, None)
-        below, value, above = (self.link.inverse(eta + side * step) for side in (-1, 0, 1))
-        return value, (above - below) / (2 * step), (above + below - 2 * value) / step**2
+        return central_differences(self.link.inverse, eta, 1e-4 * np.clip(np.abs(eta), 0.1, None))
 
     def mean(self, eta: Array) -> links.Jet:
         parts = (self._given if self.has_derivatives else self._differenced)(np.ravel(eta))
