@@ -8,6 +8,7 @@ from unitlik.inference.solver.geometry import in_bounds, norms
 from unitlik.models.regressions.families import Binomial
 from unitlik.models.regressions.glm import GeneralisedLinear
 from unitlik.numerics.arrays import ALL, Array, quiet
+from unitlik.numerics.differences import central_differences
 
 # The expansion diverges as a group's expected counts near 0, while the true excess stays below about this.
 _MOST_IN_A_GROUP = 0.7
@@ -46,9 +47,7 @@ def _cordeiro(model: GeneralisedLinear, theta: Array, codes: Array) -> Array:
     """
     family, predictor = model.density, model.predictors[0]
     mean, slope, bend = np.broadcast_arrays(*family.link.mean(predictor(theta[None], ALL)[0])[:3])
-    step = 1e-3 * np.maximum(np.abs(mean), 1e-3)
-    below, variance, above = (family.variance(mean + side * step) for side in (-1, 0, 1))
-    first, second = (above - below) / (2 * step), (above + below - 2 * variance) / step**2
+    variance, first, second = central_differences(family.variance, mean, 1e-3 * np.maximum(np.abs(mean), 1e-3))
     weights = np.ones(model.n_terms) if predictor.weights is None else predictor.weights
     w, f = slope**2 / variance, slope * bend / variance
     g = f - first * slope * w / variance

@@ -18,6 +18,7 @@ from unitlik.likelihood.units import Units
 from unitlik.models.regressions.families import Binomial, Poisson
 from unitlik.models.regressions.regression import Regression
 from unitlik.numerics.arrays import Array, quiet
+from unitlik.numerics.differences import first_difference, second_difference
 
 # The profile misleads if the modified likelihood peaks this many standard errors away, or is this much wider.
 SHIFT, WIDTH = 0.5, 0.1
@@ -129,9 +130,9 @@ def rough_distortion(profile: Profile) -> Distortion | None:
         down, middle, up = adjustment_for(profile, quick=True)(profile.peak + step * np.array([-1.0, 0.0, 1.0]))
     except (SearchError, ValueError):
         return None
-    ratio = profile.step / step
-    bend = max(1 - (up + down - 2 * middle) * ratio**2, 1e-6)
-    move = (up - down) / 2 * ratio / bend
+    in_errors = step / profile.step
+    bend = max(1 - second_difference(down, middle, up, in_errors), 1e-6)
+    move = first_difference(down, up, in_errors) / bend
     return Distortion(profile.peak + move * profile.step, -move * np.sqrt(bend), np.sqrt(bend))
 
 

@@ -6,12 +6,12 @@ from unitlik.focus.base import Focus, LinearFocus
 from unitlik.inference.curve import Curve
 from unitlik.likelihood.base import Derivatives, Likelihood, Parameter, TermDerivatives
 from unitlik.numerics.arrays import ALL, Array, Rows
+from unitlik.numerics.differences import stencil_weights
 
 # In standard errors. The path is solved only so finely, and shorter differences would show it.
 _STEP = 0.01
 _OFFSETS = np.arange(-2, 3)
-_SLOPE = np.array([1, -8, 0, 8, -1]) / 12
-_BEND = np.array([-1, 16, -30, 16, -1]) / 12
+_SLOPE, _BEND = stencil_weights(_OFFSETS)[1:3]
 
 
 class OnPath(Likelihood):

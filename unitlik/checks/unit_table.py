@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import pairwise
-from math import factorial
 from typing import Any
 
 import numpy as np
@@ -20,6 +19,7 @@ from unitlik.likelihood.units import Units
 from unitlik.numerics.arrays import Array, quiet
 from unitlik.numerics.chebyshev import Panel, approximate
 from unitlik.numerics.chebyshev import nodes as chebyshev_nodes
+from unitlik.numerics.differences import stencil_weights
 
 # With more units than this each is too weak to peak, so only the plotted range is searched.
 FEW_UNITS = 100
@@ -91,8 +91,7 @@ def _stencil(curve: Curve, span: tuple[float, float]) -> tuple[Array, Array]:
     # Curvature is not the same on every scale, and users mean the scale that they see.
     seen = (axis.value(stencil) - axis.value(centre)) / (step * axis.rate(centre))
     seen = seen if np.isfinite(seen).all() and len(set(seen)) == 5 else offsets
-    taylor = np.array([seen**power / factorial(power) for power in range(5)]).T
-    return stencil, np.linalg.inv(taylor)[1:3]
+    return stencil, stencil_weights(seen)[1:3]
 
 
 def searches_widely(likelihood: Likelihood, units: Units) -> bool:
