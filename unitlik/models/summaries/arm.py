@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 
 import numpy as np
 from scipy import special
@@ -84,13 +83,6 @@ class SelectedArm(Arm):
 
     def misfit(self, m: float, s: float) -> float:
         return self.arm.misfit(m, s)
-
-
-@cache
-def unit_rule(size: int) -> tuple[Array, Array]:
-    """Return Gauss-Legendre nodes and weights on (0, 1)."""
-    nodes, weights = special.roots_legendre(size)
-    return (nodes + 1) / 2, weights / 2
 
 
 def log_sum(values: Array) -> Array:

@@ -6,11 +6,12 @@ It is the density of the two extremes, times that of the sum of the other observ
 import numpy as np
 from scipy import special
 
-from unitlik.models.summaries.arm import Arm, log_sum, unit_rule
+from unitlik.models.summaries.arm import Arm, log_sum
 from unitlik.models.summaries.families import SummaryFamily
 from unitlik.models.summaries.order_statistics import spacing_deviance
 from unitlik.numerics.arrays import Array
 from unitlik.numerics.batched_newton import Jet, maximise
+from unitlik.numerics.quadrature_rules import gauss_legendre
 
 _FREQUENCIES = 96
 
@@ -22,7 +23,7 @@ class MeanAndRange(Arm):
         reach = special.ndtri((n - 0.375) / (n + 0.25))
         self.guess = family.match(np.array([lowest, self.inner_mean, highest]), np.array([-reach, 0, reach]))
         start, length = family.linear(lowest), np.ptp(family.linear(self.ends))
-        nodes, weights = unit_rule(96 if self.inner > 7 else 256)
+        nodes, weights = gauss_legendre(96 if self.inner > 7 else 256)
         self.nodes = family.value(start + length * nodes)
         self.weights = weights * length * np.exp(family.span.log_jacobian(start + length * nodes))
         self.offsets = (self.nodes - self.inner_mean) / (highest - lowest)
@@ -33,7 +34,7 @@ class MeanAndRange(Arm):
         if self.inner == 1:
             return extremes + self.family.log("pdf", self.inner_mean, m, s)[:, 0]
         if self.inner == 2:
-            (nodes, weights), room = unit_rule(48), np.abs(self.ends - self.inner_mean).min()
+            (nodes, weights), room = gauss_legendre(48), np.abs(self.ends - self.inner_mean).min()
             pair = sum(self.family.log("pdf", self.inner_mean + side * room * nodes, m, s) for side in (-1, 1))
             return extremes + log_sum(pair + np.log(2 * room * weights))
         log_mass, tilted, variance = self._tilted(self._log_masses(m, s))

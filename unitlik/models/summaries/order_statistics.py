@@ -10,9 +10,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from unitlik.models.summaries.arm import Arm, log_sum, unit_rule
+from unitlik.models.summaries.arm import Arm, log_sum
 from unitlik.models.summaries.families import SummaryFamily
 from unitlik.numerics.arrays import Array, blocks
+from unitlik.numerics.quadrature_rules import gauss_legendre
 from unitlik.numerics.tolerances import TINY
 
 SHARES = {"min": 0.0, "q1": 0.25, "median": 0.5, "q3": 0.75, "max": 1.0}
@@ -76,7 +77,7 @@ class OrderStatistics(Arm):
         tied = (np.abs(self.values - self.values[place]) < self.rounding).sum() > 1
         # Tied values share a cell, where the integrand has a corner that is sharper the closer their ranks are.
         for_corner = tied * max(16, 80 / (1 + np.diff(self.ranks).min(initial=np.inf)))
-        nodes, weights = unit_rule(int(min(6 + for_corner + 5 * sharpness, 64)))
+        nodes, weights = gauss_legendre(int(min(6 + for_corner + 5 * sharpness, 64)))
         return self.values[place] + self.rounding * (nodes - 0.5), weights
 
     def _unseen(self, place: int, s: Array) -> _Unseen:
@@ -95,7 +96,7 @@ class OrderStatistics(Arm):
         # The gap between two neighbours shrinks like 1 / n, so the nodes crowd towards 0. With few
         # observations between two unseen pairs the integrand has a corner, and needs more of them.
         crowded = self.n < 24 and (self.ranks % 1 > 0).sum() > 1
-        nodes, gap_weights = unit_rule(12 if self.rounding else 64 if crowded else 24)
+        nodes, gap_weights = gauss_legendre(12 if self.rounding else 64 if crowded else 24)
         rate = np.log1p(self.n / 2)
         gap = widest * np.expm1(rate * nodes) / np.expm1(rate)
         log_weights = np.log(weights[:, None] * gap_weights * widest * rate / np.expm1(rate)) + rate * nodes

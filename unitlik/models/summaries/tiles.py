@@ -10,18 +10,15 @@ from threading import Lock
 from typing import Any
 
 import numpy as np
-from numpy.polynomial import chebyshev
 
 from unitlik.errors import SearchError
 from unitlik.models.summaries.arm import Arm
 from unitlik.numerics.arrays import Array, blocks, quiet
 from unitlik.numerics.batched_newton import Jet
+from unitlik.numerics.chebyshev import basis_with_derivatives, to_coefficients, unit_nodes
 
 _SIZE = 16
-_NODES = chebyshev.chebpts2(_SIZE)
-_TO_COEFFICIENTS = np.linalg.inv(chebyshev.chebvander(_NODES, _SIZE - 1))
-# Maps the polynomials' values to those of the polynomials and their first two derivatives.
-_ORDERS = np.hstack([np.pad(chebyshev.chebder(np.eye(_SIZE), order), ((0, order), (0, 0))) for order in range(3)])
+_NODES, _TO_COEFFICIENTS = unit_nodes(_SIZE), to_coefficients(_SIZE)
 _HEIGHT = 0.8  # of a tile, in s
 _WIDTH = 1.6  # in the inverse sinh of standard deviations
 _FINE_LEVELS = 3  # for the arm's own tolerance. More would only chase a kink.
@@ -100,7 +97,7 @@ class Tiles:
                 break
         orders: Any = np.empty((len(m), 3, 3))
         for some in blocks(len(m), _SIZE**2, 2**17):
-            across, up = (np.cos(np.arccos(local[:, some, None]) * np.arange(_SIZE)) @ _ORDERS).reshape(2, -1, 3, _SIZE)
+            across, up = basis_with_derivatives(local[:, some], _SIZE)
             orders[some] = across @ self._coefficients[slots[some]] @ up.transpose(0, 2, 1)
         stretch = 1 + deviations**2
         by_m, by_s = zoom / (_WIDTH * unit * np.sqrt(stretch)), zoom / _HEIGHT

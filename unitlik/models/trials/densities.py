@@ -6,7 +6,6 @@ patient's expected cost, the slope of the effect on cost, and for a continuous e
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from unitlik.models.regressions.dispersed import Gamma, Gaussian
 from unitlik.models.regressions.families import Binomial, Family
 from unitlik.numerics.arrays import Array, blocks
 from unitlik.numerics.links import Identity, Log, Logit
+from unitlik.numerics.quadrature_rules import normal_trapezoid
 from unitlik.numerics.tolerances import TINY
 
 COST, COST_SCALE, EFFECT, SLOPE, EFFECT_SCALE = range(5)
@@ -150,13 +150,6 @@ class CostAndEffect(_Outcomes):
         return RowJet(cost.value + effect.value, first, {**effect.second, **second})
 
 
-@cache
-def _normal_scores(spacing: float, reach: float) -> tuple[Array, Array]:
-    """Return the nodes and weights of the trapezoid rule for a standard normal variable."""
-    z = np.linspace(-reach, reach, round(2 * reach / spacing) + 1)
-    return z, special.softmax(-z * z / 2)
-
-
 class EffectAlone(_Outcomes):
     """An effect, with the cost integrated out over its own distribution."""
 
@@ -222,7 +215,7 @@ class EffectAlone(_Outcomes):
         Derivatives in the cost's scale are those of its density, with the nodes held still.
         """
         # A normal density in the effect can be much narrower than a logistic curve.
-        z, weights = _normal_scores(0.04, 8.0) if isinstance(self.effect, Gaussian) else _normal_scores(0.16, 6.4)
+        z, weights = normal_trapezoid(0.04, 8.0) if isinstance(self.effect, Gaussian) else normal_trapezoid(0.16, 6.4)
         cost = self.cost.quantile(z, np.where(scale > 0, scale, np.nan))
         jet = self.cost.density.jet(self.cost.density.columns(cost), [np.zeros_like(scale), scale], 2)
         excess, score = cost - self.cost.mean(np.zeros(1))[0], jet.first[1]
