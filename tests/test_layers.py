@@ -19,7 +19,7 @@ def imports():
 
 
 def rank(part):
-    return -1 if part == "errors" else RANK.get(part, len(TABLE) - 1)
+    return -1 if part in ("errors", "wording") else RANK.get(part, len(TABLE) - 1)
 
 
 def test_the_page_lists_every_folder():

@@ -55,7 +55,7 @@ def report(
         The file written.
     """
     # Imported here so that `import unitlik` loads no plotting library.
-    from unitlik.results.page import section
+    from unitlik.report_sections import section
 
     path = Path(path)
     if not path.parent.is_dir() or path.is_dir():

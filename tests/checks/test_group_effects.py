@@ -11,7 +11,7 @@ from scipy import special, stats
 from statsmodels.miscmodels.ordinal_model import OrderedModel
 
 import unitlik
-from unitlik.checks.bartlett import _cordeiro
+from unitlik.checks.groups.bartlett import _cordeiro
 
 POISSON, BINOMIAL = sm.families.Poisson(), sm.families.Binomial()
 

@@ -13,7 +13,7 @@ from matplotlib.ticker import FuncFormatter
 from unitlik.display import style
 from unitlik.display.contours import ContourPicture, add_key, draw_regions, frame_plane, name_dots
 from unitlik.display.labels import Label, label_curves
-from unitlik.display.text import number, stretches
+from unitlik.wording import interval_text, number
 
 _K_LABEL = "willingness to pay for one unit of effect, k"
 
@@ -58,10 +58,10 @@ def draw_net_benefit(
     key: dict[str, Any] = {f"estimate and {level} interval": (band, line)}
     if marked is not None:
         height, lower, upper = (float(np.interp(marked, k, table[name])) for name in table)
-        text = f"at k = {_amount(marked)}: {number(height)} {stretches([(lower, upper)])}"
+        text = f"at k = {_amount(marked)}: {number(height)} {interval_text([(lower, upper)])}"
         key[text] = _dot(ax, marked, height, style.LIKELIHOOD)
     key[f"ICER {number(ratio)}"] = _dot(ax, ratio if np.isfinite(ratio) else np.nan, 0, accent)
-    key[f"its {level} set {stretches(pieces)}"] = Line2D([], [], color=accent, linewidth=2.2)
+    key[f"its {level} set {interval_text(pieces)}"] = Line2D([], [], color=accent, linewidth=2.2)
     for lower, upper in pieces:
         if lower < k[-1] and upper > k[0]:
             ax.plot(np.clip([lower, upper], k[0], k[-1]), [0, 0], color=accent, linewidth=2.2, gid="icer")

@@ -10,7 +10,7 @@ from matplotlib.lines import Line2D
 
 from unitlik.display import style
 from unitlik.display.forest import draw_forest
-from unitlik.display.text import label
+from unitlik.wording import label
 
 _MOST_LINES = 60
 _DASHES = ["--", "-", "-.", ":"]

@@ -11,7 +11,7 @@ import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from unitlik.display.text import printable
+from unitlik.wording import printable
 
 LIKELIHOOD = "#1f5fa8"
 PRIOR = "#c62828"

@@ -1,8 +1,7 @@
-"""Numbers, labels and summaries as text and as HTML."""
+"""Tables and summaries as text and as HTML."""
 
-import re
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -10,65 +9,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from unitlik.wording import label, number
+
 _WIDTH = 88
-_UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
-
-
-def number(value: Any, resolution: float = np.inf) -> str:
-    """Write a number to 4 significant digits, or to more if that is what it takes to show `resolution`."""
-    if isinstance(value, int | np.integer):
-        return f"{value:,}"
-    if np.isnan(value):
-        return "-"
-    if np.isinf(value):
-        return "+inf" if value > 0 else "-inf"
-    if value == 0:
-        return "0"
-    magnitude = int(np.floor(np.log10(abs(value))))
-    digits = min(max(4, magnitude + 2 - int(np.floor(np.log10(resolution))) if 0 < resolution < np.inf else 0), 15)
-    if not -4 <= magnitude < 9:
-        return f"{value:.{digits - 1}e}"
-    return (
-        f"{value:,.{max(digits - 1 - magnitude, 0)}f}"
-        if magnitude > 3
-        else f"{value:.{max(digits - 1 - magnitude, 0)}f}"
-    )
-
-
-def stretches(pieces: Iterable[tuple[float, float]]) -> str:
-    """Write the pieces of an interval, with enough digits to tell its ends apart."""
-    return " and ".join(f"({number(a, (b - a) / 10)} to {number(b, (b - a) / 10)})" for a, b in pieces)
-
-
-def printable(text: str) -> str:
-    """Write control characters as their escapes, since no font has them and SVG forbids them."""
-    return _UNPRINTABLE.sub(lambda found: ascii(found.group())[1:-1], text)
-
-
-def label(unit: Any) -> str:
-    """Write a unit's label on one line."""
-    if isinstance(unit, tuple):
-        return re.sub(r", (#\d+)$", r" \1", ", ".join(map(label, unit)))
-    if isinstance(unit, float) and unit.is_integer():
-        return f"{unit:.0f}"
-    if isinstance(unit, pd.Timestamp) and unit == unit.normalize():
-        return str(unit.date())
-    return printable(" ".join(str(unit).splitlines()))
-
-
-def plural(noun: str) -> str:
-    return {"study": "studies", "stratum": "strata"}.get(noun, f"{noun}s")
-
-
-def counted(count: int, noun: str) -> str:
-    """Write "1 study" or "3 studies"."""
-    return f"{count:,} {noun if count == 1 else plural(noun)}"
-
-
-def listing(words: Sequence[str], most: int = 6) -> str:
-    """Write "a, b and c", or "a, b and 5 more"."""
-    words = [*words[: most - 1], f"{len(words) - most + 1:,} more"] if len(words) > most else words
-    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 
 def aligned(column: pd.Series) -> pd.Series:

@@ -10,7 +10,7 @@ import pandas as pd
 from unitlik.adapters.covariates import response_and_covariates
 from unitlik.api import source_of
 from unitlik.checks.reduced import portable
-from unitlik.display.text import Summary, listing
+from unitlik.display.text import Summary
 from unitlik.errors import suggestion
 from unitlik.focus.base import LinearFocus
 from unitlik.focus.parser import Node, parse
@@ -24,6 +24,7 @@ from unitlik.likelihood.source import Source
 from unitlik.models.product import JointLikelihood, Part
 from unitlik.numerics.arrays import Array, quiet
 from unitlik.results.fit import Fit
+from unitlik.wording import listing
 
 Sources = Mapping[Hashable, Source]
 Shared = dict[tuple[Hashable, str], str]

@@ -11,11 +11,11 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from unitlik.display.text import counted
 from unitlik.joining.rows import JointRows
 from unitlik.likelihood.source import Source
 from unitlik.likelihood.units import Units, group_rows, make_units
 from unitlik.numerics.arrays import Array
+from unitlik.wording import counted
 
 # Fewer groups than this, with several rows in one fit, are strata such as sex, and not subjects.
 _FEWEST_SUBJECTS = 10

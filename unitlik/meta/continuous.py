@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from unitlik.display.text import listing
 from unitlik.meta.model import Measure, choose, make_source
 from unitlik.meta.results import report_rows
 from unitlik.meta.sheet import Sheet, folded
@@ -21,6 +20,7 @@ from unitlik.models.summaries.order_statistics import QUARTILE_RULES, SHARES
 from unitlik.models.summaries.reports import Report
 from unitlik.models.summaries.studies import Arms, Summaries
 from unitlik.numerics.arrays import Array
+from unitlik.wording import listing
 
 _RULE_ALIASES = {str(number): name for number, name in enumerate(QUARTILE_RULES[:9], 1)}
 

@@ -10,7 +10,6 @@ import pandas as pd
 
 from unitlik.adapters.moderators import moderator_design
 from unitlik.checks.unit_table import SUPPORT
-from unitlik.display.text import counted, label, listing
 from unitlik.errors import suggestion
 from unitlik.focus.base import Focus
 from unitlik.likelihood.base import Parameter
@@ -21,6 +20,7 @@ from unitlik.models.studies.alone import own_intervals
 from unitlik.models.studies.base import Studies
 from unitlik.models.studies.pooled import MetaAnalysis
 from unitlik.numerics.arrays import Array, quiet
+from unitlik.wording import counted, label, listing
 
 
 class Measure(NamedTuple):

@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from unitlik.display.text import listing
 from unitlik.likelihood.source import Source
 from unitlik.meta.model import studies_alone, with_likelihood
 from unitlik.meta.results import MetaFit
@@ -17,6 +16,7 @@ from unitlik.models.summaries.arm import Arm, SelectedArm
 from unitlik.models.summaries.monte_carlo import MonteCarlo
 from unitlik.models.summaries.studies import Arms, Summaries
 from unitlik.numerics.arrays import Array, quiet
+from unitlik.wording import listing
 
 CONFLICT_LEVEL = 1e-3
 _REFITS = 4

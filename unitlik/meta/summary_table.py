@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from unitlik.display.text import label, listing
 from unitlik.errors import suggestion
 from unitlik.meta.sheet import Sheet, folded
 from unitlik.models.summaries.families import NORMAL, SummaryFamily, as_family
 from unitlik.models.summaries.order_statistics import SHARES
 from unitlik.numerics.arrays import Array
+from unitlik.wording import label, listing
 
 SUMMARIES = ("mean", "sd", *SHARES)
 _CONTROL_NAMES = ("control", "placebo", "comparator")

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from unitlik.display.text import counted
 from unitlik.inference.solver.survey import survey
 from unitlik.likelihood.source import Source
 from unitlik.models.black_box import BlackBox, RowFunction
@@ -19,6 +18,7 @@ from unitlik.numerics.arrays import Array, quiet
 from unitlik.own.function import ParameterLayout, UnknownParameterError, UserFunction, check_start, data_rows, own_data
 from unitlik.own.rounding import rounded
 from unitlik.results.fit import Fit
+from unitlik.wording import counted
 
 MAX_PARAMETERS = 500
 

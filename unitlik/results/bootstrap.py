@@ -8,16 +8,17 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
+from unitlik.checks.analysis import Analysis
+from unitlik.checks.dropping import for_workers
 from unitlik.checks.replicates import Replicates
-from unitlik.display.text import Summary, counted, number
+from unitlik.checks.selection import unit_names
+from unitlik.display.text import Summary
 from unitlik.focus.resolve import check_estimable
 from unitlik.inference.curve import unit_curves
 from unitlik.numerics.arrays import Array, quiet
 from unitlik.numerics.chebyshev import approximate
-from unitlik.results.analysis import Analysis
 from unitlik.results.calibration import Simulated
-from unitlik.results.dropping import for_workers
-from unitlik.results.selection import unit_names
+from unitlik.wording import counted, number
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

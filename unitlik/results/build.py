@@ -6,17 +6,17 @@ from typing import Any
 
 import pandas as pd
 
+from unitlik.checks.analysis import Analysis, focus_values
+from unitlik.checks.pair import GRID_SIZE, MAX_POINTS, PairAnalysis
+from unitlik.checks.repair import conditional, repaired
+from unitlik.checks.selection import default_units, with_unique_labels
 from unitlik.focus.base import Focus
 from unitlik.focus.resolve import resolve_focus
 from unitlik.inference.methods import choose_method
 from unitlik.likelihood.source import Source
 from unitlik.likelihood.units import Units
 from unitlik.numerics.arrays import Array
-from unitlik.results.analysis import Analysis, focus_values
 from unitlik.results.contributions import Contributions
-from unitlik.results.pair import GRID_SIZE, MAX_POINTS, PairAnalysis
-from unitlik.results.repair import conditional, repaired
-from unitlik.results.selection import default_units, with_unique_labels
 from unitlik.results.surface import Surface
 
 

@@ -9,16 +9,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from unitlik.checks.analysis import Analysis
 from unitlik.checks.conflict import conflicts
+from unitlik.checks.dropping import for_workers, on_grid, reanalysed, require_refittable
 from unitlik.checks.replicates import Replicates, failure_note, monte_carlo_pvalue, tie_level
+from unitlik.checks.selection import unit_names
 from unitlik.checks.set_search import ranked
-from unitlik.display.text import Summary, counted, number
+from unitlik.checks.simulation import Simulator
+from unitlik.display.text import Summary
 from unitlik.inference.curve import unit_blocks
 from unitlik.numerics.arrays import Array, quiet
-from unitlik.results.analysis import Analysis
-from unitlik.results.dropping import for_workers, on_grid, reanalysed, require_refittable
-from unitlik.results.selection import unit_names
-from unitlik.results.simulation import Simulator
+from unitlik.wording import counted, number
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

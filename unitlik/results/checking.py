@@ -7,14 +7,9 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import pandas as pd
 
-from unitlik.checks.replicates import Replicates, Runner, require_count
-from unitlik.display.text import number, stretches
-from unitlik.likelihood.units import make_units
-from unitlik.results import influence
-from unitlik.results.analysis import Analysis
-from unitlik.results.bootstrap import Bootstrap
-from unitlik.results.calibration import Calibration
-from unitlik.results.dropping import (
+from unitlik.checks import influence
+from unitlik.checks.analysis import Analysis
+from unitlik.checks.dropping import (
     dropped_analysis,
     find_units,
     on_grid,
@@ -22,9 +17,14 @@ from unitlik.results.dropping import (
     require_refittable,
     shared_grid,
 )
+from unitlik.checks.replicates import Replicates, Runner, require_count
+from unitlik.checks.selection import unit_names
+from unitlik.checks.simulation import make_simulator
+from unitlik.likelihood.units import make_units
+from unitlik.results.bootstrap import Bootstrap
+from unitlik.results.calibration import Calibration
 from unitlik.results.heterogeneity import Heterogeneity
-from unitlik.results.selection import unit_names
-from unitlik.results.simulation import make_simulator
+from unitlik.wording import interval_text, number
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -91,7 +91,7 @@ class CheckMethods:
             self._like(on_grid(after, grid)).plot(panels[1], **options)
         heads = "All units", f"{'Without' if refit else 'Subtracting'} {unit_names(labels, before.units.noun)}"
         titles = [
-            f"{head}\n{number(each.estimate)} {stretches(each.pieces(options.get('alpha', 0.05)))}"
+            f"{head}\n{number(each.estimate)} {interval_text(each.pieces(options.get('alpha', 0.05)))}"
             for head, each in zip(heads, (before, after), strict=True)
         ]
         link_panels(panels[0], panels[1], titles)

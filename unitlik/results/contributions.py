@@ -5,16 +5,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from unitlik.checks import findings
+from unitlik.checks.analysis import Analysis, check_cells, focus_values
+from unitlik.checks.selection import largest
 from unitlik.display.text import Summary, aligned
 from unitlik.inference.curve import unit_curves
 from unitlik.inference.intervals import Interval
 from unitlik.inference.reference import LikelihoodRatioTest
 from unitlik.numerics.arrays import Array
-from unitlik.results import findings, unit_findings
-from unitlik.results.analysis import Analysis, check_cells, focus_values
 from unitlik.results.checking import CheckMethods
 from unitlik.results.posterior import PosteriorMethods
-from unitlik.results.selection import largest
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -153,7 +153,7 @@ class Contributions(PosteriorMethods, CheckMethods):
             title=f"Contributions to {self.focus}",
             facts=[*findings.facts(analysis, alpha), *self._method_facts(alpha)],
             table=table.apply(aligned),
-            notes=[*unit_findings.about_units(analysis), *findings.cautions(analysis, alpha), *self._method_notes()],
+            notes=[*findings.about_units(analysis), *findings.cautions(analysis, alpha), *self._method_notes()],
             caption="The units in most conflict" if top < len(analysis.units) else "The units, by conflict",
         )
 
@@ -191,7 +191,7 @@ class Contributions(PosteriorMethods, CheckMethods):
         """
         # Imported here so that `import unitlik` loads no plotting library.
         from unitlik.display.curves import draw_curves
-        from unitlik.results.pictures import curve_picture
+        from unitlik.display.frames.curves import curve_picture
 
         narrow = "Other parameters are held at their estimates, so these curves are too narrow."
         warning = " ".join(filter(None, [narrow * (self.method == "estimated"), self._plot_warning()]))
@@ -207,7 +207,7 @@ class Contributions(PosteriorMethods, CheckMethods):
         `kind` chooses between the two; by default up to 60 groups get effects. A group that cannot tell is
         marked "not estimable".
         """
-        from unitlik.results.forests import plot_forest
+        from unitlik.display.frames.forests import plot_forest
 
         return plot_forest(self._analysis, alpha, highlight, kind, ax)
 
@@ -216,7 +216,7 @@ class Contributions(PosteriorMethods, CheckMethods):
 
         One parameter is drawn in its own units, and several in standard errors from their estimates.
         """
-        from unitlik.results.pictures import plot_path
+        from unitlik.display.frames.curves import plot_path
 
         return plot_path(self._analysis, parameters, alpha, ax)
 

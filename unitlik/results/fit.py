@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from unitlik.display.text import Summary, counted, number
+from unitlik.display.text import Summary
 from unitlik.inference.solver.geometry import norms
 from unitlik.inference.solver.modes import modes_of
 from unitlik.likelihood.source import Source
 from unitlik.numerics.tolerances import INVOLVED
 from unitlik.results.build import build
+from unitlik.wording import counted, number
 
 
 class Fit:

@@ -8,21 +8,22 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from unitlik.checks import heterogeneity as tests
-from unitlik.checks.bartlett import effective_sample, matters, rough_excess
-from unitlik.checks.baselines import knows_baselines
+from unitlik.checks.analysis import Analysis
+from unitlik.checks.groups import likelihood_ratio as tests
+from unitlik.checks.groups.bartlett import effective_sample, matters, rough_excess
+from unitlik.checks.groups.baselines import knows_baselines
+from unitlik.checks.groups.effects import GroupEffects
 from unitlik.checks.replicates import Replicates, monte_carlo_pvalue
-from unitlik.display.text import Summary, aligned, counted, number, plural
+from unitlik.checks.simulation import make_simulator
+from unitlik.display.text import Summary, aligned
 from unitlik.likelihood.base import Likelihood
 from unitlik.likelihood.source import Source
 from unitlik.likelihood.units import Units
 from unitlik.models.product import JointLikelihood
 from unitlik.models.regressions.glm import GeneralisedLinear
 from unitlik.models.studies.pooled import MetaAnalysis
-from unitlik.results.analysis import Analysis
 from unitlik.results.calibration import Simulated
-from unitlik.results.group_effects import GroupEffects
-from unitlik.results.simulation import make_simulator
+from unitlik.wording import counted, number, plural
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -252,7 +253,7 @@ class Heterogeneity(Simulated):
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Draw the effect within each group above the fit's own estimate, as a forest plot."""
-        from unitlik.results.forests import plot_effects
+        from unitlik.display.frames.forests import plot_effects
 
         test = f" Heterogeneity: p {'= ' * (not self.pvalue_error)}{self._pvalue_text}."
         return plot_effects(self._effects, self._table, self._alpha, np.empty(0, int), test, ax)

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from unitlik.checks import method_notes
+from unitlik.checks.analysis import Analysis, focus_values
+from unitlik.checks.dropping import shared_grid
 from unitlik.checks.replication import Distortion, distortion
 from unitlik.inference.bayes.bayesian import CurveWithPrior
 from unitlik.inference.intervals import Interval
 from unitlik.inference.methods import OPTIONS, choose_method
 from unitlik.numerics.arrays import Array, quiet
-from unitlik.results import method_notes
-from unitlik.results.analysis import Analysis, focus_values
-from unitlik.results.dropping import shared_grid
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -122,8 +122,8 @@ class PosteriorMethods:
         **options
             Any of :meth:`plot`'s, such as `anchor`, `highlight` or `hue`.
         """
+        from unitlik.display.frames.curves import interval_name
         from unitlik.display.panels import side_by_side
-        from unitlik.results.pictures import interval_name
 
         if methods is None:
             methods = ["estimated"] * (not np.isinf(self._analysis.profile.peak)) + ["profile", "integrated"]
@@ -136,11 +136,11 @@ class PosteriorMethods:
         # A flat curve has no range of its own to show.
         spans = [end for each in [each for each in analyses if not each.is_flat] or analyses for end in each.span]
         grid = shared_grid(self._analysis, spans, options.get("anchor"))
-        legend, panels, twins = options.pop("legend", True), {}, self._analysis.twins
-        if options.get("highlight") is None and options.get("hue") is None and twins.labels.is_unique:
+        legend, panels, identical = options.pop("legend", True), {}, self._analysis.identical
+        if options.get("highlight") is None and options.get("hue") is None and identical.labels.is_unique:
             # The same units are named in every panel, so that they can be followed across.
-            worst = twins.in_most_conflict(self._analysis.table["conflict"].to_numpy())
-            options["highlight"] = twins.labels[twins.firsts[worst]].tolist()[::-1]
+            worst = identical.in_most_conflict(self._analysis.table["conflict"].to_numpy())
+            options["highlight"] = identical.labels[identical.firsts[worst]].tolist()[::-1]
         for each in analyses:
             shown: Any = type(self)(_sharing(each, ("profile", "model_curve", "curve", "table"), given_grid=grid))  # type: ignore[call-arg]
             title = each.method + " (too narrow)" * (each.method == "estimated")

@@ -6,17 +6,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from unitlik.display.text import Summary, aligned, counted, number, stretches
+from unitlik.checks.analysis import check_cells, focus_values
+from unitlik.checks.findings import METHOD_NAMES, estimate_text
+from unitlik.checks.pair import PairAnalysis
+from unitlik.checks.selection import largest, unit_names
+from unitlik.display.text import Summary, aligned
 from unitlik.inference.curve import unit_curves
 from unitlik.inference.intervals import Interval, level_set
 from unitlik.inference.reference import LikelihoodRatioTest
 from unitlik.inference.surface import SurfaceProfile
 from unitlik.numerics.arrays import Array
-from unitlik.results.analysis import check_cells, focus_values
 from unitlik.results.contributions import Contributions
-from unitlik.results.findings import METHOD_NAMES, estimate_text
-from unitlik.results.pair import PairAnalysis
-from unitlik.results.selection import largest, unit_names
+from unitlik.wording import counted, interval_text, number
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -221,8 +222,8 @@ class Surface:
             (f"{level} joint region", f"within {number(region.drop)} of the peak, by {pair.rule.describe()}"),
         ]
         for order, margin, reach in zip(("First", "Second"), pair.margins, region.bounds, strict=True):
-            alone = stretches(margin.conf_int(alpha).pieces)
-            text = f"{estimate_text(margin)}; the region reaches {stretches(reach.pieces)}; by itself {alone}"
+            alone = interval_text(margin.conf_int(alpha).pieces)
+            text = f"{estimate_text(margin)}; the region reaches {interval_text(reach.pieces)}; by itself {alone}"
             facts.append((f"{order} focus", f"{margin.focus.label} = {text}"))
         top = largest(table["conflict"].to_numpy(), 5)
         shown = (
@@ -273,7 +274,7 @@ class Surface:
             The units to name. The default is those in most conflict.
         """
         from unitlik.display.contours import draw_contours
-        from unitlik.results.surface_pictures import contour_picture
+        from unitlik.display.frames.surfaces import contour_picture
 
         return draw_contours(contour_picture(self._pair, alpha, highlight), ax)
 
@@ -283,7 +284,7 @@ class Surface:
         The default is the units in most conflict.
         """
         from unitlik.display.contours import draw_panels
-        from unitlik.results.surface_pictures import unit_panels
+        from unitlik.display.frames.surfaces import unit_panels
 
         return draw_panels(*unit_panels(self._pair, units))
 

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from unitlik.display.text import Summary, counted, listing, number, stretches
+from unitlik.checks.analysis import focus_values
+from unitlik.display.text import Summary
 from unitlik.errors import suggestion
 from unitlik.focus.resolve import check_estimable
 from unitlik.focus.trials import icer, incremental_cost, incremental_effect, nmb
@@ -21,9 +22,9 @@ from unitlik.likelihood.source import Source
 from unitlik.models.trials.densities import COST_FAMILIES
 from unitlik.models.trials.likelihood import Trial, TrialLikelihood
 from unitlik.numerics.arrays import Array, quiet
-from unitlik.results.analysis import focus_values
 from unitlik.results.fit import Fit
 from unitlik.trials.table import MISSING, TrialTable
+from unitlik.wording import counted, interval_text, listing, number
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -253,7 +254,7 @@ class CostEffectiveness(Fit):
             Patients to show at where the estimate would move without them, or True for those in most conflict.
         """
         from unitlik.display.decision import draw_plane
-        from unitlik.results.surface_pictures import contour_picture
+        from unitlik.display.frames.surfaces import contour_picture
 
         pair = self.contributions((incremental_effect(), incremental_cost()))._pair
         slopes = [] if k is None else list(self._thresholds(k))
@@ -272,7 +273,7 @@ class CostEffectiveness(Fit):
         for name, each in found.items():
             estimate = "not defined" if name == "ICER" and effect == 0 else number(each.estimate)
             facts.append(
-                (name, f"{estimate}, {100 * (1 - alpha):g}% interval {stretches(each.conf_int(alpha).pieces)}")
+                (name, f"{estimate}, {100 * (1 - alpha):g}% interval {interval_text(each.conf_int(alpha).pieces)}")
             )
         dearer, better = (("the same", "higher", "lower")[int(np.sign(each))] for each in (cost, effect))
         notes = [f"By the estimates, mean cost is {dearer} and mean effect is {better} in {trial.arms[trial.treated]}."]

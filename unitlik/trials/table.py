@@ -8,12 +8,12 @@ import numpy as np
 import pandas as pd
 
 from unitlik.adapters.covariates import Formula
-from unitlik.display.text import counted, label, listing
 from unitlik.errors import suggestion
 from unitlik.likelihood.source import DataRows
 from unitlik.meta.sheet import blanks, tidy
 from unitlik.models.trials.likelihood import Outcome
 from unitlik.numerics.arrays import Array
+from unitlik.wording import counted, label, listing
 
 _MOST_ARMS = 20
 MISSING = ("use", "drop", "raise")

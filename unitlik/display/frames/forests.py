@@ -7,16 +7,16 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from unitlik.checks.baselines import knows_baselines
+from unitlik.checks.analysis import Analysis
+from unitlik.checks.groups.baselines import knows_baselines
+from unitlik.checks.groups.effects import GroupEffects
+from unitlik.checks.selection import largest
 from unitlik.display.forest import draw_forest, draw_pulls
+from unitlik.display.frames.curves import interval_name, named_classes
 from unitlik.display.style import shortened
-from unitlik.display.text import counted, label, plural
 from unitlik.errors import SearchError, suggestion
 from unitlik.numerics.arrays import Array, quiet
-from unitlik.results.analysis import Analysis
-from unitlik.results.group_effects import GroupEffects
-from unitlik.results.pictures import interval_name, named_classes
-from unitlik.results.selection import largest
+from unitlik.wording import counted, label, plural
 
 _MOST_LINES = 60
 _MOST_PULLS = 20
@@ -93,7 +93,7 @@ def _plot_studies(analysis: Analysis, alone: pd.DataFrame, alpha: float, highlig
 def _named(analysis: Analysis, highlight: Any) -> Array:
     if highlight is not None and analysis.units.noun != "row":
         return np.isin(np.arange(len(analysis.units)), analysis.units.find(highlight))
-    return np.isin(analysis.twins.codes, list(named_classes(analysis, analysis.twins, highlight)))
+    return np.isin(analysis.identical.codes, list(named_classes(analysis, analysis.identical, highlight)))
 
 
 def _forest(analysis: Analysis, lines: pd.DataFrame, alpha: float, note: str, ax: Axes | None) -> Axes:
@@ -120,17 +120,17 @@ def _forest(analysis: Analysis, lines: pd.DataFrame, alpha: float, note: str, ax
 
 
 def _plot_pulls(analysis: Analysis, highlight: Any, ax: Axes | None) -> Axes:
-    units, twins, named = analysis.units, analysis.twins, _named(analysis, highlight)
+    units, identical, named = analysis.units, analysis.identical, _named(analysis, highlight)
     pull, are_rows = analysis.table["pull"].to_numpy(), units.noun == "row"
     # Identical rows share a line; groups and studies are listed whatever their curves.
-    listed = twins.firsts if are_rows else np.arange(len(units))
+    listed = identical.firsts if are_rows else np.arange(len(units))
     if are_rows and highlight is not None:
         wanted = units.find(highlight)
         listed = listed.copy()
-        listed[twins.codes[wanted]] = wanted
+        listed[identical.codes[wanted]] = wanted
     chosen = listed[largest(np.where(named, np.inf, np.abs(pull))[listed], _MOST_PULLS)]
     chosen = chosen[np.argsort(-pull[chosen], kind="stable")]
-    counts = twins.counts[twins.codes[chosen]] if are_rows else np.ones(len(chosen), int)
+    counts = identical.counts[identical.codes[chosen]] if are_rows else np.ones(len(chosen), int)
     names = zip(_names(units.labels[chosen]), counts, strict=True)
     text = [name + (f"  ×{count:,}" if count > 1 else "") for name, count in names]
     note = f"How each {units.noun} pulls on the pooled estimate"

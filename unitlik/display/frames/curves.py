@@ -7,11 +7,12 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
+from unitlik.checks.analysis import GRID_SIZE, Analysis, focus_values
+from unitlik.checks.selection import IdenticalCurves, kind_of, largest
 from unitlik.checks.unit_table import SUPPORT
 from unitlik.display.curves import CurvePicture, Rest
 from unitlik.display.path import draw_path
 from unitlik.display.style import shortened
-from unitlik.display.text import counted, label
 from unitlik.errors import suggestion
 from unitlik.inference.curve import unit_curves
 from unitlik.inference.solver.geometry import norms
@@ -19,8 +20,7 @@ from unitlik.likelihood.units import Units, constant_within, group_rows
 from unitlik.numerics.arrays import Array, quiet
 from unitlik.numerics.chebyshev import approximate
 from unitlik.numerics.tolerances import TINY
-from unitlik.results.analysis import GRID_SIZE, Analysis, focus_values
-from unitlik.results.selection import IdenticalCurves, kind_of, largest
+from unitlik.wording import counted, label
 
 MOST_CURVES = 250
 MOST_ROWS = 1000
@@ -93,26 +93,28 @@ def _hue_codes(analysis: Analysis, hue: Any) -> tuple[Array, list[str]]:
     return codes, [shortened(f"{name}{label(level)}") for level in levels]
 
 
-def named_classes(analysis: Analysis, twins: IdenticalCurves, highlight: Any) -> dict[int, int]:
+def named_classes(analysis: Analysis, identical: IdenticalCurves, highlight: Any) -> dict[int, int]:
     """Return the classes to name, each with the unit whose label it shows."""
     if highlight is None:
-        return {twin: twins.firsts[twin] for twin in twins.in_most_conflict(analysis.table["conflict"].to_numpy())}
+        return {
+            kind: identical.firsts[kind] for kind in identical.in_most_conflict(analysis.table["conflict"].to_numpy())
+        }
     chosen = analysis.units.find(highlight)
     if len(chosen) > 30:
         raise ValueError(f"highlight names {len(chosen):,} units, and at most 30 can be labelled. Use hue=.")
-    return {twins.codes[unit]: unit for unit in chosen[::-1]}
+    return {identical.codes[unit]: unit for unit in chosen[::-1]}
 
 
-def _text(twins: IdenticalCurves, twin: int, unit: int | None) -> str:
-    count = twins.counts[twin]
+def _text(identical: IdenticalCurves, kind: int, unit: int | None) -> str:
+    count = identical.counts[kind]
     times = f"×{count:,}" if count > 1 else ""
     if unit is None:
         return times
-    name = label(twins.labels[unit])
-    together = ", ".join(map(label, twins.alike(unit))) if count <= 4 else name
+    name = label(identical.labels[unit])
+    together = ", ".join(map(label, identical.alike(unit))) if count <= 4 else name
     name = together if len(together) <= 24 else name
     if name.replace(", ", "").replace(" #", "").isdigit():
-        name = f"{kind_of(twins.labels, twins.noun, ',' in name)} {name}"
+        name = f"{kind_of(identical.labels, identical.noun, ',' in name)} {name}"
     return f"{shortened(name)}  {times}".strip()
 
 
@@ -142,34 +144,36 @@ def curve_picture(
         return curves - curves[..., t == pinned[0]]
 
     hues, hue_names = (np.full(len(units), -1), []) if hue is None else _hue_codes(analysis, hue)
-    twins = analysis.twins if hue is None else analysis.twins.split(hues)
+    identical = analysis.identical if hue is None else analysis.identical.split(hues)
     conflict = table["conflict"].to_numpy()
-    named = {} if hue is not None and highlight is None else named_classes(analysis, twins, highlight)
-    many = len(twins.counts) > MOST_CURVES
-    others = np.arange(len(twins.counts))
+    named = {} if hue is not None and highlight is None else named_classes(analysis, identical, highlight)
+    many = len(identical.counts) > MOST_CURVES
+    others = np.arange(len(identical.counts))
     if many:
         # As many from each side, so that the sum of the rest is not shifted by the choice alone.
-        signed = (conflict * np.sign(table["pull"].to_numpy() + TINY))[twins.firsts]
+        signed = (conflict * np.sign(table["pull"].to_numpy() + TINY))[identical.firsts]
         others = np.r_[largest(signed, _EXTREMES), largest(-signed, _EXTREMES)]
     drawn = pd.unique(np.r_[np.array(list(named), int), others])
-    shown = twins.firsts[drawn]
+    shown = identical.firsts[drawn]
     curves = _curves(analysis, units, t, shown)
-    marked = set(drawn[largest(twins.counts[drawn].astype(float), 8)])
+    marked = set(drawn[largest(identical.counts[drawn].astype(float), 8)])
     lines = pd.DataFrame(
         {
-            "text": [_text(twins, each, named.get(each)) if each in named or each in marked else "" for each in drawn],
+            "text": [
+                _text(identical, each, named.get(each)) if each in named or each in marked else "" for each in drawn
+            ],
             "named": np.isin(drawn, list(named)),
             "hue": hues[shown],
-            "unit": [named.get(each, twins.firsts[each]) for each in drawn],
+            "unit": [named.get(each, identical.firsts[each]) for each in drawn],
         }
     )
     pooled = curve.pooled(t)
     rest = []
     for level in np.unique(hues) if many else ():
-        left = ~np.isin(twins.codes, drawn) & (hues == level)
+        left = ~np.isin(identical.codes, drawn) & (hues == level)
         if left.any():
             spread = placed(_curves(analysis, units, t, _outermost(table, left)), 1 / len(units))
-            total = pooled - twins.counts[drawn] @ curves if hue is None else _total(analysis, t, left)
+            total = pooled - identical.counts[drawn] @ curves if hue is None else _total(analysis, t, left)
             name = f"the other {left.sum():,}" if hue is None else f"other {hue_names[level]}"
             rest.append(Rest(name, spread.min(axis=0), spread.max(axis=0), placed(total, left.mean()), level))
 

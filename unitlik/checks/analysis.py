@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from unitlik.checks.selection import IdenticalCurves
 from unitlik.checks.unit_table import unit_table
 from unitlik.errors import NoIntervalError
 from unitlik.focus.base import Focus
@@ -22,7 +23,6 @@ from unitlik.inference.robust import RobustRatio
 from unitlik.likelihood.source import Source
 from unitlik.likelihood.units import Units
 from unitlik.numerics.arrays import Array
-from unitlik.results.selection import IdenticalCurves
 
 GRID_SIZE = 101
 MAX_CELLS = 50_000_000
@@ -168,7 +168,7 @@ class Analysis:
         return unit_table(self.curve, self.profile, self.units, self.span)
 
     @cached_property
-    def twins(self) -> IdenticalCurves:
+    def identical(self) -> IdenticalCurves:
         return IdenticalCurves.of(self.curve, self.units, self.span)
 
 

@@ -7,17 +7,17 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from unitlik.checks.bartlett import glm_excess, matters
-from unitlik.checks.group_fits import GroupFits
+from unitlik.checks.analysis import Analysis
+from unitlik.checks.groups.bartlett import glm_excess, matters
+from unitlik.checks.groups.fits import GroupFits
+from unitlik.checks.groups.robust import RobustFoci
 from unitlik.checks.reduced import is_quasi, refreshed
-from unitlik.checks.robust_groups import RobustFoci
 from unitlik.inference.intervals import Interval, level_set
 from unitlik.inference.profile import Profile
 from unitlik.likelihood.source import DataRows, Source
 from unitlik.likelihood.units import Units, make_units
 from unitlik.models.regressions.glm import GeneralisedLinear
 from unitlik.numerics.arrays import Array, quiet
-from unitlik.results.analysis import Analysis
 
 
 class GroupEffects:

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from unitlik.checks.analysis import Analysis, focus_values
+from unitlik.checks.dropping import for_workers, perfect_fit_peak, without
 from unitlik.checks.fragility import Goal, Refit, SetSearch
 from unitlik.checks.leave_out import least_squares_refits
 from unitlik.checks.replicates import Failure, Runner, failure_note, require_count
-from unitlik.display.text import counted, number
 from unitlik.focus.base import LinearFocus, ScaleFocus
 from unitlik.models.regressions.glm import LeastSquares
 from unitlik.numerics.arrays import Array, quiet
-from unitlik.results.analysis import Analysis, focus_values
-from unitlik.results.dropping import for_workers, perfect_fit_peak, without
+from unitlik.wording import counted, number
 
 MOST_REFITS = 20_000
 MOST_REFITTED_ROWS = 500_000_000

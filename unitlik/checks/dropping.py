@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from unitlik.checks.analysis import GRID_SIZE, Analysis, focus_values
 from unitlik.checks.reduced import Selection, held_dispersion, portable, refreshed
+from unitlik.checks.selection import unit_names
 from unitlik.checks.subtracted import OnPath
 from unitlik.focus.base import Focus
 from unitlik.focus.resolve import check_estimable
@@ -17,8 +19,6 @@ from unitlik.inference.reference import ReferenceDistribution
 from unitlik.likelihood.source import Source
 from unitlik.likelihood.units import Units
 from unitlik.numerics.arrays import Array
-from unitlik.results.analysis import GRID_SIZE, Analysis, focus_values
-from unitlik.results.selection import unit_names
 
 
 def find_units(units: Units, wanted: Any) -> Array:

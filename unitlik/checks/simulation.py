@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from unitlik.checks.analysis import Analysis
 from unitlik.checks.conflict import SharedDesign
 from unitlik.checks.reduced import is_quasi
 from unitlik.checks.replicates import Replicates
@@ -17,7 +18,6 @@ from unitlik.inference.bayes.prior import Prior
 from unitlik.likelihood.base import Likelihood
 from unitlik.models.regressions.glm import GeneralisedLinear, check_response
 from unitlik.numerics.arrays import Array
-from unitlik.results.analysis import Analysis
 
 # Parameters are drawn from a prior all at once, in a stream that no replicate has.
 _PRIOR_STREAM = 2**31

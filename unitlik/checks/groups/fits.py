@@ -5,8 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
-from unitlik.checks.baselines import Model, baselines, focus_direction, is_level, model_to_compare
-from unitlik.checks.split import GroupFocus, GroupLayout
+from unitlik.checks.groups.baselines import Model, baselines, focus_direction, is_level, model_to_compare
+from unitlik.checks.groups.split import GroupFocus, GroupLayout
 from unitlik.errors import SearchError
 from unitlik.focus.resolve import check_estimable
 from unitlik.inference.profile import Profile

@@ -2,14 +2,15 @@
 
 import numpy as np
 
-from unitlik.display.text import counted, listing, number, stretches
+from unitlik.checks.analysis import Analysis
+from unitlik.checks.selection import largest, unit_names
 from unitlik.errors import NoIntervalError
 from unitlik.inference.default_reference import wald_interval
 from unitlik.inference.robust import missed_the_maximum
 from unitlik.inference.solver.geometry import norms
 from unitlik.numerics.arrays import quiet
 from unitlik.numerics.tolerances import INVOLVED
-from unitlik.results.analysis import Analysis
+from unitlik.wording import counted, interval_text, listing, number
 
 METHOD_NAMES = {
     "estimated": "estimated likelihood",
@@ -38,11 +39,14 @@ def facts(analysis: Analysis, alpha: float) -> list[tuple[str, str]]:
         ("Method", METHOD_NAMES[analysis.method_name]),
         ("Units", size),
         ("Estimate", estimate_text(analysis)),
-        (f"{level} interval", f"{stretches(pieces)}, by {analysis.rule.describe()}" if pieces else "none: see below"),
+        (
+            f"{level} interval",
+            f"{interval_text(pieces)}, by {analysis.rule.describe()}" if pieces else "none: see below",
+        ),
     ]
     wald = wald_interval(analysis.source, analysis.profile, analysis.model_rule, alpha)
     usable = wald[0] < wald[1] and (analysis.source.reported is not None or analysis.profile.is_regular)
-    return [*lines, (f"{level} Wald interval", stretches([wald]) if usable else "none")]
+    return [*lines, (f"{level} Wald interval", interval_text([wald]) if usable else "none")]
 
 
 @quiet
@@ -135,3 +139,53 @@ def _about_the_fit(analysis: Analysis) -> list[str]:
             "which the curves and the degrees of freedom leave out."
         )
     return notes
+
+
+@quiet
+def about_units(analysis: Analysis) -> list[str]:
+    """Say who conflicts with the estimate, what changes without them, and who carries the information."""
+    units, table = analysis.units, analysis.table
+    if analysis.is_flat or len(units) == 1:
+        return []
+    sentences = []
+    first = largest(table["conflict"].to_numpy(), 1)[0]
+    row, alike = table.iloc[first], analysis.identical.alike(first)
+    if row["conflict"] > 1e-6:
+        several = len(alike) > 1
+        direction = "higher" if row["peak"] > analysis.estimate else "lower"
+        sentence = (
+            f"In most conflict: {unit_names(alike, units.noun)}. {'Each curve' if several else 'Its curve'} rises "
+            f"{row['conflict']:.3g} above its height at the estimate, towards {direction} values."
+        )
+        opening = f"Without {'one of them' if several else 'it'}"
+        shift = row["shift"]
+        if np.isnan(shift):
+            sentence += f" {opening} no estimate of {analysis.focus.label} is found."
+        elif np.isfinite(analysis.profile.peak):
+            which = "estimate" if analysis.inferential is analysis.profile else "profile estimate"
+            sentence += f" {opening} the {which} would {_move(shift, np.ptp(analysis.grid[[0, -1]]))}."
+        sentences.append(sentence)
+
+    share = table["information"].to_numpy()
+    if share.any():
+        ranked = np.sort(share)[::-1]
+        half = int(np.argmax(np.cumsum(ranked) >= 0.5 - 1e-9)) + 1
+        top = unit_names(units.labels[largest(share, 1)], units.noun)
+        sentence = f"Most informative: {top}, with {_percent(ranked[0])} of the curvature."
+        sentences.append(sentence + (f" Half of it comes from {counted(half, units.noun)}." if half > 1 else ""))
+    if units.noun != "row" and units.sizes.max() > 1:
+        sentences.append(
+            f"A {units.noun}'s curve and pull say how it moves the pooled answer. For the effect within "
+            f"each {units.noun}, use heterogeneity()."
+        )
+    return sentences
+
+
+def _move(shift: float, plotted_width: float) -> str:
+    if np.isinf(shift):
+        return f"be {number(shift)}"
+    return "stay as it is" if abs(shift) < 1e-7 * plotted_width else f"move by {shift:+.3g}"
+
+
+def _percent(share: float) -> str:
+    return f"{100 * share:.0f}%" if share > 0.095 else f"{100 * share:.2g}%"

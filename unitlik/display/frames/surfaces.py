@@ -5,15 +5,15 @@ from typing import Any
 import numpy as np
 from scipy.interpolate import RectBivariateSpline
 
+from unitlik.checks.pair import PairAnalysis
+from unitlik.checks.selection import largest
 from unitlik.checks.unit_table import SUPPORT
 from unitlik.display.contours import ContourPicture, Layer, Plane
 from unitlik.display.style import shortened
-from unitlik.display.text import counted, label
 from unitlik.inference.curve import unit_curves
 from unitlik.likelihood.units import Units
 from unitlik.numerics.arrays import Array, quiet
-from unitlik.results.pair import PairAnalysis
-from unitlik.results.selection import largest
+from unitlik.wording import counted, label
 
 _FEW_GROUPS = 8
 _MOST_DOTS = 500

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from unitlik.checks.group_fits import GroupFits
+from unitlik.checks.groups.fits import GroupFits
 from unitlik.checks.leave_out import unit_sums
 from unitlik.inference.solver.geometry import in_bounds, norms
 from unitlik.models.regressions.families import Binomial

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
+from unitlik.checks.analysis import Analysis
 from unitlik.errors import NoIntervalError
 from unitlik.focus.base import LinearFocus
 from unitlik.inference.curve import unit_blocks
@@ -19,7 +20,6 @@ from unitlik.inference.reference import LikelihoodRatioTest, ReferenceDistributi
 from unitlik.inference.solver.geometry import norms
 from unitlik.inference.surface import Subspace, SurfaceProfile, Visited
 from unitlik.numerics.arrays import Array, quiet
-from unitlik.results.analysis import Analysis
 
 GRID_SIZE = 41
 MAX_POINTS = 250_000

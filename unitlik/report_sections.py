@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
+from unitlik.checks import findings
+from unitlik.checks.selection import largest, unit_names
 from unitlik.display.svg import inline_svg
-from unitlik.display.text import aligned, counted, label, stretches
+from unitlik.display.text import aligned
 from unitlik.errors import SearchError
 from unitlik.numerics.arrays import Array
-from unitlik.results import findings, unit_findings
 from unitlik.results.contributions import Contributions
-from unitlik.results.selection import largest, unit_names
+from unitlik.wording import counted, interval_text, label
 
 # Limits on the tables, for one focus and for the whole page, which keep the file small.
 MOST_TABLE_ROWS = 300
@@ -53,8 +54,8 @@ def section(result: Contributions, alpha: float, n_sections: int) -> Section:
     return Section(
         focus=name,
         estimate=findings.estimate_text(analysis),
-        interval=stretches(pieces) if pieces else "none",
-        sentences=[_headline(result, alpha), *unit_findings.about_units(analysis), *_without_them(result, alpha)],
+        interval=interval_text(pieces) if pieces else "none",
+        sentences=[_headline(result, alpha), *findings.about_units(analysis), *_without_them(result, alpha)],
         cautions=[*findings.cautions(analysis, alpha), *result._method_notes()],
         facts=[*findings.facts(analysis, alpha), *result._method_facts(alpha)],
         thumbnail=small,
@@ -85,7 +86,7 @@ def _thumbnail(result: Contributions, ax: Axes, alpha: float) -> None:
 
 def _answer(result: Contributions, alpha: float) -> str:
     pieces = result._analysis.pieces(alpha)
-    interval = f", with {100 * (1 - alpha):g}% interval {stretches(pieces)}" if pieces else ""
+    interval = f", with {100 * (1 - alpha):g}% interval {interval_text(pieces)}" if pieces else ""
     return f"{findings.estimate_text(result._analysis)}{interval}"
 
 
@@ -96,7 +97,9 @@ def _headline(result: Contributions, alpha: float) -> str:
 def _without_them(result: Contributions, alpha: float) -> list[str]:
     """Refit without the units that the plot names."""
     analysis = result._analysis
-    named = np.isin(analysis.twins.codes, analysis.twins.in_most_conflict(analysis.table["conflict"].to_numpy()))
+    named = np.isin(
+        analysis.identical.codes, analysis.identical.in_most_conflict(analysis.table["conflict"].to_numpy())
+    )
     if not 0 < named.sum() <= len(named) / 2:
         return []
     names = unit_names(analysis.units.labels[named], analysis.units.noun)
@@ -108,16 +111,16 @@ def _without_them(result: Contributions, alpha: float) -> list[str]:
 
 def _table_rows(result: Contributions, drawn: Array, count: int) -> list[dict[str, Any]]:
     """Return the units in most conflict, the most informative and all that are drawn, by conflict."""
-    table, twins = result._analysis.table, result._analysis.twins
+    table, identical = result._analysis.table, result._analysis.identical
     conflict = table["conflict"].to_numpy()
     informative = largest(table["information"].to_numpy(), count // 10)
     chosen = np.unique(np.r_[largest(conflict, count), informative, drawn])
     chosen = chosen[np.argsort(-conflict[chosen], kind="stable")]
-    curve_of = dict(zip(twins.codes[drawn], drawn, strict=True))
+    curve_of = dict(zip(identical.codes[drawn], drawn, strict=True))
     shown = table.iloc[chosen][_COLUMNS]
     return [
         {
-            "unit": curve_of.get(twins.codes[unit], ""),
+            "unit": curve_of.get(identical.codes[unit], ""),
             "label": label(name),
             "cells": list(zip(values, text, strict=True)),
         }

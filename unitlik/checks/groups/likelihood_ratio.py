@@ -6,9 +6,9 @@ import numpy as np
 from scipy import linalg, special
 
 from unitlik.checks.conflict import maximum
-from unitlik.checks.equal_foci import best_with_equal_foci
-from unitlik.checks.group_fits import GroupFits
-from unitlik.checks.split import GroupLayout
+from unitlik.checks.groups.equal_foci import best_with_equal_foci
+from unitlik.checks.groups.fits import GroupFits
+from unitlik.checks.groups.split import GroupLayout
 from unitlik.likelihood.base import Likelihood
 from unitlik.numerics.arrays import Array, quiet
 

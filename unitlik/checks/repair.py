@@ -3,7 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
+from unitlik.checks.analysis import Analysis
+from unitlik.checks.method_notes import interval_allows, repair_note
 from unitlik.checks.replication import distortion, is_poorly_replicated, rough_distortion
+from unitlik.checks.selection import default_units
 from unitlik.errors import SearchError
 from unitlik.focus.resolve import check_estimable
 from unitlik.inference.default_reference import concerns_variances
@@ -11,9 +14,6 @@ from unitlik.inference.modified import is_reliable
 from unitlik.likelihood.source import Source
 from unitlik.models.strata import conditional_source
 from unitlik.numerics.arrays import quiet
-from unitlik.results.analysis import Analysis
-from unitlik.results.method_notes import interval_allows, repair_note
-from unitlik.results.selection import default_units
 
 # With this many strata the exact answer is preferred at half the distortion, since it costs nothing.
 _MANY_STRATA = 10

@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 
 from unitlik.checks.unit_table import FEW_UNITS
-from unitlik.display.text import label, listing, plural
 from unitlik.inference.curve import Curve, unit_blocks
 from unitlik.likelihood.source import Source
 from unitlik.likelihood.units import Units, make_units
 from unitlik.numerics.arrays import Array, quiet
+from unitlik.wording import label, listing, plural
 
 _MOST_NAMED = 6
 _GAP = 2.5

@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from unitlik.checks.analysis import Analysis
 from unitlik.checks.replication import SHIFT, WIDTH, Distortion, has_binary_strata, is_binomial
-from unitlik.display.text import counted, number, stretches
 from unitlik.inference.bayes.bayesian import CurveWithPrior
 from unitlik.numerics.arrays import quiet
-from unitlik.results.analysis import Analysis
+from unitlik.wording import counted, interval_text, number
 
 _CONDITIONAL = 'method="conditional"'
 
@@ -25,7 +25,7 @@ def prior_facts(analysis: Analysis, curve: CurveWithPrior, alpha: float) -> list
     return [
         ("Prior", curve.prior_description),
         ("Posterior median", number(median, (upper - lower) / 20)),
-        (f"{100 * (1 - alpha):g}% credible interval", stretches([(lower, upper)])),
+        (f"{100 * (1 - alpha):g}% credible interval", interval_text([(lower, upper)])),
         ("Prior-data conflict", "not defined for an improper prior" if conflict is None else _p(conflict)),
         ("Integration", curve.integration + (f", error about {error:.1g}" if error else "")),
     ]
