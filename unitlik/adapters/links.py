@@ -11,6 +11,7 @@ from unitlik.errors import UnsupportedFitError
 from unitlik.numerics import links
 from unitlik.numerics.arrays import Array, quiet
 from unitlik.numerics.differences import central_differences, first_difference
+from unitlik.numerics.dual import ScalarJet, log_of
 from unitlik.numerics.tolerances import TINY
 
 _PLAIN_LINKS: dict[str, links.Link] = {
@@ -35,7 +36,7 @@ class DistributionLink(links.Link):
     def __init__(self, distribution: Any) -> None:
         self.distribution = copy.copy(distribution)
 
-    def mean(self, eta: Array) -> links.Jet:
+    def mean(self, eta: Array) -> ScalarJet:
         density, step = self.distribution.pdf, 1e-5
         return (
             self.distribution.cdf(eta),
@@ -46,10 +47,10 @@ class DistributionLink(links.Link):
     def predictor(self, mean: Array) -> Array:
         return self.distribution.ppf(mean)
 
-    def log_tails(self, eta: Array) -> tuple[links.Jet, links.Jet]:
+    def log_tails(self, eta: Array) -> tuple[ScalarJet, ScalarJet]:
         below, first, second = self.mean(eta)
         tails = (below, first, second), (self.distribution.sf(eta), -first, -second)
-        lower, upper = (links.log_of((np.maximum(value, TINY), slope, bend)) for value, slope, bend in tails)
+        lower, upper = (log_of((np.maximum(value, TINY), slope, bend)) for value, slope, bend in tails)
         return lower, upper
 
 
@@ -79,13 +80,13 @@ class ForeignLink(links.Link):
         except (NotImplementedError, TypeError):
             self.has_derivatives = False
 
-    def _given(self, eta: Array) -> links.Jet:
+    def _given(self, eta: Array) -> ScalarJet:
         return self.link.inverse(eta), self.link.inverse_deriv(eta), self.link.inverse_deriv2(eta)
 
-    def _differenced(self, eta: Array) -> links.Jet:
+    def _differenced(self, eta: Array) -> ScalarJet:
         return central_differences(self.link.inverse, eta, 1e-4 * np.clip(np.abs(eta), 0.1, None))
 
-    def mean(self, eta: Array) -> links.Jet:
+    def mean(self, eta: Array) -> ScalarJet:
         parts = (self._given if self.has_derivatives else self._differenced)(np.ravel(eta))
         value, first, second = (np.reshape(each, np.shape(eta)) for each in parts)
         return value, first, second

@@ -6,14 +6,16 @@ from numbers import Real
 import numpy as np
 
 from unitlik.focus.base import Axis, Focus, FocusRequest, Level, LinearFocus
-from unitlik.inference.profile import ROUNDING
 from unitlik.likelihood.base import Derivatives
 from unitlik.likelihood.source import Source
 from unitlik.models.product import Part, sum_derivatives
-from unitlik.models.trials.densities import EFFECT_FAMILIES, Chance, ExpectedCost
+from unitlik.models.trials.densities import EFFECT_FAMILIES, ExpectedCost, ExpectedEffect
 from unitlik.models.trials.likelihood import Trial, TrialLikelihood
 from unitlik.numerics.arrays import Array
 from unitlik.numerics.links import Log
+
+_ZERO_INCREMENT = 1e-9
+"""In standard deviations of the outcome: an increment this small is rounding error."""
 
 
 class Increment:
@@ -37,12 +39,12 @@ class Increment:
             _, first, counts = np.unique(rows.view(f"V{rows[0].nbytes}"), return_index=True, return_counts=True)
             distinct = rows[first]
             designs = np.split(distinct, [designs[0].shape[1]], axis=1)[: len(designs)]
-            mean = ExpectedCost() if of_cost else Chance(trial.cost_family, EFFECT_FAMILIES["binary"])
+            mean = ExpectedCost() if of_cost else ExpectedEffect(trial.cost_family, EFFECT_FAMILIES["binary"])
             data = {"y": np.full(len(counts), float(sign != short_of))}
             self.parts.append(trial.part(arm, mean, data, designs, (1 if short_of else sign) * counts / counts.sum()))
         used = [coefficients[trial.treated, :1], np.flatnonzero(self.weights), *(part.places for part in self.parts)]
         self.uses = _in_order(used)
-        self.rounding = ROUNDING * float(np.nanstd(outcome.values))
+        self.rounding = _ZERO_INCREMENT * float(np.nanstd(outcome.values))
         """An increment this small is 0: its sign would depend on the order of the rows."""
 
     def value(self, theta: Array) -> Array:

@@ -1,7 +1,12 @@
-"""Arrays that carry their first and second derivatives, so that a density is written only once."""
+"""Forward-mode automatic differentiation to second order, so that a density is written only once.
+
+A `Dual` is a hyper-dual number (Fike and Alonso 2011) that stores only the derivatives that are not 0. Every function
+of them rests on one chain rule, `Dual.of`: for h = f(u₁, ..., uₖ),
+
+    ∂ᵢh = Σₐ fₐ ∂ᵢuₐ        ∂ᵢⱼh = Σₐ fₐ ∂ᵢⱼuₐ + Σₐ Σₑ fₐₑ ∂ᵢuₐ ∂ⱼuₑ.
+"""
 
 from collections.abc import Callable, Sequence
-from itertools import combinations_with_replacement
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,14 +14,18 @@ from numpy.polynomial import polynomial
 from scipy import special
 
 from unitlik.numerics.arrays import Array
-from unitlik.numerics.links import Jet
 
+ScalarJet: TypeAlias = tuple[Any, Any, Any]
+"""A function of one variable: its value, and its first and second derivatives if they were asked for."""
 Operand: TypeAlias = "Dual | Array | float"
 _ONE = 1.0
 
 
 class Dual:
-    """A value with its derivatives up to `order` in some numbered variables. A missing derivative is 0."""
+    """A value with its derivatives up to `order` in some numbered variables. A missing derivative is 0.
+
+    `first` is keyed by a variable's number, and `second` by pairs (i, j) with i ≤ j. They broadcast against `value`.
+    """
 
     __slots__ = ("first", "order", "second", "value")
     __array_ufunc__ = None  # so that array * dual comes here
@@ -34,13 +43,25 @@ class Dual:
         second = {key: operation(each) for key, each in self.second.items()}
         return Dual(operation(self.value), first, second, self.order)
 
-    def through(self, jet: Jet) -> "Dual":
+    def of(self, *inner: "Dual") -> "Dual":
+        """Apply the chain rule, where this value's variables are themselves the functions `inner` of others."""
+        first: dict[int, Any] = {}
+        second: dict[tuple[int, int], Any] = {}
+        for a, slope in self.first.items():
+            _accumulate(first, inner[a].first, slope)
+            _accumulate(second, inner[a].second, slope)
+        for (a, b), curvature in self.second.items() if self.order > 1 else ():
+            left, right = _scaled(inner[a].first, curvature), inner[b].first
+            _accumulate(second, _outer(left, right))
+            if a != b:
+                _accumulate(second, _outer(right, left))
+        return Dual(self.value, first, second, self.order)
+
+    def through(self, jet: ScalarJet) -> "Dual":
         """Return f(self), given f and its derivatives at this value."""
-        value, slope, bend = jet
-        second = _scaled(self.second, slope)
-        if self.order > 1:
-            second = _added(second, _outer(_scaled(self.first, bend), self.first))
-        return Dual(value, _scaled(self.first, slope), second, self.order)
+        if not self.order:
+            return Dual(jet[0], {}, {}, 0)
+        return Dual(jet[0], {0: jet[1]}, {(0, 0): jet[2]}, self.order).of(self)
 
     def __add__(self, other: Operand) -> "Dual":
         if not isinstance(other, Dual):
@@ -85,9 +106,28 @@ def _added(left: dict[Any, Any], right: dict[Any, Any]) -> dict[Any, Any]:
     return left | {key: left[key] + each if key in left else each for key, each in right.items()}
 
 
+def _accumulate(total: dict[Any, Any], parts: dict[Any, Any], factor: Any = _ONE) -> None:
+    for key, each in parts.items():
+        term = _times(each, factor)
+        total[key] = total[key] + term if key in total else term
+
+
 def _outer(left: dict[int, Any], right: dict[int, Any]) -> dict[tuple[int, int], Any]:
-    pairs = combinations_with_replacement(sorted(left | right), 2)
-    return {(i, j): _times(left[i], right[j]) for i, j in pairs if i in left and j in right}
+    return {(i, j): _times(one, other) for i, one in left.items() for j, other in right.items() if i <= j}
+
+
+def compose(outer: ScalarJet, inner: ScalarJet) -> ScalarJet:
+    """Return f(g(x)), where f, `outer`, was evaluated at the value of g."""
+    value, slope, curvature = inner
+    composed = Dual(value, {0: slope}, {(0, 0): curvature}, 2).through(outer)
+    return composed.value, composed.first[0], composed.second[0, 0]
+
+
+def log_of(jet: ScalarJet) -> ScalarJet:
+    """Return log f. Dividing by f first keeps the derivatives finite where 1 / f² would overflow."""
+    value, first, second = jet
+    slope = first / value
+    return np.log(value), slope, second / value - slope * slope
 
 
 def where(condition: Array, chosen: Dual, other: Dual) -> Dual:
@@ -140,7 +180,7 @@ def gammaln(x: Dual) -> Dual:
     return x.through(_log_gamma(x.value, x.order))
 
 
-def _log_gamma(z: Array, order: int) -> Jet:
+def _log_gamma(z: Array, order: int) -> ScalarJet:
     return special.gammaln(z), order and special.digamma(z), order > 1 and _trigamma(z)
 
 
@@ -159,7 +199,7 @@ _LOG1P_RATIO = _with_derivatives([(-1) ** power / (power + 1) for power in range
 _STIRLING = _with_derivatives([0, 1 / 12, 0, -1 / 360, 0, 1 / 1260, 0, -1 / 1680, 0, 1 / 1188, 0, -691 / 360360])
 
 
-def _series_near_zero(x: Dual, limit: float, series: list[Array], direct: Callable[[Array], Jet]) -> Dual:
+def _series_near_zero(x: Dual, limit: float, series: list[Array], direct: Callable[[Array], ScalarJet]) -> Dual:
     """Return a function that has a direct form, which cancels near 0, and a power series there."""
     small = np.abs(x.value) < limit
     if not small.any():
@@ -174,7 +214,7 @@ def _series_near_zero(x: Dual, limit: float, series: list[Array], direct: Callab
 def log1p_ratio(x: Dual) -> Dual:
     """Return log(1 + x) / x, which is 1 at 0."""
 
-    def direct(z: Array) -> Jet:
+    def direct(z: Array) -> ScalarJet:
         value = np.log1p(z) / z
         if not x.order:
             return value, None, None
@@ -188,7 +228,7 @@ def log1p_ratio(x: Dual) -> Dual:
 def stirling_error(inverse: Dual) -> Dual:
     """Return log Γ(z) minus Stirling's formula for it, as a function of 1 / z. It is 0 at 0."""
 
-    def direct(w: Array) -> Jet:
+    def direct(w: Array) -> ScalarJet:
         z, log_w = 1 / w, np.log(w)
         value, first, second = _log_gamma(z, inverse.order)
         slope = first + log_w + w / 2

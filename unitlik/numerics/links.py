@@ -2,29 +2,15 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from scipy import special, stats
 
 from unitlik.numerics.arrays import Array, quiet
-
-Jet = tuple[Any, Any, Any]
-"""A function's value with its first and second derivatives."""
+from unitlik.numerics.dual import ScalarJet, log_of
 
 
-def log_of(jet: Jet) -> Jet:
-    value, first, second = jet
-    slope = first / value
-    return np.log(value), slope, second / value - slope * slope
-
-
-def compose(outer: Jet, inner: Jet) -> Jet:
-    """Apply the chain rule, where `outer` was evaluated at the value of `inner`."""
-    return outer[0], outer[1] * inner[1], outer[2] * inner[1] ** 2 + outer[1] * inner[2]
-
-
-def _mirrored(jet: Jet) -> Jet:
+def _mirrored(jet: ScalarJet) -> ScalarJet:
     return jet[0], -jet[1], jet[2]
 
 
@@ -35,14 +21,14 @@ class Link(ABC):
     increasing: bool = True
 
     @abstractmethod
-    def mean(self, eta: Array) -> Jet:
+    def mean(self, eta: Array) -> ScalarJet:
         """Return the mean and its derivatives in the predictor."""
 
     @abstractmethod
     def predictor(self, mean: Array) -> Array:
         """Return the predictor that gives this mean."""
 
-    def log_tails(self, eta: Array) -> tuple[Jet, Jet]:
+    def log_tails(self, eta: Array) -> tuple[ScalarJet, ScalarJet]:
         """Return log(mean) and log(1 - mean), for a mean that is a probability."""
         mean, first, second = self.mean(eta)
         return log_of((np.maximum(mean, 0), first, second)), log_of((np.maximum(1 - mean, 0), -first, -second))
@@ -55,7 +41,7 @@ class Link(ABC):
 
 
 class Identity(Link):
-    def mean(self, eta: Array) -> Jet:
+    def mean(self, eta: Array) -> ScalarJet:
         return eta, 1.0, 0.0
 
     def predictor(self, mean: Array) -> Array:
@@ -63,14 +49,14 @@ class Identity(Link):
 
 
 class Log(Link):
-    def mean(self, eta: Array) -> Jet:
+    def mean(self, eta: Array) -> ScalarJet:
         mean = np.exp(eta)
         return mean, mean, mean
 
     def predictor(self, mean: Array) -> Array:
         return np.log(mean)
 
-    def log_tails(self, eta: Array) -> tuple[Jet, Jet]:
+    def log_tails(self, eta: Array) -> tuple[ScalarJet, ScalarJet]:
         mean = np.exp(eta)
         return (eta, 1.0, 0.0), log_of((np.maximum(-np.expm1(eta), 0), -mean, -mean))
 
@@ -80,13 +66,13 @@ class LogComplement(Link):
 
     increasing = False
 
-    def mean(self, eta: Array) -> Jet:
+    def mean(self, eta: Array) -> ScalarJet:
         return -np.expm1(eta), -np.exp(eta), -np.exp(eta)
 
     def predictor(self, mean: Array) -> Array:
         return np.log1p(-mean)
 
-    def log_tails(self, eta: Array) -> tuple[Jet, Jet]:
+    def log_tails(self, eta: Array) -> tuple[ScalarJet, ScalarJet]:
         return Log().log_tails(eta)[::-1]
 
 
@@ -97,7 +83,7 @@ class Power(Link):
         self.power, self.increasing = power, power > 0
         self.domain = (-np.inf if power == -1 else 0.0, np.inf)
 
-    def mean(self, eta: Array) -> Jet:
+    def mean(self, eta: Array) -> ScalarJet:
         eta, exponent = np.maximum(eta, self.domain[0]), 1 / self.power
         slope = exponent * eta ** (exponent - 1)
         return eta**exponent, slope, exponent * (exponent - 1) * eta ** (exponent - 2)
@@ -116,7 +102,7 @@ class NegativeBinomialLink(Link):
     alpha: float
     domain = (-np.inf, 0.0)
 
-    def mean(self, eta: Array) -> Jet:
+    def mean(self, eta: Array) -> ScalarJet:
         odds = 1 / np.expm1(-eta)
         slope = odds * (1 + odds) / self.alpha
         return odds / self.alpha, slope, slope * (1 + 2 * odds)
@@ -126,7 +112,7 @@ class NegativeBinomialLink(Link):
 
 
 class Logit(Link):
-    def mean(self, eta: Array) -> Jet:
+    def mean(self, eta: Array) -> ScalarJet:
         mean, rest = special.expit(eta), special.expit(-eta)
         slope = mean * rest
         return mean, slope, slope * (rest - mean)
@@ -134,7 +120,7 @@ class Logit(Link):
     def predictor(self, mean: Array) -> Array:
         return special.logit(mean)
 
-    def log_tails(self, eta: Array) -> tuple[Jet, Jet]:
+    def log_tails(self, eta: Array) -> tuple[ScalarJet, ScalarJet]:
         mean, rest = special.expit(eta), special.expit(-eta)
         return (special.log_expit(eta), rest, -mean * rest), (special.log_expit(-eta), -mean, -mean * rest)
 
@@ -142,23 +128,23 @@ class Logit(Link):
 class SymmetricLink(Link):
     """The distribution function of a density that is symmetric about 0."""
 
-    def log_mean(self, eta: Array, order: int = 2) -> Jet:
+    def log_mean(self, eta: Array, order: int = 2) -> ScalarJet:
         """Return log(mean), with its derivatives up to at least `order`."""
         return log_of(self.mean(eta))
 
-    def log_tails(self, eta: Array) -> tuple[Jet, Jet]:
+    def log_tails(self, eta: Array) -> tuple[ScalarJet, ScalarJet]:
         return self.log_mean(eta), _mirrored(self.log_mean(-eta))
 
 
 class Probit(SymmetricLink):
-    def mean(self, eta: Array) -> Jet:
+    def mean(self, eta: Array) -> ScalarJet:
         density = np.exp(-0.5 * eta * eta) / np.sqrt(2 * np.pi)
         return special.ndtr(eta), density, -eta * density
 
     def predictor(self, mean: Array) -> Array:
         return special.ndtri(mean)
 
-    def log_mean(self, eta: Array, order: int = 2) -> Jet:
+    def log_mean(self, eta: Array, order: int = 2) -> ScalarJet:
         mean = special.ndtr(eta)
         value, hazard = np.log(mean), np.exp(-0.5 * eta * eta) / (np.sqrt(2 * np.pi) * mean)
         # The slower forms are needed only where the mean underflows or rounds to 1.
@@ -169,7 +155,7 @@ class Probit(SymmetricLink):
 
 
 class Cauchit(SymmetricLink):
-    def mean(self, eta: Array) -> Jet:
+    def mean(self, eta: Array) -> ScalarJet:
         density = 1 / (np.pi * (1 + eta * eta))
         return np.arctan2(1, -eta) / np.pi, density, -2 * np.pi * eta * density**2
 
@@ -178,7 +164,7 @@ class Cauchit(SymmetricLink):
 
 
 class CLogLog(Link):
-    def mean(self, eta: Array) -> Jet:
+    def mean(self, eta: Array) -> ScalarJet:
         hazard = np.exp(np.minimum(eta, 700))
         density = np.exp(eta - hazard)
         return -np.expm1(-hazard), density, density * (1 - hazard)
@@ -186,7 +172,7 @@ class CLogLog(Link):
     def predictor(self, mean: Array) -> Array:
         return np.log(-np.log1p(-mean))
 
-    def log_tails(self, eta: Array) -> tuple[Jet, Jet]:
+    def log_tails(self, eta: Array) -> tuple[ScalarJet, ScalarJet]:
         hazard = np.exp(np.minimum(eta, 700))
         slope = 1 / special.exprel(hazard)
         log_mean = np.where(eta < -30, eta - hazard / 2, np.log(-np.expm1(-hazard)))
@@ -194,13 +180,13 @@ class CLogLog(Link):
 
 
 class LogLog(Link):
-    def mean(self, eta: Array) -> Jet:
+    def mean(self, eta: Array) -> ScalarJet:
         _, first, second = CLogLog().mean(-eta)
         return np.exp(-np.exp(-eta)), first, -second
 
     def predictor(self, mean: Array) -> Array:
         return -np.log(-np.log(mean))
 
-    def log_tails(self, eta: Array) -> tuple[Jet, Jet]:
+    def log_tails(self, eta: Array) -> tuple[ScalarJet, ScalarJet]:
         event, no_event = CLogLog().log_tails(-eta)
         return _mirrored(no_event), _mirrored(event)

@@ -10,7 +10,7 @@ import pandas as pd
 
 from unitlik.checks.analysis import focus_values
 from unitlik.display.text import Summary
-from unitlik.errors import suggestion
+from unitlik.errors import SearchError, suggestion
 from unitlik.focus.resolve import check_estimable
 from unitlik.focus.trials import icer, incremental_cost, incremental_effect, nmb
 from unitlik.inference.intervals import level_set
@@ -18,6 +18,8 @@ from unitlik.inference.profile import Profile
 from unitlik.inference.reference import ReferenceDistribution
 from unitlik.inference.shares import Share, combined_rule
 from unitlik.inference.solver.modes import modes_of
+from unitlik.inference.solver.trust_region import TrustRegion
+from unitlik.likelihood.base import Likelihood
 from unitlik.likelihood.source import Source
 from unitlik.models.trials.densities import COST_FAMILIES
 from unitlik.models.trials.likelihood import Trial, TrialLikelihood
@@ -125,7 +127,7 @@ def cost_effectiveness(
     table.refuse(not_binary & binary, "A binary effect must be 0 or 1, but it is not", "Use effect_family='normal'.")
 
     trial = Trial(table.arms, table.arm, costs, effects, family, binary, bool(common_slope), first, second)
-    likelihood = TrialLikelihood(trial)
+    likelihood = TrialLikelihood(trial, _maximum)
     if likelihood.aliased.size:
         for request in (incremental_cost(), incremental_effect()):
             check_estimable(request.of(trial), likelihood)
@@ -142,6 +144,14 @@ def cost_effectiveness(
     )
     options: dict[str, Any] = {"notes": tuple(notes), "unit_noun": "patient", "own_rule": _rule}
     return CostEffectiveness(Source(likelihood, table.rows, description, icer(), named_foci=_NAMED_FOCI, **options))
+
+
+def _maximum(likelihood: Likelihood) -> tuple[Array, float, Array]:
+    try:
+        mode = TrustRegion(likelihood, likelihood.start).run()
+    except SearchError as error:
+        raise SearchError(f"{error} Here, try fewer covariates or common_slope=True.") from error
+    return mode.theta, mode.loglik, mode.flat
 
 
 def _rule(source: Source, profile: Profile) -> ReferenceDistribution:

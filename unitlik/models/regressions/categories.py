@@ -11,8 +11,8 @@ from unitlik.likelihood.base import Parameter
 from unitlik.models.regressions.compound import CompoundDensity
 from unitlik.models.regressions.density import Columns
 from unitlik.numerics.arrays import Array
-from unitlik.numerics.dual import Dual, log1mexp, where
-from unitlik.numerics.links import CLogLog, Jet, Link, Logit, LogLog, Probit
+from unitlik.numerics.dual import Dual, ScalarJet, log1mexp, where
+from unitlik.numerics.links import CLogLog, Link, Logit, LogLog, Probit
 
 
 class Categorical(CompoundDensity):
@@ -36,7 +36,7 @@ class Multinomial(Categorical):
     def __init__(self, outcomes: Sequence[object]) -> None:
         self.outcomes = outcomes
 
-    def evaluate(self, data: Columns, predictors: Sequence[Array], order: int) -> Dual:
+    def jet(self, data: Columns, predictors: Sequence[Array], order: int) -> Dual:
         eta = np.stack([np.zeros(predictors[0].shape), *predictors])
         eta -= eta.max(axis=0)
         observed = data["y"] == np.arange(len(eta))[:, None, None]
@@ -66,7 +66,7 @@ class Multinomial(Categorical):
 class GapCoordinate(Link):
     """Searches the log of a narrow gap, but a wide gap itself, since separation widens gaps along straight lines."""
 
-    def mean(self, eta: Array) -> Jet:
+    def mean(self, eta: Array) -> ScalarJet:
         near = np.maximum(eta, -40)
         gap = np.logaddexp(0, near)
         slope = special.expit(near) / gap
@@ -84,7 +84,7 @@ class Ordered(Categorical):
         self.outcomes, self.distribution = outcomes, distribution
         self.concave = isinstance(distribution, Logit | Probit | CLogLog | LogLog)
 
-    def evaluate(self, data: Columns, predictors: Sequence[Array], order: int) -> Dual:
+    def jet(self, data: Columns, predictors: Sequence[Array], order: int) -> Dual:
         y, last = data["y"], len(self.outcomes) - 1
         # A simulation gives every row its own copy of the shared parameters.
         eta, first_cut, *log_gaps = predictors[0], *(each[:, :1] for each in predictors[1:])

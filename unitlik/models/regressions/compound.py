@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unitlik.likelihood.base import Parameter
-from unitlik.models.regressions.density import Columns, Density, RowJet
+from unitlik.models.regressions.density import Columns, Density
 from unitlik.models.regressions.glm import unused_name
 from unitlik.models.regressions.regression import Regression
 from unitlik.numerics.arrays import Array, quiet
 from unitlik.numerics.design import Predictor
-from unitlik.numerics.dual import Dual
-from unitlik.numerics.links import Jet, Link
+from unitlik.numerics.dual import Dual, ScalarJet
+from unitlik.numerics.links import Link
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class LogAbove(Link):
     lower: float
     unit: float
 
-    def mean(self, eta: Array) -> Jet:
+    def mean(self, eta: Array) -> ScalarJet:
         excess = np.expm1((eta - self.lower) / self.unit)
         return self.lower + self.unit * excess, 1 + excess, (1 + excess) / self.unit
 
@@ -46,7 +46,7 @@ class CompoundDensity(Density):
     """From how many places to look for other modes in a small sample."""
 
     @abstractmethod
-    def evaluate(self, data: Columns, predictors: Sequence[Array], order: int) -> Dual:
+    def jet(self, data: Columns, predictors: Sequence[Array], order: int) -> Dual:
         """Return the rows' log-densities, with derivatives up to `order` in the predictors."""
 
     @abstractmethod
@@ -62,11 +62,7 @@ class CompoundDensity(Density):
         return None
 
     def log_density(self, data: Columns, predictors: Sequence[Array]) -> Array:
-        return self.evaluate(data, predictors, 0).value
-
-    def jet(self, data: Columns, predictors: Sequence[Array], order: int) -> RowJet:
-        dual = self.evaluate(data, predictors, order)
-        return RowJet(dual.value, [dual.first[index] for index in range(len(predictors))], dual.second)
+        return self.jet(data, predictors, 0).value
 
 
 class Compound(Regression):

@@ -34,7 +34,7 @@ class Beta(CompoundDensity):
         first, second = (exp(eta.through(tail)) * precision for tail in self.link.log_tails(eta.value))
         return first, second, precision
 
-    def evaluate(self, data: Columns, predictors: Sequence[Array], order: int) -> Dual:
+    def jet(self, data: Columns, predictors: Sequence[Array], order: int) -> Dual:
         first, second, precision = self._shapes(predictors, order)
         return (
             first * data["log_y"] + second * data["log_rest"] - (gammaln(first) + gammaln(second) - gammaln(precision))
@@ -72,7 +72,7 @@ class StudentT(CompoundDensity):
         self.spread, self.known_df = spread, known_df
         self.shapes = (1, 2) if known_df is None else (1,)
 
-    def evaluate(self, data: Columns, predictors: Sequence[Array], order: int) -> Dual:
+    def jet(self, data: Columns, predictors: Sequence[Array], order: int) -> Dual:
         centre, *free, scale = Dual.variables(predictors, order)
         df = free[0] if free else Dual(np.array([self.known_df]), {}, {}, order)
         # In 1 / df, nothing cancels on the way to the normal limit.

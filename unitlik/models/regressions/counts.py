@@ -56,7 +56,7 @@ class CountDensity(CompoundDensity):
         slope = Dual(dual.first[0], {j: each for (i, j), each in dual.second.items() if i == 0 < j}, {}, dual.order)
         return dual + slope * ((predictors[0] - near[0]) * (np.abs(slope.value) > 1e-11))
 
-    def evaluate(self, data: Columns, predictors: Sequence[Array], order: int) -> Dual:
+    def jet(self, data: Columns, predictors: Sequence[Array], order: int) -> Dual:
         return self._extended(partial(self.log_kernel, data["y"]), predictors, order) - data["log_factorial"]
 
     def log_expected(self, predictors: Sequence[Array], order: int) -> Dual:

@@ -2,23 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
 
 import numpy as np
 
 from unitlik.numerics.arrays import Array
 from unitlik.numerics.differences import partial_differences
+from unitlik.numerics.dual import Dual
 
 Columns = Mapping[str, Array]
 """Data with one entry per row. "y" is the response."""
-
-
-class RowJet(NamedTuple):
-    """Row log-densities (B, n), with derivatives in the k predictors that broadcast to that shape."""
-
-    value: Array
-    first: Sequence[Any] = ()
-    second: Mapping[tuple[int, int], Any] = {}  # keyed by (i, j) with i <= j; a missing pair is 0
 
 
 class Density(ABC):
@@ -59,10 +51,11 @@ class Density(ABC):
         """Return the step for finite differences in a predictor. The default suits log and logit scales."""
         return 1e-4
 
-    def jet(self, data: Columns, predictors: Sequence[Array], order: int) -> RowJet:
+    def jet(self, data: Columns, predictors: Sequence[Array], order: int) -> Dual:
         """Return the log-densities with their derivatives up to `order`, which is 1 or 2."""
         steps = [self.difference_step(index, each) for index, each in enumerate(predictors)]
-        return RowJet(*partial_differences(lambda moved: self.log_density(data, moved), predictors, steps, order))
+        value, first, second = partial_differences(lambda at: self.log_density(data, at), predictors, steps, order)
+        return Dual(value, dict(enumerate(first)), second, order)
 
 
 def require_single_rows(repeats: Array) -> None:

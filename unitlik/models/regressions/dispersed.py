@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 from scipy import optimize, special
 
-from unitlik.models.regressions.density import Columns, RowJet, require_single_rows
+from unitlik.models.regressions.density import Columns, require_single_rows
 from unitlik.models.regressions.families import Family, times
 from unitlik.numerics.arrays import Array
 from unitlik.numerics.differences import central_differences
-from unitlik.numerics.links import Identity, Jet, Link, Log, Power, compose
+from unitlik.numerics.dual import Dual, ScalarJet, compose
+from unitlik.numerics.links import Identity, Link, Log, Power
 from unitlik.numerics.tolerances import HUGE
 
 
@@ -28,7 +29,7 @@ class DispersedFamily(Family):
         super().__init__(link)
         self.known_scale = known_scale
 
-    def normaliser(self, data: Columns, k: Array, order: int) -> Jet:
+    def normaliser(self, data: Columns, k: Array, order: int) -> ScalarJet:
         """Return the part of the log-density that holds no mean, with derivatives in log k."""
         return 0.5 * np.log(k), 0.5, 0.0
 
@@ -45,20 +46,20 @@ class DispersedFamily(Family):
         k = self._precision(data, predictors)
         return k * self.valid_kernel(data, predictors[0], 0)[0] + self.normaliser(data, k, 0)[0]
 
-    def jet(self, data: Columns, predictors: Sequence[Array], order: int) -> RowJet:
+    def jet(self, data: Columns, predictors: Sequence[Array], order: int) -> Dual:
         k = self._precision(data, predictors)
         kernel, slope, bend = self.valid_kernel(data, predictors[0], order)
         fit, score = k * kernel, k * slope
         rest = self.normaliser(data, k, order if self.known_scale is None else 0)
         if self.known_scale is not None:
-            return RowJet(fit + rest[0], [score], {(0, 0): k * bend} if order > 1 else {})
+            return Dual(fit + rest[0], {0: score}, {(0, 0): k * bend} if order > 1 else {}, order)
         rate = -self.exponent / predictors[1]
         in_log_k = fit + rest[1]
         if order < 2:
-            return RowJet(fit + rest[0], [score, rate * in_log_k])
+            return Dual(fit + rest[0], {0: score, 1: rate * in_log_k}, {}, order)
         own = rate**2 * (fit + rest[2] + in_log_k / self.exponent)
         second = {(0, 0): k * bend, (0, 1): rate * score, (1, 1): own}
-        return RowJet(fit + rest[0], [score, rate * in_log_k], second)
+        return Dual(fit + rest[0], {0: score, 1: rate * in_log_k}, second, order)
 
     def typical_information(self, data: Columns, predictors: Sequence[Array]) -> Sequence[float]:
         k = float(np.mean(self._precision(data, predictors)))
@@ -87,7 +88,7 @@ class Gaussian(DispersedFamily):
     def variance(self, mean: Array) -> Array:
         return np.ones_like(mean)
 
-    def kernel(self, data: Columns, eta: Array, order: int) -> Jet:
+    def kernel(self, data: Columns, eta: Array, order: int) -> ScalarJet:
         link = self.link.mean(eta)
         residual = data["y"] - link[0]
         in_mean = -0.5 * residual * residual, residual, -1.0
@@ -117,7 +118,7 @@ class Gamma(DispersedFamily):
     def columns(self, y: Array, **others: Array) -> Columns:
         return {**others, "y": y, "log_y": np.log(y)}
 
-    def kernel(self, data: Columns, eta: Array, order: int) -> Jet:
+    def kernel(self, data: Columns, eta: Array, order: int) -> ScalarJet:
         if isinstance(self.link, Log):
             log_ratio = data["log_y"] - eta
             excess = np.expm1(log_ratio)
@@ -126,7 +127,7 @@ class Gamma(DispersedFamily):
         ratio = data["y"] / link[0]
         return compose((np.log(ratio) - (ratio - 1), (ratio - 1) / link[0], (1 - 2 * ratio) / link[0] ** 2), link)
 
-    def normaliser(self, data: Columns, k: Array, order: int) -> Jet:
+    def normaliser(self, data: Columns, k: Array, order: int) -> ScalarJet:
         # Stirling's series takes over where the exact forms would cancel to noise.
         large = k > 100
         series = 0.5 * np.log(k / (2 * np.pi)) - (1 - 1 / (30 * k * k)) / (12 * k)
@@ -156,6 +157,25 @@ class Gamma(DispersedFamily):
         return np.maximum(rng.gamma(1 / scale, mean * scale), np.finfo(float).tiny)
 
 
+class LogNormal(Gamma):
+    """log y is normal. The predictor is the log of the mean, as for the gamma family, and sigma is the sd of log y."""
+
+    parameter_name = "sigma"
+    _of_log = Gaussian(Identity())
+
+    def log_density(self, data: Columns, predictors: Sequence[Array]) -> Array:
+        log_mean, sigma = predictors
+        return self._of_log.log_density({"y": data["log_y"]}, [log_mean - sigma * sigma / 2, sigma])
+
+    def jet(self, data: Columns, predictors: Sequence[Array], order: int) -> Dual:
+        log_mean, sigma = Dual.variables(predictors, order)
+        centre = log_mean + sigma * sigma * -0.5
+        return self._of_log.jet({"y": data["log_y"]}, [centre.value, sigma.value], order).of(centre, sigma)
+
+    def constant(self, data: Columns) -> Array:
+        return self._of_log.constant(data) - data["log_y"]
+
+
 class PowerVariance(DispersedFamily):
     """The quasi-likelihood of variance mean ** power, for any power but 1 and 2."""
 
@@ -175,7 +195,7 @@ class PowerVariance(DispersedFamily):
     def columns(self, y: Array, **others: Array) -> Columns:
         return {**others, "y": y, "saturated": y ** (2 - self.power) / ((1 - self.power) * (2 - self.power))}
 
-    def kernel(self, data: Columns, eta: Array, order: int) -> Jet:
+    def kernel(self, data: Columns, eta: Array, order: int) -> ScalarJet:
         a, b = 1 - self.power, 2 - self.power
         # Each power of the mean is taken straight from the predictor, so it stays finite at the limits.
         low, high = self._mean_to_the(a, eta), self._mean_to_the(b, eta)
@@ -190,7 +210,7 @@ class PowerVariance(DispersedFamily):
             )
         return value - data["saturated"], first, second
 
-    def _mean_to_the(self, exponent: float, eta: Array) -> Jet:
+    def _mean_to_the(self, exponent: float, eta: Array) -> ScalarJet:
         if isinstance(self.link, Log):
             value = np.exp(exponent * eta)
             return value, exponent * value, exponent**2 * value
@@ -226,7 +246,7 @@ class Tweedie(PowerVariance):
         series = special.log_wright_bessel(shape, 0, size) - np.log(y)
         return np.where(data["y"] > 0, series + k * data["saturated"], 0.0)
 
-    def normaliser(self, data: Columns, k: Array, order: int) -> Jet:
+    def normaliser(self, data: Columns, k: Array, order: int) -> ScalarJet:
         if order == 0:
             return self._series(data, k), None, None
         return central_differences(lambda change: self._series(data, k * np.exp(change)), 0.0, 3e-4)

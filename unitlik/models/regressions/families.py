@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from unitlik.models.regressions.density import Columns, Density, RowJet
+from unitlik.models.regressions.density import Columns, Density
 from unitlik.numerics.arrays import Array, quiet
+from unitlik.numerics.dual import Dual, ScalarJet, compose
 from unitlik.numerics.links import (
     CLogLog,
     Identity,
-    Jet,
     Link,
     Log,
     LogComplement,
@@ -21,7 +21,6 @@ from unitlik.numerics.links import (
     Power,
     Probit,
     SymmetricLink,
-    compose,
 )
 
 # A predictor that a solver put on its limit may be past it by rounding.
@@ -48,7 +47,7 @@ class Family(Density):
         """Return the variance function."""
 
     @abstractmethod
-    def kernel(self, data: Columns, eta: Array, order: int) -> Jet:
+    def kernel(self, data: Columns, eta: Array, order: int) -> ScalarJet:
         """Return minus half the unit deviance, with its derivatives in the predictor up to `order`."""
 
     def allows(self, y: Array) -> Array:
@@ -62,7 +61,7 @@ class Family(Density):
     def predictor_range(self, index: int) -> tuple[float, float]:
         return self.valid if index == 0 else (-np.inf, np.inf)
 
-    def valid_kernel(self, data: Columns, eta: Array, order: int) -> Jet:
+    def valid_kernel(self, data: Columns, eta: Array, order: int) -> ScalarJet:
         if self.valid == (-np.inf, np.inf):
             return self.kernel(data, eta, order)
         inside = np.clip(eta, *self.valid)
@@ -72,9 +71,9 @@ class Family(Density):
     def log_density(self, data: Columns, predictors: Sequence[Array]) -> Array:
         return self.valid_kernel(data, predictors[0], 0)[0]
 
-    def jet(self, data: Columns, predictors: Sequence[Array], order: int) -> RowJet:
+    def jet(self, data: Columns, predictors: Sequence[Array], order: int) -> Dual:
         value, first, second = self.valid_kernel(data, predictors[0], order)
-        return RowJet(value, [first], {(0, 0): second})
+        return Dual(value, {0: first}, {(0, 0): second} if order > 1 else {}, order)
 
     def _moderate(self, mean: Array) -> Array:
         """Move means strictly inside what both the family and the link allow."""
@@ -110,7 +109,7 @@ class Binomial(Family):
             return {name: column for name, column in others.items() if name != "saturated"} | {"y": y}
         return {**others, "y": y, "saturated": special.xlogy(y, y) + special.xlogy(1 - y, 1 - y)}
 
-    def kernel(self, data: Columns, eta: Array, order: int) -> Jet:
+    def kernel(self, data: Columns, eta: Array, order: int) -> ScalarJet:
         y, saturated = data["y"], data.get("saturated")  # absent where every response is 0 or 1
         if isinstance(self.link, Logit):
             return _logistic(y, saturated, eta, order)
@@ -139,7 +138,7 @@ class Binomial(Family):
         return self.columns(**{**data, "y": events / np.rint(trials)})
 
 
-def _logistic(y: Array, saturated: Array | None, eta: Array, order: int) -> Jet:
+def _logistic(y: Array, saturated: Array | None, eta: Array, order: int) -> ScalarJet:
     """The commonest kernel, with one exponential, and with precise tails on both sides."""
     spare = np.copysign(eta, -1)
     odds = np.exp(spare)
@@ -171,7 +170,7 @@ class Poisson(Family):
     def columns(self, y: Array, **others: Array) -> Columns:
         return {**others, "y": y, "saturated": special.xlogy(y, y) - y}
 
-    def kernel(self, data: Columns, eta: Array, order: int) -> Jet:
+    def kernel(self, data: Columns, eta: Array, order: int) -> ScalarJet:
         y, link = data["y"], self.link.mean(eta)
         mean = link[0]
         if isinstance(self.link, Log):
@@ -206,7 +205,7 @@ class FixedNegativeBinomial(Poisson):
         saturated = special.xlogy(y, y) - (y + 1 / self.alpha) * np.log1p(self.alpha * y)
         return {**others, "y": y, "saturated": saturated}
 
-    def kernel(self, data: Columns, eta: Array, order: int) -> Jet:
+    def kernel(self, data: Columns, eta: Array, order: int) -> ScalarJet:
         y, alpha, link = data["y"], self.alpha, self.link.mean(eta)
         mean = link[0]
         spread = 1 + alpha * mean

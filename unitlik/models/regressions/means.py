@@ -46,7 +46,7 @@ class Mean:
         if isinstance(self.density, CountDensity):
             return self.density.log_expected(predictors, order)
         if isinstance(self.density, Categorical):
-            return self.density.evaluate({"y": np.full(eta.value.shape[1], self.category)}, predictors, order)
+            return self.density.jet({"y": np.full(eta.value.shape[1], self.category)}, predictors, order)
         if self.link is not None and self.range == (0, 1):
             return eta.through(self.link.log_tails(eta.value)[0])
         return log(self(predictors, order))

@@ -80,8 +80,8 @@ class Regression(Likelihood):
             jet = self.density.jet(*self._inputs(theta, rows), order)
             shape = jet.value.shape
             value += self._weighted(jet.value, rows).sum(axis=1)
-            for predictor, first in zip(self.predictors, jet.first, strict=True):
-                first = self._weighted(first, rows, shape)
+            for index, first in jet.first.items():
+                predictor, first = self.predictors[index], self._weighted(first, rows, shape)
                 if predictor.design is None:
                     gradient[:, predictor.slots] += first.sum(axis=1, keepdims=True)
                 else:
@@ -104,7 +104,7 @@ class Regression(Likelihood):
         score, information = np.empty(design.shape[:2]), np.empty((shape[1], len(moving), len(moving)))
         for a, i in enumerate(moving):
             design[:, a] = self.predictors[i].along(basis, rows)
-            score[:, a] = self._weighted(jet.first[i], rows, shape)[0]
+            score[:, a] = self._weighted(jet.first.get(i, 0.0), rows, shape)[0]
             for b, j in enumerate(moving):
                 second = jet.second.get((min(i, j), max(i, j)), 0.0)
                 information[:, a, b] = -self._weighted(second, rows, shape)[0]

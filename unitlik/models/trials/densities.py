@@ -11,40 +11,16 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from unitlik.models.regressions.density import Columns, Density, RowJet
-from unitlik.models.regressions.dispersed import Gamma, Gaussian
+from unitlik.models.regressions.density import Columns, Density
+from unitlik.models.regressions.dispersed import Gamma, Gaussian, LogNormal
 from unitlik.models.regressions.families import Binomial, Family
 from unitlik.numerics.arrays import Array, blocks
+from unitlik.numerics.dual import Dual, ScalarJet, exp
 from unitlik.numerics.links import Identity, Log, Logit
 from unitlik.numerics.quadrature_rules import normal_trapezoid
 from unitlik.numerics.tolerances import TINY
 
 COST, COST_SCALE, EFFECT, SLOPE, EFFECT_SCALE = range(5)
-
-Inner = tuple[Mapping[int, Any], Mapping[tuple[int, int], Any]]
-"""A quantity's first and second derivatives in the predictors. Those left out are 0."""
-
-
-class LogNormal(Gamma):
-    """Its predictor is the log of the mean, as for the gamma family, and its scale is the sd of the log."""
-
-    parameter_name = "sigma"
-
-    def log_density(self, data: Columns, predictors: Sequence[Array]) -> Array:
-        return self.jet(data, predictors, 1).value
-
-    def jet(self, data: Columns, predictors: Sequence[Array], order: int) -> RowJet:
-        sigma = np.where(predictors[1] > 0, predictors[1], np.nan)
-        z = (data["log_y"] - predictors[0]) / sigma + sigma / 2
-        rate = 1 - z / sigma
-        value, first = -np.log(sigma) - z * z / 2, [z / sigma, -1 / sigma - z * rate]
-        if order < 2:
-            return RowJet(value, first)
-        own = (1 - z * (2 * z - sigma)) / sigma**2 - rate * rate
-        return RowJet(value, first, {(0, 0): -1 / sigma**2, (0, 1): (2 * rate - 1) / sigma, (1, 1): own})
-
-    def constant(self, data: Columns) -> Array:
-        return -data["log_y"] - 0.5 * np.log(2 * np.pi)
 
 
 def _normal_quantile(z: Array, sigma: Array) -> Array:
@@ -74,7 +50,7 @@ class CostFamily:
     def is_normal(self) -> bool:
         return isinstance(self.density, Gaussian)
 
-    def mean(self, eta: Array) -> tuple[Any, Any, Any]:
+    def mean(self, eta: Array) -> ScalarJet:
         return self.density.link.mean(eta)
 
     def draw(self, eta: Array, scale: Array, rng: np.random.Generator) -> Array:
@@ -88,28 +64,6 @@ COST_FAMILIES = {
     "lognormal": CostFamily("lognormal", LogNormal(Log()), _lognormal_quantile),
 }
 EFFECT_FAMILIES: Mapping[str, Family] = {"normal": Gaussian(Identity()), "binary": Binomial(Logit())}
-
-
-def chain(outer: RowJet, inner: Sequence[Inner], size: int, order: int) -> RowJet:
-    """Turn derivatives in some quantities into derivatives in the `size` predictors that those depend on."""
-    first: list[Any] = [0.0] * size
-    second: dict[tuple[int, int], Any] = {}
-    for slope, (rates, bends) in zip(outer.first, inner, strict=True):
-        for i, rate in rates.items():
-            first[i] = first[i] + slope * rate
-        for pair, bend in bends.items() if order > 1 else ():
-            second[pair] = second.get(pair, 0.0) + slope * bend
-    for (a, b), bend in outer.second.items() if order > 1 else ():
-        for left, right in {(a, b), (b, a)}:
-            for i, rate in inner[left][0].items():
-                for j, other in inner[right][0].items():
-                    if i <= j:
-                        second[i, j] = second.get((i, j), 0.0) + bend * (rate * other)
-    return RowJet(outer.value, first, second)
-
-
-def _itself(index: int) -> Inner:
-    return {index: 1.0}, {}
 
 
 @dataclass(frozen=True)
@@ -135,19 +89,13 @@ class CostAndEffect(_Outcomes):
         on_cost = self.cost.density.log_density(self._costs(data), predictors[:EFFECT])
         return on_cost + self.effect.log_density(data, [given_cost, *predictors[EFFECT_SCALE:]])
 
-    def jet(self, data: Columns, predictors: Sequence[Array], order: int) -> RowJet:
-        (mean, rate, bend), slope = self.cost.mean(predictors[COST]), predictors[SLOPE]
-        excess = data["cost"] - mean
-        outer = self.effect.jet(data, [predictors[EFFECT] + slope * excess, *predictors[EFFECT_SCALE:]], order)
-        given_cost = (
-            {COST: -slope * rate, EFFECT: 1.0, SLOPE: excess},
-            {(COST, COST): -slope * bend, (COST, SLOPE): -rate},
-        )
-        effect = chain(outer, [given_cost, _itself(EFFECT_SCALE)][: len(outer.first)], len(predictors), order)
+    def jet(self, data: Columns, predictors: Sequence[Array], order: int) -> Dual:
+        at = Dual.variables(predictors, order)
+        excess = data["cost"] - at[COST].through(self.cost.mean(predictors[COST]))
+        given_cost = at[EFFECT] + at[SLOPE] * excess
+        effect = self.effect.jet(data, [given_cost.value, *predictors[EFFECT_SCALE:]], order)
         cost = self.cost.density.jet(self._costs(data), predictors[:EFFECT], order)
-        first = [effect.first[COST] + cost.first[COST], cost.first[COST_SCALE], *effect.first[EFFECT:]]
-        second = {pair: each + effect.second.get(pair, 0.0) for pair, each in cost.second.items()}
-        return RowJet(cost.value + effect.value, first, {**effect.second, **second})
+        return effect.of(given_cost, *at[EFFECT_SCALE:]) + cost
 
 
 class EffectAlone(_Outcomes):
@@ -156,58 +104,47 @@ class EffectAlone(_Outcomes):
     def log_density(self, data: Columns, predictors: Sequence[Array]) -> Array:
         return self.jet(data, predictors, 0).value
 
-    def jet(self, data: Columns, predictors: Sequence[Array], order: int) -> RowJet:
+    def jet(self, data: Columns, predictors: Sequence[Array], order: int) -> Dual:
         if self.cost.is_normal and isinstance(self.effect, Gaussian):
             return self._normal_jet(data, predictors, order)
         log_factor, mean = self._integral(data, predictors, order)
-        first = [each / mean.value for each in mean.first]
-        second = {(i, j): each / mean.value - first[i] * first[j] for (i, j), each in mean.second.items()}
-        return RowJet(np.log(mean.value) + log_factor, first, second)
+        # Dividing by the density first keeps the derivatives of its log finite where it is tiny.
+        return mean.linear(lambda each: each / mean.value).through((np.log(mean.value) + log_factor, 1.0, -1.0))
 
-    def _normal_jet(self, data: Columns, predictors: Sequence[Array], order: int) -> RowJet:
-        spread, slope, own = predictors[COST_SCALE], predictors[SLOPE], predictors[EFFECT_SCALE]
-        sigma = np.where(own > 0, np.hypot(own, slope * spread), np.nan)
-        half_variance = (
-            {COST_SCALE: slope**2 * spread, SLOPE: slope * spread**2, EFFECT_SCALE: own},
-            {
-                (COST_SCALE, COST_SCALE): slope**2,
-                (COST_SCALE, SLOPE): 2 * slope * spread,
-                (SLOPE, SLOPE): spread**2,
-                (EFFECT_SCALE, EFFECT_SCALE): 1.0,
-            },
-        )
-        root = chain(RowJet(sigma, [1 / sigma], {(0, 0): -(sigma**-3)}), [half_variance], len(predictors), order)
-        outer = self.effect.jet(data, [predictors[EFFECT], sigma], order)
-        return chain(outer, [_itself(EFFECT), (dict(enumerate(root.first)), root.second)], len(predictors), order)
+    def _normal_jet(self, data: Columns, predictors: Sequence[Array], order: int) -> Dual:
+        """A normal effect given a normal cost is normal, with the variance sigma² + (slope × the cost's sigma)²."""
+        at = Dual.variables(predictors, order)
+        own, from_cost = at[EFFECT_SCALE], at[SLOPE] * at[COST_SCALE]
+        root = np.where(own.value > 0, np.hypot(own.value, from_cost.value), np.nan)
+        sigma = (own * own + from_cost * from_cost).through((root, 0.5 / root, -0.25 / root**3))
+        return self.effect.jet(data, [predictors[EFFECT], root], order).of(at[EFFECT], sigma)
 
-    def _integral(self, data: Columns, predictors: Sequence[Array], order: int) -> tuple[Any, RowJet]:
+    def _integral(self, data: Columns, predictors: Sequence[Array], order: int) -> tuple[Any, Dual]:
         """Return the log of a factor that was taken out, and the rest of the mean density with its derivatives."""
-        size = 1.0 if self.cost.is_normal else np.exp(predictors[COST])
-        eta, tilt = np.broadcast_arrays(predictors[EFFECT], predictors[SLOPE] * size)
+        at = Dual.variables(predictors, order)
+        standard_slope = at[SLOPE] if self.cost.is_normal else at[SLOPE] * exp(at[COST])
+        eta, slope = np.broadcast_arrays(predictors[EFFECT], standard_slope.value)
         excess, weights = self._nodes(predictors[COST_SCALE])
         pieces, log_factor = [], np.zeros(eta.shape)
         for rows in blocks(eta.shape[1], excess.size):
-            given_cost = tilt[:, rows, None] * excess[:, None, :]
+            given_cost = slope[:, rows, None] * excess[:, None, :]
             given_cost += eta[:, rows, None]
             log_factor[:, rows], densities = self._densities(data["y"][rows, None], given_cost, predictors, order)
             pieces.append({key: each @ weights for key, each in densities.items()})
         # Each sum is of a derivative of the density, times each of the six sets of weights.
         sums = {key: np.moveaxis(np.concatenate([each[key] for each in pieces], 1), 2, 0) for key in pieces[0]}
-        value, first, second = sums["f"][0], [], {}
         if order == 0:
-            return log_factor, RowJet(value)
-        first = [sums["f'"][0], sums["f'"][1], sums["f"][3]]
+            return log_factor, Dual(sums["f"][0], {}, {}, 0)
+        first, second = {0: sums["f'"][0], 1: sums["f'"][1], 2: sums["f"][3]}, {}
         if order > 1:
             second = {(0, 0): sums["f''"][0], (0, 1): sums["f''"][1], (1, 1): sums["f''"][2]}
             second |= {(0, 2): sums["f'"][3], (1, 2): sums["f'"][4], (2, 2): sums["f"][5]}
         if "s" in sums:
-            first.append(sums["s"][0])
+            first[3] = sums["s"][0]
         if "ss" in sums:
             second |= {(0, 3): sums["s'"][0], (1, 3): sums["s'"][1], (2, 3): sums["s"][3], (3, 3): sums["ss"][0]}
-        of_tilt: Inner = {COST: tilt, SLOPE: size}, {(COST, COST): tilt, (COST, SLOPE): size}
-        inner = [_itself(EFFECT), _itself(SLOPE) if self.cost.is_normal else of_tilt]
-        inner += [_itself(COST_SCALE), _itself(EFFECT_SCALE)]
-        return log_factor, chain(RowJet(value, first, second), inner[: len(first)], len(predictors), order)
+        mean = Dual(sums["f"][0], first, second, order)
+        return log_factor, mean.of(at[EFFECT], standard_slope, at[COST_SCALE], *at[EFFECT_SCALE:])
 
     def _nodes(self, scale: Array) -> tuple[Array, Array]:
         """Return standardised costs less their mean, (B, J), and weights (B, J, 6) for the mean and its derivatives.
@@ -237,7 +174,8 @@ class EffectAlone(_Outcomes):
             if order > 1:
                 densities["f''"] = sign * densities["f'"] * (1 - 2 * chance)
             return 0.0, densities
-        value, (slope, score), second = self.effect.jet({"y": y}, [eta, predictors[EFFECT_SCALE][:, :, None]], order)
+        jet = self.effect.jet({"y": y}, [eta, predictors[EFFECT_SCALE][:, :, None]], order)
+        value, slope, score, second = jet.value, jet.first[0], jet.first[1], jet.second
         highest = value.max(axis=2)
         density = np.exp(value - highest[:, :, None])
         ratios = {"f": 1.0, "f'": slope, "s": score}
@@ -250,10 +188,10 @@ class EffectAlone(_Outcomes):
         return highest, {key: density * ratio for key, ratio in ratios.items()}
 
 
-class Chance(EffectAlone):
+class ExpectedEffect(EffectAlone):
     """Not a density: the probability of a binary effect, whatever the cost. `Regression` then averages it."""
 
-    def jet(self, data: Columns, predictors: Sequence[Array], order: int) -> RowJet:
+    def jet(self, data: Columns, predictors: Sequence[Array], order: int) -> Dual:
         return self._integral(data, predictors, order)[1]
 
 
@@ -263,6 +201,5 @@ class ExpectedCost(Density):
     def log_density(self, data: Columns, predictors: Sequence[Array]) -> Array:
         return np.exp(predictors[COST])
 
-    def jet(self, data: Columns, predictors: Sequence[Array], order: int) -> RowJet:
-        mean = np.exp(predictors[COST])
-        return RowJet(mean, [mean, 0.0], {(COST, COST): mean})
+    def jet(self, data: Columns, predictors: Sequence[Array], order: int) -> Dual:
+        return exp(Dual.variables(predictors, order)[COST])

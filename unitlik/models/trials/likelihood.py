@@ -1,5 +1,6 @@
 """The likelihood of a trial's costs and effects: in each arm, the cost and then the effect given the cost."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -7,9 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import special
 
-from unitlik.errors import SearchError
-from unitlik.inference.solver.geometry import norms
-from unitlik.inference.solver.trust_region import TrustRegion
 from unitlik.likelihood.base import Likelihood, Parameter, SearchHints, Structure
 from unitlik.models.product import CONCAVE_DROP, Part, Product
 from unitlik.models.regressions.density import Columns, Density
@@ -18,6 +16,9 @@ from unitlik.models.trials.densities import EFFECT_FAMILIES, CostAndEffect, Cost
 from unitlik.numerics.arrays import Array, quiet
 from unitlik.numerics.design import Predictor
 from unitlik.numerics.tolerances import INVOLVED
+
+Maximiser = Callable[[Likelihood], tuple[Array, float, Array]]
+"""Returns a likelihood's maximum: the parameters, the value, and the steps along `basis` that run to infinity."""
 
 
 class Places(NamedTuple):
@@ -108,10 +109,14 @@ class Trial:
 
 
 class TrialLikelihood(Product):
-    """A term per patient. Its parts are the patients of one arm who have the same outcomes recorded."""
+    """A term per patient. Its parts are the patients of one arm who have the same outcomes recorded.
+
+    It is maximised as it is built, so that real, reduced and simulated data are all checked for separation.
+    """
 
     @quiet
-    def __init__(self, trial: Trial) -> None:
+    def __init__(self, trial: Trial, maximise: Maximiser) -> None:
+        self._maximise = maximise
         self.trial, (parameters, self.places) = trial, trial.layout
         self.has_cost, self.has_effect = ~np.isnan(trial.cost.values), ~np.isnan(trial.effect.values)
         self._effect = EFFECT_FAMILIES["binary" if trial.binary else "normal"]
@@ -138,7 +143,7 @@ class TrialLikelihood(Product):
         self._begin_effects(self._begin_costs())
         self.basis, self._aliased = np.concatenate(self._free, axis=1), np.concatenate(self._idle, axis=1)
         self._neutral = self.start
-        self._climb()
+        self._start_at_maximum()
 
     def _refuse_small_arms(self) -> None:
         for arm in self.arms[self.sizes[self.arms] < 3]:
@@ -248,21 +253,18 @@ class TrialLikelihood(Product):
             self._set_scales(self.places.effect_scale[:, 0], np.sqrt(variances))
         self._allow_coefficients(places, design, self.has_effect / variances[arm])
 
-    def _climb(self) -> None:
-        try:
-            mode = TrustRegion(self, self.start).run()
-        except SearchError as error:
-            raise SearchError(f"{error} Here, try fewer covariates or common_slope=True.") from error
-        running = norms(self.basis @ mode.flat) > INVOLVED * norms(self.basis)
+    def _start_at_maximum(self) -> None:
+        theta, loglik, unbounded = self._maximise(self)
+        running = np.linalg.norm(self.basis @ unbounded, axis=1) > INVOLVED * np.linalg.norm(self.basis, axis=1)
         for arm in self.arms[running[self.places.slope[self.arms, 0]]] if self.trial.binary else ():
             raise ValueError(
                 f"In arm {self.trial.arms[arm]!r}, cost and covariates tell exactly who has the effect (separation), "
                 f"so its slope is infinite. Use {'' if self.trial.common_slope else 'common_slope=True or '}"
                 "effect_family='normal', which compares the plain proportions."
             )
-        if not mode.flat.size:
-            self.start = self._neutral = mode.theta
-        self.hints = replace(self.hints, unimodal_above=mode.loglik + self._misfit - self._concave_drop)
+        if not unbounded.size:
+            self.start = self._neutral = theta
+        self.hints = replace(self.hints, unimodal_above=loglik + self._misfit - self._concave_drop)
 
     def starts(self) -> Array:
         """Far from the estimate, one arm or the other takes all the blame, as a larger variance."""
@@ -290,7 +292,7 @@ class TrialLikelihood(Product):
         return np.where(np.isfinite(found).all(axis=1, keepdims=True), found, self.starts())
 
     def take(self, rows: Array) -> Likelihood:
-        return TrialLikelihood(self.trial.take(rows))
+        return TrialLikelihood(self.trial.take(rows), self._maximise)
 
     @quiet
     def simulate(self, theta: Array, rng: np.random.Generator) -> Likelihood:
@@ -306,7 +308,7 @@ class TrialLikelihood(Product):
             effect = rng.normal(expected, theta[places.effect_scale[arm, 0]])
         costs = trial.cost._replace(values=np.where(self.has_cost, cost, np.nan))
         effects = trial.effect._replace(values=np.where(self.has_effect, effect, np.nan))
-        return TrialLikelihood(replace(trial, cost=costs, effect=effects))
+        return TrialLikelihood(replace(trial, cost=costs, effect=effects), self._maximise)
 
 
 def _same_moments(columns: list[Array]) -> tuple[list[Array], Array]:
