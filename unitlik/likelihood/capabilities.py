@@ -1,0 +1,120 @@
+"""What a model may declare beyond the `Likelihood` interface, to make the checks faster or more exact.
+
+All of it is optional: every check has a general way for a model that declares nothing. A model takes up a protocol
+by having its members. Wrappers take up none, since they change what the declarations describe.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol, runtime_checkable
+
+import numpy as np
+
+from unitlik.likelihood.base import Likelihood
+from unitlik.likelihood.interaction import GroupLayout
+from unitlik.numerics.arrays import Array
+
+_INTERCEPTS = ("intercept", "const", "baseline")
+
+
+class Traits(NamedTuple):
+    """Facts about a model's terms."""
+
+    separates_baselines: bool = False
+    """Groups can have their own baselines even with no intercept: each term removes its own, or one can be added."""
+    profiled_terms: bool = False
+    """Each term maximises parameters of its own, so its score need not have mean 0."""
+    several_outcomes: bool = False
+    """Each observation has several outcomes, with their own baselines, coefficients and variances."""
+    shared_subjects: bool = False
+    """Different terms describe one subject, and the model does not say how they go together."""
+    quasi: bool = False
+    """It gives a mean and a variance, but no distribution."""
+    binomial: bool = False
+    """It is a regression of successes in trials."""
+
+
+@runtime_checkable
+class HasTraits(Protocol):
+    @property
+    def traits(self) -> Traits: ...
+
+
+def traits_of(likelihood: Likelihood) -> Traits:
+    return likelihood.traits if isinstance(likelihood, HasTraits) else Traits()
+
+
+@runtime_checkable
+class HasBaselines(Protocol):
+    def baselines(self, uses: Array) -> list[Array]:
+        """Return the directions, each (p,), that raise all rows alike. `uses` are the focus's parameters."""
+
+
+def baselines_of(likelihood: Likelihood, uses: Array) -> list[Array]:
+    """Return the baselines that a model declares, or else its parameters that are named as intercepts."""
+    if isinstance(likelihood, HasBaselines):
+        return likelihood.baselines(uses)
+    axes = np.eye(len(likelihood.parameters))
+    return [axes[place] for place, name in enumerate(likelihood.names) if name.lower() in _INTERCEPTS]
+
+
+class GroupModel(NamedTuple):
+    """The model within which groups are compared."""
+
+    likelihood: Likelihood
+    codes: Array
+    """Each term's group."""
+    to_fit: Array
+    """The matrix that gives the fit's parameters from this model's."""
+
+
+@runtime_checkable
+class HasGroupModel(Protocol):
+    def group_model(self, codes: Array, direction: Array) -> GroupModel | None:
+        """Return the model in which to give each group its own place along `direction`, or None for this one.
+
+        It may add an intercept, or remove the random effects that the groups' own values replace.
+        """
+
+
+@runtime_checkable
+class HasInteraction(Protocol):
+    def with_interaction(self, layout: GroupLayout, codes: Array, theta: Array) -> Likelihood | None:
+        """Return the model with the groups in its design, started from `theta`, or None if no design holds them."""
+
+
+@runtime_checkable
+class LinearModel(Protocol):
+    """A normal linear model. It is quadratic in its coefficients, so one Newton step leaves out a unit exactly."""
+
+    def least_squares_estimate(self) -> Array:
+        """Return the maximum, (p,), or a valid point if the coefficients are constrained."""
+
+
+@runtime_checkable
+class HasBartlettTerms(Protocol):
+    def bartlett_terms(self, theta: Array, codes: Array) -> Array:
+        """Return each group's part of the term of order 1/n in the expected deviance, at a known scale."""
+
+    def binary_trials(self) -> Array | None:
+        """Return each term's number of trials, if the outcomes are binary."""
+
+
+@runtime_checkable
+class HasResidualScale(Protocol):
+    def residual_sums(self, theta: Array) -> Array:
+        """Return Pearson's statistic and the deviance, (2,). Over the residual df, each estimates the scale."""
+
+
+@runtime_checkable
+class HasResponse(Protocol):
+    def with_response(self, y: Array) -> Likelihood:
+        """Return the model of other responses, one for each term."""
+
+
+@runtime_checkable
+class HasDesign(Protocol):
+    def effective_observations(self) -> float:
+        """Return the number of observations, or of the rarer outcome if that is fewer."""
+
+    def design_columns(self) -> Mapping[int, Array]:
+        """Return the column of each parameter, by position, that informs just the terms where it is not 0."""
