@@ -62,6 +62,9 @@ class Multinomial(Categorical):
         shares = self._shares(data)[1:]
         return list(shares * (1 - shares))
 
+    def level_predictors(self, count: int) -> Sequence[int]:
+        return range(count)
+
 
 class GapCoordinate(Link):
     """Searches the log of a narrow gap, but a wide gap itself, since separation widens gaps along straight lines."""
@@ -135,3 +138,6 @@ class Ordered(Categorical):
 
     def typical_information(self, data: Columns, predictors: Sequence[Array]) -> Sequence[float]:
         return [0.5, 0.5, *self._shares(data)[1:-1]]
+
+    def level_predictors(self, count: int) -> Sequence[int]:
+        return (1,)  # the first cut stands in for an intercept

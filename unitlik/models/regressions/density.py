@@ -57,6 +57,10 @@ class Density(ABC):
         value, first, second = partial_differences(lambda at: self.log_density(data, at), predictors, steps, order)
         return Dual(value, dict(enumerate(first)), second, order)
 
+    def level_predictors(self, count: int) -> Sequence[int]:
+        """Return which of the `count` predictors set the level of the response, and so differ between groups."""
+        return (0,)
+
 
 def require_single_rows(repeats: Array) -> None:
     """Refuse to simulate one response for a row that stands for several."""

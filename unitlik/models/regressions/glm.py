@@ -8,8 +8,11 @@ from typing import Any, Self
 import numpy as np
 
 from unitlik.likelihood.base import Derivatives, Parameter, SearchHints
+from unitlik.likelihood.capabilities import GroupModel, Traits
+from unitlik.likelihood.interaction import GroupLayout
+from unitlik.models.regressions.cordeiro import cordeiro_terms
 from unitlik.models.regressions.dispersed import DispersedFamily, Gamma, Gaussian, PowerVariance
-from unitlik.models.regressions.families import Family
+from unitlik.models.regressions.families import Binomial, Family, Poisson
 from unitlik.models.regressions.regression import Regression
 from unitlik.numerics.arrays import ALL, Array, quiet
 from unitlik.numerics.design import Predictor
@@ -66,6 +69,60 @@ class GeneralisedLinear(Regression):
 
     def take(self, rows: Array) -> Self:
         return super().take(rows).with_best_dispersion()
+
+    @property
+    def traits(self) -> Traits:
+        quasi, binomial = type(self.density) is PowerVariance, isinstance(self.density, Binomial)
+        return Traits(separates_baselines=True, quasi=quasi, binomial=binomial)
+
+    def with_response(self, y: Array) -> Self:
+        check_response(self.density, y)
+        data = self.density.columns(**{**self.data, "y": y})
+        return replace(self, data=data, start=self.neutral).with_best_dispersion()
+
+    def with_interaction(self, layout: GroupLayout, codes: Array, theta: Array) -> Self | None:
+        found = super().with_interaction(layout, codes, theta)
+        return None if found is None else found.with_best_dispersion()
+
+    def group_model(self, codes: Array, direction: Array) -> GroupModel | None:
+        """Add an intercept, if there is none."""
+        if self.baselines(np.arange(0)):
+            return None
+        mean, *others = self.predictors
+        ties, width = self.restrictions, mean.slots.stop + 1
+        wider = replace(
+            self,
+            predictors=[
+                replace(mean, slots=slice(0, width), design=np.c_[np.ones(self.n_terms), mean.design]),
+                *(replace(each, slots=slice(width, width + 1)) for each in others),
+            ],
+            parameters=(Parameter("baseline"), *self.parameters),
+            start=np.r_[0, self.start],
+            restrictions=None if ties is None else np.pad(ties, [(0, 0), (1, 0)]),
+            dispersion=None if self.dispersion is None else width,
+            derived={},
+        )
+        return GroupModel(wider.with_best_dispersion(), codes, np.eye(len(wider.parameters))[1:])
+
+    def bartlett_terms(self, theta: Array, codes: Array) -> Array:
+        return cordeiro_terms(self.density, self.predictors[0], self.basis, theta, codes)
+
+    def binary_trials(self) -> Array | None:
+        return self._weighted(np.ones(self.n_terms), ALL) if self.traits.binomial else None
+
+    def residual_sums(self, theta: Array) -> Array:
+        family, data, eta = self.density, self.data, self.predictors[0](theta[None], ALL)[0]
+        mean, deviances = family.link.mean(eta)[0], -2 * family.valid_kernel(data, eta, 0)[0]
+        misfits = np.array([(data["y"] - mean) ** 2 / family.variance(mean), deviances]) * data.get("precision", 1.0)
+        known_scale = family.known_scale if isinstance(family, DispersedFamily) else None
+        return np.nansum(self._weighted(misfits, ALL), axis=1) / (known_scale or 1.0)
+
+    def effective_observations(self) -> float:
+        if not isinstance(self.density, Binomial | Poisson):
+            return super().effective_observations()
+        weights = self.counts if self.weights is None else self.weights
+        events = float(weights @ self.data["y"])
+        return min(events, weights.sum() - events) if self.traits.binomial else events
 
 
 class LeastSquares(GeneralisedLinear):
@@ -145,6 +202,9 @@ class LeastSquares(GeneralisedLinear):
     @cached_property
     def _observations(self) -> float:
         return float(self.counts.sum())
+
+    def least_squares_estimate(self) -> Array:
+        return self.with_best_dispersion().start
 
 
 def check_response(family: Family, y: Array) -> None:

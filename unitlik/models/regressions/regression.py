@@ -17,6 +17,7 @@ from unitlik.likelihood.base import (
     Structure,
     TermDerivatives,
 )
+from unitlik.likelihood.interaction import GroupLayout
 from unitlik.models.regressions.density import Columns, Density
 from unitlik.numerics.arrays import ALL, Array, Rows, blocks, quiet, scattered
 from unitlik.numerics.design import Predictor
@@ -24,6 +25,9 @@ from unitlik.numerics.tolerances import TINY
 
 # Second modes need few rows per parameter; beyond this many, looking for them is wasted.
 _ROWS_PER_PARAMETER_FOR_RESTARTS = 40
+_MOST_INTERACTION_CELLS = 30_000_000
+# A design spans the constant if it fits a column of 1 this closely, and smaller parts of that fit are rounding.
+_SPANNED, _NO_PART = 1e-6, 1e-7
 
 
 @dataclass(eq=False)
@@ -224,6 +228,51 @@ class Regression(Likelihood):
         each_row = [np.broadcast_to(predictor[0], self.n_terms) for predictor in predictors]
         return replace(self, data=self.density.sample(data, each_row, self.counts, rng), start=theta)
 
+    def baselines(self, uses: Array) -> list[Array]:
+        """Return the intercept of each predictor that sets the response's level, or holds a part of the focus."""
+        axes, found = np.eye(len(self.parameters)), []
+        levels = self.density.level_predictors(len(self.predictors))
+        for index, predictor in enumerate(self.predictors):
+            if predictor.design is None:
+                found += [axes[predictor.slots.start]] * (index in levels)
+            elif index in levels or axes[predictor.slots, uses].any():
+                coefficients = _intercept(predictor)
+                found += [] if coefficients is None else [coefficients @ axes[predictor.slots]]
+        return found
+
+    def with_interaction(self, layout: GroupLayout, codes: Array, theta: Array) -> Self | None:
+        host = next(each for each in self.predictors if each.slots.start <= layout.pivot < each.slots.stop)
+        within_host = host.slots.start <= layout.moved.min() and layout.moved.max() < host.slots.stop
+        if host.design is None or not within_host or self.n_terms * layout.n_groups > _MOST_INTERACTION_CELLS:
+            return None
+        design, ties = layout.interaction(host.design, codes, host.slots.start), self.restrictions
+        predictors = [
+            replace(
+                each,
+                slots=slice(layout.place(each.slots.start), layout.place(each.slots.stop)),
+                design=design if each is host else each.design,
+            )
+            for each in self.predictors
+        ]
+        return replace(
+            self,
+            predictors=predictors,
+            parameters=layout.parameters(self),
+            start=layout.common(theta),
+            restrictions=None if ties is None else ties[:, layout.origin] * (layout.origin != layout.pivot),
+            dispersion=layout.dispersion(self),
+            derived={},
+        )
+
+    def effective_observations(self) -> float:
+        return float(self.counts.sum())
+
+    def design_columns(self) -> Mapping[int, Array]:
+        mean, *others = self.predictors
+        if mean.design is None or len(others) != (self.dispersion is not None):
+            return {}
+        return dict(enumerate(mean.design.T, mean.slots.start))
+
 
 def _cross_product(left: Array, weights: Array, right: Array) -> Array:
     """Return left' diag(w) right for each w in a batch. A side with one row is the same for all rows."""
@@ -236,3 +285,14 @@ def _cross_product(left: Array, weights: Array, right: Array) -> Array:
         # A symmetric product takes half the work.
         return np.array([-(scaled @ scaled.T) for scaled in left.T * np.sqrt(-weights)[:, None, :]])
     return (left.T * weights[:, None, :]) @ right
+
+
+def _intercept(predictor: Predictor) -> Array | None:
+    """Return the coefficients whose design gives 1 in every row, or None if none do."""
+    assert predictor.design is not None
+    ones = np.ones(len(predictor.design))
+    found = predictor.closest(ones if predictor.offset is None else ones + predictor.offset)
+    counted = slice(None) if predictor.weights is None else predictor.weights > 0
+    if np.abs(predictor.design @ found - 1)[counted].max() > _SPANNED:
+        return None
+    return np.where(np.abs(found) * np.abs(predictor.design).max(axis=0) > _NO_PART, found, 0)
