@@ -9,9 +9,15 @@ import numpy as np
 from scipy import linalg
 
 from unitlik.likelihood.base import Derivatives, Parameter, Structure, VarianceComponents
+from unitlik.likelihood.capabilities import GroupModel, baselines_of
+from unitlik.likelihood.interaction import GroupLayout
+from unitlik.models.regressions.dispersed import Gaussian
+from unitlik.models.regressions.glm import glm
 from unitlik.models.stacked import Stack, Stacked, alike, products
 from unitlik.numerics.arrays import ALL, Array, Rows, quiet
 from unitlik.numerics.design import DesignFactors, factorise
+from unitlik.numerics.links import Identity
+from unitlik.numerics.tolerances import NEGLIGIBLE
 
 # With fewer, a ridge that has no mode of its own may overtake the main one.
 _FEW_GROUPS = 12
@@ -273,3 +279,57 @@ class Mixed(Stacked):
 
     def simulate(self, theta: Array, rng: np.random.Generator) -> Self:
         return replace(self, stacks=[stack.draw(theta, rng) for stack in self.stacks], start=theta)
+
+    def with_interaction(self, layout: GroupLayout, codes: Array, theta: Array) -> Self | None:
+        p, width = self.n_fixed, self.n_fixed + layout.n_groups - 1
+        if layout.moved.max() >= p:
+            return None
+
+        def wider(rows: Array, members: Array) -> Array:
+            flat = rows.reshape(-1, p + 1)
+            design = layout.interaction(flat[:, :p], np.repeat(codes[members], rows.shape[1]))
+            return np.c_[design, flat[:, p]].reshape(*rows.shape[:2], width + 1)
+
+        stacks = []
+        for stack in self.stacks:
+            # Simulation needs a row for each column that a group's data could fill.
+            missing = max(min(width + 1, stack.n_inner.max()) - stack.inner.shape[1], 0)
+            inner = np.pad(wider(stack.inner, stack.members), [(0, 0), (0, missing), (0, 0)])
+            origin = layout.common(np.r_[stack.origin, self.moderate])[:width]
+            stacks.append(replace(stack, outer=wider(stack.outer, stack.members), inner=inner, origin=origin))
+        covariances = tuple(slots + layout.n_groups - 1 for slots in self.covariances)
+        parameters, start = layout.parameters(self), layout.common(theta)
+        return replace(self, stacks=stacks, parameters=parameters, start=start, covariances=covariances, derived={})
+
+    def group_model(self, codes: Array, direction: Array) -> GroupModel | None:
+        """To compare its own groups on a coefficient, remove the random effects that their own values replace."""
+        if codes.max() + 1 != self.n_terms or direction[self.n_fixed :].any():
+            return None
+        own = np.array([direction, *baselines_of(self, np.arange(0))]).T[: self.n_fixed]
+        return self._least_squares(codes, self._not_absorbed(own))
+
+    def _not_absorbed(self, own: Array) -> Array:
+        """Return the fit's parameters, with 0 for the variances that a group's own coefficients, (p, k), absorb."""
+        left = whole = np.zeros(len(self.moderate))
+        for stack in self.stacks:
+            rows = np.concatenate([stack.outer, stack.inner], axis=1)[..., :-1] @ own
+            rest = (np.eye(rows.shape[1]) - rows @ np.linalg.pinv(rows, NEGLIGIBLE))[:, None, :, : stack.outer.shape[1]]
+            left = left + np.abs(rest @ stack.parts @ rest.swapaxes(2, 3)).sum(axis=(0, 2, 3))
+            whole = whole + np.abs(stack.parts).sum(axis=(0, 2, 3))
+        return self.start * np.r_[np.ones(self.n_fixed), left[:-1] > NEGLIGIBLE * whole[:-1], 1]
+
+    def _least_squares(self, codes: Array, theta: Array) -> GroupModel:
+        """Return the model as generalised least squares, at these variances. Rows of 0 keep each group's size."""
+        p, firsts = self.n_fixed, np.r_[0, np.cumsum(self.counts)].astype(int)
+        rows = np.zeros((firsts[-1], p + 1))
+        for stack in self.stacks:
+            outer = np.linalg.solve(np.linalg.cholesky(stack.covariance(theta[None], ALL)[0] / theta[-1]), stack.outer)
+            for place, member in enumerate(stack.members):
+                own = np.r_[outer[place, : stack.n_outer[place]], stack.inner[place, : stack.n_inner[place]]]
+                rows[firsts[member] : firsts[member] + len(own)] = own
+        y = rows[:, p] + rows[:, :p] @ self.stacks[0].origin
+        to_fit = np.eye(len(self.parameters), p + 1)
+        to_fit[p:] = 0
+        return GroupModel(
+            glm(Gaussian(Identity()), y, rows[:, :p], self.names[:p]), codes.repeat(np.diff(firsts)), to_fit
+        )
