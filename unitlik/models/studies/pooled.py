@@ -17,6 +17,8 @@ from unitlik.likelihood.base import (
     TermDerivatives,
     VarianceComponents,
 )
+from unitlik.likelihood.capabilities import GroupModel, Traits
+from unitlik.likelihood.interaction import GroupLayout
 from unitlik.models.studies.base import Studies
 from unitlik.numerics.arrays import ALL, Array, Rows, blocks, quiet
 from unitlik.numerics.batched_newton import Jet
@@ -237,6 +239,22 @@ class MetaAnalysis(Likelihood):
     def simulate(self, theta: Array, rng: np.random.Generator) -> Self:
         effects = rng.normal(self.design @ theta[: self.width], theta[-1] if self.is_random else 0)
         return replace(self, studies=self.studies.draw(effects, self.solve(theta[None])[1][:, 0], rng), held=None)
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(separates_baselines=True, profiled_terms=self.studies.n_own > 0)
+
+    def with_interaction(self, layout: GroupLayout, codes: Array, theta: Array) -> Likelihood | None:
+        if layout.moved.max() >= self.width:
+            return None
+        return MetaAnalysis(self.studies, layout.interaction(self.design, codes), layout.parameters(self))
+
+    def group_model(self, codes: Array, direction: Array) -> GroupModel | None:
+        """To compare single studies, remove tau: their own effects replace it."""
+        if not self.is_random or codes.max() + 1 != self.n_terms or direction[-1]:
+            return None
+        common = MetaAnalysis(self.studies, self.design, self.parameters[:-1])
+        return GroupModel(common, codes, np.eye(len(self.parameters))[:, :-1])
 
 
 def _local_maxima(values: Array) -> list[int]:
