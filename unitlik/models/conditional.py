@@ -9,6 +9,7 @@ import numpy as np
 from scipy import special
 
 from unitlik.likelihood.base import Derivatives, Parameter
+from unitlik.likelihood.capabilities import Traits
 from unitlik.models.stacked import Stack, Stacked, alike, products
 from unitlik.numerics.arrays import ALL, Array, Rows, quiet
 from unitlik.numerics.design import DesignFactors, factorise
@@ -144,6 +145,7 @@ class Conditional(Stacked):
     start: Array
 
     concave = True
+    traits = Traits(separates_baselines=True)
 
     def __post_init__(self) -> None:
         self.n_terms, self.counts = len(self.sizes), self.sizes.astype(float)
