@@ -16,6 +16,7 @@ from unitlik.likelihood.base import (
     Structure,
     TermDerivatives,
 )
+from unitlik.likelihood.capabilities import Traits, baselines_of
 from unitlik.numerics.arrays import ALL, Array, Rows, quiet
 
 # With a free dispersion, a log-likelihood is concave until it has dropped log(2) / 2 per observation.
@@ -123,6 +124,13 @@ class Product(Likelihood):
         for part in self.parts:
             counts[part.terms] = part.likelihood.counts
         return counts
+
+    def _baselines_by_part(self) -> list[list[Array]]:
+        axes = np.eye(len(self.parameters))
+        return [
+            [each @ axes[part.places] for each in baselines_of(part.likelihood, np.arange(len(part.places)))]
+            for part in self.parts
+        ]
 
 
 class JointLikelihood(Product):
@@ -314,6 +322,13 @@ class JointLikelihood(Product):
             )
         drawn = [part._replace(likelihood=part.likelihood.simulate(theta[part.places], rng)) for part in self.parts]
         return self._with(drawn)
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(shared_subjects=self.dependent)
+
+    def baselines(self, uses: Array) -> list[Array]:
+        return list(np.unique([each for found in self._baselines_by_part() for each in found], axis=0))
 
 
 def _dispersions(model: Likelihood) -> tuple[int, ...]:

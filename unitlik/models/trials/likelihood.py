@@ -9,6 +9,7 @@ import numpy as np
 from scipy import special
 
 from unitlik.likelihood.base import Likelihood, Parameter, SearchHints, Structure
+from unitlik.likelihood.capabilities import Traits
 from unitlik.models.product import CONCAVE_DROP, Part, Product
 from unitlik.models.regressions.density import Columns, Density
 from unitlik.models.regressions.regression import Regression
@@ -309,6 +310,16 @@ class TrialLikelihood(Product):
         costs = trial.cost._replace(values=np.where(self.has_cost, cost, np.nan))
         effects = trial.effect._replace(values=np.where(self.has_effect, effect, np.nan))
         return TrialLikelihood(replace(trial, cost=costs, effect=effects), self._maximise)
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(several_outcomes=True)
+
+    def baselines(self, uses: Array) -> list[Array]:
+        """Return a baseline for each outcome. A site's level of it is common to the arms."""
+        by_part = self._baselines_by_part()
+        outcomes = range(max(map(len, by_part)))
+        return [np.max([found[k] for found in by_part if len(found) > k], axis=0) for k in outcomes]
 
 
 def _same_moments(columns: list[Array]) -> tuple[list[Array], Array]:
