@@ -11,7 +11,6 @@ from scipy import special, stats
 from statsmodels.miscmodels.ordinal_model import OrderedModel
 
 import unitlik
-from unitlik.checks.groups.bartlett import _cordeiro
 
 POISSON, BINOMIAL = sm.families.Poisson(), sm.families.Binomial()
 
@@ -92,7 +91,7 @@ def test_bartletts_correction_is_the_known_one_for_poisson_means(link, rows):
     y[:, 0] = 20, 31, 27
     fit = sm.GLM(y.ravel(), np.ones(y.size), sm.families.Poisson(link)).fit()
     fits = fit.contributions(by=np.arange(3).repeat(rows)).heterogeneity()._fits
-    np.testing.assert_allclose(_cordeiro(fits.split, fits.modes[0].theta, fits.codes), 1 / (6 * y[:, 0]), rtol=1e-6)
+    np.testing.assert_allclose(fits.split.bartlett_terms(fits.modes[0].theta, fits.codes), 1 / (6 * y[:, 0]), rtol=1e-6)
 
 
 def test_the_default_pvalue_of_a_glm_has_no_seed():

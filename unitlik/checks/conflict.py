@@ -16,8 +16,8 @@ from unitlik.inference.profile import Profile
 from unitlik.inference.solver.geometry import in_bounds
 from unitlik.inference.solver.modes import find_modes
 from unitlik.likelihood.base import Likelihood
+from unitlik.likelihood.capabilities import LinearModel
 from unitlik.likelihood.units import Units
-from unitlik.models.regressions.glm import LeastSquares
 from unitlik.numerics.arrays import Array, blocks, quiet
 
 # Standard errors from the estimate: the plotted range, and the widest that the table of units searches.
@@ -50,8 +50,8 @@ def maximum(likelihood: Likelihood, design: SharedDesign | None = None, steps: i
         basis, theta, last = likelihood.basis if design is None else design.basis, likelihood.start, -np.inf
         # With more data, a Newton step from further away lands as close.
         bounded, close = _is_bounded(likelihood), min(max(1e-8 * likelihood.n_terms**2, 1e-5), 1e-2)
-        if isinstance(likelihood, LeastSquares):
-            theta = likelihood.with_best_dispersion().start
+        if isinstance(likelihood, LinearModel):
+            theta = likelihood.least_squares_estimate()
         elif design is not None and not bounded:
             theta = _approach(likelihood, design.spread, max(30 * close, 3e-2))
         for _ in range(steps):

@@ -14,7 +14,7 @@ from unitlik.checks.fragility import Goal, Refit, SetSearch
 from unitlik.checks.leave_out import least_squares_refits
 from unitlik.checks.replicates import Failure, Runner, failure_note, require_count
 from unitlik.focus.base import LinearFocus, ScaleFocus
-from unitlik.models.regressions.glm import LeastSquares
+from unitlik.likelihood.capabilities import LinearModel
 from unitlik.numerics.arrays import Array, quiet
 from unitlik.wording import counted, number
 
@@ -54,7 +54,7 @@ def leave_one_out(
     analysis.rule.quantile(alpha)
     source, focus = analysis.source, analysis.focus
     found = np.full((len(chosen), 3), np.nan)
-    linear = isinstance(source.likelihood, LeastSquares) and analysis.inferential is analysis.profile
+    linear = isinstance(source.likelihood, LinearModel) and analysis.inferential is analysis.profile
     if linear and focus.take(np.arange(source.likelihood.n_terms)) is focus:
         found = least_squares_refits(analysis.profile, analysis.units, alpha)[chosen]
         classical = source.robust is None and source.clusters is None and source.quasi_scale == 1

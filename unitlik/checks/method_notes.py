@@ -3,8 +3,9 @@
 import numpy as np
 
 from unitlik.checks.analysis import Analysis
-from unitlik.checks.replication import SHIFT, WIDTH, Distortion, has_binary_strata, is_binomial
+from unitlik.checks.replication import SHIFT, WIDTH, Distortion, has_binary_strata
 from unitlik.inference.bayes.bayesian import CurveWithPrior
+from unitlik.likelihood.capabilities import traits_of
 from unitlik.numerics.arrays import quiet
 from unitlik.wording import counted, interval_text, number
 
@@ -70,7 +71,7 @@ def _faults(analysis: Analysis, found: Distortion) -> str:
     faults = []
     if abs(found.shift) > SHIFT / 2:
         faults.append(f"peaks about {abs(found.shift):.1f} standard errors too {'high' if found.shift > 0 else 'low'}")
-    if found.width > 1 + WIDTH and is_binomial(analysis.source.likelihood):
+    if found.width > 1 + WIDTH and traits_of(analysis.source.likelihood).binomial:
         # The whole curve is stretched, and its estimate with it, so to call it too wide would reassure.
         # The stretch is the ratio of the two estimates only near 0, where there is no shift to report.
         faults = faults or [f"exaggerates effects by a factor of about {found.width**2:.1f}"]

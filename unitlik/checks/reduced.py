@@ -11,11 +11,10 @@ import pandas as pd
 from unitlik.inference.profile import Profile
 from unitlik.inference.robust import whitening_basis
 from unitlik.likelihood.base import Likelihood, Subset
+from unitlik.likelihood.capabilities import HasResidualScale, traits_of
 from unitlik.likelihood.source import DataRows, Reported, Source
 from unitlik.likelihood.units import Units
-from unitlik.models.regressions.dispersed import PowerVariance
-from unitlik.models.regressions.glm import GeneralisedLinear
-from unitlik.numerics.arrays import ALL, Array, quiet
+from unitlik.numerics.arrays import Array, quiet
 
 
 class KeptRows(DataRows):
@@ -119,14 +118,14 @@ def _residual_df(likelihood: Likelihood) -> float:
 
 def is_quasi(source: Source) -> bool:
     """Whether the fit claims a variance but no distribution."""
-    return source.quasi_scale != 1 or type(getattr(source.likelihood, "density", None)) is PowerVariance
+    return source.quasi_scale != 1 or traits_of(source.likelihood).quasi
 
 
 def _new_scale(old: Source, likelihood: Likelihood, theta: Array) -> tuple[float, tuple[str, ...]]:
     """Estimate a quasi-likelihood's scale by whichever formula gave the old one."""
     if not is_quasi(old):
         return 1.0, ()
-    if isinstance(old.likelihood, GeneralisedLinear) and isinstance(likelihood, GeneralisedLinear) and old.reported:
+    if isinstance(old.likelihood, HasResidualScale) and isinstance(likelihood, HasResidualScale) and old.reported:
         matches = np.abs(_scales(old.likelihood, old.reported.params) / old.quasi_scale - 1)
         if matches.min() < 1e-5:
             scale = float(_scales(likelihood, theta)[matches.argmin()])
@@ -136,12 +135,8 @@ def _new_scale(old: Source, likelihood: Likelihood, theta: Array) -> tuple[float
     return old.quasi_scale, (f"The scale stays at the original fit's, {old.quasi_scale:.3g}.",)
 
 
-def _scales(likelihood: GeneralisedLinear, theta: Array) -> Array:
+def _scales(likelihood: Likelihood, theta: Array) -> Array:
     """Return Pearson's and the deviance's estimates, each without and with weightless rows in the count."""
-    family, data = likelihood.density, likelihood.data
-    eta = likelihood.predictors[0](theta[None], ALL)[0]
-    mean = family.link.mean(eta)[0]
-    weights = data.get("precision", 1.0) * (1.0 if likelihood.weights is None else likelihood.weights)
-    misfits = np.array([(data["y"] - mean) ** 2 / family.variance(mean), -2 * family.valid_kernel(data, eta, 0)[0]])
-    totals = np.nansum(weights * misfits, axis=1) / getattr(family, "known_scale", 1.0)
-    return np.outer(totals, 1 / (_residual_df(likelihood) + np.array([0, (likelihood.counts == 0).sum()]))).ravel()
+    assert isinstance(likelihood, HasResidualScale)
+    df = _residual_df(likelihood) + np.array([0, (likelihood.counts == 0).sum()])
+    return np.outer(likelihood.residual_sums(theta), 1 / df).ravel()

@@ -13,10 +13,9 @@ from unitlik.inference.modified import Modified, adjustment_for
 from unitlik.inference.profile import Profile
 from unitlik.inference.solver.geometry import norms
 from unitlik.likelihood.base import Likelihood
+from unitlik.likelihood.capabilities import HasDesign, traits_of
 from unitlik.likelihood.source import Source
 from unitlik.likelihood.units import Units
-from unitlik.models.regressions.families import Binomial, Poisson
-from unitlik.models.regressions.regression import Regression
 from unitlik.numerics.arrays import Array, quiet
 from unitlik.numerics.differences import first_difference, second_difference
 
@@ -51,12 +50,7 @@ def replication_table(likelihood: Likelihood, units: Units) -> pd.DataFrame:
 def _informing(likelihood: Likelihood) -> Iterator[Array]:
     """Yield for each parameter a mask of the terms that depend on it."""
     steps, theta = norms(likelihood.basis), likelihood.neutral
-    columns = {}
-    if isinstance(likelihood, Regression) and len(likelihood.predictors) == 1 + (
-        likelihood.structure.dispersion is not None
-    ):
-        design = likelihood.predictors[0].design
-        columns = {} if design is None else dict(enumerate(design.T, likelihood.predictors[0].slots.start))
+    columns = likelihood.design_columns() if isinstance(likelihood, HasDesign) else {}
     centre = likelihood.terms(theta[None]) if len(columns) < len(theta) else None
     for slot, step in enumerate(steps):
         if not step > 0:
@@ -106,19 +100,8 @@ def distortion(source: Source, profile: Profile) -> Distortion | None:
 
 def is_poorly_replicated(likelihood: Likelihood) -> bool:
     """Return whether there are enough parameters for the profile to be biased."""
-    return bool(likelihood.basis.shape[1] - 1 >= _SAFE * np.sqrt(_observations(likelihood)))
-
-
-def _observations(likelihood: Likelihood) -> float:
-    """Return the number of independent terms, or of the rarer outcome if that is fewer."""
-    if not isinstance(likelihood, Regression):
-        return likelihood.n_terms
-    total = float(likelihood.counts.sum())
-    if isinstance(likelihood.density, Binomial | Poisson):
-        y, weights = likelihood.data["y"], likelihood.counts if likelihood.weights is None else likelihood.weights
-        events = float(weights @ y)
-        return min(events, weights.sum() - events) if isinstance(likelihood.density, Binomial) else events
-    return total
+    size = likelihood.effective_observations() if isinstance(likelihood, HasDesign) else likelihood.n_terms
+    return bool(likelihood.basis.shape[1] - 1 >= _SAFE * np.sqrt(size))
 
 
 def rough_distortion(profile: Profile) -> Distortion | None:
@@ -142,13 +125,9 @@ def _between(profile: Profile, modified: Curve) -> Distortion:
     return Distortion(modified.peak, (profile.peak - modified.peak) / error, profile.standard_error / error)
 
 
-def is_binomial(likelihood: Likelihood) -> bool:
-    return isinstance(likelihood, Regression) and isinstance(likelihood.density, Binomial)
-
-
 def has_binary_strata(likelihood: Likelihood) -> bool:
     """Return whether this is a binomial regression in which most parameters are dummies for a few rows each."""
-    if not is_binomial(likelihood):
+    if not traits_of(likelihood).binomial:
         return False
     shares = np.array([informed.mean() for informed in _informing(likelihood)])
     return bool((shares <= 0.25).sum() >= max(3, len(shares) / 2))

@@ -1,5 +1,7 @@
 """How far the estimate moves without each unit: by a refit where that is needed or cheap, else by a Newton step."""
 
+from typing import Protocol, runtime_checkable
+
 import numpy as np
 
 from unitlik.checks.leave_out import QuadraticExpansion
@@ -9,14 +11,21 @@ from unitlik.focus.resolve import check_estimable
 from unitlik.inference.profile import Profile
 from unitlik.inference.solver.modes import find_modes
 from unitlik.inference.solver.trust_region import TrustRegion
+from unitlik.likelihood.capabilities import LinearModel
 from unitlik.likelihood.units import Units
-from unitlik.models.regressions.glm import LeastSquares
 from unitlik.numerics.arrays import ALL, Array, quiet
 
 _FEW_UNITS = 40
 _MOST_REFITS = 10
 _CHEAP_ROWS = 500_000  # in all the refits together
 _TRUSTED_STEP = 0.5  # standard errors
+
+
+@runtime_checkable
+class Average(Protocol):
+    """A focus that averages the model's mean over rows."""
+
+    recipe: Averaging
 
 
 @quiet
@@ -30,7 +39,7 @@ def shifts(profile: Profile, units: Units, conflict: Array) -> Array:
     likelihood, focus, n_terms = profile.likelihood, profile.focus, profile.likelihood.n_terms
     averages = focus.take(np.arange(n_terms)) is not focus
     position = _stepped(profile, units, averages) if np.isfinite(profile.peak) else np.full(len(units), profile.peak)
-    exact = isinstance(likelihood, LeastSquares) and not averages
+    exact = isinstance(likelihood, LinearModel) and not averages
     for unit in () if exact or len(units) == 1 else _to_refit(profile, units, position, conflict):
         position[unit] = _refitted(profile, np.flatnonzero(units.of_term != unit), position[unit])
     return np.where(position == profile.peak, 0.0, focus.axis.value(position) - focus.axis.value(profile.peak))
@@ -42,7 +51,7 @@ def _stepped(profile: Profile, units: Units, averages: bool) -> Array:
     # A curved average over the rows would cost a pass over them for each unit.
     dear = averages and not focus.flat_levels and len(units) * profile.likelihood.n_terms > _CHEAP_ROWS
     position = expansion.each(linearised=dear).position
-    if averages and hasattr(focus, "recipe"):
+    if averages and isinstance(focus, Average):
         position += _change_of_average(focus.recipe, profile.peak_theta, units, focus.axis.is_log)
     return position
 

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from unitlik.checks.replicates import Replicates
 from unitlik.inference.bayes.bayesian import CurveWithPrior
 from unitlik.inference.bayes.prior import Prior
 from unitlik.likelihood.base import Likelihood
-from unitlik.models.regressions.glm import GeneralisedLinear, check_response
+from unitlik.likelihood.capabilities import HasResponse
 from unitlik.numerics.arrays import Array
 
 # Parameters are drawn from a prior all at once, in a stream that no replicate has.
@@ -47,6 +47,7 @@ class Simulator:
 
     def _likelihood_of(self, drawn: Any) -> Likelihood:
         old = self.likelihood
+        # The user's generator may return a fit of any class, or its Contributions, or an array.
         if hasattr(drawn, "contributions"):
             drawn = drawn.contributions(self.probe)
         if hasattr(drawn, "_analysis"):
@@ -57,15 +58,13 @@ class Simulator:
                     f"and {old.n_terms:,} terms. It has {', '.join(new.names[:8])} and {new.n_terms:,}."
                 )
             return new
-        if not isinstance(old, GeneralisedLinear) or np.shape(drawn) != (old.n_terms,):
-            response = f", or {old.n_terms:,} new responses" * isinstance(old, GeneralisedLinear)
+        if not isinstance(old, HasResponse) or np.shape(drawn) != (old.n_terms,):
+            response = f", or {old.n_terms:,} new responses" * isinstance(old, HasResponse)
             raise TypeError(
                 f"simulate= must return the model fitted to new data{response}. "
                 f"It returned a {type(drawn).__name__} of shape {np.shape(drawn)}."
             )
-        y = np.array(drawn, float)
-        check_response(old.density, y)
-        return replace(old, data=old.density.columns(**{**old.data, "y": y}), start=old.neutral).with_best_dispersion()
+        return old.with_response(np.array(drawn, float))
 
 
 def _required_arguments(function: Callable[..., Any]) -> int:

@@ -17,11 +17,9 @@ from unitlik.checks.replicates import Replicates, monte_carlo_pvalue
 from unitlik.checks.simulation import make_simulator
 from unitlik.display.text import Summary, aligned
 from unitlik.likelihood.base import Likelihood
+from unitlik.likelihood.capabilities import HasBartlettTerms, traits_of
 from unitlik.likelihood.source import Source
 from unitlik.likelihood.units import Units
-from unitlik.models.product import JointLikelihood
-from unitlik.models.regressions.glm import GeneralisedLinear
-from unitlik.models.studies.pooled import MetaAnalysis
 from unitlik.results.calibration import Simulated
 from unitlik.wording import counted, number, plural
 
@@ -122,7 +120,7 @@ class Heterogeneity(Simulated):
     def _correct(self, replicates: Replicates) -> None:
         """Divide the statistic by its mean over its df, where the groups are small (Bartlett 1937)."""
         fits, spread = self._fits, np.sqrt(2 * self.df)
-        if isinstance(fits.split, GeneralisedLinear):
+        if isinstance(fits.split, HasBartlettTerms):
             if matters(excess := self._effects.excess.sum(), self.df):
                 self._apply(1 + excess / self.df)
         elif self._effects.has_variances:
@@ -151,7 +149,7 @@ class Heterogeneity(Simulated):
         """Take Bartlett's factor from simulated data (Rocke 1989), which needs far fewer than a tail does."""
         fits, found = self._fits, list[tuple[float, float]]()
         # A term that maximises parameters of its own is no true likelihood, so its control would be biased.
-        profiled = isinstance(fits.common, MetaAnalysis) and fits.common.studies.n_own
+        profiled = traits_of(fits.common).profiled_terms
         added = fits.split.basis[:, :0] if profiled else tests.added_directions(fits)
         added = added if added.size else 0 * fits.split.basis[:, :1]
         task = partial(tests.statistic_and_control, fits.common, fits.common_mode.theta, fits.layout, fits.codes, added)
@@ -264,7 +262,7 @@ def _with_baselines(rebuild: Callable[[Likelihood], Likelihood], draw: tests.Dra
 
 
 def _refuse_shared_subjects(source: Source, units: Units) -> None:
-    if not (isinstance(source.likelihood, JointLikelihood) and source.likelihood.dependent):
+    if not traits_of(source.likelihood).shared_subjects:
         return
     if pd.Series(units.of_term).groupby(source.clusters).nunique().max() > 1:
         raise ValueError(

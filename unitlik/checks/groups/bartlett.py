@@ -5,16 +5,13 @@ import numpy as np
 from unitlik.checks.groups.fits import GroupFits
 from unitlik.checks.leave_out import unit_sums
 from unitlik.inference.solver.geometry import in_bounds, norms
-from unitlik.models.regressions.families import Binomial
-from unitlik.models.regressions.glm import GeneralisedLinear
-from unitlik.numerics.arrays import ALL, Array, quiet
-from unitlik.numerics.differences import central_differences
+from unitlik.likelihood.capabilities import HasBartlettTerms
+from unitlik.numerics.arrays import Array, quiet
 
 # The expansion diverges as a group's expected counts near 0, while the true excess stays below about this.
 _MOST_IN_A_GROUP = 0.7
 # Over its number of trials, about the excess of a tiny binary group. A discordant pair's ratio is always 4 log 2.
 _TINY_BINARY = 2 * (4 * np.log(2) - 1)
-_ROWS_FOR_PAIRS = 500
 _STEP = 1e-4  # standard errors
 
 
@@ -24,58 +21,20 @@ def matters(excess: float, df: int) -> bool:
 
 
 @quiet
-def glm_excess(fits: GroupFits, scale: float) -> Array:
-    """Return what each group that can estimate the focus adds, in a GLM with a known scale (Cordeiro 1983).
+def closed_form_excess(fits: GroupFits, scale: float) -> Array:
+    """Return what each group that can estimate the focus adds, in a model that knows its own Bartlett terms.
 
     The term e of order 1/n falls short in small groups. Taking e / (1 - 2e) holds the level in simulations.
     """
     theta = fits.common_mode.theta
-    assert isinstance(fits.common, GeneralisedLinear) and isinstance(fits.split, GeneralisedLinear)
-    excess = _cordeiro(fits.split, fits.layout.common(theta), fits.codes) - _cordeiro(fits.common, theta, fits.codes)
+    assert isinstance(fits.common, HasBartlettTerms) and isinstance(fits.split, HasBartlettTerms)
+    excess = fits.split.bartlett_terms(fits.layout.common(theta), fits.codes)
+    excess -= fits.common.bartlett_terms(theta, fits.codes)
     most = np.full(len(excess), _MOST_IN_A_GROUP)
-    if isinstance(fits.common.density, Binomial):
-        most = np.maximum(most, _TINY_BINARY / np.maximum(np.bincount(fits.codes, fits.common.weights), 2))
+    if (trials := fits.common.binary_trials()) is not None:
+        most = np.maximum(most, _TINY_BINARY / np.maximum(np.bincount(fits.codes, trials), 2))
     excess = np.clip(np.nan_to_num(scale * excess), 0, 0.49)
     return np.minimum(excess / (1 - 2 * excess), most)[list(fits.profiles)]
-
-
-def _cordeiro(model: GeneralisedLinear, theta: Array, codes: Array) -> Array:
-    """Return each group's part of the term of order 1/n in the expected deviance of the true parameters.
-
-    With Z = X (X'WX)⁻¹ X', the whole is Σ h z²/4 + (fz)' Z (fz)/4 + Σ Σ (f f/6 - g (f + g)/3) Z³, where z is the
-    diagonal of Z. Between groups Z is of lower order, so the cubes are summed within groups only.
-    """
-    family, predictor = model.density, model.predictors[0]
-    mean, slope, bend = np.broadcast_arrays(*family.link.mean(predictor(theta[None], ALL)[0])[:3])
-    variance, first, second = central_differences(family.variance, mean, 1e-3 * np.maximum(np.abs(mean), 1e-3))
-    weights = np.ones(model.n_terms) if predictor.weights is None else predictor.weights
-    w, f = slope**2 / variance, slope * bend / variance
-    g = f - first * slope * w / variance
-    h = bend / variance * (bend - 4 * w * first) + w**2 * (2 * first**2 / variance - second)
-    # Rows whose means have run to a limit are certain, and add nothing.
-    w, f, g, h = (np.where(w > 1e-8 * np.nanmax(w), weights * each, 0) for each in (w, f, g, h))
-
-    design = predictor.along(model.basis, ALL) * (w > 0)[:, None]
-    sizes, turn = np.linalg.eigh((design.T * w) @ design)
-    kept = sizes > 1e-9 * sizes.max()
-    design = design @ (turn[:, kept] / np.sqrt(sizes[kept]))
-    z = (design**2).sum(axis=1)
-    parts = np.bincount(codes, h * z**2 / 4 + f * z * (design @ ((f * z) @ design)) / 4)
-    for group in range(len(parts)):
-        rows = codes == group
-        left, right = np.array([f[rows] / 6, -g[rows] / 3]), np.array([f[rows], f[rows] + g[rows]])
-        parts[group] += _cubic_forms(design[rows], left, right)
-    return parts
-
-
-def _cubic_forms(design: Array, left: Array, right: Array) -> float:
-    """Return the sum over k of left[k]' (X X')³ right[k], with the cube taken of each element."""
-    if len(design) <= _ROWS_FOR_PAIRS:
-        return float(np.sum(left @ (design @ design.T) ** 3 * right))
-    sizes, turn = np.linalg.eigh(design.T @ design)
-    x = design @ turn[:, sizes > 1e-9 * sizes.max()]
-    pairs = ((a * column, b * column) for a, b in zip(left, right, strict=True) for column in x.T)
-    return float(sum(np.sum(((x.T * a) @ x) * ((x.T * b) @ x)) for a, b in pairs))
 
 
 @quiet

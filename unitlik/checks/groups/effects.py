@@ -8,15 +8,15 @@ import pandas as pd
 from scipy import stats
 
 from unitlik.checks.analysis import Analysis
-from unitlik.checks.groups.bartlett import glm_excess, matters
+from unitlik.checks.groups.bartlett import closed_form_excess, matters
 from unitlik.checks.groups.fits import GroupFits
 from unitlik.checks.groups.robust import RobustFoci
 from unitlik.checks.reduced import is_quasi, refreshed
 from unitlik.inference.intervals import Interval, level_set
 from unitlik.inference.profile import Profile
+from unitlik.likelihood.capabilities import HasBartlettTerms
 from unitlik.likelihood.source import DataRows, Source
 from unitlik.likelihood.units import Units, make_units
-from unitlik.models.regressions.glm import GeneralisedLinear
 from unitlik.numerics.arrays import Array, quiet
 
 
@@ -85,8 +85,8 @@ class GroupEffects:
     def excess(self) -> Array:
         """Each group's Bartlett correction, where it has a closed form. With a free dispersion, F stands for it."""
         fits = self.fits
-        if isinstance(fits.split, GeneralisedLinear) and fits.split.structure.dispersion is None:
-            return glm_excess(fits, self.scale_and_df[0])
+        if isinstance(fits.split, HasBartlettTerms) and fits.split.structure.dispersion is None:
+            return closed_form_excess(fits, self.scale_and_df[0])
         return np.zeros(len(fits.profiles))
 
     @quiet

@@ -5,16 +5,17 @@ from functools import cached_property
 
 import numpy as np
 
-from unitlik.checks.groups.baselines import Model, baselines, focus_direction, is_level, model_to_compare
-from unitlik.checks.groups.split import GroupFocus, GroupLayout
+from unitlik.checks.groups.baselines import focus_direction, is_level, model_to_compare
+from unitlik.checks.groups.split import GroupFocus, split_likelihood
 from unitlik.errors import SearchError
 from unitlik.focus.resolve import check_estimable
 from unitlik.inference.profile import Profile
 from unitlik.inference.solver.geometry import norms
 from unitlik.inference.solver.modes import find_modes, modes_of
 from unitlik.likelihood.base import Likelihood
+from unitlik.likelihood.capabilities import GroupModel, baselines_of, traits_of
+from unitlik.likelihood.interaction import GroupLayout
 from unitlik.likelihood.units import Units
-from unitlik.models.product import JointLikelihood
 from unitlik.numerics.arrays import Array, quiet
 from unitlik.numerics.tolerances import TINY
 
@@ -37,7 +38,7 @@ class GroupFits:
                 "Name the groups with by=, or use calibrate() to ask whether any one unit stands out."
             )
         self.profile, self.units, self._direction = profile, units, focus_direction(profile)
-        levels = baselines(profile.likelihood, profile.focus.uses)
+        levels = baselines_of(profile.likelihood, profile.focus.uses)
         self._levels = [each for each in levels if not is_level(profile.focus, each)]
         self._adds_intercept = not levels
         self.terms, self.present = np.arange(profile.likelihood.n_terms), np.arange(len(units))
@@ -49,7 +50,7 @@ class GroupFits:
                 self.terms = np.flatnonzero(np.isin(units.of_term, self.present))
                 self._fit_common()
             start = self.common.neutral if self.common_mode.flat.size else self.common_mode.theta
-            self.split = self.layout.split(self.common, self.codes, start)
+            self.split = split_likelihood(self.common, self.layout, self.codes, start)
             self.modes = find_modes(self.split, self._starts_on_bound())
         except (ValueError, SearchError) as error:
             raise type(error)(
@@ -65,7 +66,7 @@ class GroupFits:
         self.averaged = bool(np.ptp(at_common) > 1e-6 * profile.step + 1e-12 * np.abs(at_common).max())
         """Whether the focus depends on a group's rows or baseline, so that groups differ in it under `common`."""
 
-    def _model(self, likelihood: Likelihood) -> Model:
+    def _model(self, likelihood: Likelihood) -> GroupModel:
         kept = likelihood if len(self.terms) == likelihood.n_terms else likelihood.take(self.terms)
         return model_to_compare(kept, np.searchsorted(self.present, self.units.of_term[self.terms]), self._direction)
 
@@ -74,7 +75,7 @@ class GroupFits:
         likelihood, self.codes = model.likelihood, model.codes
         levels = [each @ model.to_fit for each in self._levels]
         if self._adds_intercept and len(likelihood.parameters) > len(model.to_fit):
-            levels = baselines(likelihood, np.arange(0))
+            levels = baselines_of(likelihood, np.arange(0))
         moves = np.array([self._direction @ model.to_fit, *levels])
         self._to_fit, self._baselines = [model.to_fit] * count, []
         for number in range(1, len(moves)):
@@ -82,7 +83,7 @@ class GroupFits:
             if len(np.unique(self.codes[reached])) < 2:
                 continue
             layout = GroupLayout(likelihood, moves[number], count)
-            wider = layout.split(likelihood, self.codes, likelihood.start)
+            wider = split_likelihood(likelihood, layout, self.codes, likelihood.start)
             if wider.basis.shape[1] > likelihood.basis.shape[1]:
                 likelihood, moves = wider, layout.common(moves)
                 self._to_fit = [each @ layout.to_group(group) for group, each in enumerate(self._to_fit)]
@@ -107,7 +108,7 @@ class GroupFits:
         """Return the `common` model of other data like the fit's."""
         likelihood = self._model(likelihood).likelihood
         for layout in self._baselines:
-            likelihood = layout.split(likelihood, self.codes, likelihood.start)
+            likelihood = split_likelihood(likelihood, layout, self.codes, likelihood.start)
         return likelihood
 
     def _starts_on_bound(self) -> Array:
@@ -136,10 +137,9 @@ class GroupFits:
         coefficients = split.basis.shape[1] - max(
             len(split.structure.dispersions), split.structure.dispersion is not None
         )
-        # A patient in a trial has two outcomes, each with its own baseline, coefficients and variance.
         outcomes = (
             len(self._levels)
-            if split.structure.dispersions and not isinstance(self.profile.likelihood, JointLikelihood)
+            if split.structure.dispersions and traits_of(self.profile.likelihood).several_outcomes
             else 1
         )
         return float(split.counts.sum()) - coefficients / max(outcomes, 1)

@@ -8,8 +8,9 @@ from scipy import linalg, special
 from unitlik.checks.conflict import maximum
 from unitlik.checks.groups.equal_foci import best_with_equal_foci
 from unitlik.checks.groups.fits import GroupFits
-from unitlik.checks.groups.split import GroupLayout
+from unitlik.checks.groups.split import split_likelihood
 from unitlik.likelihood.base import Likelihood
+from unitlik.likelihood.interaction import GroupLayout
 from unitlik.numerics.arrays import Array, quiet
 
 Draw = Callable[[np.random.Generator], Likelihood]
@@ -44,7 +45,7 @@ def quick_statistic(likelihood: Likelihood, layout: GroupLayout, codes: Array) -
     """Return the statistic as replicates compute it. The real data must go the same way to be compared with them."""
     # Only heights are wanted, so Newton's steps may follow a small group's estimate towards infinity.
     common = maximum(likelihood, steps=30)
-    apart = maximum(layout.split(likelihood, codes, common.theta), steps=30)
+    apart = maximum(split_likelihood(likelihood, layout, codes, common.theta), steps=30)
     return max(2 * (apart.loglik - common.loglik), 0.0)
 
 
@@ -68,7 +69,7 @@ def statistic_and_control(
     The control is the squared score less the information, whose mean is 0 at the parameters that drew the data.
     """
     drawn = common.simulate(theta, rng)
-    _, score, hessian = layout.split(drawn, codes, theta).derivatives(layout.common(theta)[None], added, 2)
+    _, score, hessian = split_likelihood(drawn, layout, codes, theta).derivatives(layout.common(theta)[None], added, 2)
     return quick_statistic(drawn, layout, codes), float(np.nan_to_num(score[0] @ score[0] + np.trace(hessian[0])))
 
 
