@@ -11,7 +11,7 @@ from scipy import optimize, special, stats
 
 import unitlik
 from unitlik.api import source_of
-from unitlik.likelihood.base import Subset
+from unitlik.likelihood.wrappers import Subset
 
 POISSON, BINOMIAL = sm.families.Poisson(), sm.families.Binomial()
 

@@ -18,7 +18,8 @@ from unitlik.inference.intervals import plotting_range
 from unitlik.inference.profile import Profile
 from unitlik.inference.reference import LikelihoodRatioTest, ReferenceDistribution
 from unitlik.inference.solver.geometry import norms
-from unitlik.inference.surface import Subspace, SurfaceProfile, Visited
+from unitlik.inference.solver.subspace import subspace
+from unitlik.inference.surface import SurfaceProfile, Visited
 from unitlik.numerics.arrays import Array, quiet
 
 GRID_SIZE = 41
@@ -88,7 +89,7 @@ class PairAnalysis:
         if not others or moved == self.solve_for[1]:
             raise ValueError(f"solve_for must name a different parameter for each focus, and both have {moved!r}.")
         curves = Estimated(first, moved), Estimated(second, self.solve_for[1] or others[0])
-        plane = Subspace(curves[0].likelihood, first.peak_theta, np.c_[curves[0].direction, curves[1].direction])
+        plane = subspace(curves[0].likelihood, first.peak_theta, np.c_[curves[0].direction, curves[1].direction])
         return SurfaceProfile(Profile(plane, first.focus), Profile(plane, second.focus))
 
     @cached_property

@@ -13,9 +13,10 @@ from scipy import linalg
 
 from unitlik.inference.adjusted import Adjusted, Peak
 from unitlik.inference.profile import Profile
-from unitlik.inference.restricted import Restricted, restricted
+from unitlik.inference.restricted import RemlPenalty, reml_penalty
 from unitlik.inference.solver.geometry import complement, norms
-from unitlik.likelihood.base import Likelihood, Subset
+from unitlik.likelihood.base import Likelihood
+from unitlik.likelihood.wrappers import Penalised, Subset
 from unitlik.models.regressions.glm import GeneralisedLinear
 from unitlik.models.regressions.regression import Regression
 from unitlik.numerics.arrays import ALL, Array, blocks, quiet
@@ -41,7 +42,7 @@ class Modified(Adjusted):
         self._restricted, peak = None, None
         if isinstance(self._adjustment, _Reml):
             # REML also moves the other variances, so the restricted likelihood gets a profile of its own.
-            self._restricted = own = Profile(self._adjustment.likelihood, self.focus)
+            self._restricted = own = Profile(Penalised(self._adjustment.penalty), self.focus)
             peak = Peak(own.peak, own.peak, 0.0, own.other_peaks) if np.isfinite(own.peak) else None
         self.notes = self._adjustment.notes
         too_few = ValueError(
@@ -106,7 +107,7 @@ def adjustment_for(profile: Profile, quick: bool = False) -> Adjustment:
     likelihood = profile.likelihood
     if isinstance(likelihood, GeneralisedLinear) and np.isinf(likelihood.density.valid).all():
         return _Expected(profile)
-    found = restricted(likelihood, profile.focus, profile.path(np.array([profile.anchor]))[0])
+    found = reml_penalty(likelihood, profile.focus, profile.path(np.array([profile.anchor]))[0])
     return _Empirical(profile, not quick) if found is None else _Reml(profile, found)
 
 
@@ -119,12 +120,12 @@ def is_reliable(profile: Profile) -> bool:
 
 
 class _Reml(Adjustment):
-    def __init__(self, profile: Profile, likelihood: Restricted) -> None:
+    def __init__(self, profile: Profile, penalty: RemlPenalty) -> None:
         super().__init__(profile)
-        self.likelihood = likelihood
+        self.penalty = penalty
 
     def at(self, theta: Array, t: float) -> float:
-        return float(self.likelihood.adjustment(theta[None])[0])
+        return float(self.penalty.value(theta[None])[0])
 
 
 class _FromScores(Adjustment):

@@ -1,73 +1,64 @@
 """The restricted (REML) likelihood of any normal model whose mean is linear in some parameters."""
 
-from dataclasses import replace
-
 import numpy as np
 from scipy import linalg
 
 from unitlik.focus.base import Focus, LinearFocus
 from unitlik.inference.solver.geometry import norms
-from unitlik.likelihood.base import Derivatives, Likelihood, Subset
+from unitlik.likelihood.base import Derivatives, Likelihood
+from unitlik.likelihood.wrappers import Penalty
 from unitlik.models.mixed import Mixed
 from unitlik.numerics.arrays import ALL, Array, Rows
 from unitlik.numerics.differences import differentiate
 
 
-class Restricted(Subset):
-    """A likelihood less half the log determinant of its information along `directions`, (p, k).
+class RemlPenalty(Penalty):
+    """Minus half the log determinant of the information along `directions`, (p, k).
 
-    That integrates those directions out exactly. The parameters outside `linear` set the variances.
+    Adding it integrates those directions out exactly. The parameters outside `linear` set the variances.
     """
 
-    def __init__(self, whole: Likelihood, linear: Array, directions: Array) -> None:
-        super().__init__(whole, np.arange(whole.n_terms))
-        self.directions, self.concave = directions, False
-        self.hints = replace(whole.hints, unimodal_above=np.inf)
-        self._variances = np.flatnonzero(~linear & (norms(whole.basis) > 0))
-        self._steps = norms(whole.basis)[self._variances]
+    def __init__(self, likelihood: Likelihood, linear: Array, directions: Array) -> None:
+        super().__init__(likelihood)
+        self.linear, self.directions = linear, directions
+        self._variances = np.flatnonzero(~linear & (norms(likelihood.basis) > 0))
+        self._steps = norms(likelihood.basis)[self._variances]
 
-    def adjustment(self, theta: Array) -> Array:
+    def on(self, likelihood: Likelihood, rows: Rows = ALL) -> Penalty:
+        return RemlPenalty(likelihood, self.linear, self.directions)
+
+    def value(self, theta: Array) -> Array:
         return -np.linalg.slogdet(self._information(theta))[1] / 2
 
     def _information(self, theta: Array) -> Array:
-        if isinstance(self.whole, Mixed):
-            return -self.whole.derivatives(theta, self.directions, 2).hessian
+        if isinstance(self.likelihood, Mixed):
+            return -self.likelihood.derivatives(theta, self.directions, 2).hessian
         # Differences over whole steps are exact for a quadratic, and lose no digits.
         size = self.directions.shape[1]
         first, second = np.triu_indices(size)
         moves = np.r_[
-            np.zeros((1, len(self.start))), self.directions.T, (self.directions.T[first] + self.directions.T[second])
+            np.zeros((1, len(self.linear))), self.directions.T, (self.directions.T[first] + self.directions.T[second])
         ]
-        values = self.whole.loglik((theta[:, None] + moves).reshape(-1, theta.shape[1])).reshape(len(theta), -1)
+        values = self.likelihood.loglik((theta[:, None] + moves).reshape(-1, theta.shape[1])).reshape(len(theta), -1)
         information = np.empty((len(theta), size, size))
         bends = values[:, 1 + first] + values[:, 1 + second] - values[:, :1] - values[:, 1 + size :]
         information[:, first, second] = information[:, second, first] = bends
         return information
 
-    def terms(self, theta: Array, rows: Rows = ALL) -> Array:
-        return self.whole.terms(theta, rows) + np.outer(self.adjustment(theta), self.counts[rows] / self.counts.sum())
-
-    def loglik(self, theta: Array) -> Array:
-        total = self.whole.loglik(theta) + self.adjustment(theta)
-        return np.where(np.isfinite(total), total, -np.inf)
-
     def derivatives(self, theta: Array, basis: Array, order: int) -> Derivatives:
-        value, gradient, hessian = map(np.array, zip(*(self._added(each, basis, order) for each in theta), strict=True))
-        whole = self.whole.derivatives(theta, basis, order)
-        hessian = whole.hessian + hessian if order > 1 else whole.hessian
-        return Derivatives(np.fmax(whole.value + value, -np.inf), whole.gradient + gradient, hessian)
+        return Derivatives.stack(self._derivatives_at(point, basis, order) for point in theta)
 
-    def _added(self, theta: Array, basis: Array, order: int) -> tuple[Array | float, Array, Array]:
-        if isinstance(self.whole, Mixed):
-            return self.whole.restriction(theta, self.directions, basis)
-        own = np.eye(len(self.start))[:, self._variances] * self._steps
-        value, gradient, hessian = differentiate(self.adjustment, theta, own, order, self.bounds)
+    def _derivatives_at(self, theta: Array, basis: Array, order: int) -> tuple[Array | float, Array, Array]:
+        if isinstance(self.likelihood, Mixed):
+            return self.likelihood.restriction(theta, self.directions, basis)
+        own = np.eye(len(self.linear))[:, self._variances] * self._steps
+        value, gradient, hessian = differentiate(self.value, theta, own, order, self.likelihood.bounds)
         along = basis[self._variances] / self._steps[:, None]
         return value, gradient @ along, along.T @ hessian @ along if order > 1 else hessian
 
 
-def restricted(likelihood: Likelihood, focus: Focus, theta: Array) -> Restricted | None:
-    """Return the likelihood with the linear nuisance parameters integrated out, if the model has that form."""
+def reml_penalty(likelihood: Likelihood, focus: Focus, theta: Array) -> RemlPenalty | None:
+    """Return the penalty that integrates the linear nuisance parameters out, if the model has that form."""
     linear = _linear_parameters(likelihood, theta)
     on_linear = linear[focus.uses]
     if linear.all() or (on_linear.any() and not (on_linear.all() and isinstance(focus, LinearFocus))):
@@ -79,7 +70,7 @@ def restricted(likelihood: Likelihood, focus: Focus, theta: Array) -> Restricted
     directions = basis @ linalg.null_space(held / norms(held)[:, None]) * linear[:, None]
     if not directions.size or not (isinstance(likelihood, Mixed) or _rest_set_variances(likelihood, theta, linear)):
         return None
-    return Restricted(likelihood, linear, directions)
+    return RemlPenalty(likelihood, linear, directions)
 
 
 def _linear_parameters(likelihood: Likelihood, theta: Array) -> Array:

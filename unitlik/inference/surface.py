@@ -1,198 +1,15 @@
 """The profile likelihood of two foci: for each value of one, an ordinary profile of the other."""
 
-from collections.abc import Callable
-from dataclasses import replace
-from functools import cached_property
-
 import numpy as np
 
-from unitlik.focus.base import Focus, Level
 from unitlik.inference.curve import Curve
 from unitlik.inference.intervals import level_set
 from unitlik.inference.profile import Profile
-from unitlik.inference.solver.continuation import start_on_level
-from unitlik.inference.solver.geometry import complement, in_bounds, norms, project
-from unitlik.likelihood.base import Derivatives, Inequalities, Likelihood
-from unitlik.numerics.arrays import ALL, Array, Rows, quiet
+from unitlik.inference.solver.subspace import on_level_set
+from unitlik.likelihood.base import Likelihood
+from unitlik.likelihood.wrappers import Reparametrised, Wrapper
+from unitlik.numerics.arrays import Array, quiet
 from unitlik.numerics.chebyshev import approximate, nodes
-
-
-class Subspace(Likelihood):
-    """A likelihood whose parameters may move from `start` only along `basis`."""
-
-    def __init__(self, whole: Likelihood, start: Array, basis: Array) -> None:
-        self.whole, self.start, self.basis = whole, start, basis
-        self.parameters, self.n_terms, self.bounds = whole.parameters, whole.n_terms, whole.bounds
-        self.concave, self.hints = whole.concave, replace(whole.hints, transforms={})
-
-    def terms(self, theta: Array, rows: Rows = ALL) -> Array:
-        return self.whole.terms(theta, rows)
-
-    def loglik(self, theta: Array) -> Array:
-        return self.whole.loglik(theta)
-
-    def derivatives(self, theta: Array, basis: Array, order: int) -> Derivatives:
-        return self.whole.derivatives(theta, basis, order)
-
-    @cached_property
-    def inequalities(self) -> Inequalities:
-        normals, limits = self.whole.inequalities
-        # Rounding must not make a wall that the subspace runs along seem to be in its way.
-        moving = norms(normals @ self.basis) > 1e-10 * norms(normals @ self.whole.basis)
-        return Inequalities(normals[moving], limits[moving])
-
-
-class _Slice(Subspace):
-    """The likelihood with one focus held at the position t, where its level set is a hyperplane."""
-
-    def __init__(self, profile: Profile, t: float, start: Array, restarts: Array) -> None:
-        self.pinned, self.t, self._restarts = profile.focus, t, restarts
-        natural = profile.likelihood.basis
-        self.normal = self.pinned.level(start[None], np.array([t])).gradient
-        across = self.normal @ natural
-        tied = across[0] != 0
-        basis = np.c_[natural[:, tied] @ complement(across[:, tied]), natural[:, ~tied]]
-        basis[norms(basis) < 1e-12 * norms(natural)] = 0
-        super().__init__(profile.likelihood, start, basis)
-        # Searches in other coordinates would bend the hyperplane, unless it leaves their parameters free.
-        self.covariances = tuple(each for each in self.whole.covariances if not np.isin(each, self.pinned.uses).any())
-        free = {place: link for place, link in self.whole.hints.transforms.items() if place not in self.pinned.uses}
-        self.hints = replace(self.hints, transforms=free)
-
-    def placed(self, theta: Array) -> Array:
-        """Return the parameters of the whole likelihood that these stand for."""
-        return theta
-
-    def seen(self, focus: Focus) -> Focus:
-        """Return another focus as a function of this likelihood's parameters."""
-        return focus
-
-    def _on_level(self, theta: Array) -> Array:
-        frame = np.eye(self.whole.basis.shape[1])
-        found, value, _ = start_on_level(self.whole, self.pinned, theta, self.t, frame, None)
-        return found if found is not None and np.isfinite(value) else self.start
-
-    @cached_property
-    def _neutral(self) -> Array:
-        return self._on_level(self.whole.neutral)
-
-    @property
-    def neutral(self) -> Array:
-        return self._neutral
-
-    @cached_property
-    def _starts(self) -> Array:
-        return np.reshape([self._on_level(each) for each in self._restarts], self._restarts.shape)
-
-    def starts(self) -> Array:
-        return self._starts
-
-    def rivals(self, theta: Array) -> Array:
-        found = self.whole.rivals(self.placed(theta[None])[0])
-        return np.reshape([self._on_level(each) for each in found], found.shape)
-
-
-class _CurvedSlice(_Slice):
-    """The same for a curved level set. Parameters move in its tangent plane, and stand for their shadows on it."""
-
-    def __init__(self, profile: Profile, t: float, start: Array, restarts: Array) -> None:
-        super().__init__(profile, t, start, restarts)
-        whitened = self.whole.basis @ profile.mode.frame if profile.is_regular else self.whole.basis
-        if special := [*self.hints.transforms, *(place for each in self.covariances for place in each.flat)]:
-            whitened = whitened @ complement(whitened[special])
-            whitened[special] = 0
-        across = self.normal @ whitened
-        self.direction, self.concave = whitened @ across.T / norms(across), False
-        self._last: tuple[Array, Array, Array] = (np.empty(0),) * 3
-
-    def _shadows(self, theta: Array) -> tuple[Array, Array]:
-        """Return points moved to the level, with NaN where they cannot be, and its normals there."""
-        last = self._last
-        if not np.array_equal(theta, last[0]):
-            t = np.full(len(theta), self.t)
-            moved, arrived = project(self.pinned, theta, t, self.direction, self.whole.basis)
-            normals = self.pinned.level(moved, t).gradient
-            moved[~(arrived & in_bounds(self.whole, moved))] = np.nan
-            last = self._last = theta.copy(), moved, normals
-        return last[1], last[2]
-
-    def placed(self, theta: Array) -> Array:
-        return self._shadows(theta)[0].copy()
-
-    def seen(self, focus: Focus) -> Focus:
-        return _Shadowed(self, focus)
-
-    def pulled_back(
-        self, theta: Array, basis: Array, differentiate: Callable[[Array, Array], Derivatives]
-    ) -> Derivatives:
-        """Differentiate a function of the shadows along `basis`, given its derivatives at them along any basis."""
-        (moved, normals), wider = self._shadows(theta), np.c_[basis, self.direction]
-        valid = ~np.isnan(moved[:, 0])
-        value, gradient, hessian = differentiate(np.where(valid[:, None], moved, self.start), wider)
-        normals = normals @ wider
-        multipliers = gradient[:, -1] / normals[:, -1]
-        if hessian.size:
-            steps = norms(self.whole.basis)
-            for row in np.flatnonzero(valid):
-                hessian[row] -= multipliers[row] * self.pinned.curvature(moved[row], self.t, wider, steps)
-            tangents = np.tile(np.eye(wider.shape[1], basis.shape[1]), (len(theta), 1, 1))
-            tangents[:, -1] = -normals[:, :-1] / normals[:, -1:]
-            hessian = tangents.transpose(0, 2, 1) @ hessian @ tangents
-        return Derivatives(
-            np.where(valid, value, -np.inf), (gradient - multipliers[:, None] * normals)[:, :-1], hessian
-        )
-
-    def terms(self, theta: Array, rows: Rows = ALL) -> Array:
-        moved = self.placed(theta)
-        invalid = np.isnan(moved[:, :1])
-        return np.where(invalid, -np.inf, self.whole.terms(np.where(invalid, self.start, moved), rows))
-
-    def loglik(self, theta: Array) -> Array:
-        moved = self.placed(theta)
-        invalid = np.isnan(moved[:, :1])
-        return np.where(invalid[:, 0], -np.inf, self.whole.loglik(np.where(invalid, self.start, moved)))
-
-    def derivatives(self, theta: Array, basis: Array, order: int) -> Derivatives:
-        return self.pulled_back(theta, basis, lambda at, along: self.whole.derivatives(at, along, order))
-
-
-class _Shadowed(Focus):
-    """A focus at the shadows that a curved slice gives its parameters."""
-
-    def __init__(self, within: _CurvedSlice, focus: Focus) -> None:
-        self.within, self.focus = within, focus
-        self.label, self.axis, self.limits, self.may_branch = focus.label, focus.axis, focus.limits, focus.may_branch
-        self.connected_levels = focus.connected_levels
-        self.uses = np.union1d(focus.uses, within.pinned.uses)
-
-    def position(self, theta: Array) -> Array:
-        moved = self.within.placed(theta)
-        positions, valid = np.full(len(theta), np.nan), ~np.isnan(moved[:, 0])
-        positions[valid] = self.focus.position(moved[valid]) if valid.any() else ()
-        return positions
-
-    def gradient(self, theta: Array) -> Array:
-        level = self.level(theta, self.position(theta))
-        return level.gradient / level.rate[:, None]
-
-    def level(self, theta: Array, t: Array) -> Level:
-        rates = []
-
-        def differentiate(at: Array, along: Array) -> Derivatives:
-            level = self.focus.level(at, t)
-            rates.append(level.rate)
-            return Derivatives(level.residual, level.gradient @ along, np.empty(0))
-
-        residual, gradient, _ = self.within.pulled_back(theta, np.eye(theta.shape[1]), differentiate)
-        return Level(np.where(np.isfinite(residual), residual, np.nan), gradient, rates[0])
-
-    def curvature(self, theta: Array, t: float, basis: Array, steps: Array) -> Array:
-        def differentiate(at: Array, along: Array) -> Derivatives:
-            level = self.focus.level(at, np.array([t]))
-            hessian = self.focus.curvature(at[0], t, along, norms(self.within.whole.basis))
-            return Derivatives(level.residual, level.gradient @ along, hessian[None])
-
-        return self.within.pulled_back(theta[None], basis, differentiate).hessian[0]
 
 
 class Visited(Curve):
@@ -224,7 +41,8 @@ class SurfaceProfile:
         self.profiles = first, second
         self.likelihood, self.peak_theta, self.top = first.likelihood, first.peak_theta, first.top
         self.held = min((1, 0), key=lambda k: _cost_of_holding(self.profiles[k]))
-        self._restarts = self.likelihood.starts()
+        # Wrapped, so that all the slices share one search for starting values.
+        self._whole = Wrapper(self.likelihood)
         self._slices: dict[float, Profile | None] = {}
 
     def _slices_at(self, t: Array) -> list[Profile | None]:
@@ -232,21 +50,21 @@ class SurfaceProfile:
         held, moving = self.profiles[self.held], self.profiles[1 - self.held].focus
         t = np.where(np.isnan(t), np.inf, t)
         new = np.array([each for each in t.tolist() if each not in self._slices])
-        kind = _Slice if held.focus.flat_levels else _CurvedSlice
+        whitening = self.likelihood.basis @ held.mode.frame if held.is_regular else self.likelihood.basis
         for position, start in zip(new.tolist(), held.path(new) if len(new) else (), strict=True):
             self._slices[position] = None
             if np.isfinite(position + start.sum()):
-                within = kind(held, position, start, self._restarts)
-                self._slices[position] = Profile(within, within.seen(moving))
+                within, focus = on_level_set(self._whole, held.focus, position, start, whitening, moving)
+                self._slices[position] = Profile(within, focus)
         return [self._slices[each] for each in t.tolist()]
 
     def _states(self, profile: Profile | None, t: Array) -> Array:
         states = np.tile([*np.full(len(self.peak_theta), np.nan), -np.inf], (len(t), 1))
         if profile is not None:
-            assert isinstance(profile.likelihood, _Slice)
+            assert isinstance(profile.likelihood, Reparametrised)
             theta, states[:, -1] = profile.path(t), profile.pooled(t) + (profile.top - self.top)
             possible = ~np.isnan(theta[:, 0])
-            states[possible, :-1] = profile.likelihood.placed(theta[possible]) if possible.any() else 0
+            states[possible, :-1] = profile.likelihood.transform.natural(theta[possible]) if possible.any() else 0
         return states
 
     @quiet

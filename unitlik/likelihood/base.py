@@ -1,8 +1,8 @@
 """The one interface between models and everything that is done with them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -34,6 +34,11 @@ class Derivatives(NamedTuple):
     gradient: Array
     hessian: Array  # empty unless the second order was asked for
 
+    @classmethod
+    def stack(cls, at_points: Iterable[tuple[Any, Array, Array]]) -> "Derivatives":
+        """Return the batch, from the value, gradient and Hessian at each point."""
+        return cls(*map(np.array, zip(*at_points, strict=True)))
+
 
 class TermDerivatives(NamedTuple):
     """Each term's derivatives, through the k quantities by which the parameters reach it.
@@ -46,8 +51,16 @@ class TermDerivatives(NamedTuple):
     score: Array
     information: Array
 
+    @classmethod
+    def dense(cls, gradients: Array, hessians: Array) -> "TermDerivatives":
+        """Return the derivatives of terms that have no simpler form than (n, q) and (n, q, q)."""
+        return cls(np.broadcast_to(np.eye(gradients.shape[1]), hessians.shape), gradients, -hessians)
+
     def gradients(self) -> Array:
         return np.einsum("nk,nkq->nq", self.score, self.design)
+
+    def hessians(self) -> Array:
+        return -self.design.swapaxes(1, 2) @ self.information @ self.design
 
 
 class VarianceComponents(NamedTuple):
@@ -202,14 +215,12 @@ class Likelihood(ABC):
 
     def derivatives(self, theta: Array, basis: Array, order: int) -> Derivatives:
         """Differentiate the sum along the columns of `basis`, which are about a standard error long."""
-        each = [differentiate(self.loglik, point, basis, order, self.bounds) for point in theta]
-        return Derivatives(*map(np.array, zip(*each, strict=True)))
+        return Derivatives.stack(differentiate(self.loglik, point, basis, order, self.bounds) for point in theta)
 
     def term_derivatives(self, theta: Array, basis: Array, rows: Rows = ALL) -> TermDerivatives:
         """Differentiate each chosen term twice at one parameter vector, (p,)."""
         _, score, hessian = differentiate(lambda at: self.terms(at, rows), theta, basis, 2, self.bounds)
-        information = -np.moveaxis(hessian, -1, 0)
-        return TermDerivatives(np.broadcast_to(np.eye(len(score)), information.shape), score.T, information)
+        return TermDerivatives.dense(score.T, np.moveaxis(hessian, -1, 0))
 
     def variance_components(self, theta: Array) -> VarianceComponents | None:
         """Return the expected information at one point, (p,), if there are variances both in and between terms."""
@@ -225,39 +236,10 @@ class Likelihood(ABC):
 
     def take(self, rows: Array) -> "Likelihood":
         """Return the likelihood of the terms at these positions, which may repeat."""
+        from unitlik.likelihood.wrappers import Subset  # which is itself a Likelihood
+
         return Subset(self, rows)
 
     def simulate(self, theta: Array, rng: np.random.Generator) -> "Likelihood":
         """Return the likelihood of new data drawn at one parameter vector, with the same terms."""
         raise ValueError("This model does not say how to draw new data. Pass your own generator as simulate=.")
-
-
-class Subset(Likelihood):
-    """Some terms of another likelihood."""
-
-    def __init__(self, whole: Likelihood, rows: Array) -> None:
-        self.whole, self.rows = whole, rows
-        self.parameters, self.start, self.n_terms = whole.parameters, whole.start, len(rows)
-        self.structure, self.covariances, self.counts = whole.structure, whole.covariances, whole.counts[rows]
-        self.basis, self.inequalities, self.concave = whole.basis, whole.inequalities, whole.concave
-        self.hints = replace(whole.hints, cheap_hessian=False, unimodal_above=np.inf)
-
-    def terms(self, theta: Array, rows: Rows = ALL) -> Array:
-        return self.whole.terms(theta, self.rows[rows])
-
-    @property
-    def aliased(self) -> Array:
-        return self.whole.aliased
-
-    @property
-    def neutral(self) -> Array:
-        return self.whole.neutral
-
-    def starts(self) -> Array:
-        return self.whole.starts()
-
-    def frozen(self, theta: Array) -> Likelihood:
-        return Subset(self.whole.frozen(theta), self.rows)
-
-    def simulate(self, theta: Array, rng: np.random.Generator) -> Likelihood:
-        return Subset(self.whole.simulate(theta, rng), self.rows)

@@ -10,10 +10,11 @@ import pandas as pd
 from unitlik.checks.unit_table import SUPPORT
 from unitlik.inference.reference import ReferenceDistribution
 from unitlik.likelihood.source import Source
+from unitlik.likelihood.wrappers import Penalised
 from unitlik.meta.model import studies_alone
 from unitlik.meta.sheet import Sheet, folded
 from unitlik.models.studies.pooled import MetaAnalysis
-from unitlik.models.studies.reporting import Chance, Selected
+from unitlik.models.studies.reporting import Chance, ReportingChance
 from unitlik.numerics.arrays import quiet
 from unitlik.results.fit import Fit
 
@@ -43,7 +44,7 @@ class MetaFit(Fit):
     @property
     def _pooled(self) -> MetaAnalysis:
         likelihood = self.source.likelihood
-        pooled = likelihood.whole if isinstance(likelihood, Selected) else likelihood
+        pooled = likelihood.whole if isinstance(likelihood, Penalised) else likelihood
         assert isinstance(pooled, MetaAnalysis)
         return pooled
 
@@ -104,8 +105,8 @@ class MetaFit(Fit):
         if chance is not None:
             if not callable(chance):
                 raise TypeError(f"The chance of reporting must be a function of (summary, params), not {chance!r}.")
-            selected = Selected(self._pooled, self._summaries(), chance)
-            impossible = np.isinf(selected.log_chances(selected.start[None])[0])
+            selected = Penalised(ReportingChance(self._pooled, self._summaries(), chance))
+            impossible = np.isinf(selected.penalty.terms(selected.start[None])[0])
             if impossible.any():
                 raise ValueError(
                     f"The chance of reporting is 0 for study {self._sheet.studies[impossible].tolist()[0]!r} near the "

@@ -8,9 +8,9 @@ from unitlik.inference.profile import Profile
 from unitlik.inference.reference import ReferenceDistribution
 from unitlik.inference.shares import Share, combined_rule
 from unitlik.likelihood.source import Source
+from unitlik.likelihood.wrappers import Penalised
 from unitlik.models.studies.alone import own_peaks
 from unitlik.models.studies.pooled import MetaAnalysis
-from unitlik.models.studies.reporting import Selected
 from unitlik.models.summaries.studies import Summaries
 from unitlik.numerics.arrays import quiet
 from unitlik.numerics.tolerances import HUGE
@@ -56,7 +56,7 @@ def common_effect_rule(source: Source, profile: Profile) -> ReferenceDistributio
     its own rule allows. A study that alone fixes its fitted effect, at a leverage of 1, needs no allowance.
     """
     likelihood = profile.likelihood
-    pooled = likelihood.whole if isinstance(likelihood, Selected) else likelihood
+    pooled = likelihood.whole if isinstance(likelihood, Penalised) else likelihood
     assert isinstance(pooled, MetaAnalysis) and isinstance(pooled.studies, Summaries)
     variances, rules = zip(*study_shares(pooled.studies), strict=True)
     whitened = pooled.design @ pooled.basis / np.sqrt(variances)[:, None]

@@ -8,20 +8,9 @@ from unitlik.inference.bayes.space import Space
 from unitlik.inference.profile import Profile
 from unitlik.inference.solver.geometry import norms
 from unitlik.inference.solver.trust_region import TrustRegion
-from unitlik.likelihood.base import Derivatives, Likelihood, Subset
+from unitlik.likelihood.wrappers import Wrapper
 from unitlik.numerics.arrays import Array
 from unitlik.numerics.tolerances import INVOLVED
-
-
-class _Confined(Subset):
-    """A likelihood whose parameters move only along some directions."""
-
-    def __init__(self, whole: Likelihood, basis: Array) -> None:
-        super().__init__(whole, np.arange(whole.n_terms))
-        self.basis = basis
-
-    def derivatives(self, theta: Array, basis: Array, order: int) -> Derivatives:
-        return self.whole.derivatives(theta, basis, order)
 
 
 def check_proper(space: Space, profile: Profile) -> None:
@@ -35,7 +24,7 @@ def check_proper(space: Space, profile: Profile) -> None:
         basis = basis @ linalg.null_space(basis[held] / reach[held, None]) if held.any() else basis
         if basis.size:
             basis[held] = 0
-            flat = TrustRegion(_Confined(likelihood, basis), likelihood.neutral).run().flat
+            flat = TrustRegion(Wrapper(likelihood, basis=basis), likelihood.neutral).run().flat
             if flat.size:
                 raise improper(list(names[unbounded & (norms(basis @ flat) > INVOLVED * norms(basis))]))
     u, steps = space.place(prior.typical(likelihood.neutral)[0] if profile.mode.flat.size else profile.mode.theta)

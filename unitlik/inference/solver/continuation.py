@@ -10,8 +10,8 @@ from unitlik.focus.base import Focus
 from unitlik.inference.solver.batch import solve_batch
 from unitlik.inference.solver.cholesky import CholeskyParametrisation
 from unitlik.inference.solver.geometry import LinearConstraints, project, valid_loglik
+from unitlik.inference.solver.link_scale import LinkScale
 from unitlik.inference.solver.simplex import Surroundings
-from unitlik.inference.solver.stretch import Stretched, StretchedFocus
 from unitlik.inference.solver.trust_region import Maximum, TrustRegion
 from unitlik.likelihood.base import Likelihood
 from unitlik.numerics.arrays import Array
@@ -27,10 +27,11 @@ def start_on_level(
     The point is None if the focus cannot get there from here.
     """
     if likelihood.hints.transforms:
-        inner = Stretched(likelihood)
-        theta, focus = inner.inward(theta), StretchedFocus(focus, inner)
-        point, height, walls = start_on_level(inner, focus, theta, t, inner.carried(frame, theta, -1), walls)
-        return None if point is None else inner.outward(point)[0], height, walls
+        scale = LinkScale(likelihood)
+        inner, theta = scale.likelihood(), scale.inverse(theta)
+        focus, frame = scale.focus(focus, inner), scale.rescale(frame, theta, -1)
+        point, value, walls = start_on_level(inner, focus, theta, t, frame, walls)
+        return None if point is None else scale.natural(point), value, walls
     natural, found, value = likelihood.basis, None, -np.inf
     # The likelihood may be 0 on a wall, so first try to stay well clear of them.
     for keep in (None, 0.2, 1e-3, 1e-7, 0.0)[walls is not None :]:
@@ -42,11 +43,12 @@ def start_on_level(
         if np.isfinite(value) or (keep is None and not arrived[0]) or (walls and not len(walls.limits)):
             break
     if value == -np.inf and likelihood.covariances:
-        chart = CholeskyParametrisation(likelihood, theta, focus, t)
-        inside: Array | None = chart.start
-        if chart.focus is not None:
-            inside = start_on_level(chart, chart.focus, chart.start, t, np.eye(chart.basis.shape[1]), None)[0]
-        found = None if inside is None else chart.natural(inside[None])[0]
+        cholesky = CholeskyParametrisation(likelihood, theta, focus, t)
+        inside: Array | None = cholesky.start
+        if cholesky.focus is not None:
+            frame = np.eye(cholesky.basis.shape[1])
+            inside = start_on_level(cholesky.likelihood, cholesky.focus, cholesky.start, t, frame, None)[0]
+        found = None if inside is None else cholesky.natural(inside[None])[0]
         value = -np.inf if found is None else valid_loglik(likelihood, found)
     elif value == -np.inf and found is not None and not likelihood.hints.smooth:
         found, value = Surroundings(likelihood, found, focus, t).any_valid()

@@ -16,8 +16,8 @@ from unitlik.errors import SearchError
 from unitlik.focus.base import Focus
 from unitlik.inference.solver.cholesky import CholeskyParametrisation
 from unitlik.inference.solver.geometry import LinearConstraints, complement, in_bounds, norms, project
+from unitlik.inference.solver.link_scale import LinkScale
 from unitlik.inference.solver.simplex import Surroundings
-from unitlik.inference.solver.stretch import Stretched, StretchedFocus
 from unitlik.likelihood.base import Likelihood
 from unitlik.numerics.arrays import Array
 
@@ -114,22 +114,22 @@ class TrustRegion:
         """Return the maximum, or raise a SearchError."""
         try:
             if self.likelihood.covariances:
-                return self._climb_in_chart()
+                return self._maximise_in_factors()
             if self.likelihood.hints.transforms:
-                return self._climb_stretched()
+                return self._maximise_on_link_scale()
             return self._climb() if self.likelihood.hints.smooth else self._climb_rough()
         except np.linalg.LinAlgError as error:
             raise SearchError(self._failure("met a curvature that cannot be factorised")) from error
 
-    def _climb_in_chart(self) -> Maximum:
-        chart = CholeskyParametrisation(self.likelihood, self.theta, self.focus, self.t)
-        top = TrustRegion(chart, chart.start, chart.focus, self.t).run()
-        inside, singular = chart.settled(top.theta)
-        self.theta, focus = chart.natural(inside[None])[0], self.focus
-        moves = self.likelihood.coordinates((chart.jacobian(inside) @ chart.basis @ top.spread).T).T
+    def _maximise_in_factors(self) -> Maximum:
+        cholesky = CholeskyParametrisation(self.likelihood, self.theta, self.focus, self.t)
+        top = TrustRegion(cholesky.likelihood, cholesky.start, cholesky.focus, self.t).run()
+        inside, singular = cholesky.settled(top.theta)
+        self.theta, focus = cholesky.natural(inside[None])[0], self.focus
+        moves = self.likelihood.coordinates((cholesky.jacobian(inside) @ cholesky.basis @ top.spread).T).T
         directions, lengths, _ = np.linalg.svd(moves, full_matrices=False)
         spread = (directions * lengths)[:, lengths > 1e-9]
-        self.focus = None if chart.focus is None else focus
+        self.focus = None if cholesky.focus is None else focus
         self._expand()
         return Maximum(self.theta, top.loglik, self.frame, spread, self.t, top.slope, None, top.on_boundary or singular)
 
@@ -145,12 +145,13 @@ class TrustRegion:
         frame, on_boundary = np.eye(len(self.frame)), bool(np.any(top[0] == np.array(self.likelihood.bounds)))
         return Maximum(*top, frame, frame, self.t, on_boundary=on_boundary)
 
-    def _climb_stretched(self) -> Maximum:
-        inner = Stretched(self.likelihood)
-        start, focus = inner.inward(self.theta), self.focus and StretchedFocus(self.focus, inner)
-        point = TrustRegion(inner, start, focus, self.t, inner.carried(self.frame, start, -1), self.walls)._climb()
-        frame, spread = (inner.carried(each, point.theta, 1) for each in (point.frame, point.spread))
-        return replace(point, theta=inner.outward(point.theta)[0], frame=frame, spread=spread)
+    def _maximise_on_link_scale(self) -> Maximum:
+        scale = LinkScale(self.likelihood)
+        inner, start = scale.likelihood(), scale.inverse(self.theta)
+        focus = self.focus and scale.focus(self.focus, inner)
+        point = TrustRegion(inner, start, focus, self.t, scale.rescale(self.frame, start, -1), self.walls)._climb()
+        frame, spread = (scale.rescale(each, point.theta, 1) for each in (point.frame, point.spread))
+        return replace(point, theta=scale.natural(point.theta), frame=frame, spread=spread)
 
     def _climb(self) -> Maximum:
         idle = 0

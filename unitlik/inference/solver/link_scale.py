@@ -1,0 +1,89 @@
+"""Searching for some parameters on the scale of a link, such as the logarithm.
+
+A dispersion can run to infinity along a ridge that is straight in its logarithm, but so curved in the parameter
+itself that Newton's method hardly moves. A likelihood names such parameters in `hints.transforms`.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from unitlik.focus.base import Focus, Level
+from unitlik.focus.reparametrised import ReparametrisedFocus
+from unitlik.inference.solver.geometry import norms
+from unitlik.likelihood.base import Likelihood
+from unitlik.likelihood.wrappers import Expansion, Reparametrised, Transform
+from unitlik.numerics.arrays import Array
+
+# A frame only guides a search, and rescaling it by more than this would lose its short columns to rounding.
+_MAX_RESCALING = 1e4
+_FRAME_LENGTHS = 1e-10, 1e10
+
+
+class LinkScale(Transform):
+    """Each parameter in `hints.transforms` is replaced by its link's predictor. Bounds and basis stay as they are."""
+
+    def __init__(self, whole: Likelihood) -> None:
+        self.whole, self.links = whole, whole.hints.transforms
+        self.places = np.array(list(self.links))
+
+    def likelihood(self) -> Reparametrised:
+        return Reparametrised(self.whole, self, hints=replace(self.whole.hints, transforms={}), covariances=())
+
+    def focus(self, focus: Focus, likelihood: Reparametrised) -> Focus:
+        if focus.flat_levels and len(focus.uses) == 1 and focus.uses[0] in self.links:
+            return _LinkedParameter(focus, likelihood, self)
+        return ReparametrisedFocus(focus, likelihood, self.places)
+
+    def with_derivatives(self, point: Array) -> Array:
+        """Return the natural parameters, stacked with their first and second derivatives."""
+        stacked = np.array([point, np.ones(point.shape), np.zeros(point.shape)])
+        for place, link in self.links.items():
+            stacked[..., place] = link.mean(point[..., place])
+        return stacked
+
+    def natural(self, point: Array) -> Array:
+        return self.with_derivatives(point)[0]
+
+    def inverse(self, theta: Array) -> Array:
+        point = theta.copy()
+        for place, link in self.links.items():
+            point[..., place] = link.predictor(np.maximum(theta[..., place], self.whole.bounds[0][place]))
+        return point
+
+    def step_factors(self, point: Array) -> Array:
+        return self.with_derivatives(point)[1]
+
+    def pull_back(self, point: Array, gradient: Array) -> Array:
+        return gradient * self.step_factors(point)
+
+    def expand(self, point: Array, basis: Array, order: int) -> list[Expansion]:
+        expansions, moves = [], basis[self.places]
+        for theta, first, second in self.with_derivatives(point).swapaxes(0, 1):
+            steps = norms(self.whole.basis) * first
+            directions = np.concatenate([basis * first[:, None], np.diag(steps)[:, self.places]], axis=1)
+            curvatures = (second / steps)[self.places, None, None] * moves[:, :, None] * moves[:, None, :]
+            expansions.append(Expansion(theta[None], directions, None, curvatures[None]))
+        return expansions
+
+    def rescale(self, frame: Array, point: Array, power: int) -> Array:
+        """Return a frame in the natural coordinates (power 1) or from them (-1), with orthogonal columns."""
+        rates = np.fmin(self.step_factors(point)[self.places], _MAX_RESCALING).clip(1 / _MAX_RESCALING) ** power
+        per_column = np.where(self.whole.basis[self.places] != 0, rates[:, None], 1).prod(axis=0)
+        directions, lengths, _ = np.linalg.svd(frame * per_column[:, None], full_matrices=False)
+        return directions * lengths.clip(*_FRAME_LENGTHS)
+
+
+class _LinkedParameter(ReparametrisedFocus):
+    """A function of one transformed parameter. Its level sets are restated to be linear in the new coordinate."""
+
+    def __init__(self, whole: Focus, likelihood: Reparametrised, scale: LinkScale) -> None:
+        super().__init__(whole, likelihood, whole.uses)
+        self.flat_levels, self.link = True, scale.links[whole.uses[0]]
+
+    def level(self, theta: Array, t: Array) -> Level:
+        natural, place = self.transform.natural(theta), self.uses[0]
+        residual, gradient, rate = self.whole.level(natural, t)
+        target = self.link.predictor(natural[:, place] - residual / gradient[:, place])
+        rate = rate / (gradient[:, place] * self.link.mean(target)[1])
+        return Level(theta[:, place] - target, (gradient != 0) * 1.0, rate)
