@@ -1,5 +1,7 @@
 """Wrappers change only what they are meant to, and their derivatives match finite differences."""
 
+from functools import cache
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -45,6 +47,7 @@ MODELS = {
 }
 
 
+@cache
 def profile_of(name):
     return MODELS[name]()._analysis.profile
 
@@ -83,7 +86,7 @@ def answers(likelihood, theta):
         *(terms.gradients(), terms.hessians(), likelihood.coordinates(theta), *likelihood.covariances),
         *(likelihood.excess_variance(theta), *(likelihood.variance_components(theta) or ())),
         likelihood.frozen(theta).terms(points),
-        likelihood.take(np.array([0, 1, 1])).terms(points),
+        likelihood.take(np.r_[1, 1 : likelihood.n_terms]).terms(points),
         drawn_terms(likelihood, theta),
     ]
 

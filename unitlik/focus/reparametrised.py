@@ -14,7 +14,7 @@ class ReparametrisedFocus(Focus):
     def __init__(self, whole: Focus, likelihood: Reparametrised, nonlinear: Array) -> None:
         self.whole, self.likelihood, self.transform = whole, likelihood, likelihood.transform
         self.label, self.axis, self.limits = whole.label, whole.axis, whole.limits
-        self.may_fold, self.one_sheet = whole.may_fold, whole.one_sheet
+        self.may_branch, self.connected_levels = whole.may_branch, whole.connected_levels
         untouched = set(nonlinear.tolist()).isdisjoint(whole.uses.tolist())
         self.uses = whole.uses if untouched else np.union1d(whole.uses, nonlinear)
         self.flat_levels = whole.flat_levels and untouched

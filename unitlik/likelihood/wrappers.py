@@ -56,7 +56,7 @@ class Wrapper(Likelihood):
         return self.whole.basis
 
     def coordinates(self, move: Array) -> Array:
-        return super().coordinates(move) if "basis" in self._changes else self.whole.coordinates(move)
+        return self.whole.coordinates(move) if self.basis is self.whole.basis else super().coordinates(move)
 
     @property
     def aliased(self) -> Array:
@@ -119,11 +119,9 @@ class Subset(Wrapper):
     def terms(self, theta: Array, rows: Rows = ALL) -> Array:
         return self.whole.terms(theta, self.rows[rows])
 
-    def take(self, rows: Array) -> Likelihood:
-        return Subset(self.whole, self.rows[rows])
-
     # What `whole` sums over all its terms does not hold for some of them, so these go back to the defaults.
     constant = Likelihood.constant
+    take = Likelihood.take
     loglik = Likelihood.loglik
     derivatives = Likelihood.derivatives
     term_derivatives = Likelihood.term_derivatives
