@@ -10,10 +10,11 @@ import pandas as pd
 
 from unitlik.inference.profile import Profile
 from unitlik.inference.robust import whitening_basis
-from unitlik.likelihood.base import Likelihood, Subset
+from unitlik.likelihood.base import Likelihood
 from unitlik.likelihood.capabilities import HasResidualScale, traits_of
 from unitlik.likelihood.source import DataRows, Reported, Source
 from unitlik.likelihood.units import Units
+from unitlik.likelihood.wrappers import Subset
 from unitlik.numerics.arrays import Array, quiet
 
 
