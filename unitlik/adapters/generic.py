@@ -10,7 +10,7 @@ from scipy import linalg
 
 from unitlik.adapters.common import first_slope, make_source, own_copy
 from unitlik.errors import UnsupportedFitError
-from unitlik.inference.solver.survey import AFFORDABLE, survey
+from unitlik.inference.solver.setup import AFFORDABLE, set_up
 from unitlik.likelihood.base import Parameter
 from unitlik.likelihood.source import Source
 from unitlik.models.black_box import BlackBox
@@ -92,5 +92,5 @@ def generic_source(results: Any) -> Source:
     parameters = tuple(_parameter(function, start, rows.ravel(), place, each) for place, each in enumerate(names))
     steps = np.diag(np.where(start == 0, 1, np.abs(start)) / np.sqrt(rows.size))
     blank = BlackBox(function, parameters, start, rows.size, steps, start)
-    likelihood = _as_fitted(blank, results, total) or survey(blank, np.empty((0, len(start))))[0]
+    likelihood = _as_fitted(blank, results, total) or set_up(blank, np.empty((0, len(start))))[0]
     return make_source(results, likelihood, name, natural_focus=first_slope(results.model, names))

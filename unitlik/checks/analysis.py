@@ -13,7 +13,7 @@ from unitlik.checks.unit_table import unit_table
 from unitlik.errors import NoIntervalError
 from unitlik.focus.base import Focus
 from unitlik.inference.curve import Curve
-from unitlik.inference.default_reference import concerns_variances, profile_rule
+from unitlik.inference.default_reference import concerns_variances, profile_reference
 from unitlik.inference.intervals import Interval, level_set, plotting_range
 from unitlik.inference.methods import make_curve
 from unitlik.inference.profile import Profile
@@ -53,7 +53,7 @@ class Analysis:
     @cached_property
     def model_rule(self) -> ReferenceDistribution:
         """The rule for drops on the model's own scale."""
-        rule = profile_rule(self.source, self.profile)
+        rule = profile_reference(self.source, self.profile)
         if self.method in ("profile", "estimated"):
             return rule
         if concerns_variances(self.profile):
@@ -62,11 +62,11 @@ class Analysis:
 
     @cached_property
     def _is_rescaled(self) -> bool:
-        return self.source.claims_own_variance or (self.method == "integrated" and "draws" not in self.options)
+        return self.source.has_own_variance or (self.method == "integrated" and "draws" not in self.options)
 
     @property
     def variance_ratio(self) -> float:
-        return self.model_rule.variance_ratio if self.source.claims_own_variance else 1.0
+        return self.model_rule.variance_ratio if self.source.has_own_variance else 1.0
 
     @cached_property
     def rule(self) -> ReferenceDistribution:

@@ -12,14 +12,14 @@ from unitlik.checks.analysis import Analysis
 from unitlik.errors import NoIntervalError
 from unitlik.focus.base import LinearFocus
 from unitlik.inference.curve import unit_blocks
-from unitlik.inference.default_reference import profile_rule
+from unitlik.inference.default_reference import profile_reference
 from unitlik.inference.estimated import Estimated
 from unitlik.inference.intervals import plotting_range
 from unitlik.inference.profile import Profile
 from unitlik.inference.reference import LikelihoodRatioTest, ReferenceDistribution
 from unitlik.inference.solver.geometry import norms
 from unitlik.inference.solver.subspace import subspace
-from unitlik.inference.surface import SurfaceProfile, Visited
+from unitlik.inference.surface import SurfacePoints, SurfaceProfile
 from unitlik.numerics.arrays import Array, quiet
 
 GRID_SIZE = 41
@@ -111,7 +111,7 @@ class PairAnalysis:
         root = np.linalg.qr((gradients @ first.likelihood.basis @ first.mode.spread).T).R
         one, other = np.linalg.solve(root.T, gradients)
         a, b, both = (
-            profile_rule(
+            profile_reference(
                 source, Profile(first.likelihood, LinearFocus("a mix of the foci", weights), first.modes)
             ).ratio
             for weights in (one, other, one + other)
@@ -154,8 +154,8 @@ class PairAnalysis:
         found[(points == [each.estimate for each in self.margins]).all(axis=1)] = [each.peak for each in sheet.profiles]
         return found
 
-    def visit(self, states: Any) -> Visited:
-        return Visited(self.sheet.likelihood, self.sheet.peak_theta, states.reshape(-1, states.shape[-1]))
+    def visit(self, states: Any) -> SurfacePoints:
+        return SurfacePoints(self.sheet.likelihood, self.sheet.peak_theta, states.reshape(-1, states.shape[-1]))
 
     @cached_property
     @quiet

@@ -8,7 +8,7 @@ from unitlik.focus.base import LinearFocus
 from unitlik.inference.profile import Profile
 from unitlik.inference.reference import ReferenceDistribution
 from unitlik.inference.robust import RobustVariance, pearson_excess, reported_variance, whitening_basis
-from unitlik.inference.satterthwaite import cluster_variance, components_rule
+from unitlik.inference.satterthwaite import cluster_variance, components_reference
 from unitlik.likelihood.source import Source
 from unitlik.numerics.arrays import Array, blocks, quiet
 
@@ -19,10 +19,10 @@ _SPOILT = 3.0
 
 
 @quiet
-def profile_rule(source: Source, profile: Profile) -> ReferenceDistribution:
+def profile_reference(source: Source, profile: Profile) -> ReferenceDistribution:
     """Return the default rule for the model's own profile."""
-    if source.own_rule is not None:
-        return source.own_rule(source, profile)
+    if source.own_reference is not None:
+        return source.own_reference(source, profile)
     rule = _model_rule(source, profile)
     if source.robust is None and source.clusters is None:
         return _with_scale(rule, source, profile)
@@ -60,7 +60,7 @@ def _model_rule(source: Source, profile: Profile) -> ReferenceDistribution:
     if likelihood.structure.dispersion is None:
         if concerns_variances(profile) or not likelihood.structure.variance_parameters:
             return ReferenceDistribution()
-        if (rule := components_rule(profile)) is not None:
+        if (rule := components_reference(profile)) is not None:
             return replace(rule, floor=max(rule.floor, _reported_floor(source, profile)))
         if likelihood.structure.dispersions:
             return ReferenceDistribution()

@@ -44,7 +44,7 @@ def make_curve(source: Source, profile: Profile, method: str, options: Mapping[s
         return Estimated(profile, **options)
     prior = options.get("prior")
     if "draws" in options or "prior_draws" in options:
-        if source.claims_own_variance:
+        if source.has_own_variance:
             raise ValueError(
                 "Posterior draws take the model's likelihood as it is, but this fit has a robust covariance or a "
                 "quasi-likelihood scale. Pass prior= without draws=, or use the fit that the sampler had."

@@ -13,7 +13,7 @@ from unitlik.inference.curve import Curve
 from unitlik.inference.intervals import level_set
 from unitlik.inference.solver.continuation import Continuation, start_on_level
 from unitlik.inference.solver.geometry import norms
-from unitlik.inference.solver.modes import Scouts, find_modes, modes_of
+from unitlik.inference.solver.modes import BranchFinder, find_modes, modes_of
 from unitlik.inference.solver.trust_region import Maximum, TrustRegion
 from unitlik.likelihood.base import Likelihood
 from unitlik.numerics.arrays import Array, quiet, scattered
@@ -73,7 +73,7 @@ class Profile(Curve):
         self.is_flat = False
         self._panels: list[Panel] = []
         self._explored = {-1: 0, 1: 0}
-        self._scouts: Scouts | None = None
+        self._scouts: BranchFinder | None = None
         self._several_ridges = False
         self._surveys: dict[tuple[int, int], Profile] = {}
         self._answers: dict[bytes, list[Maximum | None]] = {}
@@ -200,7 +200,7 @@ class Profile(Curve):
             theta, basis = centre.theta, self.likelihood.basis @ centre.frame
             if centre.flat.size:  # its rays would end so far out that rounding decides the focus
                 theta, basis = self.likelihood.neutral, self.likelihood.basis
-            self._scouts = Scouts(self.focus, theta, basis)
+            self._scouts = BranchFinder(self.focus, theta, basis)
         for side, wanted in zip((-1, 1), rungs, strict=True):
             for rung in _RUNGS[self._explored[side] : wanted]:
                 self._challenge(self.anchor + side * rung * self.step)

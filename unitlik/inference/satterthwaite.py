@@ -51,7 +51,7 @@ def _sample_at(profile: Profile, t: float) -> _Sample | None:
     return found if np.isfinite(found).all() else None
 
 
-def components_rule(profile: Profile) -> ReferenceDistribution | None:
+def components_reference(profile: Profile) -> ReferenceDistribution | None:
     """Return the F rule of a focus in a model with variance components, or None if it has none.
 
     The degrees of freedom are those at the ends of the 95% interval. At the estimate a variance of 0 can give

@@ -11,10 +11,10 @@ from unitlik.inference.reference import ReferenceDistribution
 class Share(NamedTuple):
     weight: float
     """In proportion to the source's part in the likelihood's variance of the focus."""
-    rule: ReferenceDistribution
+    reference: ReferenceDistribution
 
 
-def combined_rule(shares: Sequence[Share]) -> ReferenceDistribution:
+def combined_reference(shares: Sequence[Share]) -> ReferenceDistribution:
     """Add up the variances that the sources claim, with Satterthwaite's degrees of freedom.
 
     With one source this is its own rule. With two samples the interval is close to Welch's.
@@ -36,7 +36,7 @@ def combined_rule(shares: Sequence[Share]) -> ReferenceDistribution:
         float(np.average(variance_ratios, weights=unbiased)),
         float(weights**2 @ truncations),
         float(weights @ floors),
-        "Satterthwaite" if (weights > 1e-9).sum() > 1 else shares[int(weights.argmax())].rule.origin,
+        "Satterthwaite" if (weights > 1e-9).sum() > 1 else shares[int(weights.argmax())].reference.origin,
         next((rule.refusal for _, rule in shares if rule.refusal), ""),
     )
 

@@ -12,7 +12,7 @@ from unitlik.numerics.arrays import Array, quiet
 from unitlik.numerics.chebyshev import approximate, nodes
 
 
-class Visited(Curve):
+class SurfacePoints(Curve):
     """Some points of a sheet, as a curve whose positions are their numbers. This gives the units' surfaces."""
 
     def __init__(self, likelihood: Likelihood, peak_theta: Array, states: Array) -> None:

@@ -14,7 +14,7 @@ from unitlik.display.text import Summary
 from unitlik.errors import suggestion
 from unitlik.focus.base import LinearFocus
 from unitlik.focus.parser import Node, parse
-from unitlik.inference.default_reference import profile_rule
+from unitlik.inference.default_reference import profile_reference
 from unitlik.inference.profile import Profile
 from unitlik.joining.rows import JointRows, stacked_labels
 from unitlik.joining.rule import JointReference
@@ -43,7 +43,7 @@ class JointFit(Fit):
             likelihood = self.source.likelihood
             for place in np.flatnonzero(np.isfinite(errors)):
                 focus = LinearFocus(likelihood.names[place], np.eye(len(errors))[place])
-                rule = profile_rule(self.source, Profile(likelihood, focus, [self._mode]))
+                rule = profile_reference(self.source, Profile(likelihood, focus, [self._mode]))
                 errors.iloc[place] *= np.sqrt(rule.variance_ratio)
         return errors
 
@@ -122,12 +122,12 @@ def joint(
         rows,
         f"Product of {listing([str(name) for name in sources])}, with {listing(common_names) or 'nothing'} in common",
         natural_focus=_natural_focus(parts[0], next(iter(sources.values())), names, common_names),
-        robust="fits' own" if any(each.claims_own_variance for each in sources.values()) else None,
+        robust="fits' own" if any(each.has_own_variance for each in sources.values()) else None,
         notes=tuple(_notes(sources, shared)),
         unit_noun=nouns.pop() if len(nouns) == 1 else "unit",
         regroup=subjects.grouped,
         parts=tuple((str(name), each.description) for name, each in sources.items()),
-        own_rule=JointReference({name: portable(each) for name, each in sources.items()}),
+        own_reference=JointReference({name: portable(each) for name, each in sources.items()}),
         **_terms(sources, parts),
     )
     return JointFit(subjects.declared(source))

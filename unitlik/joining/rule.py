@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from unitlik.focus.base import LinearFocus
-from unitlik.inference.default_reference import profile_rule, residual_df
+from unitlik.inference.default_reference import profile_reference, residual_df
 from unitlik.inference.profile import Profile
 from unitlik.inference.reference import ReferenceDistribution
-from unitlik.inference.shares import Share, combined_rule
+from unitlik.inference.shares import Share, combined_reference
 from unitlik.inference.solver.geometry import norms
 from unitlik.inference.solver.modes import modes_of
 from unitlik.likelihood.source import Source
@@ -25,10 +25,10 @@ class JointReference:
         self.sources = sources
 
     def __call__(self, source: Source, profile: Profile) -> ReferenceDistribution:
-        rule = combined_rule(self._shares(profile))
+        rule = combined_reference(self._shares(profile))
         if source.clusters is None:
             return rule
-        sandwich = profile_rule(replace(source, own_rule=None), profile)
+        sandwich = profile_reference(replace(source, own_reference=None), profile)
         df = min(rule.df, len(np.unique(source.clusters)) - 1.0)
         ratio = sandwich.ratio if rule.variance_ratio == 1 else max(sandwich.ratio, rule.ratio)
         return replace(
@@ -79,7 +79,7 @@ class JointReference:
     def _claim(self, part: Part, tangent: Array | None) -> ReferenceDistribution:
         """Return a fit's own rule for moves along the tangent, but for what a free dispersion adds to it."""
         source = self.sources[part.name]
-        plain = source.robust is None and source.clusters is None and source.own_rule is None
+        plain = source.robust is None and source.clusters is None and source.own_reference is None
         if tangent is None or (
             plain
             and (
@@ -93,7 +93,7 @@ class JointReference:
             df = residual_df(source) if source.scale_is_estimated else np.inf
             rule = ReferenceDistribution(df=df, ratio=ratio, variance_ratio=source.quasi_scale)
         else:
-            rule = profile_rule(source, self._own_profile(part.name, tangent[part.places]))
+            rule = profile_reference(source, self._own_profile(part.name, tangent[part.places]))
             if source.likelihood.structure.dispersion is not None and rule.df == rule.residual_df:
                 rule = replace(rule, df=np.inf)
         if rule.variance_ratio != 1 and part.likelihood is not source.likelihood:

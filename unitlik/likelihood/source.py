@@ -127,13 +127,13 @@ class Source:
     """What the fit maximised, where an adapter knowingly departs from it."""
     alone: Callable[..., pd.DataFrame | None] | None = None
     """For units whose curves are not their own evidence: (focus, units) -> each one's own peak, lower and upper."""
-    own_rule: Callable[..., Any] | None = None
+    own_reference: Callable[..., Any] | None = None
     """For a model with several dispersions or variances: (source, profile) -> the rule for its intervals."""
     own_curve: Callable[..., Any] | None = None
     """For a model with its own way to integrate: (profile, method, prior) -> a curve, or None to decline."""
 
     @property
-    def claims_own_variance(self) -> bool:
+    def has_own_variance(self) -> bool:
         return self.robust is not None or self.clusters is not None or self.quasi_scale != 1
 
     def __getstate__(self) -> dict[str, Any]:

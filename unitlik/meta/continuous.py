@@ -163,7 +163,7 @@ def summaries(
     described = f"{measure.description} ({listing([*dict.fromkeys(each.name for each in families)])})"
     source = make_source(sheet, studies, measure._replace(description=described), effects, moderators, notes)
     return settle(
-        source if source.likelihood.structure.dispersions else replace(source, own_rule=common_effect_rule), table
+        source if source.likelihood.structure.dispersions else replace(source, own_reference=common_effect_rule), table
     )
 
 

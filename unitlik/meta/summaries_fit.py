@@ -49,7 +49,7 @@ class SummariesFit(MetaFit):
         """
         if alpha is None:
             return super().studies()
-        drops: Any = np.array([share.rule.drop(alpha) for share in study_shares(self._studies)])
+        drops: Any = np.array([share.reference.drop(alpha) for share in study_shares(self._studies)])
         return studies_alone(self._studies, self._sheet.studies.copy(), drops)
 
     @property

@@ -6,7 +6,7 @@ import numpy as np
 
 from unitlik.inference.profile import Profile
 from unitlik.inference.reference import ReferenceDistribution
-from unitlik.inference.shares import Share, combined_rule
+from unitlik.inference.shares import Share, combined_reference
 from unitlik.likelihood.source import Source
 from unitlik.likelihood.wrappers import Penalised
 from unitlik.models.studies.alone import own_peaks
@@ -34,7 +34,7 @@ def study_shares(studies: Summaries) -> list[Share]:
     variances = np.where((variances > 0) & (variances < HUGE), variances, HUGE)
     by_study = (each.reshape(len(studies), -1) for each in (variances, sizes, apart))
     return [
-        Share(variance.sum(), combined_rule([*map(Share, variance, map(_student, size))]))
+        Share(variance.sum(), combined_reference([*map(Share, variance, map(_student, size))]))
         if separate[0]
         else Share(variance.sum(), _student(size.sum(), len(size)))
         for variance, size, separate in zip(*by_study, strict=True)
@@ -64,7 +64,7 @@ def common_effect_rule(source: Source, profile: Profile) -> ReferenceDistributio
     leverages = np.einsum("sq,qs->s", whitened, solver).clip(0, 1)
     weights = (profile.focus.gradient(profile.peak_theta[None])[0] @ pooled.basis @ solver) ** 2
     weights = weights if 0 < weights.sum() < np.inf else leverages
-    return combined_rule(
+    return combined_reference(
         [
             Share(weight, replace(rule, residual_df=rule.residual_df / (1 + (1 - leverage) / max(rule.df - 1, 0.5))))
             for weight, leverage, rule in zip(weights, leverages, rules, strict=True)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from unitlik.inference.solver.survey import survey
+from unitlik.inference.solver.setup import set_up
 from unitlik.likelihood.source import Source
 from unitlik.models.black_box import BlackBox, RowFunction
 from unitlik.models.regressions.recorded import resolution_note
@@ -101,7 +101,7 @@ def fit(
     steps = np.diag(np.where(layout.start == 0, 1, np.abs(layout.start)) / np.sqrt(len(values)))
     draw = None if simulate is None else model.draw
     blank = BlackBox(function, layout.parameters, layout.start, len(values), steps, layout.start, draw=draw)
-    likelihood, others, searched = survey(blank, given)
+    likelihood, others, searched = set_up(blank, given)
     notes = [resolution_note(function.width)] if isinstance(function, Rounded) else []
     name = getattr(loglik, "__name__", "")
     description = f"your log-likelihood{f' {name}()' * (name.isidentifier() and name != 'loglik')}"

@@ -16,7 +16,7 @@ from unitlik.focus.trials import icer, incremental_cost, incremental_effect, nmb
 from unitlik.inference.intervals import level_set
 from unitlik.inference.profile import Profile
 from unitlik.inference.reference import ReferenceDistribution
-from unitlik.inference.shares import Share, combined_rule
+from unitlik.inference.shares import Share, combined_reference
 from unitlik.inference.solver.modes import modes_of
 from unitlik.inference.solver.trust_region import TrustRegion
 from unitlik.likelihood.base import Likelihood
@@ -142,7 +142,7 @@ def cost_effectiveness(
         f"Cost-effectiveness, {trial.comparison}: {written['cost']} ({family.name}), and {written['effect']} "
         f"({'binary' if binary else 'normal'}) given cost, with {'one slope' if common_slope else 'a slope per arm'}"
     )
-    options: dict[str, Any] = {"notes": tuple(notes), "unit_noun": "patient", "own_rule": _rule}
+    options: dict[str, Any] = {"notes": tuple(notes), "unit_noun": "patient", "own_reference": _rule}
     return CostEffectiveness(Source(likelihood, table.rows, description, icer(), named_foci=_NAMED_FOCI, **options))
 
 
@@ -162,7 +162,7 @@ def _rule(source: Source, profile: Profile) -> ReferenceDistribution:
     sizes = likelihood.sizes[[trial.control, trial.treated]]
     covariates = max(len(trial.cost.covariates), len(trial.effect.covariates))
     left = np.maximum(sizes - 1 - covariates * sizes / likelihood.sizes.sum(), 1)
-    return combined_rule(
+    return combined_reference(
         [Share(1 / size, ReferenceDistribution(size, df, df)) for size, df in zip(sizes, left, strict=True)]
     )
 

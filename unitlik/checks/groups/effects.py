@@ -27,7 +27,7 @@ class GroupEffects:
         self.analysis, self.units, source = analysis, units, analysis.source
         self.fits = GroupFits(analysis.profile, units, source.term_of_row)
         self.is_robust = source.robust is not None or source.clusters is not None
-        self._is_scaled = source.quasi_scale != 1 or source.own_rule is not None
+        self._is_scaled = source.quasi_scale != 1 or source.own_reference is not None
         clusters = source.clusters if source.sandwich is None else source.sandwich.clusters
         self._clusters = None if clusters is None else pd.factorize(clusters[self.fits.terms])[0]
         self.can_remake = clusters is not None or str(source.robust).upper().startswith("HC")
@@ -67,7 +67,7 @@ class GroupEffects:
             df = df if scale == source.quasi_scale else fits.residual_df
         if fits.split.structure.dispersion is not None:
             scale = self._analysis_of(own, scale).model_rule.ratio
-        if source.own_rule is not None:
+        if source.own_reference is not None:
             # Each baseline and each further focus takes one of the fit's degrees of freedom.
             taken = fits.split.basis.shape[1] - source.likelihood.basis.shape[1]
             return scale * self.analysis.model_rule.ratio, min(df, max(self.analysis.rule.df - taken, 1))

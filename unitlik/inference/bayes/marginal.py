@@ -14,7 +14,7 @@ from unitlik.inference.bayes.centring import Summit, fitted, summits
 from unitlik.inference.bayes.slices import LevelSet, Slice, choose_pivots
 from unitlik.inference.bayes.space import Space
 from unitlik.inference.solver.geometry import norms
-from unitlik.inference.solver.modes import Scouts
+from unitlik.inference.solver.modes import BranchFinder
 from unitlik.numerics.arrays import Array
 from unitlik.numerics.cubature import MOST_FOR_QUADRATURE, added, integrate
 
@@ -65,7 +65,7 @@ class Margin:
             self.tolerance *= 5  # shares of a level are far from normal, and sampling them is slow
         self.spreads = [self._spread(mode) for mode in modes]
         theta = space.theta(centre + np.r_[[0 * centre], 1e-3 * modes[0].bump.root.T])
-        self._scouts = Scouts(focus, theta[0], 1e3 * (theta[1:] - theta[0]).T) if focus.has_branches else None
+        self._scouts = BranchFinder(focus, theta[0], 1e3 * (theta[1:] - theta[0]).T) if focus.has_branches else None
         rows = 0 if space.likelihood is None else space.likelihood.n_terms
         self.most_points = int(np.clip(4e7 / (rows + 30 * len(space.base)), 2**12, 2**17))
 

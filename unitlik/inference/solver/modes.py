@@ -63,7 +63,7 @@ def _same(likelihood: Likelihood, point: Maximum, other: Maximum) -> bool:
     return bool(other.flat.size or norms(apart) < 0.01)
 
 
-class Scouts:
+class BranchFinder:
     """Values of a curved focus on rays from the mode. They show other sheets of a level, at no cost in data."""
 
     def __init__(self, focus: Focus, centre: Array, basis: Array) -> None:

@@ -28,7 +28,7 @@ _CONTINUED_NOISE = 1e-9
 
 
 @quiet
-def survey(blank: BlackBox, given: Array) -> tuple[BlackBox, list[BlackBox], bool]:
+def set_up(blank: BlackBox, given: Array) -> tuple[BlackBox, list[BlackBox], bool]:
     """Return the likelihood set up at its highest maximum, the same at lower ones, and whether any were looked for.
 
     It is climbed from its start, from those `given`, and from others where that is affordable or called for.
