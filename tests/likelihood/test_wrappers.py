@@ -15,6 +15,7 @@ from unitlik.inference.solver.cholesky import CholeskyParametrisation
 from unitlik.inference.solver.link_scale import LinkScale
 from unitlik.inference.solver.subspace import on_level_set
 from unitlik.likelihood.base import Likelihood
+from unitlik.likelihood.capabilities import variance_components_of
 from unitlik.likelihood.wrappers import Penalised, Penalty, Reparametrised, Subset, Transform, Wrapper
 
 rng = np.random.default_rng(0)
@@ -83,8 +84,7 @@ def answers(likelihood, theta):
         *(likelihood.start, likelihood.counts, likelihood.constant, *likelihood.bounds, *likelihood.inequalities),
         *(basis, likelihood.aliased, likelihood.neutral, likelihood.starts(), likelihood.rivals(theta)),
         *(likelihood.terms(points), likelihood.loglik(points), *likelihood.derivatives(points, basis, 2)),
-        *(terms.gradients(), terms.hessians(), likelihood.coordinates(theta), *likelihood.covariances),
-        *(likelihood.excess_variance(theta), *(likelihood.variance_components(theta) or ())),
+        *(terms.gradients(), terms.hessians(), *likelihood.covariances),
         likelihood.frozen(theta).terms(points),
         likelihood.take(np.r_[1, 1 : likelihood.n_terms]).terms(points),
         drawn_terms(likelihood, theta),
@@ -103,6 +103,13 @@ def test_an_identity_wrapper_changes_nothing(name):
             np.testing.assert_allclose(found, wanted, rtol=1e-9, atol=1e-9)
     everything = Subset(whole, np.arange(whole.n_terms))
     np.testing.assert_allclose(everything.loglik(theta[None]), whole.loglik(theta[None]), rtol=1e-9)
+
+
+def test_a_penalty_keeps_the_variance_components():
+    profile = profile_of("estimates")
+    whole, theta = profile.likelihood, profile.peak_theta
+    found = variance_components_of(Penalised(Ridge(whole)), theta)
+    assert found.information == pytest.approx(whole.variance_components(theta).information)
 
 
 def differences(function, point, basis, step=1e-3):

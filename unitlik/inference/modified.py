@@ -16,9 +16,9 @@ from unitlik.inference.profile import Profile
 from unitlik.inference.restricted import RemlPenalty, reml_penalty
 from unitlik.inference.solver.geometry import complement, norms
 from unitlik.likelihood.base import Likelihood
+from unitlik.likelihood.capabilities import HasFrequencyWeights, traits_of
 from unitlik.likelihood.wrappers import Penalised, Subset
 from unitlik.models.regressions.glm import GeneralisedLinear
-from unitlik.models.regressions.regression import Regression
 from unitlik.numerics.arrays import ALL, Array, blocks, quiet
 from unitlik.numerics.differences import differentiate
 from unitlik.numerics.interpolant import VALUE, Interpolant
@@ -105,7 +105,7 @@ class Adjustment(ABC):
 def adjustment_for(profile: Profile, quick: bool = False) -> Adjustment:
     """Return the most exact adjustment that the model allows. A `quick` one never simulates."""
     likelihood = profile.likelihood
-    if isinstance(likelihood, GeneralisedLinear) and np.isinf(likelihood.density.valid).all():
+    if traits_of(likelihood).linear_scores:
         return _Expected(profile)
     found = reml_penalty(likelihood, profile.focus, profile.path(np.array([profile.anchor]))[0])
     return _Empirical(profile, not quick) if found is None else _Reml(profile, found)
@@ -239,7 +239,7 @@ class _Empirical(_FromScores):
         self._sample, self._copies = self.likelihood, 1
         if not self.basis.size:
             return
-        repeats = self.likelihood.repeats if isinstance(self.likelihood, Regression) else None
+        repeats = self.likelihood.repeats if isinstance(self.likelihood, HasFrequencyWeights) else None
         self._weights = 1.0 if repeats is None else np.where(repeats > 0, repeats, 1)[:, None] ** -0.5
         if simulate and repeats is None:
             self._simulate()

@@ -15,7 +15,7 @@ from unitlik.inference.solver.continuation import Continuation, start_on_level
 from unitlik.inference.solver.geometry import norms
 from unitlik.inference.solver.modes import BranchFinder, find_modes, modes_of
 from unitlik.inference.solver.trust_region import Maximum, TrustRegion
-from unitlik.likelihood.base import Likelihood
+from unitlik.likelihood.base import Likelihood, coordinates
 from unitlik.numerics.arrays import Array, quiet, scattered
 from unitlik.numerics.chebyshev import Panel, approximate
 from unitlik.numerics.tolerances import TIE
@@ -347,7 +347,7 @@ class Profile(Curve):
 
         def whitened(nodes: Array) -> Array:
             states = self._states(nodes)
-            moves = self.likelihood.coordinates(np.nan_to_num(states[:, :-1] - self.peak_theta))
+            moves = coordinates(self.likelihood, np.nan_to_num(states[:, :-1] - self.peak_theta))
             return np.c_[np.linalg.solve(self.mode.frame, moves.T).T, states[:, -1]]
 
         sizes = (9, 17, 33) if len(t) > 50 else (9, 17)

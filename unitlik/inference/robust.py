@@ -7,6 +7,7 @@ import numpy as np
 from unitlik.inference.curve import Curve
 from unitlik.inference.profile import Profile
 from unitlik.inference.solver.geometry import complement, norms
+from unitlik.likelihood.capabilities import excess_variance_of
 from unitlik.likelihood.source import Source
 from unitlik.numerics.arrays import Array, quiet
 from unitlik.numerics.tolerances import HUGE
@@ -34,7 +35,7 @@ def pearson_excess(profile: Profile) -> float:
     return (
         1.0
         if profile.focus.uses.tolist() == [likelihood.structure.dispersion]
-        else likelihood.excess_variance(profile.mode.theta)
+        else excess_variance_of(likelihood, profile.mode.theta)
     )
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from unitlik.inference.profile import Profile
 from unitlik.inference.reference import ReferenceDistribution
 from unitlik.likelihood.base import Likelihood, TermDerivatives, VarianceComponents
+from unitlik.likelihood.capabilities import variance_components_of
 from unitlik.models.stacked import alike
 from unitlik.numerics.arrays import Array, blocks
 
@@ -44,7 +45,7 @@ def _equivalent_sample(components: VarianceComponents, gradient: Array) -> _Samp
 
 def _sample_at(profile: Profile, t: float) -> _Sample | None:
     theta = profile.path(np.array([t]))
-    components = profile.likelihood.variance_components(theta[0]) if np.isfinite(theta).all() else None
+    components = variance_components_of(profile.likelihood, theta[0]) if np.isfinite(theta).all() else None
     if components is None:
         return None
     found = _equivalent_sample(components, profile.focus.level(theta, np.array([t])).gradient[0])

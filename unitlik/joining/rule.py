@@ -12,6 +12,7 @@ from unitlik.inference.reference import ReferenceDistribution
 from unitlik.inference.shares import Share, combined_reference
 from unitlik.inference.solver.geometry import norms
 from unitlik.inference.solver.modes import modes_of
+from unitlik.likelihood.capabilities import excess_variance_of
 from unitlik.likelihood.source import Source
 from unitlik.models.product import Part, Product, sum_derivatives
 from unitlik.numerics.arrays import Array
@@ -89,7 +90,7 @@ class JointReference:
         ):
             ratio = source.quasi_scale
             if source.likelihood.structure.dispersion is not None:
-                ratio *= source.likelihood.excess_variance(modes_of(source.likelihood)[0].theta)
+                ratio *= excess_variance_of(source.likelihood, modes_of(source.likelihood)[0].theta)
             df = residual_df(source) if source.scale_is_estimated else np.inf
             rule = ReferenceDistribution(df=df, ratio=ratio, variance_ratio=source.quasi_scale)
         else:

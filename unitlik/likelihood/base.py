@@ -113,7 +113,7 @@ class SearchHints:
     smooth: bool | None = True
     """False if it has kinks, steps or edges near the maximum, and None if it may have some elsewhere."""
     unimodal_above: float = np.inf
-    """A log-likelihood above which there is one mode and one ridge, so that `starts` need not be tried."""
+    """A log-likelihood above which every maximum is unique, with the focus held or free, so `starts` are not needed."""
     transforms: Mapping[int, Link] = field(default_factory=dict)
     """Parameters, by position, that are searched along a link's predictor. A link leaves finite bounds in place."""
 
@@ -124,6 +124,8 @@ class Likelihood(ABC):
     A model sets `parameters`, `start` and `n_terms`, and implements `terms`. Every other member has
     a general default, which a model overrides to be faster or to declare structure. `theta` is a
     batch of parameter vectors, (B, p), unless a method says otherwise. Instances never change.
+
+    What only some models know, such as their variance components, is declared in `capabilities.py`.
     """
 
     parameters: tuple[Parameter, ...]
@@ -134,7 +136,7 @@ class Likelihood(ABC):
     structure: Structure = Structure()
     hints: SearchHints = SearchHints()
     concave: bool = False
-    """Whether a local maximum on any hyperplane is the global one there, so that solvers need not doubt it."""
+    """Whether a local maximum on any hyperplane is the global one there, so that one start is enough."""
     covariances: tuple[Array, ...] = ()
     """Matrices of parameters, as their positions (k, k), that must be positive semi-definite."""
     _modes: Any = None
@@ -181,12 +183,6 @@ class Likelihood(ABC):
         """
         return np.diag(natural_steps(self.loglik, self.start, self.bounds))
 
-    def coordinates(self, move: Array) -> Array:
-        """Return the steps along `basis` that come closest to a move of the parameters, (..., p)."""
-        reach = np.linalg.norm(self.basis, axis=1)
-        scale = np.divide(1, reach, out=np.zeros(len(reach)), where=reach > 0)
-        return np.linalg.lstsq(self.basis * scale[:, None], (move * scale).T, rcond=None)[0].T
-
     @property
     def aliased(self) -> Array:
         """Directions along which no term changes, (p, k). A focus that moves along one is inestimable."""
@@ -198,11 +194,11 @@ class Likelihood(ABC):
         return self.start
 
     def starts(self) -> Array:
-        """Return more places to climb from, (K, p). A likelihood that may have several modes gives some."""
+        """Return more starting values, (K, p). A likelihood that may have several modes gives some."""
         return np.empty((0, len(self.parameters)))
 
     def rivals(self, theta: Array) -> Array:
-        """Return places from which to look for another ridge at the same focus as one point, (p,), of the profile."""
+        """Return starting values for other local maxima with the same focus as one point, (p,), of the profile."""
         return self.starts()
 
     def loglik(self, theta: Array) -> Array:
@@ -222,14 +218,6 @@ class Likelihood(ABC):
         _, score, hessian = differentiate(lambda at: self.terms(at, rows), theta, basis, 2, self.bounds)
         return TermDerivatives.dense(score.T, np.moveaxis(hessian, -1, 0))
 
-    def variance_components(self, theta: Array) -> VarianceComponents | None:
-        """Return the expected information at one point, (p,), if there are variances both in and between terms."""
-        return None
-
-    def excess_variance(self, theta: Array) -> float:
-        """Return by what factor the residuals at the maximum, (p,), plainly exceed what a free dispersion says."""
-        return 1.0
-
     def frozen(self, theta: Array) -> "Likelihood":
         """Return the likelihood with whatever it maximises inside its terms held at its value for `theta`."""
         return self
@@ -243,3 +231,10 @@ class Likelihood(ABC):
     def simulate(self, theta: Array, rng: np.random.Generator) -> "Likelihood":
         """Return the likelihood of new data drawn at one parameter vector, with the same terms."""
         raise ValueError("This model does not say how to draw new data. Pass your own generator as simulate=.")
+
+
+def coordinates(likelihood: Likelihood, move: Array) -> Array:
+    """Return the steps along a likelihood's `basis` that come closest to a move of the parameters, (..., p)."""
+    reach = np.linalg.norm(likelihood.basis, axis=1)
+    scale = np.divide(1, reach, out=np.zeros(len(reach)), where=reach > 0)
+    return np.linalg.lstsq(likelihood.basis * scale[:, None], (move * scale).T, rcond=None)[0].T

@@ -9,8 +9,9 @@ from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
-from unitlik.likelihood.base import Likelihood
+from unitlik.likelihood.base import Likelihood, VarianceComponents
 from unitlik.likelihood.interaction import GroupLayout
+from unitlik.likelihood.wrappers import Penalised
 from unitlik.numerics.arrays import Array
 
 _INTERCEPTS = ("intercept", "const", "baseline")
@@ -31,6 +32,8 @@ class Traits(NamedTuple):
     """It gives a mean and a variance, but no distribution."""
     binomial: bool = False
     """It is a regression of successes in trials."""
+    linear_scores: bool = False
+    """It is a GLM whose predictor may take any value, so the covariances of its scores have a closed form."""
 
 
 @runtime_checkable
@@ -118,3 +121,48 @@ class HasDesign(Protocol):
 
     def design_columns(self) -> Mapping[int, Array]:
         """Return the column of each parameter, by position, that informs just the terms where it is not 0."""
+
+
+@runtime_checkable
+class HasFrequencyWeights(Protocol):
+    @property
+    def repeats(self) -> Array | None:
+        """How many identical observations each term stands for. None means one."""
+
+
+@runtime_checkable
+class HasRestrictedLikelihood(Protocol):
+    """A normal model whose first `n_fixed` parameters are the coefficients of its mean. The rest set its variances."""
+
+    @property
+    def n_fixed(self) -> int: ...
+
+    def restriction(self, theta: Array, directions: Array, basis: Array) -> tuple[float, Array, Array]:
+        """Return what REML adds, -log|X'V⁻¹X| / 2 along `directions`, with its derivatives along `basis`."""
+
+
+@runtime_checkable
+class HasVarianceComponents(Protocol):
+    def variance_components(self, theta: Array) -> VarianceComponents | None:
+        """Return the expected information at one point, (p,), if there are variances both in and between terms."""
+
+
+@runtime_checkable
+class HasExcessVariance(Protocol):
+    def excess_variance(self, theta: Array) -> float:
+        """Return by what factor the residuals at the maximum, (p,), plainly exceed what a free dispersion says."""
+
+
+def _unpenalised(likelihood: Likelihood) -> Likelihood:
+    """A penalty leaves the variances of the data as they are."""
+    return _unpenalised(likelihood.whole) if isinstance(likelihood, Penalised) else likelihood
+
+
+def variance_components_of(likelihood: Likelihood, theta: Array) -> VarianceComponents | None:
+    model = _unpenalised(likelihood)
+    return model.variance_components(theta) if isinstance(model, HasVarianceComponents) else None
+
+
+def excess_variance_of(likelihood: Likelihood, theta: Array) -> float:
+    model = _unpenalised(likelihood)
+    return model.excess_variance(theta) if isinstance(model, HasExcessVariance) else 1.0

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from unitlik.likelihood.base import Derivatives, Inequalities, Likelihood, TermDerivatives, VarianceComponents
+from unitlik.likelihood.base import Derivatives, Inequalities, Likelihood, TermDerivatives
 from unitlik.numerics.arrays import ALL, Array, Rows
 from unitlik.numerics.differences import differentiate
 
@@ -55,9 +55,6 @@ class Wrapper(Likelihood):
     def basis(self) -> Array:
         return self.whole.basis
 
-    def coordinates(self, move: Array) -> Array:
-        return self.whole.coordinates(move) if self.basis is self.whole.basis else super().coordinates(move)
-
     @property
     def aliased(self) -> Array:
         return self.whole.aliased
@@ -87,12 +84,6 @@ class Wrapper(Likelihood):
 
     def term_derivatives(self, theta: Array, basis: Array, rows: Rows = ALL) -> TermDerivatives:
         return self.whole.term_derivatives(theta, basis, rows)
-
-    def variance_components(self, theta: Array) -> VarianceComponents | None:
-        return self.whole.variance_components(theta)
-
-    def excess_variance(self, theta: Array) -> float:
-        return self.whole.excess_variance(theta)
 
     def frozen(self, theta: Array) -> Likelihood:
         frozen = self.whole.frozen(theta)
@@ -125,8 +116,6 @@ class Subset(Wrapper):
     loglik = Likelihood.loglik
     derivatives = Likelihood.derivatives
     term_derivatives = Likelihood.term_derivatives
-    variance_components = Likelihood.variance_components
-    excess_variance = Likelihood.excess_variance
 
 
 class Expansion(NamedTuple):
@@ -254,12 +243,6 @@ class Reparametrised(Wrapper):
             return terms
         natural = Derivatives(np.empty(0), terms.gradients(), terms.hessians())
         return TermDerivatives.dense(*expansion.chain(natural, basis.shape[1])[1:])
-
-    def variance_components(self, theta: Array) -> VarianceComponents | None:
-        return self.whole.variance_components(self._natural(theta))
-
-    def excess_variance(self, theta: Array) -> float:
-        return self.whole.excess_variance(self._natural(theta))
 
     def frozen(self, theta: Array) -> Likelihood:
         return super().frozen(self._natural(theta))

@@ -5,6 +5,7 @@ import numpy as np
 from unitlik.checks.groups.fits import GroupFits
 from unitlik.checks.leave_out import unit_sums
 from unitlik.inference.solver.geometry import in_bounds, norms
+from unitlik.likelihood.base import coordinates
 from unitlik.likelihood.capabilities import HasBartlettTerms
 from unitlik.numerics.arrays import Array, quiet
 
@@ -42,7 +43,7 @@ def rough_excess(fits: GroupFits) -> float:
     """Return a generous guess for any model, from how far the groups' curves are from parabolas."""
     whole, theta, groups = fits.common, fits.common_mode.theta, list(fits.profiles)
     nuisance = whole.basis.shape[1] - 1
-    direction = fits.layout.direction / norms(whole.coordinates(fits.layout.direction))
+    direction = fits.layout.direction / norms(coordinates(whole, fits.layout.direction))
 
     def of_group(group: int) -> float:
         rows = np.flatnonzero(fits.codes == group)

@@ -12,7 +12,7 @@ from unitlik.focus.resolve import check_estimable
 from unitlik.inference.profile import Profile
 from unitlik.inference.solver.geometry import norms
 from unitlik.inference.solver.modes import find_modes, modes_of
-from unitlik.likelihood.base import Likelihood
+from unitlik.likelihood.base import Likelihood, coordinates
 from unitlik.likelihood.capabilities import GroupModel, baselines_of, traits_of
 from unitlik.likelihood.interaction import GroupLayout
 from unitlik.likelihood.units import Units
@@ -147,6 +147,6 @@ class GroupFits:
 
 def _information(likelihood: Likelihood, theta: Array, move: Array) -> Array:
     """Return the size of each term's information along a move."""
-    step = move / max(norms(likelihood.coordinates(move)), TINY)
+    step = move / max(norms(coordinates(likelihood, move)), TINY)
     design, _, information = likelihood.term_derivatives(theta, step[:, None])
     return np.abs(np.einsum("nk,nkl,nl->n", design[..., 0], information, design[..., 0]))

@@ -9,7 +9,7 @@ from unitlik.checks.conflict import maximum
 from unitlik.checks.groups.equal_foci import best_with_equal_foci
 from unitlik.checks.groups.fits import GroupFits
 from unitlik.checks.groups.split import split_likelihood
-from unitlik.likelihood.base import Likelihood
+from unitlik.likelihood.base import Likelihood, coordinates
 from unitlik.likelihood.interaction import GroupLayout
 from unitlik.numerics.arrays import Array, quiet
 
@@ -54,7 +54,7 @@ def added_directions(fits: GroupFits) -> Array:
     """Return the directions that only `split` has, whitened by the information and orthogonal in it to the rest."""
     split, theta = fits.split, fits.layout.common(fits.common_mode.theta)
     information = -split.derivatives(theta[None], split.basis, 2).hessian[0]
-    shared = split.coordinates(fits.layout.common(fits.common.basis.T))
+    shared = coordinates(split, fits.layout.common(fits.common.basis.T))
     added = linalg.null_space(np.nan_to_num(shared @ information), 1e-9)
     sizes, turn = np.linalg.eigh(np.nan_to_num(added.T @ information @ added))
     return split.basis @ added @ (turn[:, sizes > 1e-6] / np.sqrt(sizes[sizes > 1e-6]))

@@ -16,6 +16,7 @@ from unitlik.likelihood.base import (
     SearchHints,
     Structure,
     TermDerivatives,
+    coordinates,
 )
 from unitlik.likelihood.capabilities import HasInteraction
 from unitlik.likelihood.interaction import GroupLayout
@@ -59,7 +60,7 @@ class Split(Likelihood):
     @cached_property
     def basis(self) -> Array:
         layout, whole = self.layout, self.whole
-        length = 1 / norms(whole.coordinates(layout.direction)) * np.sqrt(layout.n_groups)
+        length = 1 / norms(coordinates(whole, layout.direction)) * np.sqrt(layout.n_groups)
         apart = np.eye(len(layout.origin))[:, layout.own][:, 1:] * length
         return np.c_[layout.common(whole.basis.T).T, apart]
 
@@ -95,7 +96,7 @@ class Split(Likelihood):
     @cached_property
     def _chains(self) -> list[Array]:
         """For each group, the matrix that turns a move of the parameters into steps along the model's basis."""
-        steps = self.models[0].coordinates(np.eye(len(self.maps[0]))).T
+        steps = coordinates(self.models[0], np.eye(len(self.maps[0]))).T
         return [steps @ each for each in self.maps]
 
     def _group_derivatives(self, theta: Array, group: int, rows: Array) -> TermDerivatives:

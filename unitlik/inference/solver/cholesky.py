@@ -15,7 +15,7 @@ from unitlik.focus.base import Focus
 from unitlik.focus.reparametrised import ReparametrisedFocus
 from unitlik.focus.variances import CorrelationFocus
 from unitlik.inference.solver.geometry import complement, norms
-from unitlik.likelihood.base import Likelihood, Parameter
+from unitlik.likelihood.base import Likelihood, Parameter, coordinates
 from unitlik.likelihood.wrappers import Expansion, Reparametrised, Transform
 from unitlik.numerics.arrays import Array
 
@@ -101,7 +101,7 @@ class CholeskyParametrisation(Transform):
         def lengths(changes: Array) -> Array:
             full = np.zeros((len(changes), len(self.start)))
             full[:, factor.slots] = changes + np.swapaxes(changes, 1, 2)
-            return norms(self.whole.coordinates(full))
+            return norms(coordinates(self.whole, full))
 
         from_zero = lengths(moves @ np.swapaxes(moves, 1, 2) / 2) ** -0.5
         self.start[own] = np.where(factor.pivots, np.maximum(factor.start, _OFF_ZERO * from_zero), factor.start)

@@ -9,7 +9,7 @@ from unitlik.errors import SearchError
 from unitlik.focus.base import Focus
 from unitlik.inference.solver.geometry import norms, valid_loglik
 from unitlik.inference.solver.trust_region import Maximum, TrustRegion
-from unitlik.likelihood.base import Likelihood
+from unitlik.likelihood.base import Likelihood, coordinates
 from unitlik.numerics.arrays import Array, quiet, scattered
 from unitlik.numerics.tolerances import TIE, TINY
 
@@ -59,7 +59,7 @@ def _climb(likelihood: Likelihood) -> Maximum:
 def _same(likelihood: Likelihood, point: Maximum, other: Maximum) -> bool:
     if abs(point.loglik - other.loglik) > 10 * TIE + 1e-13 * abs(other.loglik):
         return False
-    apart = np.linalg.solve(other.frame, likelihood.coordinates(point.theta - other.theta))
+    apart = np.linalg.solve(other.frame, coordinates(likelihood, point.theta - other.theta))
     return bool(other.flat.size or norms(apart) < 0.01)
 
 

@@ -18,7 +18,7 @@ from unitlik.inference.solver.cholesky import CholeskyParametrisation
 from unitlik.inference.solver.geometry import LinearConstraints, complement, in_bounds, norms, project
 from unitlik.inference.solver.link_scale import LinkScale
 from unitlik.inference.solver.simplex import Surroundings
-from unitlik.likelihood.base import Likelihood
+from unitlik.likelihood.base import Likelihood, coordinates
 from unitlik.numerics.arrays import Array
 
 # The least curvature, in natural units, that any direction is taken to have.
@@ -126,7 +126,7 @@ class TrustRegion:
         top = TrustRegion(cholesky.likelihood, cholesky.start, cholesky.focus, self.t).run()
         inside, singular = cholesky.settled(top.theta)
         self.theta, focus = cholesky.natural(inside[None])[0], self.focus
-        moves = self.likelihood.coordinates((cholesky.jacobian(inside) @ cholesky.basis @ top.spread).T).T
+        moves = coordinates(self.likelihood, (cholesky.jacobian(inside) @ cholesky.basis @ top.spread).T).T
         directions, lengths, _ = np.linalg.svd(moves, full_matrices=False)
         spread = (directions * lengths)[:, lengths > 1e-9]
         self.focus = None if cholesky.focus is None else focus
@@ -301,6 +301,6 @@ class TrustRegion:
             yield from np.outer([1, -1, 0.05, -0.05], direction / norms(direction))
         flat = (model.directions / model.lengths)[:, model.lengths > FLAT]
         if flat.size:
-            way_back = self.likelihood.coordinates(self.likelihood.neutral - self.theta)
+            way_back = coordinates(self.likelihood, self.likelihood.neutral - self.theta)
             for some in [flat, *(flat.T[:, :, None] if 1 < flat.shape[1] <= 6 else ())]:
                 yield from np.outer([0.5, 0.7, 0.85, 0.93, 0.98, 1], some @ (way_back @ some))

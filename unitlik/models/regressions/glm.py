@@ -73,7 +73,8 @@ class GeneralisedLinear(Regression):
     @property
     def traits(self) -> Traits:
         quasi, binomial = type(self.density) is PowerVariance, isinstance(self.density, Binomial)
-        return Traits(separates_baselines=True, quasi=quasi, binomial=binomial)
+        unbounded = bool(np.isinf(self.density.valid).all())
+        return Traits(separates_baselines=True, quasi=quasi, binomial=binomial, linear_scores=unbounded)
 
     def with_response(self, y: Array) -> Self:
         check_response(self.density, y)

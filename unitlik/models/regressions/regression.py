@@ -16,6 +16,7 @@ from unitlik.likelihood.base import (
     SearchHints,
     Structure,
     TermDerivatives,
+    coordinates,
 )
 from unitlik.likelihood.interaction import GroupLayout
 from unitlik.models.regressions.density import Columns, Density
@@ -173,7 +174,7 @@ class Regression(Likelihood):
             if target is not None and predictor.design is not None:
                 theta[predictor.slots] = predictor.closest(target)
         if self.restrictions is not None:
-            theta = self.start + self.basis @ self.coordinates(theta - self.start)
+            theta = self.start + self.basis @ coordinates(self, theta - self.start)
         return self._well_inside(theta)
 
     @property
