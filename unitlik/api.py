@@ -1,13 +1,16 @@
 """`contributions`, the function and the method."""
 
-from typing import Any
+from typing import Any, Unpack, overload
 
 from unitlik.adapters.dispatch import adapt
 from unitlik.likelihood.source import Source
 from unitlik.models.regressions.recorded import with_resolution
 from unitlik.own.fit import OwnFit
+from unitlik.results.arguments import By, FocusLike, FocusPair, Grid, Method, Options, PriorLike, Resolution
 from unitlik.results.build import build
+from unitlik.results.contributions import Contributions
 from unitlik.results.fit import Fit
+from unitlik.results.surface import Surface
 
 
 def source_of(results: Any, resolution: Any = None) -> Source:
@@ -16,17 +19,23 @@ def source_of(results: Any, resolution: Any = None) -> Source:
     return source if resolution is None else with_resolution(source, resolution)
 
 
+@overload
+def contributions(results: Any, focus: FocusLike | None = None, **options: Unpack[Options]) -> Contributions: ...
+@overload
+def contributions(results: Any, focus: FocusPair, **options: Unpack[Options]) -> Surface: ...
+@overload
+def contributions(results: Any, focus: list[Any], **options: Unpack[Options]) -> Contributions | Surface: ...
 def contributions(
     results: Any,
-    focus: Any = None,
+    focus: FocusLike | FocusPair | list[Any] | None = None,
     *,
-    by: Any = None,
-    method: str | None = None,
-    prior: Any = None,
-    grid: Any = None,
-    resolution: Any = None,
+    by: By | None = None,
+    method: Method | None = None,
+    prior: PriorLike | None = None,
+    grid: Grid | None = None,
+    resolution: Resolution | None = None,
     **options: Any,
-) -> Any:
+) -> Contributions | Surface:
     """Split a fit's log-likelihood for one quantity into a curve for each unit.
 
     After ``import unitlik`` this is also a method of every statsmodels result.

@@ -7,9 +7,10 @@ import pandas as pd
 from unitlik.api import source_of
 from unitlik.checks.replication import replication_table
 from unitlik.likelihood.units import make_units
+from unitlik.results.arguments import By
 
 
-def replication(results: Any, by: Any = None) -> pd.DataFrame:
+def replication(results: Any, by: By | None = None) -> pd.DataFrame:
     """Count the observations and units that inform each parameter.
 
     A parameter that only a few observations inform cannot be estimated well, however large the study.

@@ -2,6 +2,7 @@
 
 import os
 import platform
+from collections.abc import Callable, Sequence
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -14,6 +15,7 @@ from unitlik.display.text import render
 from unitlik.errors import SearchError
 from unitlik.focus.resolve import resolve_focus
 from unitlik.likelihood.source import Source
+from unitlik.results.arguments import By, FocusLike
 from unitlik.results.build import build
 from unitlik.results.contributions import Contributions
 from unitlik.results.fit import Fit
@@ -25,9 +27,9 @@ MOST_FOCI = 30
 def report(
     results: Any,
     path: str | os.PathLike[str] = "report.html",
-    focus: Any = None,
+    focus: FocusLike | Sequence[FocusLike] | None = None,
     *,
-    by: Any = None,
+    by: By | None = None,
     alpha: float = 0.05,
     title: str | None = None,
     **options: Any,
@@ -71,7 +73,9 @@ def report(
     else:
         # A statsmodels fit is read once for all the foci.
         source = source_of(results, options.pop("resolution", None) if not isinstance(results, Fit) else None)
-        contributions = results.contributions if isinstance(results, Fit) else partial(build, source)
+        contributions: Callable[..., Any] = (
+            results.contributions if isinstance(results, Fit) else partial(build, source)
+        )
         foci = _coefficients(source) if focus is None else list(focus) if isinstance(focus, list | tuple) else [focus]
         if not foci or (focus is not None and len(foci) > MOST_FOCI):
             raise ValueError(f"A report covers 1 to {MOST_FOCI} foci, and {len(foci)} were given.")

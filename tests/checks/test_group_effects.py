@@ -90,7 +90,7 @@ def test_bartletts_correction_is_the_known_one_for_poisson_means(link, rows):
     y = np.zeros((3, rows))
     y[:, 0] = 20, 31, 27
     fit = sm.GLM(y.ravel(), np.ones(y.size), sm.families.Poisson(link)).fit()
-    fits = fit.contributions(by=np.arange(3).repeat(rows)).heterogeneity()._fits
+    fits = fit.contributions(by=np.arange(3).repeat(rows)).heterogeneity()._effects.fits
     np.testing.assert_allclose(fits.split.bartlett_terms(fits.modes[0].theta, fits.codes), 1 / (6 * y[:, 0]), rtol=1e-6)
 
 

@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
+from unitlik.checks.replication import Distortion, distortion
 from unitlik.checks.selection import IdenticalCurves
 from unitlik.checks.unit_table import unit_table
 from unitlik.errors import NoIntervalError
@@ -20,12 +21,16 @@ from unitlik.inference.profile import Profile
 from unitlik.inference.reference import ReferenceDistribution
 from unitlik.inference.rescaled import rescaled
 from unitlik.inference.robust import RobustRatio
+from unitlik.inference.solver.geometry import norms
 from unitlik.likelihood.source import Source
 from unitlik.likelihood.units import Units
-from unitlik.numerics.arrays import Array
+from unitlik.numerics.arrays import Array, quiet
+from unitlik.numerics.tolerances import INVOLVED, ROUNDING
 
 GRID_SIZE = 101
 MAX_CELLS = 50_000_000
+# A parameter is held by a boundary if its standard error is below this share of a rough one.
+_ON_BOUNDARY = 1e-6
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,7 +144,7 @@ class Analysis:
     def span(self) -> tuple[float, float]:
         """The positions that a picture needs: a little beyond both the support and the interval."""
         lower, upper = plotting_range(self.tested, max(4.5, 1.8 * self.rule.drop(0.05)))
-        if self.given_grid is not None and not upper - lower > 1e-12 * abs(upper):
+        if self.given_grid is not None and not upper - lower > ROUNDING * abs(upper):
             # A spike that a given value landed on has no width to show.
             given = self.positions[np.isfinite(self.positions)]
             return float(given.min()), float(given.max())
@@ -170,6 +175,45 @@ class Analysis:
     @cached_property
     def identical(self) -> IdenticalCurves:
         return IdenticalCurves.of(self.curve, self.units, self.span)
+
+    @cached_property
+    def distortion(self) -> Distortion | None:
+        """How too little replication makes the drawn curve mislead, if it does."""
+        return distortion(self.source, self.profile) if self.method in ("profile", "estimated") else None
+
+    def reusing(self, **parts: Any) -> Self:
+        """Give a new analysis some parts that are computed already, by the names of their cached properties."""
+        vars(self).update(parts)
+        return self
+
+    def with_source(self, source: Source) -> Self:
+        """Return the analysis of a source that has the same likelihood, and so the same profile."""
+        return replace(self, source=source).reusing(profile=self.profile)
+
+    def with_method(self, method: str, options: Mapping[str, Any]) -> Self:
+        return replace(self, method=method, options=options).reusing(profile=self.profile)
+
+    def on_grid(self, grid: Array) -> Self:
+        new = replace(self, given_grid=grid)
+        return new.reusing(profile=self.profile, model_curve=self.model_curve, curve=self.curve, table=self.table)
+
+    def shared_grid(self, ends: list[float], anchor: Any) -> Array:
+        """Return the user's grid, or values that cover some positions and the anchor, for panels on one scale."""
+        if self.given_grid is not None:
+            return self.given_grid
+        t = np.r_[ends, [] if anchor is None else self.to_positions(focus_values(anchor, "anchor"))]
+        return self.focus.axis.value(np.linspace(t[np.isfinite(t)].min(), t[np.isfinite(t)].max(), GRID_SIZE))
+
+    @quiet
+    def standardised_path(self, t: Array) -> Array:
+        """Return how far the parameters move, in standard errors, or in rough ones where there are none."""
+        basis, mode = self.profile.likelihood.basis, self.profile.mode
+        rough, errors = norms(basis), norms(basis @ mode.spread)
+        infinite = norms(basis @ mode.flat) > INVOLVED * rough
+        change = self.curve.path(t) - self.curve.path(np.array([self.curve.anchor]))
+        path = change / np.where(infinite | (errors < _ON_BOUNDARY * rough), rough, errors)
+        # A parameter that is infinite all along the path has no movement to show.
+        return np.where(infinite & self.profile.is_regular, 0, path)
 
 
 def focus_values(values: Any, argument: str) -> Array:

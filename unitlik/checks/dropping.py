@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from unitlik.checks.analysis import GRID_SIZE, Analysis, focus_values
+from unitlik.checks.analysis import Analysis
 from unitlik.checks.reduced import Selection, held_dispersion, portable, refreshed
 from unitlik.checks.selection import unit_names
 from unitlik.checks.subtracted import OnPath
@@ -53,31 +53,11 @@ def for_workers(analysis: Analysis) -> Analysis:
     return replace(analysis, source=portable(analysis.source), units=units, given_grid=None)
 
 
-def shared_grid(analysis: Analysis, ends: list[float], anchor: Any) -> Array:
-    """Return the user's grid, or values that cover some positions and the anchor, for panels on one scale."""
-    if analysis.given_grid is not None:
-        return analysis.given_grid
-    t = np.r_[ends, [] if anchor is None else analysis.to_positions(focus_values(anchor, "anchor"))]
-    return analysis.focus.axis.value(np.linspace(t[np.isfinite(t)].min(), t[np.isfinite(t)].max(), GRID_SIZE))
-
-
-def on_grid(analysis: Analysis, grid: Array) -> Analysis:
-    """Return the analysis with another grid, and with what it has already computed."""
-    new = replace(analysis, given_grid=grid)
-    vars(new).update(
-        profile=analysis.profile, model_curve=analysis.model_curve, curve=analysis.curve, table=analysis.table
-    )
-    return new
-
-
 def reanalysed(analysis: Analysis, source: Source, focus: Focus, units: Units) -> Analysis:
     """Return the same analysis of a source whose likelihood has changed."""
     check_estimable(focus, source.likelihood)
     new = replace(analysis, source=source, focus=focus, units=units)
-    profile = new.profile
-    new = replace(new, source=refreshed(source, analysis.source, profile, lambda: analysis.variance_ratio))
-    vars(new)["profile"] = profile
-    return new
+    return new.with_source(refreshed(source, analysis.source, new.profile, lambda: analysis.variance_ratio))
 
 
 def without(analysis: Analysis, dropped: Array) -> Analysis:
@@ -155,6 +135,4 @@ def dropped_analysis(analysis: Analysis, dropped: Array, refit: bool) -> Analysi
             f"Without {names} the model fits the data perfectly (σ = 0), with {analysis.focus.label} = "
             f"{analysis.focus.axis.value(peak):.6g}, so there are no curves. Use refit=False, or drop fewer units."
         ) from error
-    named = replace(new, source=replace(new.source, description=f"{new.source.description}, without {names}"))
-    vars(named)["profile"] = new.profile
-    return named
+    return new.with_source(replace(new.source, description=f"{new.source.description}, without {names}"))

@@ -2,15 +2,23 @@
 
 import numpy as np
 
+from unitlik.checks import method_notes
 from unitlik.checks.analysis import Analysis
+from unitlik.checks.pair import PairAnalysis
 from unitlik.checks.selection import largest, unit_names
+from unitlik.checks.tolerances import NO_CONFLICT, SAME_POSITION
 from unitlik.errors import NoIntervalError
 from unitlik.inference.default_reference import wald_interval
+from unitlik.inference.intervals import Interval
 from unitlik.inference.robust import missed_the_maximum
 from unitlik.inference.solver.geometry import norms
-from unitlik.numerics.arrays import quiet
+from unitlik.likelihood.units import Units
+from unitlik.numerics.arrays import Array, quiet
 from unitlik.numerics.tolerances import INVOLVED
 from unitlik.wording import counted, interval_text, listing, number
+
+# Shares of the information tie if they agree this closely, which the differences behind them can just resolve.
+_SAME_SHARE = 1e-6
 
 METHOD_NAMES = {
     "estimated": "estimated likelihood",
@@ -46,7 +54,11 @@ def facts(analysis: Analysis, alpha: float) -> list[tuple[str, str]]:
     ]
     wald = wald_interval(analysis.source, analysis.profile, analysis.model_rule, alpha)
     usable = wald[0] < wald[1] and (analysis.source.reported is not None or analysis.profile.is_regular)
-    return [*lines, (f"{level} Wald interval", interval_text([wald]) if usable else "none")]
+    return [
+        *lines,
+        (f"{level} Wald interval", interval_text([wald]) if usable else "none"),
+        *method_notes.facts(analysis, alpha),
+    ]
 
 
 @quiet
@@ -54,7 +66,13 @@ def cautions(analysis: Analysis, alpha: float) -> list[str]:
     """Say whatever limits trust in the estimate and the interval."""
     notes = [*_about_the_peak(analysis), *_about_the_interval(analysis, alpha), *_about_the_variance(analysis)]
     notes += _about_the_fit(analysis)
-    return [*notes, *analysis.rule.notes, *analysis.curve.notes, *analysis.source.notes]
+    return [
+        *notes,
+        *analysis.rule.notes,
+        *analysis.curve.notes,
+        *analysis.source.notes,
+        *method_notes.cautions(analysis),
+    ]
 
 
 def _about_the_peak(analysis: Analysis) -> list[str]:
@@ -150,7 +168,7 @@ def about_units(analysis: Analysis) -> list[str]:
     sentences = []
     first = largest(table["conflict"].to_numpy(), 1)[0]
     row, alike = table.iloc[first], analysis.identical.alike(first)
-    if row["conflict"] > 1e-6:
+    if row["conflict"] > NO_CONFLICT:
         several = len(alike) > 1
         direction = "higher" if row["peak"] > analysis.estimate else "lower"
         sentence = (
@@ -166,13 +184,8 @@ def about_units(analysis: Analysis) -> list[str]:
             sentence += f" {opening} the {which} would {_move(shift, np.ptp(analysis.grid[[0, -1]]))}."
         sentences.append(sentence)
 
-    share = table["information"].to_numpy()
-    if share.any():
-        ranked = np.sort(share)[::-1]
-        half = int(np.argmax(np.cumsum(ranked) >= 0.5 - 1e-9)) + 1
-        top = unit_names(units.labels[largest(share, 1)], units.noun)
-        sentence = f"Most informative: {top}, with {_percent(ranked[0])} of the curvature."
-        sentences.append(sentence + (f" Half of it comes from {counted(half, units.noun)}." if half > 1 else ""))
+    if table["information"].any():
+        sentences.append(_about_information(units, table["information"].to_numpy()))
     if units.noun != "row" and units.sizes.max() > 1:
         sentences.append(
             f"A {units.noun}'s curve and pull say how it moves the pooled answer. For the effect within "
@@ -181,11 +194,48 @@ def about_units(analysis: Analysis) -> list[str]:
     return sentences
 
 
+def _about_information(units: Units, share: Array) -> str:
+    ranked = np.sort(share)[::-1]
+    tied = share >= ranked[0] * (1 - _SAME_SHARE)
+    if tied.all():
+        return f"Every {units.noun} is equally informative, with {_percent(ranked[0])} of the curvature."
+    top = unit_names(units.labels[tied], units.noun)
+    sentence = f"Most informative: {top}, {'each ' * bool(tied.sum() > 1)}with {_percent(ranked[0])} of the curvature."
+    half = int(np.argmax(np.cumsum(ranked) >= 0.5 * (1 - _SAME_SHARE))) + 1
+    return sentence + (f" Half of it comes from {counted(half, units.noun)}." if half > 1 else "")
+
+
 def _move(shift: float, plotted_width: float) -> str:
     if np.isinf(shift):
         return f"be {number(shift)}"
-    return "stay as it is" if abs(shift) < 1e-7 * plotted_width else f"move by {shift:+.3g}"
+    return "stay as it is" if abs(shift) < SAME_POSITION * plotted_width else f"move by {shift:+.3g}"
 
 
 def _percent(share: float) -> str:
     return f"{100 * share:.0f}%" if share > 0.095 else f"{100 * share:.2g}%"
+
+
+def about_pair(pair: PairAnalysis, bounds: tuple[Interval, Interval]) -> list[str]:
+    """Say who conflicts most with two foci, and what limits trust in the region that has these bounds."""
+    units, top, notes = pair.margins[0].units, largest(pair.table["conflict"].to_numpy(), 1), []
+    if (conflict := pair.table["conflict"].iloc[top[0]]) > NO_CONFLICT:
+        notes.append(
+            f"In most conflict: {unit_names(units.labels[top], units.noun)}. "
+            f"Its surface rises {conflict:.3g} above its height at the estimate."
+        )
+    for name, reach in zip(pair.labels, bounds, strict=True):
+        if "unbounded" in reach.reasons:
+            notes.append(f"The region is unbounded: the data cannot rule out extreme values of {name}.")
+    if pair.profile.profiles[0].mode.on_boundary:
+        notes.append("The maximum is on the boundary of the valid parameters, so the coverage is approximate.")
+    if pair.rule.ratio != 1:
+        notes.append(
+            f"The region and tests allow for the fit's own variance, which for some mix of the foci is "
+            f"{pair.rule.ratio:.3g} times the model's, and for none is more. The surfaces are the model's own."
+        )
+    if pair.method == "estimated":
+        notes.append(
+            "The surfaces hold the other parameters at their estimates, so they are too narrow. "
+            "The region and tests are the profile likelihood's."
+        )
+    return notes

@@ -19,7 +19,11 @@ def largest_error(analysis: Analysis, curve: CurveWithPrior) -> float:
     return float(np.nanmax(curve.error(t[curve.pooled(t) > -3]), initial=0))
 
 
-def prior_facts(analysis: Analysis, curve: CurveWithPrior, alpha: float) -> list[tuple[str, str]]:
+def facts(analysis: Analysis, alpha: float) -> list[tuple[str, str]]:
+    """Return the lines that a prior adds to the summary's head."""
+    curve = analysis.curve
+    if not isinstance(curve, CurveWithPrior):
+        return []
     shares = np.array([alpha / 2, 0.5, 1 - alpha / 2])
     lower, median, upper = analysis.focus.axis.value(curve.posterior_quantile(shares))
     error, conflict = largest_error(analysis, curve), curve.conflict
@@ -27,21 +31,37 @@ def prior_facts(analysis: Analysis, curve: CurveWithPrior, alpha: float) -> list
         ("Prior", curve.prior_description),
         ("Posterior median", number(median, (upper - lower) / 20)),
         (f"{100 * (1 - alpha):g}% credible interval", interval_text([(lower, upper)])),
-        ("Prior-data conflict", "not defined for an improper prior" if conflict is None else _p(conflict)),
+        ("Prior-data conflict", "not defined for an improper prior" if conflict is None else _pvalue_text(conflict)),
         ("Integration", curve.integration + (f", error about {error:.1g}" if error else "")),
     ]
 
 
-def _p(value: float) -> str:
+def cautions(analysis: Analysis) -> list[str]:
+    """Return the sentences that the method adds to the summary's notes."""
+    if isinstance(analysis.curve, CurveWithPrior):
+        return _prior_notes(analysis, analysis.curve)
+    if analysis.method == "modified":
+        return _modified_notes(analysis)
+    return [] if analysis.distortion is None else [_distortion_note(analysis, analysis.distortion)]
+
+
+def plot_warning(analysis: Analysis) -> str:
+    """Return a short line for the plot, if the curves as drawn mislead."""
+    narrow = "Other parameters are held at their estimates, so these curves are too narrow."
+    distorted = [] if analysis.distortion is None else [_distortion_warning(analysis, analysis.distortion)]
+    return " ".join([narrow] * (analysis.method == "estimated") + distorted)
+
+
+def _pvalue_text(value: float) -> str:
     return "p < 0.001" if value < 0.001 else f"p = {value:.2g}"
 
 
-def prior_notes(analysis: Analysis, curve: CurveWithPrior) -> list[str]:
+def _prior_notes(analysis: Analysis, curve: CurveWithPrior) -> list[str]:
     notes = []
     if curve.conflict is not None and curve.conflict < 0.05:
         notes.append(
-            f"The prior and the data conflict ({_p(curve.conflict)}): the prior would rarely give an estimate "
-            "this far out. The posterior is a compromise that neither may support."
+            f"The prior and the data conflict ({_pvalue_text(curve.conflict)}): the prior would rarely give an "
+            "estimate this far out. The posterior is a compromise that neither may support."
         )
     if (error := largest_error(analysis, curve)) > 0.02:
         notes.append(
@@ -51,7 +71,7 @@ def prior_notes(analysis: Analysis, curve: CurveWithPrior) -> list[str]:
     return notes
 
 
-def modified_notes(analysis: Analysis) -> list[str]:
+def _modified_notes(analysis: Analysis) -> list[str]:
     if not has_binary_strata(analysis.source.likelihood):
         return []
     return [
@@ -80,7 +100,7 @@ def _faults(analysis: Analysis, found: Distortion) -> str:
     return " and ".join(faults)
 
 
-def distortion_warning(analysis: Analysis, found: Distortion) -> str:
+def _distortion_warning(analysis: Analysis, found: Distortion) -> str:
     if interval_allows(analysis, found):
         repair = "The interval allows for this."
     elif has_binary_strata(analysis.source.likelihood):
@@ -110,7 +130,7 @@ def repair_note(analysis: Analysis, found: Distortion | None, method: str) -> st
     )
 
 
-def distortion_note(analysis: Analysis, found: Distortion) -> str:
+def _distortion_note(analysis: Analysis, found: Distortion) -> str:
     likelihood, axis = analysis.source.likelihood, analysis.focus.axis
     note = f"Too little replication: with {_cause(analysis)}, the profile likelihood {_faults(analysis, found)}."
     if interval_allows(analysis, found):

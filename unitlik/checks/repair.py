@@ -77,10 +77,8 @@ def _on_strata(analysis: Analysis, strata: Source, by: Any, *notes: str) -> Anal
 
 
 def _modified(analysis: Analysis, note: str) -> Analysis:
-    modified = replace(
-        analysis, source=replace(analysis.source, notes=(*analysis.source.notes, note)), method="modified"
-    )
-    vars(modified)["profile"] = analysis.profile
+    source = replace(analysis.source, notes=(*analysis.source.notes, note))
+    modified = analysis.with_source(source).with_method("modified", analysis.options)
     try:
         modified.curve  # noqa: B018 - it is computed here to see that it exists
     except (ValueError, SearchError):

@@ -1,6 +1,6 @@
 """From a source and the user's arguments to a result."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -28,7 +28,7 @@ def build(
     method: str | None = None,
     grid: Any = None,
     **options: Any,
-) -> Any:
+) -> Contributions | Surface:
     """Return the contributions that `unitlik.contributions` documents."""
     options = {name: value for name, value in options.items() if value is not None}
     named, method = method is not None, choose_method(method, options)
@@ -82,7 +82,7 @@ def _surface(source: Source, foci: Any, units: Units, method: str, options: Mapp
     if not isinstance(solve_for, list | tuple) or len(solve_for) != 2:
         raise ValueError("With two foci, solve_for must name two parameters, one for each.")
     size, grids = (grid, (None, None)) if isinstance(grid, int) else (GRID_SIZE, (None, None) if grid is None else grid)
-    if size < 3 or not hasattr(grids, "__len__") or len(grids) != 2:
+    if size < 3 or not isinstance(grids, Collection) or len(grids) != 2:
         raise ValueError(
             "With two foci, grid must be two lists of values, one for each, or a number of values above 2."
         )

@@ -9,18 +9,20 @@ import pandas as pd
 
 from unitlik.checks import influence
 from unitlik.checks.analysis import Analysis
+from unitlik.checks.bootstrap import resampled_curves
+from unitlik.checks.calibration import ConflictSimulation
 from unitlik.checks.dropping import (
     dropped_analysis,
     find_units,
-    on_grid,
     require_model,
     require_refittable,
-    shared_grid,
 )
+from unitlik.checks.groups.heterogeneity import HeterogeneityTest
 from unitlik.checks.replicates import Replicates, Runner, require_count
 from unitlik.checks.selection import unit_names
 from unitlik.checks.simulation import make_simulator
 from unitlik.likelihood.units import make_units
+from unitlik.results.arguments import By
 from unitlik.results.bootstrap import Bootstrap
 from unitlik.results.calibration import Calibration
 from unitlik.results.heterogeneity import Heterogeneity
@@ -82,13 +84,13 @@ class CheckMethods:
         if not len(dropped):
             raise ValueError("units is empty, so there is no after. Name the units to drop.")
         after = dropped_analysis(before, dropped, refit)
-        grid = shared_grid(before, [*before.span, *after.span], options.get("anchor"))
+        grid = before.shared_grid([*before.span, *after.span], options.get("anchor"))
         labels = before.units.labels[dropped]
         named = {"highlight": labels.tolist()} if before.units.labels.isin(labels).sum() <= _MOST_HIGHLIGHTED else {}
         panels = two_panels(ax)
-        self._like(on_grid(before, grid)).plot(panels[0], **(options | named))
+        self._like(before.on_grid(grid)).plot(panels[0], **(options | named))
         with nullcontext() if "hue" in options else other_colours(len(dropped)):
-            self._like(on_grid(after, grid)).plot(panels[1], **options)
+            self._like(after.on_grid(grid)).plot(panels[1], **options)
         heads = "All units", f"{'Without' if refit else 'Subtracting'} {unit_names(labels, before.units.noun)}"
         titles = [
             f"{head}\n{number(each.estimate)} {interval_text(each.pieces(options.get('alpha', 0.05)))}"
@@ -171,7 +173,7 @@ class CheckMethods:
 
     def heterogeneity(
         self,
-        by: Any = None,
+        by: By | None = None,
         *,
         alpha: float = 0.05,
         n_sims: int | None = None,
@@ -199,7 +201,9 @@ class CheckMethods:
         require_model(analysis)
         units = analysis.units if by is None else make_units(analysis.source, by)
         n_sims = None if n_sims is None else require_count(n_sims, "n_sims", 0)
-        return Heterogeneity(analysis, units, alpha, n_sims, simulate, Replicates(rng, Runner(n_jobs, progress)))
+        analysis.rule.quantile(alpha)
+        replicates = Replicates(rng, Runner(n_jobs, progress))
+        return Heterogeneity(HeterogeneityTest(analysis, units, n_sims, simulate, replicates), alpha)
 
     def calibrate(
         self,
@@ -247,7 +251,9 @@ class CheckMethods:
         require_model(analysis)
         n_sims = require_count(n_sims, "n_sims")
         simulator = make_simulator(analysis, simulate, replicates, use_prior=True)
-        return Calibration(analysis, simulator, replicates, n_sims, statistic, type(self))
+        return Calibration(
+            ConflictSimulation(analysis, simulator, replicates, n_sims, statistic, type(self)), type(self)
+        )
 
     def bootstrap(
         self,
@@ -272,4 +278,6 @@ class CheckMethods:
         if len(analysis.units) < 3:
             raise ValueError("bootstrap() needs at least two other units to resample. Use smaller groups.")
         replicates = Replicates(rng, Runner(n_jobs, progress))
-        return Bootstrap(analysis, int(found[0]), require_count(n_sims, "n_sims"), alpha, replicates)
+        unit, n_sims = int(found[0]), require_count(n_sims, "n_sims")
+        analysis.rule.quantile(alpha)
+        return Bootstrap(analysis, unit, alpha, resampled_curves(analysis, unit, n_sims, replicates))

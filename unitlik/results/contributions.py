@@ -151,9 +151,9 @@ class Contributions(PosteriorMethods, CheckMethods):
             table = table.drop(columns=["peak", "lower", "upper"])  # they would be read as each group's own effect
         return Summary(
             title=f"Contributions to {self.focus}",
-            facts=[*findings.facts(analysis, alpha), *self._method_facts(alpha)],
+            facts=findings.facts(analysis, alpha),
             table=table.apply(aligned),
-            notes=[*findings.about_units(analysis), *findings.cautions(analysis, alpha), *self._method_notes()],
+            notes=[*findings.about_units(analysis), *findings.cautions(analysis, alpha)],
             caption="The units in most conflict" if top < len(analysis.units) else "The units, by conflict",
         )
 
@@ -193,10 +193,7 @@ class Contributions(PosteriorMethods, CheckMethods):
         from unitlik.display.curves import draw_curves
         from unitlik.display.frames.curves import curve_picture
 
-        narrow = "Other parameters are held at their estimates, so these curves are too narrow."
-        warning = " ".join(filter(None, [narrow * (self.method == "estimated"), self._plot_warning()]))
-        options = {"alpha": alpha, "anchor": anchor, "highlight": highlight, "hue": hue, "rows": rows}
-        picture = curve_picture(self._analysis, overlays=self._overlays, warning=warning, **options)
+        picture = curve_picture(self._analysis, alpha=alpha, anchor=anchor, highlight=highlight, hue=hue, rows=rows)
         return draw_curves(picture, ax, legend)
 
     def plot_forest(

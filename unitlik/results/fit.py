@@ -1,7 +1,7 @@
 """`Fit`: a likelihood that unitlik itself has maximised."""
 
 from functools import cached_property
-from typing import Any
+from typing import Any, Unpack, overload
 
 import numpy as np
 import pandas as pd
@@ -11,7 +11,10 @@ from unitlik.inference.solver.geometry import norms
 from unitlik.inference.solver.modes import modes_of
 from unitlik.likelihood.source import Source
 from unitlik.numerics.tolerances import INVOLVED
+from unitlik.results.arguments import FocusLike, FocusPair, Options
 from unitlik.results.build import build
+from unitlik.results.contributions import Contributions
+from unitlik.results.surface import Surface
 from unitlik.wording import counted, number
 
 
@@ -40,7 +43,15 @@ class Fit:
         """The log-likelihood at the estimates."""
         return self._mode.loglik + self.source.likelihood.constant
 
-    def contributions(self, focus: Any = None, **options: Any) -> Any:
+    @overload
+    def contributions(self, focus: FocusLike | None = None, **options: Unpack[Options]) -> Contributions: ...
+    @overload
+    def contributions(self, focus: FocusPair, **options: Unpack[Options]) -> Surface: ...
+    @overload
+    def contributions(self, focus: list[Any], **options: Unpack[Options]) -> Contributions | Surface: ...
+    def contributions(
+        self, focus: FocusLike | FocusPair | list[Any] | None = None, **options: Any
+    ) -> Contributions | Surface:
         """Return each unit's curve for a focus. See :func:`unitlik.contributions`."""
         return build(self.source, focus, **options)
 

@@ -1,8 +1,7 @@
 """The methods of a `Contributions` that concern priors and adjusted likelihoods."""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,12 +9,11 @@ import pandas as pd
 
 from unitlik.checks import method_notes
 from unitlik.checks.analysis import Analysis, focus_values
-from unitlik.checks.dropping import shared_grid
-from unitlik.checks.replication import Distortion, distortion
+from unitlik.checks.posterior import laplace_split, per_value
 from unitlik.inference.bayes.bayesian import CurveWithPrior
 from unitlik.inference.intervals import Interval
 from unitlik.inference.methods import OPTIONS, choose_method
-from unitlik.numerics.arrays import Array, quiet
+from unitlik.numerics.arrays import Array
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -39,12 +37,6 @@ class PosteriorMethods:
         positions = analysis.positions if values is None else analysis.to_positions(given)
         return pd.Index(given, name=analysis.focus.label, copy=True), positions
 
-    @quiet
-    def _per_value(self, log_density: Array, t: Array) -> Array:
-        """Turn a log density of the position into one of the value."""
-        values = log_density - np.log(np.abs(self._analysis.focus.axis.rate(t)))
-        return np.where(np.isfinite(t) & (log_density != -np.inf), values, -np.inf)
-
     def log_prior(self, values: Any = None) -> pd.Series:
         """Return the log density that the prior implies for the focus, at `values` or on the grid.
 
@@ -60,13 +52,17 @@ class PosteriorMethods:
         [-0.919, -1.419]
         """
         index, t = self._values_and_positions(values)
-        return pd.Series(self._per_value(self._with_prior("log_prior()").log_prior(t), t), index, name="log_prior")
+        return pd.Series(
+            per_value(self._analysis.focus.axis, self._with_prior("log_prior()").log_prior(t), t),
+            index,
+            name="log_prior",
+        )
 
     def log_posterior(self, values: Any = None) -> pd.Series:
         """Return :meth:`log_prior` plus the pooled curve: the log posterior density, up to a constant."""
         index, t = self._values_and_positions(values)
         density = self._with_prior("log_posterior()").log_posterior(t)
-        return pd.Series(self._per_value(density, t), index, name="log_posterior")
+        return pd.Series(per_value(self._analysis.focus.axis, density, t), index, name="log_posterior")
 
     def credible_int(self, alpha: float = 0.05) -> Interval:
         """Return the interval that leaves `alpha` / 2 of the posterior in each tail."""
@@ -86,7 +82,6 @@ class PosteriorMethods:
         """The largest estimated error of the integrated curve within 3 of its peak, in log-likelihood units."""
         return method_notes.largest_error(self._analysis, self._with_prior("integration_error"))
 
-    @quiet
     def split(self, values: Any = None) -> pd.DataFrame:
         """Return the integrated curve as ``profile`` + ``laplace`` + ``remainder``, with its ``error``.
 
@@ -95,15 +90,7 @@ class PosteriorMethods:
         is no Laplace term, and the remainder is the whole difference.
         """
         curve, (index, t) = self._with_prior("split()"), self._values_and_positions(values)
-        # Where the estimate is infinite, the parts are measured from a finite place.
-        t = np.r_[curve.peak if np.isfinite(curve.peak) else curve.anchor, t]
-        integrated, profile = curve.pooled(t), self._analysis.profile.pooled(t) / curve.variance_ratio
-        known, laplace, error = np.isfinite(integrated), np.full(len(t), np.nan), np.full(len(t), np.nan)
-        laplace[known], error[known] = curve.laplace(t[known]), curve.error(t[known])
-        profile += integrated[0] - profile[0]
-        laplace += integrated[0] - laplace[0] - profile
-        columns = {"profile": profile, "laplace": laplace, "remainder": integrated - profile - np.nan_to_num(laplace)}
-        return pd.DataFrame(columns | {"integrated": integrated, "error": error}).iloc[1:].set_axis(index)
+        return laplace_split(curve, self._analysis.profile, t).set_axis(index)
 
     def plot_methods(
         self, methods: Sequence[str] | None = None, *, prior: Any = None, axes: Any = None, **options: Any
@@ -135,16 +122,16 @@ class PosteriorMethods:
         analyses = [self._by_method(choose_method(method, {}), prior) for method in methods]
         # A flat curve has no range of its own to show.
         spans = [end for each in [each for each in analyses if not each.is_flat] or analyses for end in each.span]
-        grid = shared_grid(self._analysis, spans, options.get("anchor"))
+        grid = self._analysis.shared_grid(spans, options.get("anchor"))
         legend, panels, identical = options.pop("legend", True), {}, self._analysis.identical
         if options.get("highlight") is None and options.get("hue") is None and identical.labels.is_unique:
             # The same units are named in every panel, so that they can be followed across.
             worst = identical.in_most_conflict(self._analysis.table["conflict"].to_numpy())
             options["highlight"] = identical.labels[identical.firsts[worst]].tolist()[::-1]
         for each in analyses:
-            shown: Any = type(self)(_sharing(each, ("profile", "model_curve", "curve", "table"), given_grid=grid))  # type: ignore[call-arg]
+            shown: Any = type(self)(each.on_grid(grid))  # type: ignore[call-arg]
             title = each.method + " (too narrow)" * (each.method == "estimated")
-            title += " (misleads)" * (each.method == "profile" and shown._distortion is not None)
+            title += " (misleads)" * (each.method == "profile" and each.distortion is not None)
             panels[title] = partial(shown.plot, legend=False, **options)
         axes = None if axes is None else list(np.ravel(axes))
         return side_by_side(
@@ -154,50 +141,6 @@ class PosteriorMethods:
     def _by_method(self, method: str, prior: Any) -> Analysis:
         analysis = self._analysis
         if method == "integrated" and prior is not None:
-            return _sharing(analysis, ("profile",), method=method, options={"prior": prior})
+            return analysis.with_method(method, {"prior": prior})
         options = {name: value for name, value in analysis.options.items() if name in OPTIONS[method]}
-        return (
-            analysis if method == analysis.method else _sharing(analysis, ("profile",), method=method, options=options)
-        )
-
-    @cached_property
-    def _distortion(self) -> Distortion | None:
-        analysis = self._analysis
-        return distortion(analysis.source, analysis.profile) if analysis.method in ("profile", "estimated") else None
-
-    def _method_facts(self, alpha: float) -> list[tuple[str, str]]:
-        """Return the lines that the method adds to the summary's head."""
-        curve = self._analysis.curve
-        return method_notes.prior_facts(self._analysis, curve, alpha) if isinstance(curve, CurveWithPrior) else []
-
-    def _method_notes(self) -> list[str]:
-        """Return the sentences that the method adds to the summary's notes."""
-        analysis = self._analysis
-        if isinstance(analysis.curve, CurveWithPrior):
-            return method_notes.prior_notes(analysis, analysis.curve)
-        if analysis.method == "modified":
-            return method_notes.modified_notes(analysis)
-        return [] if self._distortion is None else [method_notes.distortion_note(analysis, self._distortion)]
-
-    def _plot_warning(self) -> str | None:
-        """Return one short line for the plot, if the curve as drawn misleads."""
-        return self._distortion and method_notes.distortion_warning(self._analysis, self._distortion)
-
-    @quiet
-    def _overlays(self, t: Array) -> dict[str, Array]:
-        """Return the log "prior" and "posterior" at positions, each 0 at its own highest, if there is a prior."""
-        curve = self._analysis.curve
-        if not isinstance(curve, CurveWithPrior):
-            return {}
-        lines = {
-            "prior": self._per_value(curve.log_prior(t), t),
-            "posterior": self._per_value(curve.log_posterior(t), t),
-        }
-        return {name: y - y[np.isfinite(y)].max() for name, y in lines.items() if np.isfinite(y).any()}
-
-
-def _sharing(analysis: Analysis, parts: tuple[str, ...], **changes: Any) -> Analysis:
-    """Return a changed analysis that keeps some of the parts already computed."""
-    changed = replace(analysis, **changes)
-    vars(changed).update({part: getattr(analysis, part) for part in parts})
-    return changed
+        return analysis if method == analysis.method else analysis.with_method(method, options)

@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 
 from unitlik.checks.analysis import check_cells, focus_values
-from unitlik.checks.findings import METHOD_NAMES, estimate_text
+from unitlik.checks.findings import METHOD_NAMES, about_pair, estimate_text
 from unitlik.checks.pair import PairAnalysis
-from unitlik.checks.selection import largest, unit_names
+from unitlik.checks.selection import largest
 from unitlik.display.text import Summary, aligned
 from unitlik.inference.curve import unit_curves
 from unitlik.inference.intervals import Interval, level_set
@@ -229,34 +229,10 @@ class Surface:
         shown = (
             table.iloc[top].apply(aligned).set_axis(["n", "conflict", "pull 1", "pull 2", "shift 1", "shift 2"], axis=1)
         )
-        notes = [*self._notes(top[:1], region), *pair.rule.notes, *source.notes]
+        notes = [*about_pair(pair, region.bounds), *pair.rule.notes, *source.notes]
         return Summary(
             f"Contributions to {' and '.join(self.focus)}", facts, shown, notes, "The units in most conflict:"
         )
-
-    def _notes(self, top: Array, region: Region) -> list[str]:
-        pair, units, notes = self._pair, self._pair.margins[0].units, []
-        if (conflict := pair.table["conflict"].iloc[top[0]]) > 1e-6:
-            notes.append(
-                f"In most conflict: {unit_names(units.labels[top], units.noun)}. "
-                f"Its surface rises {conflict:.3g} above its height at the estimate."
-            )
-        for name, reach in zip(self.focus, region.bounds, strict=True):
-            if "unbounded" in reach.reasons:
-                notes.append(f"The region is unbounded: the data cannot rule out extreme values of {name}.")
-        if pair.profile.profiles[0].mode.on_boundary:
-            notes.append("The maximum is on the boundary of the valid parameters, so the coverage is approximate.")
-        if pair.rule.ratio != 1:
-            notes.append(
-                f"The region and tests allow for the fit's own variance, which for some mix of the foci is "
-                f"{pair.rule.ratio:.3g} times the model's, and for none is more. The surfaces are the model's own."
-            )
-        if pair.method == "estimated":
-            notes.append(
-                "The surfaces hold the other parameters at their estimates, so they are too narrow. "
-                "The region and tests are the profile likelihood's."
-            )
-        return notes
 
     def plot(self, ax: "Axes | None" = None, *, alpha: float = 0.05, highlight: Any = None) -> "Axes":
         """Draw the pooled surface's contours and the joint region, with the units.

@@ -9,6 +9,7 @@ from scipy import stats
 
 from unitlik.checks.analysis import Analysis
 from unitlik.checks.groups.bartlett import closed_form_excess, matters
+from unitlik.checks.groups.baselines import knows_baselines
 from unitlik.checks.groups.fits import GroupFits
 from unitlik.checks.groups.robust import RobustFoci
 from unitlik.checks.reduced import is_quasi, refreshed
@@ -18,6 +19,10 @@ from unitlik.likelihood.capabilities import HasBartlettTerms
 from unitlik.likelihood.source import DataRows, Source
 from unitlik.likelihood.units import Units, make_units
 from unitlik.numerics.arrays import Array, quiet
+
+_FEWEST_ROWS = 4  # in an average group, for most effects within groups to be finite
+_MOST_CELLS = 3_000_000  # rows × groups, past which the larger model is fitted only on request
+_MOST_GROUPS = 60
 
 
 class GroupEffects:
@@ -49,9 +54,7 @@ class GroupEffects:
     def _analysis_of(self, profile: Profile, scale: float = 1.0) -> Analysis:
         rows = DataRows(pd.RangeIndex(profile.likelihood.n_terms))
         source = Source(profile.likelihood, rows, self.analysis.source.description, quasi_scale=scale)
-        analysis = Analysis(source, profile.focus, make_units(source, None))
-        vars(analysis)["profile"] = profile
-        return analysis
+        return Analysis(source, profile.focus, make_units(source, None)).reusing(profile=profile)
 
     @cached_property
     def scale_and_df(self) -> tuple[float, float]:
@@ -128,3 +131,23 @@ class GroupEffects:
         if self._clusters is None:
             return "too few rows are left over for a robust variance"
         return "a group that lies within one cluster has no clustered variance"
+
+
+def suits_effects(analysis: Analysis) -> bool:
+    """Return whether the units are few and large enough for their own effects to be shown unasked."""
+    units, likelihood = analysis.units, analysis.source.likelihood
+    # A variance between units has no value within one.
+    between = units.codes is None and np.isin(analysis.focus.uses, likelihood.structure.dispersions).any()
+    large = units.sizes.mean() >= _FEWEST_ROWS or (units.codes is not None and len(units) < likelihood.n_terms / 1.5)
+    quick = len(units) <= _MOST_GROUPS and len(units) * likelihood.n_terms <= _MOST_CELLS
+    return large and quick and not between and knows_baselines(likelihood)
+
+
+def estimable_effects(analysis: Analysis, alpha: float) -> tuple[GroupEffects, pd.DataFrame]:
+    effects = GroupEffects(analysis, analysis.units)
+    if not effects.fits.profiles:
+        raise ValueError(
+            f"No {analysis.units.noun} can estimate {analysis.focus.label} for itself. "
+            'Use kind="pull", or choose groups within which it varies.'
+        )
+    return effects, effects.table(alpha)

@@ -1,6 +1,5 @@
 """Computing what each picture shows. The drawing is in `display`."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,6 +7,8 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from unitlik.checks.analysis import GRID_SIZE, Analysis, focus_values
+from unitlik.checks.method_notes import plot_warning
+from unitlik.checks.posterior import prior_and_posterior
 from unitlik.checks.selection import IdenticalCurves, kind_of, largest
 from unitlik.checks.unit_table import SUPPORT
 from unitlik.display.curves import CurvePicture, Rest
@@ -127,8 +128,6 @@ def curve_picture(
     highlight: Any,
     hue: Any,
     rows: bool,
-    overlays: Callable[[Array], dict[str, Array]],
-    warning: str | None,
 ) -> CurvePicture:
     units, table, curve = analysis.units, analysis.table, analysis.curve
     pinned = np.empty(0) if anchor is None else analysis.to_positions(focus_values(anchor, "anchor"))
@@ -197,8 +196,8 @@ def curve_picture(
         log_x=_log_x(analysis, x),
         hue_names=hue_names,
         rest=rest,
-        overlays={name: placed(y, 1.0) for name, y in overlays(t).items()},
-        warning=warning,
+        overlays={name: placed(y, 1.0) for name, y in prior_and_posterior(curve, t).items()},
+        warning=plot_warning(analysis),
         **beneath,
     )
 
@@ -246,15 +245,9 @@ def plot_path(analysis: Analysis, parameters: Any, alpha: float, ax: Axes | None
         raise ValueError(f"{focus.label} is the only parameter, so there is no path to draw. Use plot().")
     path, y_label = analysis.curve.path(t)[:, chosen], names[chosen[0]]
     if len(chosen) > 1:
-        errors = norms(likelihood.basis @ profile.mode.spread)[chosen]
-        runaway = norms(likelihood.basis @ profile.mode.flat)[chosen] > 1e-3 * natural[chosen]
-        centre = analysis.curve.path(np.array([analysis.curve.anchor]))[0, chosen]
-        path = (path - centre) / np.where(runaway | (errors < 1e-6 * natural[chosen]), natural[chosen], errors)
+        path = analysis.standardised_path(t)[:, chosen]
         y_label = "change from the estimate, in standard errors"
-        if profile.is_regular:
-            # A parameter that is infinite all along the path has no movement to show.
-            path[:, runaway] = 0
-        else:
+        if not profile.is_regular:
             y_label = (
                 f"change from {focus.label} = {focus.axis.value(analysis.curve.anchor):.3g}, in rough standard errors"
             )

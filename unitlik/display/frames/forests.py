@@ -8,8 +8,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from unitlik.checks.analysis import Analysis
-from unitlik.checks.groups.baselines import knows_baselines
-from unitlik.checks.groups.effects import GroupEffects
+from unitlik.checks.groups.effects import GroupEffects, estimable_effects, suits_effects
 from unitlik.checks.selection import largest
 from unitlik.display.forest import draw_forest, draw_pulls
 from unitlik.display.frames.curves import interval_name, named_classes
@@ -20,8 +19,6 @@ from unitlik.wording import counted, label, plural
 
 _MOST_LINES = 60
 _MOST_PULLS = 20
-_FEWEST_ROWS = 4  # in an average group, for most effects within groups to be finite
-_MOST_CELLS = 3_000_000  # rows × groups, past which the larger model is fitted only on request
 
 
 @quiet
@@ -34,32 +31,13 @@ def plot_forest(analysis: Analysis, alpha: float, highlight: Any, kind: str | No
         return _plot_studies(analysis, alone, alpha, highlight, ax)
     found = None
     if kind in ("effect", "support"):
-        found = _effects(analysis, alpha)
-    elif kind is None and _suits_effects(analysis):
+        found = estimable_effects(analysis, alpha)
+    elif kind is None and suits_effects(analysis):
         with suppress(ValueError, SearchError):
-            found = _effects(analysis, alpha)
+            found = estimable_effects(analysis, alpha)
     if found is None:
         return _plot_pulls(analysis, highlight, ax)
     return plot_effects(*found, alpha, units.find([] if highlight is None else highlight), "", ax)
-
-
-def _suits_effects(analysis: Analysis) -> bool:
-    units, likelihood = analysis.units, analysis.source.likelihood
-    # A variance between units has no value within one.
-    between = units.codes is None and np.isin(analysis.focus.uses, likelihood.structure.dispersions).any()
-    large = units.sizes.mean() >= _FEWEST_ROWS or (units.codes is not None and len(units) < likelihood.n_terms / 1.5)
-    quick = len(units) <= _MOST_LINES and len(units) * likelihood.n_terms <= _MOST_CELLS
-    return large and quick and not between and knows_baselines(likelihood)
-
-
-def _effects(analysis: Analysis, alpha: float) -> tuple[GroupEffects, pd.DataFrame]:
-    effects = GroupEffects(analysis, analysis.units)
-    if not effects.fits.profiles:
-        raise ValueError(
-            f"No {analysis.units.noun} can estimate {analysis.focus.label} for itself. "
-            'Use kind="pull", or choose groups within which it varies.'
-        )
-    return effects, effects.table(alpha)
 
 
 def _names(labels: pd.Index) -> list[str]:

@@ -1,0 +1,59 @@
+"""One unit's curve when the other units are resampled with replacement (Efron 1979)."""
+
+from collections import Counter
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from unitlik.checks.analysis import Analysis
+from unitlik.checks.dropping import for_workers
+from unitlik.checks.replicates import Replicates
+from unitlik.focus.resolve import check_estimable
+from unitlik.inference.curve import unit_curves
+from unitlik.numerics.arrays import Array, quiet
+from unitlik.numerics.chebyshev import approximate
+
+_NODES = (9, 17, 33)
+
+
+class ResampledCurves(NamedTuple):
+    original: Array
+    resampled: Array
+    """(resamples, grid)."""
+    failures: Counter[str]
+
+
+def resampled_curves(analysis: Analysis, unit: int, n_sims: int, replicates: Replicates) -> ResampledCurves:
+    """Return the unit's curves on the grid. They meet at the estimate, or at the end nearest an infinite one."""
+    peak, failures = analysis.curve.peak, Counter[str]()
+    t = np.r_[analysis.positions, peak if np.isfinite(peak) else np.clip(peak, *analysis.span)]
+    original = unit_curves(analysis.curve, analysis.units, t, np.array([unit]))[:, 0]
+    task = partial(_resampled_curve, for_workers(analysis), unit, t)
+    curves = np.array(list(replicates.run(task, range(n_sims), "resamples", failures)))
+    return ResampledCurves(original[:-1], (curves - curves[:, -1:] + original[-1])[:, :-1], failures)
+
+
+@quiet
+def _resampled_curve(analysis: Analysis, unit: int, t: Array, rng: np.random.Generator) -> Array:
+    """Return the unit's curve when it is fitted with a resample of the other units."""
+    units = analysis.units
+    times = np.insert(np.bincount(rng.integers(len(units) - 1, size=len(units) - 1), minlength=len(units) - 1), unit, 1)
+    terms = np.repeat(np.arange(len(units.of_term)), times[units.of_term])
+    source = analysis.source
+    unit_of_row = units.of_term if source.term_of_row is None else units.of_term[source.term_of_row]
+    likelihood = source.likelihood.take(terms)
+    focus = analysis.focus.take(np.repeat(np.arange(len(unit_of_row)), times[unit_of_row]))
+    check_estimable(focus, likelihood)
+    curve = replace(analysis, source=replace(source, likelihood=likelihood), focus=focus).curve
+    own = np.flatnonzero(units.of_term[terms] == unit)
+
+    def exact(at: Array) -> Array:
+        return curve.terms(at)(own).sum(axis=1)
+
+    if len(t) > 2 * _NODES[-1] and np.isfinite(t).all():
+        panel = approximate(exact, t.min(), t.max(), 1e-6, splits=0, sizes=_NODES)[0]
+        if panel.resolved:
+            return panel(t)
+    return exact(t)
