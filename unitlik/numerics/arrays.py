@@ -1,4 +1,4 @@
-"""Array types, and the habits that all numerical code here shares."""
+"""Array types, and small helpers that all numerical code shares."""
 
 from collections.abc import Callable, Iterator
 from functools import lru_cache
@@ -24,7 +24,7 @@ def blocks(length: int, width: int = 1, elements: int = _CACHE_ELEMENTS) -> Iter
 
 @lru_cache(64)
 def scattered(count: int, size: int) -> Array:
-    """Return evenly scattered standard normal points, (count, size). They are always the same, and read-only."""
+    """Return standard normal points (count, size) from a Halton sequence. They are fixed, and read-only."""
     points = stats.norm.ppf(stats.qmc.Halton(size, rng=0).random(count))
     points.flags.writeable = False
     return points

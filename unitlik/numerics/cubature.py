@@ -1,7 +1,9 @@
-"""The integral of a function that is roughly a normal density, with an estimate of its error.
+"""Integrals in several dimensions of a function that is roughly a normal density, with estimates of their error.
 
-Up to three dimensions take the trapezoid rule after a sinh map. More take importance sampling from a
-t distribution by scrambled Sobol' points. Both refine until the error is small, and both are seeded.
+The variables are standardised by a Laplace approximation, x = centre + root z (Naylor and Smith 1982). Up to three
+dimensions then take the trapezoid rule on a body-centred lattice after a sinh map. More take importance sampling from
+a t distribution (Geweke 1989) by scrambled Sobol' points (Owen 1995). Both refine until the error is small, and both
+give the same answer on every call.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,9 +14,11 @@ import numpy as np
 from scipy import linalg, special, stats
 
 from unitlik.numerics.arrays import Array
+from unitlik.numerics.quadrature_rules import sinh_map
 
 MOST_FOR_QUADRATURE = 3
-_REPLICATES = 8
+_REPLICATES = 8  # independent scramblings, whose spread estimates the error
+_DIVERGENT = 3e-3  # an integral with a larger share on the rim of the widest lattice is taken to be infinite
 LogFunction = Callable[[Array], Array]
 
 
@@ -33,11 +37,10 @@ class LaplaceApproximation(NamedTuple):
     def log_mass(self) -> float:
         return self.height + self.log_volume + len(self.centre) / 2 * np.log(2 * np.pi)
 
-    def squares(self, points: Array) -> Array:
-        """Return the squared distances from the centre, in standard deviations."""
-        return (linalg.solve_triangular(self.root, (points - self.centre).T, lower=True, check_finite=False) ** 2).sum(
-            0
-        )
+    def squared_distances(self, points: Array) -> Array:
+        """Return the squared Mahalanobis distances from the centre."""
+        z = linalg.solve_triangular(self.root, (points - self.centre).T, lower=True, check_finite=False)
+        return (z**2).sum(axis=0)
 
 
 class Integral(NamedTuple):
@@ -47,48 +50,51 @@ class Integral(NamedTuple):
 
 
 def integrate(
-    function: LogFunction, bumps: Sequence[LaplaceApproximation], tolerance: float, most_points: int
+    function: LogFunction, peaks: Sequence[LaplaceApproximation], tolerance: float, most_points: int
 ) -> Integral:
-    """Return the log of the integral of `exp(function)`, which has its mass around the bumps."""
-    size = len(bumps[0].centre)
+    """Return the log of the integral of `exp(function)`, which has its mass around the `peaks`."""
+    size = len(peaks[0].centre)
     if not size:
         return Integral(float(function(np.empty((1, 0)))[0]), 0.0)
-    rule = _quadrature if size <= MOST_FOR_QUADRATURE else _sampling
-    if len(bumps) == 1:
-        return rule(function, bumps[0], tolerance, most_points)
+    method = _trapezoid if size <= MOST_FOR_QUADRATURE else _importance_sampling
+    if len(peaks) == 1:
+        return method(function, peaks[0], tolerance, most_points)
 
     def shared(which: int, points: Array) -> Array:
-        # Smooth shares that add up to 1 give each bump the part of the function that is near it.
-        claims = np.array([bump.height - (size + 6) / 2 * np.log1p(bump.squares(points) / 6) for bump in bumps])
-        return function(points) + special.log_softmax(claims, axis=0)[which]
+        # A partition of unity, from t densities at the peaks, gives each peak the part of the function near it.
+        log_shares = np.array(
+            [peak.height - (size + 6) / 2 * np.log1p(peak.squared_distances(points) / 6) for peak in peaks]
+        )
+        return function(points) + special.log_softmax(log_shares, axis=0)[which]
 
-    allowed = tolerance / np.maximum(special.softmax([bump.log_mass for bump in bumps]) * len(bumps), 0.05)
-    parts = [rule(partial(shared, which), bump, allowed[which], most_points) for which, bump in enumerate(bumps)]
-    return added(parts)
+    allowed = tolerance / np.maximum(special.softmax([peak.log_mass for peak in peaks]) * len(peaks), 0.05)
+    parts = [method(partial(shared, which), peak, allowed[which], most_points) for which, peak in enumerate(peaks)]
+    return sum_integrals(parts)
 
 
-def added(parts: Sequence[Integral]) -> Integral:
+def sum_integrals(parts: Sequence[Integral]) -> Integral:
+    """Return the sum of some integrals."""
     if len(parts) == 1:
         return parts[0]
     logs, errors = np.array(parts).T
     return Integral(float(special.logsumexp(logs)), float(np.nansum(special.softmax(logs) * errors)))
 
 
-def _easing(effort: float) -> float:
+def _relaxation(effort: float) -> float:
     """Return how far to relax a tolerance. Where refining is slow, each digit costs more than it is worth."""
     return max(1.0, effort / 128) ** 0.5
 
 
-def _weighed(function: LogFunction, bump: LaplaceApproximation, z: Array, log_weights: Array) -> tuple[Array, float]:
+def _apply_rule(function: LogFunction, peak: LaplaceApproximation, z: Array, log_weights: Array) -> tuple[Array, float]:
     """Return the nodes' shares of the integral, and its logarithm."""
-    logs = function(bump.centre + z @ bump.root.T) + log_weights
+    logs = function(peak.centre + z @ peak.root.T) + log_weights
     top = logs.max()
     shares = np.exp(logs - top) if np.isfinite(top) else np.ones(len(z))
-    return shares / shares.sum(), float(top + np.log(shares.sum()) + bump.log_volume)
+    return shares / shares.sum(), float(top + np.log(shares.sum()) + peak.log_volume)
 
 
-def _refitted(bump: LaplaceApproximation, z: Array, shares: Array) -> LaplaceApproximation:
-    """Return the bump moved towards the moments that were found, as far as they can be trusted."""
+def _match_moments(peak: LaplaceApproximation, z: Array, shares: Array) -> LaplaceApproximation:
+    """Return the approximation with the nodes' weighted moments, shrunk where their effective number is small."""
     size, effective = z.shape[1], 1 / (shares @ shares)
     z = np.clip(z, -6, 6)
     mean = shares @ z
@@ -100,7 +106,7 @@ def _refitted(bump: LaplaceApproximation, z: Array, shares: Array) -> LaplaceApp
         covariance = trust * covariance + (1 - trust) * np.diag(variances)
     else:
         covariance += np.eye(size) * 0.05 / effective
-    return LaplaceApproximation(bump.centre + bump.root @ mean, bump.root @ np.linalg.cholesky(covariance), bump.height)
+    return LaplaceApproximation(peak.centre + peak.root @ mean, peak.root @ np.linalg.cholesky(covariance), peak.height)
 
 
 @lru_cache(maxsize=24)
@@ -111,17 +117,18 @@ def _lattice(size: int, spacing: float, radius: float) -> tuple[Array, Array, Ar
     s, second = np.r_[corners, corners + 0.5] * spacing, np.repeat([False, True], len(corners))
     lengths = np.linalg.norm(s, axis=1)
     s, second, lengths = s[lengths <= radius], second[lengths <= radius], lengths[lengths <= radius]
-    log_weights = np.log(np.cosh(s / 2)).sum(axis=1) + np.log(spacing**size / 2)
-    return 2 * np.sinh(s / 2), log_weights, second, lengths > radius - 0.6
+    z, jacobian = sinh_map(s, 2.0)
+    log_weights = np.log(jacobian).sum(axis=1) + np.log(spacing**size / 2)
+    return z, log_weights, second, lengths > radius - 0.6
 
 
-def _quadrature(function: LogFunction, bump: LaplaceApproximation, tolerance: float, most_points: int) -> Integral:
-    size = len(bump.centre)
+def _trapezoid(function: LogFunction, peak: LaplaceApproximation, tolerance: float, most_points: int) -> Integral:
+    size = len(peak.centre)
     most_points = min(most_points, (2**14, 2**16, 2**18)[size - 1])
     spacing, radius, previous, refits = (0.3, 0.6, 0.85)[size - 1], 4.8, None, int(size > 1)
     while True:
         z, log_weights, second, rim = _lattice(size, spacing, radius)
-        shares, value = _weighed(function, bump, z, log_weights)
+        shares, value = _apply_rule(function, peak, z, log_weights)
         if not np.isfinite(value):
             return Integral(value, 0.0 if value < 0 else np.inf)
         # The two lattices err in opposite directions, so their mean is far better than half their gap.
@@ -130,17 +137,17 @@ def _quadrature(function: LogFunction, bump: LaplaceApproximation, tolerance: fl
         if outer > tolerance / 4 and radius < 40 and spacing < 3:
             spacing *= max(1.0, (len(z) * 1.4**size / most_points) ** (1 / size))
             radius *= 1.4
-        elif error < tolerance * _easing(len(z) / 4**size) or 4 * len(z) > most_points:
-            return Integral(value, np.inf if outer > 3e-3 and radius >= 40 else error + outer)
+        elif error < tolerance * _relaxation(len(z) / 4**size) or 4 * len(z) > most_points:
+            return Integral(value, np.inf if outer > _DIVERGENT and radius >= 40 else error + outer)
         elif refits and (error > 30 * tolerance or shares.max() > 0.3):
-            bump, refits = _refitted(bump, z, shares), 0
+            peak, refits = _match_moments(peak, z, shares), 0
         else:
             spacing, previous = spacing / (3, 1.7, 1.45)[size - 1], value
 
 
 @lru_cache(maxsize=16)
 def _sample(size: int, count: int, df: float) -> tuple[Array, Array]:
-    """Return mirrored draws from a t distribution, replicate by replicate, and their log weights.
+    """Return antithetic draws from a t distribution, replicate by replicate, and their log weights.
 
     The weights are scaled so that each replicate integrates the standard normal exactly.
     """
@@ -148,24 +155,26 @@ def _sample(size: int, count: int, df: float) -> tuple[Array, Array]:
     uniform = np.array([engine.random(count // (2 * _REPLICATES)) for engine in engines]) + 2.0**-31
     z = special.ndtri(uniform[..., 1:]) / np.sqrt(special.chdtri(df, uniform[..., :1]) / df)
     z = np.concatenate([z, -z], axis=1)
-    squares = (z * z).sum(axis=-1)
-    log_weights = (df + size) / 2 * np.log1p(squares / df)
-    log_weights -= special.logsumexp(log_weights - squares / 2, axis=1, keepdims=True)
+    squared_distances = (z * z).sum(axis=-1)
+    log_weights = (df + size) / 2 * np.log1p(squared_distances / df)
+    log_weights -= special.logsumexp(log_weights - squared_distances / 2, axis=1, keepdims=True)
     return z.reshape(-1, size), log_weights.ravel() + size / 2 * np.log(2 * np.pi) - np.log(_REPLICATES)
 
 
-def _sampling(function: LogFunction, bump: LaplaceApproximation, tolerance: float, most_points: int) -> Integral:
-    size = len(bump.centre)
+def _importance_sampling(
+    function: LogFunction, peak: LaplaceApproximation, tolerance: float, most_points: int
+) -> Integral:
+    size = len(peak.centre)
     count, df = 512 if tolerance < 0.012 else 128, 20.0 + 5 * size
     while True:
         z, log_weights = _sample(size, count, df)
-        shares, value = _weighed(function, bump, z, log_weights)
+        shares, value = _apply_rule(function, peak, z, log_weights)
         if not np.isfinite(value):
             return Integral(value, 0.0 if value < 0 else np.inf)
         error = float(shares.reshape(_REPLICATES, -1).sum(axis=1).std(ddof=1) * np.sqrt(_REPLICATES))
-        target = tolerance * _easing(count / 16)
+        target = tolerance * _relaxation(count / 16)
         if error < target or 2 * count > most_points:
             return Integral(value, error)
         if 1 / (shares @ shares) < 0.7 * count:
-            bump, df = _refitted(bump, z, shares), 4.0 + size
+            peak, df = _match_moments(peak, z, shares), 4.0 + size
         count *= 4 if error > 3 * target and 4 * count <= most_points else 2

@@ -1,4 +1,8 @@
-"""A costly function of the position, replaced by polynomials wherever it is asked for."""
+"""Piecewise Chebyshev interpolation, built on demand, of a costly function that is known only to within an error.
+
+`chebyshev.approximate` covers a finite range at once, to one tolerance. Here the range may be infinite, only the
+panels that are asked for are built, and the function says at each point how accurate it is and needs to be.
+"""
 
 from collections.abc import Callable
 
@@ -6,51 +10,51 @@ import numpy as np
 from tqdm import tqdm
 
 from unitlik.numerics.arrays import Array
-from unitlik.numerics.chebyshev import Panel, nodes, to_coefficients
+from unitlik.numerics.chebyshev import Panel, coefficient_sizes, nodes
 from unitlik.numerics.ranges import Range
 from unitlik.numerics.tolerances import TINY
 
 VALUE, ERROR, TOLERANCE = range(3)
-# The middle stretch reaches this many steps to each side. The others end at these multiples of that,
-# which from `_FAR` on are counted in logarithms.
-_MIDDLE, _FAR = 6.75, 16
+# The middle panel spans this many steps on each side of the centre, and is the unit of the coordinate x.
+_MIDDLE = 6.75
+_FAR = 16  # beyond this, x grows only as the logarithm of the distance
 _ENDS = np.r_[1, 4, _FAR + 4 * np.arange(200)]
 _ENDS = np.r_[-_ENDS[::-1], _ENDS]
-_DEEPEST = 8
-# Where this much error is allowed throughout, a stretch is too far down to be worth many halvings.
-_ROUGH = 0.006
+_MOST_HALVINGS = 8
+_LINEAR_ENOUGH = 0.006  # a panel on which this much error is allowed is interpolated linearly after two halvings
+_VALUE_ROUNDING = 1e-13  # the relative rounding error of the function
 
 
 class Interpolant:
     """Interpolates `function`, which returns its value, its error, the error that is allowed, and anything else.
 
-    The stretches are fixed in advance and filled when first needed, so no answer depends on what was
+    The panels are fixed in advance and filled when first needed, so no answer depends on what was
     asked before. Only the value is checked; the other columns are carried along.
     """
 
     def __init__(self, function: Callable[[float], Array], limits: Range, centre: float, step: float, label: str):
         self.function, self.limits, self.label = function, limits, label
         centre = limits.inside(centre, step)
-        self.centre, self.reach = float(limits.free(centre)), _MIDDLE * limits.free_step(centre, step)
+        self.centre, self._unit = float(limits.free(centre)), _MIDDLE * limits.free_step(centre, step)
         self._known: dict[float, Array] = {}
         self._panels: dict[tuple[float, float], Panel] = {}
 
     def _position(self, x: Array) -> Array:
         x = np.where(np.abs(x) > _FAR, np.sign(x) * _FAR * np.exp(np.abs(x) - _FAR), x)
-        return self.limits.bounded(self.centre + self.reach * x)
+        return self.limits.bounded(self.centre + self._unit * x)
 
     def __call__(self, t: Array) -> Array:
         if not len(t):
             return self.exact(self._position(np.zeros(1)))[:0]
-        x = (self.limits.free(t) - self.centre) / self.reach
+        x = (self.limits.free(t) - self.centre) / self._unit
         x = np.where(np.abs(x) > _FAR, np.sign(x) * (_FAR + np.log(np.abs(x) / _FAR)), x)
-        stretch, inner = np.searchsorted(_ENDS, x), np.isfinite(x)
+        panel_number, inner = np.searchsorted(_ENDS, x), np.isfinite(x)
         parts = [(np.flatnonzero(~inner), self.exact(t[~inner]))] if not inner.all() else []
-        for number in np.unique(stretch[inner]):
-            here = np.flatnonzero(stretch == number)
-            parts.append((here, self._within(x[here], _ENDS[number - 1], _ENDS[number], 0)))
-        places, values = map(np.concatenate, zip(*parts, strict=True))
-        return values[np.argsort(places)]
+        for number in np.unique(panel_number[inner]):
+            here = np.flatnonzero(panel_number == number)
+            parts.append((here, self._interpolate(x[here], _ENDS[number - 1], _ENDS[number], 0)))
+        order, values = map(np.concatenate, zip(*parts, strict=True))
+        return values[np.argsort(order)]
 
     def exact(self, t: Array) -> Array:
         """Return the function itself, (len(t), columns)."""
@@ -59,44 +63,44 @@ class Interpolant:
             self._known[each] = self.function(each)
         return np.array([self._known[each] for each in t.tolist()])
 
-    def _within(self, x: Array, lower: float, upper: float, depth: int) -> Array:
+    def _interpolate(self, x: Array, lower: float, upper: float, depth: int) -> Array:
         if (lower, upper) not in self._panels:
             self._panels[lower, upper] = self._panel(lower, upper, depth)
         panel = self._panels[lower, upper]
         finite = np.isfinite(panel.values[:, VALUE])
-        if panel.resolved or (depth == _DEEPEST and finite.all()):
+        if panel.resolved or (depth == _MOST_HALVINGS and finite.all()):
             values = panel(x)
             values[:, ERROR] = np.interp(x, panel.nodes, panel.values[:, ERROR])
-            if not panel.resolved:  # at a cusp, the function can pass its nodes by as much as they differ
+            if not panel.resolved:  # at a cusp, the error can be as large as the range of the values
                 values[:, ERROR] += np.ptp(panel.values[:, VALUE])
             return values
-        if depth >= 2 and finite.all() and panel.values[:, TOLERANCE].min() > _ROUGH:
+        if depth >= 2 and finite.all() and panel.values[:, TOLERANCE].min() > _LINEAR_ENOUGH:
             return np.transpose([np.interp(x, panel.nodes, column) for column in panel.values.T])
         if not finite.any() or (depth >= 4 and not finite.all()):
             return self.exact(self._position(x))
         middle, values = (lower + upper) / 2, np.empty((len(x), panel.values.shape[1]))
         for half, ends in ((x <= middle, (lower, middle)), (x > middle, (middle, upper))):
             if half.any():
-                values[half] = self._within(x[half], *ends, depth + 1)
+                values[half] = self._interpolate(x[half], *ends, depth + 1)
         return values
 
     def _panel(self, lower: float, upper: float, depth: int) -> Panel:
         for size in (9, 17, 33):
-            places = nodes(lower, upper, size)
-            values = self.exact(self._position(places))
+            points = nodes(lower, upper, size)
+            values = self.exact(self._position(points))
             if not np.isfinite(values[:, VALUE]).all():
                 break
-            coefficients = np.abs(to_coefficients(size) @ values[:, VALUE])
+            coefficients = coefficient_sizes(values[:, VALUE])
             tail, earlier = coefficients[-2:].max(), coefficients[size // 2 - 1 : size // 2 + 1].max() + TINY
-            noise = np.median(values[:, ERROR]) + 1e-13 * coefficients[0]
-            # A stretch that has been halved many times surrounds a cusp, and holds little of the curve.
+            noise = np.median(values[:, ERROR]) + _VALUE_ROUNDING * coefficients[0]
+            # A panel that has been halved many times surrounds a cusp, and is short enough to allow more error.
             allowed = values[:, TOLERANCE].min() * 2 ** max(depth - 4, 0)
-            # Where coefficients fade slowly, as at a cusp, the many that are left out add up.
-            missed = tail * np.clip(size * np.sqrt(tail / earlier) / 2, 1, size / 2)
+            # Where coefficients decay slowly, as at a cusp, the many that are left out add up.
+            truncation = tail * np.clip(size * np.sqrt(tail / earlier) / 2, 1, size / 2)
             values[:, ERROR] = np.hypot(values[:, ERROR], tail)
-            if missed < allowed or tail < noise:
-                return Panel(places, values, True)
-            # Twice the nodes gain as much again as the last half of these did, and halving may gain more.
+            if truncation < allowed or tail < noise:
+                return Panel(points, values, True)
+            # Doubling the nodes would shrink the tail to about tail² / earlier. If that is not enough, halve the panel.
             if (size > 9 or depth > 1) and tail**2 > (allowed + noise) * earlier * 30 / 2 ** (depth * (size > 9)):
                 break
-        return Panel(places, values, False)
+        return Panel(points, values, False)

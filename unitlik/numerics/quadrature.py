@@ -1,21 +1,40 @@
-"""Many integrals over the real line at once, each centred on its mode, in logs, and refined until it is right."""
+"""Adaptive quadrature of many one-dimensional integrals at once, on the log scale.
+
+Both integrators compute log ∫ exp f, and split any panel whose error estimate is too large (Piessens et al. 1983).
+`integrate` is for a peaked integrand on the real line, and `integrate_intervals` for short finite intervals. SciPy's
+`quad_vec` makes all its integrals share their panels, and `tanhsinh` does not subdivide at a kink or a jump.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from numpy.polynomial import chebyshev
 
 from unitlik.numerics.arrays import Array
 from unitlik.numerics.batched_newton import Jet
+from unitlik.numerics.chebyshev import to_coefficients
+from unitlik.numerics.quadrature_rules import QuadratureRule, clenshaw_curtis, sinh_trapezoid
+from unitlik.numerics.tolerances import ROUNDING, TINY
 
 _SIZE = 41
-_NEGLIGIBLE = 1e-11
-_ROUNDS = 40
+_FIRST_HALF_WIDTH = 14.5  # of the first panel, in widths of the peak
+_VANISHED = 1e-11  # of its maximum: an integrand that is lower at the end of a panel needs no panel beyond
+_LOG_ROUNDING = 1e-13  # the relative rounding error of a log integrand
+_ON_END = 1e-9  # of a panel's half-width: a break that is closer to its end is on it
+_MOST_ROUNDS = 40
+_LOG_ZERO = -1e300  # finite, so that subtracting it from -inf gives no NaN
+
+# The last two Chebyshev coefficients overstate the error by orders of magnitude where the integrand is smooth.
+_INTERVAL_TOLERANCE = 1e-9
+_WORST_ERROR = 1e-6  # relative: an integral that cannot be refined to this has failed
+_NEGLIGIBLE_ERROR = 1e-13  # a panel's error, relative to the whole integral
+_NEGLIGIBLE_LOG = 60  # a panel this far below the largest adds nothing
+_VALUE_ROUNDING = 1e-15  # the relative rounding error of one node or value
+_MOST_PANELS = 2000
 
 
-class _Rule(NamedTuple):
-    """Nodes on (-1, 1) with two sets of weights. Where they agree to `tolerance`, the finer is far closer still."""
+class _EmbeddedPair(NamedTuple):
+    """A rule on (-1, 1) and a coarser one on every other node, which must agree to `tolerance`."""
 
     nodes: Array
     fine: Array
@@ -23,25 +42,17 @@ class _Rule(NamedTuple):
     tolerance: float
 
 
-def _stretched_trapezoid() -> _Rule:
-    u, spacing = np.linspace(-2, 2, _SIZE, retstep=True)
-    weights = spacing * np.cosh(u) / np.sinh(2)
-    return _Rule(np.sinh(u) / np.sinh(2), weights, np.where(np.arange(_SIZE) % 2, 0, 2 * weights), 2e-5)
-
-
-def _clenshaw_curtis() -> _Rule:
-    def weights(size: int) -> Array:
-        to_coefficients = np.linalg.inv(chebyshev.chebvander(chebyshev.chebpts2(size), size - 1))
-        return np.asarray(chebyshev.chebval(1, chebyshev.chebint(to_coefficients, lbnd=-1)))
-
-    coarse = np.zeros(_SIZE)
-    coarse[::2] = weights(_SIZE // 2 + 1)
+def _embed(fine: QuadratureRule, coarse: QuadratureRule, tolerance: float) -> _EmbeddedPair:
+    padded = np.zeros(len(fine.nodes))
+    padded[::2] = coarse.weights
     # The end nodes lie just inside, so that each side of a jump sees its own value.
-    return _Rule(chebyshev.chebpts2(_SIZE) * (1 - 1e-12), weights(_SIZE), coarse, 1e-8)
+    return _EmbeddedPair(fine.nodes.clip(ROUNDING - 1, 1 - ROUNDING), fine.weights, padded, tolerance)
 
 
-_WHOLE, _PIECE = _stretched_trapezoid(), _clenshaw_curtis()
-_WIDTHS = 14.5  # how far the first nodes reach from the mode
+# One trapezoid panel is enough for a nearly normal integrand. Its parts do not vanish at their ends, and need a rule
+# that does not assume so.
+_WHOLE = _embed(sinh_trapezoid(_SIZE, 2), sinh_trapezoid(_SIZE // 2 + 1, 2), 2e-5)
+_PIECE = _embed(clenshaw_curtis(_SIZE), clenshaw_curtis(_SIZE // 2 + 1), 1e-8)
 
 
 class Integrals(NamedTuple):
@@ -49,7 +60,7 @@ class Integrals(NamedTuple):
 
     log: Array
     refined: Array
-    """Whether each integrand was too far from a bell for one panel."""
+    """Whether each integrand was too far from a normal density for one panel."""
     owner: Array
     """The integral that each panel belongs to, in order."""
     nodes: Array
@@ -74,11 +85,11 @@ def integrate(
     wherever two rules disagree. It is also split at `breaks`, (E, k), where it is known not to be smooth.
     """
     count, rule = len(mode), _WHOLE
-    owner, middle, half = np.arange(count), mode, _WIDTHS * width
+    owner, middle, half = np.arange(count), mode, _FIRST_HALF_WIDTH * width
     outer = np.ones((2, count), bool)
-    top, refined = np.full(count, -1e300), np.zeros(count, bool)
+    top, refined = np.full(count, _LOG_ZERO), np.zeros(count, bool)
     kept = []
-    for round_ in range(_ROUNDS):
+    for round_ in range(_MOST_ROUNDS):
         x = middle[:, None] + half[:, None] * rule.nodes
         jets = log_integrand(x, owner)
         jets.value[np.isnan(jets.value)] = -np.inf
@@ -87,18 +98,18 @@ def integrate(
         mass = height @ rule.fine * half
         if rule is _WHOLE:
             scale = mass
-        # Rounding in a huge log-likelihood is not something that more nodes can cure.
-        allowed = (rule.tolerance + 1e-13 * np.abs(top[owner])) * scale[owner]
-        unfinished = outer & (height[:, [0, -1]].T > _NEGLIGIBLE)
+        # More nodes cannot cure the rounding in a huge log integrand.
+        allowed = (rule.tolerance + _LOG_ROUNDING * np.abs(top[owner])) * scale[owner]
+        unfinished = outer & (height[:, [0, -1]].T > _VANISHED)
         rough = np.abs(mass - height @ rule.coarse * half) > allowed
         rough |= unfinished.any(axis=0) & (rule is _WHOLE)
         cut = np.zeros(len(owner))
         if breaks is not None:
             offsets = (breaks[owner] - middle[:, None]) / half[:, None]
             nearest = np.take_along_axis(offsets, np.argsort(np.abs(offsets), axis=1)[:, :1], axis=1)[:, 0]
-            broken = np.abs(nearest) < 1 - 1e-9
+            broken = np.abs(nearest) < 1 - _ON_END
             rough, cut = rough | broken, np.where(broken, nearest, 0)
-        if round_ == _ROUNDS - 1 or len(owner) > 64 * count:
+        if round_ == _MOST_ROUNDS - 1 or len(owner) > 64 * count:
             rough[:] = unfinished[:] = False
         panels = owner, x, half[:, None] * rule.fine, jets
         if not (rough.any() or unfinished.any()):
@@ -128,3 +139,50 @@ def _gather(kept: list[tuple[Array, Array, Array, Jet]], top: Array, refined: Ar
         empty = weights == 0
         jets = Jet(jets.value, np.where(empty, 0, jets.gradient), np.where(empty, 0, jets.hessian))
     return Integrals(top + np.log(total), refined, owner, x, weights / total[owner, None], jets)
+
+
+def integrate_intervals(
+    log_integrand: Callable[[Array, Array], Array], owner: Array, lower: Array, upper: Array, count: int, size: int = 9
+) -> Array:
+    """Return `count` log integrals of exp(`log_integrand(x, owner)`), with NaN for any that does not converge.
+
+    Each is the sum over the intervals that it owns, by the Clenshaw-Curtis rule of `size` nodes on each panel.
+    """
+    nodes, weights = clenshaw_curtis(size)
+    total, total_error = np.full((2, count), -np.inf)
+    while len(owner):
+        width = upper - lower
+        x = lower[:, None] + width[:, None] * (nodes + 1) / 2
+        x[:, -1] = upper
+        logs = log_integrand(x.ravel(), np.repeat(owner, size)).reshape(x.shape)
+        logs = np.where(logs < np.inf, logs, -np.inf)
+        top = logs.max(axis=1).clip(_LOG_ZERO)
+        values, log_scale = np.exp(logs - top[:, None]), top + np.log(width)
+        area, error = values @ weights / 2, np.abs(values @ to_coefficients(size)[-2:].T).sum(axis=1)
+        log_area, log_error = log_scale + np.log(area), log_scale + np.log(error)
+        rounding = _VALUE_ROUNDING * (np.abs(x).max(axis=1) / width * np.ptp(values, axis=1) + np.abs(top) * area)
+        largest = np.full(count, -np.inf)
+        np.maximum.at(largest, owner, log_scale)
+        done = (error <= _INTERVAL_TOLERANCE * area + rounding) | (log_scale < largest[owner] - _NEGLIGIBLE_LOG)
+        np.logaddexp.at(total, owner[done], log_area[done])
+        left_rough = (np.bincount(owner, minlength=count) > _MOST_PANELS)[owner] | (width < TINY)
+        left_rough = ~done & (left_rough | (log_error < total[owner] + np.log(_NEGLIGIBLE_ERROR)))
+        np.logaddexp.at(total, owner[left_rough], log_area[left_rough])
+        done |= left_rough
+        np.logaddexp.at(total_error, owner[done], log_error[done])
+        if done.all():
+            break
+        owner, lower, upper = _subdivide(owner[~done], lower[~done], upper[~done])
+    # Where the logarithm is huge, its own rounding limits the accuracy.
+    return np.where(total_error > total + np.log(_WORST_ERROR + ROUNDING * np.abs(total)), np.nan, total)
+
+
+def _subdivide(owner: Array, lower: Array, upper: Array) -> tuple[Array, Array, Array]:
+    """Cut panels in four, or geometrically towards a lower end at 0, where an integrand is most often infinite."""
+    parts = []
+    for chosen, shares in ((lower != 0, np.linspace(0, 1, 5)), (lower == 0, np.r_[0, 1.5 ** np.arange(-60.0, 1)])):
+        cuts = lower[chosen, None] + (upper - lower)[chosen, None] * shares
+        cuts[:, -1] = upper[chosen]
+        parts.append((np.repeat(owner[chosen], len(shares) - 1), cuts[:, :-1].ravel(), cuts[:, 1:].ravel()))
+    owner, lower, upper = map(np.concatenate, zip(*parts, strict=True))
+    return owner[upper > lower], lower[upper > lower], upper[upper > lower]

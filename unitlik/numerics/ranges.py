@@ -1,4 +1,4 @@
-"""Smooth maps between a range and the whole line, on which densities have no edges."""
+"""Intervals, and smooth maps from them to the real line, on which a density has no bounds."""
 
 from typing import Any, NamedTuple
 
@@ -6,6 +6,8 @@ import numpy as np
 from scipy import special
 
 from unitlik.numerics.arrays import Array
+
+_ON_BOUND = 1e-6  # a point within this share of a step from a bound is on it
 
 
 class Range(NamedTuple):
@@ -19,10 +21,11 @@ class Range(NamedTuple):
         return self.lower == -np.inf and self.upper == np.inf
 
     def within(self, other: "Range") -> "Range":
+        """Return the intersection."""
         return Range(max(self.lower, other.lower), min(self.upper, other.upper))
 
     def free(self, x: Any) -> Array:
-        """Return the places on the line: infinite at the ends of the range, and NaN beyond them."""
+        """Return the images on the line: infinite at the ends of the range, and NaN beyond them."""
         if self.is_line:
             return np.asarray(x, float)
         above = np.log(x - self.lower) if self.lower > -np.inf else 0
@@ -49,9 +52,9 @@ class Range(NamedTuple):
     def inside(self, x: float, step: float) -> float:
         """Return `x`, or if it is on an end or beyond, a point about a step inside."""
         margin = min(step, (self.upper - self.lower) / 4)
-        if x <= self.lower + 1e-6 * margin:
+        if x <= self.lower + _ON_BOUND * margin:
             return self.lower + margin
-        return self.upper - margin if x >= self.upper - 1e-6 * margin else x
+        return self.upper - margin if x >= self.upper - _ON_BOUND * margin else x
 
     def free_step(self, x: float, step: float) -> float:
         """Return the length on the line that matches a step at `x`. Near an end, it is at most 1."""

@@ -21,6 +21,7 @@ from unitlik.results.fit import Fit
 from unitlik.wording import counted
 
 MAX_PARAMETERS = 500
+_EQUALLY_HIGH = 1e-6  # the accuracy to which the log-likelihood at a maximum is found
 
 
 @quiet
@@ -50,7 +51,7 @@ def fit(
     bounds
         ``(lower, upper)`` for any of the names, with None or inf for no limit. A maximum may lie on one.
     starts
-        More places to climb from, each a dict of the parameters that differ from `start`.
+        More starting values, each a dict of the parameters that differ from `start`.
     resolution
         The width of the interval to which the response was recorded, such as 0.01 for two decimals. Each
         density is replaced by the probability of that interval. If `loglik` reads several columns,
@@ -108,22 +109,22 @@ def fit(
     notes += _notes(likelihood, others, searched)
     description += f", {counted(len(layout.start), 'parameter')}"
     start, bounds, starts = copy.deepcopy((start, bounds, starts))
-    again = partial(fit, loglik, data, start, bounds, starts=starts, cdf=cdf, simulate=simulate)
-    return OwnFit(Source(likelihood, rows, description, notes=tuple(notes)), again)
+    refit = partial(fit, loglik, data, start, bounds, starts=starts, cdf=cdf, simulate=simulate)
+    return OwnFit(Source(likelihood, rows, description, notes=tuple(notes)), refit)
 
 
 class OwnFit(Fit):
     """The fit of a user's own log-likelihood."""
 
-    def __init__(self, source: Source, again: Callable[..., "OwnFit"]) -> None:
+    def __init__(self, source: Source, refit: Callable[..., "OwnFit"]) -> None:
         super().__init__(source)
-        self._again = again
+        self._refit = refit
 
     def contributions(self, focus: Any = None, *, resolution: Any = None, **options: Any) -> Any:
         """Return each unit's curve for a focus. See :func:`unitlik.contributions`."""
         if resolution is None:
             return super().contributions(focus, **options)
-        return self._again(resolution=resolution).contributions(focus, **options)
+        return self._refit(resolution=resolution).contributions(focus, **options)
 
     @property
     def bse(self) -> pd.Series:
@@ -175,13 +176,15 @@ def _notes(likelihood: BlackBox, others: list[BlackBox], searched: bool) -> list
     notes = []
     if others:
         top, second = likelihood.loglik(np.array([likelihood.start, others[0].start]))
-        gap = "is as high" if top - second < 1e-6 else f"is {top - second:.3g} lower"
+        gap = "is as high" if top - second < _EQUALLY_HIGH else f"is {top - second:.3g} lower"
         notes.append(f"The likelihood has at least {len(others) + 1} separate maxima. The next best {gap}.")
     if not searched and not len(likelihood.starts()):
-        notes.append("At this size only the starts given were climbed. If there may be other maxima, add starts=.")
+        notes.append(
+            "At this size the search began only from the starts given. If there may be other maxima, add starts=."
+        )
     if likelihood.hints.smooth is False:
         notes.append(
-            "The likelihood has kinks, steps or an edge at its maximum, so it was climbed without derivatives. "
+            "The likelihood has kinks, steps or an edge at its maximum, so it was maximised without derivatives. "
             "Standard errors are rough, and the chi-squared rule for intervals may not hold."
         )
     return notes

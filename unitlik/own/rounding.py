@@ -14,6 +14,8 @@ from unitlik.models.rounding import Rounded
 from unitlik.numerics.arrays import Array
 from unitlik.own.function import UserFunction
 
+_SAME_VALUE = 1e-10  # relative: a row's value may differ this much between selections of rows, by rounding
+
 
 @dataclass(frozen=True, eq=False)
 class _Response:
@@ -46,7 +48,11 @@ class _Response:
             return pd.Series(y, name=part.name) if isinstance(part, pd.Series) else y
         if np.shape(part)[:1] != (self.length,):
             return part
-        return part.take(rows).reset_index(drop=True) if isinstance(part, pd.Series | pd.DataFrame) else part[rows]
+        if not isinstance(part, pd.Series | pd.DataFrame):
+            return part[rows]
+        chosen = part.take(rows)
+        chosen.index = pd.RangeIndex(len(rows))  # reset_index would copy again
+        return chosen
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,6 +98,7 @@ def rounded(loglik: UserFunction, cdf: UserFunction | None, data: Any, rows: Dat
 
 
 def _only_column_used(loglik: UserFunction, data: Any, table: pd.DataFrame) -> Any:
+    """Return the one numeric column that changes `loglik` when it is changed, which must be the response."""
     start, everything = loglik.layout.start, np.arange(len(table))
     used, values = [], loglik(start, data)
     for column in table.select_dtypes("number"):
@@ -110,6 +117,7 @@ def _only_column_used(loglik: UserFunction, data: Any, table: pd.DataFrame) -> A
 
 
 def _check_rows_stand_alone(density: _AtValues, start: Array, y: Array) -> None:
+    """Refuse a function whose value for a row depends on the other rows, or on their order."""
     some = np.resize(np.arange(0, len(y), 2)[::-1], len(y) + 1)
     problem = (
         "With resolution=, loglik is called on other selections of rows, so each row's value must come from that "
@@ -120,6 +128,6 @@ def _check_rows_stand_alone(density: _AtValues, start: Array, y: Array) -> None:
     except (IndexError, KeyError, ValueError) as error:
         raise ValueError(problem) from error
     if values.shape != some.shape or not np.allclose(
-        values, density.function(start, density.response.data)[some], 1e-10
+        values, density.function(start, density.response.data)[some], _SAME_VALUE
     ):
         raise ValueError(problem)

@@ -123,7 +123,7 @@ def summits(piece: Slice, groups: list[Array], steps: Array) -> list[Summit]:
         sheets = np.flatnonzero((starts[:, piece.kept] == best).all(axis=1) & (heights > heights.max() - 30))
         for start in sheets[np.unique(starts[sheets], axis=0, return_index=True)[1]][:3]:
             summit = climb(piece, starts[start], heights[start], steps)
-            if all(other.bump.squares(summit.bump.centre[None])[0] > 1 for other in found):
+            if all(other.bump.squared_distances(summit.bump.centre[None])[0] > 1 for other in found):
                 found.append(summit)
     found.sort(key=lambda summit: -summit.bump.log_mass)
     return [summit for summit in found if summit.bump.log_mass > found[0].bump.log_mass - 14]

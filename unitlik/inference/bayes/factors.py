@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from scipy import stats
+from scipy.optimize import elementwise
 
 from unitlik.focus.base import Focus
 from unitlik.focus.batched import Batched
@@ -14,6 +15,14 @@ from unitlik.inference.solver.geometry import norms
 from unitlik.likelihood.base import Likelihood
 from unitlik.numerics.arrays import Array, quiet
 from unitlik.numerics.ranges import Range
+from unitlik.numerics.roots import support_edge
+from unitlik.numerics.tolerances import HUGE
+
+_LARGEST = 1e13  # of a parameter without bounds, in the search for the value that gives a quantile
+_INVERSE_TOLERANCE = 1e-17  # ends that search near 0, where a relative tolerance never would
+_UNDERFLOW = 500  # a log density that has fallen by more may be the log of a number that is underflowing
+_ADDITIVE = 1e-9  # two parameters whose effects on a log density add up to within this do not interact
+_LOG_ROUNDING = 1e-13  # the relative rounding error of a log density
 
 
 class Marginal:
@@ -99,7 +108,7 @@ class Single(PriorFactor):
                     f"A prior cannot be put on {name!r}, which is not a monotone function of one parameter. "
                     "Put priors on the parameters themselves; the prior that they imply for the focus is worked out."
                 )
-            self._sign, ends = np.sign(values[-1] - values[0]), self._value(ends)
+            ends = self._value(ends)
         reach = Range(*np.sort(ends))
         allowed = reach.within(marginal.support)
         self._shares = marginal.cdf(np.array(allowed))
@@ -129,11 +138,20 @@ class Single(PriorFactor):
     def _inverse(self, values: Array) -> Array:
         if self.through is None:
             return values
-        place, stride = np.zeros(np.size(values)), 16.0
-        for _ in range(60):
-            below = self._sign * (self._value(self._own.bounded(np.sinh(place))) - np.ravel(values)) < 0
-            place, stride = place + np.where(below, stride, -stride), stride / 2
-        return self._own.bounded(np.sinh(place)).reshape(np.shape(values))
+
+        # Inverse sinh scales keep the equation nearly linear over the whole range of floats.
+        def compressed(s: Array) -> Array:
+            return np.arcsinh(self._value(self._own.bounded(np.sinh(s))).clip(-HUGE, HUGE)).reshape(np.shape(s))
+
+        bracket = np.array([-1.0, 1.0]) * np.arcsinh(_LARGEST if self._own.is_line else np.log(HUGE))
+        targets = np.arcsinh(values).clip(*np.sort(compressed(bracket)))
+        found = elementwise.find_root(
+            lambda s, target: compressed(s) - target,
+            tuple(bracket),
+            args=(targets,),
+            tolerances={"xatol": _INVERSE_TOLERANCE},
+        )
+        return self._own.bounded(np.sinh(found.x))
 
     def log_density(self, theta: Array) -> Array:
         x, stretch = theta[:, self.slots[0]], 0.0
@@ -242,11 +260,8 @@ class Joint(PriorFactor):
             outside = np.flatnonzero(values[order] == -np.inf)
             if len(outside):
                 inner, outer = places[order][outside[0] - 1 : outside[0] + 1]
-                for _ in range(60):
-                    middle = (inner + outer) / 2
-                    inner, outer = (middle, outer) if self._along(slot, np.r_[middle])[0] > -np.inf else (inner, middle)
-                # The log of a density that has underflowed is no edge.
-                ends[side] = inner if self._along(slot, np.r_[inner])[0] > values[centre] - 500 else ends[side]
+                edge = support_edge(partial(self._along, slot), inner, outer, values[centre] - _UNDERFLOW, 60)
+                ends[side] = ends[side] if edge is None else edge
         return Range(*map(float, ends))
 
     def _interactions(self) -> Array:
@@ -259,5 +274,7 @@ class Joint(PriorFactor):
             moved[np.arange(size), self.slots] = True
             values = self.log_density(np.where(np.r_[moved, moved[first] | moved[second]], point, self.inner)) - base
             apart, together = values[:size][first] + values[:size][second], values[size:]
-            found[first, second] |= ~np.isclose(apart, together, 1e-9, 1e-9 + 1e-13 * abs(base)) & (apart > -500)
+            found[first, second] |= ~np.isclose(apart, together, _ADDITIVE, _ADDITIVE + _LOG_ROUNDING * abs(base)) & (
+                apart > -_UNDERFLOW
+            )
         return found | found.T

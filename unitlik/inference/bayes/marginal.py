@@ -16,7 +16,7 @@ from unitlik.inference.bayes.space import Space
 from unitlik.inference.solver.geometry import norms
 from unitlik.inference.solver.modes import BranchFinder
 from unitlik.numerics.arrays import Array
-from unitlik.numerics.cubature import MOST_FOR_QUADRATURE, added, integrate
+from unitlik.numerics.cubature import MOST_FOR_QUADRATURE, integrate, sum_integrals
 
 LAPLACE = 3
 """The column after those that a `Table` reads."""
@@ -106,7 +106,7 @@ class Margin:
             nearest, *others = (self.space.place(theta)[0][None] for theta in scouted)
             # A rule laid over one sheet also takes in any that is within a few standard deviations.
             from_nearest = self.modes[0].bump._replace(centre=nearest[0])
-            if apart := [each for each in others if from_nearest.squares(each)[0] > 16]:
+            if apart := [each for each in others if from_nearest.squared_distances(each)[0] > 16]:
                 groups += [nearest, *apart]
         steps = self._steps[self._others]
         found = summits(piece, [group[:, self._others] for group in groups], steps)
@@ -142,7 +142,7 @@ class Margin:
             for (piece, found), slack in zip(pieces, np.exp(laplace - masses), strict=True)
             if slack < 1e7
         ]
-        value, error = added(parts)
+        value, error = sum_integrals(parts)
         if depth > 25 and not (np.isfinite(value) and error < 1):
             value, error = laplace, 1.0  # this deep, a rough value changes no result
         names = [self.space.prior.names[slot] for slot in self.space.free if self.space.prior.doubtful[slot]]

@@ -7,14 +7,15 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy import stats
-from scipy.optimize import elementwise
 
 from unitlik.focus.base import Focus
 from unitlik.inference.bayes.space import Space
-from unitlik.numerics.arrays import Array, blocks
+from unitlik.numerics.arrays import Array, blocks, scattered
+from unitlik.numerics.roots import all_roots, secant
 
 _MOST_PIVOTS = 3
+_ROOT_TOLERANCE = 1e-7  # in natural steps
+_NO_CHANGE = 1e-13  # a smaller change in the focus is rounding
 
 
 class Slice:
@@ -67,7 +68,7 @@ def choose_pivots(space: Space, focus: Focus, centre: Array, spread: Array) -> l
     On a circle or a hyperbola, every coordinate stops moving the focus somewhere. Then they share the level.
     """
     tied = np.flatnonzero(space.tied_to(focus))
-    probes = centre + 1.5 * spread * stats.norm.ppf(stats.qmc.Halton(len(centre), rng=0).random(24))
+    probes = centre + 1.5 * spread * scattered(24, len(centre))
     lengths = np.subtract(*space.theta(np.array([centre + spread, centre])))[space.free]
     rates = np.log(np.abs(focus.gradient(space.theta(probes)) @ space.moves * lengths))[:, tied]
     rates = np.nan_to_num(rates, nan=-700, neginf=-700, posinf=700)
@@ -83,7 +84,7 @@ def choose_pivots(space: Space, focus: Focus, centre: Array, spread: Array) -> l
             grid if len(tied) == 1 else centre[place] + spread[place] * np.linspace(-5, 5, size), 8
         )
         changes = np.diff(focus.position(space.theta(lines)).reshape(8, size))
-        turns = ((changes > 1e-13).any(axis=1) & (changes < -1e-13).any(axis=1)).any()
+        turns = ((changes > _NO_CHANGE).any(axis=1) & (changes < -_NO_CHANGE).any(axis=1)).any()
         if not (turns or stalls[choice]) or not 1 < len(tied) <= _MOST_PIVOTS:
             return [Pivot(place, grid, not turns)]
         pivots.append(Pivot(place, grid, not turns, space.moves * lengths))
@@ -122,20 +123,12 @@ class LevelSet(Slice):
         theta, move = self.space.theta(self._with(v, near)), self.direction[:, 0]
         slot = self.space.free[self.pivot.place]
         length = self.lengths(self._with(v[:1], near), self.space.steps)[self.pivot.place]
-        found, rows = np.full(len(v), np.nan), np.arange(len(v))
-        gap = self.focus.position(theta) - self.t
+
+        def residual(x: Array, rows: Array) -> Array:
+            return self.focus.position(theta[rows] + np.outer(x - theta[rows, slot], move)) - self.t
+
         step = np.where(theta[:, slot] + 0.01 * length < self.line.upper, 0.01, -0.01) * length
-        for count in range(20):
-            theta, before = theta + np.outer(step, move), gap
-            gap = self.focus.position(theta) - self.t
-            step = np.where(gap == 0, 0, step * gap / (before - gap))
-            done = np.abs(step) < 1e-7 * length + 1e-13 * np.abs(theta[:, slot])
-            found[rows[done]] = (theta[:, slot] + step)[done]
-            going = ~done & np.isfinite(step) & ((np.abs(gap) < np.abs(before)) | (count < 2))
-            if not going.any():
-                break
-            rows, theta, gap, step = rows[going], theta[going], gap[going], step[going]
-        return self.line.free(found)
+        return self.line.free(secant(residual, theta[:, slot], step, _ROOT_TOLERANCE * length))
 
     def follow(self, v: Array, near: Array) -> Array:
         pivot = near[self.pivot.place]
@@ -171,35 +164,17 @@ class LevelSet(Slice):
 
     def _scan(self, v: Array) -> tuple[Array, Array]:
         def residual(pivots: Array, rows: Array) -> Array:
-            theta = self.space.theta(self._with(v[rows.astype(int).ravel()], pivots.ravel()))
+            theta = self.space.theta(self._with(v[rows], pivots))
             # The level function has no poles, but costs a gradient.
             if self._alone:
-                return self.focus.level(theta, np.full(len(theta), self.t)).residual.reshape(pivots.shape)
-            return self.focus.position(theta).reshape(pivots.shape) - self.t
+                return self.focus.level(theta, np.full(len(theta), self.t)).residual
+            return self.focus.position(theta) - self.t
 
         # The grid's ends are pushed far out, to catch solutions that lie deep in a tail.
         grid = np.r_[self.pivot.grid[0] - 30 * np.ptp(self.pivot.grid), self.pivot.grid]
         # A node at 0 parts the two solutions on a small circle, however small.
         grid = np.unique(np.r_[grid, grid[-1] + np.ptp(grid), 0])
-        rows, grid = np.broadcast_arrays(np.arange(len(v))[:, None], grid)
-        grid, values = grid.copy(), residual(grid, rows)
-        # Two solutions close to a turning point are told apart by moving a node onto it.
-        slopes = np.diff(values) / np.diff(grid)
-        row, at = np.nonzero(slopes[:, :-1] * slopes[:, 1:] < 0)
-        if len(row):
-            left, right = (grid[row, at] + grid[row, at + 1]) / 2, (grid[row, at + 1] + grid[row, at + 2]) / 2
-            vertex = left + (right - left) * slopes[row, at] / (slopes[row, at] - slopes[row, at + 1])
-            there = residual(vertex, row)
-            better = (there * values[row, at + 1] < 0) & (there * slopes[row, at] > 0)
-            grid[row[better], at[better] + 1], values[row[better], at[better] + 1] = vertex[better], there[better]
-        row, at = np.nonzero(((values[:, :-1] < 0) != (values[:, 1:] < 0)) & ~np.isnan(np.diff(values)))
-        if not len(row):
-            return row, np.empty(0)
-        found = elementwise.find_root(
-            residual, (grid[row, at], grid[row, at + 1]), args=(row,), tolerances={"xrtol": 1e-9}
-        )
-        real = np.abs(found.f_x) <= 1e-3 * np.minimum(np.abs(values[row, at]), np.abs(values[row, at + 1])) + 1e-12
-        return row[real], found.x[real]
+        return all_roots(residual, grid, len(v))
 
     def log_integrand(self, v: Array) -> Array:
         total = np.full(len(v), -np.inf)
