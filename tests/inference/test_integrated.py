@@ -14,8 +14,8 @@ from reference import assert_agrees, cases, fit_regression
 from scipy import integrate, special, stats
 
 import unitlik
-from unitlik.inference.bayes.centring import summits
-from unitlik.inference.bayes.marginal import Margin
+from unitlik.inference.bayes.laplace import local_modes
+from unitlik.inference.bayes.marginal import MarginalDensity
 from unitlik.inference.bayes.prior import Prior
 from unitlik.inference.bayes.slices import Slice
 from unitlik.inference.bayes.space import Space
@@ -219,7 +219,7 @@ def test_improper_posteriors_are_errors(data):
         proportion([0], [10]).contributions("p", prior=lambda p: -np.log(p * (1 - p)))
 
 
-def test_aliased_and_constrained_fits_match_their_twins(data):
+def test_aliased_and_constrained_fits_match_their_reduced_forms(data):
     at, prior = [0.2, 1.0], {"x": stats.norm(), "z": stats.norm(0, 0.2)}
     aliased = smf.poisson("b ~ x + z", data).fit(disp=0).contributions("x", prior=prior)
     twin = smf.glm("b ~ x + z + I(2 * z)", data, family=sm.families.Poisson()).fit().contributions("x", prior=prior)
@@ -304,7 +304,7 @@ def test_a_small_circle_is_integrated_all_the_way_round(data):
     profile = results.contributions("sqrt(x**2 + z**2)")._analysis.profile
     space = Space.of(Prior(None, profile.likelihood, profile.focus), profile.likelihood)
     u, steps = space.place(profile.peak_theta)
-    margin = Margin(space, profile.focus, summits(Slice(space), [u[None]], steps))
+    margin = MarginalDensity(space, profile.focus, local_modes(Slice(space), [u[None]], steps))
     angles = np.linspace(0, 2 * np.pi, 100, endpoint=False)
     for radius in (1, 0.06, 0.003, 1e-6):
         circle = [results.model.loglike(radius * each) for each in np.c_[np.cos(angles), np.sin(angles)]]

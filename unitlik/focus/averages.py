@@ -1,4 +1,8 @@
-"""Foci that average a model's mean over rows: at one setting, between two, or along a variable."""
+"""Foci that average a model's mean over rows: at one setting, between two, or along a variable.
+
+The standardised mean is Σ wᵢ μ(xᵢ, θ) / Σ wᵢ, with one variable set alike in every row (Lane and Nelder 1982). Its
+derivative in that variable is the average marginal effect.
+"""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -13,11 +17,15 @@ from unitlik.likelihood.base import Derivatives
 from unitlik.models.regressions.means import Mean
 from unitlik.numerics.arrays import ALL, Array
 from unitlik.numerics.design import Predictor
+from unitlik.numerics.differences import first_difference
 from unitlik.numerics.dual import Dual
 from unitlik.numerics.links import Identity, Log
+from unitlik.numerics.tolerances import HUGE, NEGLIGIBLE
 
-# Other sheets of a level come within reach only with few rows for each parameter.
-_ROWS_PER_PARAMETER_FOR_FOLDS = 40
+# A level set's other branches have an appreciable likelihood only with few rows for each parameter.
+_ROWS_PER_PARAMETER_FOR_BRANCHES = 40
+_DIFFERENCE = 1e-5  # in units of the predictor
+_CERTAIN = 1e-5  # a fitted probability this close to 0 or 1 is at its limit
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +74,7 @@ class Averaging:
     def is_uniform(self) -> bool:
         """Return whether the first predictor changes by the same amount in every row."""
         change = self.change(0)
-        return bool((np.ptp(change, axis=0) <= 1e-9 * np.abs(change[0])).all())
+        return bool((np.ptp(change, axis=0) <= NEGLIGIBLE * np.abs(change[0])).all())
 
     def embedded(self, coefficients: Array, index: int = 0) -> Array:
         weights = np.zeros(self.size)
@@ -151,7 +159,7 @@ class _Curved(_Averaged):
     def __init__(self, recipe: Averaging) -> None:
         self.recipe, self.label, self.uses = recipe, recipe.label, recipe.uses()
         self.mean, self.settings, self.shares = recipe.mean, recipe.settings, recipe.weights / recipe.weights.sum()
-        self.may_branch = 1 < len(self.shares) <= _ROWS_PER_PARAMETER_FOR_FOLDS * len(self.uses)
+        self.may_branch = 1 < len(self.shares) <= _ROWS_PER_PARAMETER_FOR_BRANCHES * len(self.uses)
 
     @abstractmethod
     def expand(self, theta: Array, order: int, basis: Array) -> Derivatives:
@@ -247,7 +255,7 @@ class _Slope(_Curved):
         (here, *_), (rates, *_) = self.settings
         errors, usual = (np.linalg.norm(rates.along(each, ALL), axis=1) for each in (spread, natural))
         chances = self.mean.link.mean(here(theta[None], ALL)[0])[0][errors > 100 * usual]
-        if len(chances) and (chances * (1 - chances)).max() < 1e-5:
+        if len(chances) and (chances * (1 - chances)).max() < _CERTAIN:
             raise ValueError(
                 f"The {self.label} has no estimate: by separation the fitted curve is a step, and moving the step "
                 "close to a row gives a slope of any size at no cost. Use the coefficient, or a difference()."
@@ -258,22 +266,22 @@ class _Slope(_Curved):
         rates = {k: each(theta, ALL) for k, each in enumerate(self.settings[1]) if each.design is not None}
         mean, count = self.mean(at, min(order + 1, 2)), len(at)
 
-        def bend(i: int, j: int) -> Array:
+        def second(i: int, j: int) -> Array:
             return mean.second.get((min(i, j), max(i, j)), 0.0)
 
         # The rates are further predictors, numbered after the first ones.
         rows = Dual(sum(mean.first[k] * rate for k, rate in rates.items()), {}, {}, order)
         if order:
-            rows.first = {i: sum(bend(i, k) * rate for k, rate in rates.items()) for i in range(count)}
+            rows.first = {i: sum(second(i, k) * rate for k, rate in rates.items()) for i in range(count)}
             rows.first |= {count + k: mean.first[k] for k in rates}
         if order > 1:
-            rows.second = {(i, count + k): bend(i, k) for i in range(count) for k in rates}
+            rows.second = {(i, count + k): second(i, k) for i in range(count) for k in rates}
             # Third derivatives only steer the search, so a difference along the rates is enough.
-            step = 1e-5 * self.mean.unit(at[0]) / np.max(np.abs(list(rates.values())), axis=0).clip(1e-100)
+            step = _DIFFERENCE * self.mean.unit(at[0]) / np.max(np.abs(list(rates.values())), axis=0).clip(1 / HUGE)
             up, down = (
                 self.mean([each + side * rates[k] if k in rates else each for k, each in enumerate(at)], 2).second
                 for side in (step, -step)
             )
             pairs = (pair for pair in combinations_with_replacement(range(count), 2) if pair in up)
-            rows.second |= {pair: (up[pair] - down[pair]) / (2 * step) for pair in pairs}
+            rows.second |= {pair: first_difference(down[pair], up[pair], step) for pair in pairs}
         return self._total(rows, [*self.settings[0], *self.settings[1]], basis)

@@ -8,7 +8,11 @@ import numpy as np
 
 from unitlik.likelihood.source import Source
 from unitlik.numerics.arrays import Array, quiet
+from unitlik.numerics.differences import jacobian
 from unitlik.numerics.links import Identity, Link, Log
+
+_DIFFERENCE = 1e-5  # in natural steps
+_LEAST_DIFFERENCE = 1e-9  # relative to a parameter, so that rounding does not swallow the step
 
 
 @dataclass(frozen=True)
@@ -73,15 +77,17 @@ class Focus(ABC):
     flat_levels: bool = False
     """Whether each level set is a hyperplane."""
     may_branch: bool = False
-    """Whether a level set may have several sheets, or the focus a pole, so that solvers must scout."""
+    """Whether a level set may have several branches, or the focus a pole, so that solvers need more starts."""
     no_pole: bool = False
     """Whether it is known to be finite wherever the parameters are."""
     connected_levels: bool = False
-    """Whether each level set is known to be in one piece, so that a focus with a pole needs no scouts."""
+    """Whether each level set is known to be connected, so that even a focus with a pole needs no more starts."""
+    is_formula: bool = False
+    """Whether it is known to read only the parameters, and so to be cheap however many rows there are."""
 
     @property
     def has_branches(self) -> bool:
-        """Whether a level set may be in several pieces, as a product's is."""
+        """Whether a level set may have several branches, as a product's hyperbola does."""
         return self.may_branch and not (self.flat_levels or self.connected_levels)
 
     @abstractmethod
@@ -106,25 +112,26 @@ class Focus(ABC):
         return Level(self.position(theta) - t, self.gradient(theta), np.ones(len(theta)))
 
     def snap(self, theta: Array, t: Array) -> Array:
-        """Return points that are on their levels but for rounding, exactly on them if the focus is a parameter."""
+        """Remove the rounding error from points on their level sets, if the focus is a parameter."""
         return theta
 
     def curvature(self, theta: Array, t: float, basis: Array, steps: Array) -> Array:
         """Return the Hessian of `level` along `basis` at one point, given a natural step per parameter."""
         moving = self.uses[steps[self.uses] > 0]
-        moves = np.zeros((len(moving), len(theta)))
-        sizes = np.maximum(1e-5 * steps[moving], 1e-9 * np.abs(theta[moving]))
-        moves[np.arange(len(moving)), moving] = sizes
-        around = np.r_[theta + moves, theta - moves]
-        up, down = np.split(self.level(around, np.full(len(around), t)).gradient, 2)
-        hessian = basis[moving].T @ np.nan_to_num((up - down) / (2 * sizes[:, None])) @ basis
+        sizes = np.maximum(_DIFFERENCE * steps[moving], _LEAST_DIFFERENCE * np.abs(theta[moving]))
+
+        def gradient(points: Array) -> Array:
+            return self.level(points, np.full(len(points), t)).gradient
+
+        directions = moving[:, None] == np.arange(len(theta))
+        hessian = basis[moving].T @ np.nan_to_num(jacobian(gradient, theta, directions, sizes)) @ basis
         return (hessian + hessian.T) / 2
 
 
 class LinearFocus(Focus):
     """A monotone function of a linear combination: `axis.link`'s predictor is `weights @ theta + offset`."""
 
-    flat_levels = True
+    flat_levels = is_formula = True
 
     def __init__(
         self,
@@ -156,7 +163,7 @@ class LinearFocus(Focus):
 class ScaleFocus(Focus):
     """A positive power of a scale parameter, searched on the log scale."""
 
-    flat_levels = True
+    flat_levels = is_formula = True
     axis = Axis(Log())
 
     def __init__(self, label: str, parameter: int, power: float = 1.0) -> None:

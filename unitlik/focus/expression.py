@@ -6,8 +6,8 @@ from unitlik.focus.base import Axis, Focus, Level, LinearFocus, ScaleFocus
 from unitlik.focus.parser import Node, evaluate, mentions, number, parse
 from unitlik.likelihood.base import Likelihood
 from unitlik.numerics.arrays import Array
+from unitlik.numerics.differences import complex_step
 from unitlik.numerics.links import Link, Log, Logit, Probit
-from unitlik.numerics.tolerances import HUGE
 
 _MONOTONE: dict[str, Link] = {"exp": Log(), "expit": Logit(), "ndtr": Probit()}
 _ONE = number(1)
@@ -16,7 +16,7 @@ _ONE = number(1)
 class ExpressionFocus(Focus):
     """Any expression. It is held as a fraction, whose level sets pass smoothly through its poles."""
 
-    may_branch = True
+    may_branch = is_formula = True
 
     def __init__(self, label: str, node: Node, size: int, axis: Axis | None = None) -> None:
         self.label, self.axis = label, axis or Axis()
@@ -40,11 +40,8 @@ class ExpressionFocus(Focus):
         return Level(top - t * bottom, on_top - t[:, None] * on_bottom, bottom)
 
     def _with_gradient(self, node: Node, theta: Array) -> tuple[Array, Array]:
-        """Differentiate by a complex step, which subtracts nothing and so loses no digits."""
-        nudged = np.repeat(theta[:, None, :].astype(complex), len(self.uses), axis=1)
-        nudged[:, np.arange(len(self.uses)), self.uses] += 1e-100j
         gradient = np.zeros(theta.shape)
-        gradient[:, self.uses] = np.imag(evaluate(node, nudged)) * HUGE
+        gradient[:, self.uses] = complex_step(lambda points: evaluate(node, points), theta, self.uses)
         return evaluate(node, theta) * np.ones(len(theta)), gradient
 
 
@@ -62,7 +59,7 @@ def expression_focus(text: str, likelihood: Likelihood, label: str | None = None
             raise ValueError(f"Several parameters are called {name!r}. Rename the column and fit again.")
     if len(uses) == 1 and likelihood.parameters[uses[0]].is_scale and (power := _power_of_parameter(node)):
         return ScaleFocus(label, int(uses[0]), power)
-    axis, inner = _peel(node)
+    axis, inner = _split_axis(node)
     linear = _as_linear(inner, len(names))
     if linear is None:
         return ExpressionFocus(label, inner, len(names), axis)
@@ -87,7 +84,7 @@ def _power_of_parameter(node: Node) -> float | None:
     return None
 
 
-def _peel(node: Node) -> tuple[Axis, Node]:
+def _split_axis(node: Node) -> tuple[Axis, Node]:
     """Split `a + b * f(inner)`, with f monotone and bounded on some side, into an axis and the inner part."""
     shift, factor, rest = 0.0, 1.0, node
     while factor != 0:

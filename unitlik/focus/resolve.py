@@ -1,4 +1,4 @@
-"""The door through which every form of `focus` comes in."""
+"""Every form of `focus`, reduced to a `Focus` that the data can estimate."""
 
 from typing import Any
 
@@ -11,6 +11,10 @@ from unitlik.focus.variances import recognise
 from unitlik.likelihood.base import Likelihood
 from unitlik.likelihood.source import Source
 from unitlik.numerics.arrays import quiet
+from unitlik.numerics.tolerances import NEGLIGIBLE
+
+_ALIASED = 1e-7  # a gradient with a larger relative part along an aliased direction is not estimable
+_LEAST_STEP = 1e-5  # of the longest natural step: it stands in for that of a parameter that constraints fix
 
 
 @quiet
@@ -46,7 +50,7 @@ def check_estimable(focus: Focus, likelihood: Likelihood) -> None:
     # The second point keeps a gradient that is 0 by chance from passing for a constant.
     nearby = likelihood.start + basis @ np.cos(np.arange(basis.shape[1])) * 1e-2
     gradient = np.nan_to_num(focus.gradient(np.array([likelihood.start, nearby])))
-    moved = (np.abs(gradient @ aliased) > 1e-7 * (np.abs(gradient) @ np.abs(aliased))).any(axis=0)
+    moved = (np.abs(gradient @ aliased) > _ALIASED * (np.abs(gradient) @ np.abs(aliased))).any(axis=0)
     if moved.any():
         involved = [likelihood.names[each] for each in np.flatnonzero(aliased[:, np.argmax(moved)])]
         cause = (
@@ -58,10 +62,10 @@ def check_estimable(focus: Focus, likelihood: Likelihood) -> None:
             f"The focus {focus.label!r} is not estimable: {cause}. Remove a redundant term and fit again, or "
             "choose a combination of parameters that the data determine."
         )
-    reach = np.linalg.norm(basis, axis=1)
+    steps = np.linalg.norm(basis, axis=1)
     if not (
         np.linalg.norm(gradient @ basis, axis=1)
-        > 1e-9 * (np.abs(gradient) @ np.maximum(reach, 1e-5 * reach.max(initial=0)))
+        > NEGLIGIBLE * (np.abs(gradient) @ np.maximum(steps, _LEAST_STEP * steps.max(initial=0)))
     ).any():
         raise ValueError(
             f"The focus {focus.label!r} is fixed by the fit's constraints, so it has no likelihood curve. "

@@ -15,8 +15,14 @@ from unitlik.models.regressions.density import Density
 from unitlik.models.regressions.means import Mean
 from unitlik.numerics.arrays import Array
 from unitlik.numerics.design import Predictor
+from unitlik.numerics.tolerances import ROUNDING
 
 _LONGEST_LABEL = 70
+_OUT_OF_RANGE = 1e-6  # a prediction may pass the limit of the response by this much, as a fit on a boundary does
+_DIFFERENCE = 1e-5  # in standard deviations of a variable
+_LEAST_SCALE = 1e-6  # in standard deviations: a positive variable's step shrinks with its value down to this
+_JUMP_SHARE, _LEAST_JUMP = 0.1, 1e-3  # a design column that changes by this share of its size, plus this, has jumped
+_STEEP_SHARE = 2e-4  # one that changes by this share may be infinitely steep
 
 
 class Design(ABC):
@@ -86,8 +92,8 @@ class Prediction(FocusRequest):
             parts = ["the new row", *(part for part in parts if part.startswith(("offset=", "exposure=")))]
         label = f"{mean.name} at {', '.join(parts)}" if parts else mean.name
         focus = Averaging("prediction", label, mean, [predictors], np.ones(1), len(likelihood.names)).focus()
-        position, slack = focus.position(likelihood.start[None])[0], 1e-6
-        if not focus.limits[0] - slack <= position <= focus.limits[1] + slack:
+        position = focus.position(likelihood.start[None])[0]
+        if not focus.limits[0] - _OUT_OF_RANGE <= position <= focus.limits[1] + _OUT_OF_RANGE:
             raise ValueError(
                 f"The fit puts the {label} outside the range of the response, since its link does not keep "
                 "new rows inside. Choose a row nearer to the data, or a log or logit link."
@@ -123,9 +129,9 @@ class Slope(FocusRequest):
         changes = np.array([each.design - here.design for each in near])
         (first, second), (a, b) = changes / steps[:, :, None], steps[:, :, None]
         size = np.abs(here.design).max(axis=0)
-        jumps = np.abs(changes).max(axis=0) > 0.1 * size + 1e-3
-        # A root at 0 is steep at the edge of the data, and steeper still over the shorter step.
-        vertical = (a * b > 0) & (np.abs(changes[0]) > 2e-4 * size) & (np.abs(first) > 1.05 * np.abs(second))
+        jumps = np.abs(changes).max(axis=0) > _JUMP_SHARE * size + _LEAST_JUMP
+        # A term such as sqrt(x) at x = 0 shows itself by a one-sided slope that grows as the step shrinks.
+        vertical = (a * b > 0) & (np.abs(changes[0]) > _STEEP_SHARE * size) & (np.abs(first) > 1.05 * np.abs(second))
         if (jumps | vertical).any():
             raise ValueError(f"A term jumps, or is infinitely steep, at a value of {self.variable!r}. {self._instead}")
         return Predictor(here.slots, first + (first - second) * (a / (b - a)))
@@ -135,8 +141,8 @@ def _steps(x: Array) -> Array:
     """Return two small moves for each value, (2, n). They stay in the data's range, which a spline may not leave."""
     spread = x.std() or np.abs(x).max() or 1.0
     # The log or root of a positive variable bends on the scale of the value itself.
-    size = 1e-5 * (np.clip(x, 1e-6 * spread, spread) if x.min() >= 0 else spread)
-    size = np.maximum(np.where(x == 0, 1e-5 * spread, size), 1e-12 * np.abs(x))
+    size = _DIFFERENCE * (np.clip(x, _LEAST_SCALE * spread, spread) if x.min() >= 0 else spread)
+    size = np.maximum(np.where(x == 0, _DIFFERENCE * spread, size), ROUNDING * np.abs(x))
     moves = np.select([x - size < x.min(), x + size > x.max()], [[[1], [2]], [[-1], [-2]]], [[1], [-1]])
     return (x + moves * size) - x
 

@@ -9,8 +9,10 @@ from unitlik.focus.base import Axis, Focus, Level, LinearFocus
 from unitlik.likelihood.base import Likelihood
 from unitlik.numerics.arrays import Array
 from unitlik.numerics.links import Power
+from unitlik.numerics.tolerances import ROUNDING
 
 _TRIALS = 12
+_PERFECT = 1e-14  # a correlation this close to ±1 is there but for rounding
 
 
 class _SquareRoot(Power):
@@ -53,7 +55,7 @@ class CorrelationFocus(Focus):
 
     def position(self, theta: Array) -> Array:
         position = theta[:, self.slots[0, 1]] / np.sqrt(theta[:, self.slots.diagonal()]).prod(axis=1)
-        return np.where(np.abs(np.abs(position) - 1) < 1e-14, np.sign(position), position)
+        return np.where(np.abs(np.abs(position) - 1) < _PERFECT, np.sign(position), position)
 
     def gradient(self, theta: Array) -> Array:
         gradient, variances = np.zeros(theta.shape), theta[:, self.slots.diagonal()]
@@ -68,6 +70,7 @@ def recognise(focus: Focus, likelihood: Likelihood) -> Focus:
     bounded = likelihood.bounds[0][uses] == 0
     if not focus.may_branch or not bounded.any() or len(uses) > 10:
         return focus
+    # A callable cannot be read, so the focus is compared with each candidate at scattered points.
     label, points = focus.label, np.tile(likelihood.start, (_TRIALS, 1))
     typical = np.abs(likelihood.start[uses]) + np.linalg.norm(likelihood.basis[uses], axis=1)
     factors = 10 ** np.random.default_rng(0).uniform(-3, 3, (_TRIALS, len(uses)))
@@ -86,4 +89,4 @@ def recognise(focus: Focus, likelihood: Likelihood) -> Focus:
         if pair.sum() == 2:
             candidates.append(CorrelationFocus(label, uses, slots[np.ix_(pair, pair)]))
     values = focus.value(points)
-    return next((each for each in candidates if np.allclose(each.value(points), values, rtol=1e-12, atol=0)), focus)
+    return next((each for each in candidates if np.allclose(each.value(points), values, rtol=ROUNDING, atol=0)), focus)

@@ -13,19 +13,22 @@ from scipy import special, stats
 from unitlik.focus.base import LinearFocus
 from unitlik.inference.adjusted import Adjusted
 from unitlik.inference.bayes.bayesian import CurveWithPrior
-from unitlik.inference.bayes.factors import Marginal
+from unitlik.inference.bayes.factors import Univariate
 from unitlik.inference.curve import Terms
 from unitlik.inference.profile import Profile
 from unitlik.models.studies.pooled import MetaAnalysis
 from unitlik.models.studies.tables import Tables
 from unitlik.numerics.arrays import Array, Rows, blocks, quiet
 from unitlik.numerics.batched_newton import Jet, maximise
+from unitlik.numerics.differences import first_difference, second_difference
 from unitlik.numerics.quadrature import integrate
 
 _RISKS = ("treated_risk", "control_risk")
 # Beyond these logs of a risk and of its complement, a density is continued as the power that it is there.
 _TAILS = np.log(2.0) * np.array([[-400, -500], [-27, -45]])
-_MOST_REMEMBERED = 2**22
+_MOST_CACHED = 2**22
+_DIFFERENCE = 0.01  # on a logit-like scale
+_MODE_TOLERANCE = 1e-2  # in the log integrand: quadrature needs only a rough mode
 
 
 def risk_curve(profile: Profile, method: str, prior: Any) -> "RiskIntegrated | None":
@@ -47,7 +50,7 @@ def risk_curve(profile: Profile, method: str, prior: Any) -> "RiskIntegrated | N
     return RiskIntegrated(profile, [_RiskPrior(name, prior.get(name, stats.uniform())) for name in _RISKS])
 
 
-class _RiskPrior(Marginal):
+class _RiskPrior(Univariate):
     @quiet
     def __init__(self, name: str, distribution: Any) -> None:
         super().__init__(name, distribution)
@@ -87,6 +90,7 @@ class RiskIntegrated(Adjusted, CurveWithPrior):
         self.counts, which = np.unique(np.r_[np.zeros((1, 4)), counts], axis=0, return_inverse=True)
         self.table_of_study = which.ravel()[1:]
         self._known: dict[float, Array] = {}
+        # The prior's own integrand, at an effect of 0, must fall off in both tails.
         far = self._log_integrand(np.array([[-2e4, -1e4, 1e4, 2e4]]), np.zeros((1, 1)), np.zeros((4, 1, 1)))[0]
         if far[0] > far[1] - 1 or far[3] > far[2] - 1:
             raise ValueError(
@@ -103,11 +107,12 @@ class RiskIntegrated(Adjusted, CurveWithPrior):
     def _log_integrand(self, u: Array, effect: Array, counts: Array) -> Array:
         """Return the log of likelihood × prior, in the effect and a variable u that sweeps the risks that it allows."""
         lower, upper = self.tables.sweep_range(effect, *(prior.support for prior in self.priors))
+        # A softened clip maps the whole line into the range that the priors allow.
         x = np.clip(u, lower, upper) + np.log1p(np.exp(-np.abs(u - lower))) - np.log1p(np.exp(-np.abs(u - upper)))
-        log_rate = special.log_expit(u - lower) + special.log_expit(upper - u) + np.log(-np.expm1(lower - upper))
+        log_slope = special.log_expit(u - lower) + special.log_expit(upper - u) + np.log(-np.expm1(lower - upper))
         logs, log_jacobian = self.tables.sweep(x, effect)
         density = self.priors[0].log_density(logs[:2]) + self.priors[1].log_density(logs[2:])
-        return np.fmax((counts * logs).sum(axis=0) + density + log_jacobian + log_rate, -np.inf)
+        return np.fmax((counts * logs).sum(axis=0) + density + log_jacobian + log_slope, -np.inf)
 
     def _log_integrals(self, effects: Array, counts: Array) -> Array:
         """Return the log of each table's integral at each effect, (effects, tables)."""
@@ -124,17 +129,18 @@ class RiskIntegrated(Adjusted, CurveWithPrior):
             )
 
         def differences(u: Array, which: Array) -> Jet:
-            below, middle, above = integrand(u.T + np.array([-0.01, 0, 0.01]), which).value.T
-            return Jet.scalar(middle, (above - below) * 50, (above + below - 2 * middle) * 1e4)
+            below, middle, above = integrand(u.T + _DIFFERENCE * np.array([-1, 0, 1]), which).value.T
+            slope = first_difference(below, above, _DIFFERENCE)
+            return Jet.scalar(middle, slope, second_difference(below, middle, above, _DIFFERENCE))
 
         start = np.log((cells[0] + cells[2] + 0.5) / (cells[1] + cells[3] + 0.5))[None]
-        mode, jet, _ = maximise(differences, start, np.full(start.shape, 2.0), 1e-2, 40)
+        mode, jet, _ = maximise(differences, start, np.full(start.shape, 2.0), _MODE_TOLERANCE, 40)
         return integrate(integrand, mode[0], np.fmax(-jet.hessian[0, 0], 0.1) ** -0.5).log
 
     @quiet
     def _studies(self, t: Array) -> Array:
         """Return the studies' log integrated likelihoods, (B, m)."""
-        known = self._known if len(self._known) * len(self.counts) < _MOST_REMEMBERED else {}
+        known = self._known if len(self._known) * len(self.counts) < _MOST_CACHED else {}
         new = [each for each in dict.fromkeys(t.tolist()) if each not in known and np.isfinite(each)]
         if new:
             logs = self._log_integrals((np.array(new) - self.offset) / self.weight, self.counts)

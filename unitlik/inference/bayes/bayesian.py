@@ -15,6 +15,7 @@ from unitlik.numerics.ranges import Range
 from unitlik.numerics.tolerances import HUGE
 
 PRIOR_SAMPLE = 2**13
+_UNCOVERED = 1e-4  # the share of the prior that may lie beyond the positions at which the curve is evaluated
 
 
 class CurveWithPrior(Curve):
@@ -86,7 +87,7 @@ class CurveWithPrior(Curve):
     @cached_property
     @quiet
     def conflict(self) -> float | None:
-        """The two-sided prior-predictive p-value of the estimate, or None for an improper prior.
+        """The two-sided prior-predictive p-value of the estimate (Box 1980), or None for an improper prior.
 
         At each value of the focus, the signed root of the curve's drop gives the chance of an estimate
         below the one seen. Averaging that over the prior is exact when the likelihood is normal.
@@ -96,8 +97,9 @@ class CurveWithPrior(Curve):
             return None
         places = np.clip(self.anchor + 2 * self.step * np.sinh(np.linspace(-1.9, 1.9, 77)), *self.focus.limits)
         for side in (-1, 1):
+            # Extend the grid while the prior has mass beyond it and the likelihood is not yet negligible.
             edge = places[-(side > 0)]
-            while (side * sample > side * edge).mean() > 1e-4 and self.pooled(np.array([edge]))[0] > -10:
+            while (side * sample > side * edge).mean() > _UNCOVERED and self.pooled(np.array([edge]))[0] > -10:
                 further = self.anchor + (edge - self.anchor) * np.geomspace(1.2, 4, 8)
                 places, edge = np.r_[places, np.clip(further, *self.focus.limits)], further[-1]
                 if abs(edge - self.anchor) > 1e3 * self.step:
@@ -118,7 +120,7 @@ def even_sample(log_density: Callable[[Array], Array], limits: Range, seeds: lis
 
 
 def improper(names: list[str]) -> ImproperError:
-    """Return the error for a posterior that does not fade along some parameters."""
+    """Return the error for a posterior that does not vanish along some parameters."""
     listed = ", ".join(names[:6]) + ", ..." * (len(names) > 6)
     return ImproperError(
         f"The posterior is improper: neither the data nor the prior bound {listed}, so it has no finite "

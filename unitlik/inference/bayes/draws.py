@@ -19,20 +19,22 @@ from unitlik.inference.intervals import Pieces
 from unitlik.inference.profile import Profile
 from unitlik.numerics.arrays import Array, quiet
 from unitlik.numerics.ranges import Range
+from unitlik.numerics.tolerances import ROUNDING
 
 FEWEST_DRAWS = 200
-# Any other variable along the terms may be their scales, or the coefficients before they were scaled.
+_AT_END = 1e-6  # a peak within this share of the range from one of its ends is on that end
+# Names under which a sampler's vector is taken to hold the coefficients. Another may hold, say, their scales.
 _COEFFICIENTS = re.compile(r"(b|beta|β|coeff?|coefficient|param|parameter|theta|slope|effect|fixef)s?", re.IGNORECASE)
 _USE_PRIOR = "Take more draws, or pass prior= without draws= to integrate directly."
 
 
 class FromDraws(Adjusted, CurveWithPrior):
-    """It is defined only where both sets of draws reach, and is NaN elsewhere."""
+    """A curve that is defined only where both sets of draws reach, and is NaN elsewhere."""
 
     @quiet
     def __init__(self, profile: Profile, draws: Any = None, prior: Any = None, prior_draws: Any = None) -> None:
         super().__init__(profile)
-        posterior, prior_draws, prior = _sort_out(draws, prior_draws, prior)
+        posterior, prior_draws, prior = _posterior_and_prior(draws, prior_draws, prior)
         self._line = line = Range(*self.focus.limits)
         self._posterior_t = self._positions(_columns(posterior), "posterior")
         reach = supported(line.free(self._posterior_t))
@@ -63,7 +65,7 @@ class FromDraws(Adjusted, CurveWithPrior):
         peak = find_peak(self._height, Range(lower, upper), [((lower + upper) / 2, (upper - lower) / 4)])
         ends = " to ".join(f"{value:.4g}" for value in self.focus.axis.value([lower, upper]))
         self._extent = f"The draws support {self.focus.label} from {ends}"
-        if not lower + 1e-6 * (upper - lower) < peak.position < upper - 1e-6 * (upper - lower):
+        if not lower + _AT_END * (upper - lower) < peak.position < upper - _AT_END * (upper - lower):
             raise ValueError(
                 f"{self._extent}, and the likelihood peaks beyond that, in conflict with the prior. {_USE_PRIOR}"
             )
@@ -124,14 +126,16 @@ class FromDraws(Adjusted, CurveWithPrior):
         if self._prior_fit is None:
             return values
         return np.where(
-            (u >= self._prior_fit.within.lower - 1e-12) & (u <= self._prior_fit.within.upper + 1e-12), values, np.nan
+            (u >= self._prior_fit.within.lower - ROUNDING) & (u <= self._prior_fit.within.upper + ROUNDING),
+            values,
+            np.nan,
         )
 
     @quiet
     def error(self, t: Array) -> Array:
-        u, top = self._line.free(t), float(self._line.free(self.peak))
-        own = self._fit.error(u, top)
-        return self._covered(t, own if self._prior_fit is None else np.hypot(own, self._prior_fit.error(u, top)))
+        u, peak = self._line.free(t), float(self._line.free(self.peak))
+        own = self._fit.error(u, peak)
+        return self._covered(t, own if self._prior_fit is None else np.hypot(own, self._prior_fit.error(u, peak)))
 
     def posterior_quantile(self, shares: Array) -> Array:
         return np.quantile(self._posterior_t, shares)
@@ -161,7 +165,7 @@ class FromDraws(Adjusted, CurveWithPrior):
         return f"{self._extent}, and this interval reaches beyond that. {_USE_PRIOR}" if cut_short else None
 
 
-def _sort_out(draws: Any, prior_draws: Any, prior: Any) -> tuple[Any, Any, Any]:
+def _posterior_and_prior(draws: Any, prior_draws: Any, prior: Any) -> tuple[Any, Any, Any]:
     """Return the posterior draws, and either the prior's draws or the prior itself."""
     if draws is None:
         raise ValueError("prior_draws= needs the posterior's draws too. Pass them as draws=.")

@@ -10,7 +10,7 @@ from scipy import stats
 from scipy.optimize import elementwise
 
 from unitlik.focus.base import Focus
-from unitlik.focus.batched import Batched
+from unitlik.focus.user_function import NamedFunction
 from unitlik.inference.solver.geometry import norms
 from unitlik.likelihood.base import Likelihood
 from unitlik.numerics.arrays import Array, quiet
@@ -25,7 +25,7 @@ _ADDITIVE = 1e-9  # two parameters whose effects on a log density add up to with
 _LOG_ROUNDING = 1e-13  # the relative rounding error of a log density
 
 
-class Marginal:
+class Univariate:
     """A continuous scipy.stats distribution of one quantity, checked, in either of SciPy's styles."""
 
     @quiet
@@ -92,14 +92,14 @@ class PriorFactor(ABC):
         return np.ones((len(self.slots),) * 2, bool)
 
 
-class Single(PriorFactor):
+class OneParameter(PriorFactor):
     """A distribution for one parameter, or for a monotone function of it. It is cut to the parameter's range."""
 
-    def __init__(self, marginal: Marginal, likelihood: Likelihood, slot: int, through: Focus | None = None) -> None:
-        self.marginal, self.through, self.slots = marginal, through, np.array([slot])
+    def __init__(self, univariate: Univariate, likelihood: Likelihood, slot: int, through: Focus | None = None) -> None:
+        self.univariate, self.through, self.slots = univariate, through, np.array([slot])
         self._start, self._own = likelihood.start, Range(*(float(bound[slot]) for bound in likelihood.bounds))
         name = likelihood.names[slot] if through is None else through.label
-        self.text = f"{name} ~ {marginal}"
+        self.text = f"{name} ~ {univariate}"
         ends = np.array(self._own)
         if through is not None:
             values = self._value(self._own.bounded(np.sinh(np.linspace(-4, 4, 33))))
@@ -109,33 +109,34 @@ class Single(PriorFactor):
                     "Put priors on the parameters themselves; the prior that they imply for the focus is worked out."
                 )
             ends = self._value(ends)
-        reach = Range(*np.sort(ends))
-        allowed = reach.within(marginal.support)
-        self._shares = marginal.cdf(np.array(allowed))
-        if not (allowed.lower < allowed.upper and np.ptp(self._shares) > 0):
+        attainable = Range(*np.sort(ends))
+        allowed = attainable.within(univariate.support)
+        self._cdf_range = univariate.cdf(np.array(allowed))
+        if not (allowed.lower < allowed.upper and np.ptp(self._cdf_range) > 0):
             raise ValueError(
                 f"The prior {self.text} allows none of the values that {name} can take "
-                f"({reach.lower:g} to {reach.upper:g}). Choose one with mass in that range."
+                f"({attainable.lower:g} to {attainable.upper:g}). Choose one with mass in that range."
             )
         pairs = zip(ends, self._own, strict=True)
         own = [
             at if allowed.lower <= end <= allowed.upper else self._inverse(np.clip(end, *allowed)) for end, at in pairs
         ]
         self.ranges = [Range(*map(float, own))]
-        if np.ptp(self._shares) < 0.999:
+        if np.ptp(self._cdf_range) < 0.999:
             self.text += f", cut to ({allowed.lower:g}, {allowed.upper:g})"
 
-    def _placed(self, x: Array) -> Array:
+    def _with_parameter(self, x: Array) -> Array:
         theta = np.tile(self._start, (np.size(x), 1))
         theta[:, self.slots[0]] = np.ravel(x)
         return theta
 
     def _value(self, x: Array) -> Array:
         assert self.through is not None
-        theta = self._placed(x)
+        theta = self._with_parameter(x)
         return self.through.value(theta)
 
     def _inverse(self, values: Array) -> Array:
+        """Return the parameter at which the function that has the prior takes these values."""
         if self.through is None:
             return values
 
@@ -154,15 +155,15 @@ class Single(PriorFactor):
         return self._own.bounded(np.sinh(found.x))
 
     def log_density(self, theta: Array) -> Array:
-        x, stretch = theta[:, self.slots[0]], 0.0
+        x, log_jacobian = theta[:, self.slots[0]], 0.0
         if self.through is not None:
-            theta = self._placed(x)
+            theta = self._with_parameter(x)
             t, rate = self.through.position(theta), self.through.gradient(theta)[:, self.slots[0]]
-            x, stretch = self.through.axis.value(t), np.log(np.abs(rate * self.through.axis.rate(t)))
-        return self.marginal.logpdf(x) + stretch - np.log(np.ptp(self._shares))
+            x, log_jacobian = self.through.axis.value(t), np.log(np.abs(rate * self.through.axis.rate(t)))
+        return self.univariate.logpdf(x) + log_jacobian - np.log(np.ptp(self._cdf_range))
 
     def draw(self, shares: Array, rng: np.random.Generator) -> Array:
-        return self._inverse(self.marginal.ppf(self._shares[0] + np.ptp(self._shares) * shares))
+        return self._inverse(self.univariate.ppf(self._cdf_range[0] + np.ptp(self._cdf_range) * shares))
 
 
 class Multivariate(PriorFactor):
@@ -193,7 +194,7 @@ class Multivariate(PriorFactor):
         raise ValueError(f"The prior {self.text} puts almost no mass on valid values. Move or narrow it.")
 
 
-class Joint(PriorFactor):
+class JointDensity(PriorFactor):
     """The user's own log-density. Its parameters, their ranges and which of them interact are found by trial."""
 
     is_proper = False
@@ -202,16 +203,16 @@ class Joint(PriorFactor):
         ranges = [Range(*ends) for ends in zip(*likelihood.bounds, strict=True)]
         self._steps = np.where(norms(likelihood.basis) > 0, norms(likelihood.basis), 1.0)
         middle = np.array([each.inside(*at) for each, *at in zip(ranges, likelihood.neutral, self._steps, strict=True)])
-        self._lines = ranges
-        self._batch = Batched(function, likelihood.names, self._around(middle, 7, 0.5), "prior")
+        self._limits = ranges
+        self._batch = NamedFunction(function, likelihood.names, self._around(middle, 7, 0.5), "prior")
         self.inner = self._valid_point(middle)
         """A point at which the density is positive."""
-        rays = [self._ray(slot) for slot in range(len(middle))]
-        self.slots = np.flatnonzero([np.ptp(values) != 0 for _, values in rays])
+        scans = [self._scan(slot) for slot in range(len(middle))]
+        self.slots = np.flatnonzero([np.ptp(values) != 0 for _, values in scans])
         self._coupling = self._interactions()
         alone = self._coupling.sum(axis=1) == 1
         self.ranges = [
-            self._support(int(slot), *rays[slot]) if free else ranges[slot]
+            self._support(int(slot), *scans[slot]) if free else ranges[slot]
             for slot, free in zip(self.slots, alone, strict=True)
         ]
         self.text = "a joint log-density"
@@ -226,11 +227,11 @@ class Joint(PriorFactor):
         """Return scattered points that are valid for the likelihood, with `theta` first."""
         moves = stats.norm.ppf(np.random.default_rng(0).random((size, len(theta)))) * spread
         moves[0] = 0
-        parts = zip(self._lines, theta, self._steps, moves.T, strict=True)
+        parts = zip(self._limits, theta, self._steps, moves.T, strict=True)
         return np.array([each.bounded(each.free(x) + each.free_step(x, step) * by) for each, x, step, by in parts]).T
 
     def _valid_point(self, middle: Array) -> Array:
-        origin = np.array([float(each.bounded(0.0)) for each in self._lines])
+        origin = np.array([float(each.bounded(0.0)) for each in self._limits])
         for centre, size in ((middle, 1), (origin, 20), (middle, 300), (origin, 300), (middle, 3000)):
             points = self._around(centre, size, np.geomspace(0.3, 100, size)[:, None])
             # A point on an edge of the support, as 0 often is, would give one-sided trials.
@@ -247,15 +248,16 @@ class Joint(PriorFactor):
         theta[:, slot] = values
         return self.log_density(theta)
 
-    def _ray(self, slot: int) -> tuple[Array, Array]:
-        line, x = self._lines[slot], self.inner[slot]
-        reach = np.geomspace(0.3, 1e7, 12) * line.free_step(x, self._steps[slot])
-        reach = reach if line.is_line else np.minimum(reach, 30)
-        places = line.bounded(line.free(x) + np.r_[-reach[::-1], 0, reach])
+    def _scan(self, slot: int) -> tuple[Array, Array]:
+        """Return values of one parameter from near `inner` to far on each side, and the log density at them."""
+        line, x = self._limits[slot], self.inner[slot]
+        distances = np.geomspace(0.3, 1e7, 12) * line.free_step(x, self._steps[slot])
+        distances = distances if line.is_line else np.minimum(distances, 30)
+        places = line.bounded(line.free(x) + np.r_[-distances[::-1], 0, distances])
         return places, self._along(slot, places)
 
     def _support(self, slot: int, places: Array, values: Array) -> Range:
-        ends, centre = list(self._lines[slot]), len(places) // 2
+        ends, centre = list(self._limits[slot]), len(places) // 2
         for side, order in enumerate((slice(centre, None, -1), slice(centre, None))):
             outside = np.flatnonzero(values[order] == -np.inf)
             if len(outside):

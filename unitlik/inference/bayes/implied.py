@@ -1,4 +1,8 @@
-"""The prior that the parameters' prior implies for the focus."""
+"""The prior that the parameters' prior implies for the focus.
+
+It is a change of variable where the focus is one parameter. Otherwise it is the prior's integral over each level set
+or, where those are too complicated, a density estimate from quasi-random draws.
+"""
 
 from dataclasses import replace
 from functools import partial
@@ -8,12 +12,10 @@ from scipy.sparse import csgraph
 
 from unitlik.errors import SearchError
 from unitlik.focus.base import LinearFocus, ScaleFocus
-from unitlik.focus.expression import ExpressionFocus
-from unitlik.focus.function import FunctionFocus
 from unitlik.inference.bayes.bayesian import PRIOR_SAMPLE, even_sample
-from unitlik.inference.bayes.centring import summits
+from unitlik.inference.bayes.laplace import local_modes
 from unitlik.inference.bayes.log_density import LocalDensity
-from unitlik.inference.bayes.marginal import Margin, parameter_at
+from unitlik.inference.bayes.marginal import MarginalDensity, parameter_at
 from unitlik.inference.bayes.slices import Slice
 from unitlik.inference.bayes.space import Space
 from unitlik.inference.profile import Profile
@@ -22,8 +24,7 @@ from unitlik.numerics.cubature import MOST_FOR_QUADRATURE
 from unitlik.numerics.interpolant import ERROR, VALUE, Interpolant
 from unitlik.numerics.quantiles import ImproperError
 from unitlik.numerics.ranges import Range
-
-_FORMULAS = (LinearFocus, ScaleFocus, ExpressionFocus, FunctionFocus)
+from unitlik.numerics.tolerances import NEGLIGIBLE
 
 
 class ImpliedPrior:
@@ -45,7 +46,7 @@ class ImpliedPrior:
         self.reach = self._reach(profile)
         self.refusal: str | None = None
         """Why there is no likelihood interval, where the priors imply no density and a flat one stands in."""
-        self._table: Interpolant | None = None
+        self._interpolant: Interpolant | None = None
         flat = (self.prior.flat & self.prior.doubtful)[self.space.free]
         self.is_flat = bool(flat.any())
         """Whether the prior is known to be improper."""
@@ -53,7 +54,7 @@ class ImpliedPrior:
         if self.held or (isinstance(self.focus, LinearFocus) and spreads_evenly.any()):
             return
         try:
-            self._table = self._integrated(profile)
+            self._interpolant = self._integrated(profile)
         except (ImproperError, SearchError):
             if not self.prior.doubtful[self.block].any():
                 raise
@@ -65,7 +66,7 @@ class ImpliedPrior:
             )
 
     def _reach(self, profile: Profile) -> Range:
-        """Return the focus's limits, narrowed to 0 or 1 if it seems unable to pass them, as a square or a share is."""
+        """Return the focus's limits, narrowed to 0 or 1 if no trial point passes them, as for a square or a share."""
         limits = Range(*self.focus.limits)
         if self.held:
             return limits
@@ -88,36 +89,40 @@ class ImpliedPrior:
         flat = (self.prior.flat & self.prior.doubtful)[space.free]
         if flat.sum() > 1:
             raise ImproperError
-        # A flat parameter has no top, so it stays where the data put it.
         piece = Slice(space)
-        modes = summits(piece, [u[None]], steps)
+        modes = local_modes(piece, [u[None]], steps)
         if not modes:
             raise SearchError("The prior is 0 at its own centre. Check its parameters.")
         if self.prior.doubtful[self.block].any():
-            bump = modes[0].bump
+            # An improper prior may have no mode. The data's estimates and standard errors then stand in.
+            laplace = modes[0].laplace
             usable = (
-                np.isfinite(bump.root).all() and (np.abs(bump.root).max(axis=1) < 1e9 * steps).all() and not flat.any()
+                np.isfinite(laplace.root).all()
+                and (np.abs(laplace.root).max(axis=1) < steps / NEGLIGIBLE).all()
+                and not flat.any()
             )
-            modes = modes if usable else [modes[0]._replace(u=u, bump=bump._replace(centre=u, root=np.diag(steps)))]
-        margin = Margin(space, self.focus, modes)
+            modes = (
+                modes if usable else [modes[0]._replace(u=u, laplace=laplace._replace(centre=u, root=np.diag(steps)))]
+            )
+        marginal = MarginalDensity(space, self.focus, modes)
         # A focus such as an average effect reads every row for each draw.
-        rows = 1 if isinstance(self.focus, _FORMULAS) else profile.likelihood.n_terms
+        rows = 1 if self.focus.is_formula else profile.likelihood.n_terms
         size = 2 ** int(np.clip(np.log2(3e7 / (rows + 20 * len(space.base))), 14, 18))
-        draws = None if _integrates_quickly(margin) else self._draws(size)
+        draws = None if _integrates_quickly(marginal) else self._draws(size)
         if draws is not None:
             return Interpolant(LocalDensity(draws), self.reach, profile.anchor, profile.step, "Implied prior")
-        top = margin.laplace(profile.anchor)
-        margin.depth = partial(_depth, top)
-        table = Interpolant(margin, self.reach, profile.anchor, profile.step, "Implied prior")
-        table(np.array([profile.anchor]))
-        return table
+        top = marginal.laplace(profile.anchor)
+        marginal.depth = partial(_depth, top)
+        interpolant = Interpolant(marginal, self.reach, profile.anchor, profile.step, "Implied prior")
+        interpolant(np.array([profile.anchor]))
+        return interpolant
 
     @quiet
     def __call__(self, t: Array) -> Array:
         values, finite = np.full(len(t), -np.inf), np.isfinite(t) & (t >= self.focus.limits[0])
         finite &= t <= self.focus.limits[1]
-        if self._table is not None:
-            values[finite] = self._table(t[finite])[:, VALUE]
+        if self._interpolant is not None:
+            values[finite] = self._interpolant(t[finite])[:, VALUE]
         elif not self.held:
             values[finite] = 0
         elif finite.any():
@@ -128,10 +133,10 @@ class ImpliedPrior:
         return np.where(np.isnan(values), -np.inf, values)
 
     def error(self, t: Array) -> Array:
-        if self._table is None:
+        if self._interpolant is None:
             return np.zeros(len(t))
-        values = self._table(t)
-        return np.hypot(values[:, ERROR], values[:, -1] if isinstance(self._table.function, LocalDensity) else 0)
+        values = self._interpolant(t)
+        return np.hypot(values[:, ERROR], values[:, -1] if isinstance(self._interpolant.function, LocalDensity) else 0)
 
     @quiet
     def sample(self) -> Array | None:
@@ -155,10 +160,10 @@ def _depth(top: float, t: float, laplace: float) -> float:
     return min(top - laplace, 10.0) if np.isfinite(top) else 0.0
 
 
-def _integrates_quickly(margin: Margin) -> bool:
-    """Return whether the levels are simple enough that integrating over them beats counting draws."""
-    focus = margin.focus
-    if isinstance(focus, LinearFocus) or not margin.size:
+def _integrates_quickly(marginal: MarginalDensity) -> bool:
+    """Return whether the levels are so simple that integrating over them is quicker than estimating from draws."""
+    focus = marginal.focus
+    if isinstance(focus, LinearFocus) or not marginal.size:
         return True
-    simple = all(pivot.unique for pivot in margin.pivots) or margin.size == 1
-    return isinstance(focus, _FORMULAS) and simple and margin.size <= MOST_FOR_QUADRATURE
+    simple = all(dependent.unique for dependent in marginal.dependents) or marginal.size == 1
+    return focus.is_formula and simple and marginal.size <= MOST_FOR_QUADRATURE

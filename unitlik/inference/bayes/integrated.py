@@ -1,4 +1,8 @@
-"""The integrated likelihood: the likelihood averaged over the prior of the other parameters, given the focus."""
+"""The integrated likelihood: the likelihood averaged over the prior of the other parameters, given the focus.
+
+L(ψ) = ∫ L(ψ, λ) π(λ | ψ) dλ (Berger, Liseo and Wolpert 1999). For a focus that is not itself a parameter, it is found
+as the marginal posterior of ψ over the prior that is implied for ψ.
+"""
 
 from typing import Any
 
@@ -8,9 +12,9 @@ from scipy import optimize
 from unitlik.errors import NoIntervalError, SearchError
 from unitlik.inference.adjusted import Adjusted
 from unitlik.inference.bayes.bayesian import CurveWithPrior, improper
-from unitlik.inference.bayes.centring import Summit, summits
 from unitlik.inference.bayes.implied import ImpliedPrior
-from unitlik.inference.bayes.marginal import LAPLACE, Margin, parameter_at
+from unitlik.inference.bayes.laplace import LocalMode, local_modes
+from unitlik.inference.bayes.marginal import LAPLACE, MarginalDensity, parameter_at
 from unitlik.inference.bayes.prior import Prior
 from unitlik.inference.bayes.propriety import check_proper, check_tails
 from unitlik.inference.bayes.slices import Slice
@@ -22,8 +26,11 @@ from unitlik.numerics.arrays import Array, quiet
 from unitlik.numerics.cubature import MOST_FOR_QUADRATURE
 from unitlik.numerics.interpolant import ERROR, VALUE, Interpolant
 from unitlik.numerics.ranges import Range
+from unitlik.numerics.tolerances import TIE
 
 MOST_PARAMETERS = 300
+_IMPROPER_WIDTH = 1e8  # in standard errors: a wider credible interval shows that the posterior is improper
+_INWARDS = 1e-9  # the share of its distance by which a position is moved off the end of a panel
 
 
 class Integrated(Adjusted, CurveWithPrior):
@@ -42,18 +49,18 @@ class Integrated(Adjusted, CurveWithPrior):
         self._space = space = Space.of(self.prior, likelihood)
         check_proper(space, profile)
         self.implied = ImpliedPrior(space, profile)
-        self._margin = margin = Margin(space, self.focus, self._modes(), self.implied.held, profile.path)
-        self._seeds = [(t, step if 0 < step < np.inf else profile.step) for t, step, _ in margin.spreads]
+        self._marginal = marginal = MarginalDensity(space, self.focus, self._modes(), self.implied.held, profile.path)
+        self._seeds = [(t, step if 0 < step < np.inf else profile.step) for t, step, _ in marginal.spreads]
         self._set_depth()
-        self._table = Interpolant(margin, self.reach, profile.anchor, profile.step, "Integrating")
-        self.noise = 1e-7 if not margin.size else margin.tolerance
+        self._interpolant = Interpolant(marginal, self.reach, profile.anchor, profile.step, "Integrating")
+        self.noise = TIE if not marginal.size else marginal.tolerance
         self._describe()
 
         self.unbounded = False
         peak = self._find_peak(() if self.implied.held else self._seeds)
         self._settle(peak)
         if peak.unbounded:
-            # With no top to measure from, the curves are 0 where the posterior has all but ended.
+            # With no maximum to measure from, the curves are 0 at an extreme quantile of the posterior.
             edge = self.posterior_quantile(np.array([0.5 + np.sign(peak.position) * 0.4999]))
             self._settle(peak._replace(place=edge[0], height=self._height(edge)[0]))
             self.unbounded, self._reference = True, float(edge[0])
@@ -63,19 +70,18 @@ class Integrated(Adjusted, CurveWithPrior):
                 "The posterior is proper.",
             )
         if self.prior.doubtful.any():
-            # Mass that is spread out as far as the numbers go is that of an improper posterior.
             lower, upper = self.posterior_quantile(np.array([0.025, 0.975]))
-            if self.implied.is_flat and upper - lower > 1e8 * max(self.step, self._seeds[0][1]):
+            if self.implied.is_flat and upper - lower > _IMPROPER_WIDTH * max(self.step, self._seeds[0][1]):
                 raise improper([self.focus.label])
 
-    def _modes(self) -> list[Summit]:
+    def _modes(self) -> list[LocalMode]:
         space, profile = self._space, self.profile
         points = [mode.theta for mode in profile.modes if not mode.flat.size] or [self.likelihood.neutral]
         points += [self.prior.typical(points[0])[0]]
         places = [space.place(theta) for theta in points]
         groups = [u[None] for u, _ in places]
         groups[0] = np.array([places[0][0], space.place(self.likelihood.neutral)[0]])
-        modes = summits(Slice(space), groups, places[0][1])
+        modes = local_modes(Slice(space), groups, places[0][1])
         if not modes:
             raise ValueError(
                 "The likelihood is 0 wherever the prior was found to be positive. Widen the prior, "
@@ -84,37 +90,39 @@ class Integrated(Adjusted, CurveWithPrior):
         away = np.abs(modes[0].u[space.bounded]) > 300
         if away.any():
             raise improper([self.prior.names[slot] for slot in space.free[space.bounded][away]])
-        check_tails(space, modes[0].u, np.linalg.norm(modes[0].bump.root, axis=1))
+        check_tails(space, modes[0].u, np.linalg.norm(modes[0].laplace.root, axis=1))
         return modes
 
     def _set_depth(self) -> None:
-        """Tell the margin which values matter: those near the top of the likelihood or of the posterior."""
-        margin, places = self._margin, np.array([self.profile.anchor, self._seeds[0][0]])
-        heights = np.array([margin.laplace(t) for t in places])
-        self._tops = np.nanmax(self._both(places, heights), axis=1)
-        margin.depth = self._depth
+        """Ask for full accuracy only near the peak of the likelihood or of the posterior."""
+        marginal, places = self._marginal, np.array([self.profile.anchor, self._seeds[0][0]])
+        heights = np.array([marginal.laplace(t) for t in places])
+        self._peak_heights = np.nanmax(self._likelihood_and_posterior(places, heights), axis=1)
+        marginal.depth = self._depth
 
-    def _both(self, t: Array, heights: Array) -> Array:
-        """Return the log likelihood and log posterior that go with values of the margin."""
+    def _likelihood_and_posterior(self, t: Array, heights: Array) -> Array:
+        """Return the log likelihood and log posterior that go with values of the marginal density."""
         prior = self.implied(t)
         return np.array([heights, heights + prior] if self.implied.held else [heights - prior, heights])
 
     def _depth(self, t: float, laplace: float) -> float:
-        # A shade inwards, so that the end of one stretch of the prior's table does not call for the next.
-        t += 1e-9 * (self.profile.anchor - t)
-        return float(np.nanmin(self._tops - self._both(np.array([t]), np.array([laplace]))[:, 0]))
+        # At the very end of a panel of the prior's interpolant, the next panel would be built too.
+        t += _INWARDS * (self.profile.anchor - t)
+        return float(
+            np.nanmin(self._peak_heights - self._likelihood_and_posterior(np.array([t]), np.array([laplace]))[:, 0])
+        )
 
     def _describe(self) -> None:
-        size = self._margin.size
-        rule = "quadrature" if size <= MOST_FOR_QUADRATURE else "Laplace with quasi-Monte Carlo importance sampling"
-        self.integration = f"{size} other parameter{'s' * (size > 1)} by {rule}" if size else "none needed"
+        size = self._marginal.size
+        method = "quadrature" if size <= MOST_FOR_QUADRATURE else "Laplace with quasi-Monte Carlo importance sampling"
+        self.integration = f"{size} other parameter{'s' * (size > 1)} by {method}" if size else "none needed"
         self.prior_description = str(self.prior)
         self.notes = tuple(self.prior.notes(self._space.moving))
         if self.likelihood.frozen(self.profile.peak_theta) is not self.likelihood:
             self.notes += ("Parameters that belong to one unit and have no name are maximised, not integrated.",)
 
     def _column(self, t: Array, column: int) -> Array:
-        values = (self._table(t) if self._margin.size else self._without_nuisance(t))[:, column]
+        values = (self._interpolant(t) if self._marginal.size else self._without_nuisance(t))[:, column]
         if self.implied.held or column == ERROR:
             return values
         prior = self.implied(t)
@@ -122,7 +130,7 @@ class Integrated(Adjusted, CurveWithPrior):
 
     def _without_nuisance(self, t: Array) -> Array:
         if not self.implied.held:
-            return self._table(t)
+            return self._interpolant(t)
         theta, values = np.tile(self._space.base, (len(t), 1)), np.zeros((len(t), LAPLACE + 1))
         theta[:, self.focus.uses[0]] = parameter_at(self.focus, t)
         possible = in_bounds(self.likelihood, theta) & np.isfinite(t)

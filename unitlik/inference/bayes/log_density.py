@@ -1,4 +1,8 @@
-"""Smooth log densities from draws: one polynomial for a few thousand, and local parabolas for very many."""
+"""Smooth log densities from draws.
+
+For a few thousand draws, one polynomial by Lindsey's method (Efron and Tibshirani 1996). For very many, a local
+quadratic likelihood, which with a normal kernel has a closed form (Loader 1996).
+"""
 
 from collections.abc import Callable
 
@@ -19,6 +23,9 @@ _HIGHEST_DEGREE = 10
 _PENALTY = 2.5
 # The range ends where this many independent draws are left beyond it.
 _LEFT_OUT = 4
+_WIDTH_TOLERANCE = 1e-6  # in the log of a kernel's width
+_NARROWEST = 1e-15  # a kernel's least width, relative to the distance of the furthest draw
+_INTERPOLATION_TOLERANCE = 0.003  # in the log density
 
 
 def autocorrelation_time(draws: Array) -> float:
@@ -31,6 +38,7 @@ def autocorrelation_time(draws: Array) -> float:
 
 
 def supported(draws: Array) -> Range:
+    """Return the range in which there are enough draws to estimate their density."""
     share = min(_LEFT_OUT * autocorrelation_time(draws) / len(draws), 0.05)
     return Range(*np.quantile(draws, [share, 1 - share]))
 
@@ -46,28 +54,28 @@ class LogDensity:
         self.within, inflation = within, autocorrelation_time(draws)
         lower, self._centre, upper = np.quantile(np.clip(draws, *within), [0.25, 0.5, 0.75])
         self._width = (upper - lower) / 2 or np.ptp(within)
-        first, last = self._bent(np.array(within))
+        first, last = self._arcsinh(np.array(within))
         edges = self._centre + self._width * np.sinh(np.linspace(first, last, _BINS + 1))
         middles, counts = (edges[1:] + edges[:-1]) / 2, np.histogram(draws, edges)[0].astype(float)
         exposure = offset(middles) + np.log(np.diff(edges) * len(draws))
         fits = []
-        for self._is_bent in (False, True):
+        for self._in_arcsinh in (False, True):
             for degree in range(2, _HIGHEST_DEGREE + 1):
                 names = list(map(str, range(degree + 1)))
                 model = glm(Poisson(Log()), counts, self._design(middles, degree), names, offset=exposure)
                 mode = find_modes(model)[0]
-                score = mode.loglik / inflation - _PENALTY * (degree + 0.5 * self._is_bent)
-                fits.append((score, self._is_bent, mode.theta, model.basis @ mode.spread * np.sqrt(inflation)))
+                score = mode.loglik / inflation - _PENALTY * (degree + 0.5 * self._in_arcsinh)
+                fits.append((score, self._in_arcsinh, mode.theta, model.basis @ mode.spread * np.sqrt(inflation)))
                 if degree > 4 and score < max(fit[0] for fit in fits[-4:]) - 2 * _PENALTY:
                     break
-        _, self._is_bent, self._coefficients, self._spread = max(fits, key=lambda fit: fit[0])
+        _, self._in_arcsinh, self._coefficients, self._spread = max(fits, key=lambda fit: fit[0])
 
-    def _bent(self, x: Array) -> Array:
+    def _arcsinh(self, x: Array) -> Array:
         return np.arcsinh((x - self._centre) / self._width)
 
     def _design(self, x: Array, degree: int) -> Array:
         x = np.r_[self.within, x]
-        x = self._bent(x) if self._is_bent else x
+        x = self._arcsinh(x) if self._in_arcsinh else x
         return chebyshev.chebvander(2 * (x[2:] - x[0]) / (x[1] - x[0]) - 1, degree)
 
     def __call__(self, x: Array) -> Array:
@@ -100,9 +108,11 @@ class LocalDensity:
         return float(np.log(kernel.sum() / np.sqrt(2 * np.pi * variance)) - mean**2 / variance / 2)
 
     def __call__(self, t: float) -> Array:
-        """Return the three columns that a `Table` reads, and then the estimate's own error."""
+        """Return the three columns that an `Interpolant` reads, and then the estimate's own error."""
         gaps = np.abs(self._places - t)
-        ends = np.log([gaps.max() * 1e-15, gaps.max()])
-        width = np.exp(optimize.brentq(lambda x: self._kernel(t, np.exp(x)).sum() - self._share, *ends, xtol=1e-6))
+        ends = np.log([gaps.max() * _NARROWEST, gaps.max()])
+        width = np.exp(
+            optimize.brentq(lambda x: self._kernel(t, np.exp(x)).sum() - self._share, *ends, xtol=_WIDTH_TOLERANCE)
+        )
         value = self._log_density(t, width)
-        return np.array([value, 0.0, 0.003, value - self._log_density(t, width / 1.5)])
+        return np.array([value, 0.0, _INTERPOLATION_TOLERANCE, value - self._log_density(t, width / 1.5)])

@@ -1,4 +1,7 @@
-"""The margin of a density: its integral over each level of the focus."""
+"""The marginal density of the focus: the integral of a density over each of its level sets.
+
+At each position the level set's modes are found, and cubature is centred on their Laplace approximations.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -10,17 +13,21 @@ from scipy import stats
 from unitlik.errors import SearchError
 from unitlik.focus.base import Focus, LinearFocus, ScaleFocus
 from unitlik.inference.bayes.bayesian import improper
-from unitlik.inference.bayes.centring import Summit, fitted, summits
-from unitlik.inference.bayes.slices import LevelSet, Slice, choose_pivots
+from unitlik.inference.bayes.laplace import LocalMode, local_modes, with_measured_widths
+from unitlik.inference.bayes.slices import LevelSet, Slice, choose_dependents
 from unitlik.inference.bayes.space import Space
 from unitlik.inference.solver.geometry import norms
 from unitlik.inference.solver.modes import BranchFinder
 from unitlik.numerics.arrays import Array
 from unitlik.numerics.cubature import MOST_FOR_QUADRATURE, integrate, sum_integrals
+from unitlik.numerics.differences import jacobian
 
 LAPLACE = 3
-"""The column after those that a `Table` reads."""
-_WORST_ERROR = 0.3
+"""The column after those that an `Interpolant` reads."""
+_WORST_ERROR = 0.3  # in a log integral near the peak: more is a failure
+_QUADRATURE_TOLERANCE, _SAMPLING_TOLERANCE = 2e-4, 1e-3  # in a log integral near the peak
+_DIFFERENCE = 1e-3  # in standard deviations
+_NEGLIGIBLE_RATIO = 1e7  # a slice with this many times less mass than the whole is left out
 
 
 def parameter_at(focus: Focus, t: Array) -> Array:
@@ -31,67 +38,71 @@ def parameter_at(focus: Focus, t: Array) -> Array:
     return (t - focus.offset) / focus.weights[focus.uses[0]]
 
 
-class Margin:
+class MarginalDensity:
     """Maps a position to the log integral there, its error, the error allowed, and Laplace's approximation.
 
     Parameters
     ----------
     modes
-        The tops of the density over the whole space.
+        The modes of the density over the whole space.
     held
         Whether the focus is one parameter that is independent of the rest a priori. Its own prior is then
         left out, and the integral is the integrated likelihood itself.
     path
-        The profile's path, to climb from far out, or where there may be several ridges.
+        The profile's path, for starting values far out, or where there may be several local maxima.
     """
 
     def __init__(
         self,
         space: Space,
         focus: Focus,
-        modes: Sequence[Summit],
+        modes: Sequence[LocalMode],
         held: bool = False,
         path: Callable[[Array], Array] | None = None,
     ) -> None:
         self.space, self.focus, self.modes, self.path = space, focus, modes, path
         self.size = len(space.free) - 1
-        self.tolerance = 2e-4 if self.size <= MOST_FOR_QUADRATURE else 1e-3
+        self.tolerance = _QUADRATURE_TOLERANCE if self.size <= MOST_FOR_QUADRATURE else _SAMPLING_TOLERANCE
         self.depth: Callable[[float, float], float] = lambda t, laplace: 0.0
-        """How far below what matters a value is. Far down, less accuracy will do."""
-        centre, self._steps = modes[0].u, np.linalg.norm(np.linalg.inv(modes[0].bump.root), axis=0) ** -1
+        """How far a value is below the peak, in logs. Far below it, less accuracy will do."""
+        centre, self._steps = modes[0].u, np.linalg.norm(np.linalg.inv(modes[0].laplace.root), axis=0) ** -1
         self._others = ~space.tied_to(focus) if held else np.ones(len(space.free), bool)
-        self.pivots = [] if held else choose_pivots(space, focus, centre, norms(modes[0].bump.root))
-        if self.size > MOST_FOR_QUADRATURE and len(self.pivots) > 1:
-            self.tolerance *= 5  # shares of a level are far from normal, and sampling them is slow
+        self.dependents = [] if held else choose_dependents(space, focus, centre, norms(modes[0].laplace.root))
+        if self.size > MOST_FOR_QUADRATURE and len(self.dependents) > 1:
+            self.tolerance *= 5  # the parts of a shared level set are far from normal, and sampling them is slow
         self.spreads = [self._spread(mode) for mode in modes]
-        theta = space.theta(centre + np.r_[[0 * centre], 1e-3 * modes[0].bump.root.T])
-        self._scouts = BranchFinder(focus, theta[0], 1e3 * (theta[1:] - theta[0]).T) if focus.has_branches else None
+        theta = space.theta(centre + np.r_[[0 * centre], _DIFFERENCE * modes[0].laplace.root.T])
+        self._branch_starts = (
+            BranchFinder(focus, theta[0], (theta[1:] - theta[0]).T / _DIFFERENCE) if focus.has_branches else None
+        )
         rows = 0 if space.likelihood is None else space.likelihood.n_terms
         self.most_points = int(np.clip(4e7 / (rows + 30 * len(space.base)), 2**12, 2**17))
 
-    def _spread(self, mode: Summit) -> tuple[float, float, Array]:
-        """Return the position at a mode, its standard deviation, and how the coordinates go with it."""
-        moves = 1e-3 * mode.bump.root.T
-        t = self.focus.position(self.space.theta(mode.u + np.r_[0 * moves[:1], moves, -moves]))
-        rates = np.subtract(*np.split(t[1:], 2)) / 2e-3
-        return float(t[0]), float(norms(rates)), mode.bump.root @ rates / (rates @ rates)
+    def _spread(self, mode: LocalMode) -> tuple[float, float, Array]:
+        """Return the position at a mode, its standard deviation, and the coordinates' regression on it."""
 
-    def _pieces(self, t: float) -> list[tuple[Slice, list[Summit]]]:
-        """Return the slices whose integrals add up to the margin at t, each with its tops."""
+        def position(u: Array) -> Array:
+            return self.focus.position(self.space.theta(u))
+
+        rates = jacobian(position, mode.u, mode.laplace.root.T, _DIFFERENCE)
+        return float(position(mode.u[None])[0]), float(norms(rates)), mode.laplace.root @ rates / (rates @ rates)
+
+    def _pieces(self, t: float) -> list[tuple[Slice, list[LocalMode]]]:
+        """Return the slices whose integrals add up to the density at t, each with its modes."""
         if not self.focus.limits[0] <= t <= self.focus.limits[1]:
             return []
-        pieces: list[Slice] = [LevelSet(self.space, self.focus, pivot, t) for pivot in self.pivots]
+        pieces: list[Slice] = [LevelSet(self.space, self.focus, dependent, t) for dependent in self.dependents]
         if not pieces:
             base = self.space.base.copy()
             base[self.focus.uses] = parameter_at(self.focus, np.array(t))
             pieces = [Slice(replace(self.space.only(self._others), base=base))]
-        topped = [(piece, found) for piece in pieces if (found := self._summits(piece, t))]
-        for piece, found in topped:
+        with_modes = [(piece, found) for piece in pieces if (found := self._modes_at(piece, t))]
+        for piece, found in with_modes:
             if isinstance(piece, LevelSet):
-                piece.near = found[0].u[piece.pivot.place]
-        return topped
+                piece.near = found[0].u[piece.dependent.place]
+        return with_modes
 
-    def _summits(self, piece: Slice, t: float) -> list[Summit]:
+    def _modes_at(self, piece: Slice, t: float) -> list[LocalMode]:
         groups = [
             mode.u + np.outer([0, 0.1, 0.5, 1], np.nan_to_num((t - at) * tangent))
             for mode, (at, _, tangent) in zip(self.modes, self.spreads, strict=True)
@@ -102,29 +113,29 @@ class Margin:
             with suppress(SearchError):
                 on_path = self.space.place(self.path(np.array([t]))[0])[0][None]
                 groups = [np.r_[groups[0], on_path], *groups[1:]] if likelihood.concave else [*groups, on_path]
-        if self._scouts and len(scouted := self._scouts.starts(t)) > 1:
-            nearest, *others = (self.space.place(theta)[0][None] for theta in scouted)
-            # A rule laid over one sheet also takes in any that is within a few standard deviations.
-            from_nearest = self.modes[0].bump._replace(centre=nearest[0])
+        if self._branch_starts and len(branches := self._branch_starts.starts(t)) > 1:
+            nearest, *others = (self.space.place(theta)[0][None] for theta in branches)
+            # Cubature on one branch also covers any other that is within a few standard deviations.
+            from_nearest = self.modes[0].laplace._replace(centre=nearest[0])
             if apart := [each for each in others if from_nearest.squared_distances(each)[0] > 16]:
                 groups += [nearest, *apart]
         steps = self._steps[self._others]
-        found = summits(piece, [group[:, self._others] for group in groups], steps)
+        found = local_modes(piece, [group[:, self._others] for group in groups], steps)
         if found or not self.size:
             return found
         mode = self.modes[0]
-        scatter = stats.norm.ppf(np.random.default_rng(0).random((128, len(mode.u)))) * norms(mode.bump.root)
+        scatter = stats.norm.ppf(np.random.default_rng(0).random((128, len(mode.u)))) * norms(mode.laplace.root)
         # A small level, such as a small circle, is most often near 0.
         shrunk = (mode.u + scatter[0]) * np.geomspace(0.3, 1e-12, 24)[:, None] ** self.space.tied_to(self.focus)
         starts = np.r_[mode.u + scatter * np.geomspace(1, 200, 128)[:, None], shrunk]
-        return summits(piece, [starts[:, self._others]], steps)
+        return local_modes(piece, [starts[:, self._others]], steps)
 
     def laplace(self, t: float) -> float:
         return float(np.logaddexp.reduce([self._laplace(*each) for each in self._pieces(t)]))
 
-    def _laplace(self, piece: Slice, found: list[Summit]) -> float:
-        stretch = piece.log_stretch(found[0].u[None])[0] if isinstance(piece, LevelSet) else 0.0
-        return found[0].bump.log_mass - (stretch if np.isfinite(stretch) else 0)
+    def _laplace(self, piece: Slice, found: list[LocalMode]) -> float:
+        log_jacobian = piece.log_derivative(found[0].u[None])[0] if isinstance(piece, LevelSet) else 0.0
+        return found[0].laplace.log_mass - (log_jacobian if np.isfinite(log_jacobian) else 0)
 
     def __call__(self, t: float) -> Array:
         pieces = self._pieces(t)
@@ -137,10 +148,13 @@ class Margin:
         most_points = self.most_points // (1 if depth < 6 else 6 if depth < 20 else 32)
         parts = [
             integrate(
-                piece.log_integrand, [fitted(piece, each) for each in found], tolerance * min(slack, 30), most_points
+                piece.log_integrand,
+                [with_measured_widths(piece, each) for each in found],
+                tolerance * min(slack, 30),
+                most_points,
             )
             for (piece, found), slack in zip(pieces, np.exp(laplace - masses), strict=True)
-            if slack < 1e7
+            if slack < _NEGLIGIBLE_RATIO
         ]
         value, error = sum_integrals(parts)
         if depth > 25 and not (np.isfinite(value) and error < 1):

@@ -1,4 +1,4 @@
-"""The door through which every form of `prior` comes in."""
+"""Every form of `prior`, reduced to a product of independent factors."""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -12,7 +12,7 @@ from scipy.sparse import csgraph
 from unitlik.errors import suggestion
 from unitlik.focus.base import Focus
 from unitlik.focus.expression import expression_focus
-from unitlik.inference.bayes.factors import Joint, Marginal, Multivariate, PriorFactor, Single
+from unitlik.inference.bayes.factors import JointDensity, Multivariate, OneParameter, PriorFactor, Univariate
 from unitlik.inference.solver.geometry import norms
 from unitlik.likelihood.base import Likelihood
 from unitlik.numerics.arrays import Array, quiet
@@ -41,7 +41,7 @@ class Prior:
             self.coupled[np.ix_(factor.slots, factor.slots)] = factor.coupling()
             for slot, support in zip(factor.slots, factor.ranges, strict=True):
                 self.ranges[slot] = support
-            if isinstance(factor, Joint):
+            if isinstance(factor, JointDensity):
                 self._inner = factor.inner
         self.log_flat = self.flat & [each.is_scale for each in likelihood.parameters]
         # A flat prior is proper on a finite range, unless the range is so vast that it only guards the arithmetic.
@@ -70,7 +70,7 @@ class Prior:
     def _typical(self) -> Array:
         centre, spread = both = np.full((2, len(self.names)), np.nan)
         for factor in self.factors:
-            if isinstance(factor, Joint):
+            if isinstance(factor, JointDensity):
                 centre[factor.slots] = factor.inner[factor.slots]
                 continue
             shares = np.repeat(np.linspace(0.01, 0.99, 51)[:, None], len(factor.slots), axis=1)
@@ -118,9 +118,9 @@ def _factors(given: Any, likelihood: Likelihood, focus: Focus) -> list[PriorFact
     if getattr(given, "dim", 1) > 1:
         return [Multivariate(given, likelihood, list(range(len(likelihood.names))))]
     if hasattr(given, "cdf"):
-        return [Single(Marginal(focus.label, given), likelihood, focus.uses[0], focus)]
+        return [OneParameter(Univariate(focus.label, given), likelihood, focus.uses[0], focus)]
     if callable(given):
-        return [Joint(given, likelihood)]
+        return [JointDensity(given, likelihood)]
     raise TypeError(
         "prior must map parameter names to scipy.stats distributions, such as "
         f"{{{likelihood.names[0]!r}: scipy.stats.norm(0, 2.5)}}, or be a function that returns their joint "
@@ -138,8 +138,8 @@ def _named(key: Any, distribution: Any, likelihood: Likelihood) -> PriorFactor:
         except ValueError:
             pass
         else:
-            return Single(Marginal(key, distribution), likelihood, through.uses[0], through)
-    return Single(Marginal(key, distribution), likelihood, _slot(key, names))
+            return OneParameter(Univariate(key, distribution), likelihood, through.uses[0], through)
+    return OneParameter(Univariate(key, distribution), likelihood, _slot(key, names))
 
 
 def _slot(name: Any, names: list[str]) -> int:

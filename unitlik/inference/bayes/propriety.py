@@ -1,4 +1,4 @@
-"""Telling an improper posterior before any integral is tried."""
+"""Detecting an improper posterior before any integral is tried."""
 
 import numpy as np
 from scipy import linalg
@@ -12,16 +12,19 @@ from unitlik.likelihood.wrappers import Wrapper
 from unitlik.numerics.arrays import Array
 from unitlik.numerics.tolerances import INVOLVED
 
+_FAR = np.array([1e4, 1e7])  # two distances, in natural steps, at which a tail's mass is compared
+_FAR_IN_LOGS = np.array([14.0, 20.0])  # the same for a bounded parameter, on its log or logit scale
+
 
 def check_proper(space: Space, profile: Profile) -> None:
-    """Raise if the posterior does not fade along some parameter, or along a ridge of those with flat priors."""
+    """Raise if the posterior does not vanish along some parameter, or along a ridge of those with flat priors."""
     prior, likelihood = space.prior, profile.likelihood
     names = np.array(prior.names)
     unbounded = prior.flat & prior.doubtful
     if profile.mode.flat.size and unbounded.any():
-        basis, reach = likelihood.basis, norms(likelihood.basis)
-        held = ~unbounded & (reach > 0)
-        basis = basis @ linalg.null_space(basis[held] / reach[held, None]) if held.any() else basis
+        basis, lengths = likelihood.basis, norms(likelihood.basis)
+        held = ~unbounded & (lengths > 0)
+        basis = basis @ linalg.null_space(basis[held] / lengths[held, None]) if held.any() else basis
         if basis.size:
             basis[held] = 0
             flat = TrustRegion(Wrapper(likelihood, basis=basis), likelihood.neutral).run().flat
@@ -32,16 +35,16 @@ def check_proper(space: Space, profile: Profile) -> None:
 
 
 def check_tails(space: Space, u: Array, steps: Array) -> None:
-    """Raise if, far along one coordinate from a point, the mass in each tenfold stretch does not shrink."""
+    """Raise if, far along one coordinate from a point, the mass in each further decade does not shrink."""
     doubtful = np.flatnonzero(space.prior.doubtful[space.free])
     if not len(doubtful):
         return
     bounded = np.isin(doubtful, space.bounded)
-    distances = np.where(bounded[:, None], [14.0, 20.0], steps[doubtful, None] * [1e4, 1e7])
+    distances = np.where(bounded[:, None], _FAR_IN_LOGS, steps[doubtful, None] * _FAR)
     moves = np.eye(len(u))[doubtful][:, None, None, :] * (distances[:, None, :, None] * [[[-1]], [[1]]])
     heights = space.log_density(u + np.r_[np.zeros((1, len(u))), moves.reshape(-1, len(u))])
     near, far = np.moveaxis(heights[1:].reshape(-1, 2, 2), -1, 0)
     # A plateau that is hundreds of units down comes from a likelihood that clips its probabilities.
-    level = (far + np.where(bounded, 0, np.log(1e3))[:, None] > near - 0.05) & (far > heights[0] - 300)
+    level = (far + np.where(bounded, 0, np.log(_FAR[1] / _FAR[0]))[:, None] > near - 0.05) & (far > heights[0] - 300)
     if np.isfinite(heights[0]) and level.any():
         raise improper([space.prior.names[slot] for slot in space.free[doubtful[level.any(axis=1)]]])

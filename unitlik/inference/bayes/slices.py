@@ -1,6 +1,8 @@
-"""A density over the parameters, cut along one level of the focus.
+"""A density over the parameters, restricted to one level set of the focus.
 
-One coordinate, the pivot, is solved for to keep the level. The others are integrated over.
+One coordinate, the dependent one, is solved for to keep the focus g at t, and the others, v, are integrated over.
+The density of the focus is then ∫ Σ p(v, x) / |∂g/∂x| dv, summed over the roots x of g(v, x) = t
+(Tierney, Kass and Kadane 1989).
 """
 
 from dataclasses import dataclass
@@ -13,7 +15,7 @@ from unitlik.inference.bayes.space import Space
 from unitlik.numerics.arrays import Array, blocks, scattered
 from unitlik.numerics.roots import all_roots, secant
 
-_MOST_PIVOTS = 3
+_MOST_DEPENDENT = 3
 _ROOT_TOLERANCE = 1e-7  # in natural steps
 _NO_CHANGE = 1e-13  # a smaller change in the focus is rounding
 
@@ -29,7 +31,7 @@ class Slice:
         return self.space.coupled
 
     def follow(self, v: Array, near: Array) -> Array:
-        """Return all the coordinates, (B, k), given the kept ones, on the sheet that passes `near`."""
+        """Return all the coordinates, (B, k), given the kept ones, on the branch through `near`."""
         return v
 
     def lengths(self, u: Array, steps: Array) -> Array:
@@ -52,20 +54,21 @@ class Slice:
 
 
 @dataclass(frozen=True, eq=False)
-class Pivot:
-    """A coordinate to solve for, the places at which to look for it, and whether it has but one solution."""
+class Dependent:
+    """A coordinate to solve for, the grid on which to look for it, and whether its root is unique."""
 
     place: int
     grid: Array
     unique: bool
-    rivals: Array | None = None
-    """Where several pivots share a level: a move of the parameters for each coordinate, (p, k), or 0."""
+    shared_moves: Array | None = None
+    """Where several such coordinates share a level set: the parameters' move with each coordinate, (p, k)."""
 
 
-def choose_pivots(space: Space, focus: Focus, centre: Array, spread: Array) -> list[Pivot]:
+def choose_dependents(space: Space, focus: Focus, centre: Array, spread: Array) -> list[Dependent]:
     """Choose the coordinate in which the focus is most nearly linear, where the density has its mass.
 
-    On a circle or a hyperbola, every coordinate stops moving the focus somewhere. Then they share the level.
+    On a circle or a hyperbola, the focus's derivative in each coordinate is 0 somewhere. Several coordinates are
+    then chosen, and a partition of unity shares the level set among them.
     """
     tied = np.flatnonzero(space.tied_to(focus))
     probes = centre + 1.5 * spread * scattered(24, len(centre))
@@ -73,131 +76,135 @@ def choose_pivots(space: Space, focus: Focus, centre: Array, spread: Array) -> l
     rates = np.log(np.abs(focus.gradient(space.theta(probes)) @ space.moves * lengths))[:, tied]
     rates = np.nan_to_num(rates, nan=-700, neginf=-700, posinf=700)
     cost = rates.std(axis=0) + 0.3 * np.isin(tied, space.bounded) - 0.02 * np.median(rates, axis=0)
-    size, reach = (81, 9) if len(tied) == 1 else (17, 3.2) if len(tied) <= _MOST_PIVOTS else (11, 2.7)
-    pivots, stalls = [], np.median(rates, axis=0) - rates.min(axis=0) > 2
-    for choice in np.argsort(cost)[:_MOST_PIVOTS]:
+    size, limit = (81, 9) if len(tied) == 1 else (17, 3.2) if len(tied) <= _MOST_DEPENDENT else (11, 2.7)
+    chosen, vanishes = [], np.median(rates, axis=0) - rates.min(axis=0) > 2
+    for choice in np.argsort(cost)[:_MOST_DEPENDENT]:
         place = int(tied[choice])
-        grid = centre[place] + spread[place] * np.sinh(np.linspace(-reach, reach, size))
-        # A turn far from the mass brings in a second sheet only where neither sheet matters.
+        grid = centre[place] + spread[place] * np.sinh(np.linspace(-limit, limit, size))
+        # Look for turning points only near the mass: a second root far from it adds nothing.
         lines = np.repeat(probes[:8], size, axis=0)
         lines[:, place] = np.tile(
             grid if len(tied) == 1 else centre[place] + spread[place] * np.linspace(-5, 5, size), 8
         )
         changes = np.diff(focus.position(space.theta(lines)).reshape(8, size))
         turns = ((changes > _NO_CHANGE).any(axis=1) & (changes < -_NO_CHANGE).any(axis=1)).any()
-        if not (turns or stalls[choice]) or not 1 < len(tied) <= _MOST_PIVOTS:
-            return [Pivot(place, grid, not turns)]
-        pivots.append(Pivot(place, grid, not turns, space.moves * lengths))
-    return pivots
+        if not (turns or vanishes[choice]) or not 1 < len(tied) <= _MOST_DEPENDENT:
+            return [Dependent(place, grid, not turns)]
+        chosen.append(Dependent(place, grid, not turns, space.moves * lengths))
+    return chosen
 
 
 class LevelSet(Slice):
     """The points at which the focus is at position t. Its integral is the density of the position."""
 
-    def __init__(self, space: Space, focus: Focus, pivot: Pivot, t: float) -> None:
-        self.space, self.focus, self.pivot, self.t = space, focus, pivot, t
-        self.kept = np.delete(np.arange(len(space.free)), pivot.place)
-        self.line, self.direction = space.prior.ranges[space.free[pivot.place]], space.moves[:, [pivot.place]]
+    def __init__(self, space: Space, focus: Focus, dependent: Dependent, t: float) -> None:
+        self.space, self.focus, self.dependent, self.t = space, focus, dependent, t
+        self.kept = np.delete(np.arange(len(space.free)), dependent.place)
+        self.range, self.direction = space.prior.ranges[space.free[dependent.place]], space.moves[:, [dependent.place]]
         self._alone = space.tied_to(focus).sum() == 1
-        self.near = pivot.grid[len(pivot.grid) // 2]
-        """Where searches for the pivot start."""
+        self.near = dependent.grid[len(dependent.grid) // 2]
+        """Where searches for the dependent coordinate start."""
 
     @property
     def coupled(self) -> Array:
         tied = self.space.tied_to(self.focus)
-        tied = (tied | self.space.coupled[self.pivot.place]) & (tied.sum() > 1)
+        tied = (tied | self.space.coupled[self.dependent.place]) & (tied.sum() > 1)
         return (self.space.coupled | np.outer(tied, tied))[np.ix_(self.kept, self.kept)]
 
-    def _with(self, v: Array, pivots: Array | float) -> Array:
-        return np.insert(v, self.pivot.place, pivots, axis=1)
+    def _with(self, v: Array, roots: Array | float) -> Array:
+        return np.insert(v, self.dependent.place, roots, axis=1)
 
     def lengths(self, u: Array, steps: Array) -> Array:
-        if self.pivot.rivals is None:
+        if self.dependent.shared_moves is None:
             return steps
         # A level that passes close to 0, as a small circle does, bends within that distance.
         tied = self.space.tied_to(self.focus)
         return np.where(tied, np.fmin(steps, np.abs(u[..., tied]).max(initial=0) or np.inf), steps)
 
     def _solve(self, v: Array, near: float) -> Array:
-        """Return the pivots that the secant method finds, with NaN where it finds none."""
+        """Return the roots that the secant method finds, with NaN where it finds none."""
         theta, move = self.space.theta(self._with(v, near)), self.direction[:, 0]
-        slot = self.space.free[self.pivot.place]
-        length = self.lengths(self._with(v[:1], near), self.space.steps)[self.pivot.place]
+        slot = self.space.free[self.dependent.place]
+        length = self.lengths(self._with(v[:1], near), self.space.steps)[self.dependent.place]
 
         def residual(x: Array, rows: Array) -> Array:
             return self.focus.position(theta[rows] + np.outer(x - theta[rows, slot], move)) - self.t
 
-        step = np.where(theta[:, slot] + 0.01 * length < self.line.upper, 0.01, -0.01) * length
-        return self.line.free(secant(residual, theta[:, slot], step, _ROOT_TOLERANCE * length))
+        step = np.where(theta[:, slot] + 0.01 * length < self.range.upper, 0.01, -0.01) * length
+        return self.range.free(secant(residual, theta[:, slot], step, _ROOT_TOLERANCE * length))
 
     def follow(self, v: Array, near: Array) -> Array:
-        pivot = near[self.pivot.place]
-        return self._with(v, pivot if self._alone else self._solve(v, pivot))
+        start = near[self.dependent.place]
+        return self._with(v, start if self._alone else self._solve(v, start))
 
     def enter(self, u: Array) -> Array:
-        rows, pivots = self._roots(u[:, self.kept])
-        return self._with(u[rows][:, self.kept], pivots)
+        rows, roots = self._roots(u[:, self.kept])
+        return self._with(u[rows][:, self.kept], roots)
 
     def _roots(self, v: Array) -> tuple[Array, Array]:
-        """Return every solution for the pivot, with the row that it belongs to."""
+        """Return every root for the dependent coordinate, with the row that it belongs to."""
         if self._alone:
-            pivots = self._own_roots
-            return np.arange(len(v)).repeat(len(pivots)), np.tile(pivots, len(v))
+            roots = self._own_roots
+            return np.arange(len(v)).repeat(len(roots)), np.tile(roots, len(v))
         return self._search(v)
 
     @cached_property
     def _own_roots(self) -> Array:
         v = np.zeros((1, len(self.kept)))
-        pivots = self._scan(v)[1]
-        pivots = pivots if len(pivots) else self._solve(v, self.near)
-        return pivots[np.isfinite(pivots)]
+        roots = self._scan(v)[1]
+        roots = roots if len(roots) else self._solve(v, self.near)
+        return roots[np.isfinite(roots)]
 
     def _search(self, v: Array) -> tuple[Array, Array]:
-        if not self.pivot.unique:
+        if not self.dependent.unique:
             return self._scan(v)
-        pivots = self._solve(v, self.near)
-        found, lost = np.flatnonzero(np.isfinite(pivots)), np.flatnonzero(~np.isfinite(pivots))
-        if not len(lost) or self.focus.flat_levels:
-            return found, pivots[found]
-        rows, more = self._scan(v[lost])
-        return np.r_[found, lost[rows]], np.r_[pivots[found], more]
+        roots = self._solve(v, self.near)
+        found, failed = np.flatnonzero(np.isfinite(roots)), np.flatnonzero(~np.isfinite(roots))
+        if not len(failed) or self.focus.flat_levels:
+            return found, roots[found]
+        rows, more = self._scan(v[failed])
+        return np.r_[found, failed[rows]], np.r_[roots[found], more]
 
     def _scan(self, v: Array) -> tuple[Array, Array]:
-        def residual(pivots: Array, rows: Array) -> Array:
-            theta = self.space.theta(self._with(v[rows], pivots))
+        def residual(roots: Array, rows: Array) -> Array:
+            theta = self.space.theta(self._with(v[rows], roots))
             # The level function has no poles, but costs a gradient.
             if self._alone:
                 return self.focus.level(theta, np.full(len(theta), self.t)).residual
             return self.focus.position(theta) - self.t
 
         # The grid's ends are pushed far out, to catch solutions that lie deep in a tail.
-        grid = np.r_[self.pivot.grid[0] - 30 * np.ptp(self.pivot.grid), self.pivot.grid]
-        # A node at 0 parts the two solutions on a small circle, however small.
+        grid = np.r_[self.dependent.grid[0] - 30 * np.ptp(self.dependent.grid), self.dependent.grid]
+        # A node at 0 separates the two roots on a small circle, however small.
         grid = np.unique(np.r_[grid, grid[-1] + np.ptp(grid), 0])
         return all_roots(residual, grid, len(v))
 
     def log_integrand(self, v: Array) -> Array:
         total = np.full(len(v), -np.inf)
         for some in blocks(len(v), v.shape[1] + 1):
-            rows, pivots = self._roots(v[some])
+            rows, roots = self._roots(v[some])
             if len(rows):
-                u = self._with(v[some][rows], pivots)
-                logs = self.log_density(u) - self.log_stretch(u)
+                u = self._with(v[some][rows], roots)
+                logs = self.log_density(u) - self.log_derivative(u)
                 np.logaddexp.at(total[some], rows, np.where(logs < np.inf, logs, -np.inf))
         return total
 
     def log_share(self, theta: Array) -> Array | float:
-        if self.pivot.rivals is None:
+        if self.dependent.shared_moves is None:
             return 0.0
-        # A pivot's share fades smoothly where the level runs along it.
-        claims = np.abs(self.focus.gradient(theta) @ self.pivot.rivals)
-        claims = (claims / claims.max(axis=1, keepdims=True)) ** 6
-        return np.nan_to_num(np.log(claims[:, self.pivot.place] / claims.sum(axis=1)), nan=-np.inf, neginf=-np.inf)
+        # A coordinate's share goes smoothly to 0 where the level set is parallel to it.
+        weights = np.abs(self.focus.gradient(theta) @ self.dependent.shared_moves)
+        weights = (weights / weights.max(axis=1, keepdims=True)) ** 6
+        return np.nan_to_num(
+            np.log(weights[:, self.dependent.place] / weights.sum(axis=1)), nan=-np.inf, neginf=-np.inf
+        )
 
     def log_density(self, u: Array) -> Array:
-        return self.space.log_density(u) + (0 if self.pivot.rivals is None else self.log_share(self.space.theta(u)))
+        return self.space.log_density(u) + (
+            0 if self.dependent.shared_moves is None else self.log_share(self.space.theta(u))
+        )
 
-    def log_stretch(self, u: Array) -> Array:
-        """Return the log of the rate at which the pivot moves the focus."""
+    def log_derivative(self, u: Array) -> Array:
+        """Return the log of the focus's absolute derivative in the dependent coordinate."""
         rates = self.focus.gradient(self.space.theta(u)) @ self.direction[:, 0]
-        return np.log(np.abs(rates)) + self.line.log_jacobian(u[:, self.pivot.place])
+        return np.log(np.abs(rates)) + self.range.log_jacobian(u[:, self.dependent.place])

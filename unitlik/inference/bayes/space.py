@@ -11,6 +11,9 @@ from unitlik.inference.bayes.prior import Prior
 from unitlik.inference.solver.geometry import norms
 from unitlik.likelihood.base import Likelihood
 from unitlik.numerics.arrays import Array, blocks
+from unitlik.numerics.tolerances import NEGLIGIBLE
+
+_FIXED = 1e-14  # of the longest step: a parameter with a shorter one is fixed by constraints, but for rounding
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,10 +47,11 @@ class Space:
         steps = np.where(norms(basis) > 0, norms(basis), norms(span))
         free, moves = np.arange(len(base)), np.eye(len(base))
         if span.shape[1] < len(base):
-            scaled = span / np.where(steps > 1e-14 * steps.max(), steps, np.inf)[:, None]
+            # Under linear constraints, pivoted QR picks a well-conditioned set of parameters that fix the others.
+            scaled = span / np.where(steps > _FIXED * steps.max(), steps, np.inf)[:, None]
             free = np.sort(linalg.qr(scaled.T, pivoting=True)[2][: span.shape[1]])
             moves = scaled @ np.linalg.inv(scaled[free])
-            moves = np.where(np.abs(moves) > 1e-9, moves, 0) * steps[:, None] / steps[free]
+            moves = np.where(np.abs(moves) > NEGLIGIBLE, moves, 0) * steps[:, None] / steps[free]
         # Bounded parameters go first, so that a scale, which sets the width of the rest, has an axis of its own.
         order = np.argsort([prior.ranges[slot].is_line for slot in free], kind="stable")
         return cls(prior, likelihood, free[order], base, moves[:, order], steps[free[order]], to_basis)
@@ -66,8 +70,8 @@ class Space:
     @cached_property
     def coupled(self) -> Array:
         """Which pairs of coordinates interact in the prior."""
-        reach = (self.moves != 0).astype(float)
-        return reach.T @ self.prior.coupled @ reach > 0
+        moved = (self.moves != 0).astype(float)
+        return moved.T @ self.prior.coupled @ moved > 0
 
     def tied_to(self, focus: Focus) -> Array:
         """Return a mask of the coordinates that move the focus."""
@@ -86,9 +90,9 @@ class Space:
         """Return coordinates close to one parameter vector, and a natural length in each."""
         u, steps = theta[self.free], self.steps.copy()
         for place in self.bounded:
-            line = self.prior.ranges[self.free[place]]
-            x = line.inside(u[place], steps[place])
-            u[place], steps[place] = line.free(x), line.free_step(x, steps[place])
+            limits = self.prior.ranges[self.free[place]]
+            x = limits.inside(u[place], steps[place])
+            u[place], steps[place] = limits.free(x), limits.free_step(x, steps[place])
         return u, steps
 
     def draw(self, size: int, rng: np.random.Generator, evenly: bool = False) -> Array:

@@ -1,4 +1,7 @@
-"""Regressions whose continuous response was recorded to a finite precision."""
+"""Regressions whose continuous response was recorded to a finite precision.
+
+A row's likelihood is the probability of its interval, F(y + width / 2) − F(y − width / 2) (Heitjan 1989).
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -15,8 +18,12 @@ from unitlik.models.regressions.density import Columns, Density
 from unitlik.models.regressions.dispersed import DispersedFamily, Gamma, Gaussian, InverseGaussian
 from unitlik.models.regressions.regression import Regression
 from unitlik.numerics.arrays import Array, quiet
+from unitlik.numerics.quadrature_rules import gauss_legendre
 
-_NODES, _WEIGHTS = np.polynomial.legendre.leggauss(4)
+_NODES, _WEIGHTS = gauss_legendre(4, -0.5, 0.5)
+# Four nodes are exact enough where the log density's first and second differences across an interval are below these.
+_GENTLE_SLOPE, _GENTLE_CURVATURE = 0.1, 1e-4
+_DIFFERENCE = 2e-4  # in a predictor, in standard errors of one row or relative to a positive parameter
 _CONTINUOUS = (Gaussian, Gamma, InverseGaussian, Beta, StudentT)
 
 
@@ -77,10 +84,12 @@ class Recorded(Density):
 
     def log_density(self, data: Columns, predictors: Sequence[Array]) -> Array:
         y, width = data["y"], data["width"]
-        logs = np.array([self._at(data, predictors, y + node * width / 2) for node in _NODES])
-        values = logs[0] + np.log(np.tensordot(_WEIGHTS / 2, np.exp(logs - logs[0]), 1) * np.where(width > 0, width, 1))
-        # Where the density hardly changes across the interval, its tails would cancel and this rule is exact.
-        gentle = (np.abs(logs[0] - logs[3]) < 0.1) & (np.abs(logs[0] + logs[3] - logs[1] - logs[2]) < 1e-4)
+        logs = np.array([self._at(data, predictors, y + node * width) for node in _NODES])
+        values = logs[0] + np.log(np.tensordot(_WEIGHTS, np.exp(logs - logs[0]), 1) * np.where(width > 0, width, 1))
+        # Where the density hardly changes across the interval, a difference of tails would cancel, so quadrature stays.
+        gentle = (np.abs(logs[0] - logs[3]) < _GENTLE_SLOPE) & (
+            np.abs(logs[0] + logs[3] - logs[1] - logs[2]) < _GENTLE_CURVATURE
+        )
         batch, rows = np.nonzero(~gentle & (width > 0))
         some = {name: column[rows] for name, column in data.items()}
         inputs = [np.broadcast_to(each, values.shape)[batch, rows] for each in predictors]
@@ -89,12 +98,12 @@ class Recorded(Density):
         larger = np.minimum(below_upper, above_lower)
         smaller = np.where(below_upper < above_lower, below_lower, above_upper)
         by_tails = larger + np.log(-np.expm1(smaller - larger))
-        # Beyond where the tails underflow, the rule at least keeps the way back in sight.
+        # Where the tails underflow, quadrature still gives a finite value, with a slope that leads a search back.
         values[batch, rows] = np.where(np.isfinite(by_tails), by_tails, values[batch, rows])
         return values
 
     def difference_step(self, index: int, predictor: Array) -> Array | float:
-        return self.steps[index] or 2e-4 * np.abs(predictor)
+        return self.steps[index] or _DIFFERENCE * np.abs(predictor)
 
     def predictor_range(self, index: int) -> tuple[float, float]:
         return self.exact.predictor_range(index)
@@ -126,7 +135,7 @@ def with_resolution(source: Source, resolution: Any) -> Source:
     inputs = [predictor(likelihood.start[None], slice(None)) for predictor in likelihood.predictors]
     # A step of 0 stands for one in proportion to a positive parameter.
     steps = [
-        0.0 if predictor.design is None else 2e-4 / np.sqrt(information)
+        0.0 if predictor.design is None else _DIFFERENCE / np.sqrt(information)
         for predictor, information in zip(
             likelihood.predictors, exact.typical_information(likelihood.data, inputs), strict=True
         )

@@ -10,9 +10,10 @@ import pandas as pd
 
 from unitlik.errors import suggestion
 from unitlik.numerics.arrays import Array, quiet
+from unitlik.numerics.tolerances import ROUNDING
 
 
-class Batched:
+class NamedFunction:
     """Maps parameters (B, p) to numbers (B,) through `function(params)`, or `function(a=..., b=...)`.
 
     The function is given whole columns if at the `probes` that gives the same as one call for each.
@@ -33,7 +34,7 @@ class Batched:
         # With as many probes as parameters, a sum over the wrong axis would have the right shape.
         probes = probes[: len(probes) - (len(probes) == len(names))]
         together = self._together(probes)
-        self.takes_columns = together is not None and np.allclose(together, self._each(probes), 1e-12, 0, True)
+        self.takes_columns = together is not None and np.allclose(together, self._each(probes), ROUNDING, 0, True)
 
     def __call__(self, theta: Array) -> Array:
         together = self._together(theta) if self.takes_columns and len(theta) > 4 else None
