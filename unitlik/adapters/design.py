@@ -43,7 +43,7 @@ class ModelDesign(Design):
         else:
             self.density, self.weights = Gaussian(Identity()), None
             self.predictors = [Predictor(slice(0, len(self.names)), model.exog)]
-        if getattr(self.density, "link", None) is not None:
+        if self.density.link is not None:
             self.predictors = self.predictors[:1]
         if self.predictors[0].offset is None:
             self.offsets = dict.fromkeys(self.offsets)

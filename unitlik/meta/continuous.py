@@ -6,30 +6,33 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from unitlik.meta.model import Measure, choose, make_source
+from unitlik.meta.model import Measure, meta_source
 from unitlik.meta.results import report_rows
-from unitlik.meta.sheet import Sheet, folded
+from unitlik.meta.study_table import StudyTable
 from unitlik.meta.summaries_fit import SummariesFit, settle
 from unitlik.meta.summaries_rule import common_effect_rule
 from unitlik.meta.summary_table import SUMMARIES, arm_of_rows, describe_arm, families_of_rows, read_summaries
 from unitlik.meta.totals import refuse_pooled_arms, refuse_total_labels
 from unitlik.models.summaries.arm import SelectedArm
-from unitlik.models.summaries.families import LOGNORMAL, NORMAL, POISSON, POSITIVE, SummaryFamily
+from unitlik.models.summaries.families import LOGNORMAL, NORMAL, POISSON, POSITIVE, FamilyLike, SummaryFamily
 from unitlik.models.summaries.order_statistics import QUARTILE_RULES, SHARES
 from unitlik.models.summaries.reports import Report
 from unitlik.models.summaries.studies import Arms, Summaries
 from unitlik.numerics.arrays import Array
+from unitlik.tables.cells import choose, folded
+from unitlik.tables.table import TableLike
 from unitlik.wording import listing
 
 _RULE_ALIASES = {str(number): name for number, name in enumerate(QUARTILE_RULES[:9], 1)}
 
 
 def summaries(
-    data: Any,
+    data: TableLike,
     *,
     effects: str,
-    family: Any = None,
+    family: "FamilyLike | Mapping[Any, FamilyLike] | pd.Series | None" = None,
     scale: str | None = None,
     spread: str = "separate",
     moderators: str | Sequence[str] | None = None,
@@ -40,7 +43,7 @@ def summaries(
     draws: int = 400,
     seed: int | np.random.Generator = 0,
     arm_reporting: Callable[[Mapping[str, Any], Array, Array], Any] | None = None,
-    control: Any = None,
+    control: Hashable | None = None,
     study: Hashable | None = None,
     arm: Hashable | None = None,
     n: Hashable = "n",
@@ -116,10 +119,10 @@ def summaries(
     separate = choose(spread, "spread", ("separate", "shared")) == "separate"
     if not isinstance(draws, int | np.integer) or draws < 50:
         raise ValueError(f"draws must be a whole number, 50 or more, not {draws!r}.")
-    sheet = Sheet(data, study)
+    study_table = StudyTable(data, study)
     if check_totals:
-        refuse_total_labels(sheet)
-    treated, families = arm_of_rows(sheet, arm, control), families_of_rows(sheet, family)
+        refuse_total_labels(study_table)
+    treated, families = arm_of_rows(study_table, arm, control), families_of_rows(study_table, family)
     on_log_scale = _on_log_scale(scale, families)
     of_means = not any(
         (each.skewed and on_log_scale) or (separate and treated is not None and not each.has_mean)
@@ -127,18 +130,20 @@ def summaries(
     )
     measure = _measure(families, on_log_scale, treated is not None, of_means)
     names = dict(zip(("n", *SUMMARIES), (n, mean, sd, min, q1, median, q3, max), strict=True))
-    table = read_summaries(sheet, names, statistics, families)
-    units, entropy = _rounding(sheet, rounding), np.random.default_rng(seed).integers(2**32)
+    table = read_summaries(study_table, names, statistics, families)
+    units, entropy = _rounding(study_table, rounding), np.random.default_rng(seed).integers(2**32)
     order, per_study = (
-        np.lexsort([sheet.codes] if treated is None else [treated, sheet.codes]),
+        np.lexsort([study_table.codes] if treated is None else [treated, study_table.codes]),
         1 + (treated is not None),
     )
     if check_totals:
-        refuse_pooled_arms(sheet, *table.reindex(columns=["n", "mean"]).to_numpy()[order.reshape(-1, per_study)].T)
+        refuse_pooled_arms(
+            study_table, *table.reindex(columns=["n", "mean"]).to_numpy()[order.reshape(-1, per_study)].T
+        )
     cells, reports = table.to_dict("records"), []
     for place, row in enumerate(order):
         values = {name: value for name, value in cells[row].items() if not np.isnan(value)}
-        whose, size, stream = describe_arm(sheet, row, treated), int(values.pop("n")), np.array([entropy, place])
+        whose, size, stream = describe_arm(study_table, row, treated), int(values.pop("n")), np.array([entropy, place])
         values = _restated_if_constant(values, families[row], size, separate)
         reports.append(
             Report(whose, families[row], size, values, statistics, rule, units[row], monte_carlo, draws, stream)
@@ -147,21 +152,21 @@ def summaries(
     if treated is not None:
         table["arm"] = np.where(treated, "treated", "control")
     if arm_reporting is not None:
-        rows = report_rows(sheet, table)
+        rows = report_rows(study_table, table)
         arms = [
             SelectedArm(each, partial(arm_reporting, rows[row]), report.whose)
             for each, row, report in zip(arms, order, reports, strict=True)
         ]
         notes.append("Each arm's likelihood is multiplied by the chance of its report that you assumed.")
-    first_arm = per_study * np.arange(len(sheet.studies))
+    first_arm = per_study * np.arange(len(study_table.studies))
     studies = Summaries(Arms(arms, per_study, separate), reports, first_arm, on_log_scale, of_means)
-    _require_usable(studies, sheet, order)
+    _require_usable(studies, study_table, order)
     if separate and (borrowing := [r.whose for r, a in zip(reports, arms, strict=True) if np.isnan(a.guess[1])]):
         notes.append(
             f"With no spread above 0 reported for {listing(borrowing)}, that of the study's other arm is used."
         )
     described = f"{measure.description} ({listing([*dict.fromkeys(each.name for each in families)])})"
-    source = make_source(sheet, studies, measure._replace(description=described), effects, moderators, notes)
+    source = meta_source(study_table, studies, measure._replace(description=described), effects, moderators, notes)
     return settle(
         source if source.likelihood.structure.dispersions else replace(source, own_reference=common_effect_rule), table
     )
@@ -234,26 +239,28 @@ def _measure(families: Sequence[SummaryFamily], on_log_scale: bool, two_arms: bo
     return Measure("log medians", {"log_median": "effect", "median": "exp(effect)"})
 
 
-def _rounding(sheet: Sheet, rounding: Any) -> Array:
+def _rounding(study_table: StudyTable, rounding: Any) -> Array:
     if isinstance(rounding, str):
-        column = sheet.require(rounding, "rounding")
-        units = np.nan_to_num(sheet.numbers(column, complete=False))
-        sheet.refuse(units < 0, column, "must be a unit of rounding, such as 0.1, or empty")
+        column = study_table.require(rounding, "rounding")
+        units = np.nan_to_num(study_table.numbers(column, complete=False))
+        study_table.refuse(units < 0, column, "must be a unit of rounding, such as 0.1, or empty")
         return units
     if rounding is not None and not (isinstance(rounding, int | float | np.number) and 0 <= rounding < np.inf):
         raise ValueError(f"rounding must be a unit such as 0.1, or the name of a column, not {rounding!r}.")
-    return np.full(len(sheet.codes), rounding or 0.0)
+    return np.full(len(study_table.codes), rounding or 0.0)
 
 
-def _require_usable(studies: Summaries, sheet: Sheet, order: Array) -> None:
+def _require_usable(studies: Summaries, study_table: StudyTable, order: Array) -> None:
     arms = studies.arms
     for place in np.flatnonzero(np.isnan(arms.s))[:1]:
         raise ValueError(
-            f"The study in {sheet.place(order[place])} reports nothing about its spread, or only an sd of 0, so its "
-            "likelihood has no maximum. Add an sd above 0, its range or its quartiles, or leave it out."
+            f"The study in {study_table.place(order[place])} reports nothing about its spread, or only an sd of 0, "
+            "so its likelihood has no maximum. Add an sd above 0, its range or its quartiles, or leave it out."
         )
     for place in np.flatnonzero(studies.on_log_scale & ~arms.positive & (arms.m <= 0))[:1]:
-        raise ValueError(f"The arm in {sheet.place(order[place])} is not positive, so it has no log. Use scale='raw'.")
+        raise ValueError(
+            f"The arm in {study_table.place(order[place])} is not positive, so it has no log. Use scale='raw'."
+        )
 
 
 def _notes(reports: Sequence[Report], rule: str) -> list[str]:

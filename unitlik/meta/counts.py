@@ -1,19 +1,20 @@
 """Meta-analysis of estimates, of proportions and of two-by-two tables."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from unitlik.meta.model import Measure, choose, make_source
+from unitlik.meta.model import Measure, meta_source
 from unitlik.meta.results import MetaFit
 from unitlik.meta.risk_priors import risk_curve
-from unitlik.meta.sheet import Sheet
+from unitlik.meta.study_table import StudyTable
 from unitlik.meta.totals import refuse_pooled_estimates, refuse_summed_counts, refuse_total_labels
 from unitlik.models.studies.risks import RiskDifferences, RiskRatios
 from unitlik.models.studies.simple import Estimates, Proportions
 from unitlik.models.studies.tables import ConditionalTables, Tables, Unconditional
+from unitlik.tables.cells import choose
+from unitlik.tables.table import TableLike
 
 MAX_CONDITIONAL_EVENTS = 20_000_000
 _MEASURES: dict[str, tuple[type[Tables], Measure]] = {
@@ -32,7 +33,7 @@ _SHORT = {
 
 
 def estimates(
-    data: Any,
+    data: TableLike,
     *,
     effects: str,
     moderators: str | Sequence[str] | None = None,
@@ -73,22 +74,22 @@ def estimates(
     >>> fit.contributions("tau").conf_int()
     (0, 1.66256)
     """
-    sheet = Sheet(data, study)
+    study_table = StudyTable(data, study)
     if check_totals:
-        refuse_total_labels(sheet)
-    columns = sheet.require(estimate, "estimate"), sheet.require(se if variance is None else variance, "se")
-    values, spreads = map(sheet.numbers, columns)
-    sheet.refuse(spreads <= 0, columns[1], "must be above 0. Correct it, or leave the study out")
-    sheet.require_one_row_each()
+        refuse_total_labels(study_table)
+    columns = study_table.require(estimate, "estimate"), study_table.require(se if variance is None else variance, "se")
+    values, spreads = map(study_table.numbers, columns)
+    study_table.refuse(spreads <= 0, columns[1], "must be above 0. Correct it, or leave the study out")
+    study_table.require_one_row_each()
     errors = spreads if variance is None else np.sqrt(spreads)
     if check_totals:
-        refuse_pooled_estimates(sheet, values, errors)
-    source = make_source(sheet, Estimates(values, errors), Measure("estimates"), effects, moderators)
+        refuse_pooled_estimates(study_table, values, errors)
+    source = meta_source(study_table, Estimates(values, errors), Measure("estimates"), effects, moderators)
     return MetaFit(source, pd.DataFrame({"estimate": values, "se": errors}))
 
 
 def proportions(
-    data: Any,
+    data: TableLike,
     *,
     effects: str,
     moderators: str | Sequence[str] | None = None,
@@ -120,20 +121,20 @@ def proportions(
     >>> unitlik.meta.proportions(table, effects="common").contributions()
     <Contributions of 3 units to proportion (profile): estimate 0.05>
     """
-    sheet = Sheet(data, study)
+    study_table = StudyTable(data, study)
     if check_totals:
-        refuse_total_labels(sheet)
-    hits, trials = sheet.events_of(events, total)
-    sheet.require_one_row_each()
+        refuse_total_labels(study_table)
+    hits, trials = study_table.events_of(events, total)
+    study_table.require_one_row_each()
     if check_totals:
-        refuse_summed_counts(sheet, hits[None], trials[None])
+        refuse_summed_counts(study_table, hits[None], trials[None])
     measure = Measure("proportions, on the logit scale", {"proportion": "expit(effect)", "logit": "effect"})
-    source = make_source(sheet, Proportions(hits, trials), measure, effects, moderators)
+    source = meta_source(study_table, Proportions(hits, trials), measure, effects, moderators)
     return MetaFit(source, pd.DataFrame({"events": hits, "total": trials}))
 
 
 def two_by_two(
-    data: Any,
+    data: TableLike,
     *,
     effects: str,
     conditional: bool | None = None,
@@ -187,16 +188,16 @@ def two_by_two(
         raise TypeError(f"conditional must be True or False, not {conditional!r}.")
     if conditional and kind is not Unconditional:
         raise ValueError("Only the odds ratio has a conditional likelihood. Leave conditional out for this measure.")
-    sheet = Sheet(data, study)
+    study_table = StudyTable(data, study)
     if check_totals:
-        refuse_total_labels(sheet)
+        refuse_total_labels(study_table)
     counts = (
-        *sheet.events_of(treated_events, treated_total, "treated_"),
-        *sheet.events_of(control_events, control_total, "control_"),
+        *study_table.events_of(treated_events, treated_total, "treated_"),
+        *study_table.events_of(control_events, control_total, "control_"),
     )
-    sheet.require_one_row_each()
+    study_table.require_one_row_each()
     if check_totals:
-        refuse_summed_counts(sheet, np.array(counts[::2]), np.array(counts[1::2]))
+        refuse_summed_counts(study_table, np.array(counts[::2]), np.array(counts[1::2]))
     tables = kind(*counts)
     if kind is Unconditional:
         conditional = conditional is None or conditional
@@ -210,6 +211,6 @@ def two_by_two(
         tables = ConditionalTables(*counts)
     names = ["treated_events", "treated_total", "control_events", "control_total"]
     return MetaFit(
-        make_source(sheet, tables, scale, effects, moderators, own_curve=risk_curve),
+        meta_source(study_table, tables, scale, effects, moderators, own_curve=risk_curve),
         pd.DataFrame(np.transpose(counts), columns=names),
     )

@@ -10,16 +10,16 @@ import pandas as pd
 
 from unitlik.adapters.moderators import moderator_design
 from unitlik.checks.unit_table import SUPPORT
-from unitlik.errors import suggestion
 from unitlik.focus.base import Focus
 from unitlik.likelihood.base import Parameter
 from unitlik.likelihood.source import Source
 from unitlik.likelihood.units import Units
-from unitlik.meta.sheet import Sheet, folded
+from unitlik.meta.study_table import StudyTable
 from unitlik.models.studies.alone import own_intervals
 from unitlik.models.studies.base import Studies
 from unitlik.models.studies.pooled import MetaAnalysis
 from unitlik.numerics.arrays import Array, quiet
+from unitlik.tables.cells import choose
 from unitlik.wording import counted, label, listing
 
 
@@ -31,20 +31,12 @@ class Measure(NamedTuple):
     """Further names for the effect, on its own scale and on others. The first is the natural focus."""
 
 
-def choose(value: Any, argument: str, choices: Iterable[str], aliases: Mapping[str, str] = {}) -> str:
-    """Return the choice that is meant, in any letter case."""
-    choice = aliases.get(folded(value), folded(value))
-    if choice not in choices:
-        raise ValueError(f"There is no {argument}={value!r}. {suggestion(value, choices)}")
-    return choice
-
-
 def named_studies(labels: Iterable[Any]) -> str:
     return listing([label(each) for each in labels])
 
 
-def make_source(
-    sheet: Sheet,
+def meta_source(
+    study_table: StudyTable,
     studies: Studies,
     measure: Measure,
     effects: str,
@@ -53,15 +45,15 @@ def make_source(
     **more: Any,
 ) -> Source:
     is_random = choose(effects, "effects", ("common", "random"), {"fixed": "common", "equal": "common"}) == "random"
-    design, names = _design(sheet, moderators)
+    design, names = _design(study_table, moderators)
     derived = dict(measure.derived) if "effect" in names else {}
     limits = studies.effect_range if names == ["effect"] else ()
     parameters = [Parameter(name, *limits) for name in names]
     notes = list(notes)
     if studies.silent.any():
         notes.append(
-            f"With the same outcome for everyone, {named_studies(sheet.studies[studies.silent])} cannot favour any "
-            "value of this effect by itself. Such a study stays listed, and its profile curve is flat."
+            f"With the same outcome for everyone, {named_studies(study_table.studies[studies.silent])} cannot "
+            "favour any value of this effect by itself. Such a study stays listed, and its profile curve is flat."
         )
     if is_random:
         if len(studies) <= np.linalg.matrix_rank(design):
@@ -86,11 +78,11 @@ def make_source(
     likelihood = MetaAnalysis(studies, design, tuple(parameters), derived)
     source = Source(
         likelihood,
-        sheet,
+        study_table,
         description + (f", with {listing(slopes)}" if slopes else ""),
         natural_focus=slopes[0] if slopes else next(iter(measure.derived), "effect"),
-        term_of_row=sheet.codes if len(sheet.codes) > len(studies) else None,
-        term_labels=sheet.studies,
+        term_of_row=study_table.codes if len(study_table.codes) > len(studies) else None,
+        term_labels=study_table.studies,
         notes=tuple(notes),
         unit_noun="study",
         **more,
@@ -119,22 +111,22 @@ def with_likelihood(source: Source, likelihood: MetaAnalysis) -> Source:
     )
 
 
-def _design(sheet: Sheet, moderators: str | Sequence[str] | None) -> tuple[Array, list[str]]:
+def _design(study_table: StudyTable, moderators: str | Sequence[str] | None) -> tuple[Array, list[str]]:
     if moderators is None:
-        return np.ones((len(sheet.studies), 1)), ["effect"]
+        return np.ones((len(study_table.studies), 1)), ["effect"]
     if not isinstance(moderators, str):
         if not isinstance(moderators, list | tuple | pd.Index) or not all(isinstance(each, str) for each in moderators):
             raise TypeError("moderators must be a formula, such as '~ dose + C(region)', or a list of column names.")
         moderators = " + ".join(["1", *(each if each.isidentifier() else f"Q({each!r})" for each in moderators)])
-    matrix, names = moderator_design(moderators, sheet.per_study)
+    matrix, names = moderator_design(moderators, study_table.per_study)
     for taken in {"effect", "tau"} & set(names):
         raise ValueError(f"A moderator cannot be called {taken!r}, which names a parameter. Rename the column.")
     for study, column in np.argwhere(~np.isfinite(matrix))[:1]:
         raise ValueError(
-            f"The moderator {names[column]} is not finite for study {label(sheet.studies[study])!r}. "
+            f"The moderator {names[column]} is not finite for study {label(study_table.studies[study])!r}. "
             "Change the formula, or leave the study out."
         )
-    design = np.broadcast_to(matrix, (len(sheet.studies), len(names))).copy()
+    design = np.broadcast_to(matrix, (len(study_table.studies), len(names))).copy()
     return design, ["effect" if name == "Intercept" else name for name in names]
 
 

@@ -12,11 +12,12 @@ from unitlik.inference.reference import ReferenceDistribution
 from unitlik.likelihood.source import Source
 from unitlik.likelihood.wrappers import Penalised
 from unitlik.meta.model import studies_alone
-from unitlik.meta.sheet import Sheet, folded
+from unitlik.meta.study_table import StudyTable
 from unitlik.models.studies.pooled import MetaAnalysis
 from unitlik.models.studies.reporting import Chance, ReportingChance
 from unitlik.numerics.arrays import quiet
 from unitlik.results.fit import Fit
+from unitlik.tables.cells import folded
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -25,12 +26,12 @@ _MOST_STUDY_CURVES = 26
 _SELECTED = "Each study's likelihood is multiplied by the chance of its report that you assumed."
 
 
-def report_rows(sheet: Sheet, clean: pd.DataFrame) -> list[dict[Any, Any]]:
+def report_rows(study_table: StudyTable, clean: pd.DataFrame) -> list[dict[Any, Any]]:
     """Return each row for a user's function: its cells under the user's names, and the clean ones under ours."""
-    names = list(sheet.cells.columns)
+    names = list(study_table.cells.columns)
     return [
         {**dict(zip([*map(folded, names), *names], cells * 2, strict=True)), **cleaned}
-        for cells, cleaned in zip(sheet.cells.to_numpy(object).tolist(), clean.to_dict("records"), strict=True)
+        for cells, cleaned in zip(study_table.cells.to_numpy(object).tolist(), clean.to_dict("records"), strict=True)
     ]
 
 
@@ -49,8 +50,8 @@ class MetaFit(Fit):
         return pooled
 
     @property
-    def _sheet(self) -> Sheet:
-        assert isinstance(self.source.rows, Sheet)
+    def _study_table(self) -> StudyTable:
+        assert isinstance(self.source.rows, StudyTable)
         return self.source.rows
 
     def studies(self, alpha: float | None = None) -> pd.DataFrame:
@@ -60,7 +61,7 @@ class MetaFit(Fit):
         likelihood-ratio confidence interval. A study with a flat likelihood has no peak.
         """
         drop = SUPPORT if alpha is None else ReferenceDistribution().drop(alpha)
-        return studies_alone(self._pooled.studies, self._sheet.studies.copy(), drop)
+        return studies_alone(self._pooled.studies, self._study_table.studies.copy(), drop)
 
     def plot(self, ax: "Axes | None" = None, *, focus: Any = None, **options: Any) -> "Axes":
         """Draw the studies' curves. This is short for ``contributions(focus).plot(ax, **options)``."""
@@ -109,21 +110,21 @@ class MetaFit(Fit):
             impossible = np.isinf(selected.penalty.terms(selected.start[None])[0])
             if impossible.any():
                 raise ValueError(
-                    f"The chance of reporting is 0 for study {self._sheet.studies[impossible].tolist()[0]!r} near the "
-                    "estimates, yet the study did report this. Use a smooth function that stays above 0."
+                    f"The chance of reporting is 0 for study {self._study_table.studies[impossible].tolist()[0]!r} "
+                    "near the estimates, yet the study did report this. Use a smooth function that stays above 0."
                 )
             source = replace(source, likelihood=selected, notes=(*notes, _SELECTED))
         return type(self)(source, self._reports)
 
     def _summaries(self) -> list[tuple[Any, Any]]:
-        sheet = self._sheet
-        rows = report_rows(sheet, self._reports)
-        if len(rows) == len(sheet.studies):
-            return list(zip(sheet.studies.tolist(), rows, strict=True))
-        arms: list[dict[str, Any]] = [{} for _ in sheet.studies]
-        for study, row in zip(sheet.codes, rows, strict=True):
+        study_table = self._study_table
+        rows = report_rows(study_table, self._reports)
+        if len(rows) == len(study_table.studies):
+            return list(zip(study_table.studies.tolist(), rows, strict=True))
+        arms: list[dict[str, Any]] = [{} for _ in study_table.studies]
+        for study, row in zip(study_table.codes, rows, strict=True):
             arms[study][row["arm"]] = row
-        return list(zip(sheet.studies.tolist(), arms, strict=True))
+        return list(zip(study_table.studies.tolist(), arms, strict=True))
 
     def _scenarios(self, chances: "Chance | Mapping[str, Chance | MetaFit]", focus: Any) -> dict[str, Any]:
         named = chances if isinstance(chances, Mapping) else {"selective": chances}

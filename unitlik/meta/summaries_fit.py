@@ -36,7 +36,7 @@ class SummariesFit(MetaFit):
         return self._pooled.studies
 
     def _index(self) -> pd.Index:
-        studies = self._sheet.studies
+        studies = self._study_table.studies
         if self._studies.arms.per_study == 1:
             return studies.copy()
         return pd.MultiIndex.from_product([studies, ["control", "treated"]], names=["study", "arm"])
@@ -50,7 +50,7 @@ class SummariesFit(MetaFit):
         if alpha is None:
             return super().studies()
         drops: Any = np.array([share.reference.drop(alpha) for share in study_shares(self._studies)])
-        return studies_alone(self._studies, self._sheet.studies.copy(), drops)
+        return studies_alone(self._studies, self._study_table.studies.copy(), drops)
 
     @property
     @quiet

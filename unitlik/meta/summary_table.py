@@ -8,10 +8,11 @@ import numpy as np
 import pandas as pd
 
 from unitlik.errors import suggestion
-from unitlik.meta.sheet import Sheet, folded
+from unitlik.meta.study_table import StudyTable
 from unitlik.models.summaries.families import NORMAL, SummaryFamily, as_family
 from unitlik.models.summaries.order_statistics import SHARES
 from unitlik.numerics.arrays import Array
+from unitlik.tables.cells import folded
 from unitlik.wording import label, listing
 
 SUMMARIES = ("mean", "sd", *SHARES)
@@ -29,15 +30,15 @@ _OTHER_NAMES = {
 }
 
 
-def arm_of_rows(sheet: Sheet, arm: Hashable | None, control: Any) -> Array | None:
+def arm_of_rows(study_table: StudyTable, arm: Hashable | None, control: Any) -> Array | None:
     """Return 0 for each control row and 1 for each treated row, or None if the studies have one arm."""
-    column = sheet.find("arm" if arm is None else arm, "arm", required=arm is not None or control is not None)
+    column = study_table.find("arm" if arm is None else arm, "arm", required=arm is not None or control is not None)
     if column is None or (column.isna().all() and control is None):
-        sheet.require_one_row_each(". If the rows are arms, name their column with arm=")
+        study_table.require_one_row_each(". If the rows are arms, name their column with arm=")
         return None
-    codes, levels = sheet.levels(column)
+    codes, levels = study_table.levels(column)
     if len(levels) == 1 and control is None:
-        sheet.require_one_row_each()
+        study_table.require_one_row_each()
         return None
     names = [folded(each) for each in levels]
     if control is None:
@@ -51,78 +52,84 @@ def arm_of_rows(sheet: Sheet, arm: Hashable | None, control: Any) -> Array | Non
     if folded(control) not in names:
         raise ValueError(f"Column {column.name!r} has no arm {control!r}. {suggestion(control, levels.tolist())}")
     treated = (codes != names.index(folded(control))).astype(int)
-    has_control = np.bincount(sheet.codes, 1 - treated)[sheet.codes] > 0
-    has_treated = np.bincount(sheet.codes, treated)[sheet.codes] > 0
+    has_control = np.bincount(study_table.codes, 1 - treated)[study_table.codes] > 0
+    has_treated = np.bincount(study_table.codes, treated)[study_table.codes] > 0
     way_out = "Add the missing arm, correct the labels, or leave the study out"
-    sheet.refuse(~has_control, column, f"is in a study with no {control!r} arm. {way_out}")
-    sheet.refuse(~has_treated, column, f"is in a study with no treated arm. {way_out}")
-    repeated = pd.Series(2 * sheet.codes + treated).duplicated().to_numpy()
-    sheet.refuse(repeated, column, "is one arm too many: a study has one control arm and one treated arm. Remove one")
+    study_table.refuse(~has_control, column, f"is in a study with no {control!r} arm. {way_out}")
+    study_table.refuse(~has_treated, column, f"is in a study with no treated arm. {way_out}")
+    repeated = pd.Series(2 * study_table.codes + treated).duplicated().to_numpy()
+    study_table.refuse(
+        repeated, column, "is one arm too many: a study has one control arm and one treated arm. Remove one"
+    )
     return treated
 
 
-def families_of_rows(sheet: Sheet, family: Any) -> list[SummaryFamily]:
+def families_of_rows(study_table: StudyTable, family: Any) -> list[SummaryFamily]:
     """Return each row's family, from one for all, a mapping by study, or the name of a column."""
     if isinstance(family, Mapping | pd.Series):
-        known = [folded(each) for each in sheet.studies]
+        known = [folded(each) for each in study_table.studies]
         for name, _ in family.items():
             if folded(name) not in known:
                 raise ValueError(
-                    f"family names a study {name!r} that the table lacks. {suggestion(name, sheet.studies)}"
+                    f"family names a study {name!r} that the table lacks. {suggestion(name, study_table.studies)}"
                 )
         chosen = {folded(name): as_family(each) for name, each in family.items()}
-        return [chosen.get(known[code], NORMAL) for code in sheet.codes]
+        return [chosen.get(known[code], NORMAL) for code in study_table.codes]
     column = (
-        sheet.find("family" if family is None else family, required=False) if isinstance(family, str | None) else None
+        study_table.find("family" if family is None else family, required=False)
+        if isinstance(family, str | None)
+        else None
     )
     if column is None:
-        return [as_family("normal" if family is None else family)] * len(sheet.codes)
-    given = sheet.per_study(column.name).take(sheet.codes).tolist()
+        return [as_family("normal" if family is None else family)] * len(study_table.codes)
+    given = study_table.per_study(column.name).take(study_table.codes).tolist()
     parsed = {}
     for each in dict.fromkeys(given):
         try:
             parsed[each] = as_family(each)
         except ValueError as error:
-            sheet.refuse(
+            study_table.refuse(
                 np.array([cell == each for cell in given]), column, f"cannot be used. {str(error).rstrip('.')}"
             )
     return [parsed[each] for each in given]
 
 
 def read_summaries(
-    sheet: Sheet,
+    study_table: StudyTable,
     names: Mapping[str, Hashable | None],
     statistics: Mapping[str, Callable[..., Any]],
     families: list[SummaryFamily],
 ) -> pd.DataFrame:
     """Return `n` and a column for each summary that the table has, once they are known to be possible."""
-    columns = {"n": sheet.require(names["n"], "n")}
+    columns = {"n": study_table.require(names["n"], "n")}
     for key in SUMMARIES:
         spellings = [names[key]] if names[key] is not None else [key, *_OTHER_NAMES[key]]
         spellings = [each for each in spellings if folded(each) not in map(folded, statistics)]
-        found = (sheet.find(each, key, required=names[key] is not None) for each in spellings)
+        found = (study_table.find(each, key, required=names[key] is not None) for each in spellings)
         if (column := next((each for each in found if each is not None), None)) is not None:
             columns[key] = column
-    columns |= {name: sheet.require(name) for name in statistics}
-    table = pd.DataFrame({key: sheet.numbers(column, complete=False) for key, column in columns.items()})
-    table["n"] = sheet.counts(columns["n"], 1)
-    sheet.refuse(table["n"].to_numpy() > _MAX_SIZE, columns["n"], f"is above the limit of {_MAX_SIZE:,}")
-    sheet.refuse(
+    columns |= {name: study_table.require(name) for name in statistics}
+    table = pd.DataFrame({key: study_table.numbers(column, complete=False) for key, column in columns.items()})
+    table["n"] = study_table.counts(columns["n"], 1)
+    study_table.refuse(table["n"].to_numpy() > _MAX_SIZE, columns["n"], f"is above the limit of {_MAX_SIZE:,}")
+    study_table.refuse(
         table.iloc[:, 1:].isna().all(axis=1).to_numpy(),
         columns["n"],
         f"has no summary beside it. Fill in some of {', '.join(SUMMARIES)}, or leave the study out",
     )
-    _check(sheet, columns, table, families)
+    _check(study_table, columns, table, families)
     return table
 
 
-def _check(sheet: Sheet, columns: Mapping[str, pd.Series], table: pd.DataFrame, families: list[SummaryFamily]) -> None:
+def _check(
+    study_table: StudyTable, columns: Mapping[str, pd.Series], table: pd.DataFrame, families: list[SummaryFamily]
+) -> None:
     values = {key: table[key].to_numpy() if key in table else np.full(len(table), np.nan) for key in ("n", *SUMMARIES)}
 
     def refuse(wrong: Array, key: str, problem: str, other: str | None = None) -> None:
         if wrong.any():
             beside = "" if other is None else f" {columns[other].name!r}, {values[other][np.argmax(wrong)]:g}"
-            sheet.refuse(wrong, columns[key], problem.format(beside))
+            study_table.refuse(wrong, columns[key], problem.format(beside))
 
     n, mean, sd, lowest, highest = (values[key] for key in ("n", "mean", "sd", "min", "max"))
     refuse(lowest > highest, "min", "is above{}. Correct one of them", "max")
@@ -155,6 +162,6 @@ def _check(sheet: Sheet, columns: Mapping[str, pd.Series], table: pd.DataFrame, 
             refuse(wrong, key, f"must be {bound} for this family. Check its scale, or use another for this study")
 
 
-def describe_arm(sheet: Sheet, row: int, treated: Array | None) -> str:
+def describe_arm(study_table: StudyTable, row: int, treated: Array | None) -> str:
     arm = "" if treated is None else f" ({('control', 'treated')[treated[row]]})"
-    return label(sheet.studies[sheet.codes[row]]) + arm
+    return label(study_table.studies[study_table.codes[row]]) + arm

@@ -11,9 +11,10 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from unitlik.meta.sheet import Sheet, folded
+from unitlik.meta.study_table import StudyTable
 from unitlik.models.summaries.reports import last_digit
 from unitlik.numerics.arrays import Array, quiet
+from unitlik.tables.cells import folded
 
 _REMARK = r"(_?[(\[].*[)\]])?:?"
 _TOTAL = re.compile(r"((grand|overall)_|sub[_-]?)?totals?(_events)?" + _REMARK)
@@ -30,23 +31,26 @@ Accident = Callable[[int, Array], float]
 """The chance that a study matches some others as well as it does by accident, or inf if it does not match."""
 
 
-def refuse_total_labels(sheet: Sheet) -> None:
+def refuse_total_labels(study_table: StudyTable) -> None:
     """Check the labels or, if the table has no column of that name, whichever columns might be its labels."""
-    columns = [sheet.study_column]
-    if sheet.study_column is None:
-        columns = [sheet.labels.to_flat_index().to_series(name="index"), *(each for _, each in sheet.cells.items())]
+    columns = [study_table.study_column]
+    if study_table.study_column is None:
+        columns = [
+            study_table.labels.to_flat_index().to_series(name="index"),
+            *(each for _, each in study_table.cells.items()),
+        ]
     for column in (each for each in columns if each is not None and each.dtype.kind == "O"):
         names = [folded(cell) for cell in column]
         total, pooled = (np.array([bool(each.fullmatch(name)) for name in names]) for each in (_TOTAL, _POOLED))
-        if sheet.study_column is None:
+        if study_table.study_column is None:
             others = pd.Index(names)[~(total | pooled)]
             if not others.is_unique:
                 continue
             pooled[:-1] &= len(others) > 3
-        sheet.refuse(total | pooled, column, f"looks like a total of the studies. {_WAY_OUT}")
+        study_table.refuse(total | pooled, column, f"looks like a total of the studies. {_WAY_OUT}")
 
 
-def refuse_summed_counts(sheet: Sheet, events: Array, totals: Array) -> None:
+def refuse_summed_counts(study_table: StudyTable, events: Array, totals: Array) -> None:
     """Check counts, (arms, studies)."""
 
     def accident(study: int, run: Array) -> float:
@@ -56,10 +60,10 @@ def refuse_summed_counts(sheet: Sheet, events: Array, totals: Array) -> None:
         rarer = np.minimum(hits, totals[:, study] - hits)
         return _sizes_add_up(totals, study, run) / float(np.sqrt(1 + 4 * np.pi * rarer).prod())
 
-    _refuse(sheet, totals[0], accident)
+    _refuse(study_table, totals[0], accident)
 
 
-def refuse_pooled_arms(sheet: Sheet, n: Array, means: Array) -> None:
+def refuse_pooled_arms(study_table: StudyTable, n: Array, means: Array) -> None:
     """Check sizes and means, (arms, studies). A mean is NaN where it was not reported."""
 
     def accident(study: int, run: Array) -> float:
@@ -71,12 +75,12 @@ def refuse_pooled_arms(sheet: Sheet, n: Array, means: Array) -> None:
                 chance *= unit / max(np.ptp(parts), unit) if miss.min() <= unit else np.inf
         return chance
 
-    _refuse(sheet, n[0], accident)
+    _refuse(study_table, n[0], accident)
 
 
-def refuse_pooled_estimates(sheet: Sheet, values: Array, errors: Array) -> None:
+def refuse_pooled_estimates(study_table: StudyTable, values: Array, errors: Array) -> None:
     """Check for the inverse-variance mean of other rows, by a common effect or by DerSimonian and Laird (1986)."""
-    _refuse(sheet, errors**-2.0, partial(_is_pooled, values, errors))
+    _refuse(study_table, errors**-2.0, partial(_is_pooled, values, errors))
 
 
 def _is_pooled(values: Array, errors: Array, study: int, run: Array) -> float:
@@ -113,7 +117,7 @@ def _runs(sizes: Array) -> Iterator[tuple[int, Array]]:
 
 
 @quiet
-def _refuse(sheet: Sheet, sizes: Array, accident: Accident) -> None:
+def _refuse(study_table: StudyTable, sizes: Array, accident: Accident) -> None:
     count = len(sizes)
     if count < 3:
         return
@@ -126,5 +130,5 @@ def _refuse(sheet: Sheet, sizes: Array, accident: Accident) -> None:
         places = 1 if len(run) == count - 1 and study in (0, count - 1) else count
         if (np.prod([each[0] for each in found]) if divided else chance * places) < _RARE:
             others = "all the other studies" if len(run) == count - 1 else f"the {len(run)} studies next to it"
-            row = int(np.argmax(sheet.codes == study))
-            raise ValueError(f"The numbers in {sheet.place(row)} are the total of {others}. {_WAY_OUT}.")
+            row = int(np.argmax(study_table.codes == study))
+            raise ValueError(f"The numbers in {study_table.place(row)} are the total of {others}. {_WAY_OUT}.")

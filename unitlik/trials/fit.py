@@ -2,15 +2,16 @@
 
 import inspect
 from collections import ChainMap
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from unitlik.checks.analysis import focus_values
 from unitlik.display.text import Summary
-from unitlik.errors import SearchError, suggestion
+from unitlik.errors import SearchError
 from unitlik.focus.resolve import check_estimable
 from unitlik.focus.trials import icer, incremental_cost, incremental_effect, nmb
 from unitlik.inference.intervals import level_set
@@ -21,39 +22,34 @@ from unitlik.inference.solver.modes import modes_of
 from unitlik.inference.solver.trust_region import TrustRegion
 from unitlik.likelihood.base import Likelihood
 from unitlik.likelihood.source import Source
-from unitlik.models.trials.densities import COST_FAMILIES
+from unitlik.models.trials.densities import COST_FAMILIES, EFFECT_FAMILIES
 from unitlik.models.trials.likelihood import Trial, TrialLikelihood
 from unitlik.numerics.arrays import Array, quiet
 from unitlik.results.fit import Fit
-from unitlik.trials.table import MISSING, TrialTable
+from unitlik.tables.cells import choose
+from unitlik.tables.table import TableLike
+from unitlik.trials.patient_table import MISSING, PatientTable
 from unitlik.wording import counted, interval_text, listing, number
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_COSTS = {name: name for name in COST_FAMILIES} | {"gaussian": "normal", "log-normal": "lognormal"}
-_EFFECTS = dict.fromkeys(["normal", "continuous", "gaussian"], "normal")
-_EFFECTS |= dict.fromkeys(["binary", "binomial", "bernoulli"], "binary")
+_COST_ALIASES = {"gaussian": "normal", "log-normal": "lognormal"}
+_EFFECT_ALIASES = {"continuous": "normal", "gaussian": "normal", "binomial": "binary", "bernoulli": "binary"}
 _NAMED_FOCI = {"icer": icer(), "incremental_cost": incremental_cost(), "incremental_effect": incremental_effect()}
 _MOST_VALUES = 10_000
 
 
-def _choice(given: Any, known: Mapping[str, str], argument: str) -> str:
-    if not isinstance(given, str) or given.strip().lower() not in known:
-        raise ValueError(f"{argument} cannot be {given!r}. {suggestion(given, dict.fromkeys(known.values()))}")
-    return known[given.strip().lower()]
-
-
 @quiet
 def cost_effectiveness(
-    data: Any,
+    data: TableLike,
     cost: Hashable = "cost",
     effect: Hashable = "effect",
     arm: Hashable = "arm",
-    control: Any = None,
+    control: Hashable | None = None,
     common_slope: bool = False,
     *,
-    treated: Any = None,
+    treated: Hashable | None = None,
     cost_family: str = "normal",
     effect_family: str | None = None,
     missing: str = "use",
@@ -105,14 +101,14 @@ def cost_effectiveness(
     >>> round(fit.contributions(unitlik.icer()).estimate)
     6154
     """
-    family = COST_FAMILIES[_choice(cost_family, _COSTS, "cost_family")]
+    family = COST_FAMILIES[choose(cost_family, "cost_family", COST_FAMILIES, _COST_ALIASES)]
     if not isinstance(common_slope, bool | np.bool_):
         raise ValueError(f"common_slope must be True or False, not {common_slope!r}.")
     # A formula may call the caller's own functions. The frame in between is that of `quiet`.
     caller: Any = inspect.currentframe()
     caller = caller.f_back.f_back
-    missing = _choice(missing, {each: each for each in MISSING}, "missing")
-    table = TrialTable(data, cost, effect, arm, missing, ChainMap(caller.f_locals, caller.f_globals))
+    missing = choose(missing, "missing", MISSING)
+    table = PatientTable(data, cost, effect, arm, missing, ChainMap(caller.f_locals, caller.f_globals))
     first, second = table.comparison(control, treated)
     costs, effects = table.outcome("cost", first), table.outcome("effect", first)
     if not family.is_normal:
@@ -121,9 +117,9 @@ def cost_effectiveness(
             costs.values <= 0, f"A {family.name} cost must be above 0, but {table.names['cost']!r} is not", way_out
         )
     not_binary = (effects.values != 0) & (effects.values != 1) & ~np.isnan(effects.values)
-    binary = (
-        not not_binary.any() if effect_family is None else _choice(effect_family, _EFFECTS, "effect_family") == "binary"
-    )
+    if effect_family is None:
+        effect_family = "normal" if not_binary.any() else "binary"
+    binary = choose(effect_family, "effect_family", EFFECT_FAMILIES, _EFFECT_ALIASES) == "binary"
     table.refuse(not_binary & binary, "A binary effect must be 0 or 1, but it is not", "Use effect_family='normal'.")
 
     trial = Trial(table.arms, table.arm, costs, effects, family, binary, bool(common_slope), first, second)
@@ -184,7 +180,7 @@ class CostEffectiveness(Fit):
         modes = modes_of(self._likelihood)
         return [Profile(self._likelihood, nmb(each).resolve(self.source), modes) for each in k]
 
-    def _thresholds(self, k: Any) -> pd.Index:
+    def _thresholds(self, k: ArrayLike | None) -> pd.Index:
         values = np.linspace(0, self._natural_k(), 41) if k is None else focus_values(k, "k")
         if not 0 < len(values) <= _MOST_VALUES or not np.isfinite(values).all():
             raise ValueError(
@@ -202,7 +198,7 @@ class CostEffectiveness(Fit):
         return float(np.ceil(k / unit) * unit)
 
     @quiet
-    def net_benefit(self, k: Any = None, alpha: float = 0.05) -> pd.DataFrame:
+    def net_benefit(self, k: ArrayLike | None = None, alpha: float = 0.05) -> pd.DataFrame:
         """Return incremental net benefit at each k, with the columns ``estimate``, ``lower`` and ``upper``."""
         index, rows = self._thresholds(k), []
         for profile in self._profiles(index.to_numpy()):
@@ -211,7 +207,7 @@ class CostEffectiveness(Fit):
         return pd.DataFrame(rows, index, pd.Index(["estimate", "lower", "upper"], name=self.comparison))
 
     @quiet
-    def acceptability(self, k: Any = None) -> pd.Series:
+    def acceptability(self, k: ArrayLike | None = None) -> pd.Series:
         """Return the confidence that net benefit is above 0 at each k: 1 minus the one-sided p-value."""
         index, confidence = self._thresholds(k), []
         for profile in self._profiles(index.to_numpy()):
@@ -219,7 +215,7 @@ class CostEffectiveness(Fit):
             confidence.append(1 - tail if profile.peak > 0 else tail)
         return pd.Series(confidence, index, name=f"acceptability ({self.comparison})")
 
-    def _drawn_range(self, k: Any, size: int) -> tuple[Array, float | None]:
+    def _drawn_range(self, k: ArrayLike | None, size: int) -> tuple[Array, float | None]:
         """Return the values of k to draw, and the one to mark."""
         values = np.unique(self._thresholds(0 if k is None else k))
         if len(values) > 2:
@@ -229,7 +225,7 @@ class CostEffectiveness(Fit):
         ends = sorted([0.0, 2 * values[0] or self._natural_k()])
         return np.linspace(ends[0], ends[1], size), None if k is None else float(values[0])
 
-    def plot_net_benefit(self, k: Any = None, ax: "Axes | None" = None, *, alpha: float = 0.05) -> "Axes":
+    def plot_net_benefit(self, k: ArrayLike | None = None, ax: "Axes | None" = None, *, alpha: float = 0.05) -> "Axes":
         """Draw net benefit and its interval against k. The three lines cross 0 at the ICER and its limits.
 
         `k` is the values to draw, the two ends of their range, or one value to mark.
@@ -242,7 +238,7 @@ class CostEffectiveness(Fit):
             self.net_benefit(values, alpha), ratio.estimate, ratio.conf_int(alpha).pieces, alpha, marked, ax
         )
 
-    def plot_acceptability(self, k: Any = None, ax: "Axes | None" = None) -> "Axes":
+    def plot_acceptability(self, k: ArrayLike | None = None, ax: "Axes | None" = None) -> "Axes":
         """Draw the cost-effectiveness acceptability curve. `k` is as for :meth:`plot_net_benefit`."""
         from unitlik.display.decision import draw_acceptability
 
@@ -250,7 +246,12 @@ class CostEffectiveness(Fit):
         return draw_acceptability(self.acceptability(values), self.comparison, marked, ax)
 
     def plot_plane(
-        self, k: Any = None, ax: "Axes | None" = None, *, alpha: float = 0.05, highlight: Any = False
+        self,
+        k: ArrayLike | None = None,
+        ax: "Axes | None" = None,
+        *,
+        alpha: float = 0.05,
+        highlight: Hashable | Iterable[Hashable] = False,
     ) -> "Axes":
         """Draw the cost-effectiveness plane, with the joint confidence regions of incremental effect and cost.
 

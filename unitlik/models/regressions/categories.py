@@ -16,7 +16,7 @@ from unitlik.numerics.links import CLogLog, Link, Logit, LogLog, Probit
 
 
 class Categorical(CompoundDensity):
-    outcomes: Sequence[object]
+    mean_range = (0.0, 1.0)
 
     def _shares(self, data: Columns) -> Array:
         counts = np.bincount(data["y"], minlength=len(self.outcomes)) + 0.5

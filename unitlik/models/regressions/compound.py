@@ -36,10 +36,6 @@ class LogAbove(Link):
 class CompoundDensity(Density):
     """A density that is written in dual numbers, which give it exact derivatives."""
 
-    link: Link | None = None
-    """The link from the first predictor to the mean, if that predictor alone gives the mean."""
-    outcomes: Sequence[object] = ()
-    """The categories' labels, where the response is a category's number and so has no mean."""
     shapes: Sequence[int] = ()
     """The predictors that set the spread of the response, and not its centre."""
     restarts = 9

@@ -6,7 +6,7 @@ import numpy as np
 
 from unitlik.likelihood.base import Parameter
 from unitlik.models.regressions.compound import CompoundDensity, LogAbove
-from unitlik.models.regressions.density import Columns
+from unitlik.models.regressions.density import LOG_ROOT_2PI, Columns
 from unitlik.numerics.arrays import Array
 from unitlik.numerics.dual import Dual, exp, gammaln, log, log1p, log1p_ratio, stirling_error
 from unitlik.numerics.links import Identity, Link
@@ -20,8 +20,8 @@ class Beta(CompoundDensity):
     """The predictors give the mean and the precision, each through its link."""
 
     link: Link
+    mean_range = (0.0, 1.0)
     restarts = 3
-
     shapes = (1,)
 
     def __init__(self, link: Link, precision_link: Link) -> None:
@@ -67,6 +67,7 @@ class StudentT(CompoundDensity):
     """
 
     link = Identity()
+    mean_range = (-np.inf, np.inf)
 
     def __init__(self, spread: float, known_df: float | None = None) -> None:
         self.spread, self.known_df = spread, known_df
@@ -83,7 +84,7 @@ class StudentT(CompoundDensity):
         return normaliser - log1p(residual * residual * (inverse * (scale * scale).reciprocal())) * ((df + 1) * 0.5)
 
     def constant(self, data: Columns) -> float:
-        return -0.5 * np.log(2 * np.pi)
+        return -LOG_ROOT_2PI
 
     def sample(self, data: Columns, predictors: Sequence[Array], repeats: Array, rng: np.random.Generator) -> Columns:
         df = predictors[1] if self.known_df is None else self.known_df

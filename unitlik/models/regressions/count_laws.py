@@ -29,6 +29,10 @@ class CountLaw(ABC):
     def log_hazard(self, at: Sequence[Dual]) -> Dual:
         """Return log(-log P(Y = 0))."""
 
+    def log_pmf(self, y: Array, *at: Array) -> Array:
+        """Return log P(Y = y), with no derivatives."""
+        return self.log_kernel(y, Dual.variables(at, 0)).value - special.gammaln(y + 1)
+
     def shape_unit(self, mean: float) -> float:
         """Return the value of the shape that about doubles the variance at this mean."""
         return 1.0
@@ -75,9 +79,9 @@ class CountLaw(ABC):
             if first > MAX_DRAWN:
                 raise ValueError(f"This model gives counts above {MAX_DRAWN:,}, too large to draw. Pass simulate=.")
             y = np.arange(first, first + min(first + 16, 2**22 // len(rows) + 1), dtype=float)[:, None]
-            log_chance = self.log_kernel(y, Dual.variables([each[rows] for each in at], 0)).value
+            log_chance = self.log_pmf(y, *(each[rows] for each in at))
             # An underdispersed law ends early. NaN marks its end, and the last count takes what is left.
-            below = np.cumsum(np.exp(log_chance - special.gammaln(y + 1) - log_total[rows]), axis=0)
+            below = np.cumsum(np.exp(log_chance - log_total[rows]), axis=0)
             steps = (below < left[rows]).sum(axis=0)
             ended = np.isnan(below[np.minimum(steps, len(y) - 1), np.arange(len(rows))])
             drawn[rows] = np.maximum(first + steps - ended, limit + 1)

@@ -8,6 +8,9 @@ import numpy as np
 from unitlik.numerics.arrays import Array
 from unitlik.numerics.differences import partial_differences
 from unitlik.numerics.dual import Dual
+from unitlik.numerics.links import Link
+
+LOG_ROOT_2PI = np.log(2 * np.pi) / 2
 
 Columns = Mapping[str, Array]
 """Data with one entry per row. "y" is the response."""
@@ -22,6 +25,11 @@ class Density(ABC):
 
     concave: bool = False
     """Whether the maximum is unique in any design, at each value of any coefficient."""
+    link: Link | None = None
+    """The link from the first predictor to the mean, if that predictor alone gives the mean."""
+    mean_range: tuple[float, float] = (0.0, np.inf)
+    outcomes: Sequence[object] = ()
+    """The categories' labels, where the response is a category's number and so has no mean."""
 
     @abstractmethod
     def log_density(self, data: Columns, predictors: Sequence[Array]) -> Array:
@@ -30,6 +38,10 @@ class Density(ABC):
     def constant(self, data: Columns) -> Array | float:
         """Return the part of each row's log-density that holds no parameter."""
         return 0.0
+
+    def log_expected(self, predictors: Sequence[Array], order: int) -> Dual:
+        """Return the log of the mean with its derivatives up to `order`, for a density that has no `link`."""
+        raise NotImplementedError
 
     def predictor_range(self, index: int) -> tuple[float, float]:
         """Return the closed range in which a predictor is valid."""

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy import optimize, special
 
-from unitlik.models.regressions.density import Columns, require_single_rows
+from unitlik.models.regressions.density import LOG_ROOT_2PI, Columns, require_single_rows
 from unitlik.models.regressions.families import Family, times
 from unitlik.numerics.arrays import Array
 from unitlik.numerics.differences import central_differences
@@ -95,7 +95,7 @@ class Gaussian(DispersedFamily):
         return in_mean if isinstance(self.link, Identity) or not order else compose(in_mean, link)
 
     def constant(self, data: Columns) -> float:
-        return -0.5 * np.log(2 * np.pi)
+        return -LOG_ROOT_2PI
 
     def draw(self, mean: Array, scale: Array, rng: np.random.Generator) -> Array:
         return rng.normal(mean, np.sqrt(scale))

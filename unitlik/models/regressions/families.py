@@ -35,7 +35,7 @@ def times(factor: Array, value: Any) -> Array:
 class Family(Density):
     """A density whose first predictor gives the mean through a link."""
 
-    mean_range: tuple[float, float] = (0.0, np.inf)
+    link: Link
     response: str = "0 or more"
 
     def __init__(self, link: Link) -> None:
@@ -125,8 +125,7 @@ class Binomial(Family):
 
     def constant(self, data: Columns) -> Array:
         trials, y = data.get("trials", 1.0), data["y"]
-        ways = -np.log1p(trials) - special.betaln(trials * y + 1, trials * (1 - y) + 1)
-        return data.get("saturated", 0.0) + ways / trials
+        return data.get("saturated", 0.0) + log_choose(trials, trials * y) / trials
 
     def sample(self, data: Columns, predictors: Sequence[Array], repeats: Array, rng: np.random.Generator) -> Columns:
         if "trials" not in data and repeats.max() <= 1:
@@ -157,6 +156,24 @@ def _logistic(y: Array, saturated: Array | None, eta: Array, order: int) -> Scal
     second = -smaller / total if order > 1 else None
     miss += np.copysign(smaller, eta, out=smaller)
     return value, miss, second
+
+
+def binomial_jet(events: Array, total: Array, logit: Array) -> ScalarJet:
+    """Return the log-likelihood of counts in the logit. Unlike a share, counts lose no digits in a huge total."""
+    size = np.abs(logit)
+    odds, positive = np.exp(-size), logit > 0
+    smaller, unlikely = odds / (1 + odds), np.where(positive, total - events, events)
+    slope = total * smaller - unlikely
+    return -total * np.log1p(odds) - unlikely * size, np.where(positive, slope, -slope), total * smaller * (smaller - 1)
+
+
+def log_choose(total: Array | float, events: Array) -> Array:
+    return -np.log1p(total) - special.betaln(events + 1, total - events + 1)
+
+
+def log_negative_binomial_coefficient(y: Array, size: Array | float) -> Array:
+    """Return log Γ(y + size) / (Γ(size) y!)."""
+    return -np.log(y + size) - special.betaln(size, y + 1)
 
 
 class Poisson(Family):
@@ -222,7 +239,7 @@ class FixedNegativeBinomial(Poisson):
 
     def constant(self, data: Columns) -> Array:
         y, size = data["y"], 1 / self.alpha
-        return data["saturated"] - y * np.log(size) - np.log(y + size) - special.betaln(size, y + 1)
+        return data["saturated"] - y * np.log(size) + log_negative_binomial_coefficient(y, size)
 
     def _total(self, mean: Array, size: Array, rng: np.random.Generator) -> Array:
         return rng.poisson(rng.gamma(size / self.alpha, self.alpha * mean))

@@ -6,9 +6,6 @@ from typing import Any
 import numpy as np
 
 from unitlik.errors import suggestion
-from unitlik.models.regressions.categories import Categorical
-from unitlik.models.regressions.continuous import Beta, StudentT
-from unitlik.models.regressions.counts import CountDensity
 from unitlik.models.regressions.density import Density
 from unitlik.numerics.arrays import Array
 from unitlik.numerics.dual import Dual, exp, log, log1mexp
@@ -23,11 +20,8 @@ class Mean:
     range: tuple[float, float]
 
     def __init__(self, density: Density, outcome: Any = None) -> None:
-        self.density, self.link, self.name = density, getattr(density, "link", None), "mean"
-        self.range = getattr(density, "mean_range", (0.0, np.inf))
-        if isinstance(density, Beta | Categorical | StudentT):
-            self.range = (-np.inf, np.inf) if isinstance(density, StudentT) else (0.0, 1.0)
-        if isinstance(density, Categorical):
+        self.density, self.link, self.range, self.name = density, density.link, density.mean_range, "mean"
+        if density.outcomes:
             self.category = _category(density.outcomes, outcome)
             self.name = f"P({density.outcomes[self.category]})"
         elif outcome is not None:
@@ -43,11 +37,11 @@ class Mean:
         eta = Dual.variables(predictors[:1], order)[0]
         if isinstance(self.link, Log):
             return eta
-        if isinstance(self.density, CountDensity):
-            return self.density.log_expected(predictors, order)
-        if isinstance(self.density, Categorical):
+        if self.density.outcomes:
             return self.density.jet({"y": np.full(eta.value.shape[1], self.category)}, predictors, order)
-        if self.link is not None and self.range == (0, 1):
+        if self.link is None:
+            return self.density.log_expected(predictors, order)
+        if self.range == (0, 1):
             return eta.through(self.link.log_tails(eta.value)[0])
         return log(self(predictors, order))
 

@@ -9,11 +9,11 @@ import numpy as np
 from scipy import special
 
 from unitlik.errors import SearchError
+from unitlik.models.regressions.density import LOG_ROOT_2PI
 from unitlik.numerics.arrays import Array, quiet
 from unitlik.numerics.batched_newton import Jet, eliminate, maximise
 from unitlik.numerics.quadrature import integrate
 
-LOG_ROOT_2PI = np.log(2 * np.pi) / 2
 _VAST_TAU = 1e3
 """Against a random effect this wide, a likelihood that peaks at infinity is a step, to about 1e-6."""
 

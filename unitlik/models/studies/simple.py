@@ -6,22 +6,11 @@ from typing import Self
 import numpy as np
 from scipy import special
 
-from unitlik.models.studies.base import LOG_ROOT_2PI, Studies
+from unitlik.models.regressions.density import LOG_ROOT_2PI
+from unitlik.models.regressions.families import binomial_jet, log_choose
+from unitlik.models.studies.base import Studies
 from unitlik.numerics.arrays import Array
 from unitlik.numerics.batched_newton import Jet
-
-
-def binomial_jet(events: Array, total: Array, logit: Array) -> tuple[Array, Array, Array]:
-    """Return the binomial log-likelihood and its two derivatives in the logit."""
-    size = np.abs(logit)
-    odds, rising = np.exp(-size), logit > 0
-    rare, against = odds / (1 + odds), np.where(rising, total - events, events)
-    slope = total * rare - against
-    return -total * np.log1p(odds) - against * size, np.where(rising, slope, -slope), total * rare * (rare - 1)
-
-
-def log_choose(total: Array, events: Array) -> Array:
-    return -np.log1p(total) - special.betaln(events + 1, total - events + 1)
 
 
 def rough_logit(events: Array, total: Array) -> tuple[Array, Array]:

@@ -7,8 +7,9 @@ from typing import Self
 import numpy as np
 from scipy import special
 
+from unitlik.models.regressions.families import binomial_jet, log_choose
 from unitlik.models.studies.base import Studies
-from unitlik.models.studies.simple import binomial_jet, log_choose, rough_logit
+from unitlik.models.studies.simple import rough_logit
 from unitlik.numerics.arrays import Array, blocks
 from unitlik.numerics.batched_newton import Jet
 

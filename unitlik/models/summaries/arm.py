@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
-from unitlik.models.studies.base import LOG_ROOT_2PI
+from unitlik.models.regressions.density import LOG_ROOT_2PI
 from unitlik.models.studies.reporting import log_chance
 from unitlik.models.summaries.families import SummaryFamily
 from unitlik.numerics.arrays import Array

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import interpolate, optimize, special
 
-from unitlik.models.studies.base import LOG_ROOT_2PI
-from unitlik.models.summaries.families import SummaryFamily
+from unitlik.models.regressions.density import LOG_ROOT_2PI
+from unitlik.models.summaries.families import SummaryFamily, blom_scores
 from unitlik.numerics.arrays import Array
 
 Summarise = Callable[[Array], Array]
@@ -138,7 +138,7 @@ class Sampler:
 
 def matching_parameters(family: SummaryFamily, n: int, summarise: Summarise, target: Array, start: Array) -> Array:
     """Return the (m, s) at which an evenly spread sample comes closest to the summary."""
-    scores, point = special.ndtri((np.arange(1, n + 1) - 0.375) / (n + 0.25)), start
+    scores, point = blom_scores(np.arange(1, n + 1), n), start
 
     def misses(move: Array, origin: Array, whiten: Array) -> Array:
         m, s = origin + move * [family.unit(origin[1]), family.has_spread]

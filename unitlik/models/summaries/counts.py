@@ -3,11 +3,10 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import special
 
 from unitlik.models.summaries.arm import Arm, log_sum
 from unitlik.models.summaries.conditional_samples import ConflictError, Summarise
-from unitlik.models.summaries.families import SummaryFamily
+from unitlik.models.summaries.families import SummaryFamily, blom_scores
 from unitlik.models.summaries.monte_carlo import MonteCarlo
 from unitlik.numerics.arrays import Array
 
@@ -53,7 +52,7 @@ class Matched(MonteCarlo):
 
     def _centre(self, start: Array) -> tuple[Array, Array]:
         """Return the best of a grid at which evenly spread samples come closest to the summary, and its errors."""
-        scores = special.ndtri((np.arange(1, self.n + 1) - 0.375) / (self.n + 0.25))
+        scores = blom_scores(np.arange(1, self.n + 1), self.n)
         spreads = np.geomspace(0.05, 1.8, 19) if self.family.has_spread else [0.0]
         counts = self._samples(start[0], 0.3, 4000 // self.n, np.random.default_rng(self.seed))
         errors = np.array([counts.std() / np.exp(self.family.span.log_jacobian(start[0])), 0.7]) / np.sqrt(self.n)

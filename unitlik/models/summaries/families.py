@@ -7,17 +7,26 @@ For counts and the beta it is the mean, taken from their span to the line by a l
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from scipy import interpolate, special, stats
 
 from unitlik.errors import suggestion
-from unitlik.models.studies.base import LOG_ROOT_2PI
+from unitlik.models.regressions.count_laws import PoissonLaw
+from unitlik.models.regressions.density import LOG_ROOT_2PI
+from unitlik.models.regressions.families import log_negative_binomial_coefficient
 from unitlik.numerics.arrays import Array, quiet
 from unitlik.numerics.ranges import Range
 
 POSITIVE, SHARE = Range(0), Range(0, 1)
+FamilyLike: TypeAlias = "str | stats.rv_continuous | stats.rv_discrete | stats.distributions.rv_frozen"
+"""A distribution of scipy.stats, frozen or not, or its name."""
+
+
+def blom_scores(ranks: Any, n: int) -> Any:
+    """Return the approximate means of standard normal order statistics (Blom 1958)."""
+    return special.ndtri((ranks - 0.375) / (n + 0.25))
 
 
 @dataclass(frozen=True)
@@ -119,7 +128,7 @@ class _Poisson(SummaryFamily):
     discrete = True
 
     def log(self, kind: str, y: Any, m: Any, s: Any) -> Array:
-        return y * m - np.exp(m + 0 * s) - special.gammaln(y + 1)
+        return PoissonLaw().log_pmf(y, m + 0 * s)
 
     def quantile(self, z: Any, m: Any, s: Any) -> Array:
         return stats.poisson.ppf(special.ndtr(z), np.exp(m + 0 * s))
@@ -140,8 +149,8 @@ class _NegativeBinomial(_Poisson):
     def log(self, kind: str, y: Any, m: Any, s: Any) -> Array:
         size = 1 / (np.sinh(s) ** 2 + 1e-5)
         odds = m - np.log(size)
-        ways = -special.betaln(size, y + 1) - np.log(size + y)
-        return ways + y * special.log_expit(odds) + size * special.log_expit(-odds)
+        coefficient = log_negative_binomial_coefficient(y, size)
+        return coefficient + y * special.log_expit(odds) + size * special.log_expit(-odds)
 
     def quantile(self, z: Any, m: Any, s: Any) -> Array:
         size = 1 / (np.sinh(s) ** 2 + 1e-5)

@@ -4,10 +4,9 @@ It is the density of the two extremes, times that of the sum of the other observ
 """
 
 import numpy as np
-from scipy import special
 
 from unitlik.models.summaries.arm import Arm, log_sum
-from unitlik.models.summaries.families import SummaryFamily
+from unitlik.models.summaries.families import SummaryFamily, blom_scores
 from unitlik.models.summaries.order_statistics import spacing_deviance
 from unitlik.numerics.arrays import Array
 from unitlik.numerics.batched_newton import Jet, maximise
@@ -20,7 +19,7 @@ class MeanAndRange(Arm):
     def __init__(self, family: SummaryFamily, n: int, lowest: float, mean: float, highest: float) -> None:
         self.family, self.n, self.ends, self.inner = family, n, np.array([lowest, highest]), n - 2
         self.inner_mean = mean + (2 * mean - lowest - highest) / self.inner
-        reach = special.ndtri((n - 0.375) / (n + 0.25))
+        reach = blom_scores(n, n)
         self.guess = family.match(np.array([lowest, self.inner_mean, highest]), np.array([-reach, 0, reach]))
         start, length = family.linear(lowest), np.ptp(family.linear(self.ends))
         nodes, weights = gauss_legendre(96 if self.inner > 7 else 256)

@@ -11,7 +11,7 @@ import numpy as np
 from scipy import special
 
 from unitlik.models.summaries.arm import Arm, log_sum
-from unitlik.models.summaries.families import SummaryFamily
+from unitlik.models.summaries.families import SummaryFamily, blom_scores
 from unitlik.numerics.arrays import Array, blocks
 from unitlik.numerics.quadrature_rules import gauss_legendre
 from unitlik.numerics.tolerances import TINY
@@ -64,7 +64,7 @@ class OrderStatistics(Arm):
     def __init__(self, family: SummaryFamily, n: int, ranks: Sequence[float], values: Sequence[float], rounding: float):
         self.family, self.n, self.rounding = family, n, rounding
         self.ranks, self.values = np.array(ranks), np.array(values)
-        self.guess = family.match(self.values, special.ndtri((self.ranks - 0.375) / (n + 0.25)))
+        self.guess = family.match(self.values, blom_scores(self.ranks, n))
         if len(set(values)) < len(values):
             self.tolerance = 1e-5  # each value is dear, and the quadrature over a shared cell is no closer
 

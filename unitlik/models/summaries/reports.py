@@ -12,7 +12,7 @@ from scipy import special
 from unitlik.models.summaries.arm import Arm, Moments
 from unitlik.models.summaries.conditional_samples import ConflictError
 from unitlik.models.summaries.counts import Matched, PoissonMean
-from unitlik.models.summaries.families import NORMAL, POISSON, SHARE, SummaryFamily
+from unitlik.models.summaries.families import NORMAL, POISSON, SHARE, SummaryFamily, blom_scores
 from unitlik.models.summaries.mean_and_range import MeanAndRange
 from unitlik.models.summaries.monte_carlo import MonteCarlo
 from unitlik.models.summaries.order_statistics import SHARES, OrderStatistics, at_rank, rank_of
@@ -150,9 +150,7 @@ class Report:
 
     def _start(self, target: Array) -> Array:
         """Return an (m, s) of the right order of size, even for summaries whose meaning is unknown."""
-        points = {
-            special.ndtri((rank - 0.375) / (self.n + 0.25)): self.values[name] for name, rank in self.ranks.items()
-        }
+        points = {blom_scores(rank, self.n): self.values[name] for name, rank in self.ranks.items()}
         if len(points) < 2:
             centre = self.values.get("mean", self.values.get("median", target[0]))
             spread = self.values.get("sd", np.abs(target[target != 0]).min(initial=abs(centre) or 1.0) / 2)

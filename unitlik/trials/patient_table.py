@@ -10,12 +10,14 @@ import pandas as pd
 from unitlik.adapters.covariates import Formula
 from unitlik.errors import suggestion
 from unitlik.likelihood.source import DataRows
-from unitlik.meta.sheet import blanks, tidy
 from unitlik.models.trials.likelihood import Outcome
 from unitlik.numerics.arrays import Array
+from unitlik.tables.cells import blanks, read_numbers, tidy
+from unitlik.tables.table import Table, TableLike, copy_as_frame
 from unitlik.wording import counted, label, listing
 
 _MOST_ARMS = 20
+_TRUTH_VALUES = {"true": 1.0, "false": 0.0}
 MISSING = ("use", "drop", "raise")
 
 
@@ -32,21 +34,20 @@ def _key(value: Any) -> str:
         return _spelling(value).casefold()
 
 
-class TrialTable:
+class PatientTable:
     """The user's table. It settles which rows are patients, and keeps notes on what it did with the others."""
 
     def __init__(
-        self, data: Any, cost: Hashable, effect: Hashable, arm: Hashable, missing: str, namespace: Mapping[str, Any]
+        self,
+        data: TableLike,
+        cost: Hashable,
+        effect: Hashable,
+        arm: Hashable,
+        missing: str,
+        namespace: Mapping[str, Any],
     ) -> None:
-        if not (isinstance(data, Mapping) or hasattr(data, "columns")):
-            raise TypeError(
-                f"data must be a table with a row per patient, such as a DataFrame, not {type(data).__name__}."
-            )
-        plain = not isinstance(data, pd.DataFrame)
-        self.frame = (
-            pd.DataFrame({name: data[name] for name in getattr(data, "columns", data)}) if plain else data.copy()
-        )
-        self.whole = DataRows(self.frame.index, self.frame)
+        self.frame = copy_as_frame(data)
+        self.whole = Table(self.frame)
         self.notes: list[str] = []
         self.arm_name = self._column_name(arm, "arm")
         self.formulas: dict[str, Formula] = {}
@@ -65,8 +66,9 @@ class TrialTable:
     def _column_name(self, name: Any, argument: str) -> Hashable:
         if not isinstance(name, Hashable) or name is None:
             raise TypeError(f"{argument} must be the name of a column of data. Put the values in a column first.")
-        self.whole.column(name)
-        return name
+        found = name if name in self.frame.columns else self.whole.require(name, argument).name
+        self.whole.column(found)  # refuses two columns of one name
+        return found
 
     def _outcome_name(self, given: Any, what: str, namespace: Mapping[str, Any]) -> Hashable:
         if not isinstance(given, str) or "~" not in given or given in self.frame.columns:
@@ -99,13 +101,8 @@ class TrialTable:
 
     def _numbers(self, name: Hashable) -> Array:
         column = self.whole.column(name)
-        blank = blanks(column)
-        if column.dtype.kind in "fiub":
-            values = column.to_numpy(float, na_value=np.nan)
-        else:
-            text = column.astype(str).str.strip().str.lower().replace({"true": "1", "false": "0"})
-            values = pd.to_numeric(text.to_numpy(object), errors="coerce").astype(float)
-        if (wrong := ~np.isfinite(values) & ~blank).any():
+        values, is_text = read_numbers(column, _TRUTH_VALUES)
+        if (wrong := is_text | np.isinf(values)).any():
             raise ValueError(
                 f"The column {name!r} must hold numbers, not the likes of {str(column[wrong].iloc[0])!r} in "
                 f"{self._where(wrong)}. Write plain numbers such as 1234.5 (0 and 1 for a binary effect), and leave "
@@ -237,12 +234,12 @@ class TrialTable:
         if column.dtype.kind in "fiub":
             return column.to_numpy(getattr(column.dtype, "numpy_dtype", None))
         values = column.to_numpy(object)
-        numbers = pd.to_numeric(column.astype(str).str.strip().to_numpy(object), errors="coerce")
-        if np.isnan(numbers).any():
+        numbers, is_text = read_numbers(column)
+        if is_text.any():
             # A few words among many numbers are slips, not the levels of a factor.
-            if name in formula.factors and np.isnan(numbers).mean() < 0.5 and len(set(numbers[~np.isnan(numbers)])) > 2:
+            if name in formula.factors and is_text.mean() < 0.5 and len(set(numbers[~is_text])) > 2:
                 self.refuse(
-                    np.isnan(numbers),
+                    is_text,
                     f"The covariate {name!r} is not a number",
                     f"Correct or empty those cells. If it holds labels, write C({name}) in the formula.",
                 )
@@ -252,7 +249,8 @@ class TrialTable:
                 f"The covariate {name!r} holds numbers as text, which may be amounts or labels. "
                 f"Convert it with pandas.to_numeric, or write C({name}) in the formula."
             )
-        return numbers
+        # Whole numbers stay whole, so that C(site) names its levels 1 and 2.
+        return numbers.astype(int) if (numbers % 1 == 0).all() and np.abs(numbers).max() < 2**53 else numbers
 
     def _text_covariate(self, name: Hashable) -> Array:
         codes, forms = self._merged(name, _spelling)

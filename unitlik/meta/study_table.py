@@ -1,75 +1,35 @@
-"""A table as it comes from a spreadsheet. Each cell gives its clean value, or an error that names it."""
+"""The table of a meta-analysis: a row for each study or arm, with errors that name the cell and its study."""
 
 import re
-import unicodedata
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from unitlik.errors import suggestion
-from unitlik.likelihood.source import DataRows
 from unitlik.numerics.arrays import Array
+from unitlik.tables.cells import blanks, folded, is_blank, read_numbers, tidy
+from unitlik.tables.table import Table, TableLike, copy_as_frame
 
 MAX_ROWS = 100_000
-_NOT_REPORTED = {"", "na", "n/a", "n.a.", "nan", "nr", "n.r.", "null", "not reported", "-", "–", "—", ".", "#n/a"}
-_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.ASCII)
-_GROUPED = re.compile(r"[+-]?\d{1,3}([ '’]\d{3})+(\.\d*)?|[+-]?\d{1,3}(,\d{3}){2,}(\.\d*)?|[+-]?\d{1,3},\d{3}\.\d*")
+_NOT_REPORTED = dict.fromkeys(
+    ["na", "n/a", "n.a.", "nan", "nr", "n.r.", "null", "not reported", "-", "–", "—", ".", "#n/a"], np.nan
+)
+_WHOLE = 1e-9
+"""A count that a spreadsheet computed may be this far from a whole number."""
 
 
-def tidy(text: str) -> str:
-    """Return text without stray spaces or invisible marks."""
-    return " ".join(unicodedata.normalize("NFC", text).replace("\ufeff", "").replace("\u200b", "").split())
-
-
-def folded(name: Any) -> str:
-    """Return a name in the form that all its spellings share: "Treated Events " is "treated_events"."""
-    return tidy(str(name)).casefold().replace(" ", "_")
-
-
-def _is_blank(cell: Any) -> bool:
-    return not tidy(cell) if isinstance(cell, str) else pd.isna(cell) is True
-
-
-def blanks(column: pd.Series) -> Array:
-    if column.dtype.kind in "fiub":
-        return column.isna().to_numpy()
-    return np.array([*map(_is_blank, column.tolist())], bool)
-
-
-def _as_number(cell: Any) -> float | None:
-    """Return a cell's number, NaN if it is empty, or None if it holds something else."""
-    if not isinstance(cell, str):
-        if _is_blank(cell):
-            return np.nan
-        return float(cell) if hasattr(cell, "__float__") and not isinstance(cell, bool | np.bool_) else None
-    text = tidy(unicodedata.normalize("NFKC", cell)).casefold().replace("−", "-").removeprefix("'")
-    if text in _NOT_REPORTED:
-        return np.nan
-    if _GROUPED.fullmatch(text):
-        text = re.sub("[ '’,]", "", text)
-    # A superscript is a footnote, though it normalises to a digit.
-    return float(text) if _NUMBER.fullmatch(text) and not re.search("[⁰¹²³⁴-⁹]", cell) else None
-
-
-class Sheet(DataRows):
+class StudyTable(Table):
     """The rows that are not empty, with the study that each belongs to."""
 
-    def __init__(self, data: Any, study: Hashable | None) -> None:
-        if not isinstance(data, pd.DataFrame | Mapping | list):
-            raise TypeError(
-                f"data must be a pandas DataFrame or a dict of columns, not {type(data).__name__}. "
-                "Read a file with pandas.read_csv or pandas.read_excel."
-            )
-        frame = pd.DataFrame(data).copy()
+    def __init__(self, data: TableLike, study: Hashable | None) -> None:
+        frame = copy_as_frame(data)
         if len(frame) > MAX_ROWS:
             raise ValueError(f"The table has {len(frame):,} rows, and the limit is {MAX_ROWS:,}. Leave some out.")
         filled = np.flatnonzero(np.any([~blanks(column) for _, column in frame.items()], axis=0))
         if not len(filled):
             raise ValueError("The table has no studies. Give it a row for each.")
-        super().__init__(frame.index[filled], frame, filled)
-        self.cells = frame.iloc[filled]
+        super().__init__(frame, filled)
         self.studies, self.codes = self.labels.to_flat_index(), np.arange(len(filled))
         self._named = False
         self.study_column = self.find("study" if study is None else study, "study", required=study is not None)
@@ -80,29 +40,6 @@ class Sheet(DataRows):
             self.codes, self.studies = self.levels(self.study_column)
             self._named = True
         self.studies = self.studies.rename("study")
-
-    def find(self, name: Hashable, keyword: str | None = None, required: bool = True) -> pd.Series | None:
-        """Return the column with this name in any letter case and spacing."""
-        places = [place for place, each in enumerate(self.cells.columns) if folded(each) == folded(name)]
-        if len(places) > 1:
-            both = " and ".join(repr(self.cells.columns[place]) for place in places)
-            raise ValueError(f"The columns {both} have the same name. Remove or rename all but one.")
-        if places:
-            return self.cells.iloc[:, places[0]]
-        for level in self.labels.names:
-            if level is not None and folded(level) == folded(name):
-                return self.labels.get_level_values(level).to_series()
-        if not required:
-            return None
-        way_out = f" Name the column with {keyword}=." if keyword else ""
-        if self.cells.shape[1] == 1 or sum(str(each).startswith("Unnamed") for each in self.cells.columns) > 1:
-            way_out += " If the table was read from a file, check its separator (sep=) and header row (skiprows=)."
-        raise ValueError(f"The table has no column {name!r}. {suggestion(name, self.cells.columns)}{way_out}")
-
-    def require(self, name: Hashable, keyword: str | None = None) -> pd.Series:
-        column = self.find(name, keyword)
-        assert column is not None
-        return column
 
     def column(self, name: Hashable) -> pd.Series:
         """Return a column to group by, with the spellings of each label made one."""
@@ -121,7 +58,7 @@ class Sheet(DataRows):
         if wrong.any():
             row = int(np.argmax(wrong))
             cell = column.tolist()[row]
-            shown = "" if _is_blank(cell) else f" {cell!r}" if isinstance(cell, str) else f" {cell}"
+            shown = "" if is_blank(cell) else f" {cell!r}" if isinstance(cell, str) else f" {cell}"
             more = f" The column has {wrong.sum() - 1:,} more like it." if wrong.sum() > 1 else ""
             problem = problem if isinstance(problem, str) else problem(row)
             raise ValueError(f"In {self.place(row)}, column {column.name!r}: the cell{shown[:60]} {problem}.{more}")
@@ -136,19 +73,15 @@ class Sheet(DataRows):
 
     def numbers(self, column: pd.Series, complete: bool = True) -> Array:
         """Return a column as floats, with NaN for empty cells if these are allowed."""
-        if column.dtype.kind in "fiu":
-            values = column.to_numpy(float, na_value=np.nan, copy=True)
-        else:
-            parsed = [*map(_as_number, column)]
-            self.refuse(np.array([each is None for each in parsed]), column, lambda row: _not_a_number(column, row))
-            values = np.array(parsed, float)
+        values, is_text = read_numbers(column, _NOT_REPORTED)
+        self.refuse(is_text, column, lambda row: _not_a_number(column, row))
         self.refuse(np.isinf(values), column, "is infinite. Give a finite number, or leave the study out")
         self.refuse(np.isnan(values) & complete, column, "is missing. Fill it in, or leave the study out")
         return values
 
     def counts(self, column: pd.Series, least: int) -> Array:
         values = self.numbers(column)
-        wrong = (np.abs(values - np.rint(values)) > 1e-9) | (values < least)
+        wrong = (np.abs(values - np.rint(values)) > _WHOLE) | (values < least)
         self.refuse(wrong, column, f"must be a whole number, {least} or more")
         self.refuse(values > 1e12, column, "is above the limit of 10¹²")
         return np.rint(values)
@@ -173,7 +106,7 @@ class Sheet(DataRows):
                 column.dtype.kind == "O"
                 and repeated.sum() == 1
                 and len(column) > 3
-                and _as_number(column.iloc[0]) is None
+                and read_numbers(column.iloc[:1], _NOT_REPORTED)[1].all()
             ):
                 twice = repeated & self.cells.astype(str).duplicated().to_numpy()
                 self.refuse(
@@ -185,11 +118,10 @@ class Sheet(DataRows):
         column = self.require(name)
         values = self.column(name).reset_index(drop=True)
         if column.dtype.kind != "b" and not isinstance(column.dtype, pd.CategoricalDtype):
-            parsed = [*map(_as_number, column)]
-            n_numbers = sum(each is not None and not np.isnan(each) for each in parsed)
+            numbers, is_text = read_numbers(column, _NOT_REPORTED)
             n_commas = sum(bool(re.fullmatch(r"\s*[-−]?\d+,\d+\s*", str(cell))) for cell in column)
             # A few words among numbers are slips, not the levels of a factor.
-            if n_numbers + n_commas >= parsed.count(None):
+            if (~np.isnan(numbers)).sum() + n_commas >= is_text.sum():
                 values = pd.Series(self.numbers(column, complete=False))
         first = values.groupby(self.codes).first()
         self.refuse(first.isna().to_numpy()[self.codes], column, "is missing. Fill it in, or leave the study out")
