@@ -107,7 +107,7 @@ def test_a_robust_region_holds_the_fits_own_ellipse():
     jackknife = OLS.model.fit(cov_type="HC3").cov_params().to_numpy()[block]
     most = np.linalg.eigvals(np.linalg.solve(OLS.cov_params().to_numpy()[block], jackknife)).max()
     surface = robust.contributions(("poverty", "urban"))
-    df = min(margin._analysis.rule.df for margin in surface.margins)
+    df = min(margin._analysis.reference.df for margin in surface.margins)
     ratio = OLS.df_resid * np.expm1(2 * surface.conf_region().drop / OLS.nobs) / (2 * stats.f.ppf(0.95, 2, df))
     assert ratios.max() <= ratio < most
 

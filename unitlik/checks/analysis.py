@@ -56,14 +56,14 @@ class Analysis:
         return make_curve(self.source, self.profile, self.method, self.options)
 
     @cached_property
-    def model_rule(self) -> ReferenceDistribution:
-        """The rule for drops on the model's own scale."""
-        rule = profile_reference(self.source, self.profile)
+    def model_reference(self) -> ReferenceDistribution:
+        """The reference distribution of drops on the model's own scale."""
+        reference = profile_reference(self.source, self.profile)
         if self.method in ("profile", "estimated"):
-            return rule
+            return reference
         if concerns_variances(self.profile):
-            return replace(rule, observations=np.inf, residual_df=np.inf, df=np.inf)
-        return rule.restricted()
+            return replace(reference, observations=np.inf, residual_df=np.inf, df=np.inf)
+        return reference.restricted()
 
     @cached_property
     def _is_rescaled(self) -> bool:
@@ -71,17 +71,17 @@ class Analysis:
 
     @property
     def variance_ratio(self) -> float:
-        return self.model_rule.variance_ratio if self.source.has_own_variance else 1.0
+        return self.model_reference.variance_ratio if self.source.has_own_variance else 1.0
 
     @cached_property
-    def rule(self) -> ReferenceDistribution:
-        """The rule for drops in `tested`."""
-        return self.model_rule.rescaled()
+    def reference(self) -> ReferenceDistribution:
+        """The reference distribution of drops in `tested`."""
+        return self.model_reference.rescaled()
 
     @cached_property
     def curve(self) -> Curve:
         """The curve that is drawn."""
-        return rescaled(self.model_curve, self.model_rule) if self._is_rescaled else self.model_curve
+        return rescaled(self.model_curve, self.model_reference) if self._is_rescaled else self.model_curve
 
     @property
     def inferential(self) -> Curve:
@@ -90,19 +90,19 @@ class Analysis:
 
     @cached_property
     def tested(self) -> Curve:
-        """The curve whose drops the rule turns into tests."""
+        """The curve whose drops are referred to `reference`."""
         is_ratio = self.focus.flat_levels and self.focus.may_branch and np.isfinite(self.profile.peak)
         if is_ratio and self.source.robust and self.source.reported and self.inferential is self.profile:
-            return rescaled(RobustRatio(self.source, self.profile), self.model_rule)
-        return rescaled(self.profile, self.model_rule) if self.method == "estimated" else self.curve
+            return rescaled(RobustRatio(self.source, self.profile), self.model_reference)
+        return rescaled(self.profile, self.model_reference) if self.method == "estimated" else self.curve
 
-    def named_rule(self, name: str | None) -> ReferenceDistribution:
-        """Return the rule that the user asked for, or raise if it can give no answer."""
+    def named_reference(self, name: str | None) -> ReferenceDistribution:
+        """Return the reference distribution that the user's `rule` names, or raise if it can give no answer."""
         if name not in (None, "chi2"):
             raise ValueError(f'rule must be "chi2", or None for the small-sample default, not {name!r}.')
-        if name is None and self.rule.refusal:
-            raise NoIntervalError(self.rule.refusal)
-        return self.rule if name is None else ReferenceDistribution()
+        if name is None and self.reference.refusal:
+            raise NoIntervalError(self.reference.refusal)
+        return self.reference if name is None else ReferenceDistribution()
 
     @cached_property
     def _intervals(self) -> dict[tuple[str, float], Interval]:
@@ -118,10 +118,10 @@ class Analysis:
         return Interval(found.pieces, found.reasons)
 
     def conf_int(self, alpha: float, rule: str | None = None) -> Interval:
-        return self.interval(self.tested, self.named_rule(rule).drop(alpha))
+        return self.interval(self.tested, self.named_reference(rule).drop(alpha))
 
     def pieces(self, alpha: float) -> list[tuple[float, float]]:
-        """Return the stretches of the confidence set to show: none, if the curve gives no interval."""
+        """Return the pieces of the confidence set to show: none, if the curve gives no interval."""
         try:
             return self.conf_int(alpha).pieces
         except NoIntervalError:
@@ -143,9 +143,9 @@ class Analysis:
     @cached_property
     def span(self) -> tuple[float, float]:
         """The positions that a picture needs: a little beyond both the support and the interval."""
-        lower, upper = plotting_range(self.tested, max(4.5, 1.8 * self.rule.drop(0.05)))
+        lower, upper = plotting_range(self.tested, max(4.5, 1.8 * self.reference.drop(0.05)))
         if self.given_grid is not None and not upper - lower > ROUNDING * abs(upper):
-            # A spike that a given value landed on has no width to show.
+            # The curve is a spike at one of the user's values, so the user's grid sets the range.
             given = self.positions[np.isfinite(self.positions)]
             return float(given.min()), float(given.max())
         also = self.curve.also_show()

@@ -10,11 +10,13 @@ import numpy as np
 from unitlik.checks.analysis import Analysis
 from unitlik.checks.dropping import for_workers
 from unitlik.checks.replicates import Replicates
+from unitlik.checks.tolerances import INTERPOLATED
 from unitlik.focus.resolve import check_estimable
 from unitlik.inference.curve import unit_curves
 from unitlik.numerics.arrays import Array, quiet
 from unitlik.numerics.chebyshev import approximate
 
+# The numbers of Chebyshev nodes that are tried in turn.
 _NODES = (9, 17, 33)
 
 
@@ -53,7 +55,7 @@ def _resampled_curve(analysis: Analysis, unit: int, t: Array, rng: np.random.Gen
         return curve.terms(at)(own).sum(axis=1)
 
     if len(t) > 2 * _NODES[-1] and np.isfinite(t).all():
-        panel = approximate(exact, t.min(), t.max(), 1e-6, splits=0, sizes=_NODES)[0]
+        panel = approximate(exact, t.min(), t.max(), INTERPOLATED, splits=0, sizes=_NODES)[0]
         if panel.resolved:
             return panel(t)
     return exact(t)

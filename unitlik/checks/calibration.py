@@ -84,7 +84,7 @@ class ConflictSimulation:
 
     def envelope(self, alpha: float) -> pd.DataFrame:
         analysis, (extremes, n_failed) = self.analysis, self._extremes
-        analysis.rule.quantile(alpha)
+        analysis.reference.quantile(alpha)
         values = analysis.focus.axis.value(analysis.curve.anchor + analysis.curve.step * self.offsets)
         lower = pd.DataFrame(extremes[:, 0]).quantile(alpha / 2).to_numpy()
         upper = pd.DataFrame(extremes[:, 1]).quantile(1 - alpha / 2).to_numpy()

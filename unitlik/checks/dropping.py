@@ -20,6 +20,9 @@ from unitlik.likelihood.source import Source
 from unitlik.likelihood.units import Units
 from unitlik.numerics.arrays import Array
 
+# The rows fit perfectly if every standardised residual is below this.
+_PERFECT_FIT = 1e-5
+
 
 def find_units(units: Units, wanted: Any) -> Array:
     """Return the positions of the units with some labels, or of those that a mask over `.units` marks."""
@@ -80,7 +83,7 @@ def perfect_fit_peak(analysis: Analysis, dropped: Array) -> float | None:
     profile = Profile(held, focus.take(stay.rows))
     scores = held.term_derivatives(profile.peak_theta, held.basis).score
     spare = held.counts.sum() > held.basis.shape[1] - profile.mode.flat.shape[1]
-    return profile.peak if spare and not profile.is_flat and np.abs(scores).max() < 1e-5 else None
+    return profile.peak if spare and not profile.is_flat and np.abs(scores).max() < _PERFECT_FIT else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,9 +103,9 @@ class Subtracted(Analysis):
         return curve
 
     @cached_property
-    def model_rule(self) -> ReferenceDistribution:
+    def model_reference(self) -> ReferenceDistribution:
         assert self.whole is not None
-        return self.whole.model_rule
+        return self.whole.model_reference
 
 
 def subtracted(analysis: Analysis, dropped: Array) -> Analysis:

@@ -49,10 +49,10 @@ def facts(analysis: Analysis, alpha: float) -> list[tuple[str, str]]:
         ("Estimate", estimate_text(analysis)),
         (
             f"{level} interval",
-            f"{interval_text(pieces)}, by {analysis.rule.describe()}" if pieces else "none: see below",
+            f"{interval_text(pieces)}, by {analysis.reference.describe()}" if pieces else "none: see below",
         ),
     ]
-    wald = wald_interval(analysis.source, analysis.profile, analysis.model_rule, alpha)
+    wald = wald_interval(analysis.source, analysis.profile, analysis.model_reference, alpha)
     usable = wald[0] < wald[1] and (analysis.source.reported is not None or analysis.profile.is_regular)
     return [
         *lines,
@@ -68,7 +68,7 @@ def cautions(analysis: Analysis, alpha: float) -> list[str]:
     notes += _about_the_fit(analysis)
     return [
         *notes,
-        *analysis.rule.notes,
+        *analysis.reference.notes,
         *analysis.curve.notes,
         *analysis.source.notes,
         *method_notes.cautions(analysis),
@@ -100,8 +100,8 @@ def _about_the_peak(analysis: Analysis) -> list[str]:
             "The maximum is on the boundary of the valid parameters. The Wald interval does not apply there, "
             "and the pulls need not sum to 0."
         )
-    rivals = np.array([t for t in curve.other_peaks if abs(t - curve.peak) > 0.05 * curve.step])
-    for t, height in zip(rivals, curve.pooled(rivals) if len(rivals) else (), strict=True):
+    other_peaks = np.array([t for t in curve.other_peaks if abs(t - curve.peak) > 0.05 * curve.step])
+    for t, height in zip(other_peaks, curve.pooled(other_peaks) if len(other_peaks) else (), strict=True):
         if height > -10 and (curve.pooled(t + curve.step * np.array([-0.05, 0.05])) < height).all():
             notes.append(
                 f"The curve has another mode at {number(analysis.focus.axis.value(t))}, {number(abs(height))} lower."
@@ -127,7 +127,7 @@ def _about_the_interval(analysis: Analysis, alpha: float) -> list[str]:
 
 
 def _about_the_variance(analysis: Analysis) -> list[str]:
-    source, rule, notes = analysis.source, analysis.rule, []
+    source, reference, notes = analysis.source, analysis.reference, []
     is_sandwich = source.robust is not None or source.clusters is not None
     if analysis.variance_ratio != 1:
         cause = f"{source.robust or 'sandwich'} covariance" if is_sandwich else "quasi-likelihood scale"
@@ -135,9 +135,9 @@ def _about_the_variance(analysis: Analysis) -> list[str]:
             f"The {cause} makes the variance {analysis.variance_ratio:.3g} times the model's, "
             "so every curve is divided by that."
         )
-    if rule.ratio > 1.05 and not rule.refusal:
+    if reference.ratio > 1.05 and not reference.refusal:
         cause = "the sandwich's bias in a small sample (CR2)" if is_sandwich else "the fit's Pearson scale"
-        notes.append(f"The interval and tests allow for {cause}, which adds {rule.ratio - 1:.0%} to the variance.")
+        notes.append(f"The interval and tests allow for {cause}, which adds {reference.ratio - 1:.0%} to the variance.")
     return notes
 
 
@@ -228,10 +228,10 @@ def about_pair(pair: PairAnalysis, bounds: tuple[Interval, Interval]) -> list[st
             notes.append(f"The region is unbounded: the data cannot rule out extreme values of {name}.")
     if pair.profile.profiles[0].mode.on_boundary:
         notes.append("The maximum is on the boundary of the valid parameters, so the coverage is approximate.")
-    if pair.rule.ratio != 1:
+    if pair.reference.ratio != 1:
         notes.append(
             f"The region and tests allow for the fit's own variance, which for some mix of the foci is "
-            f"{pair.rule.ratio:.3g} times the model's, and for none is more. The surfaces are the model's own."
+            f"{pair.reference.ratio:.3g} times the model's, and for none is more. The surfaces are the model's own."
         )
     if pair.method == "estimated":
         notes.append(

@@ -1,4 +1,8 @@
-"""Searching for few units whose removal does much. Approximations only propose sets; refits decide."""
+"""Searching for few units whose removal changes a conclusion, as in Broderick, Giordano and Meager (2020).
+
+Approximations only propose sets, and refits decide. A greedy search removes the most influential units and refits
+(Kuschnig, Zens and Crespo Cuaresma 2021). A beam search then looks for smaller sets of units that mask each other.
+"""
 
 from collections import Counter
 from collections.abc import Callable
@@ -10,15 +14,17 @@ import numpy as np
 
 from unitlik.checks.leave_out import After, QuadraticExpansion
 from unitlik.checks.set_search import LARGEST_SET, promising_sets, ranked
+from unitlik.checks.tolerances import SAME_POSITION
 from unitlik.errors import SearchError
 from unitlik.inference.curve import unit_curves
 from unitlik.inference.profile import Profile
 from unitlik.likelihood.units import Units
 from unitlik.numerics.arrays import Array, quiet
 
+# The most sets of each size that are refitted, units that are tried back in, and refits that may fail.
 _TRIED_PER_SIZE = 4
 _MOST_PRUNED = 25
-_MOST_SETBACKS = 20
+_MOST_FAILURES = 20
 
 
 class Refit(NamedTuple):
@@ -35,6 +41,7 @@ class Refit(NamedTuple):
 
     @property
     def expandable(self) -> bool:
+        """Whether the likelihood has a quadratic expansion about the estimate."""
         return self.profile is not None and np.isfinite(self.profile.peak) and 0 < self.profile.standard_error < np.inf
 
 
@@ -52,7 +59,7 @@ class Goal:
 
     def reached(self, fit: Refit, step: float) -> bool:
         if self.end == 0:
-            return bool(self.direction * (fit.peak - self.null) > 1e-7 * step)
+            return bool(self.direction * (fit.peak - self.null) > SAME_POSITION * step)
         return bool(self.direction * fit.root + self.end * fit.critical > 0)
 
     def distance(self, fit: Refit) -> float:
@@ -72,7 +79,7 @@ class Goal:
         assert profile is not None
         if fit.expandable:
             return self.merit(fit, QuadraticExpansion(profile, fit.units).each(linearised=True))
-        # An estimate at infinity or on a boundary has no expansion, but each curve says whom it favours.
+        # An estimate at infinity or on a boundary has no expansion, but each curve says which values its unit favours.
         inside = profile.anchor + profile.step * (1 if profile.peak == profile.focus.limits[0] else -1)
         towards = inside if np.isnan(self.null) or self.null == profile.peak else self.null
         favour = unit_curves(profile, fit.units, np.array([towards]))[0]
@@ -147,14 +154,14 @@ class SetSearch:
 
     def _greedy(self, goal: Goal, limit: int) -> tuple[Array, bool]:
         """Remove the best units and refit, again and again. Return them in order, and whether that was enough."""
-        fit, dropped, setbacks = self.whole, np.empty(0, int), 0
-        barred = np.zeros(len(fit.units), bool)
+        fit, dropped, n_failed = self.whole, np.empty(0, int), 0
+        excluded = np.zeros(len(fit.units), bool)
         while len(dropped) < limit:
-            remaining = np.delete(np.arange(len(barred)), dropped)
-            merits = np.where(barred[remaining], np.nan, goal.merits(fit))
+            remaining = np.delete(np.arange(len(excluded)), dropped)
+            merits = np.where(excluded[remaining], np.nan, goal.merits(fit))
             order = ranked(merits, limit - len(dropped))
             block = self._block(goal.distance(fit), merits[order], limit)
-            while len(order) and setbacks < _MOST_SETBACKS:
+            while len(order) and n_failed < _MOST_FAILURES:
                 trial = np.r_[dropped, remaining[order[:block]]]
                 new = self._full_refit(trial)
                 if new is not None and goal.reached(new, self.step):
@@ -162,10 +169,10 @@ class SetSearch:
                 if new is not None and (new.profile is not None or len(trial) == limit):
                     fit, dropped = new, trial
                     break
-                setbacks += 1
+                n_failed += 1
                 if block == 1:
-                    barred[remaining[order[0]]] = True
-                    order = ranked(np.where(barred[remaining], np.nan, merits), 1)
+                    excluded[remaining[order[0]]] = True
+                    order = ranked(np.where(excluded[remaining], np.nan, merits), 1)
                 block = max(block // 2, 1)
             else:
                 break

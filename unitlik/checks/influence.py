@@ -13,6 +13,7 @@ from unitlik.checks.dropping import for_workers, perfect_fit_peak, without
 from unitlik.checks.fragility import Goal, Refit, SetSearch
 from unitlik.checks.leave_out import least_squares_refits
 from unitlik.checks.replicates import Failure, Runner, failure_note, require_count
+from unitlik.checks.tolerances import SAME_POSITION
 from unitlik.focus.base import LinearFocus, ScaleFocus
 from unitlik.likelihood.capabilities import LinearModel
 from unitlik.numerics.arrays import Array, quiet
@@ -51,7 +52,7 @@ def _shift(estimates: Array, estimate: float) -> Array:
 def leave_one_out(
     analysis: Analysis, chosen: Array, alpha: float, intervals: bool | None, runner: Runner
 ) -> pd.DataFrame:
-    analysis.rule.quantile(alpha)
+    analysis.reference.quantile(alpha)
     source, focus = analysis.source, analysis.focus
     found = np.full((len(chosen), 3), np.nan)
     linear = isinstance(source.likelihood, LinearModel) and analysis.inferential is analysis.profile
@@ -90,20 +91,20 @@ def leave_one_out(
 @quiet
 def _summarised(analysis: Analysis | float, whole: Analysis, null: float, alpha: float) -> Refit:
     if not isinstance(analysis, Analysis):
-        on_null = abs(analysis - null) < 1e-7 * whole.profile.step
+        on_null = abs(analysis - null) < SAME_POSITION * whole.profile.step
         return Refit(analysis, 0.0 if on_null else np.sign(analysis - null) * np.inf, 1.0, None, whole.units)
     curve, root = analysis.tested, np.nan
     if not np.isnan(null):
         root = np.sign(curve.peak - null) * np.sqrt(max(-2 * curve.pooled(np.array([null]))[0], 0))
-    return Refit(curve.peak, root, np.sqrt(2 * analysis.rule.drop(alpha)), analysis.profile, analysis.units)
+    return Refit(curve.peak, root, np.sqrt(2 * analysis.reference.drop(alpha)), analysis.profile, analysis.units)
 
 
 def _search(analysis: Analysis, null: float, alpha: float) -> SetSearch:
     if analysis.is_flat:
         raise ValueError(f"These data say nothing about {analysis.focus.label}, so no unit has any influence on it.")
-    lean = for_workers(analysis)
+    portable = for_workers(analysis)
     return SetSearch(
-        lambda dropped: _summarised(_refit(lean, dropped), analysis, null, alpha),
+        lambda dropped: _summarised(_refit(portable, dropped), analysis, null, alpha),
         _summarised(analysis, analysis, null, alpha),
     )
 
@@ -136,7 +137,11 @@ def fragility(analysis: Analysis, null: Any, alpha: float, max_dropped: int | No
     possible = np.isfinite(position) and np.isfinite(analysis.inferential.pooled(np.array([position]))[0])
     search = _search(analysis, position if possible else np.nan, alpha)
     whole = search.whole
-    side = int(np.sign(whole.peak - position)) if possible and abs(whole.peak - position) > 1e-7 * search.step else 0
+    side = (
+        int(np.sign(whole.peak - position))
+        if possible and abs(whole.peak - position) > SAME_POSITION * search.step
+        else 0
+    )
     significant = abs(whole.root) > whole.critical
 
     sets: dict[str, Array | None] = {"sign": None, "significance": None}

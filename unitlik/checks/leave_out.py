@@ -1,4 +1,8 @@
-"""What the estimates would be without some units, from one pass over the rows and with no refit."""
+"""What the estimates would be without some units, from one pass over the rows and with no refit.
+
+This is the one-step approximation of Pregibon (1981). Along a basis in which the whole information is I, removing
+a unit with score s and information H moves the estimates by -(I - H)⁻¹ s. For a linear model that is exact (Cook 1977).
+"""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -15,11 +19,13 @@ from unitlik.likelihood.base import TermDerivatives
 from unitlik.likelihood.units import Units
 from unitlik.numerics.arrays import Array, blocks, quiet
 
-# Keeps the step finite for a parameter that leaves with its unit.
+# Keeps the step finite for a parameter that only the removed unit informs.
 _RIDGE = 1e-11
-# A direction leaves with a unit that holds all but this share of its information.
+# A direction cannot be estimated without a unit that holds all but this share of its information.
 _LOST = 1e-7
 _ELEMENTS = 2**17
+# If a removal leaves less than these shares, subtraction has lost too many digits and the unit is refitted.
+_LEAST_SCALE_LEFT, _LEAST_INFORMATION_LEFT = 1e-4, 1e-3
 
 
 class Steps(NamedTuple):
@@ -53,8 +59,8 @@ class QuadraticExpansion:
         self.likelihood, self.focus, self.theta = profile.likelihood, profile.focus, profile.peak_theta
         self.units, self.basis = units, whitening_basis(profile)
         self.scale = self.likelihood.structure.dispersion if with_scale else None
-        self.towards = self.focus.gradient(self.theta[None])[0] @ self.basis
-        self.other_variance = max(profile.standard_error**2 - self.towards @ self.towards, 0)
+        self.focus_gradient = self.focus.gradient(self.theta[None])[0] @ self.basis
+        self.other_variance = max(profile.standard_error**2 - self.focus_gradient @ self.focus_gradient, 0)
 
     @cached_property
     def scale_sums(self) -> Array:
@@ -67,7 +73,7 @@ class QuadraticExpansion:
         return np.c_[self.units.total(scores), self.units.total(likelihood.counts)]
 
     def after(self, steps: Steps, scale_sums: Array, linearised: bool = False) -> After:
-        """Return where steps lead. A `linearised` focus is not evaluated, which may be dear, but extrapolated."""
+        """Return where steps lead. A `linearised` focus is not evaluated, which may be slow, but extrapolated."""
         likelihood, focus = self.likelihood, self.focus
         moved, left = self.theta + steps.moves @ self.basis.T, np.ones(len(steps.gains))
         if self.scale is not None:
@@ -79,7 +85,7 @@ class QuadraticExpansion:
             position = focus.position(self.theta[None]) + (moved - self.theta) @ focus.gradient(self.theta[None])[0]
         else:
             position = focus.position(moved)
-        estimable = np.abs(steps.variances) <= 1e7 * norms(self.towards) ** 2
+        estimable = np.abs(steps.variances) <= norms(self.focus_gradient) ** 2 / _LOST
         return After(np.where(estimable, position, np.nan), steps.variances * left + self.other_variance, left)
 
     def each(self, linearised: bool = False) -> After:
@@ -98,7 +104,13 @@ class QuadraticExpansion:
 
     def steps(self) -> Iterator[tuple[Array | slice, Steps]]:
         """Yield units, and the steps that their removals call for."""
-        likelihood, theta, basis, units, towards = self.likelihood, self.theta, self.basis, self.units, self.towards
+        likelihood, theta, basis, units, focus_gradient = (
+            self.likelihood,
+            self.theta,
+            self.basis,
+            self.units,
+            self.focus_gradient,
+        )
         size = basis.shape[1]
         if not size:
             nothing = np.zeros(len(units))
@@ -107,7 +119,7 @@ class QuadraticExpansion:
         depth = likelihood.term_derivatives(theta, basis, slice(0, 1)).score.shape[1]
         if units.codes is None:
             for rows in blocks(len(units), depth * size, _ELEMENTS):
-                yield rows, _steps(likelihood.term_derivatives(theta, basis, rows), 1, towards)
+                yield rows, _steps(likelihood.term_derivatives(theta, basis, rows), 1, focus_gradient)
             return
         # Units with equally many terms make one stack of small systems.
         order = np.argsort(units.codes, kind="stable")
@@ -118,9 +130,9 @@ class QuadraticExpansion:
             for which in np.array_split(alike, -(-len(alike) // max(per_block, 1))):
                 rows = order[(firsts[which, None] + np.arange(length)).ravel()]
                 if per_block:
-                    yield which, _steps(likelihood.term_derivatives(theta, basis, rows), length, towards)
+                    yield which, _steps(likelihood.term_derivatives(theta, basis, rows), length, focus_gradient)
                 else:
-                    yield which, solve_steps(*self.sums(rows), towards)
+                    yield which, solve_steps(*self.sums(rows), focus_gradient)
 
 
 @quiet
@@ -142,7 +154,9 @@ def least_squares_refits(profile: Profile, units: Units, alpha: float) -> Array:
             half_width = -special.stdtrit(distinct, alpha / 2)[places] * np.sqrt(variance * remaining[which] / df)
         if not isinstance(profile.focus, LinearFocus) or expansion.scale in profile.focus.uses:
             half_width[:] = np.nan
-        doubtful = (left < 1e-4) | ((shares > 100 * _RIDGE) & (shares < 1e-3)).any(axis=1)
+        doubtful = (left < _LEAST_SCALE_LEFT) | ((shares > 100 * _RIDGE) & (shares < _LEAST_INFORMATION_LEFT)).any(
+            axis=1
+        )
         position[doubtful] = np.nan
         found[which] = profile.focus.axis.value(np.c_[position, position - half_width, position + half_width])
     return found
@@ -155,30 +169,30 @@ def unit_sums(terms: TermDerivatives, n_units: int) -> tuple[Array, Array]:
     return (terms.score.reshape(n_units, 1, -1) @ design)[:, 0], design.transpose(0, 2, 1) @ weighted
 
 
-def solve_steps(gradient: Array, information: Array, towards: Array) -> Steps:
+def solve_steps(gradient: Array, information: Array, focus_gradient: Array) -> Steps:
     """Return the steps for removing sets with these gradients (B, q) and informations (B, q, q)."""
-    others = (1 + _RIDGE) * np.eye(len(towards)) - information
-    solved = np.linalg.solve(others, np.stack([gradient, np.broadcast_to(towards, gradient.shape)], axis=-1))
-    return Steps(-solved[..., 0], (solved[..., 0] * gradient).sum(axis=1) / 2, solved[..., 1] @ towards, others)
+    others = (1 + _RIDGE) * np.eye(len(focus_gradient)) - information
+    solved = np.linalg.solve(others, np.stack([gradient, np.broadcast_to(focus_gradient, gradient.shape)], axis=-1))
+    return Steps(-solved[..., 0], (solved[..., 0] * gradient).sum(axis=1) / 2, solved[..., 1] @ focus_gradient, others)
 
 
-def _steps(terms: TermDerivatives, length: int, towards: Array) -> Steps:
+def _steps(terms: TermDerivatives, length: int, focus_gradient: Array) -> Steps:
     n_terms, depth, size = terms.design.shape
     n_units, rank = n_terms // length, length * depth
     if rank >= size:
-        return solve_steps(*unit_sums(terms, n_units), towards)
+        return solve_steps(*unit_sums(terms, n_units), focus_gradient)
     # A unit of low rank needs only a system of that size (Woodbury's identity).
     design, score = terms.design.reshape(n_units, rank, size), terms.score.reshape(n_units, rank)
     leverage = np.einsum("mrq,msq->mrs", design, design) if rank == 1 else design @ design.transpose(0, 2, 1)
-    reach = (terms.design.reshape(-1, size) @ towards).reshape(n_units, rank)
+    loadings = (terms.design.reshape(-1, size) @ focus_gradient).reshape(n_units, rank)
 
     def informed(values: Array) -> Array:
         by_term = values.reshape(n_terms, depth, -1)
         return np.einsum("nkl,nlr->nkr", terms.information, by_term).reshape(values.shape)
 
     others = (1 + _RIDGE) * np.eye(rank) - informed(leverage)
-    sides = np.stack([score, informed(reach)], axis=-1)
+    sides = np.stack([score, informed(loadings)], axis=-1)
     solved = sides / others if rank == 1 else np.linalg.solve(others, sides)
     gains = np.einsum("mr,mrs,ms->m", score, leverage, solved[..., 0]) / 2
-    variances = towards @ towards + (reach * solved[..., 1]).sum(axis=1)
+    variances = focus_gradient @ focus_gradient + (loadings * solved[..., 1]).sum(axis=1)
     return Steps(-np.einsum("mr,mrq->mq", solved[..., 0], design), gains, variances, others)

@@ -81,9 +81,9 @@ def _modified_notes(analysis: Analysis) -> list[str]:
 
 
 def interval_allows(analysis: Analysis, found: Distortion) -> bool:
-    """Return whether the F rule has already widened the interval by what the curve lacks."""
-    rule = analysis.rule
-    allowed = np.sqrt(rule.residual_df / rule.observations) if np.isfinite(rule.residual_df) else np.nan
+    """Return whether the F distribution has already widened the interval by what the curve lacks."""
+    reference = analysis.reference
+    allowed = np.sqrt(reference.residual_df / reference.observations) if np.isfinite(reference.residual_df) else np.nan
     return abs(found.shift) <= SHIFT and found.width > allowed * (1 - WIDTH)
 
 
@@ -92,8 +92,8 @@ def _faults(analysis: Analysis, found: Distortion) -> str:
     if abs(found.shift) > SHIFT / 2:
         faults.append(f"peaks about {abs(found.shift):.1f} standard errors too {'high' if found.shift > 0 else 'low'}")
     if found.width > 1 + WIDTH and traits_of(analysis.source.likelihood).binomial:
-        # The whole curve is stretched, and its estimate with it, so to call it too wide would reassure.
-        # The stretch is the ratio of the two estimates only near 0, where there is no shift to report.
+        # The profile multiplies every log odds ratio by about width², so "too wide" would understate the fault.
+        # That factor holds only near 0, so it is reported only where there is no shift.
         faults = faults or [f"exaggerates effects by a factor of about {found.width**2:.1f}"]
     elif abs(found.width - 1) > WIDTH:
         faults.append(f"is about {abs(found.width - 1):.0%} too {'narrow' if found.width < 1 else 'wide'}")

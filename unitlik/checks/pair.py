@@ -21,13 +21,16 @@ from unitlik.inference.solver.geometry import norms
 from unitlik.inference.solver.subspace import subspace
 from unitlik.inference.surface import SurfacePoints, SurfaceProfile
 from unitlik.numerics.arrays import Array, quiet
+from unitlik.numerics.tolerances import NEGLIGIBLE
 
 GRID_SIZE = 41
 MAX_POINTS = 250_000
+# How far from the first point the gradients are compared again, in standard errors.
+_NUDGE = 0.01
 
 
 class PairReference(ReferenceDistribution):
-    """The rule for two foci at once. Its statistic is χ² with 2 degrees of freedom, or F(2, df)."""
+    """The reference distribution for two foci at once. Its statistic is χ² with 2 degrees of freedom, or F(2, df)."""
 
     def quantile(self, alpha: float) -> float:
         super().quantile(alpha)  # which checks alpha
@@ -63,11 +66,11 @@ class PairAnalysis:
         first, second = (each.profile for each in self.margins)
         likelihood = first.likelihood
         # The second point keeps gradients that are parallel by chance from passing for one focus.
-        nearby = likelihood.neutral + likelihood.basis @ np.cos(np.arange(likelihood.basis.shape[1])) * 1e-2
+        nearby = likelihood.neutral + likelihood.basis @ np.cos(np.arange(likelihood.basis.shape[1])) * _NUDGE
         normals = np.array([each.focus.gradient(np.array([likelihood.neutral, nearby])) for each in (first, second)])
         normals = normals @ likelihood.basis
         normals /= norms(normals)[..., None]
-        if (norms(normals[0] - normals[1] * (normals[0] * normals[1]).sum(axis=1, keepdims=True)) < 1e-9).all():
+        if (norms(normals[0] - normals[1] * (normals[0] * normals[1]).sum(axis=1, keepdims=True)) < NEGLIGIBLE).all():
             raise ValueError(
                 f"The foci {self.labels[0]!r} and {self.labels[1]!r} determine each other, so they have a curve and "
                 "no surface. Pass one of them alone, or two that can vary separately."
@@ -76,7 +79,7 @@ class PairAnalysis:
 
     @cached_property
     @quiet
-    def sheet(self) -> SurfaceProfile:
+    def surface(self) -> SurfaceProfile:
         """The surface that is drawn."""
         if self.method == "profile":
             return self.profile
@@ -94,18 +97,26 @@ class PairAnalysis:
 
     @cached_property
     @quiet
-    def rule(self) -> PairReference:
-        rules = [each.model_rule for each in self.margins]
-        if refusal := rules[0].refusal or rules[1].refusal:
+    def reference(self) -> PairReference:
+        references = [each.model_reference for each in self.margins]
+        if refusal := references[0].refusal or references[1].refusal:
             raise NoIntervalError(refusal)
-        widest = max(rules, key=lambda rule: replace(rule, ratio=1.0).drop(0.05))
-        ratio, notes = max(rule.ratio for rule in rules), tuple(dict.fromkeys(rules[0].notes + rules[1].notes))
-        if rules[0].ratio != rules[1].ratio and all(each.is_regular for each in self.profile.profiles):
+        widest = max(references, key=lambda reference: replace(reference, ratio=1.0).drop(0.05))
+        ratio, notes = (
+            max(reference.ratio for reference in references),
+            tuple(dict.fromkeys(references[0].notes + references[1].notes)),
+        )
+        if references[0].ratio != references[1].ratio and all(each.is_regular for each in self.profile.profiles):
             ratio = max(ratio, self._largest_ratio())
-        return PairReference(widest.observations, widest.residual_df, min(rule.df for rule in rules), ratio, notes)
+        return PairReference(
+            widest.observations, widest.residual_df, min(reference.df for reference in references), ratio, notes
+        )
 
     def _largest_ratio(self) -> float:
-        """Return the most that the fit's own variance exceeds the likelihood's, for any mix of the foci."""
+        """Return the most that the fit's own variance exceeds the likelihood's, for any mix of the foci.
+
+        It is the larger eigenvalue of a 2 × 2 matrix of variance ratios, which three directions determine.
+        """
         source, first = self.margins[0].source, self.margins[0].profile
         gradients = np.concatenate([each.focus.gradient(first.peak_theta[None]) for each in self.margins])
         root = np.linalg.qr((gradients @ first.likelihood.basis @ first.mode.spread).T).R
@@ -121,7 +132,7 @@ class PairAnalysis:
     @property
     def deepest(self) -> float:
         """The drop that a picture shows: somewhat beyond the 95% region."""
-        return max(5.5, 1.8 * self.rule.drop(0.05))
+        return max(5.5, 1.8 * self.reference.drop(0.05))
 
     def grid_for(self, drop: float) -> list[Array]:
         """Return each focus's positions: those that were given, or enough to show this drop."""
@@ -147,22 +158,24 @@ class PairAnalysis:
 
     @cached_property
     def states(self) -> Array:
-        return self.sheet.on_grid(*self.positions)
+        return self.surface.on_grid(*self.positions)
 
-    def to_positions(self, points: Array, sheet: SurfaceProfile) -> Array:
+    def to_positions(self, points: Array, surface: SurfaceProfile) -> Array:
         found = np.array([each.to_positions(values) for each, values in zip(self.margins, points.T, strict=True)]).T
-        found[(points == [each.estimate for each in self.margins]).all(axis=1)] = [each.peak for each in sheet.profiles]
+        found[(points == [each.estimate for each in self.margins]).all(axis=1)] = [
+            each.peak for each in surface.profiles
+        ]
         return found
 
     def visit(self, states: Any) -> SurfacePoints:
-        return SurfacePoints(self.sheet.likelihood, self.sheet.peak_theta, states.reshape(-1, states.shape[-1]))
+        return SurfacePoints(self.surface.likelihood, self.surface.peak_theta, states.reshape(-1, states.shape[-1]))
 
     @cached_property
     @quiet
     def table(self) -> pd.DataFrame:
         units = self.margins[0].units
-        # Many units are each nearly a plane, whose highest point a coarse grid finds.
-        stride = max(self.size // 13, 1) if self.sheet.likelihood.n_terms > 5000 else 1
+        # With many units each one's surface is nearly a plane, so a coarse grid finds its highest point.
+        stride = max(self.size // 13, 1) if self.surface.likelihood.n_terms > 5000 else 1
         states = self.states[::stride, ::stride]
         shown, conflict = self.visit(states[states[..., -1] >= -self.deepest]), np.zeros(len(units))
         for which, values in unit_blocks(shown, units, shown.positions):

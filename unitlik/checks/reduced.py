@@ -14,8 +14,11 @@ from unitlik.likelihood.base import Likelihood
 from unitlik.likelihood.capabilities import HasResidualScale, traits_of
 from unitlik.likelihood.source import DataRows, Reported, Source
 from unitlik.likelihood.units import Units
-from unitlik.likelihood.wrappers import Subset
+from unitlik.likelihood.wrappers import Subset, Wrapper
 from unitlik.numerics.arrays import Array, quiet
+
+# A formula gave the fit's scale if it reproduces it to this share.
+_SAME_SCALE = 1e-5
 
 
 class KeptRows(DataRows):
@@ -47,7 +50,7 @@ class Selection:
         self.units = Units(units.labels[self.kept], codes, units.sizes[self.kept], units.noun)
 
     def source(self, likelihood: Likelihood) -> Source:
-        """Return the source of a likelihood of the kept terms. Its claims about variances are still the whole's."""
+        """Return the source of a likelihood of the kept terms. Its scale and covariance are still the whole's."""
         whole, terms, of_row = self.whole, self.terms, self.whole.term_of_row
         return replace(
             whole,
@@ -73,10 +76,11 @@ def portable(source: Source) -> Source:
 
 def held_dispersion(likelihood: Likelihood, terms: Array) -> Likelihood:
     """Return some terms with the dispersion fixed. They still have estimates where they fit perfectly."""
-    held = Subset(likelihood, terms)
-    held.basis = likelihood.basis[:, likelihood.basis[likelihood.structure.dispersion] == 0]
-    held.structure = replace(held.structure, dispersion=None)
-    return held
+    basis, structure = likelihood.basis, likelihood.structure
+    fixed = Wrapper(
+        likelihood, basis=basis[:, basis[structure.dispersion] == 0], structure=replace(structure, dispersion=None)
+    )
+    return Subset(fixed, terms)
 
 
 @quiet
@@ -118,7 +122,7 @@ def _residual_df(likelihood: Likelihood) -> float:
 
 
 def is_quasi(source: Source) -> bool:
-    """Whether the fit claims a variance but no distribution."""
+    """Whether the fit states a variance but no distribution."""
     return source.quasi_scale != 1 or traits_of(source.likelihood).quasi
 
 
@@ -128,7 +132,7 @@ def _new_scale(old: Source, likelihood: Likelihood, theta: Array) -> tuple[float
         return 1.0, ()
     if isinstance(old.likelihood, HasResidualScale) and isinstance(likelihood, HasResidualScale) and old.reported:
         matches = np.abs(_scales(old.likelihood, old.reported.params) / old.quasi_scale - 1)
-        if matches.min() < 1e-5:
+        if matches.min() < _SAME_SCALE:
             scale = float(_scales(likelihood, theta)[matches.argmin()])
             if not 0 < scale < np.inf:
                 raise ValueError("The units that remain leave no residuals to estimate the scale from. Drop fewer.")

@@ -15,7 +15,7 @@ from unitlik.likelihood.source import Source
 from unitlik.models.strata import conditional_source
 from unitlik.numerics.arrays import quiet
 
-# With this many strata the exact answer is preferred at half the distortion, since it costs nothing.
+# With this many strata conditioning loses little information, so it is chosen at half the usual distortion.
 _MANY_STRATA = 10
 
 
@@ -29,7 +29,7 @@ def repaired(analysis: Analysis, by: Any) -> Analysis:
     if source.own_curve is not None or not is_poorly_replicated(source.likelihood):
         return analysis
     if not concerns_variances(profile) and source.likelihood.structure.variance_parameters:
-        return analysis  # the F rule allows for what the coefficients take from the variances
+        return analysis  # the F distribution allows for what the coefficients take from the variances
     rough = rough_distortion(profile)
     strata = _strata(analysis) if rough is None or rough.exceeds(0.5) else None
     if strata is not None:

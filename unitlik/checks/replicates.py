@@ -15,6 +15,8 @@ from unitlik.numerics.arrays import Array
 # Enough chunks to keep workers busy and the bar moving, and few enough that the data are seldom sent.
 _CHUNKS = 24
 _SECONDS_BEFORE_BAR = 2
+# Statistics this close are tied, since replicates are fitted only to a thousandth of a standard error.
+_RELATIVE_TIE, _ABSOLUTE_TIE = 3e-4, 1e-6
 
 
 class Failure(NamedTuple):
@@ -105,9 +107,9 @@ def require_count(value: Any, argument: str, least: int = 1) -> int:
 
 def tie_level(observed: Any) -> Any:
     """Return the least simulated statistic that counts as reaching this one. Discrete data tie, up to rounding."""
-    return observed * (1 - 3e-4 * np.sign(observed)) - 1e-6
+    return observed * (1 - _RELATIVE_TIE * np.sign(observed)) - _ABSOLUTE_TIE
 
 
 def monte_carlo_pvalue(simulated: Array, observed: Any) -> Any:
-    """Count the observed data as one of the replicates, so that a p-value is valid and never 0."""
+    """Count the observed data as one of the replicates, so that a p-value is valid and never 0 (Barnard 1963)."""
     return (1 + len(simulated) - np.searchsorted(np.sort(simulated), tie_level(observed))) / (1 + len(simulated))

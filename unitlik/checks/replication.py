@@ -1,4 +1,8 @@
-"""How much data stands behind each parameter, and whether too little of it makes the profile mislead."""
+"""How much data stands behind each parameter, and whether too little of it makes the profile mislead.
+
+Many nuisance parameters bias a profile likelihood (Neyman and Scott 1948). The bias is measured here against the
+modified profile likelihood (Barndorff-Nielsen 1983).
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -6,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from unitlik.checks.tolerances import NO_INFORMATION
 from unitlik.errors import SearchError
 from unitlik.inference.curve import Curve
 from unitlik.inference.default_reference import concerns_variances
@@ -18,10 +23,11 @@ from unitlik.likelihood.source import Source
 from unitlik.likelihood.units import Units
 from unitlik.numerics.arrays import Array, quiet
 from unitlik.numerics.differences import first_difference, second_difference
+from unitlik.numerics.tolerances import ROUNDING
 
 # The profile misleads if the modified likelihood peaks this many standard errors away, or is this much wider.
 SHIFT, WIDTH = 0.5, 0.1
-# Its shift is of the order of the number of other parameters over the root of the number of observations.
+# The bias is of the order q / √n standard errors, for q other parameters and n observations. Below this it is ignored.
 _SAFE = 0.3
 _MANY_UNITS = 10
 
@@ -61,7 +67,7 @@ def _informing(likelihood: Likelihood) -> Iterator[Array]:
             moved = np.tile(theta, (2, 1))
             moved[:, slot] += step * np.array([0.7, -0.4])
             change = np.abs(likelihood.terms(np.clip(moved, *likelihood.bounds)) - centre)
-            yield (np.isfinite(change) & (change > 1e-12)).any(axis=0)
+            yield (np.isfinite(change) & (change > ROUNDING)).any(axis=0)
 
 
 class Distortion(NamedTuple):
@@ -84,7 +90,7 @@ def distortion(source: Source, profile: Profile) -> Distortion | None:
     if not profile.is_regular or not np.isfinite(profile.peak):
         return None
     if likelihood.structure.dispersions and not concerns_variances(profile):
-        return None  # the F rule allows for few groups, and their modification is slow
+        return None  # the F distribution allows for few groups, and their modification is slow
     try:
         curve = source.own_curve and source.own_curve(profile, "modified", None)
         if curve is None:
@@ -114,9 +120,9 @@ def rough_distortion(profile: Profile) -> Distortion | None:
     except (SearchError, ValueError):
         return None
     in_errors = step / profile.step
-    bend = max(1 - second_difference(down, middle, up, in_errors), 1e-6)
-    move = first_difference(down, up, in_errors) / bend
-    return Distortion(profile.peak + move * profile.step, -move * np.sqrt(bend), np.sqrt(bend))
+    curvature = max(1 - second_difference(down, middle, up, in_errors), NO_INFORMATION)
+    move = first_difference(down, up, in_errors) / curvature
+    return Distortion(profile.peak + move * profile.step, -move * np.sqrt(curvature), np.sqrt(curvature))
 
 
 def _between(profile: Profile, modified: Curve) -> Distortion:

@@ -7,14 +7,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from unitlik.checks.tolerances import NO_CONFLICT
 from unitlik.checks.unit_table import FEW_UNITS
 from unitlik.inference.curve import Curve, unit_blocks
 from unitlik.likelihood.source import Source
 from unitlik.likelihood.units import Units, make_units
 from unitlik.numerics.arrays import Array, quiet
+from unitlik.numerics.tolerances import NEGLIGIBLE
 from unitlik.wording import label, listing, plural
 
 _MOST_NAMED = 6
+# Units stand out if their conflict is this many times the next one's.
 _GAP = 2.5
 
 
@@ -52,12 +55,13 @@ class IdenticalCurves:
     @classmethod
     @quiet
     def of(cls, curve: Curve, units: Units, span: tuple[float, float]) -> "IdenticalCurves":
+        """Key each curve by a weighted sum of its heights at three positions."""
         keys = np.empty(len(units))
-        for which, probes in unit_blocks(curve, units, np.array([span[0], 0.37 * span[0] + 0.63 * span[1], span[1]])):
-            fingerprint = np.array([1, np.pi, np.e]) @ np.clip(probes, -1e6, 1e6)
-            # Ten digits forgive rounding in a curve of any size, and the offset does so for a level one.
+        for which, values in unit_blocks(curve, units, np.array([span[0], 0.37 * span[0] + 0.63 * span[1], span[1]])):
+            fingerprint = np.array([1, np.pi, np.e]) @ np.clip(values, -1e6, 1e6)
+            # Keeping ten digits hides rounding errors. The offset does the same for a curve that is 0 throughout.
             mantissa, exponent = np.frexp(np.abs(fingerprint) + 0.1234567)
-            keys[which] = np.ldexp(np.rint(mantissa * 2**32), exponent) * np.where(fingerprint < -1e-9, -1, 1)
+            keys[which] = np.ldexp(np.rint(mantissa * 2**32), exponent) * np.where(fingerprint < -NEGLIGIBLE, -1, 1)
         return cls(units, keys)
 
     @cached_property
@@ -90,7 +94,7 @@ class IdenticalCurves:
         together[largest(alone, 1)] = np.nextafter(together.max(), np.inf)
         ranked = largest(together, _MOST_NAMED + 1)
         heights = together[ranked]
-        notable = int((heights > max(0.03 * heights[0], 1e-6)).sum())
+        notable = int((heights > max(0.03 * heights[0], NO_CONFLICT)).sum())
         gaps = np.flatnonzero(heights[:-1] > _GAP * heights[1:]) + 1
         # A gap counts only while most of the curves are below it.
         gaps = gaps[(gaps <= notable) & (gaps <= max(len(self.counts) // 3, 1))]

@@ -8,9 +8,11 @@ from unitlik.checks.leave_out import After, QuadraticExpansion, solve_steps
 from unitlik.numerics.arrays import Array
 
 LARGEST_SET = 20
+# The most units that are combined, sets that are scored at each size, and numbers that are held at once.
 _POOL = 80
 _SOLVES_PER_SIZE = 3000
 _ELEMENTS = 2**21
+# The number of units of high leverage round which clusters of similar units are formed.
 _SEEDS = 8
 
 Merit = Callable[[After], Array]
@@ -49,7 +51,7 @@ def promising_sets(expansion: QuadraticExpansion, merit: Merit, largest: int) ->
         members = np.zeros((len(sets), len(pool)))
         np.put_along_axis(members, sets, 1, axis=1)
         summed = (members @ flat).reshape(len(sets), *informations.shape[1:])
-        steps = solve_steps(members @ gradients, summed, expansion.towards)
+        steps = solve_steps(members @ gradients, summed, expansion.focus_gradient)
         merits = merit(expansion.after(steps, members @ scale_sums, linearised=True))
         # One set in another order, or with an identical unit in place of another, has the same merit.
         distinct = np.unique(np.round(merits, 9), return_index=True)[1]

@@ -49,8 +49,8 @@ def _stepped(profile: Profile, units: Units, averages: bool) -> Array:
     focus = profile.focus
     expansion = QuadraticExpansion(profile, units, with_scale=profile.likelihood.structure.dispersion in focus.uses)
     # A curved average over the rows would cost a pass over them for each unit.
-    dear = averages and not focus.flat_levels and len(units) * profile.likelihood.n_terms > _CHEAP_ROWS
-    position = expansion.each(linearised=dear).position
+    costly = averages and not focus.flat_levels and len(units) * profile.likelihood.n_terms > _CHEAP_ROWS
+    position = expansion.each(linearised=costly).position
     if averages and isinstance(focus, Average):
         position += _change_of_average(focus.recipe, profile.peak_theta, units, focus.axis.is_log)
     return position
@@ -86,11 +86,11 @@ def _refitted(profile: Profile, kept: Array, stepped: float) -> float:
     try:
         rest, focus = profile.likelihood.take(kept), profile.focus.take(kept)
     except ValueError:
-        # The rest fit perfectly, or are too few. Only a concave likelihood's step still says where they point.
+        # The rest fit perfectly, or are too few. The Newton step is then reliable only if the likelihood is concave.
         return stepped if profile.likelihood.concave else np.nan
     try:
         check_estimable(focus, rest)
-        # A short step stays on the same hill, so other modes need not be looked for.
+        # After a short step the same local maximum is the highest, so no others are looked for.
         near = abs(stepped - profile.peak) < _TRUSTED_STEP * profile.step and not profile.mode.flat.size
         modes = [TrustRegion(rest, profile.mode.theta).run()] if near and len(profile.modes) == 1 else find_modes(rest)
         if not modes[0].flat.size:

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from unitlik.checks.analysis import Analysis
-from unitlik.checks.conflict import SharedDesign
+from unitlik.checks.quick_fit import SharedDesign
 from unitlik.checks.reduced import is_quasi
 from unitlik.checks.replicates import Replicates
 from unitlik.inference.bayes.bayesian import CurveWithPrior
@@ -34,7 +34,7 @@ class Simulator:
     description: str
     design: SharedDesign | None = None
     own: Callable[..., Any] | None = None
-    probe: str = ""
+    focus_name: str = ""
     """A parameter that a user's fit can be asked about, to get at its likelihood."""
 
     def __call__(self, rng: np.random.Generator) -> Likelihood:
@@ -49,7 +49,7 @@ class Simulator:
         old = self.likelihood
         # The user's generator may return a fit of any class, or its Contributions, or an array.
         if hasattr(drawn, "contributions"):
-            drawn = drawn.contributions(self.probe)
+            drawn = drawn.contributions(self.focus_name)
         if hasattr(drawn, "_analysis"):
             new: Likelihood = drawn._analysis.source.likelihood
             if new.names != old.names or new.n_terms != old.n_terms:
@@ -81,8 +81,8 @@ def make_simulator(analysis: Analysis, simulate: Any, replicates: Replicates, us
     if use_prior and not fitted and isinstance(analysis.curve, CurveWithPrior):
         parameters, description = _from_prior(analysis, replicates.generator(_PRIOR_STREAM))
     if callable(simulate):
-        probe = likelihood.names[analysis.focus.uses[0]]
-        return Simulator(likelihood, parameters, "your own generator", own=simulate, probe=probe)
+        focus_name = likelihood.names[analysis.focus.uses[0]]
+        return Simulator(likelihood, parameters, "your own generator", own=simulate, focus_name=focus_name)
     if is_quasi(analysis.source):
         raise ValueError(
             "A quasi-likelihood fit has no distribution to draw new data from. Pass your own generator as "

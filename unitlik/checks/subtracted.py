@@ -11,7 +11,7 @@ from unitlik.numerics.differences import stencil_weights
 # In standard errors. The path is solved only so finely, and shorter differences would show it.
 _STEP = 0.01
 _OFFSETS = np.arange(-2, 3)
-_SLOPE, _BEND = stencil_weights(_OFFSETS)[1:3]
+_SLOPE, _CURVATURE = stencil_weights(_OFFSETS)[1:3]
 
 
 class OnPath(Likelihood):
@@ -38,19 +38,23 @@ class OnPath(Likelihood):
         lower, upper = self.curve.focus.limits
         step = _STEP * self.curve.step
         centre = np.clip(t, lower + 2 * step, upper - 2 * step)
-        return (centre + step * _OFFSETS)[:, None], _SLOPE / step + (t - centre) * _BEND / step**2, _BEND / step**2
+        return (
+            (centre + step * _OFFSETS)[:, None],
+            _SLOPE / step + (t - centre) * _CURVATURE / step**2,
+            _CURVATURE / step**2,
+        )
 
     def derivatives(self, theta: Array, basis: Array, order: int) -> Derivatives:
-        slopes, bends = np.empty((2, len(theta)))
-        for row, (around, slope, bend) in enumerate(map(self._stencil, theta[:, 0])):
-            slopes[row], bends[row] = np.array([slope, bend]) @ self.loglik(around)
-        return Derivatives(self.loglik(theta), slopes[:, None] * basis, bends[:, None, None] * (basis.T @ basis))
+        slopes, curvatures = np.empty((2, len(theta)))
+        for row, (around, slope, curvature) in enumerate(map(self._stencil, theta[:, 0])):
+            slopes[row], curvatures[row] = np.array([slope, curvature]) @ self.loglik(around)
+        return Derivatives(self.loglik(theta), slopes[:, None] * basis, curvatures[:, None, None] * (basis.T @ basis))
 
     def term_derivatives(self, theta: Array, basis: Array, rows: Rows = ALL) -> TermDerivatives:
-        around, slope, bend = self._stencil(theta[0])
+        around, slope, curvature = self._stencil(theta[0])
         values = self.terms(around, rows)
         design = np.broadcast_to(basis, (values.shape[1], *basis.shape))
-        return TermDerivatives(design, (slope @ values)[:, None], -(bend @ values)[:, None, None])
+        return TermDerivatives(design, (slope @ values)[:, None], -(curvature @ values)[:, None, None])
 
     def starts(self) -> Array:
         return np.array(self.curve.other_peaks).reshape(-1, 1)

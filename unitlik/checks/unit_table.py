@@ -1,4 +1,9 @@
-"""The table of units: what each one's curve does at the estimate, and where it peaks."""
+"""The table of units: what each one's curve does at the estimate, and where it peaks.
+
+A unit's pull is its slope over the root of the total curvature, and its information is its share of that curvature.
+Its conflict is how far its curve rises above its height at the estimate. Peaks and supports are found on piecewise
+Chebyshev interpolants of the curves (Trefethen 2013), so the searches evaluate no likelihood.
+"""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -21,7 +26,7 @@ from unitlik.numerics.chebyshev import Panel, approximate
 from unitlik.numerics.chebyshev import nodes as chebyshev_nodes
 from unitlik.numerics.differences import stencil_weights
 
-# With more units than this each is too weak to peak, so only the plotted range is searched.
+# With more units than this, each has too little information to peak nearby, so only the plotted range is searched.
 FEW_UNITS = 100
 # Far out, any count or binary row finds a value that suits it, and its conflict would be only its residual.
 _FEW_COUNTS = 20
@@ -30,6 +35,16 @@ _SEARCHED_TOGETHER = 10_000
 _MANY_TERMS = 50_000
 _WIDEST = 64  # standard errors
 _LEVEL = 1e-7  # curves that differ by less are level
+# Below this total curvature per squared step, no unit has a share of the information.
+_LEAST_CURVATURE = 1e-5
+# A smaller pull is rounding, and is shown as 0.
+_NO_PULL = 1e-11
+# The errors allowed in interpolating the pooled curve and the units' curves, in log-likelihood units.
+_POOLED_ERROR, _UNIT_ERROR = 1e-7, 1e-5
+# How precisely peaks and the ends of supports are found, as shares of the range searched.
+_PEAK_PRECISION, _END_PRECISION = 1e-9, 1e-11
+# A share of the way from a panel's end to its next node.
+_JUST_INSIDE = 1e-3
 
 
 @quiet
@@ -42,21 +57,21 @@ def unit_table(curve: Curve, profile: Profile, units: Units, span: tuple[float, 
     waiting: list[tuple[Array, Array]] = []
     for which, values in unit_blocks(curve, units, np.r_[nodes, stencil]):
         shape[:2, which] = to_derivatives @ np.nan_to_num(values[len(nodes) :], neginf=0)
-        shape[2:, which], bent = _if_straight(values[: len(nodes)], nodes)
-        # A search costs the same for a few curves as for thousands, so the few that need one wait for company.
-        waiting.append((which.start + bent, values[: len(nodes), bent]))
+        shape[2:, which], curved = _if_straight(values[: len(nodes)], nodes)
+        # A search costs the same for a few curves as for thousands, so those that need one are collected first.
+        waiting.append((which.start + curved, values[: len(nodes), curved]))
         if which.stop == len(units) or sum(len(each) for each, _ in waiting) > _SEARCHED_TOGETHER:
             places, heights = (np.concatenate(each, axis=-1) for each in zip(*waiting, strict=True))
             shape[2:, places], waiting = _scan(heights, panels, density=16 if len(units) <= 2000 else 1), []
-    slope, bend, peak, lower, upper, conflict = shape
+    slope, curvature, peak, lower, upper, conflict = shape
 
-    total_bend = bend.sum()
-    informative = abs(total_bend) > 1e-5 and not profile.is_flat
+    total = curvature.sum()
+    informative = abs(total) > _LEAST_CURVATURE and not profile.is_flat
     # In place, since a million units make each column large.
-    slope /= np.sqrt(-total_bend) if informative and total_bend < 0 else 1
-    slope[np.abs(slope) < 1e-11] = 0
-    bend /= total_bend
-    slope[:], bend[:] = slope if np.isfinite(curve.peak) else 0, bend + 0.0 if informative else 0
+    slope /= np.sqrt(-total) if informative and total < 0 else 1
+    slope[np.abs(slope) < _NO_PULL] = 0
+    curvature /= total
+    slope[:], curvature[:] = slope if np.isfinite(curve.peak) else 0, curvature + 0.0 if informative else 0
     least, most = _range_of_values(curve)
     for t in (peak, lower, upper):
         t[:] = np.where(np.isfinite(t), curve.focus.axis.value(t), np.where(t < 0, least, most))
@@ -97,7 +112,7 @@ def _stencil(curve: Curve, span: tuple[float, float]) -> tuple[Array, Array]:
 def searches_widely(likelihood: Likelihood, units: Units) -> bool:
     """Return whether the units are few and strong enough to be followed to their own peaks."""
     if units.noun == "row" and likelihood.structure.dispersion is None:
-        # Far out, a few rows that can have several ridges have many, and following them all takes too long.
+        # Far from the estimate a multimodal likelihood has many local maxima, which take too long to follow.
         return len(units) <= _FEW_COUNTS and not len(likelihood.starts())
     return len(units) <= FEW_UNITS
 
@@ -107,13 +122,13 @@ def _search_panels(curve: Curve, units: Units, span: tuple[float, float]) -> lis
     # No polynomial fits a curve with kinks, so refining would only spend costly searches.
     effort: dict[str, Any] = {"splits": 0, "sizes": (17,)} if curve.likelihood.hints.smooth is False else {"splits": 3}
     if not searches_widely(curve.likelihood, units):
-        return approximate(curve.pooled, *span, 1e-7, **effort)
+        return approximate(curve.pooled, *span, _POOLED_ERROR, **effort)
 
     def cover(lower: float, upper: float) -> list[Panel]:
-        return approximate(lambda t: unit_curves(curve, units, t), lower, upper, 1e-5, **effort)
+        return approximate(lambda t: unit_curves(curve, units, t), lower, upper, _UNIT_ERROR, **effort)
 
     panels = cover(*_first_range(curve, len(units), span))
-    # Each of m like units has a support 2√m standard errors wide. Beyond that, other ridges are dear to follow.
+    # Each of m like units has a support 2√m standard errors wide. Further out, other local maxima are slow to follow.
     widest = _WIDEST if curve.likelihood.concave else min(4 + 7 * np.sqrt(len(units)), _WIDEST)
     for side in (-1, 1):
         # The range searched ends where the path can no longer be followed, far outside any interval.
@@ -137,7 +152,7 @@ def _first_range(curve: Curve, count: int, span: tuple[float, float]) -> tuple[f
 
 
 def _next_edge(curve: Curve, panels: list[Panel], side: int, widest: float) -> float | None:
-    """Return how far to search next on one side, or None if every curve has closed or nothing is left."""
+    """Return how far to search next on one side, or None if every support has ended or nothing is left."""
     outer = panels[0] if side < 0 else panels[-1]
     edge, at_edge = outer.nodes[0 if side < 0 else -1], outer.values[0 if side < 0 else -1]
     highest = np.max([panel.values.max(axis=0) for panel in panels], axis=0)
@@ -148,7 +163,7 @@ def _next_edge(curve: Curve, panels: list[Panel], side: int, widest: float) -> f
         return None
     further = curve.anchor + side * curve.step * min(max(4 * distance, 4), widest)
     further = float(np.clip(further, *curve.focus.limits))
-    # Go only as far as the likelihood stays within reach, and stop once that adds little.
+    # Go only as far as the likelihood stays above -deepest, and stop once that adds little.
     for _ in range(5):
         if side * (further - edge) < 0.1 * curve.step:
             break
@@ -176,7 +191,7 @@ def _scan(values: Array, panels: list[Panel], density: int) -> tuple[Array, Arra
     exact, heights = _interpolant(values, panels), []
     for panel, own in zip(panels, _by_panel(values, panels), strict=True):
         # The point just inside each end shows a curve that turns before it gets there.
-        inside = panel.nodes[[0, -1]] + 1e-3 * (panel.nodes[[1, -2]] - panel.nodes[[0, -1]])
+        inside = panel.nodes[[0, -1]] + _JUST_INSIDE * (panel.nodes[[1, -2]] - panel.nodes[[0, -1]])
         finer = np.union1d(inside, chebyshev_nodes(panel.nodes[0], panel.nodes[-1], density * (len(own) - 1) + 1))
         first = int(bool(nodes))  # neighbours share a node
         nodes.append((finer if panel.resolved else panel.nodes)[first:])
@@ -190,7 +205,7 @@ def _features(values: Array, nodes: Array, exact: Callable[[Array, Array], Array
     inner = np.flatnonzero(np.maximum(values[0], values[-1]) < height - _LEVEL)
     if len(inner):
         bracket = nodes[best[inner] - 1], nodes[best[inner]], nodes[best[inner] + 1]
-        tolerances = {"xatol": 1e-9 * (nodes[-1] - nodes[0]), "xrtol": 0}
+        tolerances = {"xatol": _PEAK_PRECISION * (nodes[-1] - nodes[0]), "xrtol": 0}
         found = elementwise.find_minimum(lambda t, unit: -exact(t, unit), bracket, args=(inner,), tolerances=tolerances)
         peak[inner] = np.where(found.success, found.x, bracket[1])
         height[inner] = np.fmax(height[inner], -found.f_x)
@@ -209,7 +224,7 @@ def _features(values: Array, nodes: Array, exact: Callable[[Array, Array], Array
                 lambda t, unit, cut: exact(t, unit) - cut,
                 (np.minimum(inside, outside), np.maximum(inside, outside)),
                 args=(closed, height[closed] - SUPPORT),
-                tolerances={"xatol": 1e-11 * (nodes[-1] - nodes[0])},
+                tolerances={"xatol": _END_PRECISION * (nodes[-1] - nodes[0])},
             )
             end[closed] = np.where(found.success, found.x, inside)
         ends.append(end)

@@ -1,1 +1,1 @@
-"""Pictures, text and HTML. They compute nothing."""
+"""Pictures, text and HTML. They arrange what the parts above have computed, and estimate nothing."""

@@ -11,6 +11,7 @@ import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from unitlik.checks.tolerances import NO_CONFLICT
 from unitlik.display import style
 from unitlik.display.labels import Label, label_curves
 from unitlik.numerics.arrays import Array
@@ -78,7 +79,7 @@ def draw_lineup(x: Array, panels: Sequence[Array], focus: str, title: str, real:
     accent = style.accents(1)[0]
     top = max(np.nanmax(each) for each in panels)
     bottom = max(min(np.nanmin(each) for each in panels), -1.5 * top)
-    limits = np.array([bottom, top]) + 0.05 * max(top - bottom, 1e-6) * np.array([-1, 1])
+    limits = np.array([bottom, top]) + 0.05 * max(top - bottom, NO_CONFLICT) * np.array([-1, 1])
     for number, (ax, curves) in enumerate(zip(axes.flat, panels, strict=True)):
         tidy = pd.DataFrame({"unit": np.arange(len(curves)).repeat(len(x)), "x": np.tile(x, len(curves))})
         tidy["y"] = curves.ravel()

@@ -1,4 +1,4 @@
-"""The dual of the contribution plot: a line for each unit, with the effect within it or with its pull."""
+"""Forest plots: a line for each unit, with the effect within it or with its pull."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +9,7 @@ import seaborn as sns
 from matplotlib.axes import Axes
 
 from unitlik.display import style
+from unitlik.numerics.tolerances import ROUNDING
 
 
 def _rows(ax: Axes | None, names: Sequence[str]) -> Axes:
@@ -55,7 +56,7 @@ def draw_forest(
 
     share = table["information"].clip(lower=0)
     points = pd.DataFrame(
-        {"peak": table["peak"], "row": range(last), "area": 14 + 80 * share / max(share.max(), 1e-12)}
+        {"peak": table["peak"], "row": range(last), "area": 14 + 80 * share / max(share.max(), ROUNDING)}
     )
     seen = table["peak"].between(*limits).to_numpy()
     if seen.any():

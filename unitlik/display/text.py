@@ -12,12 +12,14 @@ import pandas as pd
 from unitlik.wording import label, number
 
 _WIDTH = 88
+# Columns outside this range are written with exponents.
+_SMALLEST_FIXED, _LARGEST_FIXED = 1e-4, 1e9
 
 
 def aligned(column: pd.Series) -> pd.Series:
     """Write a column of comparable numbers with one number of decimals, so that their points line up."""
     sizes = column[np.isfinite(column)].abs()
-    if column.dtype.kind != "f" or not 1e-4 < sizes.max() < 1e9:
+    if column.dtype.kind != "f" or not _SMALLEST_FIXED < sizes.max() < _LARGEST_FIXED:
         return column.map(number)
     if sizes.max() > 1e5 and sizes.max() > 1e4 * sizes.median():  # one vast number would round the rest away
         return column.map(number)

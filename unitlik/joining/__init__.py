@@ -1,1 +1,1 @@
-"""`unitlik.joint`, and what it needs beside the product likelihood: its rows, its subjects and its interval rule."""
+"""`unitlik.joint`, and what it needs beside the product likelihood: rows, subjects and a reference distribution."""

@@ -16,8 +16,8 @@ from unitlik.focus.base import LinearFocus
 from unitlik.focus.parser import Node, parse
 from unitlik.inference.default_reference import profile_reference
 from unitlik.inference.profile import Profile
+from unitlik.joining.reference import JointReference
 from unitlik.joining.rows import JointRows, stacked_labels
-from unitlik.joining.rule import JointReference
 from unitlik.joining.subjects import Subjects
 from unitlik.likelihood.base import Parameter
 from unitlik.likelihood.source import Source
@@ -43,8 +43,8 @@ class JointFit(Fit):
             likelihood = self.source.likelihood
             for place in np.flatnonzero(np.isfinite(errors)):
                 focus = LinearFocus(likelihood.names[place], np.eye(len(errors))[place])
-                rule = profile_reference(self.source, Profile(likelihood, focus, [self._mode]))
-                errors.iloc[place] *= np.sqrt(rule.variance_ratio)
+                reference = profile_reference(self.source, Profile(likelihood, focus, [self._mode]))
+                errors.iloc[place] *= np.sqrt(reference.variance_ratio)
         return errors
 
     def summary(self) -> Summary:

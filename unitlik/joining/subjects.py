@@ -1,4 +1,7 @@
-"""Fits to the same subjects: which terms go together, and whether their product is still a likelihood."""
+"""Fits to the same subjects: which terms go together, and whether their product is still a likelihood.
+
+If it is not, it is a composite likelihood, and its intervals take a sandwich variance (Chandler and Bate 2007).
+"""
 
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import suppress

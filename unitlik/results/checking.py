@@ -201,7 +201,7 @@ class CheckMethods:
         require_model(analysis)
         units = analysis.units if by is None else make_units(analysis.source, by)
         n_sims = None if n_sims is None else require_count(n_sims, "n_sims", 0)
-        analysis.rule.quantile(alpha)
+        analysis.reference.quantile(alpha)
         replicates = Replicates(rng, Runner(n_jobs, progress))
         return Heterogeneity(HeterogeneityTest(analysis, units, n_sims, simulate, replicates), alpha)
 
@@ -279,5 +279,5 @@ class CheckMethods:
             raise ValueError("bootstrap() needs at least two other units to resample. Use smaller groups.")
         replicates = Replicates(rng, Runner(n_jobs, progress))
         unit, n_sims = int(found[0]), require_count(n_sims, "n_sims")
-        analysis.rule.quantile(alpha)
+        analysis.reference.quantile(alpha)
         return Bootstrap(analysis, unit, alpha, resampled_curves(analysis, unit, n_sims, replicates))

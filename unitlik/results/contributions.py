@@ -13,6 +13,7 @@ from unitlik.inference.curve import unit_curves
 from unitlik.inference.intervals import Interval
 from unitlik.inference.reference import LikelihoodRatioTest
 from unitlik.numerics.arrays import Array
+from unitlik.numerics.tolerances import NEGLIGIBLE
 from unitlik.results.checking import CheckMethods
 from unitlik.results.posterior import PosteriorMethods
 
@@ -100,7 +101,7 @@ class Contributions(PosteriorMethods, CheckMethods):
         path = pd.DataFrame(analysis.curve.path(analysis.positions), pd.Index(self.grid, name=self.focus), names)
         own = analysis.focus.parameter
         is_focus = (
-            own is not None and not (np.abs(path.iloc[:, own] - self.grid) > 1e-9 * np.abs(self.grid).max()).any()
+            own is not None and not (np.abs(path.iloc[:, own] - self.grid) > NEGLIGIBLE * np.abs(self.grid).max()).any()
         )
         return path.drop(columns=names[own]) if own is not None and is_focus else path
 
@@ -139,7 +140,7 @@ class Contributions(PosteriorMethods, CheckMethods):
         analysis, values = self._analysis, focus_values(value, "value")
         if len(values) != 1:
             raise ValueError("test() takes one value of the focus. Call it once for each.")
-        return analysis.named_rule(rule).test(analysis.tested.drop_to_test(analysis.to_positions(values)[0]))
+        return analysis.named_reference(rule).test(analysis.tested.drop_to_test(analysis.to_positions(values)[0]))
 
     def summary(self, alpha: float = 0.05, top: int = 5) -> Summary:
         """Return the estimate, the interval, the `top` units in most conflict, and whatever limits trust."""

@@ -10,7 +10,7 @@ from unitlik.display.text import Summary
 from unitlik.inference.solver.geometry import norms
 from unitlik.inference.solver.modes import modes_of
 from unitlik.likelihood.source import Source
-from unitlik.numerics.tolerances import INVOLVED
+from unitlik.numerics.tolerances import INVOLVED, NEGLIGIBLE
 from unitlik.results.arguments import FocusLike, FocusPair, Options
 from unitlik.results.build import build
 from unitlik.results.contributions import Contributions
@@ -36,7 +36,7 @@ class Fit:
         basis = self.source.likelihood.basis
         errors = norms(basis @ self._mode.spread)
         errors[norms(basis @ self._mode.flat) > INVOLVED * norms(basis)] = np.inf
-        return pd.Series(np.where(errors > 1e-9 * norms(basis), errors, np.nan), self.source.likelihood.names)
+        return pd.Series(np.where(errors > NEGLIGIBLE * norms(basis), errors, np.nan), self.source.likelihood.names)
 
     @cached_property
     def llf(self) -> float:

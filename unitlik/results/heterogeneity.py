@@ -84,13 +84,15 @@ class Heterogeneity(Simulated):
                 "Each group's value is for its own rows and baseline, so groups can differ in it even where they "
                 "share every coefficient. To test that, take the coefficient as the focus."
             )
-        silent, shown = table["estimate"].isna(), table.head(_MOST_LISTED)
+        inestimable, shown = table["estimate"].isna(), table.head(_MOST_LISTED)
         # Ratios span powers of ten, so one number of decimals would round the small ones away.
         shown = shown.map(number) if analysis.focus.axis.is_log else shown.apply(aligned)
-        shown.loc[silent.to_numpy()[:_MOST_LISTED], "estimate"] = "not estimable"
-        if silent.any():
-            notes.append(f"{counted(int(silent.sum()), units.noun)} cannot estimate {focus}. The test is of the rest.")
-        if (table["lower"].isna() & ~silent).any():
+        shown.loc[inestimable.to_numpy()[:_MOST_LISTED], "estimate"] = "not estimable"
+        if inestimable.any():
+            notes.append(
+                f"{counted(int(inestimable.sum()), units.noun)} cannot estimate {focus}. The test is of the rest."
+            )
+        if (table["lower"].isna() & ~inestimable).any():
             notes.append(f"Those with no interval are not in the test: {self._effects.why_no_interval()}.")
         if analysis.inferential is not analysis.profile:
             notes.append(f"All of this is from the profile likelihood, not the {analysis.method} one.")

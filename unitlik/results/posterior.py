@@ -67,7 +67,7 @@ class PosteriorMethods:
     def credible_int(self, alpha: float = 0.05) -> Interval:
         """Return the interval that leaves `alpha` / 2 of the posterior in each tail."""
         curve = self._with_prior("credible_int()")
-        self._analysis.named_rule(None).quantile(alpha)  # refuses an alpha that is no probability
+        self._analysis.named_reference(None).quantile(alpha)  # refuses an alpha that is no probability
         lower, upper = curve.focus.axis.value(curve.posterior_quantile(np.array([alpha / 2, 1 - alpha / 2])))
         return Interval([(float(lower), float(upper))], ("crossed", "crossed"))
 

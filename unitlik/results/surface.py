@@ -40,8 +40,8 @@ def _points(first: Any, second: Any = None) -> Array:
 class Region:
     """The pairs of values at which a surface is within `drop` of its peak. Ask with ``(a, b) in region``."""
 
-    def __init__(self, pair: PairAnalysis, sheet: SurfaceProfile, drop: float) -> None:
-        self._pair, self._sheet, self._drop = pair, sheet, drop
+    def __init__(self, pair: PairAnalysis, surface: SurfaceProfile, drop: float) -> None:
+        self._pair, self._surface, self._drop = pair, surface, drop
 
     @property
     def drop(self) -> float:
@@ -50,20 +50,22 @@ class Region:
 
     def contains(self, first: Any, second: Any = None) -> bool:
         """Return whether one point is in the region."""
-        return bool(_height(self._pair, self._sheet, first, second) >= -self.drop)
+        return bool(_height(self._pair, self._surface, first, second) >= -self.drop)
 
     __contains__ = contains
 
     @cached_property
     def bounds(self) -> tuple[Interval, Interval]:
         """How far the region reaches in each focus. These intervals hold at once, so each is wider than its own."""
-        first, second = (Interval.on_axis(level_set(each, self.drop), each.focus.axis) for each in self._sheet.profiles)
+        first, second = (
+            Interval.on_axis(level_set(each, self.drop), each.focus.axis) for each in self._surface.profiles
+        )
         return first, second
 
     @property
     def boundary(self) -> pd.DataFrame:
-        """Points on the edge, in order round it. An unbounded region has only the part that is in view."""
-        points = self._sheet.outline(self.drop, [(t.min(), t.max()) for t in self._pair.positions])
+        """Points on the edge, in order round it. An unbounded region has only the part that is within the grid."""
+        points = self._surface.outline(self.drop, [(t.min(), t.max()) for t in self._pair.positions])
         values = [each.focus.axis.value(t) for each, t in zip(self._pair.margins, points.T, strict=True)]
         return pd.DataFrame(np.transpose(values), columns=self._pair.labels)
 
@@ -72,11 +74,11 @@ class Region:
         return f"<Region within {self.drop:.4g} of the peak: {', '.join(reach)}>"
 
 
-def _height(pair: PairAnalysis, sheet: SurfaceProfile, first: Any, second: Any) -> float:
+def _height(pair: PairAnalysis, surface: SurfaceProfile, first: Any, second: Any) -> float:
     points = _points(first, second)
     if len(points) != 1:
         raise ValueError("Give one point, such as (0, 0). Ask once for each.")
-    return float(sheet.at(pair.to_positions(points, sheet))[0, -1])
+    return float(surface.at(pair.to_positions(points, surface))[0, -1])
 
 
 class Surface:
@@ -100,7 +102,7 @@ class Surface:
     _pair: PairAnalysis
 
     def __init__(self, pair: PairAnalysis) -> None:
-        pair.sheet  # noqa: B018 - a search that fails should do so in the call that asked for it
+        pair.surface  # noqa: B018 - a search that fails should do so in the call that asked for it
         vars(self)["_pair"] = pair
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -152,12 +154,12 @@ class Surface:
         pair, points, known = self._pair, _points(first, second), self._pair.margins[0].units
         chosen = None if units is None else known.find(units)
         check_cells(len(known if chosen is None else chosen), len(points))
-        if len(np.unique(points[:, pair.sheet.held])) > _MOST_SLICES:
+        if len(np.unique(points[:, pair.surface.held])) > _MOST_SLICES:
             raise ValueError(
                 f"at() takes up to {_MOST_SLICES:,} scattered points. For more, pass grid= and read .surfaces."
             )
         columns = pd.MultiIndex.from_arrays(points.T, names=self.focus)
-        return self._surfaces(pair.sheet.at(pair.to_positions(points, pair.sheet)), columns, chosen)
+        return self._surfaces(pair.surface.at(pair.to_positions(points, pair.surface)), columns, chosen)
 
     @property
     def surfaces(self) -> pd.DataFrame:
@@ -177,7 +179,7 @@ class Surface:
     @property
     def path(self) -> pd.DataFrame:
         """The other parameters at each point of the grid."""
-        names = self._pair.sheet.likelihood.names
+        names = self._pair.surface.likelihood.names
         path = pd.DataFrame(self._pair.states[..., :-1].reshape(-1, len(names)), self._grid_index(), names, copy=True)
         return path.loc[:, ~path.columns.isin(self.focus)]
 
@@ -197,11 +199,11 @@ class Surface:
         """Return the region in which the pooled surface, as drawn, is within `drop` of its peak."""
         if not 0 < drop < np.inf:
             raise ValueError(f"drop must be a positive number of log-likelihood units, such as 2, not {drop!r}.")
-        return Region(self._pair, self._pair.sheet, float(drop))
+        return Region(self._pair, self._pair.surface, float(drop))
 
     def conf_region(self, alpha: float = 0.05) -> Region:
         """Return the joint confidence region: the pairs of values that :meth:`test` does not reject."""
-        return Region(self._pair, self._pair.profile, self._pair.rule.drop(alpha))
+        return Region(self._pair, self._pair.profile, self._pair.reference.drop(alpha))
 
     def conf_int(self, alpha: float = 0.05) -> tuple[Interval, Interval]:
         """Return how far the joint region reaches in each focus. For one focus alone, use `margins`."""
@@ -209,7 +211,7 @@ class Surface:
 
     def test(self, first: Any, second: Any = None) -> LikelihoodRatioTest:
         """Test that the foci equal a pair of values. The statistic is χ²(2), or F(2, df) with a free dispersion."""
-        return self._pair.rule.test(-_height(self._pair, self._pair.profile, first, second))
+        return self._pair.reference.test(-_height(self._pair, self._pair.profile, first, second))
 
     def summary(self, alpha: float = 0.05) -> Summary:
         """Return the estimates, the joint region, the units in most conflict and whatever limits trust."""
@@ -219,7 +221,7 @@ class Surface:
             ("Model", source.description),
             ("Method", METHOD_NAMES[pair.method]),
             ("Units", counted(len(units), units.noun)),
-            (f"{level} joint region", f"within {number(region.drop)} of the peak, by {pair.rule.describe()}"),
+            (f"{level} joint region", f"within {number(region.drop)} of the peak, by {pair.reference.describe()}"),
         ]
         for order, margin, reach in zip(("First", "Second"), pair.margins, region.bounds, strict=True):
             alone = interval_text(margin.conf_int(alpha).pieces)
@@ -229,7 +231,7 @@ class Surface:
         shown = (
             table.iloc[top].apply(aligned).set_axis(["n", "conflict", "pull 1", "pull 2", "shift 1", "shift 2"], axis=1)
         )
-        notes = [*about_pair(pair, region.bounds), *pair.rule.notes, *source.notes]
+        notes = [*about_pair(pair, region.bounds), *pair.reference.notes, *source.notes]
         return Summary(
             f"Contributions to {' and '.join(self.focus)}", facts, shown, notes, "The units in most conflict:"
         )

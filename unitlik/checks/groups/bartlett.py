@@ -1,4 +1,7 @@
-"""By how much small groups raise the mean of the likelihood ratio above its degrees of freedom."""
+"""Bartlett's (1937) correction: by how much small groups raise the likelihood ratio's mean above its df.
+
+That amount is the excess, and the statistic is divided by 1 + excess / df. Its term of order 1/n is Lawley's (1956).
+"""
 
 import numpy as np
 
@@ -11,9 +14,13 @@ from unitlik.numerics.arrays import Array, quiet
 
 # The expansion diverges as a group's expected counts near 0, while the true excess stays below about this.
 _MOST_IN_A_GROUP = 0.7
-# Over its number of trials, about the excess of a tiny binary group. A discordant pair's ratio is always 4 log 2.
+# A tiny binary group's excess is about this over its trials: a discordant pair's likelihood ratio is always 4 log 2.
 _TINY_BINARY = 2 * (4 * np.log(2) - 1)
 _STEP = 1e-4  # standard errors
+# Eigenvalues of the information below this share of the largest are left out of its determinant.
+_SINGULAR = 1e-8
+# A variance counts as known if the variance of its logarithm is below this.
+_KNOWN_VARIANCE = 1e-6
 
 
 def matters(excess: float, df: int) -> bool:
@@ -40,7 +47,7 @@ def closed_form_excess(fits: GroupFits, scale: float) -> Array:
 
 @quiet
 def rough_excess(fits: GroupFits) -> float:
-    """Return a generous guess for any model, from how far the groups' curves are from parabolas."""
+    """Return a cautious estimate for any model, from the skewness and kurtosis of the groups' curves."""
     whole, theta, groups = fits.common, fits.common_mode.theta, list(fits.profiles)
     nuisance = whole.basis.shape[1] - 1
     direction = fits.layout.direction / norms(coordinates(whole, fits.layout.direction))
@@ -60,7 +67,7 @@ def rough_excess(fits: GroupFits) -> float:
 
     excess, df = sum(map(of_group, groups)) * (1 + 2 * nuisance / len(fits.present)), len(groups) - 1
     if nuisance and not whole.concave and fits.split.structure.dispersion is None:
-        # Variances that the groups' own values eat into inflate the statistic further.
+        # The groups' own values bias any estimated variances down, which inflates the statistic further.
         excess += df * (nuisance + df / 2) / whole.n_terms
     return float(excess)
 
@@ -74,18 +81,18 @@ def effective_sample(fits: GroupFits, df: int) -> tuple[float, float]:
     """
     split, mode, variances = fits.split, fits.modes[0], list(fits.split.structure.dispersions)
     spread = (split.basis @ mode.spread[:, mode.flat.shape[1] :])[variances]
-    turn, sizes, _ = np.linalg.svd(spread, full_matrices=False)
+    vectors, sizes, _ = np.linalg.svd(spread, full_matrices=False)
     moves = np.zeros((len(sizes), len(mode.theta)))
-    moves[:, variances] = (turn * sizes).T
+    moves[:, variances] = (vectors * sizes).T
     points = mode.theta + _STEP * np.r_[0 * moves[:1], moves]
     slopes = []
     for basis in (fits.layout.common(fits.common.basis.T).T, split.basis):
         information = -split.derivatives(points, basis[:, ~basis[variances].any(axis=0)], 2).hessian
         values = np.linalg.eigvalsh(np.nan_to_num(information))
-        logs = np.log(values[:, values[0] > 1e-8 * values[0].max()]).sum(axis=1)
+        logs = np.log(values[:, values[0] > _SINGULAR * values[0].max()]).sum(axis=1)
         slopes.append(np.nan_to_num((logs[1:] - logs[0]) / _STEP))
     of_contrasts = (slopes[0] - slopes[1]) / df
-    if not of_contrasts @ of_contrasts > 1e-6:
+    if not of_contrasts @ of_contrasts > _KNOWN_VARIANCE:
         return np.inf, np.inf
     observations = 2 / (of_contrasts @ of_contrasts)
     return observations, max(observations * min(1 + of_contrasts @ slopes[1] / 2, 1), 1.0)

@@ -10,11 +10,14 @@ from unitlik.likelihood.capabilities import GroupModel, HasGroupModel, baselines
 from unitlik.numerics.arrays import Array
 from unitlik.numerics.design import Predictor
 
+# A sum below this share of the sizes of its parts is 0.
+_CANCELLED = 1e-7
+
 
 def is_level(focus: Focus, baseline: Array) -> bool:
     """Return whether the focus is itself a level, such as an intercept or a prediction, and not an effect."""
     if isinstance(focus, LinearFocus):
-        return bool(abs(focus.weights @ baseline) > 1e-7 * np.abs(focus.weights) @ np.abs(baseline))
+        return bool(abs(focus.weights @ baseline) > _CANCELLED * np.abs(focus.weights) @ np.abs(baseline))
     is_prediction = isinstance(focus, Average) and focus.recipe.kind == "prediction"
     return (is_prediction or len(focus.uses) == 1) and bool(baseline[focus.uses].any())
 
@@ -33,7 +36,7 @@ def focus_direction(profile: Profile) -> Array:
         # The variable's effect changes alike in every row, so a group that never varies it cannot tell.
         change = recipe.change(0)
         return recipe.embedded(Predictor(slice(None), change).closest(np.ones(len(change))))
-    # Otherwise the profile's tangent: the way of changing the focus that the data resist least.
+    # Otherwise the profile's tangent: the change in the focus that costs the least likelihood.
     spread = likelihood.basis @ profile.mode.spread if profile.is_regular else likelihood.basis
     centre = profile.peak_theta if profile.is_regular else likelihood.neutral
     return direction * (spread @ (focus.gradient(centre[None])[0] @ spread))

@@ -1,4 +1,4 @@
-"""The effect within each group, with an interval that claims no more than the fit."""
+"""The effect within each group, with an interval that allows for the fit's own scale or robust covariance."""
 
 from dataclasses import replace
 from functools import cached_property
@@ -60,7 +60,7 @@ class GroupEffects:
     def scale_and_df(self) -> tuple[float, float]:
         """The factor by which a fit that is not robust takes the variance to exceed the model's, and its df.
 
-        The scale is the larger model's: differences between groups must not count towards what judges them.
+        The scale is the larger model's: differences between groups must not inflate the scale that tests them.
         """
         fits, source = self.fits, self.analysis.source
         own, scale = next(iter(fits.profiles.values())), source.quasi_scale
@@ -69,11 +69,11 @@ class GroupEffects:
             scale = refreshed(replace(source, likelihood=fits.split), source, own, lambda: 1.0).quasi_scale
             df = df if scale == source.quasi_scale else fits.residual_df
         if fits.split.structure.dispersion is not None:
-            scale = self._analysis_of(own, scale).model_rule.ratio
+            scale = self._analysis_of(own, scale).model_reference.ratio
         if source.own_reference is not None:
             # Each baseline and each further focus takes one of the fit's degrees of freedom.
             taken = fits.split.basis.shape[1] - source.likelihood.basis.shape[1]
-            return scale * self.analysis.model_rule.ratio, min(df, max(self.analysis.rule.df - taken, 1))
+            return scale * self.analysis.model_reference.ratio, min(df, max(self.analysis.reference.df - taken, 1))
         return scale, df
 
     @property

@@ -1,4 +1,4 @@
-"""The best fit in which several foci are equal."""
+"""The best fit in which several foci are equal, by sequential quadratic programming (SLSQP; Kraft 1988)."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,13 +13,18 @@ from unitlik.likelihood.base import Likelihood
 from unitlik.numerics.arrays import Array
 from unitlik.numerics.tolerances import HUGE
 
+# The search ends when the log-likelihood gains less than this.
+_ABSOLUTE_GAIN, _RELATIVE_GAIN = 1e-10, 1e-14
+# Foci within this many standard errors are equal.
+_EQUAL = 1e-6
+
 
 def best_with_equal_foci(likelihood: Likelihood, foci: Sequence[Focus], starts: Sequence[Array]) -> float:
     """Return the highest log-likelihood at which all the foci take one value, whichever that is."""
     found = []
     for start in starts:
         with suppress(SearchError):
-            found.append(_climb(likelihood, foci, start))
+            found.append(_maximise(likelihood, foci, start))
     if not found:
         raise SearchError(
             f"No fit was found in which every group has the same {foci[0].label}. Name larger groups with by=, "
@@ -28,27 +33,27 @@ def best_with_equal_foci(likelihood: Likelihood, foci: Sequence[Focus], starts: 
     return max(found)
 
 
-def _climb(likelihood: Likelihood, foci: Sequence[Focus], start: Array) -> float:
-    basis, walls = likelihood.basis, LinearConstraints(likelihood)
+def _maximise(likelihood: Likelihood, foci: Sequence[Focus], start: Array) -> float:
+    basis, constraints = likelihood.basis, LinearConstraints(likelihood)
     error = np.median([norms(focus.gradient(start[None])[0] @ basis) for focus in foci])
 
-    def depth(steps: Array) -> tuple[float, Array]:
+    def objective(steps: Array) -> tuple[float, Array]:
         value, gradient, _ = likelihood.derivatives((start + basis @ steps)[None], basis, 1)
         return -max(value[0], -HUGE), -np.nan_to_num(gradient[0])
 
-    def gaps(steps: Array) -> Array:
+    def differences(steps: Array) -> Array:
         return np.diff([focus.position((start + basis @ steps)[None])[0] for focus in foci]) / error
 
-    def gap_slopes(steps: Array) -> Array:
+    def jacobian(steps: Array) -> Array:
         return np.diff([focus.gradient((start + basis @ steps)[None])[0] for focus in foci], axis=0) @ basis / error
 
-    limits = [optimize.NonlinearConstraint(gaps, 0, 0, gap_slopes)]
-    if len(walls.limits):
-        limits.append(optimize.LinearConstraint(walls.normals @ basis, -walls.slack(start)))
-    options = {"ftol": 1e-10 + 1e-14 * abs(depth(np.zeros(basis.shape[1]))[0]), "maxiter": 500}
+    conditions = [optimize.NonlinearConstraint(differences, 0, 0, jacobian)]
+    if len(constraints.limits):
+        conditions.append(optimize.LinearConstraint(constraints.normals @ basis, -constraints.slack(start)))
+    options = {"ftol": _ABSOLUTE_GAIN + _RELATIVE_GAIN * abs(objective(np.zeros(basis.shape[1]))[0]), "maxiter": 500}
     found = optimize.minimize(
-        depth, np.zeros(basis.shape[1]), jac=True, method="SLSQP", constraints=limits, options=options
+        objective, np.zeros(basis.shape[1]), jac=True, method="SLSQP", constraints=conditions, options=options
     )
-    if not (found.success and found.fun < HUGE and np.abs(gaps(found.x)).max() < 1e-6):
+    if not (found.success and found.fun < HUGE and np.abs(differences(found.x)).max() < _EQUAL):
         raise SearchError(found.message)
     return -float(found.fun)

@@ -7,6 +7,7 @@ import numpy as np
 
 from unitlik.checks.groups.baselines import focus_direction, is_level, model_to_compare
 from unitlik.checks.groups.split import GroupFocus, split_likelihood
+from unitlik.checks.tolerances import NO_INFORMATION
 from unitlik.errors import SearchError
 from unitlik.focus.resolve import check_estimable
 from unitlik.inference.profile import Profile
@@ -17,11 +18,11 @@ from unitlik.likelihood.capabilities import GroupModel, baselines_of, traits_of
 from unitlik.likelihood.interaction import GroupLayout
 from unitlik.likelihood.units import Units
 from unitlik.numerics.arrays import Array, quiet
-from unitlik.numerics.tolerances import TINY
+from unitlik.numerics.tolerances import ROUNDING, TINY
 
 MOST_GROUPS = 200
-# A group has no information left once its baseline has run this far towards infinity.
-_NO_INFORMATION = 1e-6
+# The groups' values of the focus are the same if they are within this many standard errors.
+_SAME_FOCUS = 1e-6
 
 
 class GroupFits:
@@ -45,8 +46,8 @@ class GroupFits:
         """The fit's terms that take part, and their groups."""
         try:
             self._fit_common()
-            if (silent := self._silent()).any() and (~silent).any():
-                self.present = self.present[~silent]
+            if (uninformative := self._uninformative()).any() and (~uninformative).any():
+                self.present = self.present[~uninformative]
                 self.terms = np.flatnonzero(np.isin(units.of_term, self.present))
                 self._fit_common()
             start = self.common.neutral if self.common_mode.flat.size else self.common_mode.theta
@@ -63,7 +64,7 @@ class GroupFits:
             for code, (group, to_fit) in enumerate(zip(self.present, self._to_fit, strict=True))
         ]
         at_common = [each.position(self.layout.common(self.common_mode.theta)[None])[0] for each in self.foci]
-        self.averaged = bool(np.ptp(at_common) > 1e-6 * profile.step + 1e-12 * np.abs(at_common).max())
+        self.averaged = bool(np.ptp(at_common) > _SAME_FOCUS * profile.step + ROUNDING * np.abs(at_common).max())
         """Whether the focus depends on a group's rows or baseline, so that groups differ in it under `common`."""
 
     def _model(self, likelihood: Likelihood) -> GroupModel:
@@ -91,18 +92,19 @@ class GroupFits:
         self.common, self.common_mode, self._moves = likelihood, modes_of(likelihood)[0], moves
         self.layout = GroupLayout(likelihood, moves[0], count)
 
-    def _silent(self) -> Array:
+    def _uninformative(self) -> Array:
+        """Return which groups have an infinite baseline, and so no information."""
         if len(self._moves) == 1 or not self.common_mode.flat.size:
             return np.zeros(len(self.present), bool)
 
-        def held(theta: Array) -> Array:
+        def information(theta: Array) -> Array:
             return np.bincount(self.codes, sum(_information(self.common, theta, each) for each in self._moves[1:]))
 
         # A group that the common effect separates has no information either, but its own effect is infinite.
         theta, neutral = self.common_mode.theta, self.common.neutral
-        pushes = self.common.term_derivatives(neutral, self._moves[1:].T).gradients()
-        up, down = (np.bincount(self.codes, (side * pushes > 0).any(axis=1)) > 0 for side in (1, -1))
-        return (held(theta) <= _NO_INFORMATION * held(neutral)) & ~(up & down)
+        scores = self.common.term_derivatives(neutral, self._moves[1:].T).gradients()
+        up, down = (np.bincount(self.codes, (side * scores > 0).any(axis=1)) > 0 for side in (1, -1))
+        return (information(theta) <= NO_INFORMATION * information(neutral)) & ~(up & down)
 
     def with_baselines(self, likelihood: Likelihood) -> Likelihood:
         """Return the `common` model of other data like the fit's."""
@@ -112,7 +114,7 @@ class GroupFits:
         return likelihood
 
     def _starts_on_bound(self) -> Array:
-        """A group whose variance is 0 can pin the shared parameters down, which makes a mode of its own."""
+        """Return a start with each group's value at its bound: a variance of 0 there can make a local maximum."""
         pivot = self.common.parameters[self.layout.pivot]
         starts = np.tile(self.split.start, (len(self.present), 1))
         np.fill_diagonal(starts[:, self.layout.own], pivot.lower)

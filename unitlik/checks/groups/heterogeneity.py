@@ -24,9 +24,9 @@ from unitlik.likelihood.source import Source
 from unitlik.likelihood.units import Units
 from unitlik.wording import number, plural
 
-# χ² stands while the rough excess, which errs on the high side, is within so many standard deviations.
+# χ² needs no correction if the rough excess, which errs high, is within this many of its standard deviations.
 _MOST_ROUGH_EXCESS = 0.1
-# A simulated correction goes through these numbers of replicates until the p-value is this sure.
+# A simulated correction tries these numbers of replicates, until the p-value's standard error is below _MOST_ERROR.
 _STAGES = (49, 99, 199, 399)
 _COUNTED_SIMS = 999
 _SHUFFLES = 199

@@ -5,13 +5,15 @@ from collections.abc import Callable
 import numpy as np
 from scipy import linalg, special
 
-from unitlik.checks.conflict import maximum
 from unitlik.checks.groups.equal_foci import best_with_equal_foci
 from unitlik.checks.groups.fits import GroupFits
 from unitlik.checks.groups.split import split_likelihood
+from unitlik.checks.quick_fit import maximum
+from unitlik.checks.tolerances import NO_INFORMATION
 from unitlik.likelihood.base import Likelihood, coordinates
 from unitlik.likelihood.interaction import GroupLayout
 from unitlik.numerics.arrays import Array, quiet
+from unitlik.numerics.tolerances import NEGLIGIBLE
 
 Draw = Callable[[np.random.Generator], Likelihood]
 
@@ -43,7 +45,7 @@ def permuted_statistic(likelihood: Likelihood, layout: GroupLayout, codes: Array
 @quiet
 def quick_statistic(likelihood: Likelihood, layout: GroupLayout, codes: Array) -> float:
     """Return the statistic as replicates compute it. The real data must go the same way to be compared with them."""
-    # Only heights are wanted, so Newton's steps may follow a small group's estimate towards infinity.
+    # Only the log-likelihoods are wanted, so Newton's steps may follow a small group's estimate towards infinity.
     common = maximum(likelihood, steps=30)
     apart = maximum(split_likelihood(likelihood, layout, codes, common.theta), steps=30)
     return max(2 * (apart.loglik - common.loglik), 0.0)
@@ -55,9 +57,13 @@ def added_directions(fits: GroupFits) -> Array:
     split, theta = fits.split, fits.layout.common(fits.common_mode.theta)
     information = -split.derivatives(theta[None], split.basis, 2).hessian[0]
     shared = coordinates(split, fits.layout.common(fits.common.basis.T))
-    added = linalg.null_space(np.nan_to_num(shared @ information), 1e-9)
-    sizes, turn = np.linalg.eigh(np.nan_to_num(added.T @ information @ added))
-    return split.basis @ added @ (turn[:, sizes > 1e-6] / np.sqrt(sizes[sizes > 1e-6]))
+    added = linalg.null_space(np.nan_to_num(shared @ information), NEGLIGIBLE)
+    eigenvalues, vectors = np.linalg.eigh(np.nan_to_num(added.T @ information @ added))
+    return (
+        split.basis
+        @ added
+        @ (vectors[:, eigenvalues > NO_INFORMATION] / np.sqrt(eigenvalues[eigenvalues > NO_INFORMATION]))
+    )
 
 
 @quiet

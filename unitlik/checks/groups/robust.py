@@ -2,6 +2,9 @@
 
 The sandwich is CR2 for clusters (Bell and McCaffrey 2002) and HC3 for rows (MacKinnon and White 1985). Its degrees
 of freedom match its variance under the model to a Wishart's, as in Pustejovsky and Tipton (2018).
+
+`inference.satterthwaite.cluster_variance` is the counterpart for one focus at the maximum. It has Bell and McCaffrey's
+exact degrees of freedom, which do not extend to several contrasts, and takes HC2 for rows.
 """
 
 from collections.abc import Iterator, Sequence
@@ -17,6 +20,10 @@ from unitlik.numerics.arrays import Array, blocks, quiet
 
 # A cluster with all but this share of the information in some direction leaves no residual there.
 _NO_RESIDUAL = 1e-6
+# Directions with less than this share of the largest information are left out.
+_SINGULAR = 1e-7
+# A focus has a robust variance if this share of its model variance shows in the residuals.
+_LEAST_CHECKED = 0.75
 
 
 class _Clusters(NamedTuple):
@@ -27,7 +34,7 @@ class _Clusters(NamedTuple):
     leverages: Array
     scores: Array
     repeats: Array
-    """(m,): how many alike each stands for."""
+    """(m,): how many identical clusters each stands for."""
 
 
 class RobustFoci:
@@ -41,21 +48,21 @@ class RobustFoci:
         ):
             basis = basis[:, basis[likelihood.structure.dispersion] == 0]
         _, gradient, hessian = likelihood.derivatives(theta[None], basis, 2)
-        sizes, turn = np.linalg.eigh(-hessian[0])
-        kept = sizes > 1e-7 * sizes.max()
-        whitening = turn[:, kept] / np.sqrt(sizes[kept])
+        eigenvalues, directions = np.linalg.eigh(-hessian[0])
+        kept = eigenvalues > _SINGULAR * eigenvalues.max()
+        whitening = directions[:, kept] / np.sqrt(eigenvalues[kept])
         self._likelihood, self._theta, self._basis = likelihood, theta, basis @ whitening
         self._step = gradient[0] @ whitening
-        self._towards = np.array([each.gradient(theta[None])[0] for each in foci]) @ self._basis
-        self.positions = np.array([each.position(theta[None])[0] for each in foci]) + self._towards @ self._step
+        self._focus_gradients = np.array([each.gradient(theta[None])[0] for each in foci]) @ self._basis
+        self.positions = np.array([each.position(theta[None])[0] for each in foci]) + self._focus_gradients @ self._step
         self._parts = list(self._by_cluster(clusters))
 
         shares = [(each.loadings**2, each.leverages * (each.leverages < 1 - _NO_RESIDUAL)) for each in self._parts]
-        self.model_covariance = self._towards @ self._towards.T
-        seen = sum(
+        self.model_covariance = self._focus_gradients @ self._focus_gradients.T
+        checked = sum(
             np.einsum("mrg,mr,m->g", *each, part.repeats) for each, part in zip(shares, self._parts, strict=True)
         )
-        self.has_variance = seen > 0.75 * self.model_covariance.diagonal()
+        self.has_variance = checked > _LEAST_CHECKED * self.model_covariance.diagonal()
         """Whether each focus rests on several clusters, so that their spread says how sure it is."""
         self.covariance = np.zeros_like(self.model_covariance)
         power = 1 if clusters is None else 0.5
@@ -69,22 +76,24 @@ class RobustFoci:
             for rows in blocks(likelihood.n_terms, basis.shape[1]):
                 design, score, information = likelihood.term_derivatives(theta, basis, rows)
                 repeats = np.where(likelihood.counts[rows] > 0, likelihood.counts[rows], 1)
-                turn, root = np.linalg.qr(design.transpose(0, 2, 1))
+                directions, root = np.linalg.qr(design.transpose(0, 2, 1))
                 own = root @ information @ root.transpose(0, 2, 1) / repeats[:, None, None]
-                yield self._diagonalised(turn, (root @ score[..., None])[..., 0] / repeats[:, None], own, repeats)
+                yield self._diagonalised(directions, (root @ score[..., None])[..., 0] / repeats[:, None], own, repeats)
             return
         order = np.argsort(clusters, kind="stable")
         for members in np.split(order, np.flatnonzero(np.diff(clusters[order])) + 1):
             terms = likelihood.term_derivatives(theta, basis, members)
-            turn = np.linalg.qr(terms.design.reshape(-1, basis.shape[1]).T)[0]
-            yield self._diagonalised(turn[None], *unit_sums(terms._replace(design=terms.design @ turn), 1), np.ones(1))
+            directions = np.linalg.qr(terms.design.reshape(-1, basis.shape[1]).T)[0]
+            yield self._diagonalised(
+                directions[None], *unit_sums(terms._replace(design=terms.design @ directions), 1), np.ones(1)
+            )
 
-    def _diagonalised(self, turn: Array, score: Array, information: Array, repeats: Array) -> _Clusters:
-        """Take clusters whose scores and informations are along the orthonormal columns of `turn`, (m, q, r)."""
+    def _diagonalised(self, directions: Array, score: Array, information: Array, repeats: Array) -> _Clusters:
+        """Take clusters whose scores and informations are along the orthonormal columns of `directions`, (m, q, r)."""
         leverages, vectors = np.linalg.eigh(information)
-        axes = (turn @ vectors).transpose(0, 2, 1)
+        axes = (directions @ vectors).transpose(0, 2, 1)
         residuals = np.einsum("mr,mrs->ms", score, vectors) - leverages * (axes @ self._step)
-        return _Clusters(axes @ self._towards.T, leverages, residuals, repeats)
+        return _Clusters(axes @ self._focus_gradients.T, leverages, residuals, repeats)
 
     def df(self, contrasts: Array) -> float:
         """Return the degrees of freedom of the covariance of some contrasts of the foci, (G, q)."""
@@ -94,7 +103,7 @@ class RobustFoci:
         for loadings, leverages, _, repeats in self._parts:
             moves = loadings @ whitened
             products, shares = moves @ moves.transpose(0, 2, 1), leverages.clip(min=0) * (_inflation(leverages) > 0)
-            # The inflation stands for what the clusters' residuals have in common. It is exact for like clusters.
+            # The inflation approximates the covariances between clusters' residuals. For equal clusters it is exact.
             lengths, inflated = np.diagonal(products, axis1=1, axis2=2), shares * _inflation(leverages)
             total += np.einsum("mrs,mr,ms,m->", products**2, shares, inflated, repeats)
             total += repeats @ ((lengths * shares).sum(axis=1) * (lengths * inflated).sum(axis=1))

@@ -1,4 +1,4 @@
-"""A likelihood in which each group has its own place along one direction, and all share everything else."""
+"""The likelihood with an interaction: each group has its own place along one direction, and all share the rest."""
 
 from collections.abc import Sequence
 from copy import copy
@@ -21,6 +21,9 @@ from unitlik.likelihood.base import (
 from unitlik.likelihood.capabilities import HasInteraction
 from unitlik.likelihood.interaction import GroupLayout
 from unitlik.numerics.arrays import ALL, Array, Rows
+
+# A parameter that is out of bounds by less than this many standard errors is on the bound.
+_ON_BOUND = 1e-8
 
 
 def split_likelihood(whole: Likelihood, layout: GroupLayout, codes: Array, theta: Array) -> Likelihood:
@@ -82,7 +85,7 @@ class Split(Likelihood):
         """Return a group's parameters, kept within their bounds, and whether they were so but for rounding."""
         own, model = theta @ self.maps[group].T, self.models[0]
         inside = np.clip(own, *model.bounds)
-        return inside, (np.abs(own - inside) <= 1e-8 * norms(model.basis)).all(axis=-1)
+        return inside, (np.abs(own - inside) <= _ON_BOUND * norms(model.basis)).all(axis=-1)
 
     def terms(self, theta: Array, rows: Rows = ALL) -> Array:
         chosen = np.arange(self.n_terms)[rows]

@@ -1,4 +1,4 @@
-"""Computing what each picture shows. The drawing is in `display`."""
+"""What the contribution plot and the plot of the path show."""
 
 from typing import Any
 
@@ -10,6 +10,7 @@ from unitlik.checks.analysis import GRID_SIZE, Analysis, focus_values
 from unitlik.checks.method_notes import plot_warning
 from unitlik.checks.posterior import prior_and_posterior
 from unitlik.checks.selection import IdenticalCurves, kind_of, largest
+from unitlik.checks.tolerances import INTERPOLATED
 from unitlik.checks.unit_table import SUPPORT
 from unitlik.display.curves import CurvePicture, Rest
 from unitlik.display.path import draw_path
@@ -65,7 +66,7 @@ def _curves(analysis: Analysis, units: Units, t: Array, chosen: Array | None) ->
 
     analysis.curve.path(t)  # all the positions at once, so that a costly path is interpolated
     if units.codes is not None and len(units.codes) > 20_000:
-        panel = approximate(exact, t[0], t[-1], 1e-6, splits=0)[0]
+        panel = approximate(exact, t[0], t[-1], INTERPOLATED, splits=0)[0]
         if panel.resolved:
             return panel(t).T
     return exact(t).T
@@ -203,11 +204,11 @@ def curve_picture(
 
 
 def _outermost(table: pd.DataFrame, among: Array) -> Array:
-    """Return the units that bound the others: the steepest, the most bent and the highest."""
+    """Return the units that bound the others: the steepest, the most curved and the highest."""
     places = np.flatnonzero(among)
-    pull, bend, conflict = (table[name].to_numpy()[places] for name in ("pull", "information", "conflict"))
+    pull, information, conflict = (table[name].to_numpy()[places] for name in ("pull", "information", "conflict"))
     # A curve's ends are near ±3 pull - 4.5 information.
-    orders = (pull, -pull, bend, -bend, conflict, pull + 1.5 * bend, 1.5 * bend - pull)
+    orders = (pull, -pull, information, -information, conflict, pull + 1.5 * information, 1.5 * information - pull)
     return places[np.unique(np.concatenate([largest(each, 8) for each in orders]))]
 
 

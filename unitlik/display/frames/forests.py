@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from unitlik.checks.analysis import Analysis
 from unitlik.checks.groups.effects import GroupEffects, estimable_effects, suits_effects
 from unitlik.checks.selection import largest
+from unitlik.checks.tolerances import NO_CONFLICT
 from unitlik.display.forest import draw_forest, draw_pulls
 from unitlik.display.frames.curves import interval_name, named_classes
 from unitlik.display.style import shortened
@@ -25,7 +26,7 @@ _MOST_PULLS = 20
 def plot_forest(analysis: Analysis, alpha: float, highlight: Any, kind: str | None, ax: Axes | None) -> Axes:
     if kind not in (None, "effect", "support", "pull"):
         raise ValueError(f"There is no kind {kind!r} of forest plot. {suggestion(kind, ['effect', 'pull'])}")
-    analysis.rule.quantile(alpha)
+    analysis.reference.quantile(alpha)
     units, source = analysis.units, analysis.source
     if kind != "pull" and source.alone and (alone := source.alone(analysis.focus, units)) is not None:
         return _plot_studies(analysis, alone, alpha, highlight, ax)
@@ -63,8 +64,10 @@ def _plot_studies(analysis: Analysis, alone: pd.DataFrame, alpha: float, highlig
     note = f"Each {units.noun} alone: its peak and 2-unit support"
     if len(chosen) < len(units):
         note += f"; the {len(chosen)} in most conflict of {len(units):,}"
-    silent = (analysis.table["conflict"] < 1e-6).to_numpy() & np.isinf(alone[["lower", "upper"]]).all(axis=1).to_numpy()
-    lines = alone.set_axis(units.labels).assign(named=named, peak=np.where(silent, np.nan, alone["peak"]))
+    inestimable = (analysis.table["conflict"] < NO_CONFLICT).to_numpy() & np.isinf(alone[["lower", "upper"]]).all(
+        axis=1
+    ).to_numpy()
+    lines = alone.set_axis(units.labels).assign(named=named, peak=np.where(inestimable, np.nan, alone["peak"]))
     return _forest(analysis, lines.iloc[chosen], alpha, note, ax)
 
 

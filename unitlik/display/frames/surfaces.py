@@ -1,4 +1,4 @@
-"""Computing what the pictures of a surface show. The drawing is in `display`."""
+"""What the pictures of a surface show."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ from scipy.interpolate import RectBivariateSpline
 
 from unitlik.checks.pair import PairAnalysis
 from unitlik.checks.selection import largest
+from unitlik.checks.tolerances import NO_CONFLICT
 from unitlik.checks.unit_table import SUPPORT
 from unitlik.display.contours import ContourPicture, Layer, Plane
 from unitlik.display.style import shortened
@@ -21,12 +22,12 @@ _MOST_NAMED = 10
 _FINE = 161
 
 
-class _View:
+class _SmoothedGrid:
     """A grid of a pair's states, in order, that is smoothed for drawing."""
 
     def __init__(self, pair: PairAnalysis, drop: float | None = None) -> None:
         positions = pair.positions if drop is None else pair.grid_for(drop)
-        states = pair.states if drop is None else pair.sheet.on_grid(*positions)
+        states = pair.states if drop is None else pair.surface.on_grid(*positions)
         kept = [order[np.isfinite(t[order])] for t in positions for order in [np.unique(t, return_index=True)[1]]]
         self.pair, self.states = pair, states[np.ix_(*kept)]
         self.coarse = self.fine = [t[order] for t, order in zip(positions, kept, strict=True)]
@@ -63,7 +64,7 @@ def _chosen(pair: PairAnalysis, wanted: Any) -> Array:
     if wanted is None:
         conflict = pair.table["conflict"].to_numpy()
         top = largest(conflict, 3)
-        return top[conflict[top] > max(0.3 * conflict[top[0]], 1e-6)]
+        return top[conflict[top] > max(0.3 * conflict[top[0]], NO_CONFLICT)]
     chosen = pair.margins[0].units.find(wanted)
     if len(chosen) > _MOST_NAMED:
         raise ValueError(f"That names {len(chosen):,} units, and at most {_MOST_NAMED} can be shown. Name fewer.")
@@ -72,31 +73,31 @@ def _chosen(pair: PairAnalysis, wanted: Any) -> Array:
 
 @quiet
 def contour_picture(pair: PairAnalysis, alpha: float, highlight: Any, with_units: bool = True) -> ContourPicture:
-    units, shaded = pair.margins[0].units, pair.rule.drop(alpha)
+    units, shaded = pair.margins[0].units, pair.reference.drop(alpha)
     outlined = with_units and 1 < len(units) <= _FEW_GROUPS and units.sizes.mean() > 1
     # Each of m like groups has a support √m times as wide as the pooled one.
     drop = max(1.5 * shaded, pair.deepest, 6.0 * len(units) * outlined)
-    view = _View(pair, None if drop == pair.deepest else drop)
-    levels = {f"{100 * (1 - each):g}%": pair.rule.drop(each) for each in (0.5, 0.2) if each > alpha}
+    grid = _SmoothedGrid(pair, None if drop == pair.deepest else drop)
+    levels = {f"{100 * (1 - each):g}%": pair.reference.drop(each) for each in (0.5, 0.2) if each > alpha}
     levels[f"{100 * (1 - alpha):g}%"] = shaded
     warning = None
     if pair.method == "estimated":
         warning = "Other parameters are held at their estimates, so these regions are too narrow."
     if outlined:
         chosen = np.arange(len(units)) if highlight is None else _chosen(pair, highlight)
-        layers = [Layer(_name(units, unit), each) for unit, each in zip(chosen, view.of_units(chosen), strict=True)]
-        return ContourPicture(view.plane, view.pooled, levels, outlines=layers, support=SUPPORT, warning=warning)
+        layers = [Layer(_name(units, unit), each) for unit, each in zip(chosen, grid.of_units(chosen), strict=True)]
+        return ContourPicture(grid.plane, grid.pooled, levels, outlines=layers, support=SUPPORT, warning=warning)
     if not with_units:
-        return ContourPicture(view.plane, view.pooled, levels, warning=warning)
+        return ContourPicture(grid.plane, grid.pooled, levels, warning=warning)
     moves = pair.table.iloc[:, -2:].to_numpy()
-    named, dots = _chosen(pair, highlight), moves + view.plane.estimate
+    named, dots = _chosen(pair, highlight), moves + grid.plane.estimate
     distances = np.hypot(*(moves / [each.profile.step for each in pair.margins]).T)
     furthest = largest(distances, _MOST_DOTS)
     if highlight is None:
         named = named[distances[named] > 0.2]  # any nearer, and the dot is lost under the estimate
     return ContourPicture(
-        view.plane,
-        view.pooled,
+        grid.plane,
+        grid.pooled,
         levels,
         dots=dots[np.setdiff1d(furthest, named)],
         named={_name(units, unit): dots[unit] for unit in named if np.isfinite(dots[unit]).all()},
@@ -108,10 +109,10 @@ def contour_picture(pair: PairAnalysis, alpha: float, highlight: Any, with_units
 @quiet
 def unit_panels(pair: PairAnalysis, wanted: Any) -> tuple[Plane, list[Layer], float]:
     """Return the surfaces of some units, of the rest together and of all, with the drop of the 95% region."""
-    units, view = pair.margins[0].units, _View(pair)
+    units, grid = pair.margins[0].units, _SmoothedGrid(pair)
     chosen = np.arange(len(units)) if wanted is None and len(units) <= 5 else _chosen(pair, wanted)
-    layers = [Layer(_name(units, unit), each) for unit, each in zip(chosen, view.of_units(chosen), strict=True)]
+    layers = [Layer(_name(units, unit), each) for unit, each in zip(chosen, grid.of_units(chosen), strict=True)]
     if len(chosen) < len(units):
-        rest = view.pooled - np.sum([each.heights for each in layers], axis=0)
+        rest = grid.pooled - np.sum([each.heights for each in layers], axis=0)
         layers.append(Layer(f"the other {counted(len(units) - len(chosen), units.noun)}", rest))
-    return view.plane, [*layers, Layer("pooled: their sum", view.pooled)], pair.rule.drop(0.05)
+    return grid.plane, [*layers, Layer("pooled: their sum", grid.pooled)], pair.reference.drop(0.05)
