@@ -10,7 +10,7 @@ from scipy import linalg
 
 from unitlik.adapters.common import first_slope, make_source, own_copy
 from unitlik.errors import UnsupportedFitError
-from unitlik.inference.solver.setup import AFFORDABLE, set_up
+from unitlik.inference.solver.black_box_modes import AFFORDABLE, set_up
 from unitlik.likelihood.base import Parameter
 from unitlik.likelihood.source import Source
 from unitlik.models.black_box import BlackBox

@@ -12,7 +12,12 @@ from unitlik.inference.curve import Curve, Terms
 from unitlik.inference.profile import Profile
 from unitlik.numerics.arrays import Array, Rows, quiet
 from unitlik.numerics.ranges import Range
-from unitlik.numerics.tolerances import HUGE
+from unitlik.numerics.tolerances import HUGE, TIE
+
+# The error in a peak's position, as a share of its bracket.
+_PEAK_ERROR = 1e-8
+# Distances from the centre, in steps, at which a function may be judged level, unbounded, or rising for ever.
+_LEVEL_AT, _UNBOUNDED_AT, _FURTHEST = 30, 1e3, 3e4
 
 
 class Peak(NamedTuple):
@@ -28,17 +33,21 @@ class Peak(NamedTuple):
 
 @quiet
 def find_peak(
-    function: Callable[[Array], Array], limits: Range, seeds: Iterable[tuple[float, float]], noise: float = 1e-7
+    function: Callable[[Array], Array], limits: Range, seeds: Iterable[tuple[float, float]], noise: float = TIE
 ) -> Peak:
-    """Return the highest point of a function of the position. `seeds` are places to look, each with a step."""
+    """Return the highest point of a function of the position. `seeds` are places to look, each with a step.
+
+    The grid is widened by doubling while an edge is near the top, and each local maximum on it is refined by
+    Brent's (1973) method.
+    """
     (centre, step), *rest = seeds
     heights: dict[float, float] = {}
 
-    def look(t: Array) -> None:
+    def evaluate_at(t: Array) -> None:
         t = np.unique(np.clip(t, *limits))
         heights.update(zip(t.tolist(), np.nan_to_num(function(t), nan=-np.inf, neginf=-np.inf), strict=True))
 
-    look(np.concatenate([at + length * np.array([-2, -1, 0, 1, 2]) for at, length in [(centre, step), *rest]]))
+    evaluate_at(np.concatenate([at + length * np.array([-2, -1, 0, 1, 2]) for at, length in [(centre, step), *rest]]))
     if not np.isfinite(max(heights.values())):
         raise SearchError("The adjusted likelihood is not finite near the estimate. Check the prior's range.")
     rising = {}
@@ -47,13 +56,13 @@ def find_peak(
         gains = [np.inf, np.inf]
         while edge != limits[side > 0] and heights[edge] > max(heights.values()) - 0.1:
             distance = abs(edge - centre) / step
-            steady = distance > 1e3 and gains[-1] > max(0.9 * gains[-2], 0.05)
-            if steady or distance > 3e4 or (distance > 30 and abs(gains[-1]) + abs(gains[-2]) < 6 * noise):
+            steady = distance > _UNBOUNDED_AT and gains[-1] > max(0.9 * gains[-2], 0.05)
+            if steady or distance > _FURTHEST or (distance > _LEVEL_AT and abs(gains[-1]) + abs(gains[-2]) < 6 * noise):
                 if heights[edge] > max(heights.values()) - 3 * noise:
                     rising[side] = Peak(side * np.inf, edge, max(heights.values()), (), bool(steady))
                 break
             further = float(np.clip(2 * edge - centre, *limits))
-            look(np.array([further]))
+            evaluate_at(np.array([further]))
             gains.append(heights[further] - heights[edge])
             edge = further
     places = np.array(sorted(heights))
@@ -63,19 +72,19 @@ def find_peak(
     if rising:
         return max(rising.values(), key=lambda peak: heights[peak.place])
     padded = np.r_[-np.inf, values, -np.inf]
-    summits = np.flatnonzero((values > padded[:-2]) & (values >= padded[2:]) & (values > values.max() - 10))
-    found = [_summit(function, places[max(at - 1, 0) : at + 2], places[at], values[at]) for at in summits]
+    local_maxima = np.flatnonzero((values > padded[:-2]) & (values >= padded[2:]) & (values > values.max() - 10))
+    found = [_refine(function, places[max(at - 1, 0) : at + 2], places[at], values[at]) for at in local_maxima]
     (height, position), *others = sorted(found, reverse=True)
     return Peak(position, position, height, tuple(t for _, t in others))
 
 
-def _summit(function: Callable[[Array], Array], around: Array, best: float, height: float) -> tuple[float, float]:
+def _refine(function: Callable[[Array], Array], around: Array, best: float, height: float) -> tuple[float, float]:
     width = around[-1] - around[0]
     found = optimize.minimize_scalar(
         lambda x: -np.fmax(function(np.array([best + width * x]))[0], -HUGE),
         bounds=(around[[0, -1]] - best) / width,
         method="bounded",
-        options={"xatol": 1e-8},
+        options={"xatol": _PEAK_ERROR},
     )
     return max((float(height), float(best)), (float(-found.fun), float(best + width * found.x)))
 
@@ -83,7 +92,7 @@ def _summit(function: Callable[[Array], Array], around: Array, best: float, heig
 class Adjusted(Curve):
     """A subclass supplies `_height`, and calls `_settle` once that works."""
 
-    noise = 1e-7
+    noise = TIE
     """Differences in `_height` below this mean nothing."""
 
     def __init__(self, profile: Profile) -> None:
@@ -108,8 +117,8 @@ class Adjusted(Curve):
             self.anchor = self.peak
             # A flat or separated profile has a step that may be far from this curve's standard error.
             for _ in range(5):
-                bend = 4 * (2 * self._top - self._height(self.peak + self.step * np.array([-0.5, 0.5])).sum())
-                factor = float(np.clip(bend**-0.5, 0.01, 5)) if 0 < bend < np.inf else 1.0
+                curvature = 4 * (2 * self._top - self._height(self.peak + self.step * np.array([-0.5, 0.5])).sum())
+                factor = float(np.clip(curvature**-0.5, 0.01, 5)) if 0 < curvature < np.inf else 1.0
                 self.step *= factor
                 if factor > 0.8:
                     break
@@ -133,13 +142,13 @@ class Adjusted(Curve):
         """Return the profile, less its value at this curve's estimate."""
         return np.where(t == self.peak, 0, self.profile.pooled(t) - self._profile_top)
 
-    def _sharers(self) -> Array:
+    def _shares(self) -> Array:
         """Return how many shares of the adjustment each term takes."""
         return self.likelihood.counts
 
     @quiet
     def terms(self, t: Array) -> Terms:
-        own, pooled, counts = super().terms(t), self.pooled(t), self._sharers()
+        own, pooled, counts = super().terms(t), self.pooled(t), self._shares()
         adjustment = np.nan_to_num(pooled - self.profile_part(t), nan=0, posinf=0, neginf=0) / counts.sum()
         undefined = ~np.isfinite(pooled)
 

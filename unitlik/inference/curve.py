@@ -69,8 +69,8 @@ class Curve(ABC):
         """Return how far the curve has dropped at one position, or raise if that is too uncertain to test."""
         return -self.pooled(np.array([t]))[0]
 
-    def bridge(self, high: float, low: float) -> bool:
-        """Try to mend a cliff between two neighbouring positions, and return whether the curve has changed."""
+    def repair_jump(self, high: float, low: float) -> bool:
+        """Try to remove a jump between two neighbouring positions, and return whether the curve has changed."""
         return False
 
     def quick_ends(self, drop: float) -> tuple[float, float] | None:

@@ -1,4 +1,7 @@
-"""The rule under which an interval holds its level in a small sample, and claims no more than the user's fit."""
+"""The default reference distribution, under which an interval holds its level in a small sample.
+
+It allows for estimated variances, and for the robust covariance or quasi-likelihood scale of the user's fit.
+"""
 
 from dataclasses import replace
 
@@ -15,26 +18,30 @@ from unitlik.numerics.arrays import Array, blocks, quiet
 # A clustered variance is refused if one cluster's own parameters hold more of it than this.
 _MOST_UNCHECKED = 0.34
 # A printed variance this many times the likelihood's comes from a singular Hessian.
-_SPOILT = 3.0
+_SINGULAR_RATIO = 3.0
+# A sandwich below this share of the bias-reduced variance is 0 but for rounding.
+_NO_VARIANCE = 1e-6
+# A weaker link than this between an infinite estimate and the finite ones is none.
+_UNLINKED = 1e-3
 
 
 @quiet
 def profile_reference(source: Source, profile: Profile) -> ReferenceDistribution:
-    """Return the default rule for the model's own profile."""
+    """Return the default reference for the model's own profile."""
     if source.own_reference is not None:
         return source.own_reference(source, profile)
-    rule = _model_rule(source, profile)
+    reference = _model_reference(source, profile)
     if source.robust is None and source.clusters is None:
-        return _with_scale(rule, source, profile)
+        return _with_scale(reference, source, profile)
     if source.reported and (profile.focus.uses >= len(source.reported.params)).all():
-        return rule  # the covariance says nothing of a dispersion
+        return reference  # the covariance says nothing of a dispersion
     if not 0 < profile.standard_error < np.inf or (profile.mode.flat.size and profile.peak != profile.anchor):
-        return _under_separation(_with_scale(rule, source, profile), source, profile)
+        return _under_separation(_with_scale(reference, source, profile), source, profile)
     if source.clusters is not None:
         ratio = _sandwich_ratio(profile, source.clusters)
-        df = min(rule.df, len(np.unique(source.clusters)) - 1.0)
-        return replace(rule, df=df, ratio=ratio, variance_ratio=ratio)
-    return _with_sandwich(rule, source, profile)
+        df = min(reference.df, len(np.unique(source.clusters)) - 1.0)
+        return replace(reference, df=df, ratio=ratio, variance_ratio=ratio)
+    return _with_sandwich(reference, source, profile)
 
 
 def residual_df(source: Source) -> float:
@@ -49,7 +56,7 @@ def concerns_variances(profile: Profile) -> bool:
     return set(profile.focus.uses.tolist()) <= set(profile.likelihood.structure.variance_parameters)
 
 
-def _model_rule(source: Source, profile: Profile) -> ReferenceDistribution:
+def _model_reference(source: Source, profile: Profile) -> ReferenceDistribution:
     """Allow for the variances that the likelihood estimates."""
     likelihood = profile.likelihood
     if concerns_variances(profile) and source.absorbed:
@@ -60,8 +67,8 @@ def _model_rule(source: Source, profile: Profile) -> ReferenceDistribution:
     if likelihood.structure.dispersion is None:
         if concerns_variances(profile) or not likelihood.structure.variance_parameters:
             return ReferenceDistribution()
-        if (rule := components_reference(profile)) is not None:
-            return replace(rule, floor=max(rule.floor, _reported_floor(source, profile)))
+        if (reference := components_reference(profile)) is not None:
+            return replace(reference, floor=max(reference.floor, _reported_floor(source, profile)))
         if likelihood.structure.dispersions:
             return ReferenceDistribution()
     df = residual_df(source)
@@ -69,48 +76,56 @@ def _model_rule(source: Source, profile: Profile) -> ReferenceDistribution:
 
 
 def _reported_floor(source: Source, profile: Profile) -> float:
-    """Return the ratio at which the χ² rule gives an interval as wide as the fit's own, which may be REML's."""
+    """Return the ratio at which the χ² reference gives an interval as wide as the fit's own, which may be REML's."""
     if source.reported is None or not source.converged or not isinstance(profile.focus, LinearFocus):
         return 1.0
     variance = reported_variance(source, profile, profile.focus.gradient(profile.peak_theta[None])[0])
     z = ReferenceDistribution().quantile(0.05)
-    if not 0 < variance < _SPOILT * profile.step**2:
+    if not 0 < variance < _SINGULAR_RATIO * profile.step**2:
         return 1.0
     drops = -profile.pooled(profile.peak + z * np.sqrt(variance) * np.array([-1, 1]))
-    return float(min(2 * drops.mean() / z**2, _SPOILT))
+    return float(min(2 * drops.mean() / z**2, _SINGULAR_RATIO))
 
 
-def _with_scale(rule: ReferenceDistribution, source: Source, profile: Profile) -> ReferenceDistribution:
+def _with_scale(reference: ReferenceDistribution, source: Source, profile: Profile) -> ReferenceDistribution:
     """Allow for a quasi-likelihood's scale, and for a Pearson scale above the likelihood's."""
-    df = min(rule.df, residual_df(source)) if source.scale_is_estimated else rule.df
-    return replace(rule, df=df, ratio=source.quasi_scale * pearson_excess(profile), variance_ratio=source.quasi_scale)
+    df = min(reference.df, residual_df(source)) if source.scale_is_estimated else reference.df
+    return replace(
+        reference, df=df, ratio=source.quasi_scale * pearson_excess(profile), variance_ratio=source.quasi_scale
+    )
 
 
-def _with_sandwich(rule: ReferenceDistribution, source: Source, profile: Profile) -> ReferenceDistribution:
+def _with_sandwich(reference: ReferenceDistribution, source: Source, profile: Profile) -> ReferenceDistribution:
     """Take the larger of the fit's robust variance and the bias-reduced one, with the fewer degrees of freedom."""
     assert source.reported is not None
     gradient = profile.focus.gradient(profile.peak_theta[None])[0]
-    # The F rule already allows for the residual degrees of freedom, so a ratio must not do so again.
-    unbiased = 1.0 if rule.residual_df == np.inf else rule.residual_df / rule.observations
+    # The F reference already allows for the residual degrees of freedom, so a ratio must not do so again.
+    unbiased = 1.0 if reference.residual_df == np.inf else reference.residual_df / reference.observations
     own = float(RobustVariance(source, profile).ratio(gradient))
-    claimed = own * (1.0 if profile.likelihood.structure.dispersion is None else unbiased)
-    rule = replace(rule, df=min(rule.df, source.reported.df), ratio=own * unbiased, variance_ratio=claimed)
+    reported = own * (1.0 if profile.likelihood.structure.dispersion is None else unbiased)
+    reference = replace(
+        reference, df=min(reference.df, source.reported.df), ratio=own * unbiased, variance_ratio=reported
+    )
     if source.sandwich is not None:
         basis = whitening_basis(profile)
         tangent = gradient @ basis
         share = min(tangent @ tangent / profile.standard_error**2, 1.0)
-        rule = _bias_reduced(rule, source, profile, basis, tangent, unbiased * share, unbiased * (1 - share))
-    if not 0 < rule.ratio < np.inf:
+        reference = _bias_reduced(reference, source, profile, basis, tangent, unbiased * share, unbiased * (1 - share))
+    if not 0 < reference.ratio < np.inf:
         raise ValueError(
             f"The fit's {source.robust} covariance gives {profile.focus.label} no positive variance, so there "
             "is no interval to scale. Fit with more clusters, or with another cov_type."
         )
     # A sandwich is 0 but for rounding along a cluster's own parameters, and curves cannot be divided by that.
-    return rule if rule.variance_ratio > 1e-6 * rule.ratio else replace(rule, variance_ratio=rule.ratio)
+    return (
+        reference
+        if reference.variance_ratio > _NO_VARIANCE * reference.ratio
+        else replace(reference, variance_ratio=reference.ratio)
+    )
 
 
 def _bias_reduced(
-    rule: ReferenceDistribution,
+    reference: ReferenceDistribution,
     source: Source,
     profile: Profile,
     basis: Array,
@@ -118,46 +133,46 @@ def _bias_reduced(
     factor: float,
     rest: float,
 ) -> ReferenceDistribution:
-    """Raise the rule's ratio to `factor` × CR2 + `rest`, and lower its degrees of freedom to those of CR2."""
+    """Raise the reference's ratio to `factor` × CR2 + `rest`, and lower its degrees of freedom to those of CR2."""
     sandwich, name = source.sandwich, profile.focus.label
     assert sandwich is not None
     if not (sandwich.independent and tangent.any()):
-        return replace(rule, df=min(rule.df, sandwich.degrees_of_freedom(profile.likelihood.n_terms)))
+        return replace(reference, df=min(reference.df, sandwich.degrees_of_freedom(profile.likelihood.n_terms)))
     found = cluster_variance(profile.likelihood, profile.mode.theta, basis, tangent, sandwich.clusters)
-    rule = replace(rule, ratio=float(np.fmax(rule.ratio, factor * found.ratio + rest)))
-    if found.df < rule.df:
-        rule = replace(rule, df=found.df, origin="Satterthwaite")
+    reference = replace(reference, ratio=float(np.fmax(reference.ratio, factor * found.ratio + rest)))
+    if found.df < reference.df:
+        reference = replace(reference, df=found.df, origin="Satterthwaite")
     if sandwich.clusters is not None and found.largest_unchecked > _MOST_UNCHECKED:
         refusal = (
             f"The estimate of {name} rests on a single cluster, as when only one is exposed or each has its own "
             "dummy, so the clustered covariance cannot measure its variance. Use MixedLM, or fit without cov_type "
             "for an answer about these clusters alone."
         )
-        return replace(rule, refusal=refusal)
-    return rule
+        return replace(reference, refusal=refusal)
+    return reference
 
 
-def _under_separation(rule: ReferenceDistribution, source: Source, profile: Profile) -> ReferenceDistribution:
+def _under_separation(reference: ReferenceDistribution, source: Source, profile: Profile) -> ReferenceDistribution:
     """An infinite estimate has no sandwich. Take the design effect of the finite estimates that move with it.
 
     Dividing a likelihood ratio by a design effect is Rao and Scott's (1984) correction.
     """
     likelihood, theta, basis = profile.likelihood, profile.mode.theta, whitening_basis(profile)
-    rule = replace(rule, ratio=max(rule.ratio, 1.0), variance_ratio=max(rule.variance_ratio, 1.0))
+    reference = replace(reference, ratio=max(reference.ratio, 1.0), variance_ratio=max(reference.variance_ratio, 1.0))
     clustered = source.clusters is not None or (source.sandwich is not None and source.sandwich.clusters is not None)
     ends = profile.path(np.clip(profile.anchor + profile.step * np.array([-0.5, 0.5]), *profile.focus.limits))
     tangent = np.zeros(0)
     if source.sandwich is not None and basis.size and np.isfinite(ends).all():
         tangent = -likelihood.derivatives(theta[None], np.c_[ends[1] - ends[0], basis], 2).hessian[0, 0, 1:]
-    if np.linalg.norm(tangent) > 1e-3:
-        rule = _bias_reduced(rule, source, profile, basis, tangent, 1.0, 0.0)
+    if np.linalg.norm(tangent) > _UNLINKED:
+        reference = _bias_reduced(reference, source, profile, basis, tangent, 1.0, 0.0)
         note = "An infinite estimate has no robust variance, so that of the finite estimates beside it stands in."
-        return replace(rule, variance_ratio=rule.ratio, notes=(note,))
+        return replace(reference, variance_ratio=reference.ratio, notes=(note,))
     refusal = (
         f"The estimate of {profile.focus.label} is not finite, and no residuals are left to show how the clusters "
         "differ. Compare the clusters' totals, or fit without cov_type if the rows are independent."
     )
-    return replace(rule, refusal=refusal * (clustered and not profile.is_flat))
+    return replace(reference, refusal=refusal * (clustered and not profile.is_flat))
 
 
 def _sandwich_ratio(profile: Profile, clusters: Array) -> float:
@@ -169,15 +184,16 @@ def _sandwich_ratio(profile: Profile, clusters: Array) -> float:
 
 
 @quiet
-def wald_interval(source: Source, profile: Profile, rule: ReferenceDistribution, alpha: float) -> tuple[float, float]:
+def wald_interval(
+    source: Source, profile: Profile, reference: ReferenceDistribution, alpha: float
+) -> tuple[float, float]:
     """Return the fit's own Wald interval, made on the focus's axis and mapped to its values."""
     theta, reported, focus = profile.mode.theta.copy(), source.reported, profile.focus
     if reported is not None:
         theta[: len(reported.params)] = reported.params
     variance = reported_variance(source, profile, focus.gradient(theta[None])[0])
-    variance *= rule.variance_ratio if reported is None else 1
-    half_width = ReferenceDistribution(df=np.inf if reported is None else reported.df).quantile(alpha) * np.sqrt(
-        variance
-    )
+    variance *= reference.variance_ratio if reported is None else 1
+    quantile = ReferenceDistribution(df=np.inf if reported is None else reported.df).quantile(alpha)
+    half_width = quantile * np.sqrt(variance)
     lower, upper = focus.axis.value(focus.position(theta[None])[0] + np.array([-half_width, half_width]))
     return float(lower), float(upper)

@@ -35,16 +35,16 @@ class Estimated(Curve):
         self.direction = np.eye(len(span))[:, [moved]] * reach[moved]
         if span.shape[1] < len(span):
             self.direction = reach[:, None] * (scaled @ np.linalg.pinv(scaled)[:, [moved]])
-        self._refuse_runaway_nuisance(profile, moved)
+        self._refuse_infinite_nuisance(profile, moved)
 
-        bend = -self.likelihood.derivatives(self.peak_theta[None], self.direction, 2).hessian.item()
-        step = abs(focus.gradient(self.peak_theta[None])[0] @ self.direction[:, 0]) / np.sqrt(bend)
+        information = -self.likelihood.derivatives(self.peak_theta[None], self.direction, 2).hessian.item()
+        step = abs(focus.gradient(self.peak_theta[None])[0] @ self.direction[:, 0]) / np.sqrt(information)
         self.step = float(step) if profile.is_regular and 0 < step < np.inf else profile.step
 
-    def _refuse_runaway_nuisance(self, profile: Profile, moved: int) -> None:
+    def _refuse_infinite_nuisance(self, profile: Profile, moved: int) -> None:
         flat, basis = profile.mode.flat, profile.likelihood.basis
-        running = norms(basis @ flat) > INVOLVED * norms(basis)
-        if running[moved] and running.sum() > 1:
+        infinite = norms(basis @ flat) > INVOLVED * norms(basis)
+        if infinite[moved] and infinite.sum() > 1:
             raise ValueError(
                 'method="estimated" holds the other parameters at their estimates, but some of those are '
                 'infinite along with the focus. Use method="profile".'

@@ -1,4 +1,8 @@
-"""The set on which a curve is within some drop of its peak, however many pieces it has."""
+"""Likelihood intervals: the set on which a curve is within some drop of its peak, however many pieces it has.
+
+Each end is bracketed by doubling the distance from a peak, and then found by Brent's (1973) method. The bracketing
+is done here, not by SciPy, since it must also tell a curve that levels off above the cut from one that crosses late.
+"""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -11,6 +15,15 @@ from unitlik.errors import SearchError
 from unitlik.focus.base import Axis
 from unitlik.inference.curve import Curve
 from unitlik.numerics.arrays import quiet
+from unitlik.numerics.tolerances import TINY
+
+# Differences in the log-likelihood: none at all, a true dip, a point above the peak, and a jump.
+_LEVEL, _DIP, _ABOVE_PEAK, _JUMP = 1e-9, 1e-6, 1e-5, 1e-3
+# Lengths on the axis, in standard errors: the error in an end, and the width of a jump.
+_END_ERROR, _JUMP_WIDTH = 1e-11, 1e-9
+_POSITION_ROUNDING = 4e-16
+# The error in the bottom of a dip, as a share of its bracket.
+_DIP_ERROR = 1e-5
 
 Reason = Literal["crossed", "unbounded", "boundary"]
 
@@ -29,7 +42,7 @@ class Interval(tuple[float, float]):
     Attributes
     ----------
     pieces
-        The separate stretches `(lower, upper)`, in order. There is usually one.
+        The separate intervals `(lower, upper)`, in order. There is usually one.
     reasons
         Why `lower` and `upper` lie where they do: the curve "crossed" its cut-off, the set is
         "unbounded", or the focus is on the "boundary" of its range.
@@ -78,7 +91,7 @@ def level_set(curve: Curve, drop: float) -> Pieces:
     while True:
         search = _Search(curve, drop)
         pieces = search.pieces()
-        if not any(curve.bridge(*cliff) for cliff in search.cliffs()):
+        if not any(curve.repair_jump(*jump) for jump in search.jumps()):
             return pieces
 
 
@@ -86,15 +99,15 @@ class _Search:
     """Samples the curve outwards from each peak, then refines every change from inside to outside."""
 
     def __init__(self, curve: Curve, drop: float) -> None:
-        self.curve, self.cut, self.stride = curve, -drop, curve.step * np.sqrt(2 * drop)
+        self.curve, self.cut, self.first_step = curve, -drop, curve.step * np.sqrt(2 * drop)
         self.samples: dict[float, float] = {curve.peak: 0.0}
-        # A peak that is far out is reached from the anchor, and the way back from it is not walked.
+        # A peak that is far out is reached from the anchor, so the side between them is searched from there.
         self.far_side = np.sign(curve.peak - curve.anchor) * (abs(curve.peak - curve.anchor) > 8 * curve.step)
 
     def height(self, t: float) -> float:
         if t not in self.samples:
             self.samples[t] = float(self.curve.pooled(np.array([t]))[0])
-            if not self.samples[t] < 1e-5:
+            if not self.samples[t] < _ABOVE_PEAK:
                 value = self.curve.focus.axis.value(t)
                 raise SearchError(
                     f"The likelihood at {self.curve.focus.label} = {value:.8g} is above the peak that was found. "
@@ -108,17 +121,17 @@ class _Search:
     def pieces(self) -> Pieces:
         curve = self.curve
         peaks = sorted(t for t in (curve.peak, *curve.other_peaks) if np.isfinite(t) and self.inside(t))
-        for seed in [*peaks, curve.anchor] if self.far_side or np.isinf(curve.peak) else peaks:
+        for origin in [*peaks, curve.anchor] if self.far_side or np.isinf(curve.peak) else peaks:
             for side in (-1, 1):
-                if not (seed == curve.peak and side == -self.far_side):
-                    self._walk(seed, side)
+                if not (origin == curve.peak and side == -self.far_side):
+                    self._bracket(origin, side)
         for left, right in pairwise(peaks):
             self.height((left + right) / 2)
         for side in (-1, 1) if curve.focus.may_branch and not curve.focus.no_pole else ():
             if side * np.inf in self.samples and -side * np.inf not in self.samples:
-                self._come_round(-side)
+                self._search_past_pole(-side)
         if np.isinf(list(self.samples)).any() and curve.focus.limits[0] < 0 < curve.focus.limits[1]:
-            self.height(0.0)  # long strides over a plateau can step across a valley, and most valleys hold 0
+            self.height(0.0)  # long steps over a plateau can miss a dip, and most dips hold 0
         self._find_gaps()
 
         ordered = sorted(self.samples)
@@ -128,44 +141,45 @@ class _Search:
                 ends.insert(place, End(t, "boundary" if np.isfinite(t) else "unbounded"))
         return list(zip(ends[::2], ends[1::2], strict=True))
 
-    def cliffs(self) -> list[tuple[float, float]]:
-        """Return the top and the foot of each place where the curve jumps across the cut."""
+    def jumps(self) -> list[tuple[float, float]]:
+        """Return the positions inside and outside, wherever the curve jumps across the cut."""
         pairs = [(a, b) if self.inside(a) else (b, a) for a, b in pairwise(sorted(self.samples))]
         return [
-            (top, foot)
-            for top, foot in pairs
-            if self.inside(top) > self.inside(foot) and abs(top - foot) < 1e-9 * self.curve.step
-            if 1e-3 < self.height(top) - self.height(foot) < np.inf
+            (inner, outer)
+            for inner, outer in pairs
+            if self.inside(inner) > self.inside(outer) and abs(inner - outer) < _JUMP_WIDTH * self.curve.step
+            if _JUMP < self.height(inner) - self.height(outer) < np.inf
         ]
 
-    def _walk(self, seed: float, side: int) -> None:
-        """Double the distance from a seed until the curve leaves the set, or plainly never will."""
-        limit, heights = self.curve.focus.limits[side > 0], [self.height(seed)]
-        uphill = side == self.far_side and (seed == self.curve.anchor or np.isinf(self.curve.peak))
+    def _bracket(self, origin: float, side: int) -> None:
+        """Double the distance from a origin until the curve leaves the set, or plainly never will."""
+        limit, heights = self.curve.focus.limits[side > 0], [self.height(origin)]
+        uphill = side == self.far_side and (origin == self.curve.anchor or np.isinf(self.curve.peak))
         for doubling in range(200):
-            if self.inside(seed) if uphill else heights[-1] < self.cut:
+            if self.inside(origin) if uphill else heights[-1] < self.cut:
                 return
-            t = float(np.clip(seed + side * self.stride * 2.0**doubling, *self.curve.focus.limits))
+            t = float(np.clip(origin + side * self.first_step * 2.0**doubling, *self.curve.focus.limits))
             # The limit itself may be a hard place to solve, so look first for an end short of it.
-            short = (limit + (seed - limit) * 0.1**power for power in range(1, 5))
+            short = (limit + (origin - limit) * 0.1**power for power in range(1, 5))
             if t == limit and not uphill and not all(map(self.inside, short)):
                 return
             heights.append(self.height(t))
             if t == limit or (uphill and heights[-1] >= self.cut):
                 return
-            # A curve that has already come to rest below its peak need not be followed until numbers overflow.
-            at_rest = len(heights) > 2 and heights[-1] < -1e-6 and abs(heights[-2] - heights[-1]) < 1e-9
-            if (doubling >= 10 or at_rest) and heights[-1] >= self.cut:
+            # A curve that has already levelled off below its peak need not be followed until numbers overflow.
+            is_level = len(heights) > 2 and heights[-1] < -_DIP and abs(heights[-2] - heights[-1]) < _LEVEL
+            if (doubling >= 10 or is_level) and heights[-1] >= self.cut:
+                # If the falls shrink geometrically, their sum is bounded and may never reach the cut.
                 before, last = heights[-3] - heights[-2], heights[-2] - heights[-1]
                 levelling = last < 0.8 * before and heights[-1] - 5 * last > self.cut
-                if np.isinf(limit) and (last < 1e-9 or levelling):
+                if np.isinf(limit) and (last < _LEVEL or levelling):
                     self.samples[limit] = heights[-1]
                     return
         raise SearchError(f"No end was found for the interval of {self.curve.focus.label}. Try its logarithm.")
 
-    def _come_round(self, side: int) -> None:
-        """A set that runs off one end of the line through a pole comes back at the other."""
-        for distance in self.stride * 4.0 ** np.arange(11):
+    def _search_past_pole(self, side: int) -> None:
+        """A ratio's set that is unbounded on one side may go on from the other, as Fieller's (1954) does."""
+        for distance in self.first_step * 4.0 ** np.arange(11):
             height = self.height(self.curve.anchor + side * distance)
             if height == -np.inf:
                 return
@@ -176,13 +190,13 @@ class _Search:
         """Follow each dip between samples that are inside to its bottom, which may be outside."""
         ordered = sorted(t for t in self.samples if np.isfinite(t))
         for left, middle, right in zip(ordered, ordered[1:], ordered[2:], strict=False):
-            if self.cut <= self.height(middle) < min(self.height(left), self.height(right)) - 1e-6:
-                options = {"xatol": 1e-5 * (right - left)}
+            if self.cut <= self.height(middle) < min(self.height(left), self.height(right)) - _DIP:
+                options = {"xatol": _DIP_ERROR * (right - left)}
                 optimize.minimize_scalar(self.height, bounds=(left, right), method="bounded", options=options)
 
     def _cross(self, left: float, right: float) -> End:
         inner, outer = (left, right) if self.inside(left) else (right, left)
-        tolerance = 1e-11 * min(self.curve.step, right - left) + 4e-16 * abs(inner)
+        tolerance = _END_ERROR * min(self.curve.step, right - left) + _POSITION_ROUNDING * abs(inner)
         while self.height(outer) == -np.inf:
             middle = (inner + outer) / 2
             if not abs(outer - inner) > tolerance or middle in (inner, outer):
@@ -190,7 +204,7 @@ class _Search:
             inner, outer = (middle, outer) if self.inside(middle) else (inner, middle)
 
         def excess(t: float) -> float:
-            return float(np.arcsinh(max(self.height(t) - self.cut, -1e300)))
+            return float(np.arcsinh(max(self.height(t) - self.cut, -1 / TINY)))
 
         return End(optimize.brentq(excess, inner, outer, xtol=10 * tolerance, maxiter=300), "crossed")
 

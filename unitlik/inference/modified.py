@@ -1,7 +1,9 @@
-"""The modified profile likelihood, which allows for what estimating the other parameters costs.
+"""The modified profile likelihood (Barndorff-Nielsen 1983), in Severini's (1998) approximation.
 
-The adjustment is ½ log|j| - ½ log|C Ĉ⁻¹ C'|. Here j is the information on the nuisance parameters along
-the profile's path, and C is the covariance of their scores there with the scores at the estimate.
+It allows for the other parameters having been estimated. The adjustment is ½ log|j| - ½ log|C Ĉ⁻¹ C'|. Here j is
+the information on the nuisance parameters along the profile's path, and C is the covariance of their scores there with
+the scores at the estimate.
+
 It is the same in any parametrisation. It gives REML for a variance, and +½ log|j| in a canonical GLM.
 """
 
@@ -23,10 +25,14 @@ from unitlik.numerics.arrays import ALL, Array, blocks, quiet
 from unitlik.numerics.differences import differentiate
 from unitlik.numerics.interpolant import VALUE, Interpolant
 from unitlik.numerics.ranges import Range
-from unitlik.numerics.tolerances import TINY
+from unitlik.numerics.tolerances import NEGLIGIBLE, TIE, TINY
 
 # Information below this, in natural units, is that of a parameter whose estimate is infinite.
-_NONE = 1e-6
+_NO_INFORMATION = 1e-6
+# A term whose curve moves by less than this is fitted perfectly.
+_CONSTANT_TERM = 1e-8
+# A parameter within so many natural steps of a bound is on it.
+_ON_BOUND = 1e-6
 _SIMULATED_TERMS = 3000
 _FEW_PARAMETERS = 8
 
@@ -59,13 +65,13 @@ class Modified(Adjusted):
         if self.peak != self.anchor and not np.isinf(profile.peak) and not profile.is_flat:
             raise too_few
 
-    def _sharers(self) -> Array:
+    def _shares(self) -> Array:
         """Rows that an infinite parameter fits perfectly have dropped out, and take no share."""
         profile, counts = self.profile, self.likelihood.counts
         if not profile.mode.flat.size:
             return counts
         around = np.clip(profile.anchor + profile.step * np.array([-1.0, 1.0]), *self.focus.limits)
-        moving = np.abs(profile.terms(around)(ALL)).max(axis=0) > 1e-8
+        moving = np.abs(profile.terms(around)(ALL)).max(axis=0) > _CONSTANT_TERM
         return counts * moving if moving.any() else counts
 
     def _column(self, t: float) -> Array:
@@ -86,7 +92,8 @@ class Adjustment(ABC):
     """What is added to the profile at positions, up to a constant."""
 
     notes: tuple[str, ...] = ()
-    tolerance = 1e-7
+    tolerance = TIE
+    """The error that interpolating it may add."""
 
     def __init__(self, profile: Profile) -> None:
         self.profile, self.focus = profile, profile.focus
@@ -132,6 +139,7 @@ class _FromScores(Adjustment):
     """A free dispersion needs no adjustment of its own on the log scale, which gives OLS its t kernel."""
 
     floor = TINY
+    """The least eigenvalue that counts in a determinant."""
 
     def __init__(self, profile: Profile, probes: Array) -> None:
         super().__init__(profile)
@@ -140,7 +148,7 @@ class _FromScores(Adjustment):
         path = profile.path(t)
         t, path = t[np.isfinite(path).all(axis=1)], path[np.isfinite(path).all(axis=1)]
         self.reference, reach = path[0], norms(likelihood.basis)
-        held = np.any([np.abs(path - bound) < 1e-6 * reach for bound in likelihood.bounds], axis=(0, 1))
+        held = np.any([np.abs(path - bound) < _ON_BOUND * reach for bound in likelihood.bounds], axis=(0, 1))
         if self.focus.parameter is not None:
             held[self.focus.parameter] = False
         if held.any():
@@ -156,7 +164,7 @@ class _FromScores(Adjustment):
         for theta, position in zip(path, t, strict=True):
             nuisance, information, _ = self._on_level(theta, position)
             sizes, axes = np.linalg.eigh(information)
-            if (gone := np.abs(sizes) < _NONE).any():
+            if (gone := np.abs(sizes) < _NO_INFORMATION).any():
                 self.basis = self.basis @ complement((nuisance @ axes[:, gone]).T)
 
     def _on_level(self, theta: Array, t: float) -> tuple[Array, Array, Array]:
@@ -165,14 +173,14 @@ class _FromScores(Adjustment):
             return np.empty((0, 0)), np.empty((0, 0)), np.empty((0, 0))
         _, (gradient,), (hessian,) = self.likelihood.derivatives(theta[None], self.basis, 2)
         level = self.focus.level(theta[None], np.array([t])).gradient
-        normal, bent = level @ self.basis, -hessian
-        if not norms(normal)[0] > 1e-9 * norms(level @ self.likelihood.basis)[0]:
-            return np.eye(len(bent)), bent, bent
+        normal, lagrangian = level @ self.basis, -hessian
+        if not norms(normal)[0] > NEGLIGIBLE * norms(level @ self.likelihood.basis)[0]:
+            return np.eye(len(lagrangian)), lagrangian, lagrangian
         if not self.focus.flat_levels:
             curvature = self.focus.curvature(theta, t, self.basis, norms(self.likelihood.basis))
-            bent = bent + gradient @ normal[0] / (normal[0] @ normal[0]) * curvature
+            lagrangian = lagrangian + gradient @ normal[0] / (normal[0] @ normal[0]) * curvature
         nuisance = linalg.qr(normal.T)[0][:, 1:]
-        return nuisance, nuisance.T @ bent @ nuisance, -hessian
+        return nuisance, nuisance.T @ lagrangian @ nuisance, -hessian
 
     def _half_log_determinant(self, matrix: Array) -> float:
         if not np.isfinite(matrix).all():
@@ -189,7 +197,7 @@ class _Expected(_FromScores):
         super().__init__(profile, np.zeros(1))
         family = self.likelihood.density
         trial = self._score_rate(family.link.predictor(np.array([0.2, 0.5, 0.7])))
-        self.is_canonical = bool(np.ptp(trial) < 1e-9 * np.abs(trial).max())
+        self.is_canonical = bool(np.ptp(trial) < NEGLIGIBLE * np.abs(trial).max())
         if self.is_canonical:
             self._expected = self._on_level(self.reference, profile.anchor)[2]
         else:
@@ -244,14 +252,14 @@ class _Empirical(_FromScores):
         if simulate and repeats is None:
             self._simulate()
         sizes, axes = np.linalg.eigh(self._on_level(self.reference, profile.anchor)[2])
-        self.basis = self.basis @ axes / np.sqrt(np.maximum(np.abs(sizes), _NONE))
+        self.basis = self.basis @ axes / np.sqrt(np.maximum(np.abs(sizes), _NO_INFORMATION))
         scores = self._scores(self.reference)
-        # Where few terms inform a direction their scores are too rough, and the information fills in.
+        # Where few terms inform a direction, their scores' products are shrunk towards the information.
         sizes, axes = np.linalg.eigh(scores.T @ scores)
         total = len(scores) if repeats is None else repeats.sum()
-        self._filling = axes * np.sqrt(np.maximum(0.25 - sizes, min(0.2, len(sizes) / total)))
+        self._shrinkage = axes * np.sqrt(np.maximum(0.25 - sizes, min(0.2, len(sizes) / total)))
         nuisance, _, whole = self._on_level(self.reference, profile.anchor)
-        self._span = np.linalg.qr(np.r_[scores, self._filling.T @ whole] @ nuisance).Q
+        self._span = np.linalg.qr(np.r_[scores, self._shrinkage.T @ whole] @ nuisance).Q
 
     def _simulate(self) -> None:
         n_terms = self.likelihood.n_terms
@@ -280,11 +288,11 @@ class _Empirical(_FromScores):
         nuisance, information, whole = self._on_level(theta, t)
         if not information.size:
             return 0.0
-        scores = np.r_[self._scores(theta), self._filling.T @ whole] @ nuisance
+        scores = np.r_[self._scores(theta), self._shrinkage.T @ whole] @ nuisance
         if not np.isfinite(scores).all():
             return np.nan
         # The correlations ρ between the nuisance scores here and at the estimate enter as (1 - ρ²) / 2.
-        # That is -log ρ to the order that matters, and cannot run away in a tail.
+        # That is -log ρ to the order that matters, and stays bounded in a tail.
         squares = np.sum((self._span.T @ np.linalg.qr(scores).Q) ** 2)
         spread = self._half_log_determinant(scores.T @ scores)
         return self._half_log_determinant(information) - spread + (len(information) - squares) / 2

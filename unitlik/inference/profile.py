@@ -1,4 +1,8 @@
-"""The profile likelihood: at each value of the focus, the best of every ridge that is known."""
+"""The profile likelihood: at each position t of the focus, the maximum of l(θ) over all θ with the focus at t.
+
+The maxima are followed by continuation from the estimate. If the likelihood may have several modes, or a level set
+several pieces, other branches are looked for at a few distances, and the profile is the highest branch at each t.
+"""
 
 import copy
 from collections.abc import Iterable, Sequence
@@ -13,21 +17,32 @@ from unitlik.inference.curve import Curve
 from unitlik.inference.intervals import level_set
 from unitlik.inference.solver.continuation import Continuation, start_on_level
 from unitlik.inference.solver.geometry import norms
-from unitlik.inference.solver.modes import BranchFinder, find_modes, modes_of
+from unitlik.inference.solver.modes import BranchFinder, find_modes, modes_of, modes_on_level
 from unitlik.inference.solver.trust_region import Maximum, TrustRegion
 from unitlik.likelihood.base import Likelihood, coordinates
 from unitlik.numerics.arrays import Array, quiet, scattered
 from unitlik.numerics.chebyshev import Panel, approximate
 from unitlik.numerics.tolerances import TIE
 
-# Where, in steps from the anchor, to look for a higher ridge before trusting the one being followed.
-_RUNGS = (1.0, 2.0, 3.5, 6.0, 12.0, 30.0, 100.0)
-_MOST_RIDGES = 6
+# Where, in steps from the anchor, to look for a higher branch than the one being followed.
+_CHECKPOINTS = (1.0, 2.0, 3.5, 6.0, 12.0, 30.0, 100.0)
+_MAX_BRANCHES = 6
 ROUNDING = 1e-9
 """The error in an estimate, in standard errors."""
-# The drops at which the ridges of a folded focus are searched for cliffs: a 95% interval's, and a picture's.
-_SURVEYED_DROPS = (1.920729410347062, 4.5)
+# The drops at which a profile with several branches is checked for jumps: a 95% interval's, and a picture's.
+_CHECKED_DROPS = (1.920729410347062, 4.5)
 _REMEMBERED_POINTS = 5000
+# A later branch replaces an earlier one only if it is higher by more than this.
+_HIGHER = 1e-10
+# Moves off a point at which the focus may be undefined: in standard errors from a pole, and in natural lengths
+# from the neutral point.
+_OFF_POLE, _OFF_NEUTRAL = 1e-4, 1e-3
+# Distances along the axis, in steps, that count as 0 and as infinite. Modes beyond `_DISTANT` are not followed.
+_AT_ZERO, _INFINITE, _DISTANT = 1e-6, 1e6, 1e3
+# Errors, in standard errors: of an interpolated path, and of an interval's ends with cheap and with costly Hessians.
+_PATH_ERROR, _END_ERROR, _COSTLY_END_ERROR = 1e-7, 3e-9, 1e-7
+# Below this share of the estimate, a standard error is too small for Newton's method on the interval's ends.
+_SMALLEST_ERROR = 1e-9
 
 
 class Profile(Curve):
@@ -36,9 +51,9 @@ class Profile(Curve):
     Pass `modes` if they were found from starts that the likelihood does not know. Positions in `probes` are
     checked for a higher peak than those that the search finds by itself.
 
-    On one ridge, each solved point is a start for the next. Among several, the start decides which ridge is
-    reached, so they are surveyed once and every question starts from that survey. Answers then do not depend
-    on the order of the questions.
+    On one branch, each solved point is a start for the next. Among several, the start decides which branch is
+    reached, so they are explored once and every call works on a copy of that state. Results then do not depend
+    on the order of the calls.
     """
 
     method = "profile"
@@ -56,16 +71,16 @@ class Profile(Curve):
         self._restarts = likelihood.starts()
         modes = modes_of(likelihood) if modes is None else modes
         for _ in range(10):
-            self._settle(modes)
+            self._start_from(modes)
             higher = self._higher_point(probes)
             if higher is None:
-                self._several_ridges = len(self._branches) > 1
+                self._several_branches = len(self._branches) > 1
                 return
-            modes = self._promoted(higher)
+            modes = self._modes_with(higher)
         raise SearchError("The likelihood keeps rising and may be unbounded. Bound its parameters.")
 
-    def _settle(self, modes: Sequence[Maximum]) -> None:
-        """Set the estimate, and the point from which the main ridge is followed."""
+    def _start_from(self, modes: Sequence[Maximum]) -> None:
+        """Set the estimate, and the point from which the main branch is followed."""
         likelihood, focus = self.likelihood, self.focus
         self.modes, self.mode = modes, modes[0]
         self.peak_theta, self.top = self.mode.theta, self.mode.loglik
@@ -73,10 +88,10 @@ class Profile(Curve):
         self.is_flat = False
         self._panels: list[Panel] = []
         self._explored = {-1: 0, 1: 0}
-        self._scouts: BranchFinder | None = None
-        self._several_ridges = False
-        self._surveys: dict[tuple[int, int], Profile] = {}
-        self._answers: dict[bytes, list[Maximum | None]] = {}
+        self._finder: BranchFinder | None = None
+        self._several_branches = False
+        self._explorations: dict[tuple[int, int], Profile] = {}
+        self._remembered: dict[bytes, list[Maximum | None]] = {}
         gradient = focus.gradient(self.mode.theta[None])[0] @ likelihood.basis
         self.standard_error, natural_error = float(norms(gradient @ self.mode.spread)), float(norms(gradient))
         self.step = natural_error if self.mode.on_boundary else self.standard_error
@@ -102,20 +117,22 @@ class Profile(Curve):
                 self.step, self.is_regular = self._spread_around(self.mode.theta), False
             self._branches.append(Continuation(likelihood, focus, origin, self.step))
         if self.mode.flat.size and focus.has_branches:
-            # Near infinity, ridges lie close together, and long and short strides end on different ones.
-            self._branches.append(Continuation(likelihood, focus, self._branches[0].origin, self.step, creeps=True))
+            # Near infinity, branches lie close together, and long and short steps end on different ones.
+            self._branches.append(
+                Continuation(likelihood, focus, self._branches[0].origin, self.step, short_steps=True)
+            )
         others = [replace(mode, t=float(focus.position(mode.theta[None])[0])) for mode in modes[1:]]
-        others = [mode for mode in others if abs(mode.t - self.anchor) < 1e3 * self.step]
+        others = [mode for mode in others if abs(mode.t - self.anchor) < _DISTANT * self.step]
         self._branches += [Continuation(likelihood, focus, mode, self.step) for mode in others]
         self.other_peaks = tuple(mode.t for mode in others)
 
     def _approach_pole(self) -> bool:
-        """If a pole of the focus is all but at the mode, follow the ridge from a standard error away from it."""
+        """If a pole of the focus is all but at the mode, follow the branch from a standard error away from it."""
         likelihood, focus, theta = self.likelihood, self.focus, self.mode.theta
         spread = likelihood.basis @ self.mode.spread
         if not spread.size:
             return False
-        steepest = focus.gradient(theta + 1e-4 * scattered(1, spread.shape[1]) @ spread.T)[0] @ spread
+        steepest = focus.gradient(theta + _OFF_POLE * scattered(1, spread.shape[1]) @ spread.T)[0] @ spread
         beside = theta + np.outer([1, -1], spread @ steepest / norms(steepest))
         positions, errors = focus.position(beside), norms(focus.gradient(beside) @ spread)
         if not (errors.min() > 0 and max(norms(steepest), np.nan_to_num(self.standard_error)) > 100 * errors.max()):
@@ -125,7 +142,7 @@ class Profile(Curve):
         distance = (self.peak - self.anchor) / self.step
         if not abs(distance) > 8:
             self.peak = self.anchor = self.anchor if np.isnan(distance) else self.peak
-        elif abs(distance) > 1e6:
+        elif abs(distance) > _INFINITE:
             self.peak = float(np.sign(distance) * np.inf)
         start = start_on_level(likelihood, focus, beside[nearer], self.anchor, self.mode.frame, None)[0]
         origin = TrustRegion(likelihood, theta if start is None else start, focus, self.anchor).run()
@@ -133,6 +150,7 @@ class Profile(Curve):
         return True
 
     def _spread_around(self, theta: Array) -> float:
+        """Return a step for a focus whose gradient gives none: its largest change along the basis."""
         moves = self.likelihood.basis.T
         change = np.abs(self.focus.position(np.r_[theta + moves, theta - moves]) - self.focus.position(theta[None]))
         step = change[np.isfinite(change)].max(initial=0)
@@ -141,17 +159,17 @@ class Profile(Curve):
         return float(step)
 
     def _approach_from_neutral(self, limit: Maximum) -> None:
-        """Where the maximum is at infinity, follow the ridge from a moderate point and see where it leads."""
+        """Where the maximum is at infinity, follow the branch from a moderate point and see where it leads."""
         likelihood, focus, theta = self.likelihood, self.focus, self.likelihood.neutral
         if not np.isfinite(focus.position(theta[None])[0]):
-            theta = theta + (limit.theta - theta) * 1e-3 + 1e-3 * likelihood.basis.sum(axis=1)
+            theta = theta + (limit.theta - theta) * _OFF_NEUTRAL + _OFF_NEUTRAL * likelihood.basis.sum(axis=1)
         self.anchor = float(focus.position(theta[None])[0])
         self.step = float(norms(focus.gradient(theta[None])[0] @ likelihood.basis))
         if not 0 < self.step < np.inf:
             self.step = self._spread_around(theta)
         branch = Continuation(likelihood, focus, TrustRegion(likelihood, theta, focus, self.anchor).run(), self.step)
         self._branches, self.is_regular = [branch], False
-        # Walking uphill on a curved level, a ridge can outlast the place where the one from the top overtakes it.
+        # With curved levels, the branch from the neutral point may go on below the one that leads to the maximum.
         branch.may_jump |= not focus.flat_levels
 
         def stays_at_top(side: float) -> bool:
@@ -167,17 +185,17 @@ class Profile(Curve):
         sides = [side for side in (-1, 1) if on_plateau or side == np.sign(self.peak - self.anchor)]
         sides = [side for side in sides if stays_at_top(side)]
         if len(sides) == 2:
-            # Every value is a maximum. The one that claims least stands in for them.
+            # Every value is a maximum. The one nearest to 0 stands for them all.
             point = branch.solve(np.clip([0.0], *focus.limits))[0] or branch.origin
             self.is_flat, self.peak, self.peak_theta = True, point.t, point.theta
         elif sides:
             self.peak = focus.limits[sides[0] > 0]
-        elif 1e-3 < self.standard_error / self.step < 1e6 and not on_plateau:
+        elif 1 / _DISTANT < self.standard_error / self.step < _INFINITE and not on_plateau:
             self.anchor, self.step, self.is_regular = self.peak, self.standard_error, not limit.on_boundary
             self._branches = [Continuation(likelihood, focus, limit, self.step)]
 
     def _higher_point(self, probes: Array | None) -> Maximum | None:
-        """Return a point on the profile that beats the mode, if a look around finds one."""
+        """Return a point on the profile that beats the mode, if a few trial positions show one."""
         if self.likelihood.concave:
             return None
         doubtful = len(self._restarts) and self.top <= self.likelihood.hints.unimodal_above
@@ -186,105 +204,105 @@ class Profile(Curve):
         best = max(filter(None, points), key=lambda point: point.loglik, default=None)
         return best if best is not None and best.loglik > self.top + 10 * TIE else None
 
-    def _promoted(self, higher: Maximum) -> list[Maximum]:
+    def _modes_with(self, higher: Maximum) -> list[Maximum]:
+        """Return the modes, searched for again with a start at a point that beats them all."""
         modes = find_modes(self.likelihood, [higher.theta, *(mode.theta for mode in self.modes)])
         if modes[0].loglik < higher.loglik - TIE:
-            # A spike too narrow to climb is its own summit.
+            # The solver cannot resolve so narrow a spike, so the point itself is taken as the mode.
             modes.insert(0, replace(higher, spread=higher.frame))
         return modes
 
-    def _explore(self, rungs: tuple[int, int]) -> None:
-        """Look for higher ridges, out to so many rungs on each side."""
-        if self.focus.has_branches and self._scouts is None:
+    def _explore(self, checkpoints: tuple[int, int]) -> None:
+        """Look for higher branches at the first so many `_CHECKPOINTS` on each side."""
+        if self.focus.has_branches and self._finder is None:
             centre = self._branches[0].origin
             theta, basis = centre.theta, self.likelihood.basis @ centre.frame
             if centre.flat.size:  # its rays would end so far out that rounding decides the focus
                 theta, basis = self.likelihood.neutral, self.likelihood.basis
-            self._scouts = BranchFinder(self.focus, theta, basis)
-        for side, wanted in zip((-1, 1), rungs, strict=True):
-            for rung in _RUNGS[self._explored[side] : wanted]:
-                self._challenge(self.anchor + side * rung * self.step)
+            self._finder = BranchFinder(self.focus, theta, basis)
+        for side, wanted in zip((-1, 1), checkpoints, strict=True):
+            for distance in _CHECKPOINTS[self._explored[side] : wanted]:
+                self._look_for_branches(self.anchor + side * distance * self.step)
             self._explored[side] = max(self._explored[side], wanted)
 
-    def _rungs_to(self, t: Array) -> tuple[int, int]:
-        """Return how many rungs, below the anchor and above it, have been or must be explored for these positions."""
+    def _checkpoints_to(self, t: Array) -> tuple[int, int]:
+        """Return how many checkpoints, below the anchor and above it, these positions need or have had."""
         counts = []
         for side in (-1, 1):
             furthest = np.max(side * (t[np.isfinite(t)] - self.anchor) / self.step, initial=0)
-            wanted = min(int(np.searchsorted(_RUNGS, furthest * 0.9)) + 1, len(_RUNGS)) if furthest > 0 else 0
+            wanted = (
+                min(int(np.searchsorted(_CHECKPOINTS, furthest * 0.9)) + 1, len(_CHECKPOINTS)) if furthest > 0 else 0
+            )
             counts.append(max(wanted, self._explored[side]))
         return counts[0], counts[1]
 
     def _working_copy(self) -> "Profile":
         """Return a profile that knows what this one does, and keeps to itself whatever it goes on to solve."""
-        twin = copy.copy(self)
-        twin._branches, twin._explored = [branch.copy() for branch in self._branches], dict(self._explored)
-        twin._several_ridges, twin._panels = False, []
-        return twin
+        duplicate = copy.copy(self)
+        duplicate._branches, duplicate._explored = [branch.copy() for branch in self._branches], dict(self._explored)
+        duplicate._several_branches, duplicate._panels = False, []
+        return duplicate
 
-    def _survey(self, t: Array) -> "Profile":
-        """Return the survey of the ridges, taken as far out as these positions."""
-        if not self._surveys:
-            self._surveys[0, 0] = first = self._working_copy()
-            for drop in _SURVEYED_DROPS if self.focus.has_branches else ():
-                with suppress(SearchError):  # a question that leads there meets the failure itself
+    def _exploration(self, t: Array) -> "Profile":
+        """Return a profile whose branches have been explored as far out as these positions. Work on a copy of it."""
+        if not self._explorations:
+            self._explorations[0, 0] = first = self._working_copy()
+            for drop in _CHECKED_DROPS if self.focus.has_branches else ():
+                with suppress(SearchError):  # a call that needs those positions meets the failure itself
                     level_set(first, drop)
-        first = self._surveys[0, 0]
-        rungs = first._rungs_to(t)
-        if rungs not in self._surveys:
+        first = self._explorations[0, 0]
+        checkpoints = first._checkpoints_to(t)
+        if checkpoints not in self._explorations:
             further = first._working_copy()
             if self.focus.has_branches or len(self._restarts):
-                further._explore(rungs)
-            self._surveys[rungs] = further
-        return self._surveys[rungs]
+                further._explore(checkpoints)
+            self._explorations[checkpoints] = further
+        return self._explorations[checkpoints]
 
-    def _challenge(self, t: float) -> None:
+    def _look_for_branches(self, t: float) -> None:
+        """Maximise at one position from other starts, and follow any branch that is higher or nearly as high."""
         if not self.focus.limits[0] <= t <= self.focus.limits[1]:
             return
-        scouted = self._scouts.starts(t) if self._scouts else []
-        if self._scouts and self.mode.flat.size:
-            # Rays from a mode at infinity miss the ridges on which what ran away is finite.
-            scouted.append(self.likelihood.neutral)
-        if len(scouted) < 2 and not len(self._restarts) and self.is_regular and not self.likelihood.hints.cheap_hessian:
-            return  # one sheet in sight, which is the one being followed
+        on_pieces = self._finder.starts(t) if self._finder else []
+        if self._finder and self.mode.flat.size:
+            # Rays from a mode at infinity miss the branches on which every parameter is finite.
+            on_pieces.append(self.likelihood.neutral)
+        if (
+            len(on_pieces) < 2
+            and not len(self._restarts)
+            and self.is_regular
+            and not self.likelihood.hints.cheap_hessian
+        ):
+            return  # the level set shows one piece, and that is being followed
         known = self._best(np.array([t]), precise=True)[0]
         best = -np.inf if known is None else known.loglik
-        frame = np.eye(self.likelihood.basis.shape[1])
         restarts: Iterable[Array] = ()
         if len(self._restarts) and not best > self.likelihood.hints.unimodal_above:
             restarts = self._restarts if known is None else self.likelihood.rivals(known.theta)
-        ridges = [] if known is None else [known]
-        for start in [*restarts, *scouted]:
-            theta, value, walls = start_on_level(self.likelihood, self.focus, start, t, frame, None)
-            if theta is not None and np.isfinite(value):
-                with suppress(SearchError):
-                    point = TrustRegion(self.likelihood, theta, self.focus, t, frame, walls).run()
-                    if all(abs(point.loglik - each.loglik) > TIE + 1e-12 * abs(each.loglik) for each in ridges):
-                        ridges.append(point)
-        if ridges == [known]:
+        maxima = modes_on_level(self.likelihood, self.focus, t, [*restarts, *on_pieces], known)
+        if maxima == [known]:
             return
-        ridges.sort(key=lambda point: -point.loglik)
-        # Ridges that run close together may cross between rungs, so near the interval each is followed from here.
-        close = len(self._branches) < _MOST_RIDGES and abs(t - self.anchor) < 4 * self.step
-        rivals = [point for point in ridges[:3] if close and point.loglik > ridges[0].loglik - 1]
-        for point in rivals if len(rivals) > 1 else [point for point in ridges[:1] if point is not known]:
+        # Close branches may cross between checkpoints, so near the interval each is followed from here.
+        close = len(self._branches) < _MAX_BRANCHES and abs(t - self.anchor) < 4 * self.step
+        rivals = [point for point in maxima[:3] if close and point.loglik > maxima[0].loglik - 1]
+        for point in rivals if len(rivals) > 1 else [point for point in maxima[:1] if point is not known]:
             self._branches.append(Continuation(self.likelihood, self.focus, point, self.step))
 
     @quiet
-    def bridge(self, high: float, low: float) -> bool:
-        # A product can have a true cliff at 0, which it nears as one factor runs to infinity.
-        if not self.likelihood.hints.smooth or abs(high) < 1e-6 * self.step:
+    def repair_jump(self, high: float, low: float) -> bool:
+        # A product can have a true jump at 0, which it nears as one factor runs to infinity.
+        if not self.likelihood.hints.smooth or abs(high) < _AT_ZERO * self.step:
             return False
-        if self._several_ridges:
-            # The survey missed a ridge, and no answer from it may stand.
-            self._answers.clear()
-            self._surveys = {(0, 0): self._survey(np.array([high, low]))}
-            return self._surveys[0, 0].bridge(high, low)
+        if self._several_branches:
+            # The exploration missed a branch, so the results kept from it are void.
+            self._remembered.clear()
+            self._explorations = {(0, 0): self._exploration(np.array([high, low]))}
+            return self._explorations[0, 0].repair_jump(high, low)
         above, below = self._best(np.array([high, low]), precise=True)
         assert above is not None and below is not None
         self._branches.append(Continuation(self.likelihood, self.focus, above, self.step))
-        mended = self._best(np.array([low]), precise=True)[0]
-        if mended is below or len(self._branches) > 3 * _MOST_RIDGES:
+        repaired = self._best(np.array([low]), precise=True)[0]
+        if repaired is below or len(self._branches) > 3 * _MAX_BRANCHES:
             raise SearchError(
                 f"The profile breaks off at {self.focus.label} = {self.focus.axis.value(high):.6g}, where a ridge of "
                 "the likelihood was lost. Check that the focus is smooth, or simplify the model."
@@ -292,35 +310,39 @@ class Profile(Curve):
         return True
 
     def _best(self, t: Array, precise: bool) -> list[Maximum | None]:
+        """Return the highest of the known branches at each position."""
         best = self._branches[0].solve(t, precise)
         unbeatable = self.top - TIE if self.likelihood.concave else np.inf
         for branch in self._branches[1:]:
-            # A side ridge that ends in a failure has still offered all the points that it reached.
+            # A lesser branch may fail. The points that it reached still count.
             with suppress(SearchError):
                 branch.solve(t[[point is None or point.loglik < unbeatable for point in best]], precise)
             for place, point in enumerate(map(branch.known.get, t.tolist())):
                 rival = best[place]
-                if point is not None and (rival is None or point.loglik > rival.loglik + 1e-10):
+                if point is not None and (rival is None or point.loglik > rival.loglik + _HIGHER):
                     best[place] = point
         return best
 
     def _envelope(self, t: Array, precise: bool) -> list[Maximum | None]:
-        if self._several_ridges and len(t):
-            # Where positions cannot be solved in a batch, each is a question of its own, and so is solved only once.
-            return [point for some in (t[:, None] if self.mode.flat.size else [t]) for point in self._answer(some)]
+        """Return the same, after looking for other branches if there may be any."""
+        if self._several_branches and len(t):
+            # Where positions cannot be solved in a batch, each is solved and remembered alone.
+            return [
+                point for some in (t[:, None] if self.mode.flat.size else [t]) for point in self._solve_on_copy(some)
+            ]
         points = self._best(t, precise)
         lowest = min((-np.inf if point is None else point.loglik for point in points), default=np.inf)
         if not self.focus.has_branches and (not len(self._restarts) or lowest > self.likelihood.hints.unimodal_above):
             return points
-        self._explore(self._rungs_to(t))
+        self._explore(self._checkpoints_to(t))
         return self._best(t, precise)
 
-    def _answer(self, t: Array) -> list[Maximum | None]:
-        if (key := t.tobytes()) not in self._answers:
-            if len(self._answers) * len(t) > _REMEMBERED_POINTS:
-                self._answers.clear()
-            self._answers[key] = self._survey(t)._working_copy()._best(t, precise=True)
-        return self._answers[key]
+    def _solve_on_copy(self, t: Array) -> list[Maximum | None]:
+        if (key := t.tobytes()) not in self._remembered:
+            if len(self._remembered) * len(t) > _REMEMBERED_POINTS:
+                self._remembered.clear()
+            self._remembered[key] = self._exploration(t)._working_copy()._best(t, precise=True)
+        return self._remembered[key]
 
     def _states(self, t: Array, precise: bool = True) -> Array:
         """Return each position's parameters, with the pooled curve as a last column."""
@@ -339,10 +361,16 @@ class Profile(Curve):
         return states
 
     def _interpolate(self, t: Array) -> None:
-        """Where solving is dear and many positions are wanted, solve at a few and interpolate the path."""
+        """Where solving is costly and many positions are wanted, solve at a few and interpolate the path."""
         t = t[np.isfinite(t) & ~np.any([panel.covers(t) for panel in self._panels], axis=0)]
         smooth = self.is_regular and self.likelihood.hints.smooth is not False
-        if len(t) <= 17 or self._several_ridges or self.likelihood.hints.cheap_hessian or not smooth or np.ptp(t) == 0:
+        if (
+            len(t) <= 17
+            or self._several_branches
+            or self.likelihood.hints.cheap_hessian
+            or not smooth
+            or np.ptp(t) == 0
+        ):
             return
 
         def whitened(nodes: Array) -> Array:
@@ -351,7 +379,7 @@ class Profile(Curve):
             return np.c_[np.linalg.solve(self.mode.frame, moves.T).T, states[:, -1]]
 
         sizes = (9, 17, 33) if len(t) > 50 else (9, 17)
-        for panel in approximate(whitened, t.min(), t.max(), 1e-7, splits=0, sizes=sizes):
+        for panel in approximate(whitened, t.min(), t.max(), _PATH_ERROR, splits=0, sizes=sizes):
             if panel.resolved and len(self._branches) == 1:
                 self._panels.append(replace(panel, values=self._states(panel.nodes)))
 
@@ -367,11 +395,14 @@ class Profile(Curve):
 
     @quiet
     def quick_ends(self, drop: float) -> tuple[float, float] | None:
-        """Solve for both ends at once on the signed root of the drop, which is nearly a straight line."""
-        if not self.is_regular or self.other_peaks or not self.step > 1e-9 * abs(self.peak):
+        """Solve for both ends at once by Newton's method on the signed likelihood root, which is nearly linear.
+
+        Each maximum comes with its slope, so this needs fewer of them than a general root finder does.
+        """
+        if not self.is_regular or self.other_peaks or not self.step > _SMALLEST_ERROR * abs(self.peak):
             return None
         target = np.sqrt(2 * drop) * np.array([-1.0, 1.0])
-        away, tolerance = target * self.step, 3e-9 if self.likelihood.hints.cheap_hessian else 1e-7
+        away, tolerance = target * self.step, _END_ERROR if self.likelihood.hints.cheap_hessian else _COSTLY_END_ERROR
         for _ in range(8):
             points = [point for point in self._envelope(self.peak + away, precise=False) if point is not None]
             if len(points) < 2:
@@ -379,7 +410,7 @@ class Profile(Curve):
             root = np.sign(target) * np.sqrt([2 * (self.top - point.loglik) for point in points])
             rate = -root / np.array([point.slope for point in points])
             newton = away + (target - root) * rate
-            # The cubic that also matches the estimate and its standard error gains an order.
+            # The Hermite cubic that also matches the estimate and its standard error gains an order.
             chord, gap = away / root, target - root
             cubic = newton + gap**2 / root * (rate - chord + target / root * (rate - 2 * chord + self.step))
             if not ((rate > 0) & (np.abs(cubic / (target * self.step) - 1.6) < 1.3)).all():

@@ -3,7 +3,7 @@
 Intervals and tests share it, so they always agree. If a variance is estimated from n observations with ν degrees
 of freedom left, a drop d in the profile gives F = ν (exp(2d / n) - 1), on 1 and ν degrees of freedom. That is exact
 for least squares. Other models get the n and ν that match the uncertainty of their variance (Satterthwaite 1946).
-As n grows it becomes the χ² rule, 2d on 1 degree of freedom.
+As n grows it becomes the χ² reference, 2d on 1 degree of freedom.
 """
 
 from dataclasses import dataclass, replace
@@ -24,7 +24,7 @@ class LikelihoodRatioTest(NamedTuple):
 
 @dataclass(frozen=True)
 class ReferenceDistribution:
-    """The map between a drop in the curve and a test statistic. The default is the plain χ² rule."""
+    """The map between a drop in the curve and a test statistic. The default is the plain χ² reference."""
 
     observations: float = np.inf
     residual_df: float = np.inf
@@ -39,7 +39,7 @@ class ReferenceDistribution:
     truncation: float = 0.0
     """How much higher the peak would be if an estimated variance had not stopped at 0. It adds to each drop."""
     floor: float = 0.0
-    """No test is more significant than by the χ² rule with this ratio."""
+    """No test is more significant than by the χ² reference with this ratio."""
     origin: str = ""
     """Whose degrees of freedom these are, for the summary."""
     refusal: str = ""
@@ -72,12 +72,12 @@ class ReferenceDistribution:
         return LikelihoodRatioTest(statistic, float(2 * tail))
 
     def rescaled(self) -> Self:
-        """Return the same rule for curves that have been divided by `variance_ratio`."""
+        """Return the same reference for curves that have been divided by `variance_ratio`."""
         lengths = ("observations", "residual_df", "ratio", "variance_ratio", "truncation", "floor")
         return replace(self, **{name: getattr(self, name) / self.variance_ratio for name in lengths})
 
     def restricted(self) -> Self:
-        """Return the rule for a curve that has already allowed for the other coefficients, as REML does."""
+        """Return the reference for a curve that has already allowed for the other coefficients, as REML does."""
         return replace(self, observations=self.residual_df + 1, truncation=0.0, floor=0.0)
 
     def describe(self) -> str:

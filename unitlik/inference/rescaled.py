@@ -38,25 +38,25 @@ class Rescaled(Curve):
     def drop_to_test(self, t: float) -> float:
         return self.own.drop_to_test(t) / self.variance_ratio
 
-    def bridge(self, high: float, low: float) -> bool:
-        return self.own.bridge(high, low)
+    def repair_jump(self, high: float, low: float) -> bool:
+        return self.own.repair_jump(high, low)
 
     def quick_ends(self, drop: float) -> tuple[float, float] | None:
         return self.own.quick_ends(drop * self.variance_ratio)
 
 
 class RescaledWithPrior(Rescaled, CurveWithPrior):
-    """Its posterior also allows for the ratio being an estimate, so that a vague prior gives the rule's t interval."""
+    """Its posterior also allows for the ratio being an estimate, so a vague prior gives the t interval."""
 
     own: CurveWithPrior
 
-    def __init__(self, own: CurveWithPrior, rule: ReferenceDistribution) -> None:
-        super().__init__(own, rule.variance_ratio)
-        self.rule, self.prior_description, self.integration = rule, own.prior_description, own.integration
+    def __init__(self, own: CurveWithPrior, reference: ReferenceDistribution) -> None:
+        super().__init__(own, reference.variance_ratio)
+        self.reference, self.prior_description, self.integration = reference, own.prior_description, own.integration
 
     @quiet
     def log_evidence(self, t: Array) -> Array:
-        statistic, df = self.rule.statistic(-self.own.pooled(t)), self.rule.df
+        statistic, df = self.reference.statistic(-self.own.pooled(t)), self.reference.df
         kernel = -(df + 1) / 2 * np.log1p(statistic / df) if df < np.inf else -statistic / 2
         return np.where(statistic > 0, kernel, -statistic / 2)
 
@@ -83,8 +83,8 @@ class RescaledWithPrior(Rescaled, CurveWithPrior):
         return self.own.prior_sample()
 
 
-def rescaled(curve: Curve, rule: ReferenceDistribution) -> Curve:
-    """Return the curve on the scale that the fit claims."""
-    if isinstance(curve, CurveWithPrior) and (rule.ratio != 1 or rule.variance_ratio != 1):
-        return RescaledWithPrior(curve, rule)
-    return curve if rule.variance_ratio == 1 else Rescaled(curve, rule.variance_ratio)
+def rescaled(curve: Curve, reference: ReferenceDistribution) -> Curve:
+    """Return the curve on the scale of the fit's own variance."""
+    if isinstance(curve, CurveWithPrior) and (reference.ratio != 1 or reference.variance_ratio != 1):
+        return RescaledWithPrior(curve, reference)
+    return curve if reference.variance_ratio == 1 else Rescaled(curve, reference.variance_ratio)

@@ -1,4 +1,4 @@
-"""The variance that the user's own fit claims, beside the likelihood's."""
+"""The variance that the user's own fit reports, beside the likelihood's."""
 
 from functools import cached_property
 
@@ -10,10 +10,12 @@ from unitlik.inference.solver.geometry import complement, norms
 from unitlik.likelihood.capabilities import excess_variance_of
 from unitlik.likelihood.source import Source
 from unitlik.numerics.arrays import Array, quiet
-from unitlik.numerics.tolerances import HUGE
+from unitlik.numerics.tolerances import HUGE, NEGLIGIBLE
 
 # A fit inverts its information as it stands, and has lost the digits that matter if the design is worse than this.
 _WORST_CONDITION = 1e6
+# A fit has missed the maximum if an estimate is out by more than so many standard errors.
+_MISSED = 0.02
 
 
 def whitening_basis(profile: Profile) -> Array:
@@ -32,11 +34,9 @@ def whitening_basis(profile: Profile) -> Array:
 def pearson_excess(profile: Profile) -> float:
     """Return the factor by which Pearson's scale, which the fit uses, exceeds the likelihood's."""
     likelihood = profile.likelihood
-    return (
-        1.0
-        if profile.focus.uses.tolist() == [likelihood.structure.dispersion]
-        else excess_variance_of(likelihood, profile.mode.theta)
-    )
+    if profile.focus.uses.tolist() == [likelihood.structure.dispersion]:
+        return 1.0
+    return excess_variance_of(likelihood, profile.mode.theta)
 
 
 def missed_the_maximum(source: Source, profile: Profile) -> bool:
@@ -46,7 +46,9 @@ def missed_the_maximum(source: Source, profile: Profile) -> bool:
         return False
     given = source.reported.params
     errors = np.maximum(norms(likelihood.basis @ profile.mode.spread), norms(likelihood.basis))[: len(given)]
-    return bool((np.abs(given - profile.mode.theta[: len(given)]) > 0.02 * errors + 1e-9 * np.abs(given)).any())
+    return bool(
+        (np.abs(given - profile.mode.theta[: len(given)]) > _MISSED * errors + NEGLIGIBLE * np.abs(given)).any()
+    )
 
 
 def reported_variance(source: Source, profile: Profile, gradient: Array) -> float:

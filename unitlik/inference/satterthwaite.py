@@ -14,10 +14,17 @@ from unitlik.likelihood.base import Likelihood, TermDerivatives, VarianceCompone
 from unitlik.likelihood.capabilities import variance_components_of
 from unitlik.models.stacked import alike
 from unitlik.numerics.arrays import Array, blocks
+from unitlik.numerics.tolerances import ROUNDING
 
 # With more degrees of freedom than this, it does not matter where they are measured or how exactly.
 PLENTY = 1000
-_FEWEST = 0.05
+_FEWEST_DF = 0.05
+# The least share of its value to which a variance is taken to fall without its bound.
+_LEAST_SHARE = 1e-6
+# The relative change below which degrees of freedom have stopped changing along the profile.
+_STEADY = 1e-3
+# Above this leverage, a direction is a cluster's own parameter.
+_FULL_LEVERAGE = 1 - 1e-7
 # In standard errors: where the ends of the interval are looked for.
 _DISTANCES = 1.9 * 1.4 ** np.arange(30)
 
@@ -38,9 +45,9 @@ def _equivalent_sample(components: VarianceComponents, gradient: Array) -> _Samp
     # The derivatives, in each variance, of log v and of what REML adds to the log-likelihood.
     sensitivity = -(components.slopes @ tangent) @ tangent / (tangent @ along)
     restriction = -np.einsum("kij,ij->k", components.slopes, covariance) / 2
-    response = np.linalg.pinv(components.variance_information, 1e-12, hermitian=True) @ np.nan_to_num(sensitivity)
-    size = 2 / max(response @ sensitivity, 1e-12)
-    return _Sample(size, max(size * (1 - response @ restriction), _FEWEST), 1 + response @ components.score)
+    response = np.linalg.pinv(components.variance_information, ROUNDING, hermitian=True) @ np.nan_to_num(sensitivity)
+    size = 2 / max(response @ sensitivity, ROUNDING)
+    return _Sample(size, max(size * (1 - response @ restriction), _FEWEST_DF), 1 + response @ components.score)
 
 
 def _sample_at(profile: Profile, t: float) -> _Sample | None:
@@ -53,7 +60,7 @@ def _sample_at(profile: Profile, t: float) -> _Sample | None:
 
 
 def components_reference(profile: Profile) -> ReferenceDistribution | None:
-    """Return the F rule of a focus in a model with variance components, or None if it has none.
+    """Return the F reference of a focus in a model with variance components, or None if it has none.
 
     The degrees of freedom are those at the ends of the 95% interval. At the estimate a variance of 0 can give
     nearly all the weight to one group, and so leave none.
@@ -62,32 +69,31 @@ def components_reference(profile: Profile) -> ReferenceDistribution | None:
     if centre is None:
         return None
     size, df = centre[:2] if centre.df > PLENTY else np.mean([_at_end(profile, centre, side) for side in (-1, 1)], 0)
-    share = float(np.clip(centre.unbounded_variance, 1e-6, 1)) if np.isfinite(profile.peak) else 1.0
+    share = float(np.clip(centre.unbounded_variance, _LEAST_SHARE, 1)) if np.isfinite(profile.peak) else 1.0
     # Residuals that are too small for any variance count as they would in a t test, as far as they are trusted.
-    truncation = centre.size / 2 * (share - 1 - np.log(share)) * min(centre.df / df, 1) * (centre.df > _FEWEST)
+    truncation = centre.size / 2 * (share - 1 - np.log(share)) * min(centre.df / df, 1) * (centre.df > _FEWEST_DF)
     return ReferenceDistribution(
         float(size), float(df), float(df), truncation=float(truncation), floor=1.0, origin="Satterthwaite"
     )
 
 
+def _root_drop(sample: _Sample) -> float:
+    """Return the square root of the drop for a 95% interval."""
+    return np.sqrt(ReferenceDistribution(sample.size, sample.df, sample.df).drop(0.05))
+
+
 def _at_end(profile: Profile, sample: _Sample, side: int) -> Array:
     """Return the size and degrees of freedom at the place where the profile first drops as far as they demand."""
-    inner, shortfall = (
-        np.array(sample[:2]),
-        np.sqrt(ReferenceDistribution(sample.size, sample.df, sample.df).drop(0.05)),
-    )
+    inner, shortfall = np.array(sample[:2]), _root_drop(sample)
     for t in profile.anchor + side * profile.step * _DISTANCES:
         found = _sample_at(profile, t) if profile.focus.limits[0] < t < profile.focus.limits[1] else None
         if found is None:
             break
         depth = np.sqrt(max(-profile.pooled(np.array([t]))[0], 0))
-        outer, excess = (
-            np.array(found[:2]),
-            depth - np.sqrt(ReferenceDistribution(found.size, found.df, found.df).drop(0.05)),
-        )
+        outer, excess = np.array(found[:2]), depth - _root_drop(found)
         if excess >= 0:
             return outer + (inner - outer) * excess / (excess + shortfall)
-        if np.allclose(outer, inner, rtol=1e-3):
+        if np.allclose(outer, inner, rtol=_STEADY):
             return outer
         inner, shortfall = outer, -excess
     return inner
@@ -138,7 +144,7 @@ def cluster_variance(
         padded = (roots[rows] * real[..., None, None]).reshape(len(members), -1, len(tangent))
         _, singular, directions = np.linalg.svd(padded, full_matrices=False)
         leverage, along = singular**2, directions @ tangent
-        own = leverage > 1 - 1e-7
+        own = leverage > _FULL_LEVERAGE
         factor = np.where(own, 0, np.abs(1 - leverage) ** -0.5)
         inflated[members] = tangent + np.einsum("gr,grq->gq", (factor - 1) * along, directions)
         informed[members] = np.einsum("gr,grq->gq", leverage * factor * along, directions)

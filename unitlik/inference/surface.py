@@ -10,10 +10,14 @@ from unitlik.likelihood.base import Likelihood, coordinates
 from unitlik.likelihood.wrappers import Reparametrised, Wrapper
 from unitlik.numerics.arrays import Array, quiet
 from unitlik.numerics.chebyshev import approximate, nodes
+from unitlik.numerics.tolerances import TIE
+
+# The error of interpolated states, in standard errors.
+_STATE_ERROR = 5e-7
 
 
 class SurfacePoints(Curve):
-    """Some points of a sheet, as a curve whose positions are their numbers. This gives the units' surfaces."""
+    """Some points of a surface, as a curve whose positions are their numbers. This gives the units' surfaces."""
 
     def __init__(self, likelihood: Likelihood, peak_theta: Array, states: Array) -> None:
         self.likelihood, self.peak_theta, self.states, self.peak = likelihood, peak_theta, states, -1
@@ -27,6 +31,7 @@ class SurfacePoints(Curve):
 
 
 def _cost_of_holding(profile: Profile) -> tuple[bool, ...]:
+    """Return a key by which the focus that is easier to hold still sorts first."""
     focus, matrices = profile.focus, profile.likelihood.covariances
     return any(np.isin(each, focus.uses).any() for each in matrices), not focus.flat_levels, focus.may_branch
 
@@ -96,7 +101,7 @@ class SurfaceProfile:
 
         states = None
         if len(held) > 17 and np.isfinite(held).all() and np.ptp(held) > 0 and all(p.is_regular for p in self.profiles):
-            panel = approximate(whitened, held.min(), held.max(), 5e-7, splits=0, sizes=(9, 17))[0]
+            panel = approximate(whitened, held.min(), held.max(), _STATE_ERROR, splits=0, sizes=(9, 17))[0]
             if panel.resolved and np.isfinite(panel.values).all():
                 states = np.tensordot(panel.weights(held), solve(panel.nodes), 1)
         states = solve(held) if states is None else states
@@ -115,7 +120,7 @@ class SurfaceProfile:
             for t, profile in zip(held, self._slices_at(held), strict=True):
                 if profile is not None:
                     left = drop + profile.top - self.top
-                    if left < 1e-7:
+                    if left < TIE:
                         sides[0].append((t, profile.peak))
                         continue
                     for piece in level_set(profile, left):

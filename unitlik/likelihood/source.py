@@ -1,4 +1,4 @@
-"""A likelihood together with what its fit knows about the data and claims about the answer."""
+"""A likelihood together with what its fit knows about the data and reports about the estimates."""
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
@@ -128,7 +128,7 @@ class Source:
     alone: Callable[..., pd.DataFrame | None] | None = None
     """For units whose curves are not their own evidence: (focus, units) -> each one's own peak, lower and upper."""
     own_reference: Callable[..., Any] | None = None
-    """For a model with several dispersions or variances: (source, profile) -> the rule for its intervals."""
+    """For a model with several dispersions or variances: (source, profile) -> its reference distribution."""
     own_curve: Callable[..., Any] | None = None
     """For a model with its own way to integrate: (profile, method, prior) -> a curve, or None to decline."""
 

@@ -195,7 +195,7 @@ class Reparametrised(Wrapper):
 
     def evaluable(self, theta: Array) -> tuple[Array, Array]:
         """Return natural parameters with a valid stand-in for each row that has NaN, and which rows those are."""
-        missing = np.isnan(theta).any(axis=1)
+        missing = np.asarray(np.isnan(theta).any(axis=1))
         return np.where(missing[:, None], self.whole.start, theta) if missing.any() else theta, missing
 
     def _natural(self, point: Array) -> Array:

@@ -1,4 +1,8 @@
-"""A likelihood known only as a function that gives all the rows' values at once. Calls of it are the cost."""
+"""A likelihood known only as a function that gives all the rows' values at once.
+
+Calls of the function are the cost, so derivatives are finite differences that reuse what is known. Parameters that
+reach different rows are differenced together (Curtis, Powell and Reid 1974).
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -15,15 +19,24 @@ from unitlik.numerics.tolerances import TINY
 RowFunction = Callable[[Array], Array]
 """From one parameter vector to a value for each row."""
 
-_WINDOW_ELEMENTS = 2**24
+_CACHED_ELEMENTS = 2**24
 # From this many rows on, third derivatives are small enough for differences on one side only.
 _MANY_ROWS = 1000
 # Within so many standard errors of an expansion, its curvature corrects such differences.
 _NEARBY = 6.0
+# One-sided differences: the longest step in standard errors, and the largest product of noise and drift.
+_MAX_STEP, _MAX_SQUARED_ERROR = 1e-4, 1e-11
+_EPSILON = 2e-16
+# An expansion holds within this many standard errors for each root of the number of rows, up to a limit.
+_EXPANSION_REACH, _MAX_EXPANSION_REACH = 3e-5, 3e-3
+# Differences are centred this many steps inside a bound.
+_MARGIN = 1e-3
+# The relative error in a score above which the sparsity pattern is wrong.
+_PATTERN_ERROR = 1e-6
 
 
 class KnownDerivatives(NamedTuple):
-    """Derivatives that have been paid for, along a basis that about whitens them."""
+    """A second-order expansion at the maximum, along a basis that about whitens them."""
 
     theta: Array
     basis: Array
@@ -32,7 +45,7 @@ class KnownDerivatives(NamedTuple):
     hessian: Array
 
 
-class _Window:
+class _BlockCache:
     """Keeps a result for many rows, since callers ask for it a block at a time and each call computes them all."""
 
     def __init__(self) -> None:
@@ -42,7 +55,7 @@ class _Window:
         self, key: bytes, rows: Rows, length: int, width: int, compute: Callable[[Rows], tuple[Array, ...]]
     ) -> tuple[Array, ...]:
         wanted = np.arange(*rows.indices(length)) if isinstance(rows, slice) else rows
-        room, (kept_key, first, arrays) = max(_WINDOW_ELEMENTS // max(width, 1), 1), self.kept
+        room, (kept_key, first, arrays) = max(_CACHED_ELEMENTS // max(width, 1), 1), self.kept
         if not 0 < len(wanted) < length or np.ptp(wanted) >= room:
             return compute(rows)
         if key != kept_key or wanted.min() < first or wanted.max() >= first + len(arrays[0]):
@@ -52,12 +65,12 @@ class _Window:
         return tuple(each[wanted - first] for each in arrays)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
-        return _Window, ()
+        return _BlockCache, ()
 
 
 @dataclass(eq=False)
 class BlackBox(Likelihood):
-    """All that a search has learnt of the function is optional, and only saves calls or finds more modes."""
+    """The fields with defaults hold what the solver learns of the function, to save calls or find modes."""
 
     function: RowFunction
     parameters: tuple[Parameter, ...]
@@ -66,20 +79,21 @@ class BlackBox(Likelihood):
     directions: Array
     """The basis."""
     moderate: Array
+    """The neutral point."""
     restarts: Array = field(default_factory=lambda: np.empty(0))
-    still: Array = field(default_factory=lambda: np.empty(0))
+    aliases: Array = field(default_factory=lambda: np.empty(0))
     """The aliased directions."""
     smooth: bool | None = None
     noise: float = 0.0
     """The error in the log-likelihood that rounding the parameters causes."""
     expansion: KnownDerivatives | None = None
-    owners: Array | None = None
+    sparsity: Array | None = None
     """(n, k): from each of k sets of parameters, the only one that a row depends on, or -1."""
     draw: Callable[[Array, np.random.Generator], RowFunction] | None = None
     """Returns the function for new data."""
 
     def __post_init__(self) -> None:
-        self.basis, self._terms, self._term_derivatives = self.directions, _Window(), _Window()
+        self.basis, self._terms, self._term_derivatives = self.directions, _BlockCache(), _BlockCache()
         self.hints = SearchHints(smooth=self.smooth)
 
     @property
@@ -88,7 +102,7 @@ class BlackBox(Likelihood):
 
     @property
     def aliased(self) -> Array:
-        return self.still.reshape(len(self.start), -1)
+        return self.aliases.reshape(len(self.start), -1)
 
     def starts(self) -> Array:
         return self.restarts.reshape(-1, len(self.start))
@@ -123,6 +137,7 @@ class BlackBox(Likelihood):
         return np.linalg.pinv(self.basis / reach[:, None]) / reach
 
     def coordinates(self, move: Array) -> Array:
+        """Return the steps along `basis` that come closest to a move, from an inverse that is kept."""
         return move @ self._inverse.T
 
     @cached_property
@@ -134,17 +149,18 @@ class BlackBox(Likelihood):
     @property
     def same_place(self) -> float:
         """Within how many standard errors an expansion is as good as the function."""
-        return min(3e-5 * np.sqrt(self.n_terms), 3e-3)
+        return min(_EXPANSION_REACH * np.sqrt(self.n_terms), _MAX_EXPANSION_REACH)
 
     def _differentiate(self, function: Batched, theta: Array, basis: Array, order: int) -> tuple[Array, Array, Array]:
-        # Where there are kinks, steps as long as heavy noise would call for span many of them.
+        # Kinks are treated as heavy noise, so that each difference spans many of them.
         noise, thrifty = 0.1 if self.smooth is False else self.noise, self.n_terms >= _MANY_ROWS and self.smooth is None
         return differentiate(function, theta, basis, order, self.bounds, noise, self.smooth is None, thrifty)
 
     @quiet
     def derivatives(self, theta: Array, basis: Array, order: int) -> Derivatives:
-        each = [self._near_expansion(point, basis, order) or self._afresh(point, basis, order) for point in theta]
-        return Derivatives(*map(np.array, zip(*each, strict=True)))
+        return Derivatives.stack(
+            self._near_expansion(at, basis, order) or self._afresh(at, basis, order) for at in theta
+        )
 
     def _near_expansion(self, theta: Array, basis: Array, order: int) -> tuple[Any, Array, Array] | None:
         """Return derivatives for no calls, or for half the usual number, where the curvature is known."""
@@ -161,36 +177,36 @@ class BlackBox(Likelihood):
             value = known.value + away @ (known.gradient + gradient) / 2
             return value, gradient @ moves, hessian if order > 1 else np.empty(0)
         # The curvature drifts by about distance / sqrt(n), and the step balances that against rounding.
-        noise, drift = 2e-16 * abs(known.value) + self.noise, 2 * distance / np.sqrt(self.n_terms)
-        if order > 1 or not distance < _NEARBY or self.n_terms < _MANY_ROWS or noise * drift > 1e-11:
+        noise, drift = _EPSILON * abs(known.value) + self.noise, 2 * distance / np.sqrt(self.n_terms)
+        if order > 1 or not distance < _NEARBY or self.n_terms < _MANY_ROWS or noise * drift > _MAX_SQUARED_ERROR:
             return None
-        step = min(np.sqrt(2 * noise / drift), 1e-4)
+        step = min(np.sqrt(2 * noise / drift), _MAX_STEP)
         values = self.loglik(np.r_[[theta], theta + step * basis.T])
         gradient = (values[1:] - values[0]) / step - step / 2 * hessian.diagonal()
         return (values[0], gradient, np.empty(0)) if np.isfinite(gradient).all() else None
 
     def _afresh(self, theta: Array, basis: Array, order: int) -> tuple[Array, Array, Array]:
-        found = self._by_owners(theta, basis, ALL)
+        found = self._sparse_derivatives(theta, basis, ALL)
         if found is None:
             return self._differentiate(self.loglik, theta, basis, order)
         value, score, information = found
-        assert self.owners is not None
-        size, owners = len(theta), self.owners
-        gradient = np.bincount(owners.ravel() % size, score.ravel(), size)
-        cells = owners[:, :, None] % size * size + owners[:, None, :] % size
+        assert self.sparsity is not None
+        size, sparsity = len(theta), self.sparsity
+        gradient = np.bincount(sparsity.ravel() % size, score.ravel(), size)
+        cells = sparsity[:, :, None] % size * size + sparsity[:, None, :] % size
         hessian = -np.bincount(cells.ravel(), information.ravel(), size**2).reshape(size, size)
         return value.sum(), gradient @ basis, basis.T @ hessian @ basis if order > 1 else np.empty(0)
 
-    def _by_owners(self, theta: Array, basis: Array, rows: Rows) -> tuple[Array, Array, Array] | None:
-        """Differentiate rows in their owners, moving a whole set at once. Return None if that is no gain, or wrong."""
-        owners, size = self.owners, len(theta)
-        if owners is None or self.smooth is False or basis.shape[1] <= owners.shape[1]:
+    def _sparse_derivatives(self, theta: Array, basis: Array, rows: Rows) -> tuple[Array, Array, Array] | None:
+        """Differentiate a whole set of parameters at once. Return None if that saves no calls, or proves wrong."""
+        sparsity, size = self.sparsity, len(theta)
+        if sparsity is None or self.smooth is False or basis.shape[1] <= sparsity.shape[1]:
             return None
-        sets = np.zeros((size + 1, owners.shape[1]))
-        sets[owners, np.arange(owners.shape[1])] = 1
-        sets, owners, values = sets[:-1], owners[rows], self._row_values(rows)
+        sets = np.zeros((size + 1, sparsity.shape[1]))
+        sets[sparsity, np.arange(sparsity.shape[1])] = 1
+        sets, sparsity, values = sets[:-1], sparsity[rows], self._row_values(rows)
         steps = self.steps / np.sqrt((sets @ sets.sum(axis=0)).clip(1))
-        margin = np.minimum(1e-3 * steps, (self.bounds[1] - self.bounds[0]) / 2)
+        margin = np.minimum(_MARGIN * steps, (self.bounds[1] - self.bounds[0]) / 2)
         centre = np.clip(theta, self.bounds[0] + margin, self.bounds[1] - margin)
         if not np.array_equal(centre, theta) and not abs(np.ptp(self.loglik(np.array([centre, theta])))) < 0.1:
             # So near to a bound the likelihood is too steep to be differentiated from further in.
@@ -199,13 +215,13 @@ class BlackBox(Likelihood):
         # One more direction shows whether some row depends on a parameter that it did not seem to.
         signs = np.cos(np.arange(size) * 2.4)
         seen = self._differentiate(values, centre, (steps * signs)[:, None], 1)[1][0]
-        per_step = np.where(owners < 0, 0, 1 / steps[owners])
-        expected = (score.T * signs[owners] * (owners >= 0)).sum(axis=1)
-        if not np.abs(seen - expected).max() < 1e-6 * (1 + np.abs(score).max()):
+        per_step = np.where(sparsity < 0, 0, 1 / steps[sparsity])
+        expected = (score.T * signs[sparsity] * (sparsity >= 0)).sum(axis=1)
+        if not np.abs(seen - expected).max() < _PATTERN_ERROR * (1 + np.abs(score).max()):
             return None
         score, information = score.T * per_step, -np.moveaxis(hessian, -1, 0) * per_step[:, None] * per_step[..., None]
         if not np.array_equal(centre, theta):
-            value, score = values(theta[None])[0], score - (information @ (theta - centre)[owners][..., None])[..., 0]
+            value, score = values(theta[None])[0], score - (information @ (theta - centre)[sparsity][..., None])[..., 0]
         return value, score, information
 
     @quiet
@@ -213,7 +229,7 @@ class BlackBox(Likelihood):
         size = basis.shape[1]
 
         def compute(some: Rows) -> tuple[Array, ...]:
-            found = self._by_owners(theta, basis, some)
+            found = self._sparse_derivatives(theta, basis, some)
             if found is not None:
                 return found[1:]
             _, score, hessian = self._differentiate(self._row_values(some), theta, basis, 2)
@@ -222,19 +238,19 @@ class BlackBox(Likelihood):
         key = theta.tobytes() + basis.tobytes()
         score, information = self._term_derivatives.get(key, rows, self.n_terms, 3 * size**2, compute)
         if score.shape[1] == size:
-            return TermDerivatives(np.broadcast_to(np.eye(size), information.shape), score, information)
-        assert self.owners is not None
-        return TermDerivatives(basis[self.owners[rows]], score, information)
+            return TermDerivatives.dense(score, -information)
+        assert self.sparsity is not None
+        return TermDerivatives(basis[self.sparsity[rows]], score, information)
 
     def take(self, rows: Array) -> Self:
         function, draw = self.function, self.draw
         return replace(
             self,
-            function=_Chosen(function, rows),
+            function=_SomeRows(function, rows),
             n_terms=len(rows),
             expansion=None,
-            owners=None if self.owners is None else self.owners[rows],
-            draw=None if draw is None else lambda theta, rng: _Chosen(draw(theta, rng), rows),
+            sparsity=None if self.sparsity is None else self.sparsity[rows],
+            draw=None if draw is None else lambda theta, rng: _SomeRows(draw(theta, rng), rows),
         )
 
     def simulate(self, theta: Array, rng: np.random.Generator) -> Likelihood:
@@ -247,7 +263,7 @@ class BlackBox(Likelihood):
 
 
 @dataclass(frozen=True, eq=False)
-class _Chosen:
+class _SomeRows:
     function: RowFunction
     rows: Array
 
@@ -256,7 +272,7 @@ class _Chosen:
 
 
 @quiet
-def find_owners(likelihood: BlackBox) -> Array | None:
+def find_sparsity(likelihood: BlackBox) -> Array | None:
     """Sort the parameters into sets whose members reach different rows, if that leaves few sets.
 
     A mean for each of 50 groups is then one direction to differentiate in, not 50.

@@ -1,7 +1,8 @@
-"""Carrying a function on to a parameter's limit at infinity, where its own arithmetic would be all rounding.
+"""Extrapolating a function to a parameter's limit at infinity, where its own arithmetic would be all rounding.
 
-A t density tends to the normal like 1 / df, and a negative binomial to the Poisson like 1 / size. Written
-with log-gamma functions, both turn to noise long before they get there.
+A t density tends to the normal like 1 / df, and a negative binomial to the Poisson like 1 / size. Written with
+log-gamma functions, both turn to noise long before they get there. So beyond a large value, each row is taken to be
+a + b / parameter (Richardson extrapolation).
 """
 
 from dataclasses import dataclass
@@ -10,6 +11,9 @@ import numpy as np
 
 from unitlik.models.black_box import RowFunction
 from unitlik.numerics.arrays import Array
+
+# Rows whose second differences are below this are linear in the reciprocal.
+_LINEAR = 1e-7
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,8 +28,8 @@ class Continued:
         if theta[self.place] <= self.last:
             return self.function(theta)
         first, before, at = (self.function(_with(theta, self.place, self.last / part)) for part in (3, 2, 1))
-        # The others may have grown along with this parameter, and then the limit is not yet in sight.
-        if not np.abs(first - 2 * before + at).max() < 1e-7:
+        # The others may have grown along with this parameter, and then the rows are not yet near their limit.
+        if not np.abs(first - 2 * before + at).max() < _LINEAR:
             return self.function(theta)
         return at + (at - before) * (1 - self.last / theta[self.place])
 
@@ -38,7 +42,8 @@ def _with(theta: Array, place: int, value: float) -> Array:
 
 def continued(function: RowFunction, start: Array, place: int) -> RowFunction:
     """Return the function continued in a parameter if it nears a limit like that parameter's reciprocal."""
-    ladder = max(start[place], 1) * 10.0 ** np.arange(8)
-    gaps = np.abs(np.diff([function(_with(start, place, value)) for value in ladder], axis=0)).max(axis=1)
+    values = max(start[place], 1) * 10.0 ** np.arange(8)
+    gaps = np.abs(np.diff([function(_with(start, place, value)) for value in values], axis=0)).max(axis=1)
+    # Each tenfold rise must shrink the change tenfold.
     steady = np.flatnonzero(np.abs(gaps[:-1] / gaps[1:] - 10) < 0.1)
-    return Continued(function, place, ladder[steady[0] + 2]) if len(steady) else function
+    return Continued(function, place, values[steady[0] + 2]) if len(steady) else function

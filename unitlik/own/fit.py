@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from unitlik.inference.solver.setup import set_up
+from unitlik.inference.solver.black_box_modes import set_up
 from unitlik.likelihood.source import Source
 from unitlik.models.black_box import BlackBox, RowFunction
 from unitlik.models.regressions.recorded import resolution_note

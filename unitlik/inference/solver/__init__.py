@@ -1,1 +1,21 @@
-"""Finding maxima, over all parameters or on one level of the focus. It works on any `Likelihood`."""
+"""Maximising a likelihood, freely or with the focus held at one position.
+
+==================  ==================================================================================
+`trust_region`      One maximum, from one start. Every hard case ends here
+`batch`             Newton's method at many positions of the focus at once, from good starts
+`continuation`      One branch of constrained maxima, each solved from its neighbours by those two
+`modes`             Several starts, for the distinct maxima
+`geometry`          Linear constraints, and projection on a level set of the focus
+`cholesky`          Coordinates for covariance matrices
+`link_scale`        Coordinates for dispersions and other skewed parameters
+`subspace`          Coordinates on a level set, for two foci
+`nonsmooth`         Searches for likelihoods with kinks or steps
+`black_box_modes`   The maxima of a user's own function, each approached by `bhhh`
+`black_box_scale`   Its scale, aliases and smoothness at one of them
+==================  ==================================================================================
+
+Four words recur. A *level* is the set of parameters at which the focus has one position. A *natural* length is
+measured along the likelihood's `basis`, where 1 is about a standard error. A *frame* is a matrix that turns that
+basis into one along which the observed information is the identity. A *branch*, or ridge, is a path of local
+maxima, one on each level.
+"""

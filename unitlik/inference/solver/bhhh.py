@@ -1,7 +1,8 @@
-"""From a user's start to near a maximum, in as few calls of their function as can be.
+"""From a user's start to near a maximum in few calls of their function: BHHH (Berndt, Hall, Hall and Hausman 1974).
 
-The rows' scores cost no more calls than the gradient does, and their products give the scale of every
-direction. Steps on that curvature, corrected by the last few secants, go most of the way; `TrustRegion` finishes.
+The rows' scores s cost no more calls than the gradient does, and Σ ss' estimates the information. A step is
+(Σ ss')⁻¹ Σ s, corrected by the last few secants as in L-BFGS (Nocedal 1980). `TrustRegion` finishes the search.
+SciPy's BFGS must learn the curvature from secants alone, and takes up to several times as many calls.
 """
 
 from collections.abc import Callable
@@ -17,7 +18,18 @@ from unitlik.numerics.tolerances import TINY
 
 _MAX_STEPS = 60
 _SECANTS = 6
-_LARGEST = 100  # logarithm of the distance from a bound
+_MAX_LOG_DISTANCE = 100  # from a bound
+# A direction is rescaled until the length of its scores is within this factor of 1.
+_WELL_SCALED = 1e2
+# The differences cannot resolve a direction with less than this share of the largest information.
+_RESOLVED = 1e-10
+# The search ends when the slope along the step is small, and what will be left of it is, per row or in all.
+_SMALL_SLOPE, _LEFT_PER_ROW, _LEFT = 1e-2, 3e-10, 3e-6
+# A gain below this share of the log-likelihood is no progress.
+_STALLED = 1e-6
+# The shortest difference step: in standard errors, and as a share of the length of the rows' values.
+_MIN_DIFFERENCE, _MIN_RELATIVE_DIFFERENCE = 1e-7, 1e-9
+_EPSILON = 2e-16
 
 
 class Unbounded:
@@ -47,11 +59,13 @@ class Unbounded:
         return np.where(self.both, (self.upper - self.lower) * special.expit(u) * special.expit(-u), rate)
 
 
-class Arrival(NamedTuple):
+class BhhhResult(NamedTuple):
+    """Where a search ended."""
+
     theta: Array
     loglik: float
     whitening: Array | None
-    """Directions in which the rows' scores have the products I. None if the search did not settle."""
+    """Directions in which the rows' scores have the products I. None if the search did not converge."""
 
 
 class Bhhh:
@@ -65,7 +79,7 @@ class Bhhh:
     def _at(self, u: Array) -> tuple[Array, float]:
         rows = self.function(self.space.theta(u))
         total = rows.sum()
-        return rows, total if np.isfinite(total) and not (u[self.space.one] > _LARGEST).any() else -np.inf
+        return rows, total if np.isfinite(total) and not (u[self.space.one] > _MAX_LOG_DISTANCE).any() else -np.inf
 
     def _scores(self, u: Array, rows: Array, directions: Array) -> tuple[Array, Array]:
         """Return the rows' scores, (q, n), and the directions, rescaled where rounding or curvature blurred them."""
@@ -77,7 +91,7 @@ class Bhhh:
             for _ in range(5):
                 np.subtract(self.function(point), rows, out=score)
                 size = np.sqrt(score @ score) / wanted
-                if 1e-2 < size < 1e2:
+                if 1 / _WELL_SCALED < size < _WELL_SCALED:
                     break
                 direction *= np.clip(1 / size, 1e-5, 1e5) if np.isfinite(size) else -1e-3
                 point = self.space.theta(u + wanted * direction)
@@ -86,7 +100,7 @@ class Bhhh:
         scores *= 1 / wanted
         return scores, directions
 
-    def run(self, start: Array) -> Arrival:
+    def run(self, start: Array) -> BhhhResult:
         u = self.space.free(start)
         rows, value = self._at(u)
         bounded = self.space.one | self.space.both
@@ -104,7 +118,7 @@ class Bhhh:
             gradient = np.linalg.lstsq(directions.T / reach, scores.sum(axis=1), rcond=None)[0] / reach
             sizes, axes = np.linalg.eigh(products)
             # Directions that the differences cannot resolve may be aliased, and are left to `TrustRegion`.
-            clear = sizes > 1e-10 * sizes[-1]
+            clear = sizes > _RESOLVED * sizes[-1]
             resolved = directions @ axes[:, clear] / np.sqrt(sizes[clear])
             directions = resolved if clear.all() else directions
             if last is not None and (u - last[0]) @ (last[1] - gradient) > 0:
@@ -113,16 +127,18 @@ class Bhhh:
             slope = float(step @ gradient)
             # Steps shrink at least as fast as they have been doing, which says how much the next one leaves.
             left, last_slope = slope * min(slope / last_slope, 1) if secants else slope, slope
-            if left < min(3e-10 * len(rows), 3e-6) and slope < 1e-2:
+            if left < min(_LEFT_PER_ROW * len(rows), _LEFT) and slope < _SMALL_SLOPE:
                 if np.abs(step[bounded]).max(initial=0) > 1:
-                    break  # on the way to a limit
+                    break  # a parameter is on its way to a bound or to infinity
                 whitening = self.space.rate(u)[:, None] * directions if clear.all() else None
-                return Arrival(self.space.theta(u + step), value + slope / 2, whitening)
+                return BhhhResult(self.space.theta(u + step), value + slope / 2, whitening)
             step *= min(1, 3 / np.abs(step[bounded]).max(initial=TINY))
-            moved, rows, higher = self._line(u, rows, value, step, float(step @ gradient))
-            # Far from the data the rows' products overstate the curvature without limit, and steps get nowhere.
-            if slope > 0.95 * len(rows) or (slope > 1 and higher - value < 1e-6 * abs(value) - 10):
-                moved = self._sweep(moved, np.where(bounded, np.sign(gradient), 0.1 * abs(value) / gradient))
+            moved, rows, higher = self._line_search(u, rows, value, step, float(step @ gradient))
+            # Far from the data the scores' products overstate the curvature without limit, and steps get nowhere.
+            if slope > 0.95 * len(rows) or (slope > 1 and higher - value < _STALLED * abs(value) - 10):
+                moved = self._coordinate_search(
+                    moved, np.where(bounded, np.sign(gradient), 0.1 * abs(value) / gradient)
+                )
                 rows, higher = self._at(moved)
             if not higher > value:
                 break
@@ -132,22 +148,24 @@ class Bhhh:
             u, value = moved, higher
             if self.known(self.space.theta(u)):
                 break
-        return Arrival(self.space.theta(u), value, None)
+        return BhhhResult(self.space.theta(u), value, None)
 
-    def _sweep(self, u: Array, guesses: Array) -> Array:
+    def _coordinate_search(self, u: Array, guesses: Array) -> Array:
         """Maximise roughly in one coordinate after another, each from a guess at how far it has to go."""
 
-        def depth(length: float, origin: Array, move: Array) -> float:
+        def objective(length: float, origin: Array, move: Array) -> float:
             return float(np.arcsinh(min(-self._at(origin + length * move)[1], 1e300)))
 
         for move in np.diag(np.where(np.isfinite(guesses), guesses, 0)):
-            found = optimize.minimize_scalar(depth, (0, 1), args=(u, move), options={"maxiter": 12, "xtol": 1e-3})
-            if found.fun < depth(0, u, move):
+            found = optimize.minimize_scalar(objective, (0, 1), args=(u, move), options={"maxiter": 12, "xtol": 1e-3})
+            if found.fun < objective(0, u, move):
                 u = u + found.x * move
         return u
 
-    def _line(self, u: Array, rows: Array, value: float, step: Array, slope: float) -> tuple[Array, Array, float]:
-        """Return a higher point along a step, with its rows and their sum, trying only as often as pays."""
+    def _line_search(
+        self, u: Array, rows: Array, value: float, step: Array, slope: float
+    ) -> tuple[Array, Array, float]:
+        """Return a higher point along a step, with its rows and their sum, by quadratic interpolation."""
         best, length, too_long = (u, rows, value), 1.0, np.inf
         for _ in range(25):
             rows, found = self._at(u + length * step)
@@ -169,7 +187,7 @@ class Bhhh:
 def _difference_step(rows: Array) -> float:
     """Return a step, in standard errors, that is well clear of the rounding in these values."""
     length = float(norms(rows))
-    return max(np.sqrt(2e-16 * np.sqrt(len(rows)) * length), 1e-9 * length, 1e-7)
+    return max(np.sqrt(_EPSILON * np.sqrt(len(rows)) * length), _MIN_RELATIVE_DIFFERENCE * length, _MIN_DIFFERENCE)
 
 
 def _quasi_newton(gradient: Array, whitening: Array, secants: list[tuple[Array, Array]]) -> Array:

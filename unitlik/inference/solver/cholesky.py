@@ -38,7 +38,7 @@ class _Factor:
     """(e,): which coordinates make the matrix singular when they are 0."""
 
     @cached_property
-    def own(self) -> Array:
+    def places(self) -> Array:
         """The positions that the coordinates take over."""
         return self.slots[np.tril_indices(len(self.slots))][: len(self.moves)]
 
@@ -78,7 +78,7 @@ class CholeskyParametrisation(Transform):
             if isinstance(focus, CorrelationFocus) and focus.slots[0, 0] in slots:
                 factor = _correlated_factor(slots, theta, whole.neutral, focus.slots.diagonal(), t)
                 built_in, self._singular = True, abs(t) == 1
-                for place in factor.own[:2]:
+                for place in factor.places[:2]:
                     parameters[place] = Parameter(parameters[place].name, lower=0.0)
             else:
                 kept = np.array([not _held_at_zero(place, whole, theta, focus, t) for place in slots.diagonal()])
@@ -96,7 +96,7 @@ class CholeskyParametrisation(Transform):
 
     def _place(self, factor: _Factor) -> Array:
         """Put a factor's coordinates in `start`, and return their natural steps."""
-        moves, own = factor.moves, factor.own
+        moves, places = factor.moves, factor.places
 
         def lengths(changes: Array) -> Array:
             full = np.zeros((len(changes), len(self.start)))
@@ -104,9 +104,9 @@ class CholeskyParametrisation(Transform):
             return norms(coordinates(self.whole, full))
 
         from_zero = lengths(moves @ np.swapaxes(moves, 1, 2) / 2) ** -0.5
-        self.start[own] = np.where(factor.pivots, np.maximum(factor.start, _OFF_ZERO * from_zero), factor.start)
-        steps = np.zeros((len(self.start), len(own)))
-        steps[own] = np.diag(1 / (lengths(moves @ np.tensordot(self.start[own], moves, 1).T) + 1 / from_zero))
+        self.start[places] = np.where(factor.pivots, np.maximum(factor.start, _OFF_ZERO * from_zero), factor.start)
+        steps = np.zeros((len(self.start), len(places)))
+        steps[places] = np.diag(1 / (lengths(moves @ np.tensordot(self.start[places], moves, 1).T) + 1 / from_zero))
         return steps
 
     def inverse(self, theta: Array) -> Array:
@@ -117,7 +117,7 @@ class CholeskyParametrisation(Transform):
         natural = point.copy()
         natural[:, self.entries] = 0
         for factor in self._factors:
-            root = np.tensordot(point[:, factor.own], factor.moves, 1)
+            root = np.tensordot(point[:, factor.places], factor.moves, 1)
             natural[:, factor.slots] = root @ np.swapaxes(root, 1, 2)
         return natural
 
@@ -126,8 +126,8 @@ class CholeskyParametrisation(Transform):
         jacobian = np.eye(len(theta))
         jacobian[self.entries] = 0
         for factor in self._factors:
-            change = factor.moves @ np.tensordot(theta[factor.own], factor.moves, 1).T
-            jacobian[factor.slots[..., None], factor.own] = np.moveaxis(change + np.swapaxes(change, 1, 2), 0, -1)
+            change = factor.moves @ np.tensordot(theta[factor.places], factor.moves, 1).T
+            jacobian[factor.slots[..., None], factor.places] = np.moveaxis(change + np.swapaxes(change, 1, 2), 0, -1)
         return jacobian
 
     def pull_back(self, point: Array, gradient: Array) -> Array:
@@ -137,7 +137,7 @@ class CholeskyParametrisation(Transform):
         # F F' is quadratic in the coordinates, so its second derivatives are the same everywhere.
         curvatures = np.zeros((1, len(self.entries), basis.shape[1], basis.shape[1]))
         for factor in self._factors:
-            moves = np.tensordot(basis[factor.own].T, factor.moves, 1)
+            moves = np.tensordot(basis[factor.places].T, factor.moves, 1)
             products = np.einsum("aik,bjk->ijab", moves, moves)
             curvatures[0, np.searchsorted(self.entries, factor.slots)] = products + products.swapaxes(0, 1)
         entries = np.eye(len(basis))[:, self.entries]
@@ -146,13 +146,13 @@ class CholeskyParametrisation(Transform):
             for each, theta in zip(point, self.natural(point), strict=True)
         ]
 
-    def settled(self, theta: Array) -> tuple[Array, bool]:
+    def snapped(self, theta: Array) -> tuple[Array, bool]:
         """Return one point with its vanishing columns at exactly 0, and whether a matrix is singular there."""
         theta, singular = theta.copy(), self._singular
         for factor in self._factors:
-            small = np.abs(theta[factor.own]) < _VANISHING * norms(self.basis[factor.own])
+            small = np.abs(theta[factor.places]) < _VANISHING * norms(self.basis[factor.places])
             columns = np.asarray(factor.moves.any(axis=1))
-            theta[factor.own[~(columns & columns[~small].any(axis=0)).any(axis=1)]] = 0
+            theta[factor.places[~(columns & columns[~small].any(axis=0)).any(axis=1)]] = 0
             singular |= bool((small & factor.pivots).any())
         return theta, singular
 

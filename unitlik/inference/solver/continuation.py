@@ -1,7 +1,12 @@
-"""Following one ridge of the likelihood as the focus moves."""
+"""Following one branch of constrained maxima as the focus moves: continuation (Allgower and Georg 1990).
+
+Each position is predicted from solved ones, along the tangent or by interpolation, and corrected by Newton's method.
+The step along the focus doubles after a success, and is quartered after a failure.
+"""
 
 import copy
 from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,36 +16,50 @@ from unitlik.inference.solver.batch import solve_batch
 from unitlik.inference.solver.cholesky import CholeskyParametrisation
 from unitlik.inference.solver.geometry import LinearConstraints, project, valid_loglik
 from unitlik.inference.solver.link_scale import LinkScale
-from unitlik.inference.solver.simplex import Surroundings
+from unitlik.inference.solver.nonsmooth import NonsmoothSearch
 from unitlik.inference.solver.trust_region import Maximum, TrustRegion
 from unitlik.likelihood.base import Likelihood
 from unitlik.numerics.arrays import Array
 
-_MOST_FAILURES = 30
+_MAX_FAILURES, _MAX_STEPS = 30, 1000
+# The shares of its slack that a start tries in turn to keep from each constraint, on which the likelihood may be 0.
+_SLACK_KEPT = (0.2, 1e-3, 1e-7, 0.0)
+# A point this far below the line between its neighbours may have jumped to a lower branch.
+_DIP = 2e-3
+# Steps along the focus, in standard errors: the shortest of all, and the shortest to retry after a failed search.
+_MIN_STEP, _MIN_RETRY_STEP = 1e-10, 1e-3
+_POSITION_ROUNDING = 1e-14
+
+
+class Start(NamedTuple):
+    """Starting values on a level of the focus."""
+
+    theta: Array | None
+    """None if the level could not be reached."""
+    loglik: float
+    constraints: LinearConstraints | None
+    """Set once a constraint has been met."""
 
 
 def start_on_level(
-    likelihood: Likelihood, focus: Focus, theta: Array, t: float, frame: Array, walls: LinearConstraints | None
-) -> tuple[Array | None, float, LinearConstraints | None]:
-    """Return a point near `theta` with the focus at t, its log-likelihood, and the walls if it met any.
-
-    The point is None if the focus cannot get there from here.
-    """
+    likelihood: Likelihood, focus: Focus, theta: Array, t: float, frame: Array, constraints: LinearConstraints | None
+) -> Start:
+    """Return a point near `theta` with the focus at t."""
     if likelihood.hints.transforms:
         scale = LinkScale(likelihood)
         inner, theta = scale.likelihood(), scale.inverse(theta)
         focus, frame = scale.focus(focus, inner), scale.rescale(frame, theta, -1)
-        point, value, walls = start_on_level(inner, focus, theta, t, frame, walls)
-        return None if point is None else scale.natural(point), value, walls
+        point, value, constraints = start_on_level(inner, focus, theta, t, frame, constraints)
+        return Start(None if point is None else scale.natural(point), value, constraints)
     natural, found, value = likelihood.basis, None, -np.inf
-    # The likelihood may be 0 on a wall, so first try to stay well clear of them.
-    for keep in (None, 0.2, 1e-3, 1e-7, 0.0)[walls is not None :]:
+    # Constraints that have not been met are at first ignored.
+    for keep in (None, *_SLACK_KEPT)[constraints is not None :]:
         if keep is not None:
-            walls = walls or LinearConstraints(likelihood)
-        moved, arrived = project(focus, theta[None], np.array([t]), natural @ frame, natural, walls, keep or 0.0)
+            constraints = constraints or LinearConstraints(likelihood)
+        moved, arrived = project(focus, theta[None], np.array([t]), natural @ frame, natural, constraints, keep or 0.0)
         if arrived[0]:
             found, value = moved[0], valid_loglik(likelihood, moved[0])
-        if np.isfinite(value) or (keep is None and not arrived[0]) or (walls and not len(walls.limits)):
+        if np.isfinite(value) or (keep is None and not arrived[0]) or (constraints and not len(constraints.limits)):
             break
     if value == -np.inf and likelihood.covariances:
         cholesky = CholeskyParametrisation(likelihood, theta, focus, t)
@@ -51,43 +70,56 @@ def start_on_level(
         found = None if inside is None else cholesky.natural(inside[None])[0]
         value = -np.inf if found is None else valid_loglik(likelihood, found)
     elif value == -np.inf and found is not None and not likelihood.hints.smooth:
-        found, value = Surroundings(likelihood, found, focus, t).any_valid()
-    return found, value, walls
+        found, value = NonsmoothSearch(likelihood, found, focus, t).any_valid()
+    return Start(found, value, constraints)
+
+
+def _better(start: Start, other: Start) -> Start:
+    return other if other.loglik > start.loglik else start
+
+
+def maximum_from(likelihood: Likelihood, focus: Focus, t: float, frame: Array, start: Start) -> Maximum | None:
+    """Return the maximum on the level t from one of several starts, or None if that start is invalid or fails."""
+    if start.theta is not None and np.isfinite(start.loglik):
+        with suppress(SearchError):
+            return TrustRegion(likelihood, start.theta, focus, t, frame, start.constraints).run()
+    return None
 
 
 class Continuation:
     """The constrained maxima that connect to one origin. It remembers them, to start each from its neighbours."""
 
     def __init__(
-        self, likelihood: Likelihood, focus: Focus, origin: Maximum, step: float, creeps: bool = False
+        self, likelihood: Likelihood, focus: Focus, origin: Maximum, step: float, short_steps: bool = False
     ) -> None:
         self.likelihood, self.focus, self.origin, self.step = likelihood, focus, origin, step
-        self.creeps = creeps
-        """Whether it takes short strides near its origin."""
+        self.short_steps = short_steps
+        """Whether it takes short steps near its origin."""
         self.known = {origin.t: origin}
         self.reach = list(focus.limits)
+        """The positions beyond which the branch is known not to go."""
         self.unique = likelihood.concave and focus.flat_levels
         self._tried: set[tuple[float, float]] = set()
         self.may_jump = likelihood.hints.unimodal_above == np.inf and len(likelihood.starts()) > 0
-        # At infinity only `TrustRegion` can tell a maximum from a ridge that has turned back.
+        # Where parameters are infinite, only `TrustRegion` checks whether finite values have become better.
         self.batched = (
             likelihood.hints.smooth is not False and not origin.on_boundary and (self.unique or not origin.flat.size)
         )
 
     def copy(self) -> "Continuation":
         """Return the branch as it is known now. What either one solves later does not reach the other."""
-        twin = copy.copy(self)
-        twin.known, twin.reach, twin._tried = dict(self.known), list(self.reach), set(self._tried)
-        return twin
+        duplicate = copy.copy(self)
+        duplicate.known, duplicate.reach, duplicate._tried = dict(self.known), list(self.reach), set(self._tried)
+        return duplicate
 
     def solve(self, t: Array, precise: bool = True) -> list[Maximum | None]:
         """Return the maximum at each position, or None where the focus cannot take that value."""
         pending = np.array(sorted({each for each in t.tolist() if self._wanted(each, precise)}))
         may_batch = np.full(len(pending), self.batched)
         while len(pending):
-            sources, starts = self._starts(pending)
+            sources, starts = self._interpolated_starts(pending)
             gaps = np.abs(pending - sources)
-            batch = may_batch & (gaps <= self._stride(sources))
+            batch = may_batch & (gaps <= self._max_step(sources))
             if batch.any():
                 self.known |= solve_batch(
                     self.likelihood, self.focus, pending[batch], starts[batch], self.origin, precise
@@ -95,52 +127,51 @@ class Continuation:
                 may_batch &= ~batch
             else:
                 nearest = np.argmin(gaps)
-                self._walk(self.known[sources[nearest]], pending[nearest])
+                self._continue_to(self.known[sources[nearest]], pending[nearest])
             left = [self._wanted(each, precise) for each in pending.tolist()]
             pending, may_batch = pending[left], may_batch[left]
         if self.may_jump:
-            self._mend_jumps(t[np.isfinite(t)])
+            self._solve_dips_again(t[np.isfinite(t)])
         return [self.known.get(each) for each in t.tolist()]
 
-    def _mend_jumps(self, asked: Array) -> None:
-        """Where a point sags below its neighbours, try the ridge that the outer one is on."""
+    def _solve_dips_again(self, asked: Array) -> None:
+        """Where a point dips below its neighbours, solve it again from the one further from the origin."""
         before = sorted(self.known.keys() - set(asked.tolist()) | {self.origin.t})
         heights = np.interp(asked, before, [self.known[each].loglik for each in before], -np.inf, -np.inf)
         for t, height, place in zip(asked.tolist(), heights, np.searchsorted(before, asked), strict=True):
-            sagging = self.known.get(t)
-            if sagging is None or not self.origin.loglik - 10 < sagging.loglik < height - 2e-3:
+            dipped = self.known.get(t)
+            if dipped is None or not self.origin.loglik - 10 < dipped.loglik < height - _DIP:
                 continue
             outer = before[place - (t < self.origin.t)]
             if (t, outer) in self._tried:
                 continue
             self._tried.add((t, outer))
-            theta, value, walls = self._start(self.known[outer], t, sagging.walls)
-            if theta is not None and np.isfinite(value):
-                with suppress(SearchError):
-                    other = TrustRegion(self.likelihood, theta, self.focus, t, sagging.frame, walls).run()
-                    self.known[t] = max(sagging, other, key=lambda point: point.loglik)
+            start = self._predict(self.known[outer], t, dipped.constraints)
+            other = maximum_from(self.likelihood, self.focus, t, dipped.frame, start)
+            if other is not None and other.loglik > dipped.loglik:
+                self.known[t] = other
 
     def _wanted(self, t: float, precise: bool) -> bool:
         if t in self.known:
             return precise and not self.known[t].precise
         return self.reach[0] <= t <= self.reach[1] and abs(t) < np.inf
 
-    def _stride(self, t: Array | float) -> Array:
+    def _max_step(self, t: Array | float) -> Array:
         """Return how far to trust a start from a solved position: further, the further out it is."""
         # With more data, a concave likelihood stays near its parabola for more standard errors.
         steps = max(8, np.sqrt(self.likelihood.n_terms) / 20) if self.unique else 3
         away = np.abs(t - self.origin.t)
-        if self.creeps:
+        if self.short_steps:
             steps, away = 0.25, np.maximum(away - 3 * self.step, 0)
         return np.maximum(steps * self.step, 1.5 * away)
 
-    def _starts(self, t: Array) -> tuple[Array, Array]:
+    def _interpolated_starts(self, t: Array) -> tuple[Array, Array]:
         """Return the solved position from which to reach each of these, and parameters to start from."""
         known = np.array(sorted(self.known))
         above = np.searchsorted(known, t).clip(max=len(known) - 1)
         below = (np.searchsorted(known, t, side="right") - 1).clip(min=0)
         lower, upper = known[below], known[above]
-        # A ridge that can jump is only ever followed outwards, so that it cannot be lost on the way back.
+        # Where there may be other branches, start only from nearer the origin: further out may be on another.
         sources = np.where(t - lower < upper - t if self.unique else t > self.origin.t, lower, upper)
         share = np.where(upper > lower, (t - lower) / (upper - lower), 0)
         if not self.unique:
@@ -148,60 +179,61 @@ class Continuation:
         left, right = (np.array([self.known[each].theta for each in side.tolist()]) for side in (lower, upper))
         return sources, left + share[:, None] * (right - left)
 
-    def _start(
-        self, point: Maximum, t: float, walls: LinearConstraints | None
-    ) -> tuple[Array | None, float, LinearConstraints | None]:
-        """Return the better of two guesses at t: along the local tangent, and straight on from the origin."""
-        # At infinity the tangent to a curved level flings what ran away so far that it never comes back.
-        adrift = point.flat.size and not self.focus.flat_levels
-        frame = np.eye(len(point.frame)) if adrift else point.frame
-        found = start_on_level(self.likelihood, self.focus, point.theta, t, frame, walls)
-        if adrift and found[1] < point.loglik - 1:
-            # The focus may have lost its gradient there too, so the way back starts from a moderate point.
-            other = start_on_level(self.likelihood, self.focus, self.likelihood.neutral, t, frame, found[2])
-            found = other if other[1] > found[1] else found
-        if self.focus.connected_levels and not self.focus.flat_levels and found[1] < self.origin.loglik - 2:
-            # A ratio's levels turn about a pole, so one that is far along the axis can pass close to the origin.
-            other = start_on_level(self.likelihood, self.focus, self.origin.theta, t, self.origin.frame, found[2])
-            found = other if other[1] > found[1] else found
+    def _predict(self, point: Maximum, t: float, constraints: LinearConstraints | None) -> Start:
+        """Predict the maximum at t along the tangent at a solved point. If that is poor, try other predictions."""
+        # The frame is huge along infinite parameters, so a projection on a curved level would move only those, and
+        # too far for the solver to recover. The plain basis is used instead.
+        at_infinity = point.flat.size and not self.focus.flat_levels
+        frame = np.eye(len(point.frame)) if at_infinity else point.frame
+        found = start_on_level(self.likelihood, self.focus, point.theta, t, frame, constraints)
+        if at_infinity and found.loglik < point.loglik - 1:
+            # The gradient of the focus may also vanish at infinity, so try a moderate point.
+            other = start_on_level(self.likelihood, self.focus, self.likelihood.neutral, t, frame, found.constraints)
+            found = _better(found, other)
+        if self.focus.connected_levels and not self.focus.flat_levels and found.loglik < self.origin.loglik - 2:
+            # A ratio's levels all meet at its pole, so a distant position can have a level close to the origin.
+            other = start_on_level(
+                self.likelihood, self.focus, self.origin.theta, t, self.origin.frame, found.constraints
+            )
+            found = _better(found, other)
         travelled = point.t - self.origin.t
-        if found[1] < point.loglik - 1 and abs(travelled) >= self.step:
-            # On the way to infinity the curvature fades, and the tangent with it.
+        if found.loglik < point.loglik - 1 and abs(travelled) >= self.step:
+            # Towards infinity the curvature vanishes and the tangent is unreliable, so try the secant from the origin.
             straight = point.theta + (point.theta - self.origin.theta) * (t - point.t) / travelled
-            other = start_on_level(self.likelihood, self.focus, straight, t, frame, found[2])
-            return other if other[1] > found[1] else found
+            other = start_on_level(self.likelihood, self.focus, straight, t, frame, found.constraints)
+            return _better(found, other)
         return found
 
-    def _walk(self, point: Maximum, t: float) -> None:
-        """Go from a solved point to t, in strides that shrink where the going is hard."""
-        side, stride = np.sign(t - point.t), float(self._stride(point.t))
-        walls = point.walls
+    def _continue_to(self, point: Maximum, t: float) -> None:
+        """Go from a solved point to t, in steps that shrink after a poor start or a failed search."""
+        side, length = np.sign(t - point.t), float(self._max_step(point.t))
+        constraints = point.constraints
         failures: list[SearchError] = []
-        for _ in range(1000):
-            stride = min(stride, abs(t - point.t), float(self._stride(point.t)))
-            target = t if stride == abs(t - point.t) else point.t + side * stride
-            theta, value, walls = self._start(point, target, walls)
-            tiny = stride <= 1e-10 * self.step + 1e-14 * abs(point.t)
-            plausible = point.loglik - value < (1e4 if self.unique else 100) + 20 * abs(
-                self.origin.loglik - point.loglik
-            )
+        for _ in range(_MAX_STEPS):
+            length = min(length, abs(t - point.t), float(self._max_step(point.t)))
+            target = t if length == abs(t - point.t) else point.t + side * length
+            theta, value, constraints = self._predict(point, target, constraints)
+            tiny = length <= _MIN_STEP * self.step + _POSITION_ROUNDING * abs(point.t)
+            # A start far below the last point may lead to another branch, or to overflow.
+            drop = abs(self.origin.loglik - point.loglik)
+            plausible = point.loglik - value < (1e4 if self.unique else 100) + 20 * drop
             if theta is not None and np.isfinite(value) and (plausible or tiny):
                 try:
-                    point = TrustRegion(self.likelihood, theta, self.focus, target, point.frame, walls).run()
+                    point = TrustRegion(self.likelihood, theta, self.focus, target, point.frame, constraints).run()
                 except SearchError as error:
-                    if len(failures) > _MOST_FAILURES or (failures and stride < 1e-3 * self.step):
+                    if len(failures) > _MAX_FAILURES or (failures and length < _MIN_RETRY_STEP * self.step):
                         raise
                     failures.append(error)
                 else:
                     self.known[target] = point
                     if target == t:
                         return
-                    stride *= 2
+                    length *= 2
                     continue
             elif tiny or (theta is None and self.focus.flat_levels and not self.focus.may_branch):
                 self.reach[int(side > 0)] = np.nextafter(target, -side * np.inf)
                 return
-            stride /= 4
+            length /= 4
         if failures:
             raise failures[-1]
         raise SearchError(

@@ -1,6 +1,7 @@
-"""Staying inside the valid parameters and on a level of the focus. Nothing here reads the data.
+"""Keeping parameters within their linear constraints, and on a level of the focus. Nothing here reads the data.
 
-Lengths called natural are measured in the likelihood's own basis, where 1 is about a standard error.
+The constraints that bind and the shortest move back inside them both come from non-negative least squares (Lawson and
+Hanson 1974). A point reaches a level g(θ) = 0 by damped Gauss-Newton steps, -g ∇g / |∇g|².
 """
 
 import numpy as np
@@ -11,7 +12,20 @@ from unitlik.likelihood.base import Likelihood
 from unitlik.numerics.arrays import Array
 from unitlik.numerics.tolerances import TINY
 
-TOUCHING = 1e-10
+# The slack, in natural lengths, that counts as none.
+_TOUCHING = 1e-10
+# The rounding in a constraint's slack, in a parameter and in a level's residual, as shares of their sizes.
+_SLACK_ROUNDING, _PARAMETER_ROUNDING, _LEVEL_ROUNDING = 1e-14, 1e-15, 4e-16
+# Unit normals are dependent if a singular value is below this.
+_DEPENDENT = 1e-11
+# No move can satisfy a constraint whose normal is shorter than this.
+_NO_NORMAL = 1e-13
+# Lawson and Hanson's squared residual is below this if the constraints contradict each other.
+_INFEASIBLE = 1e-14
+# Distances from a level, in natural lengths: what is aimed at, what is accepted where no step gets closer, and the
+# most that is put down to rounding.
+ON_LEVEL, _NEAR_LEVEL, _MAX_ROUNDING = 1e-11, 1e-8, 1e-6
+_MAX_PROJECTION_STEPS, _MAX_HALVINGS = 60, 12
 
 
 def norms(vectors: Array) -> Array:
@@ -21,7 +35,7 @@ def norms(vectors: Array) -> Array:
 def complement(normals: Array) -> Array:
     """Return orthonormal columns that span all directions orthogonal to some rows."""
     _, sizes, directions = np.linalg.svd(normals / np.maximum(norms(normals), TINY)[:, None])
-    return directions[(sizes > 1e-11).sum() :].T
+    return directions[(sizes > _DEPENDENT).sum() :].T
 
 
 def in_bounds(likelihood: Likelihood, theta: Array) -> Array:
@@ -43,26 +57,26 @@ class LinearConstraints:
         movable = lengths > 0
         self.normals = normals[movable] / lengths[movable, None]
         self.limits = limits[movable] / lengths[movable]
-        self.bounds, self.rounding = likelihood.bounds, 1e-15 * norms(likelihood.basis)
+        self.bounds, self.rounding = likelihood.bounds, _PARAMETER_ROUNDING * norms(likelihood.basis)
 
     def slack(self, theta: Array) -> Array:
         return self.normals @ theta - self.limits
 
     def binding(self, theta: Array, basis: Array, gradient: Array, level: Array) -> tuple[Array, Array]:
-        """Return the walls that hold back the gradient, along `basis`, and the gradient that they leave."""
-        rounding = 1e-14 * (np.abs(self.normals) @ np.abs(theta))
-        touching = self.normals[self.slack(theta) <= 10 * TOUCHING + rounding] @ basis
+        """Return the active constraints' normals along `basis`, and the gradient less its part along them."""
+        rounding = _SLACK_ROUNDING * (np.abs(self.normals) @ np.abs(theta))
+        touching = self.normals[self.slack(theta) <= 10 * _TOUCHING + rounding] @ basis
         if not len(touching):
             return touching, gradient
-        forces = np.r_[-touching, level, -level]
-        lengths = np.maximum(norms(forces), TINY)
-        weights = (_nonnegative_fit((forces / lengths[:, None]).T, gradient) / lengths)[: len(touching)]
+        normals = np.r_[-touching, level, -level]
+        lengths = np.maximum(norms(normals), TINY)
+        weights = (_nonnegative_fit((normals / lengths[:, None]).T, gradient) / lengths)[: len(touching)]
         return touching[weights > 0], gradient + weights @ touching
 
     def correction(self, theta: Array, directions: Array, least_slack: Array | float = 0.0) -> Array | None:
         """Return the shortest move along `directions` that brings `theta` inside, or None if none does."""
         needed = least_slack - self.slack(theta)
-        tolerance = TOUCHING + 1e-14 * (np.abs(self.normals) @ np.abs(theta))
+        tolerance = _TOUCHING + _SLACK_ROUNDING * (np.abs(self.normals) @ np.abs(theta))
         move, working = np.zeros(directions.shape[1]), np.zeros(len(needed), bool)
         while True:
             violation = np.where(working, 0, needed - self.normals @ (directions @ move) - tolerance)
@@ -89,13 +103,13 @@ def _nonnegative_fit(matrix: Array, target: Array) -> Array:
 def _least_distance(normals: Array, needed: Array) -> Array | None:
     """Return the shortest x with `normals @ x >= needed`, by Lawson and Hanson's reduction."""
     lengths = norms(normals)
-    if not (lengths > 1e-13).all():
+    if not (lengths > _NO_NORMAL).all():
         return None
     scale = np.max(needed / lengths)
     system = np.c_[normals, needed / scale].T / lengths
     target = np.eye(len(system))[-1]
     weights = _nonnegative_fit(system, target)
-    if np.sum((system @ weights - target) ** 2) < 1e-14:
+    if np.sum((system @ weights - target) ** 2) < _INFEASIBLE:
         return None
     # Solving the active rows directly keeps the digits that the reduction loses.
     active = weights > 0
@@ -108,33 +122,33 @@ def project(
     t: Array,
     basis: Array,
     natural: Array,
-    walls: LinearConstraints | None = None,
+    constraints: LinearConstraints | None = None,
     keep: float = 0.0,
-    tolerance: float = 1e-11,
+    tolerance: float = ON_LEVEL,
 ) -> tuple[Array, Array]:
     """Move each point the shortest way, as `basis` measures it, to where the focus is at its position t.
 
     Return the points and whether each got there, to `tolerance` in natural lengths.
-    With `walls`, each keeps the share `keep` of its slack.
+    With `constraints`, each keeps the share `keep` of its slack.
     """
     theta, level = theta.copy(), focus.level(theta, t)
     residual, gradient = level.residual, level.gradient
     stuck = np.zeros(len(theta), bool)
-    for _ in range(60):
-        scale, rounding = norms(gradient @ natural), 4e-16 * np.abs(gradient * theta).sum(axis=1)
+    for _ in range(_MAX_PROJECTION_STEPS):
+        scale, rounding = norms(gradient @ natural), _LEVEL_ROUNDING * np.abs(gradient * theta).sum(axis=1)
         if not focus.flat_levels:  # a point so far out that rounding hides the level is not on it
-            rounding = np.minimum(rounding, 1e-6 * scale)
+            rounding = np.minimum(rounding, _MAX_ROUNDING * scale)
         moving = np.flatnonzero(~stuck & ~(np.abs(residual) <= tolerance * scale + rounding))
         if not len(moving):
             break
         normal = gradient[moving] @ basis
         steps = (normal * (-residual[moving] / (normal * normal).sum(axis=1))[:, None]) @ basis.T
-        if walls is not None:
+        if constraints is not None:
             for place, row in enumerate(moving):
-                steps[place] = _inside(walls, theta[row], steps[place], normal[place], basis, keep)
-        for halving in range(12):
+                steps[place] = _inside(constraints, theta[row], steps[place], normal[place], basis, keep)
+        for halving in range(_MAX_HALVINGS):
             trial = theta[moving] + steps
-            trial = trial if walls is None else walls.snap(trial)
+            trial = trial if constraints is None else constraints.snap(trial)
             level = focus.level(trial, t[moving])
             closer = np.abs(level.residual) < np.abs(residual[moving]) * (1 - 0.1 / 2**halving)
             done = moving[closer]
@@ -149,15 +163,17 @@ def project(
         stuck[moving] = True
     else:
         return theta, np.abs(residual) <= tolerance * scale + rounding
-    arrived = np.abs(residual) <= max(tolerance, 1e-8) * scale + 10 * rounding
+    arrived = np.abs(residual) <= max(tolerance, _NEAR_LEVEL) * scale + 10 * rounding
     theta[arrived] = focus.snap(theta[arrived], t[arrived])
     return theta, arrived
 
 
-def _inside(walls: LinearConstraints, theta: Array, step: Array, normal: Array, basis: Array, keep: float) -> Array:
-    """Bend a step within its level of the focus so that it respects the walls; NaN if it cannot."""
+def _inside(
+    constraints: LinearConstraints, theta: Array, step: Array, normal: Array, basis: Array, keep: float
+) -> Array:
+    """Bend a step within its level of the focus so that it respects the constraints; NaN if it cannot."""
     if not np.isfinite(step).all():
         return step
     directions = basis @ complement(normal[None])
-    move = walls.correction(theta + step, directions, keep * np.maximum(walls.slack(theta), 0))
+    move = constraints.correction(theta + step, directions, keep * np.maximum(constraints.slack(theta), 0))
     return step + (np.nan if move is None else directions @ move)

@@ -1,4 +1,4 @@
-"""Finding the likelihood's maxima, and places from which to look for other ridges."""
+"""Multi-start: the distinct local maxima of a likelihood, with the focus free or held on one level."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -7,14 +7,18 @@ import numpy as np
 
 from unitlik.errors import SearchError
 from unitlik.focus.base import Focus
+from unitlik.inference.solver.continuation import maximum_from, start_on_level
 from unitlik.inference.solver.geometry import norms, valid_loglik
 from unitlik.inference.solver.trust_region import Maximum, TrustRegion
 from unitlik.likelihood.base import Likelihood, coordinates
 from unitlik.numerics.arrays import Array, quiet, scattered
-from unitlik.numerics.tolerances import TIE, TINY
+from unitlik.numerics.tolerances import ROUNDING, TIE, TINY
 
 # A mode this far below the best cannot reach any curve that is drawn or any interval.
-_HOPELESS = 50
+IRRELEVANT_DROP = 50
+# Maxima of one height are the same if they are within so many standard errors.
+_SAME_PLACE = 0.01
+_VALUE_ROUNDING = 1e-13
 
 
 def modes_of(likelihood: Likelihood) -> list[Maximum]:
@@ -27,7 +31,7 @@ def modes_of(likelihood: Likelihood) -> list[Maximum]:
 @quiet
 def find_modes(likelihood: Likelihood, extra_starts: Iterable[Array] = ()) -> list[Maximum]:
     """Return the distinct local maxima that matter, best first."""
-    found = [_climb(likelihood)]
+    found = [_first_maximum(likelihood)]
     restarts = () if found[0].loglik > likelihood.hints.unimodal_above else likelihood.starts()
     for start in [*restarts, *extra_starts]:
         if np.isfinite(valid_loglik(likelihood, start)):
@@ -38,10 +42,22 @@ def find_modes(likelihood: Likelihood, extra_starts: Iterable[Array] = ()) -> li
     # Of maxima that tie, such as a mixture's with its labels switched, the one nearest to the start leads.
     best = max(point.loglik for point in found)
     found.sort(key=lambda point: -point.loglik if point.loglik < best - TIE / 100 else -np.inf)
-    return [point for point in found if point.loglik >= found[0].loglik - _HOPELESS]
+    return [point for point in found if point.loglik >= found[0].loglik - IRRELEVANT_DROP]
 
 
-def _climb(likelihood: Likelihood) -> Maximum:
+def modes_on_level(
+    likelihood: Likelihood, focus: Focus, t: float, starts: Iterable[Array], known: Maximum | None
+) -> list[Maximum]:
+    """Return the maxima of distinct heights with the focus at t, best first, with the `known` one among them."""
+    found, frame = [] if known is None else [known], np.eye(likelihood.basis.shape[1])
+    for theta in starts:
+        point = maximum_from(likelihood, focus, t, frame, start_on_level(likelihood, focus, theta, t, frame, None))
+        if point and all(abs(point.loglik - each.loglik) > TIE + ROUNDING * abs(each.loglik) for each in found):
+            found.append(point)
+    return sorted(found, key=lambda point: -point.loglik)
+
+
+def _first_maximum(likelihood: Likelihood) -> Maximum:
     try:
         point = TrustRegion(likelihood, likelihood.start).run()
     except SearchError:
@@ -49,7 +65,7 @@ def _climb(likelihood: Likelihood) -> Maximum:
             raise
         return TrustRegion(likelihood, likelihood.neutral).run()
     if point.flat.size and not np.array_equal(likelihood.neutral, likelihood.start):
-        # A start that has already run away may be so far out that rounding blurs the other parameters.
+        # A start that is already on its way to infinity may be so far out that rounding blurs the other parameters.
         with suppress(SearchError):
             again = TrustRegion(likelihood, likelihood.neutral).run()
             return again if again.loglik > point.loglik - TIE else point
@@ -57,19 +73,22 @@ def _climb(likelihood: Likelihood) -> Maximum:
 
 
 def _same(likelihood: Likelihood, point: Maximum, other: Maximum) -> bool:
-    if abs(point.loglik - other.loglik) > 10 * TIE + 1e-13 * abs(other.loglik):
+    if abs(point.loglik - other.loglik) > 10 * TIE + _VALUE_ROUNDING * abs(other.loglik):
         return False
     apart = np.linalg.solve(other.frame, coordinates(likelihood, point.theta - other.theta))
-    return bool(other.flat.size or norms(apart) < 0.01)
+    return bool(other.flat.size or norms(apart) < _SAME_PLACE)
 
 
 class BranchFinder:
-    """Values of a curved focus on rays from the mode. They show other sheets of a level, at no cost in data."""
+    """Finds the separate pieces of a level set, as of a product, from the focus on rays from the mode.
+
+    It does not evaluate the likelihood. `basis` should whiten the curvature at `centre`.
+    """
 
     def __init__(self, focus: Focus, centre: Array, basis: Array) -> None:
         used = basis[focus.uses]
         _, sizes, span = np.linalg.svd(used / norms(used).clip(TINY)[:, None], full_matrices=False)
-        span = span[sizes > 1e-12]
+        span = span[sizes > ROUNDING]
         rays = scattered(1 if len(span) == 1 else 16, len(span))
         self.rays = np.r_[rays, -rays] / np.tile(norms(rays), 2)[:, None]
         self.radii = np.r_[0, np.geomspace(0.25, 60, 19)]
@@ -77,14 +96,14 @@ class BranchFinder:
         self.positions = focus.position(self.points.reshape(-1, len(centre))).reshape(self.points.shape[:2])
 
     def starts(self, t: float) -> list[Array]:
-        """Return a point beside each sheet of the level t that comes near enough to the mode to compete."""
+        """Return a point beside each piece of the level t that comes near enough to the mode to compete."""
         above = self.positions - t
         rays, places = np.nonzero(above[:, :-1] * above[:, 1:] < 0)
         share = np.nan_to_num(above[rays, places] / (above[rays, places] - above[rays, places + 1]))
         radii = self.radii[places] + share * np.diff(self.radii)[places]
         chosen: list[int] = []
         for each in np.argsort(radii):
-            # A crossing that is not well short of a sheet's tangent plane is on that sheet, or behind it.
+            # A crossing near or beyond the tangent plane at a chosen one is on the same piece, or hidden by it.
             depths = radii[each] * self.rays[rays[chosen]] @ self.rays[rays[each]]
             if radii[each] < 2 * radii.min() + 1 and len(chosen) < 4 and (depths < 0.5 * radii[chosen]).all():
                 chosen.append(int(each))

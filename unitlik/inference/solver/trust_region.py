@@ -1,8 +1,11 @@
-"""The solver that every hard case comes down to: trust-region Newton with an active set.
+"""The general solver: Newton's method with a trust region and an active set (Nocedal and Wright 2006).
 
-It climbs to a local maximum, on one level of the focus if asked, within the likelihood's linear
-inequalities. It re-whitens its basis at each step, so that bad scaling costs no digits and a maximum
-at infinity is approached until what is left to gain is below rounding.
+It finds a local maximum within the likelihood's linear constraints, on one level of the focus if asked. With gradient
+g and information H, a step is (H + λI)⁻¹ g, where λ keeps it within the trust radius (Moré and Sorensen 1983). On a
+curved level H is that of the Lagrangian, and each step is projected back on the level.
+
+The frame is renewed at each step, so bad scaling costs no digits, and a maximum at infinity is approached until what
+is left to gain is below rounding.
 """
 
 from collections.abc import Iterator
@@ -17,15 +20,35 @@ from unitlik.focus.base import Focus
 from unitlik.inference.solver.cholesky import CholeskyParametrisation
 from unitlik.inference.solver.geometry import LinearConstraints, complement, in_bounds, norms, project
 from unitlik.inference.solver.link_scale import LinkScale
-from unitlik.inference.solver.simplex import Surroundings
+from unitlik.inference.solver.nonsmooth import NonsmoothSearch
 from unitlik.likelihood.base import Likelihood, coordinates
 from unitlik.numerics.arrays import Array
+from unitlik.numerics.tolerances import NEGLIGIBLE, ROUNDING, TIE
 
 # The least curvature, in natural units, that any direction is taken to have.
 RIDGE = 1e-20
 # A direction whose standard error is this many natural lengths may run to infinity.
 FLAT = 1e3
-_MAX_STEPS = 300
+_MAX_STEPS, _MAX_IDLE_STEPS, _MAX_SHRINKINGS = 300, 12, 40
+
+# Curvatures, in the current frame. Smaller ones than this share of the largest are raised to it.
+_LEAST_CURVATURE = 1e-10
+_WRONG_SIGN = -1e-6
+# Above this the frame is too far from whitening the curvature for convergence to be judged.
+_MAX_CURVATURE = 1e5
+
+# Gains in the log-likelihood. Its rounding error is this share of its size.
+_VALUE_ROUNDING = 2e-15
+_NO_GAIN, _CONVERGED_GAIN = 1e-9, 1e-8
+# Below this a difference of two values is a worse guide than the gradient.
+_UNCHECKED_GAIN = 1e-5
+
+# Steps, in natural lengths. One that is shorter than `_UNCHECKED_STEP` is taken on the quadratic model's word.
+_CONVERGED_STEP, _UNCHECKED_STEP = 1e-3, 1e-2
+_MIN_STEP, _MIN_RADIUS = 1e-14, 1e-13
+
+# The gain over the predicted one, above which a step is accepted, the radius grows, and a longer step is tried.
+_ACCEPT, _GROW, _LENGTHEN = 0.05, 0.7, 1.15
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,12 +60,12 @@ class Maximum:
     frame: Array
     """(q, q): `likelihood.basis @ frame` whitens the curvature near here. Its columns are orthogonal, longest first."""
     spread: Array
-    """(q, r): the same within the walls that bind. Its columns are orthogonal, longest first."""
+    """(q, r): the same within the active constraints, which is a root of the covariance."""
     t: float = np.nan
     slope: float = np.nan
     """The derivative of `loglik` in t."""
-    walls: LinearConstraints | None = None
-    """Set once the search has met a wall."""
+    constraints: LinearConstraints | None = None
+    """Set once the search has met a constraint."""
     on_boundary: bool = False
     precise: bool = True
     """False if only `loglik` and `slope` have converged, and not yet `theta`."""
@@ -54,14 +77,14 @@ class Maximum:
         return (self.spread / lengths)[:, lengths > FLAT]
 
 
-class _Model(NamedTuple):
+class _QuadraticModel(NamedTuple):
     """The quadratic model, in coordinates where its curvature is 1 and natural lengths are diagonal."""
 
     directions: Array  # (q, r), natural and orthogonal
     lengths: Array
     gradient: Array
     convex: Array  # (q, k), the natural directions in which the true curvature has the wrong sign
-    resolved: bool
+    resolved: bool  # whether the frame was good enough for the model to be accurate
 
     def damping(self, radius: float) -> Array:
         """Return the factors that shrink the Newton step to a natural length of about `radius`."""
@@ -76,23 +99,30 @@ class _Model(NamedTuple):
         return damping
 
 
-def _model(frame: Array, gradient: Array, information: Array, free: Array | None = None) -> _Model:
+def _model(frame: Array, gradient: Array, information: Array, free: Array | None = None) -> _QuadraticModel:
+    """Return the model along the columns of `free`, with each curvature made positive."""
     if free is not None:
         frame, gradient, information = frame @ free, gradient @ free, free.T @ information @ free
     curvatures, axes = np.linalg.eigh(information)
     largest = np.abs(curvatures).max(initial=1.0)
-    whitening = axes / np.sqrt(np.maximum(np.abs(curvatures), 1e-10 * largest))
+    whitening = axes / np.sqrt(np.maximum(np.abs(curvatures), _LEAST_CURVATURE * largest))
     directions, lengths, turn = np.linalg.svd(frame @ whitening, full_matrices=False)
-    convex = frame @ axes[:, curvatures < -1e-6]
-    return _Model(directions * lengths, lengths, turn @ (gradient @ whitening), convex, bool(largest < 1e5))
+    convex = frame @ axes[:, curvatures < _WRONG_SIGN]
+    return _QuadraticModel(
+        directions * lengths, lengths, turn @ (gradient @ whitening), convex, bool(largest < _MAX_CURVATURE)
+    )
 
 
-def _capped(model: _Model) -> Array:
+def _capped(model: _QuadraticModel) -> Array:
+    """Return the model's frame, with a finite length even where there is no curvature."""
     return model.directions / np.sqrt(1 + RIDGE * model.lengths**2)
 
 
 class TrustRegion:
-    """One climb. Its state is the current point, the whitening frame and the trust radius."""
+    """One search from `theta`, which must be valid, and on the level t if there is a focus.
+
+    Its state is the current point, the frame and the trust radius.
+    """
 
     def __init__(
         self,
@@ -101,12 +131,12 @@ class TrustRegion:
         focus: Focus | None = None,
         t: float = np.nan,
         frame: Array | None = None,
-        walls: LinearConstraints | None = None,
+        constraints: LinearConstraints | None = None,
     ) -> None:
         self.likelihood, self.natural, self.focus, self.t = likelihood, likelihood.basis, focus, t
         self.theta = theta
         self.frame = np.eye(self.natural.shape[1]) if frame is None else frame
-        self.walls = walls
+        self.constraints = constraints
         self.value, self.slope, self.on_boundary = -np.inf, np.nan, False
         self.radius = 10 + 3 * np.sqrt(likelihood.n_terms)
 
@@ -117,64 +147,72 @@ class TrustRegion:
                 return self._maximise_in_factors()
             if self.likelihood.hints.transforms:
                 return self._maximise_on_link_scale()
-            return self._climb() if self.likelihood.hints.smooth else self._climb_rough()
+            return self._newton() if self.likelihood.hints.smooth else self._maximise_nonsmooth()
         except np.linalg.LinAlgError as error:
             raise SearchError(self._failure("met a curvature that cannot be factorised")) from error
 
     def _maximise_in_factors(self) -> Maximum:
         cholesky = CholeskyParametrisation(self.likelihood, self.theta, self.focus, self.t)
-        top = TrustRegion(cholesky.likelihood, cholesky.start, cholesky.focus, self.t).run()
-        inside, singular = cholesky.settled(top.theta)
+        found = TrustRegion(cholesky.likelihood, cholesky.start, cholesky.focus, self.t).run()
+        inside, singular = cholesky.snapped(found.theta)
         self.theta, focus = cholesky.natural(inside[None])[0], self.focus
-        moves = coordinates(self.likelihood, (cholesky.jacobian(inside) @ cholesky.basis @ top.spread).T).T
+        moves = coordinates(self.likelihood, (cholesky.jacobian(inside) @ cholesky.basis @ found.spread).T).T
         directions, lengths, _ = np.linalg.svd(moves, full_matrices=False)
-        spread = (directions * lengths)[:, lengths > 1e-9]
+        spread = (directions * lengths)[:, lengths > NEGLIGIBLE]
         self.focus = None if cholesky.focus is None else focus
         self._expand()
-        return Maximum(self.theta, top.loglik, self.frame, spread, self.t, top.slope, None, top.on_boundary or singular)
+        return Maximum(
+            self.theta, found.loglik, self.frame, spread, self.t, found.slope, None, found.on_boundary or singular
+        )
 
-    def _climb_rough(self) -> Maximum:
+    def _maximise_nonsmooth(self) -> Maximum:
         """Fall back on a search without derivatives where Newton's method cannot be trusted, or fails."""
         start = self.theta
         if self.likelihood.hints.smooth is None:
             with suppress(SearchError):
-                return self._climb()
-        top = Surroundings(self.likelihood, start, self.focus, self.t).summit()
-        if top is None:
+                return self._newton()
+        found = NonsmoothSearch(self.likelihood, start, self.focus, self.t).run()
+        if found is None:
             raise SearchError(self._failure("did not converge"))
-        frame, on_boundary = np.eye(len(self.frame)), bool(np.any(top[0] == np.array(self.likelihood.bounds)))
-        return Maximum(*top, frame, frame, self.t, on_boundary=on_boundary)
+        frame, on_boundary = np.eye(len(self.frame)), bool(np.any(found[0] == np.array(self.likelihood.bounds)))
+        return Maximum(*found, frame, frame, self.t, on_boundary=on_boundary)
 
     def _maximise_on_link_scale(self) -> Maximum:
         scale = LinkScale(self.likelihood)
         inner, start = scale.likelihood(), scale.inverse(self.theta)
         focus = self.focus and scale.focus(self.focus, inner)
-        point = TrustRegion(inner, start, focus, self.t, scale.rescale(self.frame, start, -1), self.walls)._climb()
+        point = TrustRegion(
+            inner, start, focus, self.t, scale.rescale(self.frame, start, -1), self.constraints
+        )._newton()
         frame, spread = (scale.rescale(each, point.theta, 1) for each in (point.frame, point.spread))
         return replace(point, theta=scale.natural(point.theta), frame=frame, spread=spread)
 
-    def _climb(self) -> Maximum:
+    def _newton(self) -> Maximum:
+        """Iterate until the predicted gain is negligible, or many steps in a row have been idle."""
         idle = 0
         for _ in range(_MAX_STEPS):
             model = self._expand()
-            noise = 1e-12 + 2e-15 * abs(self.value)
-            step, predicted = self._step(model, np.inf if norms(model.gradient) < 1e-3 else self.radius)
-            settled = predicted < 5 * noise or (predicted < 1e-8 and (norms(step) < 1e-3 or idle > 2))
-            if not (settled and model.resolved):
+            noise = ROUNDING + _VALUE_ROUNDING * abs(self.value)
+            step, predicted = self._step(model, np.inf if norms(model.gradient) < _CONVERGED_STEP else self.radius)
+            short = norms(step) < _CONVERGED_STEP
+            converged = predicted < 5 * noise or (predicted < _CONVERGED_GAIN and (short or idle > 2))
+            if not (converged and model.resolved):
                 gain = self._advance(model, noise)
-                # In a tail that fades like a power, the ridge ends in a crawl.
-                crawling = gain < 1e-8 and RIDGE * model.lengths.max(initial=0) ** 2 > 1
-                idle = idle + 1 if gain < 10 * noise or crawling else 0
-                if idle < 12:
+                # Where the likelihood nears its limit like a power, `RIDGE` ends by keeping every step short.
+                stalled = gain < _CONVERGED_GAIN and RIDGE * model.lengths.max(initial=0) ** 2 > 1
+                idle = idle + 1 if gain < 10 * noise or stalled else 0
+                if idle < _MAX_IDLE_STEPS:
                     continue
-                if not predicted < 1e-7 + 100 * noise:
+                if not predicted < TIE + 100 * noise:
                     break
             else:
-                self._finish(*((step, predicted) if norms(step) < 1e-2 else self._step(model, 1e-2)))
+                if not norms(step) < _UNCHECKED_STEP:
+                    step, predicted = self._step(model, _UNCHECKED_STEP)
+                self._finish(step, predicted)
             if not self._escape(model, noise):
                 spread = _capped(model)
                 return Maximum(
-                    self.theta, self.value, self.frame, spread, self.t, self.slope, self.walls, self.on_boundary
+                    self.theta, self.value, self.frame, spread, self.t, self.slope, self.constraints, self.on_boundary
                 )
         raise SearchError(self._failure("did not converge"))
 
@@ -191,24 +229,24 @@ class TrustRegion:
             "smooth: bound the parameters that run away, start elsewhere, or simplify the model."
         )
 
-    def _expand(self) -> _Model:
+    def _expand(self) -> _QuadraticModel:
         """Differentiate at the current point, and return the model within the constraints that bind."""
         frame, basis = self.frame, self.natural @ self.frame
         value, gradient, hessian = (each[0] for each in self.likelihood.derivatives(self.theta[None], basis, 2))
         if not np.isfinite(value + gradient.sum() + hessian.sum()):
             raise SearchError(self._failure("met a point where the likelihood has no finite derivatives"))
         self.value, self.slope, self.on_boundary = float(value), np.nan, False
-        fixed, pull = np.empty((0, len(gradient))), gradient
+        fixed, free_gradient = np.empty((0, len(gradient))), gradient
         if self.focus is not None:
             level = self.focus.level(self.theta[None], np.array([self.t]))
             fixed = level.gradient @ basis
             if not 0 < norms(fixed)[0] < np.inf:
                 raise SearchError(self._failure("met a point where the focus has no gradient"))
-        if self.walls is not None:
-            binding, pull = self.walls.binding(self.theta, basis, gradient, fixed)
+        if self.constraints is not None:
+            binding, free_gradient = self.constraints.binding(self.theta, basis, gradient, fixed)
             fixed, self.on_boundary = np.r_[fixed, binding], len(binding) > 0
         if self.focus is not None:
-            multiplier = pull @ fixed[0] / (fixed[0] @ fixed[0])
+            multiplier = free_gradient @ fixed[0] / (fixed[0] @ fixed[0])
             self.slope = multiplier * level.rate[0]
             if not self.focus.flat_levels:
                 hessian = hessian - multiplier * self.focus.curvature(self.theta, self.t, basis, norms(self.natural))
@@ -221,28 +259,28 @@ class TrustRegion:
         self.frame = _capped(_model(frame, gradient, held.T @ held - hessian))
         return _model(frame, gradient, -hessian, complement(fixed))
 
-    def _step(self, model: _Model, radius: float) -> tuple[Array, float]:
-        """Return the best natural step within the radius and the walls, and the gain that it promises."""
+    def _step(self, model: _QuadraticModel, radius: float) -> tuple[Array, float]:
+        """Return the best natural step within the radius and the constraints, and its predicted gain."""
         damping = model.damping(radius)
         step = model.gradient / damping
-        if self.walls is not None:
+        if self.constraints is not None:
             directions = self.natural @ model.directions
-            move = self.walls.correction(self.theta + directions @ step, directions / np.sqrt(damping))
-            if move is None:  # only by rounding, since no step at all is valid
+            move = self.constraints.correction(self.theta + directions @ step, directions / np.sqrt(damping))
+            if move is None:  # only by rounding, since a step of 0 is always valid
                 shorter = min(radius, float(norms(model.lengths * step))) / 10
-                return self._step(model, shorter) if shorter > 1e-13 else (np.zeros(len(self.frame)), 0.0)
+                return self._step(model, shorter) if shorter > _MIN_RADIUS else (np.zeros(len(self.frame)), 0.0)
             step = step + move / np.sqrt(damping)
         return model.directions @ step, float(step @ (model.gradient - step / 2))
 
     def _moved(self, steps: Array) -> tuple[Array, Array]:
         """Return the points after some natural steps, brought back to the level of the focus, and which got there."""
         theta = self.theta + steps @ self.natural.T
-        if self.walls is not None:
-            theta = self.walls.snap(theta)
+        if self.constraints is not None:
+            theta = self.constraints.snap(theta)
         if self.focus is None:
             return theta, np.ones(len(theta), bool)
         basis = self.natural @ self.frame
-        return project(self.focus, theta, np.full(len(theta), self.t), basis, self.natural, self.walls)
+        return project(self.focus, theta, np.full(len(theta), self.t), basis, self.natural, self.constraints)
 
     def _try(self, *steps: Array) -> tuple[Array, float]:
         """Return the best point that any of the steps leads to, and its gain."""
@@ -256,28 +294,28 @@ class TrustRegion:
             raise SearchError(self._failure("found that the likelihood is infinite"))
         return theta[best], float(values[best]) - self.value
 
-    def _advance(self, model: _Model, noise: float) -> float:
+    def _advance(self, model: _QuadraticModel, noise: float) -> float:
         """Take one step that gains, shrinking the radius until there is one, and return the gain."""
-        for _ in range(40):
+        for _ in range(_MAX_SHRINKINGS):
             step, predicted = self._step(model, self.radius)
             theta, gain = self._try(step)
             length = norms(step)
-            if gain == -np.inf and self.walls is None:
-                self.walls = LinearConstraints(self.likelihood)
+            if gain == -np.inf and self.constraints is None:
+                # Constraints cost time, so they are set up only once a step has left the valid parameters.
+                self.constraints = LinearConstraints(self.likelihood)
                 return np.inf
-            # Close to the top the gradient is a better guide than differences in the value.
-            below_rounding = predicted < 1e-5 and abs(gain) < 1e-5 and length < 1e-2
-            if gain > 0.05 * predicted - noise or below_rounding:
+            below_rounding = predicted < _UNCHECKED_GAIN and abs(gain) < _UNCHECKED_GAIN and length < _UNCHECKED_STEP
+            if gain > _ACCEPT * predicted - noise or below_rounding:
                 break
             self.radius = length / 4
-            if length < 1e-14:
+            if length < _MIN_STEP:
                 return 0.0
         else:
             return 0.0
-        if gain > 0.7 * predicted - noise or below_rounding:
+        if gain > _GROW * predicted - noise or below_rounding:
             self.radius = max(self.radius, 4 * length)
-        # Gaining more than promised is the mark of an exponential tail, where Newton steps are too short.
-        for factor in (2, 4, 8, 16) if gain > 1.15 * predicted > 1e-9 else ():
+        # A gain above the prediction marks an exponential tail, where Newton steps are too short.
+        for factor in (2, 4, 8, 16) if gain > _LENGTHEN * predicted > _NO_GAIN else ():
             further, more = self._try(factor * step)
             if not more > gain + 10 * noise:
                 break
@@ -285,18 +323,19 @@ class TrustRegion:
         self.theta, self.value = theta, self.value + gain
         return gain
 
-    def _escape(self, model: _Model, noise: float) -> bool:
+    def _escape(self, model: _QuadraticModel, noise: float) -> bool:
         """Leave a saddle, or come back from infinity, if that gains. Return whether it did."""
         if self.likelihood.concave and (self.focus is None or self.focus.flat_levels):
             return False
         steps = list(self._escape_steps(model))
         theta, gain = self._try(*steps) if steps else (self.theta, 0.0)
-        if gain < 1e-9 + 1000 * noise:
+        if gain < _NO_GAIN + 1000 * noise:
             return False
         self.theta, self.frame, self.radius = theta, np.eye(len(self.frame)), max(self.radius, 1.0)
         return True
 
-    def _escape_steps(self, model: _Model) -> Iterator[Array]:
+    def _escape_steps(self, model: _QuadraticModel) -> Iterator[Array]:
+        """Yield steps along upward curvature, and along flat directions back towards the neutral point."""
         for direction in model.convex.T[:2]:
             yield from np.outer([1, -1, 0.05, -0.05], direction / norms(direction))
         flat = (model.directions / model.lengths)[:, model.lengths > FLAT]

@@ -1,0 +1,183 @@
+"""Multi-start for a black box: finding the maxima of a likelihood about which nothing is known.
+
+Starts are the user's, then scattered points that beat their nearest neighbours (topographical search; Törn and
+Viitanen 1992), then the peaks along each parameter's axis. Each is followed by `Bhhh`, and only one that leads
+somewhere new is finished. `modes.py` does this job for models that give their own starts and derivatives.
+"""
+
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+from scipy import spatial, special, stats
+
+from unitlik.errors import SearchError
+from unitlik.inference.solver.bhhh import Bhhh, Unbounded
+from unitlik.inference.solver.black_box_scale import MANY_PARAMETERS, SAME_VALUE, at_maximum, start_loglik
+from unitlik.inference.solver.geometry import norms, valid_loglik
+from unitlik.inference.solver.modes import IRRELEVANT_DROP
+from unitlik.likelihood.base import Likelihood, Parameter
+from unitlik.models.black_box import BlackBox
+from unitlik.models.limits import continued
+from unitlik.numerics.arrays import Array, quiet, scattered
+
+# Rows × parameters up to which other modes are always looked for. Above it, only a suspect maximum prompts that.
+AFFORDABLE = 20_000
+_FEW_ROWS_PER_PARAMETER = 15
+_SCATTERED_STARTS = 8  # and one more for each parameter
+# A search within so many standard errors of a known maximum is on its way there.
+_KNOWN = 0.3
+# A maximum on a bound, with standard errors below this share of the first one's, has collapsed onto one row.
+_COLLAPSED = 1e-3
+# A smaller rise along an axis is rounding.
+_LEAST_RISE = 1e-9
+
+
+@quiet
+def set_up(initial: BlackBox, given: Array) -> tuple[BlackBox, list[BlackBox], bool]:
+    """Return the likelihood set up at its highest maximum, the same at lower ones, and whether any were looked for.
+
+    It is maximised from its start, from those `given`, and from others where that is affordable or called for.
+    """
+    size = len(initial.start)
+    small = size <= MANY_PARAMETERS and initial.n_terms * size <= AFFORDABLE
+    first = None if small else Bhhh(initial.function, initial.bounds).run(initial.start)
+    function, large = initial.function, first is None or first.theta > 1e3 * np.maximum(initial.start, 1)
+    # A positive parameter may tend to a limit at infinity, as a t distribution's degrees of freedom do.
+    for place in np.flatnonzero(large & (initial.bounds[0] >= 0) & (initial.bounds[1] == np.inf)):
+        with suppress(SearchError):
+            function = continued(function, initial.start, int(place))
+    bhhh = Bhhh(function, initial.bounds)
+    if first is None or function is not initial.function:
+        initial, first = replace(initial, function=function), bhhh.run(initial.start)
+    found: list[BlackBox] = []
+    failure = None
+    for start, result in [(initial.start, first), *((start, bhhh.run(start)) for start in given)]:
+        try:
+            found.append(at_maximum(replace(initial, moderate=start), result))
+        except SearchError as error:
+            failure = failure or error
+    suspect = not found or found[0].expansion is None
+    search = size <= MANY_PARAMETERS and initial.n_terms * size <= AFFORDABLE * (50 if suspect else 1)
+    spread_out = (
+        _scattered_starts(found[0] if found else initial)
+        if search or (found and found[0].sparsity is not None)
+        else given
+    )
+    for start in spread_out if search else ():
+        with suppress(SearchError):
+            _try_start(initial, start, found)
+    if not found:
+        raise failure or AssertionError
+    for _ in range(3 * search):
+        # Moving one parameter at a time finds what scattering them all does not, such as a better change point.
+        highest = max(found, key=start_loglik)
+        for start in _axis_starts(highest):
+            with suppress(SearchError):
+                _try_start(initial, start, found)
+        if max(map(start_loglik, found)) < start_loglik(highest) + SAME_VALUE:
+            break
+    heights = np.array([start_loglik(each) for each in found])
+    # Of maxima that tie, as when a mixture's labels switch, the one reached from the user's start is meant.
+    best = found[int(np.argmax(heights > heights.max() - SAME_VALUE))]
+    others: list[BlackBox] = []
+    for place in np.argsort(-heights):
+        if heights[place] > heights.max() - IRRELEVANT_DROP and all(
+            _apart(found[place], each) for each in [best, *others]
+        ):
+            others.append(found[place])
+    restarts = [each.start for each in others]
+    if initial.n_terms < _FEW_ROWS_PER_PARAMETER * size and size > 1 and best.hints.smooth is None:
+        # In a small sample, a branch of the profile that has no mode of its own can rise above the main one.
+        restarts += list(spread_out[:2])
+    return replace(best, restarts=np.array(restarts), parameters=_with_scales(best)), others, search
+
+
+def _with_scales(likelihood: BlackBox) -> tuple[Parameter, ...]:
+    """Mark as scales the positive parameters at both of whose ends the likelihood falls without limit."""
+    parameters = list(likelihood.parameters)
+    for place in np.flatnonzero((likelihood.bounds[0] == 0) & (likelihood.bounds[1] == np.inf)):
+        points = np.tile(likelihood.start, (4, 1))
+        points[:, place] *= 1e-12, 1e-6, 1e8, 1e4
+        with suppress(SearchError):
+            small, large = likelihood.loglik(points).reshape(2, 2)
+            if -np.inf < small[0] < small[1] - 5 and (large[0] < large[1] - 5 or large[1] == -np.inf):
+                parameters[place] = Parameter.scale(parameters[place].name)
+    return tuple(parameters)
+
+
+def _reached(theta: Array, found: list[BlackBox], distance: float) -> bool:
+    return any(norms(each.coordinates(theta - each.start)) < distance for each in found)
+
+
+def _apart(lower: BlackBox, higher: BlackBox) -> bool:
+    """Return whether a valley lies between two maxima, which may be two places on one plateau."""
+    between = lower.loglik(lower.start + np.outer([0.1, 0.5], higher.start - lower.start))
+    return bool(between.min() < start_loglik(lower) - SAME_VALUE)
+
+
+def _try_start(initial: BlackBox, start: Array, found: list[BlackBox]) -> None:
+    """Add the maximum that a start leads to, if it is new and may matter."""
+    result = Bhhh(initial.function, initial.bounds, lambda theta: _reached(theta, found, _KNOWN)).run(start)
+    top = max(map(start_loglik, found), default=-np.inf)
+    # A search that did not converge is on its way to a limit, which matters only if it is higher.
+    matters = result.whitening is not None and result.loglik > top - IRRELEVANT_DROP
+    if not (result.loglik > top + SAME_VALUE or (matters and not _reached(result.theta, found, _KNOWN))):
+        return
+    other = at_maximum(replace(initial, moderate=start), result)
+    # A component that shrinks onto one row has no maximum: it is only stopped by a bound such as 1e-6.
+    on_bound = (other.start == np.array(other.bounds)).any()
+    if not (found and on_bound and (other.steps < _COLLAPSED * found[0].steps).any()):
+        found.append(other)
+
+
+def _around(likelihood: Likelihood, shares: Array, spread: Array, uniform: Array) -> Array:
+    """Turn numbers between 0 and 1 into points around the start or, where `uniform`, anywhere between two bounds."""
+    space = Unbounded(likelihood.bounds)
+    centre = space.free(likelihood.start)
+    # One row's worth of information spans about the spread of the data.
+    reach = norms(likelihood.basis) * np.sqrt(likelihood.n_terms) / np.abs(space.rate(centre))
+    reach = np.maximum(reach, np.abs(space.free(likelihood.neutral) - centre) / 3)
+    away = special.ndtri(shares) * reach * spread
+    away = np.where(space.one, 3 * np.tanh(away / 3), away)
+    return space.theta(np.where(space.both & uniform, special.logit(shares), centre + away))
+
+
+def _logliks(likelihood: Likelihood, points: Array) -> Array:
+    def height(theta: Array) -> float:
+        try:
+            return valid_loglik(likelihood, theta)
+        except SearchError:
+            return -np.inf
+
+    return np.nan_to_num([height(theta) for theta in points], posinf=-np.inf, neginf=-np.inf)
+
+
+def _scattered_starts(likelihood: Likelihood) -> Array:
+    """Return promising starts: of many points at many distances, those that beat their nearest neighbours."""
+    size = len(likelihood.start)
+    draws = special.ndtr(scattered(min(60 + 30 * size, 250), size + 1))
+    uniform = np.arange(len(draws))[:, None] % 3 > 0
+    points = np.r_[[likelihood.start], _around(likelihood, draws[:, 1:], 0.5 * 100 ** draws[:, :1] ** 2, uniform)]
+    heights, ranks = _logliks(likelihood, points), stats.rankdata(points, axis=0)
+    neighbours = spatial.KDTree(ranks).query(ranks, 3 if size == 1 else 4)[1]
+    peaks = np.flatnonzero((heights >= heights[neighbours].max(axis=1)) & np.isfinite(heights))
+    peaks = peaks[peaks > 0]
+    return points[peaks[np.argsort(-heights[peaks])][: _SCATTERED_STARTS + size]]
+
+
+def _axis_starts(likelihood: Likelihood) -> list[Array]:
+    """Return the best other peaks on the lines along which one parameter moves from the start."""
+    start, count = likelihood.start, 40 if likelihood.hints.smooth is None else 300
+    shares = (np.arange(count)[:, None] + 0.5) / count
+    values = np.sort(
+        np.r_[[start], _around(likelihood, shares, 1 / np.sqrt(shares * (1 - shares)), np.array(True))], axis=0
+    )
+    starts = []
+    for place, alone in enumerate(np.eye(len(start), dtype=bool)):
+        points = np.where(alone, values, start)
+        heights = _logliks(likelihood, points)
+        rise = np.diff(heights, prepend=-np.inf, append=np.inf)
+        peaks = np.flatnonzero((rise[:-1] > _LEAST_RISE) & (rise[1:] <= 0) & (values[:, place] != start[place]))
+        starts += list(points[peaks[np.argsort(-heights[peaks])][:2]])
+    return starts
