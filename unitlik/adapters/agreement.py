@@ -1,7 +1,7 @@
 """Whether the likelihood that an adapter built is the one that the fit maximised, on the data that it had.
 
 A model shares the user's arrays, and its class does not say all that it does. Estimates at which our own score
-is 0 need no more proof. Any others, as of a fit that did not converge, must bear out what the fit recorded.
+is 0 need no more proof. Any others, as of a fit that did not converge, must reproduce what the fit recorded.
 """
 
 import copy
@@ -20,7 +20,22 @@ from unitlik.likelihood.base import Likelihood
 from unitlik.likelihood.source import AsFitted, Source
 from unitlik.models.regressions.glm import GeneralisedLinear
 from unitlik.numerics.arrays import Array, quiet
+from unitlik.numerics.tolerances import NEGLIGIBLE, ROUNDING
 
+_SAME_SUM = 1e-8
+"""How far one sum may differ from itself when statsmodels computes it again."""
+_SAME = 1e-6
+"""How far our value of a function may differ from statsmodels' own."""
+_ROUGHLY_SAME = 1e-3
+"""The same for what is differenced, inverted, or found by iteration."""
+_CLIPPED = 1e-6
+"""statsmodels may clip a mean that is this near to 0 or 1."""
+_PINV_CUTOFF = 1e-15
+"""The relative singular value that statsmodels' pseudo-inverse drops."""
+_LEAST_INFORMATION = 1e-3
+"""The root information below which a coefficient is as good as unidentified."""
+_ILL_CONDITIONED = 1e8
+"""The condition number beyond which a covariance cannot be reproduced."""
 # In standard errors: estimates this near to the maximum are at it.
 _AT_MAXIMUM = 1e-3
 # Making a covariance again costs a good share of a fit, so it is done only for designs of up to this many numbers.
@@ -60,7 +75,7 @@ def _check_clusters(results: Any) -> None:
         except np.linalg.LinAlgError:  # aliased columns
             return
         # A model that was fitted again rounds differently, which shows where the information is nearly singular.
-        if not _agree(now * (options.get("scaling_factor") or 1), printed, 1e-3) and _is_regular(results):
+        if not _agree(now * (options.get("scaling_factor") or 1), printed, _ROUGHLY_SAME) and _is_regular(results):
             raise data_changed("its clusters no longer give its covariance")
 
 
@@ -68,7 +83,10 @@ def _is_regular(results: Any) -> bool:
     model = results.model
     information = model.wexog.T @ model.wexog if hasattr(model, "wexog") else -model.hessian(results.params)
     spreads = np.sqrt(information.diagonal())
-    return bool((spreads > 1e-3).all() and np.linalg.cond(information / spreads / spreads[:, None]) < 1e8)
+    return bool(
+        (spreads > _LEAST_INFORMATION).all()
+        and np.linalg.cond(information / spreads / spreads[:, None]) < _ILL_CONDITIONED
+    )
 
 
 def _check_mixed(model: Any) -> None:
@@ -87,16 +105,16 @@ def _check_least_squares(results: Any, likelihood: GeneralisedLinear) -> None:
     singular = np.linalg.svd(mean.factor.root, compute_uv=False)
     # A pseudo-inverse leaves out the smallest singular values, and may keep one that is only rounding.
     own = np.asarray(getattr(model, "wexog_singular_values", singular))
-    condition = singular[0] / min(singular[-1], own[own > 1e-15 * own[0]][-1]) if len(singular) else np.inf
+    condition = singular[0] / min(singular[-1], own[own > _PINV_CUTOFF * own[0]][-1]) if len(singular) else np.inf
     roots = np.sqrt(np.ravel(getattr(model, "weights", 1.0))[:1])
-    rounding = 1e-12 + 30 * condition * _rounding(model.wexog, model.wendog) + 2 * _rounding(roots)
+    rounding = ROUNDING + 30 * condition * _rounding(model.wexog, model.wendog) + 2 * _rounding(roots)
     rounding += 30 * _rounding(model.wexog) * singular.max(initial=0) * np.linalg.norm(results.params) / size
     if away > size * rounding:
         raise data_changed("its estimates are no longer those of least squares")
     if likelihood.structure.dispersion is not None and getattr(results, "cov_params_default", None) is None:
         squares = likelihood.start[-1] ** 2 * likelihood.counts.sum() + away**2
         counts = np.array([results.df_resid, model.df_resid, len(y) - len(singular)])
-        if not np.isclose(np.sqrt(results.scale * counts), np.sqrt(squares), 1e-3, size * rounding).any():
+        if not np.isclose(np.sqrt(results.scale * counts), np.sqrt(squares), _ROUGHLY_SAME, size * rounding).any():
             raise ValueError(
                 f"The fit's scale, {results.scale:.6g}, is not that of its residuals: it was set by hand, or the data "
                 "have changed. Fit again. For a known scale, use cov_type='fixed scale' and cov_kwds={'scale': ...}."
@@ -121,16 +139,20 @@ def _check_family(results: Any, likelihood: GeneralisedLinear) -> None:
     eta = mean(np.array([likelihood.start]), rows)[0]
     means, slopes, _ = np.broadcast_arrays(*family.link.mean(eta))
     # statsmodels clips what is near the ends of a range.
-    inside = (np.abs(means) > 1e-6) & (np.abs(means - 1) > 1e-6) & (eta > family.valid[0]) & (eta < family.valid[1])
-    inside &= np.abs(slopes) > 1e-12
+    inside = (
+        (np.abs(means) > _CLIPPED) & (np.abs(means - 1) > _CLIPPED) & (eta > family.valid[0]) & (eta < family.valid[1])
+    )
+    inside &= np.abs(slopes) > ROUNDING
     eta, means, slopes = eta[inside], means[inside], slopes[inside]
-    if not _agree(given.link.inverse(eta), means, 1e-6) or not _agree(given.link.deriv(means) * slopes, 1.0, 1e-3):
+    if not _agree(given.link.inverse(eta), means, _SAME) or not _agree(
+        given.link.deriv(means) * slopes, 1.0, _ROUGHLY_SAME
+    ):
         raise UnsupportedFitError(
             f"The inverse and deriv of this fit's link ({type(given.link).__name__}) are not those of one function, "
             "so the fit maximised no likelihood. Correct them in a subclass of links.Link, and fit again."
         )
     try:
-        same_variance = _agree(given.variance(means), family.variance(means), 1e-6)
+        same_variance = _agree(given.variance(means), family.variance(means), _SAME)
     except ValueError:  # it has a value for each row
         same_variance = False
     if not same_variance:
@@ -159,7 +181,7 @@ def _check_glm_record(results: Any) -> None:
         recorded, now = history["deviance"][-1] * results.scale, [deviance]
     else:
         recorded, now = _recorded_loglike(inner), [family.loglike(model.endog, mean, **weights)]
-    slack = 1e-8 * min(float(results.scale), 1.0)
+    slack = _SAME_SUM * min(float(results.scale), 1.0)
     if np.isfinite(recorded) and not any(_agree(each, recorded, _tolerance(model), slack) for each in now):
         raise data_changed("they no longer give the deviance that it recorded")
 
@@ -191,13 +213,13 @@ def _check_likelihood_model(results: Any, likelihood: Likelihood | None, theta: 
     if distance < _AT_MAXIMUM:
         return
     _check_bounds(results, likelihood, params)
-    same = _agree(value + likelihood.constant, _checked_loglike(results, model, params), _tolerance(model), 1e-6)
+    same = _agree(value + likelihood.constant, _checked_loglike(results, model, params), _tolerance(model), _SAME)
     if same and not distance > 0.1:
         return
     own_score = _score(model, params) * np.where(theta == params, 1, -1) @ likelihood.basis
     # statsmodels leaves constants out of some likelihoods, and loses its digits at extreme estimates.
     same = same or np.linalg.norm(own_score - score) < 0.01 * distance or _same_near_neutral(model, likelihood)
-    other_equations = np.linalg.norm(own_score) < 1e-3 * distance and _is_inside(likelihood, theta)
+    other_equations = np.linalg.norm(own_score) < _ROUGHLY_SAME * distance and _is_inside(likelihood, theta)
     if not same or (distance > 0.1 and other_equations):
         raise UnsupportedFitError(
             f"This {type(model).__name__} fit did not maximise the likelihood of its data: its own score or loglike "
@@ -208,7 +230,7 @@ def _check_likelihood_model(results: Any, likelihood: Likelihood | None, theta: 
 
 def _checked_loglike(results: Any, model: Any, params: Array) -> float:
     recorded, now = _recorded_loglike(optimised(results)), float(np.sum(model.loglike(params.copy())))
-    if np.isfinite(recorded) and not _agree(now, recorded, _tolerance(model), 1e-8):
+    if np.isfinite(recorded) and not _agree(now, recorded, _tolerance(model), _SAME_SUM):
         raise data_changed(f"its log-likelihood was {recorded:.10g}, and is now {now:.10g}")
     return now
 
@@ -217,7 +239,7 @@ def _same_near_neutral(model: Any, likelihood: Likelihood) -> bool:
     # Not at the neutral point itself, whose coefficients may be 0 and so blind to the design.
     point = np.clip(likelihood.neutral + 0.1 * likelihood.basis.sum(axis=1), *likelihood.bounds)
     ours = likelihood.loglik(point[None]) + likelihood.constant
-    return _agree(ours, np.sum(model.loglike(point)), _tolerance(model), 1e-6)
+    return _agree(ours, np.sum(model.loglike(point)), _tolerance(model), _SAME)
 
 
 def _is_inside(likelihood: Likelihood, theta: Array) -> bool:
@@ -234,7 +256,7 @@ def _score(model: Any, params: Array) -> Array:
 
 
 def _check_bounds(results: Any, likelihood: Likelihood, params: Array) -> None:
-    """Refuse estimates that the optimiser's own bounds or constraints hold back."""
+    """Refuse estimates that the optimiser's own bounds or constraints keep from the maximum."""
     settings = getattr(results, "mle_settings", None) or {}
     bounds: Any = settings.get("bounds")
     held = []
@@ -242,7 +264,9 @@ def _check_bounds(results: Any, likelihood: Likelihood, params: Array) -> None:
         bounds = np.column_stack(np.broadcast_arrays(bounds.lb, bounds.ub, params)[:2])
     if settings.get("optimizer") in ("lbfgs", "minimize") and np.shape(bounds) == (len(params), 2):
         limits = np.array(bounds, float).T
-        reached = np.isclose(params, limits, 1e-6, 1e-9) & ~np.isclose(limits, likelihood.bounds, 0, 1e-3)
+        reached = np.isclose(params, limits, _SAME, NEGLIGIBLE) & ~np.isclose(
+            limits, likelihood.bounds, 0, _ROUGHLY_SAME
+        )
         held = [likelihood.names[place] for place in np.flatnonzero(reached.any(axis=0))]
     if held or (settings.get("optimizer") == "minimize" and settings.get("constraints")):
         raise UnsupportedFitError(
@@ -256,7 +280,7 @@ def _tolerance(model: Any) -> float:
     arrays = (
         getattr(model, name, 0.0) for name in ("endog", "exog", "offset", "exposure", "var_weights", "freq_weights")
     )
-    return max(1e-8, 100 * _rounding(*arrays))
+    return max(_SAME_SUM, 100 * _rounding(*arrays))
 
 
 def _rounding(*arrays: Any) -> float:

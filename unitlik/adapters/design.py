@@ -22,6 +22,12 @@ from unitlik.numerics.design import Predictor
 from unitlik.numerics.links import Identity
 from unitlik.numerics.tolerances import TINY
 
+_SAME_COLUMN = 1e-10
+"""The relative difference within which a rebuilt column is the fit's."""
+_SAME_OFFSET = 1e-6
+"""The same for an offset, which may have been computed in float32."""
+_SAME_WIDENED = 1e-4
+"""The same, beyond the type's own rounding, for a column that is built again in 64 bits."""
 _ROWS_CHECKED = 200
 
 
@@ -172,9 +178,9 @@ class ModelDesign(Design):
         for predictor in self.predictors[1:]:
             if predictor.design is not None and predictor.design is not self.predictors[0].design:
                 for name, column in zip(self.parameter_names[predictor.slots], predictor.design.T, strict=True):
-                    twins = (place for place, other in enumerate(self.exog.T) if _same(column, other))
-                    found.append((name.removeprefix("inflate_"), column, next(twins, None)))
-        return [(self._free_name(name, column), column, twin) for name, column, twin in found]
+                    duplicates = (place for place, other in enumerate(self.exog.T) if _same(column, other))
+                    found.append((name.removeprefix("inflate_"), column, next(duplicates, None)))
+        return [(self._free_name(name, column), column, duplicate) for name, column, duplicate in found]
 
     def _free_name(self, name: str, column: Array) -> str:
         """Return a column's own name, unless a variable with other values has it."""
@@ -184,13 +190,15 @@ class ModelDesign(Design):
     @cached_property
     def _own_columns(self) -> dict[str, Array]:
         """The second design's columns that must be given by name."""
-        return {name: column for name, column, twin in self._second_design if twin is None and np.ptp(column) > 0}
+        return {
+            name: column for name, column, duplicate in self._second_design if duplicate is None and np.ptp(column) > 0
+        }
 
     def _predictors(self, matrix: Array, own: Mapping[str, Any], offset: Array | None) -> list[Predictor]:
         second = np.empty((len(matrix), len(self._second_design)))
-        for place, (name, column, twin) in enumerate(self._second_design):
+        for place, (name, column, duplicate) in enumerate(self._second_design):
             second[:, place] = (
-                own[name] if name in self._own_columns else column[0] if twin is None else matrix[:, twin]
+                own[name] if name in self._own_columns else column[0] if duplicate is None else matrix[:, duplicate]
             )
         first, *others = self.predictors
         return [
@@ -216,7 +224,7 @@ class ModelDesign(Design):
             known, fitted = self._widened(changed)
             again, matrix = self._built_together(known.iloc[sample], table)
             if not _same(again, fitted[sample]):
-                matrix = self._translated(table, *self._widened(self.variables))
+                matrix = self._by_linear_combination(table, *self._widened(self.variables))
         if not np.isfinite(matrix).all():
             finite = np.isfinite(matrix).all(axis=0)
             term = f"The term {self.names[np.argmin(finite)]}" if finite.any() else "A term of the formula"
@@ -237,7 +245,7 @@ class ModelDesign(Design):
         known, wide = known.astype(types), self.rows.design_with(types)
         wide = self._built_together(known, known.iloc[:0])[0] if wide is None else wide
         rounding = max(np.finfo(np.result_type(dtype.type, np.float16)).eps for dtype in narrow.values())
-        agrees = np.abs(wide - self.exog).max(axis=0) <= (8 * rounding + 1e-4) * np.abs(self.exog).max(axis=0)
+        agrees = np.abs(wide - self.exog).max(axis=0) <= (8 * rounding + _SAME_WIDENED) * np.abs(self.exog).max(axis=0)
         if not agrees.all():
             raise ValueError(
                 f"The term {self.names[np.argmin(agrees)]} is not the same in full precision: it overflowed or was "
@@ -254,7 +262,7 @@ class ModelDesign(Design):
                 "Use levels that the fit saw and values within a spline's range, and keep every variable in the data."
             ) from error
 
-    def _translated(self, table: pd.DataFrame, variables: pd.DataFrame, fitted: Array) -> Array:
+    def _by_linear_combination(self, table: pd.DataFrame, variables: pd.DataFrame, fitted: Array) -> Array:
         """Build new rows where a term such as I(x - x.mean()) changes with the rows that it is given.
 
         If the fit's columns are linear combinations of the changed ones, the same combinations serve the new rows.
@@ -291,7 +299,7 @@ def _offset_from(column: Array, offsets: Array, value: Any) -> float | None:
             slopes.append((offsets[high] - offsets[low]) / (x[high] - x[low]))
         for slope in slopes:
             shifts = offsets - slope * x
-            tolerance = 1e-6 * (np.abs(offsets).max() + np.abs(slope * x).max())  # float32 columns pass
+            tolerance = _SAME_OFFSET * (np.abs(offsets).max() + np.abs(slope * x).max())
             if np.ptp(shifts) <= tolerance < np.ptp(offsets) / 100 or np.abs(shifts).max() <= tolerance:
                 return float(shifts.mean() + slope * scale(value))
     return None
@@ -303,4 +311,4 @@ def _is_number(column: pd.Series) -> bool:
 
 def _same(left: Any, right: Array) -> bool:
     """Whether arrays agree to rounding, judged by the size of each column."""
-    return bool((np.abs(left - right) <= 1e-10 * np.abs(right).max(axis=0)).all())
+    return bool((np.abs(left - right) <= _SAME_COLUMN * np.abs(right).max(axis=0)).all())

@@ -17,9 +17,12 @@ from unitlik.models.black_box import BlackBox
 from unitlik.models.regressions.glm import unused_name
 from unitlik.numerics.arrays import Array, quiet
 
+_SAME_SUM = 1e-8
+"""The relative difference within which loglikeobs adds up to loglike."""
+
 
 @dataclass(frozen=True)
-class _Rows:
+class _RowLogLikelihood:
     model: Any
 
     def __call__(self, theta: Array) -> Array:
@@ -29,7 +32,7 @@ class _Rows:
             return np.full(len(self.model.endog), -np.inf)
 
 
-def _parameter(function: _Rows, theta: Array, here: Array, place: int, name: str) -> Parameter:
+def _parameter(function: _RowLogLikelihood, theta: Array, here: Array, place: int, name: str) -> Parameter:
     """Keep a parameter to its side of 0 if the model ignores its sign, as with a scale that is squared."""
 
     def matters(factor: float) -> bool:
@@ -82,13 +85,13 @@ def generic_source(results: Any) -> Source:
         raise UnsupportedFitError(f"{name}.loglikeobs gives {rows.size} values for {len(model.endog)} rows. {remedy}")
     if not np.isfinite(rows).all():
         raise ValueError(f"{name}.loglikeobs is not finite at the estimates. Fit again, from other start_params.")
-    if not np.isclose(rows.sum(), total, rtol=1e-8):
+    if not np.isclose(rows.sum(), total, rtol=_SAME_SUM):
         raise UnsupportedFitError(
             f"{name}.loglikeobs adds up to {rows.sum():.8g}, but the fit maximised a loglike of {total:.8g}. "
             "Make the two agree; put a penalty in prior= instead."
         )
     names = _names(results.model, len(start))
-    function = _Rows(model)
+    function = _RowLogLikelihood(model)
     parameters = tuple(_parameter(function, start, rows.ravel(), place, each) for place, each in enumerate(names))
     steps = np.diag(np.where(start == 0, 1, np.abs(start)) / np.sqrt(rows.size))
     blank = BlackBox(function, parameters, start, rows.size, steps, start)

@@ -21,6 +21,10 @@ from unitlik.models.regressions.glm import check_response, unused_name
 from unitlik.numerics.arrays import Array, quiet
 from unitlik.numerics.design import Predictor
 from unitlik.numerics.links import Log
+from unitlik.numerics.tolerances import NEGLIGIBLE, ROUNDING
+
+_BFGS_CONVERGED = 1e-5
+"""The score for each row at which statsmodels' BFGS stops."""
 
 
 class _Variances(NamedTuple):
@@ -88,7 +92,7 @@ def _has_fe_pen(results: Any) -> bool:
     plain.fe_pen, plain.cov_pen, plain.reml, plain._freepat = None, None, results.reml, results.freepat
     with warnings.catch_warnings(action="ignore"):
         score = plain.score(results.params_object.copy())
-    return not np.abs(score).max() <= 1e-5 * plain.nobs  # the test by which statsmodels' BFGS stops
+    return not np.abs(score).max() <= _BFGS_CONVERGED * plain.nobs
 
 
 def _mixed(results: Any, members: list[Array]) -> Mixed:
@@ -99,7 +103,7 @@ def _mixed(results: Any, members: list[Array]) -> Mixed:
     if not np.isfinite(origin).all():
         origin = Predictor(slice(0, p), design).closest(y)
     residual = y - design @ origin
-    if not scale > 1e-24 * np.mean(y * y):
+    if not scale > ROUNDING**2 * np.mean(y * y):
         raise ValueError(
             "The model fits the data perfectly (scale = 0), so the likelihood has no maximum. Fit fewer terms."
         )
@@ -190,7 +194,7 @@ def _typical_covariance(model: Any, blocks: list[Array]) -> Array:
     for block in blocks:
         spreads = np.sqrt(typical.diagonal()[block])
         scaled = random[:, block] * spreads
-        inverse = np.linalg.inv(scaled.T @ scaled / len(random) + 1e-9 * np.eye(len(block)))
+        inverse = np.linalg.inv(scaled.T @ scaled / len(random) + NEGLIGIBLE * np.eye(len(block)))
         typical[np.ix_(block, block)] = inverse * spreads * spreads[:, None]
     return typical
 

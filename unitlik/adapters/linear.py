@@ -21,6 +21,12 @@ from unitlik.models.regressions import dispersed, families
 from unitlik.models.regressions.glm import GeneralisedLinear, glm
 from unitlik.numerics.arrays import Array, quiet
 from unitlik.numerics.links import Identity, Log, Logit, Probit
+from unitlik.numerics.tolerances import ROUNDING
+
+_SAME_DF = 1e-6
+"""Degrees of freedom that differ by less are equal."""
+_SAME_SCALE = 1e-5
+"""The relative difference within which the fit's scale is Pearson's."""
 
 
 def regression_source(
@@ -49,9 +55,9 @@ def _absorbed(results: Any, likelihood: GeneralisedLinear) -> float:
     # statsmodels may find another rank in a badly scaled design, and that is not the user's doing.
     own_rank = results.df_model + (1 if hasattr(model, "wnobs") else getattr(model, "k_constant", 1))
     counted = observations - results.df_resid
-    if counted <= model.exog.shape[1] and np.isclose(counted, own_rank, 0, 1e-6):
+    if counted <= model.exog.shape[1] and np.isclose(counted, own_rank, 0, _SAME_DF):
         return 0.0
-    return 0.0 if np.isclose(counted, rank, 0, 1e-6 + 1e-12 * observations) else float(counted - rank)
+    return 0.0 if np.isclose(counted, rank, 0, _SAME_DF + ROUNDING * observations) else float(counted - rank)
 
 
 def _known_scale(results: Any) -> float | None:
@@ -100,7 +106,7 @@ def glm_source(results: Any) -> Source:
     notes = []
     if not fixed and scale != 1 and (trials != 1).any():
         pearson = _pearson_scale(results, family, arrays)
-        if np.isclose(_pearson_scale(results, family, arrays, trials), scale, rtol=1e-5):
+        if np.isclose(_pearson_scale(results, family, arrays, trials), scale, rtol=_SAME_SCALE):
             quasi_scale = pearson
             notes.append(
                 f"statsmodels' X2 scale ({scale:.3g}) ignores the numbers of trials. "

@@ -14,6 +14,12 @@ from unitlik.numerics.differences import central_differences, first_difference
 from unitlik.numerics.dual import ScalarJet, log_of
 from unitlik.numerics.tolerances import TINY
 
+_DENSITY_STEP = 1e-5
+"""For the first difference of a standardised density."""
+_RELATIVE_STEP = 1e-4
+"""For the second difference of an inverse link."""
+_DERIVATIVES_AGREE = 1e-3, 1e-6
+"""The relative and absolute errors within which a link's own derivatives match finite differences."""
 _PLAIN_LINKS: dict[str, links.Link] = {
     "logit": links.Logit(),
     "cloglog": links.CLogLog(),
@@ -37,7 +43,7 @@ class DistributionLink(links.Link):
         self.distribution = copy.copy(distribution)
 
     def mean(self, eta: Array) -> ScalarJet:
-        density, step = self.distribution.pdf, 1e-5
+        density, step = self.distribution.pdf, _DENSITY_STEP
         return (
             self.distribution.cdf(eta),
             density(eta),
@@ -50,7 +56,7 @@ class DistributionLink(links.Link):
     def log_tails(self, eta: Array) -> tuple[ScalarJet, ScalarJet]:
         below, first, second = self.mean(eta)
         tails = (below, first, second), (self.distribution.sf(eta), -first, -second)
-        lower, upper = (log_of((np.maximum(value, TINY), slope, bend)) for value, slope, bend in tails)
+        lower, upper = (log_of((np.maximum(value, TINY), slope, curvature)) for value, slope, curvature in tails)
         return lower, upper
 
 
@@ -76,7 +82,7 @@ class ForeignLink(links.Link):
         self.increasing = bool((differenced[1] > 0).all())
         # A subclass inherits the derivatives that it does not override, and they are then another link's.
         try:
-            self.has_derivatives = np.allclose(self._given(eta), differenced, 1e-3, 1e-6)
+            self.has_derivatives = np.allclose(self._given(eta), differenced, *_DERIVATIVES_AGREE)
         except (NotImplementedError, TypeError):
             self.has_derivatives = False
 
@@ -84,7 +90,7 @@ class ForeignLink(links.Link):
         return self.link.inverse(eta), self.link.inverse_deriv(eta), self.link.inverse_deriv2(eta)
 
     def _differenced(self, eta: Array) -> ScalarJet:
-        return central_differences(self.link.inverse, eta, 1e-4 * np.clip(np.abs(eta), 0.1, None))
+        return central_differences(self.link.inverse, eta, _RELATIVE_STEP * np.clip(np.abs(eta), 0.1, None))
 
     def mean(self, eta: Array) -> ScalarJet:
         parts = (self._given if self.has_derivatives else self._differenced)(np.ravel(eta))
@@ -93,7 +99,7 @@ class ForeignLink(links.Link):
 
     def predictor(self, mean: Array) -> Array:
         eta = self.link(mean)
-        # statsmodels clips probabilities, which would turn the limits 0 and 1 into walls.
+        # statsmodels clips probabilities, which would turn the limits 0 and 1 into finite bounds on the predictor.
         if isinstance(self.link, sm_links.Logit):
             return np.where((mean < 0) | (mean > 1), np.nan, np.where(mean % 1 == 0, (mean - 0.5) * np.inf, eta))
         return eta

@@ -15,6 +15,7 @@ from unitlik.models.regressions.compound import Block, compound
 from unitlik.models.regressions.continuous import Beta, StudentT, share_columns
 from unitlik.numerics.arrays import Array, quiet
 from unitlik.numerics.design import Predictor
+from unitlik.numerics.tolerances import ROUNDING
 
 
 def _label(value: Any) -> Any:
@@ -89,7 +90,7 @@ def _refuse_perfect_fit(target: Array, block: Block, sign: str) -> Array:
     """Return the least-squares residuals, unless they are all 0."""
     predictor = Predictor(slice(0, len(block.parameters)), block.design)
     residuals = target - block.design @ predictor.closest(target)
-    if not np.abs(residuals).max() > 1e-12 * np.abs(target).max():
+    if not np.abs(residuals).max() > ROUNDING * np.abs(target).max():
         raise ValueError(
             f"The model fits the data perfectly ({sign}), so the likelihood has no maximum. Fit fewer terms."
         )

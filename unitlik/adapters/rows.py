@@ -1,4 +1,4 @@
-"""Which rows of the user's data a statsmodels fit used, and whether those data still stand."""
+"""Which rows of the user's data a statsmodels fit used, and whether those data have changed since."""
 
 import warnings
 from collections.abc import Hashable, Iterator
@@ -11,6 +11,10 @@ from unitlik.adapters.formula import build_design, build_response, column_names,
 from unitlik.likelihood.units import LiveRows
 from unitlik.numerics.arrays import ALL, Array
 
+_SAME_VALUE = 1e-9
+"""The relative difference within which a rebuilt value is the fit's."""
+_ZERO_VALUE = 1e-13
+"""The same near 0, as a share of the column's largest value."""
 # Building a formula's columns costs as much as a fit, so in large data only a sample is built to check the order.
 _ROWS_BUILT_IN_FULL = 2000
 _ROWS_SAMPLED = 500
@@ -40,7 +44,7 @@ class ModelRows(LiveRows):
         self._responses = {} if self._original is None else _responses(model, kept)
 
     def __getstate__(self) -> dict[str, Any]:
-        # patsy cannot be pickled, and without it the plain columns still vouch for the frame.
+        # patsy cannot be pickled, and without it the plain columns can still be checked.
         return vars(self) | {"_spec": None}
 
     def frame(self, exact: bool = False) -> pd.DataFrame | None:
@@ -185,4 +189,6 @@ def _holds(whole: Any, part: Any) -> bool:
 def _close(rebuilt: Array, fitted: Array) -> bool:
     if rebuilt.shape != fitted.shape:
         return False
-    return np.array_equal(rebuilt, fitted) or np.allclose(rebuilt, fitted, 1e-9, 1e-13 * np.abs(fitted).max(axis=0))
+    return np.array_equal(rebuilt, fitted) or np.allclose(
+        rebuilt, fitted, _SAME_VALUE, _ZERO_VALUE * np.abs(fitted).max(axis=0)
+    )

@@ -32,7 +32,7 @@ class _Scores(LikelihoodModel):
 
 
 @dataclass(frozen=True, eq=False)
-class _Recipe(Sandwich):
+class _StatsmodelsSandwich(Sandwich):
     cov_type: str
     settings: dict[str, Any]
     per_row: dict[str, Array]
@@ -79,7 +79,7 @@ class _Recipe(Sandwich):
 
 
 def sandwich_of(results: Any, rows: ModelRows, absorbed: float) -> Sandwich | None:
-    """Return the recipe of a fit's robust covariance, or None if it has none."""
+    """Return the means to compute a fit's robust covariance again, or None if it has none."""
     cov_type, given = getattr(results, "cov_type", "nonrobust"), getattr(results, "cov_kwds", None) or {}
     if not cov_type.lower().startswith(("hc", "hac", "cluster", "nw-")):
         return None
@@ -99,7 +99,9 @@ def sandwich_of(results: Any, rows: ModelRows, absorbed: float) -> Sandwich | No
             per_row["groups"], labels = codes[0], pd.Index(levels[0], name=name, tupleize_cols=False)
     if per_row:
         settings["df_correction"] = given.get("adjust_df", True)
-    return _Recipe(cov_type, settings, per_row, isinstance(results.model, RegressionModel), labels, absorbed)
+    return _StatsmodelsSandwich(
+        cov_type, settings, per_row, isinstance(results.model, RegressionModel), labels, absorbed
+    )
 
 
 def _in_rows_used(values: Any, rows: ModelRows) -> pd.DataFrame:

@@ -1,4 +1,8 @@
-"""The foci of a cost-effectiveness fit. Each compares two arms' marginal means, on the original scale."""
+"""The foci of a cost-effectiveness fit. Each compares two arms' marginal means, on the original scale.
+
+Net monetary benefit is k ΔE - ΔC (Stinnett and Mullahy 1998). The ratio ΔC / ΔE is profiled through the constraint
+ΔC - t ΔE = 0, as in Fieller's (1954) method.
+"""
 
 from dataclasses import dataclass
 from numbers import Real
@@ -14,6 +18,8 @@ from unitlik.models.trials.likelihood import Trial, TrialLikelihood
 from unitlik.numerics.arrays import Array
 from unitlik.numerics.links import Log
 
+_SHORT_OF_CERTAIN = 1e-7
+"""How near to 1 or -1 a difference in probabilities is followed. No finite logits reach those."""
 _ZERO_INCREMENT = 1e-9
 """In standard deviations of the outcome: an increment this small is rounding error."""
 
@@ -21,7 +27,7 @@ _ZERO_INCREMENT = 1e-9
 class Increment:
     """The mean of an outcome if all the patients were in the treated arm, less that if all were controls.
 
-    With `short_of` 1 or -1, it is how far a difference in chances is from that, with no digits lost.
+    With `short_of` 1 or -1, it is the distance of a difference in probabilities from that limit, without cancellation.
     """
 
     def __init__(self, trial: Trial, of_cost: bool, short_of: int = 0) -> None:
@@ -181,7 +187,7 @@ class Comparison(FocusRequest):
         elif any(each.parts for _, each in increments):
             focus = _Contrast(label, increments)
             if not self.on_cost:
-                focus.limits = (-1 + 1e-7, 1 - 1e-7)  # no finite logits reach 1 itself
+                focus.limits = (-1 + _SHORT_OF_CERTAIN, 1 - _SHORT_OF_CERTAIN)
         else:
             weights = np.sum([weight * each.weights for weight, each in increments], axis=0)
             focus = _LinearContrast(label, weights, uses=_in_order([each.uses for _, each in increments]))

@@ -11,13 +11,13 @@ import pandas as pd
 from unitlik.meta.model import Measure, meta_source
 from unitlik.meta.results import report_rows
 from unitlik.meta.study_table import StudyTable
-from unitlik.meta.summaries_fit import SummariesFit, settle
+from unitlik.meta.summaries_fit import SummariesFit, fit_summaries
 from unitlik.meta.summaries_rule import common_effect_rule
 from unitlik.meta.summary_table import SUMMARIES, arm_of_rows, describe_arm, families_of_rows, read_summaries
 from unitlik.meta.totals import refuse_pooled_arms, refuse_total_labels
 from unitlik.models.summaries.arm import SelectedArm
 from unitlik.models.summaries.families import LOGNORMAL, NORMAL, POISSON, POSITIVE, FamilyLike, SummaryFamily
-from unitlik.models.summaries.order_statistics import QUARTILE_RULES, SHARES
+from unitlik.models.summaries.order_statistics import QUARTILE_METHODS, SHARES
 from unitlik.models.summaries.reports import Report
 from unitlik.models.summaries.studies import Arms, Summaries
 from unitlik.numerics.arrays import Array
@@ -25,7 +25,7 @@ from unitlik.tables.cells import choose, folded
 from unitlik.tables.table import TableLike
 from unitlik.wording import listing
 
-_RULE_ALIASES = {str(number): name for number, name in enumerate(QUARTILE_RULES[:9], 1)}
+_QUARTILE_TYPES = {str(number): name for number, name in enumerate(QUARTILE_METHODS[:9], 1)}
 
 
 def summaries(
@@ -115,7 +115,7 @@ def summaries(
     (9.37954, 10.4716)
     """
     statistics = _checked_statistics(statistics)
-    rule = choose(quartiles, "quartiles", QUARTILE_RULES, _RULE_ALIASES)
+    quartile_method = choose(quartiles, "quartiles", QUARTILE_METHODS, _QUARTILE_TYPES)
     separate = choose(spread, "spread", ("separate", "shared")) == "separate"
     if not isinstance(draws, int | np.integer) or draws < 50:
         raise ValueError(f"draws must be a whole number, 50 or more, not {draws!r}.")
@@ -146,9 +146,11 @@ def summaries(
         whose, size, stream = describe_arm(study_table, row, treated), int(values.pop("n")), np.array([entropy, place])
         values = _restated_if_constant(values, families[row], size, separate)
         reports.append(
-            Report(whose, families[row], size, values, statistics, rule, units[row], monte_carlo, draws, stream)
+            Report(
+                whose, families[row], size, values, statistics, quartile_method, units[row], monte_carlo, draws, stream
+            )
         )
-    arms, notes = [report.arm() for report in reports], _notes(reports, rule)
+    arms, notes = [report.arm() for report in reports], _notes(reports, quartile_method)
     if treated is not None:
         table["arm"] = np.where(treated, "treated", "control")
     if arm_reporting is not None:
@@ -167,7 +169,7 @@ def summaries(
         )
     described = f"{measure.description} ({listing([*dict.fromkeys(each.name for each in families)])})"
     source = meta_source(study_table, studies, measure._replace(description=described), effects, moderators, notes)
-    return settle(
+    return fit_summaries(
         source if source.likelihood.structure.dispersions else replace(source, own_reference=common_effect_rule), table
     )
 
@@ -263,11 +265,11 @@ def _require_usable(studies: Summaries, study_table: StudyTable, order: Array) -
         )
 
 
-def _notes(reports: Sequence[Report], rule: str) -> list[str]:
+def _notes(reports: Sequence[Report], quartile_method: str) -> list[str]:
     notes = []
     ordered = [report for report in reports if report.used not in (["mean", "sd"], ["mean"])]
     if any(report.ranks.keys() & {"q1", "q3"} for report in ordered):
-        notes.append(f"Quartiles are taken to follow the {rule!r} rule.")
+        notes.append(f"Quartiles are taken to follow the {quartile_method!r} rule.")
     if any(report.family.discrete and report.method == "Monte Carlo" for report in reports):
         notes.append("Simulated summaries of counts are taken to be rounded to the last digit in their row.")
     if tied := [f"{report.whose} to {report.unit:g}" for report in ordered if report.unit != report.rounding]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from unitlik.adapters.moderators import moderator_design
+from unitlik.adapters.covariates import moderator_design
 from unitlik.checks.unit_table import SUPPORT
 from unitlik.focus.base import Focus
 from unitlik.likelihood.base import Parameter
@@ -50,9 +50,9 @@ def meta_source(
     limits = studies.effect_range if names == ["effect"] else ()
     parameters = [Parameter(name, *limits) for name in names]
     notes = list(notes)
-    if studies.silent.any():
+    if studies.uninformative.any():
         notes.append(
-            f"With the same outcome for everyone, {named_studies(study_table.studies[studies.silent])} cannot "
+            f"With the same outcome for everyone, {named_studies(study_table.studies[studies.uninformative])} cannot "
             "favour any value of this effect by itself. Such a study stays listed, and its profile curve is flat."
         )
     if is_random:
@@ -93,7 +93,7 @@ def meta_source(
 @quiet
 def _without_finite_peaks(studies: Studies) -> str:
     """Refuse random effects that an infinite tau explains about as well as any, or else return a note."""
-    peaks = studies.known_peaks()[~studies.silent]
+    peaks = studies.known_peaks()[~studies.uninformative]
     # At an infinite tau each study's likelihood is a half. Three that agree put that outside a 95% interval.
     if len(peaks) < 3 or len(set(peaks)) > 1:
         raise ValueError(

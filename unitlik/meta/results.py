@@ -16,6 +16,8 @@ from unitlik.meta.study_table import StudyTable
 from unitlik.models.studies.pooled import MetaAnalysis
 from unitlik.models.studies.reporting import Chance, ReportingChance
 from unitlik.numerics.arrays import quiet
+from unitlik.results.arguments import FocusLike
+from unitlik.results.contributions import Contributions
 from unitlik.results.fit import Fit
 from unitlik.tables.cells import folded
 
@@ -63,11 +65,11 @@ class MetaFit(Fit):
         drop = SUPPORT if alpha is None else ReferenceDistribution().drop(alpha)
         return studies_alone(self._pooled.studies, self._study_table.studies.copy(), drop)
 
-    def plot(self, ax: "Axes | None" = None, *, focus: Any = None, **options: Any) -> "Axes":
+    def plot(self, ax: "Axes | None" = None, *, focus: FocusLike | None = None, **options: Any) -> "Axes":
         """Draw the studies' curves. This is short for ``contributions(focus).plot(ax, **options)``."""
         return self.contributions(focus).plot(ax, **options)
 
-    def plot_forest(self, ax: "Axes | None" = None, *, focus: Any = None, **options: Any) -> "Axes":
+    def plot_forest(self, ax: "Axes | None" = None, *, focus: FocusLike | None = None, **options: Any) -> "Axes":
         """Draw each study alone, above the pooled interval, or with moderators beside its fitted effect."""
         if focus is None and self._pooled.width > 1:
             if options:
@@ -126,13 +128,15 @@ class MetaFit(Fit):
             arms[study][row["arm"]] = row
         return list(zip(study_table.studies.tolist(), arms, strict=True))
 
-    def _scenarios(self, chances: "Chance | Mapping[str, Chance | MetaFit]", focus: Any) -> dict[str, Any]:
+    def _scenarios(
+        self, chances: "Chance | Mapping[str, Chance | MetaFit]", focus: FocusLike | None
+    ) -> dict[str, Contributions]:
         named = chances if isinstance(chances, Mapping) else {"selective": chances}
         fits = {name: each if isinstance(each, MetaFit) else self.with_reporting(each) for name, each in named.items()}
         return {str(name): fit.contributions(focus) for name, fit in {"as reported": self, **fits}.items()}
 
     def sensitivity(
-        self, chances: "Chance | Mapping[str, Chance | MetaFit]", focus: Any = None, alpha: float = 0.05
+        self, chances: "Chance | Mapping[str, Chance | MetaFit]", focus: FocusLike | None = None, alpha: float = 0.05
     ) -> pd.DataFrame:
         """Return the estimate and interval as reported, and under each named chance of reporting or other fit."""
         found = {name: (each.estimate, *each.conf_int(alpha)) for name, each in self._scenarios(chances, focus).items()}
@@ -140,7 +144,10 @@ class MetaFit(Fit):
 
     @quiet
     def plot_sensitivity(
-        self, chances: "Chance | Mapping[str, Chance | MetaFit]", focus: Any = None, ax: "Axes | None" = None
+        self,
+        chances: "Chance | Mapping[str, Chance | MetaFit]",
+        focus: FocusLike | None = None,
+        ax: "Axes | None" = None,
     ) -> "Axes":
         """Draw how the pooled curve, and the studies' if they are few, move in each case of :meth:`sensitivity`."""
         from unitlik.display.studies import draw_sensitivity

@@ -106,11 +106,11 @@ class RiskIntegrated(Adjusted, CurveWithPrior):
 
     def _log_integrand(self, u: Array, effect: Array, counts: Array) -> Array:
         """Return the log of likelihood × prior, in the effect and a variable u that sweeps the risks that it allows."""
-        lower, upper = self.tables.sweep_range(effect, *(prior.support for prior in self.priors))
+        lower, upper = self.tables.nuisance_range(effect, *(prior.support for prior in self.priors))
         # A softened clip maps the whole line into the range that the priors allow.
         x = np.clip(u, lower, upper) + np.log1p(np.exp(-np.abs(u - lower))) - np.log1p(np.exp(-np.abs(u - upper)))
         log_slope = special.log_expit(u - lower) + special.log_expit(upper - u) + np.log(-np.expm1(lower - upper))
-        logs, log_jacobian = self.tables.sweep(x, effect)
+        logs, log_jacobian = self.tables.log_risks(x, effect)
         density = self.priors[0].log_density(logs[:2]) + self.priors[1].log_density(logs[2:])
         return np.fmax((counts * logs).sum(axis=0) + density + log_jacobian + log_slope, -np.inf)
 

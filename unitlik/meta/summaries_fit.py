@@ -1,4 +1,4 @@
-"""The fit of reported summaries, with what it knows of its simulations and of summaries that the family belies."""
+"""The fit of reported summaries, with its Monte Carlo error and its tests of the family's fit."""
 
 from dataclasses import replace
 from typing import Any
@@ -23,7 +23,7 @@ _REFITS = 4
 _TOO_FEW_DRAWS = 30
 
 
-def _plain(arm: Arm) -> Arm:
+def _without_selection(arm: Arm) -> Arm:
     return arm.arm if isinstance(arm, SelectedArm) else arm
 
 
@@ -75,10 +75,12 @@ class SummariesFit(MetaFit):
         return arms[arms["pvalue"] < CONFLICT_LEVEL]
 
     @quiet
-    def _visited(self) -> dict[int, Array]:
+    def _relevant_parameters(self) -> dict[int, Array]:
         """Return each simulated arm's (m, s), (2, 3), at the estimates and with the effects 2.5 errors each way."""
         pooled, studies, theta = self._pooled, self._studies, self._mode.theta
-        simulated = [place for place, arm in enumerate(studies.arms.arms) if isinstance(_plain(arm), MonteCarlo)]
+        simulated = [
+            place for place, arm in enumerate(studies.arms.arms) if isinstance(_without_selection(arm), MonteCarlo)
+        ]
         if not simulated:
             return {}
         errors = np.linalg.norm(pooled.design @ (pooled.basis @ self._mode.spread)[: pooled.width], axis=1)
@@ -101,20 +103,20 @@ class SummariesFit(MetaFit):
 
         They are the worst of those at the estimate and 2.5 standard errors to each side of it.
         """
-        visited, rows = self._visited(), []
-        for place, points in visited.items():
-            arm = _plain(self._studies.arms.arms[place])
+        relevant, rows = self._relevant_parameters(), []
+        for place, points in relevant.items():
+            arm = _without_selection(self._studies.arms.arms[place])
             assert isinstance(arm, MonteCarlo)
             _, effective, error = arm.precision(*points)
             rows.append((arm.size, np.nanmin(effective), np.nanmax(error)))
-        return pd.DataFrame(rows, self._index()[list(visited)], ["draws", "ess", "error"])
+        return pd.DataFrame(rows, self._index()[list(relevant)], ["draws", "ess", "error"])
 
     def _better_covered(self) -> MetaAnalysis | None:
         """Return the likelihood with more samples where the fit has taken an arm too far from its own."""
         studies = self._studies
         arms = list(studies.arms.arms)
-        for place, points in self._visited().items():
-            arm, plain = arms[place], _plain(arms[place])
+        for place, points in self._relevant_parameters().items():
+            arm, plain = arms[place], _without_selection(arms[place])
             assert isinstance(plain, MonteCarlo)
             if (wider := plain.covering(points.T)) is not plain:
                 arms[place] = SelectedArm(wider, arm.chance, arm.whose) if isinstance(arm, SelectedArm) else wider
@@ -144,7 +146,7 @@ class SummariesFit(MetaFit):
 
 
 @quiet
-def settle(source: Source, table: pd.DataFrame) -> SummariesFit:
+def fit_summaries(source: Source, table: pd.DataFrame) -> SummariesFit:
     """Fit, draw more samples wherever the fit needs them, and note what limits trust."""
     fit = SummariesFit(source, table)
     for _ in range(_REFITS):

@@ -26,8 +26,8 @@ def study_shares(studies: Summaries) -> list[Share]:
     own = studies.common(peaks, np.arange(len(studies)))[1]
     arm, centre, s = studies.arm_centres(peaks, own)
     m, apart = studies.location(centre, s, arm)[0], arms.own_spread[arm]
-    (bend, cross), (_, spread_bend) = studies.arm_jet(centre, s, arm).hessian
-    variances = -1 / np.where(apart, bend - cross**2 / spread_bend, bend)
+    (curvature, cross), (_, spread_curvature) = studies.arm_jet(centre, s, arm).hessian
+    variances = -1 / np.where(apart, curvature - cross**2 / spread_curvature, curvature)
     widening = np.array([arms.arms[each].family.widening(*at) for each, *at in zip(arm, m, s, strict=True)])
     sizes = np.where(arms.has_spread[arm], -arms.jet(m, s, arm).hessian[1, 1] / (2 * widening**2), np.inf)
     # An arm whose peak is at infinity has no curvature, and next to no weight.

@@ -12,6 +12,7 @@ from unitlik.meta.study_table import StudyTable
 from unitlik.models.summaries.families import NORMAL, SummaryFamily, as_family
 from unitlik.models.summaries.order_statistics import SHARES
 from unitlik.numerics.arrays import Array
+from unitlik.numerics.tolerances import ROUNDING
 from unitlik.tables.cells import folded
 from unitlik.wording import label, listing
 
@@ -147,7 +148,7 @@ def _check(
     most = 0.55 * (highest - lowest) * np.sqrt(n / np.maximum(n - 1, 1))
     refuse((sd > most) & (highest > lowest), "sd", "is more than the range allows. Check that it is not a variance")
     # One extreme alone moves the mean by 1 / n of the range.
-    cramped = np.minimum(mean - lowest, highest - mean) * n <= (highest - lowest) * (1 + 1e-12)
+    cramped = np.minimum(mean - lowest, highest - mean) * n <= (highest - lowest) * (1 + ROUNDING)
     cramped &= highest > lowest
     discrete, (lower, upper) = np.array([f.discrete for f in families]), np.array([f.span for f in families]).T
     refuse(

@@ -25,6 +25,7 @@ _POOLED = re.compile(
 )
 _WAY_OUT = "Remove the row, or pass check_totals=False if it is a study"
 _RARE = 0.03
+"""A match with a smaller chance of being an accident is refused."""
 _MOST_STUDIES = 500
 
 Accident = Callable[[int, Array], float]
@@ -123,7 +124,7 @@ def _refuse(study_table: StudyTable, sizes: Array, accident: Accident) -> None:
         return
     found = sorted(((accident(*each), *each) for each in _runs(sizes)), key=lambda each: each[0])
     found = [each for each in found if each[0] < 1]
-    # Subtotals that divide up the whole table, but for a grand total, bear each other out.
+    # Subtotals that partition the table, apart from a grand total, are judged together.
     members = np.bincount([each for _, study, run in found for each in (study, *run)], minlength=count)
     divided = len(found) > 1 and members.max() == 1 and members.sum() >= count - 1
     for chance, study, run in found:

@@ -1,4 +1,8 @@
-"""Logistic and Poisson regression given each stratum's total, which removes the stratum's own intercept."""
+"""Logistic and Poisson regression given each stratum's total, which removes the stratum's own intercept.
+
+A stratum's likelihood is exp(y'η) / Σ exp(u'η), summed over the responses u with the same total (Breslow and Day
+1980). For counts, or a single case, that is a multinomial likelihood (Hausman, Hall and Griliches 1984).
+"""
 
 from abc import abstractmethod
 from dataclasses import dataclass, replace
@@ -39,11 +43,11 @@ class _Strata(Stack):
 
 
 class _Multinomial(_Strata):
-    """Each event falls on a row by itself: counts, or one case among controls."""
+    """Events fall on the rows independently: counts, or one case among controls."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        # Measured from where the events fell, what is left to gain under separation keeps its digits.
+        # Centring on the rows with events avoids cancellation under separation, where the term tends to 0.
         shares = self.y / self.totals[:, None]
         self.design = self.design - shares[:, None, :] @ self.design
         self.offset = self.offset - (shares * np.where(self.rows < 0, 0, self.offset)).sum(axis=1, keepdims=True)
@@ -66,7 +70,7 @@ class _Multinomial(_Strata):
         return Derivatives(value, gradient, -products(spread, spread, summed))
 
     def draw(self, theta: Array, rng: np.random.Generator) -> Array:
-        # The generator gives what rounding leaves to the last place, so the padding goes first.
+        # NumPy gives any rounding remainder to the last category, so the padding goes first.
         shares = special.softmax(self.predictor(theta[None], ALL)[0], axis=1)[:, ::-1]
         return rng.multinomial(np.round(self.totals).astype(int), shares)[:, ::-1]
 
@@ -74,9 +78,9 @@ class _Multinomial(_Strata):
 class _Subsets(_Strata):
     """The cases are one of all the subsets of their number.
 
-    Let each row differ from its response by itself, with odds from the model. The term is the chance
-    that none does, given that the total stands. The chance that it stands is a short Fourier sum,
-    which cannot cancel once the intercept is set to make that total the likeliest.
+    Treat the rows as independent Bernoulli variables. The term is the probability of the observed responses over
+    that of their total, which is Poisson-binomial and is found by a discrete Fourier transform (Hong 2013). An
+    intercept is first added that makes the observed total the expected one, so that the Fourier sum does not cancel.
     """
 
     def __post_init__(self) -> None:
@@ -89,7 +93,7 @@ class _Subsets(_Strata):
         size = eta.shape[2]
         around = (size - totals.astype(int))[None, :, None] + np.array([-1, 0])
         eta = eta - np.take_along_axis(np.sort(eta, axis=2), around, axis=2).mean(axis=2, keepdims=True)
-        step = np.log(size) + 1
+        step = np.log(size) + 1  # bisection on the intercept
         while (step := step / 2) > 0.2 / np.sqrt(size):
             eta -= step * np.sign(special.expit(eta).sum(axis=2) - totals)[..., None]
         return eta
@@ -98,26 +102,26 @@ class _Subsets(_Strata):
         sign = 1 - 2 * self.y[which]
         log_odds = sign * self._tilted(theta, which)
         differs = special.expit(log_odds)
-        # With this many roots of unity, other totals that they confuse with ours have a chance below 1e-17.
+        # With this many roots of unity, the totals that are aliased with ours have a chance below 1e-17.
         variance = np.nanmax((differs * (1 - differs)).sum(axis=2), initial=0)
         totals, sizes = self.totals[which], (self.rows[which] >= 0).sum(axis=1)
         count = int(min(np.maximum(totals, sizes - totals).max() + 1, 10 * np.sqrt(variance) + 30)) | 1
         angles = 2 * np.pi * np.arange(count // 2 + 1)[:, None] / count
-        turned = differs[:, :, None, :] * (np.cos(angles) + 1j * np.sin(angles) * sign[:, None, :])
-        factors = (1 - differs)[:, :, None, :] + turned
+        rotated = differs[:, :, None, :] * (np.cos(angles) + 1j * np.sin(angles) * sign[:, None, :])
+        factors = (1 - differs)[:, :, None, :] + rotated
         weights = factors.prod(axis=3) * np.where(angles[:, 0] > 0, 2, 1)
-        stands = weights.real.sum(axis=2)
-        value = special.log_expit(-log_odds).sum(axis=2) - np.log(stands / count)
+        same_total = weights.real.sum(axis=2)
+        value = special.log_expit(-log_odds).sum(axis=2) - np.log(same_total / count)
         if not order:
             return Derivatives(value, _NONE, _NONE)
-        weights = (weights / stands[..., None])[..., None]
-        turned /= factors
+        weights = (weights / same_total[..., None])[..., None]
+        rotated /= factors
         moves = sign[..., None] * (self.design[which] @ basis)
-        sums = turned @ moves
+        sums = rotated @ moves
         mean = (weights * sums).real.sum(axis=2)
         if order < 2:
             return Derivatives(value, -mean, _NONE)
-        own = (weights * turned * (1 - turned)).real.sum(axis=2)
+        own = (weights * rotated * (1 - rotated)).real.sum(axis=2)
         sums -= mean[:, :, None]
         variance = products(weights * sums, sums, summed).real + products(own[..., None] * moves, moves, summed)
         return Derivatives(value, -mean, -variance)
@@ -153,12 +157,12 @@ class Conditional(Stacked):
         self._totals = totals = np.add.reduceat(self.y, self._firsts)
         # Only differences within a stratum matter, and a column without any becomes exactly 0.
         self._within = self.design - np.repeat(self.design[self._firsts], self.sizes, axis=0)
-        self._open = (totals > 0) & (self.sizes > (totals if self.binary else 1))
+        self._has_choice = (totals > 0) & (self.sizes > (totals if self.binary else 1))
         several = self.binary & (totals > 1)
         self.stacks: list[_Strata] = [
             self._stack(kind, members[some])
             for kind, chosen in ((_Multinomial, ~several), (_Subsets, several))
-            for members in [np.flatnonzero(self._open & chosen)]
+            for members in [np.flatnonzero(self._has_choice & chosen)]
             for some in alike(self.sizes[members])
         ]
 
@@ -172,12 +176,12 @@ class Conditional(Stacked):
     @property
     def informative(self) -> Array:
         """Which strata have both a choice of outcomes and rows that differ."""
-        return self._open & np.logical_or.reduceat(self._within.any(axis=1), self._firsts)
+        return self._has_choice & np.logical_or.reduceat(self._within.any(axis=1), self._firsts)
 
     @cached_property
     def _factor(self) -> DesignFactors:
         mean = self._totals / self.sizes
-        variance = self._open * mean * (1 - mean if self.binary else 1)
+        variance = self._has_choice * mean * (1 - mean if self.binary else 1)
         centres = np.add.reduceat(self._within, self._firsts) / self.sizes[:, None]
         return factorise(self._within - np.repeat(centres, self.sizes, axis=0), np.repeat(variance, self.sizes))
 

@@ -1,4 +1,9 @@
-"""The linear mixed model: each group is normal, with a covariance that is linear in the variance parameters."""
+"""The linear mixed model (Laird and Ware 1982), with a term for each group.
+
+A group's term is -(log|V| + e'V⁻¹e) / 2, with e = y - Xβ and V = ZGZ' + σ²I. V is linear in the variance parameters,
+which gives the derivatives in closed form (Jennrich and Schluchter 1986). A QR decomposition of [Z X y] first reduces
+each group to a few rows.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,9 +22,11 @@ from unitlik.models.stacked import Stack, Stacked, alike, products
 from unitlik.numerics.arrays import ALL, Array, Rows, quiet
 from unitlik.numerics.design import DesignFactors, factorise
 from unitlik.numerics.links import Identity
-from unitlik.numerics.tolerances import NEGLIGIBLE
+from unitlik.numerics.tolerances import NEGLIGIBLE, TINY
 
-# With fewer, a ridge that has no mode of its own may overtake the main one.
+_ZERO_EIGENVALUE = 1e-13
+"""Rounding may take an eigenvalue of a singular correlation matrix this far below 0."""
+# With fewer groups, a profile can switch to a branch that does not pass through any local maximum.
 _FEW_GROUPS = 12
 _NONE = np.empty(0)
 
@@ -80,8 +87,8 @@ class _Groups(Stack):
 
         parts, on_mean, on_variance = self.parts[which], basis[:p], basis[p:]
         moves, inner_moves = outer[..., :p] @ on_mean, inner[..., :p] @ on_mean
-        pushed = np.swapaxes((parts @ weighted[:, :, None, :, None])[..., 0], 2, 3)
-        spread = (weighted[:, :, None] @ pushed)[:, :, 0] - np.einsum("bmij,mkij->bmk", precision, parts)
+        dv_times = np.swapaxes((parts @ weighted[:, :, None, :, None])[..., 0], 2, 3)
+        spread = (weighted[:, :, None] @ dv_times)[:, :, 0] - np.einsum("bmij,mkij->bmk", precision, parts)
         spread[..., -1] += (misfit - n_inner) / scale
         inner_score = (rest[:, :, None] @ inner_moves)[:, :, 0] / scale[..., None]
         gradient = (weighted[:, :, None] @ moves)[:, :, 0] + inner_score + spread @ on_variance / 2
@@ -89,7 +96,7 @@ class _Groups(Stack):
             return Derivatives(value, gradient, _NONE)
 
         # With V linear in its parameters, all but the trace is one quadratic form in X dβ + dV V⁻¹ e.
-        joint = moves + pushed @ on_variance
+        joint = moves + dv_times @ on_variance
         relative = precision[:, :, None] @ parts
         flat = (*value.shape, -1, parts.shape[1])
         left, right = (relative.transpose(0, 1, *axes, 2).reshape(flat) for axes in ((3, 4), (4, 3)))
@@ -170,9 +177,9 @@ class Mixed(Stacked):
         valid = np.asarray((np.isfinite(theta) & (theta >= self.bounds[0])).all(axis=1))
         for slots in self.covariances:
             matrices = np.where(valid[:, None, None], theta[:, slots], 0)
-            spreads = np.sqrt(np.diagonal(matrices, axis1=1, axis2=2)).clip(1e-150)
+            spreads = np.sqrt(np.diagonal(matrices, axis1=1, axis2=2)).clip(np.sqrt(TINY))
             correlations = (matrices / spreads[:, :, None] / spreads[:, None, :]).clip(-2, 2)
-            valid &= np.linalg.eigvalsh(correlations)[:, 0] > -1e-13
+            valid &= np.linalg.eigvalsh(correlations)[:, 0] > -_ZERO_EIGENVALUE
         return valid
 
     @quiet
@@ -185,7 +192,7 @@ class Mixed(Stacked):
         return found._replace(value=np.where(self._valid(theta), found.value, -np.inf))
 
     def _whitened(self, theta: Array) -> Iterator[tuple[Array, Array, Array, float]]:
-        """Yield each stack's outer design, variance parts and inner design over their spread, and its inner rows."""
+        """Yield each stack's outer design, variance parts and inner design, whitened, and its number of inner rows."""
         for stack in self.stacks:
             whitening = np.linalg.inv(np.linalg.cholesky(stack.covariance(theta[None], ALL)[0]))
             parts = whitening[:, None] @ stack.parts @ np.swapaxes(whitening, 1, 2)[:, None]
@@ -213,11 +220,11 @@ class Mixed(Stacked):
         information, slopes, traces, moved = np.zeros((size, size)), np.zeros((count, size, size)), 0.0, []
         for outer, parts, inner, n_inner in self._whitened(theta):
             outer, inner, parts = outer @ on_mean, inner @ on_mean, np.tensordot(on_variance, parts, (0, 1))
-            for rows, pushed in ((outer, parts @ outer), (inner, np.multiply.outer(residual, inner))):
+            for rows, dv_times in ((outer, parts @ outer), (inner, np.multiply.outer(residual, inner))):
                 length = rows.shape[0] * rows.shape[1]
-                rows, pushed = rows.reshape(length, size), pushed.reshape(count, length, size)
-                information, slopes = information + rows.T @ rows, slopes - rows.T @ pushed
-                moved.append(pushed)
+                rows, dv_times = rows.reshape(length, size), dv_times.reshape(count, length, size)
+                information, slopes = information + rows.T @ rows, slopes - rows.T @ dv_times
+                moved.append(dv_times)
             traces += np.tensordot(parts, parts, ((1, 2, 3), (1, 2, 3))) + n_inner * np.outer(residual, residual)
         return information, slopes, moved, np.asarray(traces) / 2
 
@@ -249,11 +256,11 @@ class Mixed(Stacked):
 
     @cached_property
     def basis(self) -> Array:
-        # Aliased variances stay free to move: holding one still could keep another from its whole range.
+        # Aliased variances stay free: fixing one could put part of another's range out of reach.
         aliased = self._variance_factor.aliased
         lengths = np.linalg.norm(np.abs(self._factors[1]) @ np.abs(aliased), axis=0)
-        idle = aliased / np.where(lengths > 0, lengths, 1 / self.moderate[-1])
-        return linalg.block_diag(self._factors[0].whitening, np.c_[self._variance_factor.whitening, idle])
+        unidentified = aliased / np.where(lengths > 0, lengths, 1 / self.moderate[-1])
+        return linalg.block_diag(self._factors[0].whitening, np.c_[self._variance_factor.whitening, unidentified])
 
     @property
     def aliased(self) -> Array:
@@ -264,7 +271,7 @@ class Mixed(Stacked):
         return np.r_[self.start[: self.n_fixed], self.moderate]
 
     def starts(self) -> Array:
-        # Where groups and rows tell different stories, there is a mode with small variances and one with large.
+        # If the slopes between and within groups differ, one mode has small variances and another has large ones.
         starts = np.tile(self.neutral, (2, 1))
         starts[:, self.n_fixed : -1] *= np.array([[1e-3], [10.0]])
         return starts

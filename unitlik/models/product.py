@@ -18,10 +18,19 @@ from unitlik.likelihood.base import (
 )
 from unitlik.likelihood.capabilities import Traits, baselines_of
 from unitlik.numerics.arrays import ALL, Array, Rows, quiet
+from unitlik.numerics.tolerances import NEGLIGIBLE
 
+_RANK_CUTOFF = 1e-10
+"""The relative singular value below which an equality between copies is redundant."""
+_NEARLY_FIXED = 1e-4
+"""How far a part that is held may move, relative to the others."""
+_COPIES_AGREE = 1e-4
+"""In standard errors: copies of a parameter that are this close are equal."""
+_ZERO_SCORE = 1e-5
+"""A score below this share of the common parameter's is 0."""
 # With a free dispersion, a log-likelihood is concave until it has dropped log(2) / 2 per observation.
 CONCAVE_DROP = 0.3
-_MOST_VIEWS = 6
+_MOST_STARTS = 6
 
 
 class Part(NamedTuple):
@@ -161,10 +170,10 @@ class JointLikelihood(Product):
         self._copies = np.setdiff1d(np.arange(len(places)), self._first)
         self._originals = self._first[np.searchsorted(self._present, places[self._copies])]
         self._free = linalg.block_diag(*(model.basis for model in models))
-        self._idle = linalg.block_diag(*(model.aliased for model in models))
+        self._unidentified = linalg.block_diag(*(model.aliased for model in models))
         self._own_starts = np.concatenate([model.start for model in models])
         self._directions()
-        self._neutral = self._agreed(np.concatenate([model.neutral for model in models]))
+        self._neutral = self._consensus(np.concatenate([model.neutral for model in models]))
         self.start = self._best_start()
 
     def _unstacked(self, stacked: Array) -> Array:
@@ -172,31 +181,34 @@ class JointLikelihood(Product):
         full[self._present] = stacked[self._first]
         return full
 
-    def _gaps(self, stacked: Array) -> Array:
+    def _disagreement(self, stacked: Array) -> Array:
         """Return by how much each copy differs from the first, in about standard errors."""
         reach = np.linalg.norm(self._free[self._copies] - self._free[self._originals], axis=1)
         return ((stacked[self._copies] - stacked[self._originals]).T / np.where(reach > 0, reach, 1)).T
 
     def _directions(self) -> None:
-        # What one part cannot estimate follows the others at no cost, and the rest of the sharing binds.
-        lengths = np.linalg.norm(self._gaps(self._idle), axis=0)
-        self._idle = self._idle / np.where(lengths > 0, lengths, 1)
-        absorbed = self._gaps(self._idle)
-        self._absorb = self._idle @ np.linalg.pinv(absorbed, 1e-10)
-        free = self._free - self._absorb @ self._gaps(self._free)
-        self.basis = self._unstacked(free @ _null_space(self._gaps(free)))
+        # Copies that a part cannot estimate are made equal at no cost. Each other equality removes a direction.
+        lengths = np.linalg.norm(self._disagreement(self._unidentified), axis=0)
+        self._unidentified = self._unidentified / np.where(lengths > 0, lengths, 1)
+        absorbed = self._disagreement(self._unidentified)
+        self._absorb = self._unidentified @ np.linalg.pinv(absorbed, _RANK_CUTOFF)
+        free = self._free - self._absorb @ self._disagreement(self._free)
+        self.basis = self._unstacked(free @ _null_space(self._disagreement(free)))
         absent = np.delete(np.eye(len(self.parameters)), self._present, axis=1)
-        self._aliased = np.c_[self._unstacked(self._idle @ _null_space(absorbed)), absent]
+        self._aliased = np.c_[self._unstacked(self._unidentified @ _null_space(absorbed)), absent]
 
-    def _agreed(self, stacked: Array, firm: int | None = None) -> Array:
-        """Return the nearest parameters on which the parts agree. The part that is `firm` does not give way."""
-        give = [
-            np.full(part.likelihood.basis.shape[1], 1e-4 if i == firm else 1.0) for i, part in enumerate(self.parts)
+    def _consensus(self, stacked: Array, fixed: int | None = None) -> Array:
+        """Project onto the parameters whose copies are equal, by least squares. The part `fixed` hardly moves."""
+        freedom = [
+            np.full(part.likelihood.basis.shape[1], _NEARLY_FIXED if i == fixed else 1.0)
+            for i, part in enumerate(self.parts)
         ]
-        free = (self._free - self._absorb @ self._gaps(self._free)) * np.concatenate(give)
-        moved = stacked - self._absorb @ self._gaps(stacked)
-        moved = moved - free @ np.linalg.pinv(self._gaps(free), 1e-10) @ self._gaps(moved)
-        if np.abs(self._gaps(moved)).max(initial=0) > 1e-4 * (1 + np.abs(self._gaps(stacked)).max(initial=0)):
+        free = (self._free - self._absorb @ self._disagreement(self._free)) * np.concatenate(freedom)
+        moved = stacked - self._absorb @ self._disagreement(stacked)
+        moved = moved - free @ np.linalg.pinv(self._disagreement(free), _RANK_CUTOFF) @ self._disagreement(moved)
+        if np.abs(self._disagreement(moved)).max(initial=0) > _COPIES_AGREE * (
+            1 + np.abs(self._disagreement(stacked)).max(initial=0)
+        ):
             raise ValueError("The fits' constraints give a common parameter different values. Leave it out of common=.")
         theta = self._held.copy()
         theta[self._present] = moved[self._first]
@@ -204,7 +216,7 @@ class JointLikelihood(Product):
         for part in self.parts:
             model = part.likelihood
             if model.structure.dispersion is not None:
-                # A part that gave way fits worse, and its dispersion grows to match.
+                # A part that was moved fits worse, and its dispersion grows to match.
                 own = np.array([model.start, theta[part.places]])
                 own[0, model.structure.dispersion] = own[1, model.structure.dispersion]
                 loss = np.nan_to_num(np.subtract(*model.loglik(own)), posinf=0).clip(min=0) / model.counts.sum()
@@ -215,10 +227,10 @@ class JointLikelihood(Product):
 
     @cached_property
     @quiet
-    def _own_views(self) -> Array:
-        """Return the parameters as each part would have them, for those that are least like the compromise."""
-        furthest = np.argsort(self._losses(self._agreed(self._own_starts)))[-_MOST_VIEWS:]
-        return np.array([self._agreed(self._own_starts, firm) for firm in furthest])
+    def _starts_by_part(self) -> Array:
+        """Return starts with the shared parameters at one part's estimates, for the parts that disagree most."""
+        furthest = np.argsort(self._losses(self._consensus(self._own_starts)))[-_MOST_STARTS:]
+        return np.array([self._consensus(self._own_starts, fixed) for fixed in furthest])
 
     def _losses(self, theta: Array) -> Array:
         """Return how far each part is below its own start."""
@@ -226,12 +238,14 @@ class JointLikelihood(Product):
         return np.array([own - here for own, here in pairs])
 
     def _best_start(self) -> Array:
-        start = self._agreed(self._own_starts)
+        start = self._consensus(self._own_starts)
         values = self.loglik(np.array([start, self._neutral]))
         if np.isfinite(values).all():
             return start if values[0] >= values[1] else self._neutral
-        # Some part is invalid there, so try each part's own view, and the way from there to the moderate point.
-        tried = np.concatenate([[start, self._neutral], self._own_views, (self._own_views + self._neutral) / 2])
+        # Some part is invalid there, so try each part's own estimates, and halfway from those to the neutral point.
+        tried = np.concatenate(
+            [[start, self._neutral], self._starts_by_part, (self._starts_by_part + self._neutral) / 2]
+        )
         values = self.loglik(tried)
         if not np.isfinite(values).any():
             raise ValueError(
@@ -268,7 +282,7 @@ class JointLikelihood(Product):
         if self.concave or not all(model.concave for model in models):
             return np.inf
         fewest = min(model.counts.sum() for model in models if model.structure.dispersion is not None)
-        # One part must fall into its convex tail, and the others can regain only what the worst of them now lose.
+        # A second mode needs one part to leave its concave region, and the others can regain only what they now lose.
         regained = np.sort(self._losses(self.start))[-3:].sum()
         return float(self.loglik(self.start[None])[0] + regained - CONCAVE_DROP * fewest)
 
@@ -276,23 +290,23 @@ class JointLikelihood(Product):
     def starts(self) -> Array:
         if self.concave:
             return super().starts()
-        found, first = list(self._own_views) if len(self._copies) else [], 0
+        found, first = list(self._starts_by_part) if len(self._copies) else [], 0
         for number, part in enumerate(self.parts):
-            for own in part.likelihood.starts()[:_MOST_VIEWS]:
+            for own in part.likelihood.starts()[:_MOST_STARTS]:
                 stacked = self._own_starts.copy()
                 stacked[first : first + len(own)] = own
-                found.append(self._agreed(stacked, number))
+                found.append(self._consensus(stacked, number))
             first += len(part.places)
         return np.reshape(found, (-1, len(self.parameters)))
 
     @quiet
     def rivals(self, theta: Array) -> Array:
-        # If only the one common parameter is held from its peak, it is the focus, and each part has one ridge.
+        # If only the common parameter has a score, it is the focus. Given it, each part has a single maximum.
         common = np.unique(np.concatenate([part.places for part in self.parts])[self._copies])
         if len(common) == 1 and self.hints.unimodal_above < np.inf:
             lengths = np.diag(np.linalg.norm(self.basis, axis=1))
             slopes = np.abs(self.derivatives(theta[None], lengths, 1).gradient[0])
-            if np.delete(slopes, common).max(initial=0) < 1e-5 * slopes[common[0]]:
+            if np.delete(slopes, common).max(initial=0) < _ZERO_SCORE * slopes[common[0]]:
                 return np.empty((0, len(theta)))
         return self.starts()
 
@@ -352,7 +366,7 @@ def _null_space(rows: Array) -> Array:
     for group in range(count):
         own = rows[:, groups == group]
         _, sizes, directions = np.linalg.svd(own[own.any(axis=1)])
-        free = directions[(sizes > 1e-9).sum() :].T
+        free = directions[(sizes > NEGLIGIBLE).sum() :].T
         found.append(np.zeros((rows.shape[1], free.shape[1])))
         found[-1][groups == group] = free
     return np.concatenate(found, axis=1)

@@ -1,4 +1,9 @@
-"""Many small maximisations at once: one for each study at each vector of the shared parameters."""
+"""Many small maximisations at once, by Newton's method with a modified Hessian and a limit on the step.
+
+The step is -H⁻¹g, with each pivot of H made negative so that it points uphill (Nocedal and Wright 2006, section 3.4).
+It is cut to a radius that grows when the value rises and shrinks when it falls. Problems run along the last axis, so
+that a system of two or three unknowns is solved by a few operations on whole arrays.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -6,10 +11,18 @@ from typing import NamedTuple
 import numpy as np
 
 from unitlik.numerics.arrays import Array
+from unitlik.numerics.tolerances import HUGE, ROUNDING, TIE
+
+_CONVERGED = 1e-10
+"""The default limit on the Newton decrement g'H⁻¹g, which is twice the gain that is left."""
+_NEARLY_CONVERGED = 1e-5
+"""The decrement below which a step may lose a little."""
+_VALUE_NOISE = 1e-13
+"""The relative rounding error of a value."""
 
 
 class Jet(NamedTuple):
-    """Values (E, ...), with their gradients (d, E, ...) and Hessians (d, d, E, ...)."""
+    """Values (E, ...), with their gradients (d, E, ...) and Hessians (d, d, E, ...), for E problems."""
 
     value: Array
     gradient: Array
@@ -20,11 +33,15 @@ class Jet(NamedTuple):
         return cls(np.zeros(shape), np.zeros((size, *shape)), np.zeros((size, size, *shape)))
 
     @classmethod
-    def scalar(cls, value: Array, slope: Array, bend: Array) -> "Jet":
-        return cls(value, slope[None], bend[None, None])
+    def scalar(cls, value: Array, slope: Array, curvature: Array) -> "Jet":
+        return cls(value, slope[None], curvature[None, None])
 
     def at(self, which: Array | slice) -> "Jet":
         return Jet(self.value[which], self.gradient[:, which], self.hessian[:, :, which])
+
+    def leading(self, size: int) -> "Jet":
+        """Return the jet in its first coordinates, with the others held fixed."""
+        return Jet(self.value, self.gradient[:size], self.hessian[:size, :size])
 
     def shaped(self, shape: tuple[int, ...]) -> "Jet":
         """Return a flat jet with its problems in another shape."""
@@ -35,7 +52,7 @@ class Jet(NamedTuple):
 
 
 def eliminate(jet: Jet, kept: int) -> Jet:
-    """Return the jet in its first coordinates once the others, which are near a maximum, are maximised out."""
+    """Profile out all but the first coordinates, by the Schur complement. The others must be near their maximum."""
     value, gradient, hessian = jet
     for last in range(len(gradient) - 1, kept - 1, -1):
         inverse = np.where(hessian[last, last] < 0, 1 / hessian[last, last], 0)
@@ -46,41 +63,50 @@ def eliminate(jet: Jet, kept: int) -> Jet:
     return Jet(value, gradient, hessian)
 
 
-def _uphill(gradient: Array, hessian: Array) -> Array:
+def _newton_step(gradient: Array, hessian: Array) -> Array:
     """Return Newton steps, with every pivot given the sign that it has at a maximum."""
-    pivot = np.abs(hessian[0, 0]) + 1e-100
+    pivot = np.abs(hessian[0, 0]) + 1 / HUGE
     if len(gradient) == 1:
         return gradient / pivot
     ratio = hessian[0, 1:] / pivot
-    rest = _uphill(gradient[1:] + ratio * gradient[0], hessian[1:, 1:] + ratio * hessian[1:, 0][:, None])
+    rest = _newton_step(gradient[1:] + ratio * gradient[0], hessian[1:, 1:] + ratio * hessian[1:, 0][:, None])
     return np.concatenate([[gradient[0] / pivot + (ratio * rest).sum(axis=0)], rest])
 
 
 def maximise(
-    function: Callable[[Array, Array], Jet], start: Array, reach: Array, tolerance: float = 1e-10, steps: int = 200
+    function: Callable[[Array, Array], Jet],
+    start: Array,
+    max_step: Array,
+    tolerance: float = _CONVERGED,
+    steps: int = 200,
 ) -> tuple[Array, Jet, Array]:
-    """Climb from each column of `start` (d, E). Return the points, their jets, and which have converged.
+    """Maximise from each column of `start` (d, E). Return the points, their jets, and which have converged.
 
     `function(points, which)` returns the jets of the problems `which`, and the last d of its coordinates
-    are the ones that move. `reach` is how far a first step may go in each. A start with no finite value stays.
+    are the ones that move. `max_step` is how far a first step may go in each. A start with no finite value stays.
     """
     size, active = len(start), np.arange(start.shape[1])
     points, best = start.copy(), function(start, active)
     radius, converged = np.ones(len(active)), np.ones(len(active), bool)
     for _ in range(steps):
         gradient = best.gradient[-size:, active]
-        step = _uphill(gradient, best.hessian[-size:, -size:, active])
-        promise, noise = (step * gradient).sum(axis=0), 1e-13 * np.abs(best.value[active])
-        going = (promise > tolerance + 1e-3 * noise) & (radius[active] > 1e-12)
-        if not going.any():
+        step = _newton_step(gradient, best.hessian[-size:, -size:, active])
+        decrement, noise = (step * gradient).sum(axis=0), _VALUE_NOISE * np.abs(best.value[active])
+        unfinished = (decrement > tolerance + 1e-3 * noise) & (radius[active] > ROUNDING)
+        if not unfinished.any():
             return points, best, converged
-        active, step, promise, noise = active[going], step[:, going], promise[going], noise[going]
-        length = np.abs(step / reach[:, active]).max(axis=0)
+        active, step, decrement, noise = (
+            active[unfinished],
+            step[:, unfinished],
+            decrement[unfinished],
+            noise[unfinished],
+        )
+        length = np.abs(step / max_step[:, active]).max(axis=0)
         taken = np.minimum(length, radius[active])
         trial = points[:, active] + step * (taken / length)
         jet = function(trial, active)
-        # Close to the top the gradient is a better guide than differences in the value.
-        better = jet.value > best.value[active] - np.where(promise < 1e-5, 1e-7, 0) - noise
+        # Close to the maximum the gradient is a better guide than differences in the value.
+        better = jet.value > best.value[active] - np.where(decrement < _NEARLY_CONVERGED, TIE, 0) - noise
         better &= np.isfinite(jet.hessian[-1, -1])
         radius[active] = np.where(better, np.maximum(radius[active], 2.5 * taken), taken / 4)
         points[:, active[better]] = trial[:, better]

@@ -1,4 +1,8 @@
-"""Linear predictors, and what their design matrices can estimate."""
+"""Linear predictors, and what their design matrices can estimate.
+
+X'WX is factorised by Cholesky's method where it is well conditioned. Otherwise X itself is reduced by QR, and
+Gram-Schmidt with reorthogonalisation finds the aliased columns (Golub and Van Loan 2013, chapter 5).
+"""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -8,7 +12,10 @@ import numpy as np
 from scipy import linalg
 
 from unitlik.numerics.arrays import Array, Rows, blocks
+from unitlik.numerics.tolerances import NEGLIGIBLE
 
+_WELL_CONDITIONED = 300
+"""The largest entry that the inverse Cholesky factor of the scaled X'WX may have."""
 # A column is aliased when the others explain all of its length but this share.
 _ALIASED = 1e-11
 
@@ -25,7 +32,7 @@ class DesignFactors(NamedTuple):
 
 
 def factorise(design: Array, weights: Array | None) -> DesignFactors:
-    """Factorise a design. Of columns that are aliased, the later ones give way, as in R."""
+    """Factorise a design. Of columns that are aliased, the later ones are dropped, as in R."""
     length, width = design.shape
     if weights is None:
         gram = design.T @ design
@@ -37,29 +44,29 @@ def factorise(design: Array, weights: Array | None) -> DesignFactors:
     root, failed = linalg.lapack.dpotrf(gram / norms / norms[:, None], clean=True)
     if not failed:
         inverse = linalg.lapack.dtrtri(root)[0]
-        if np.abs(inverse).max() < 300:
+        if np.abs(inverse).max() < _WELL_CONDITIONED:
             return DesignFactors(root * norms, inverse / norms[:, None], np.empty((width, 0)))
 
-    # Squaring has cost too many digits, so go back to the rows.
+    # Forming X'WX squares the condition number, and has lost too many digits.
     root = np.empty((0, width))
     for rows in blocks(length, 1, max(4096, 4 * width)):
         block = design[rows] / norms
         block = block if weights is None else block * np.sqrt(weights[rows])[:, None]
         root = np.linalg.qr(np.r_[root, block], mode="r")
     kept: list[int] = []
-    frame = np.empty((min(root.shape), len(root)))
+    orthonormal = np.empty((min(root.shape), len(root)))
     for position, column in enumerate(root.T):
-        known = frame[: len(kept)]
+        known = orthonormal[: len(kept)]
         for _ in range(2):
             column = column - (known @ column) @ known
         if (size := np.linalg.norm(column)) > _ALIASED:
-            frame[len(kept)] = column / size
+            orthonormal[len(kept)] = column / size
             kept.append(position)
-    root = frame[: len(kept)] @ root
+    root = orthonormal[: len(kept)] @ root
     whitening = np.zeros((width, len(kept)))
     whitening[kept] = linalg.solve_triangular(root[:, kept], np.eye(len(kept)))
     aliased = np.delete(np.eye(width) - whitening @ root, kept, axis=1)
-    aliased[np.abs(aliased) < 1e-9] = 0
+    aliased[np.abs(aliased) < NEGLIGIBLE] = 0
     return DesignFactors(root * norms, whitening / norms[:, None], aliased * np.delete(norms, kept) / norms[:, None])
 
 

@@ -154,7 +154,7 @@ def log1p(x: Dual) -> Dual:
 
 
 def log1mexp(x: Dual) -> Dual:
-    """Return log(1 - exp(x)), for x below 0."""
+    """Return log(1 - exp(x)), for x below 0, in the form that keeps its digits (Mächler 2012)."""
     chance, rest = np.exp(x.value), -np.expm1(x.value)
     odds = chance / rest
     return x.through((np.where(chance < 0.5, np.log1p(-chance), np.log(rest)), -odds, x.order > 1 and -odds / rest))
@@ -226,7 +226,7 @@ def log1p_ratio(x: Dual) -> Dual:
 
 
 def stirling_error(inverse: Dual) -> Dual:
-    """Return log Γ(z) minus Stirling's formula for it, as a function of 1 / z. It is 0 at 0."""
+    """Return log Γ(z) minus Stirling's formula for it, as a function of 1 / z. It is 0 at 0 (Loader 2000)."""
 
     def direct(w: Array) -> ScalarJet:
         z, log_w = 1 / w, np.log(w)

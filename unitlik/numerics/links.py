@@ -1,4 +1,4 @@
-"""Link functions, with derivatives and with tails that keep their precision."""
+"""The link functions of McCullagh and Nelder (1989), with derivatives, and with tails that keep their precision."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -9,8 +9,12 @@ from scipy import special, stats
 from unitlik.numerics.arrays import Array, quiet
 from unitlik.numerics.dual import ScalarJet, log_of
 
+_LARGEST_EXPONENT = 700
+"""The exponential of much more overflows."""
+
 
 def _mirrored(jet: ScalarJet) -> ScalarJet:
+    """Return the jet of f(-x), given that of f at -x."""
     return jet[0], -jet[1], jet[2]
 
 
@@ -165,7 +169,7 @@ class Cauchit(SymmetricLink):
 
 class CLogLog(Link):
     def mean(self, eta: Array) -> ScalarJet:
-        hazard = np.exp(np.minimum(eta, 700))
+        hazard = np.exp(np.minimum(eta, _LARGEST_EXPONENT))
         density = np.exp(eta - hazard)
         return -np.expm1(-hazard), density, density * (1 - hazard)
 
@@ -173,7 +177,7 @@ class CLogLog(Link):
         return np.log(-np.log1p(-mean))
 
     def log_tails(self, eta: Array) -> tuple[ScalarJet, ScalarJet]:
-        hazard = np.exp(np.minimum(eta, 700))
+        hazard = np.exp(np.minimum(eta, _LARGEST_EXPONENT))
         slope = 1 / special.exprel(hazard)
         log_mean = np.where(eta < -30, eta - hazard / 2, np.log(-np.expm1(-hazard)))
         return (log_mean, slope, slope * (1 - hazard - slope)), (-hazard, -hazard, -hazard)

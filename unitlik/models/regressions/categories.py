@@ -1,4 +1,4 @@
-"""Regressions for a response that is one of several categories, numbered from 0."""
+"""Regressions for one of several categories, numbered from 0: multinomial logit, and ordinal (McCullagh 1980)."""
 
 from collections.abc import Sequence
 from itertools import combinations_with_replacement
@@ -67,7 +67,10 @@ class Multinomial(Categorical):
 
 
 class GapCoordinate(Link):
-    """Searches the log of a narrow gap, but a wide gap itself, since separation widens gaps along straight lines."""
+    """The inverse softplus of a gap between cuts: the log of a narrow gap, but a wide gap itself.
+
+    Under separation the gaps grow in proportion to the coefficients, and in this coordinate that path is straight.
+    """
 
     def mean(self, eta: Array) -> ScalarJet:
         near = np.maximum(eta, -40)
@@ -133,7 +136,7 @@ class Ordered(Categorical):
         cuts = self.distribution.predictor(np.cumsum(self._shares(data))[:-1])
         return cuts[0] if index == 1 else np.log(cuts[index - 1] - cuts[index - 2])
 
-    def stretch(self, index: int, parameter: Parameter) -> Link | None:
+    def search_transform(self, index: int, parameter: Parameter) -> Link | None:
         return GapCoordinate() if index > 1 else None
 
     def typical_information(self, data: Columns, predictors: Sequence[Array]) -> Sequence[float]:

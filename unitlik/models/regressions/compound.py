@@ -53,7 +53,7 @@ class CompoundDensity(Density):
         """Return values of a shared parameter from which to look for other modes."""
         return ()
 
-    def stretch(self, index: int, parameter: Parameter) -> Link | None:
+    def search_transform(self, index: int, parameter: Parameter) -> Link | None:
         """Return the coordinate in which to search a shared parameter, if not its own."""
         return None
 
@@ -69,7 +69,7 @@ class Compound(Regression):
     def __post_init__(self) -> None:
         super().__post_init__()
         shared = {each.slots.start: index for index, each in enumerate(self.predictors) if each.design is None}
-        links = {place: self.density.stretch(index, self.parameters[place]) for place, index in shared.items()}
+        links = {place: self.density.search_transform(index, self.parameters[place]) for place, index in shared.items()}
         self.hints = replace(self.hints, transforms={place: link for place, link in links.items() if link is not None})
         places = range(len(self.parameters))
         shapes = tuple(place for index in self.density.shapes for place in places[self.predictors[index].slots])
@@ -78,11 +78,11 @@ class Compound(Regression):
     @cached_property
     @quiet
     def neutral(self) -> Array:
-        theta = self._aimed(lambda target: target)
-        # A link with a limited range may be left by a line through the rows' targets, but not by their mean.
-        return theta if np.isfinite(self.loglik(theta[None])[0]) else self._aimed(np.mean)
+        theta = self._fitted_to_targets(lambda target: target)
+        # A least-squares line through the targets can leave a link's range. Their mean cannot.
+        return theta if np.isfinite(self.loglik(theta[None])[0]) else self._fitted_to_targets(np.mean)
 
-    def _aimed(self, summarise: Callable[[Array], Any]) -> Array:
+    def _fitted_to_targets(self, summarise: Callable[[Array], Any]) -> Array:
         theta = np.empty(len(self.parameters))
         for index, predictor in enumerate(self.predictors):
             target = summarise(self.density.neutral_predictor(self.data, index))
@@ -119,7 +119,7 @@ def compound(
     """Build a likelihood from a block for each of the density's predictors. It keeps the arrays.
 
     `order` lists the blocks as their parameters come in `start`. A name that the first block or an
-    earlier one already has gains an underscore. A start that is not valid gives way to one that is.
+    earlier one already has gains an underscore. A start that is not valid is replaced.
     """
     named: list[list[Parameter]] = []
     taken: list[str] = []

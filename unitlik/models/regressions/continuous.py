@@ -1,4 +1,4 @@
-"""Beta regression, and linear regression with Student t errors."""
+"""Beta regression (Ferrari and Cribari-Neto 2004), and regression with t errors (Lange, Little and Taylor 1989)."""
 
 from collections.abc import Sequence
 
@@ -29,8 +29,8 @@ class Beta(CompoundDensity):
 
     def _shapes(self, predictors: Sequence[Array], order: int) -> tuple[Dual, Dual, Dual]:
         eta, zeta = Dual.variables(predictors, order)
-        value, slope, bend = self.precision_link.mean(zeta.value)
-        precision = zeta.through((np.where(value > 0, value, np.nan), slope, bend))
+        value, slope, curvature = self.precision_link.mean(zeta.value)
+        precision = zeta.through((np.where(value > 0, value, np.nan), slope, curvature))
         first, second = (exp(eta.through(tail)) * precision for tail in self.link.log_tails(eta.value))
         return first, second, precision
 
@@ -96,7 +96,7 @@ class StudentT(CompoundDensity):
     def neutral_predictor(self, data: Columns, index: int) -> Array:
         return data["y"] if index == 0 else np.array(5.0 if self._is_df(index) else self.spread)
 
-    def stretch(self, index: int, parameter: Parameter) -> Link | None:
+    def search_transform(self, index: int, parameter: Parameter) -> Link | None:
         return LogAbove(parameter.lower, 2.0) if self._is_df(index) else None
 
     def trial_values(self, index: int) -> Sequence[float]:

@@ -1,4 +1,8 @@
-"""Distributions of counts, in forms that stay exact as the dispersion or the mean goes to 0."""
+"""Distributions of counts, in forms that stay exact as the dispersion or the mean goes to 0.
+
+They are the Poisson, the negative binomial NB-P (Greene 2008) and the generalised Poisson (Consul and Jain 1973).
+Unlike the GLM families, they have derivatives in their shapes too.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -12,7 +16,10 @@ from unitlik.likelihood.base import Parameter
 from unitlik.numerics.arrays import Array, blocks
 from unitlik.numerics.dual import Dual, exp, log, log1p, log1p_ratio, stirling_error, where
 from unitlik.numerics.links import CLogLog
+from unitlik.numerics.tolerances import ROUNDING, TINY
 
+_THIN_TAIL = 1e-4
+"""A tail with less of the probability is summed term by term."""
 MAX_DRAWN = 2**20
 
 
@@ -60,7 +67,7 @@ class CountLaw(ABC):
 
         head = share(1, limit, whole)
         tail = whole + log1p(-head)
-        thin = head.value > 1 - 1e-4
+        thin = head.value > 1 - _THIN_TAIL
         if not thin.any():
             return tail
         # Subtracting would lose the digits, but a tail this thin falls fast enough to be summed.
@@ -71,7 +78,7 @@ class CountLaw(ABC):
         return self.draw_above(-1, at, rng)
 
     def draw_above(self, limit: int, at: Sequence[Array], rng: np.random.Generator) -> Array:
-        """Draw counts given that they exceed `limit`, by running along their distribution functions."""
+        """Draw counts given that they exceed `limit`, by inverting their distribution functions."""
         size = len(at[0])
         log_total = np.zeros(size) if limit < 0 else self.log_tail(limit, Dual.variables(at, 0)).value
         left, drawn, rows, first = rng.random(size), np.empty(size), np.arange(size), limit + 1
@@ -132,7 +139,7 @@ class NegativeBinomialLaw(CountLaw):
 
     def draw(self, at: Sequence[Array], rng: np.random.Generator) -> Array:
         mean = np.exp(at[0])
-        spread = np.clip(at[1] * mean ** (self.power - 2), 1e-12, 1e300)
+        spread = np.clip(at[1] * mean ** (self.power - 2), ROUNDING, 1 / TINY)
         return rng.poisson(mean * spread * rng.gamma(1 / spread))
 
 

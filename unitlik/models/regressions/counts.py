@@ -1,4 +1,4 @@
-"""Regressions for counts: plain, truncated, zero-inflated and hurdle."""
+"""Regressions for counts: plain, truncated, zero-inflated (Lambert 1992) and hurdle (Mullahy 1986)."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
@@ -15,6 +15,8 @@ from unitlik.numerics.arrays import Array
 from unitlik.numerics.dual import Dual, logaddexp, where
 from unitlik.numerics.links import CLogLog, Link, Log
 
+_ZERO_SLOPE = 1e-11
+"""A smaller slope of a log-density in the log mean is rounding error."""
 # Under separation a log mean runs to infinity. Past this, a log-density is linear in it to rounding.
 _FAR = 200.0
 
@@ -29,8 +31,8 @@ class CountDensity(CompoundDensity):
     def __init__(self, law: CountLaw, y: Array) -> None:
         self.law, self.size = law, 1 + len(law.shapes)
         self.shapes = range(1, self.size)
-        self.level = max(float(y.mean()), 0.1)
-        self.shape_units = {1: law.shape_unit(self.level)} if law.shapes else {}
+        self.typical_count = max(float(y.mean()), 0.1)
+        self.shape_units = {1: law.shape_unit(self.typical_count)} if law.shapes else {}
 
     @abstractmethod
     def log_kernel(self, y: Array, at: Sequence[Dual]) -> Dual:
@@ -44,44 +46,49 @@ class CountDensity(CompoundDensity):
     def draw(self, at: Sequence[Array], rng: np.random.Generator) -> Array:
         """Return new counts."""
 
-    def _near(self, predictors: Sequence[Array]) -> list[Array]:
+    def _clipped(self, predictors: Sequence[Array]) -> list[Array]:
         return [np.clip(predictors[0], -_FAR, _FAR), *predictors[1:]]
 
-    def _extended(self, function: Callable[[list[Dual]], Dual], predictors: Sequence[Array], order: int) -> Dual:
+    def _extrapolated(self, function: Callable[[list[Dual]], Dual], predictors: Sequence[Array], order: int) -> Dual:
         if not np.abs(predictors[0]).max() > _FAR:
             return function(Dual.variables(predictors, order))
-        near = self._near(predictors)
+        near = self._clipped(predictors)
         dual = function(Dual.variables(near, min(order + 1, 2)))
-        # The slope depends on the shapes. One that is only rounding must not grow into a gain far out.
+        # Continue linearly past the clip. A slope that is only rounding error is ignored, or it would grow with η.
         slope = Dual(dual.first[0], {j: each for (i, j), each in dual.second.items() if i == 0 < j}, {}, dual.order)
-        return dual + slope * ((predictors[0] - near[0]) * (np.abs(slope.value) > 1e-11))
+        return dual + slope * ((predictors[0] - near[0]) * (np.abs(slope.value) > _ZERO_SLOPE))
 
     def jet(self, data: Columns, predictors: Sequence[Array], order: int) -> Dual:
-        return self._extended(partial(self.log_kernel, data["y"]), predictors, order) - data["log_factorial"]
+        return self._extrapolated(partial(self.log_kernel, data["y"]), predictors, order) - data["log_factorial"]
 
     def log_expected(self, predictors: Sequence[Array], order: int) -> Dual:
         """Return the log of the expected count, with derivatives up to `order` in the predictors."""
-        return self._extended(self.log_mean, predictors, order)
+        return self._extrapolated(self.log_mean, predictors, order)
 
     def sample(self, data: Columns, predictors: Sequence[Array], repeats: Array, rng: np.random.Generator) -> Columns:
-        return count_columns(self.draw(self._near(predictors), rng).astype(float))
+        return count_columns(self.draw(self._clipped(predictors), rng).astype(float))
 
     def neutral_predictor(self, data: Columns, index: int) -> Array:
         if index in self.shape_units:
             return np.array(0.5 * self.shape_units[index])
-        return np.log((data["y"] + self.level) / 2)
+        return np.log((data["y"] + self.typical_count) / 2)
 
     def trial_values(self, index: int) -> Sequence[float]:
         return [self.shape_units[index] * each for each in (0.0, 10.0, 0.5)] if index in self.shape_units else ()
 
-    def stretch(self, index: int, parameter: Parameter) -> Link | None:
-        # A hurdle's own dispersion grows in step with its coefficients, and not with their exponentials.
+    def search_transform(self, index: int, parameter: Parameter) -> Link | None:
+        # Only the count's dispersion: that of a hurdle's zeros diverges in proportion to the coefficients.
         return LogAbove(0.0, self.shape_units[1]) if index == 1 and parameter.lower == 0 else None
 
     def typical_information(self, data: Columns, predictors: Sequence[Array]) -> Sequence[float]:
         on_shapes = {index: 0.2 / unit**2 for index, unit in self.shape_units.items()}
-        overdispersion = 1 + min(abs(predictors[1].item()) / self.shape_units[1], self.level) if self.size > 1 else 1
-        return [self.level / overdispersion, *(on_shapes.get(index, 0.2) for index in range(1, len(predictors)))]
+        overdispersion = (
+            1 + min(abs(predictors[1].item()) / self.shape_units[1], self.typical_count) if self.size > 1 else 1
+        )
+        return [
+            self.typical_count / overdispersion,
+            *(on_shapes.get(index, 0.2) for index in range(1, len(predictors))),
+        ]
 
 
 class Counts(CountDensity):

@@ -10,6 +10,8 @@ from unitlik.numerics.differences import partial_differences
 from unitlik.numerics.dual import Dual
 from unitlik.numerics.links import Link
 
+_DIFFERENCE_STEP = 1e-4
+"""About the fourth root of the machine precision, which suits second differences."""
 LOG_ROOT_2PI = np.log(2 * np.pi) / 2
 
 Columns = Mapping[str, Array]
@@ -61,7 +63,7 @@ class Density(ABC):
 
     def difference_step(self, index: int, predictor: Array) -> Array | float:
         """Return the step for finite differences in a predictor. The default suits log and logit scales."""
-        return 1e-4
+        return _DIFFERENCE_STEP
 
     def jet(self, data: Columns, predictors: Sequence[Array], order: int) -> Dual:
         """Return the log-densities with their derivatives up to `order`, which is 1 or 2."""

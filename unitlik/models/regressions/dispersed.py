@@ -1,4 +1,7 @@
-"""Families with a dispersion, which is either known or the second predictor."""
+"""Exponential dispersion families (Jørgensen 1987), whose dispersion is either known or the second predictor.
+
+With k = weight / dispersion, a row's log-density is -k d(y, μ) / 2 + a(y, k), for the unit deviance d.
+"""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -13,7 +16,10 @@ from unitlik.numerics.arrays import Array
 from unitlik.numerics.differences import central_differences
 from unitlik.numerics.dual import Dual, ScalarJet, compose
 from unitlik.numerics.links import Identity, Link, Log, Power
-from unitlik.numerics.tolerances import HUGE
+from unitlik.numerics.tolerances import HUGE, ROUNDING
+
+_LOG_STEP = 3e-4
+"""The step in log k for finite differences of the Tweedie series."""
 
 
 class DispersedFamily(Family):
@@ -48,17 +54,17 @@ class DispersedFamily(Family):
 
     def jet(self, data: Columns, predictors: Sequence[Array], order: int) -> Dual:
         k = self._precision(data, predictors)
-        kernel, slope, bend = self.valid_kernel(data, predictors[0], order)
+        kernel, slope, curvature = self.valid_kernel(data, predictors[0], order)
         fit, score = k * kernel, k * slope
         rest = self.normaliser(data, k, order if self.known_scale is None else 0)
         if self.known_scale is not None:
-            return Dual(fit + rest[0], {0: score}, {(0, 0): k * bend} if order > 1 else {}, order)
+            return Dual(fit + rest[0], {0: score}, {(0, 0): k * curvature} if order > 1 else {}, order)
         rate = -self.exponent / predictors[1]
         in_log_k = fit + rest[1]
         if order < 2:
             return Dual(fit + rest[0], {0: score, 1: rate * in_log_k}, {}, order)
         own = rate**2 * (fit + rest[2] + in_log_k / self.exponent)
-        second = {(0, 0): k * bend, (0, 1): rate * score, (1, 1): own}
+        second = {(0, 0): k * curvature, (0, 1): rate * score, (1, 1): own}
         return Dual(fit + rest[0], {0: score, 1: rate * in_log_k}, second, order)
 
     def typical_information(self, data: Columns, predictors: Sequence[Array]) -> Sequence[float]:
@@ -177,7 +183,7 @@ class LogNormal(Gamma):
 
 
 class PowerVariance(DispersedFamily):
-    """The quasi-likelihood of variance mean ** power, for any power but 1 and 2."""
+    """Wedderburn's (1974) quasi-likelihood of variance mean ** power, for any power but 1 and 2."""
 
     def __init__(self, link: Link, power: float, known_scale: float | None = None) -> None:
         super().__init__(link, known_scale)
@@ -201,9 +207,9 @@ class PowerVariance(DispersedFamily):
         low, high = self._mean_to_the(a, eta), self._mean_to_the(b, eta)
         value, first, second = (times(data["y"], x) / a - z / b for x, z in zip(low, high, strict=True))
         if self.valid[0] == 0:
-            # On the limit the slope is infinite. It can hold a response of 0 there, and repels any other.
-            on_limit, held = eta < 1e-12 * np.abs(eta).max(axis=-1, keepdims=True), data["y"] == 0
-            value = np.where(on_limit, np.where(held, 0.0, -np.inf), value)
+            # At a mean of 0 only a response of 0 is possible. A steep finite slope stands in for the infinite one.
+            on_limit, is_zero = eta < ROUNDING * np.abs(eta).max(axis=-1, keepdims=True), data["y"] == 0
+            value = np.where(on_limit, np.where(is_zero, 0.0, -np.inf), value)
             first, second = (
                 np.where(on_limit, -1e6 / eta.max(axis=-1, keepdims=True), first),
                 np.where(on_limit, 0, second),
@@ -217,7 +223,7 @@ class PowerVariance(DispersedFamily):
         inner = self.link.mean(eta)
         if isinstance(self.link, Power):
             inner, exponent = (eta, 1.0, 0.0), exponent / self.link.power
-        base = np.maximum(inner[0], 1e-100)
+        base = np.maximum(inner[0], 1 / HUGE)
         value = base**exponent
         return compose((value, exponent * value / base, exponent * (exponent - 1) * value / base**2), inner)
 
@@ -237,7 +243,7 @@ class InverseGaussian(PowerVariance):
 
 
 class Tweedie(PowerVariance):
-    """A Poisson number of gamma amounts: a power between 1 and 2."""
+    """A Poisson number of gamma amounts: a power between 1 and 2. Its density is Dunn and Smyth's (2005) series."""
 
     def _series(self, data: Columns, k: Array) -> Array:
         y, power = np.where(data["y"] > 0, data["y"], 1.0), self.power
@@ -249,7 +255,7 @@ class Tweedie(PowerVariance):
     def normaliser(self, data: Columns, k: Array, order: int) -> ScalarJet:
         if order == 0:
             return self._series(data, k), None, None
-        return central_differences(lambda change: self._series(data, k * np.exp(change)), 0.0, 3e-4)
+        return central_differences(lambda change: self._series(data, k * np.exp(change)), 0.0, _LOG_STEP)
 
     def draw(self, mean: Array, scale: Array, rng: np.random.Generator) -> Array:
         power = self.power

@@ -1,4 +1,8 @@
-"""The families of generalised linear models, as densities of a linear predictor."""
+"""The families of generalised linear models (Nelder and Wedderburn 1972) that have no dispersion.
+
+A row's log-density is -d(y, μ) / 2 plus a constant, where d is the unit deviance and μ = link⁻¹(η). These kernels are
+differentiated by hand, not in dual numbers, because large regressions spend most of their time in them.
+"""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -24,7 +28,7 @@ from unitlik.numerics.links import (
 )
 
 # A predictor that a solver put on its limit may be past it by rounding.
-_ROUNDING = 1e-9
+_PAST_LIMIT = 1e-9
 
 
 def times(factor: Array, value: Any) -> Array:
@@ -66,7 +70,7 @@ class Family(Density):
             return self.kernel(data, eta, order)
         inside = np.clip(eta, *self.valid)
         value, first, second = self.kernel(data, inside, order)
-        return np.where(np.abs(eta - inside) > _ROUNDING, -np.inf, value), first, second
+        return np.where(np.abs(eta - inside) > _PAST_LIMIT, -np.inf, value), first, second
 
     def log_density(self, data: Columns, predictors: Sequence[Array]) -> Array:
         return self.valid_kernel(data, predictors[0], 0)[0]
@@ -75,7 +79,7 @@ class Family(Density):
         value, first, second = self.valid_kernel(data, predictors[0], order)
         return Dual(value, {0: first}, {(0, 0): second} if order > 1 else {}, order)
 
-    def _moderate(self, mean: Array) -> Array:
+    def _interior(self, mean: Array) -> Array:
         """Move means strictly inside what both the family and the link allow."""
         for limit, inward in zip(self.mean_range, (1, -1), strict=True):
             mean = np.where(mean == limit, limit + 0.1 * inward, mean)
@@ -84,10 +88,10 @@ class Family(Density):
     def neutral_predictor(self, data: Columns, index: int) -> Array | None:
         if index:
             return None
-        return self.link.predictor(self._moderate((data["y"] + data["y"].mean()) / 2))
+        return self.link.predictor(self._interior((data["y"] + data["y"].mean()) / 2))
 
     def typical_information(self, data: Columns, predictors: Sequence[Array]) -> Sequence[float]:
-        mean = self._moderate(data["y"].mean(keepdims=True))
+        mean = self._interior(data["y"].mean(keepdims=True))
         return [(self.link.mean(self.link.predictor(mean))[1] ** 2 / self.variance(mean)).item()]
 
 
@@ -139,23 +143,23 @@ class Binomial(Family):
 
 def _logistic(y: Array, saturated: Array | None, eta: Array, order: int) -> ScalarJet:
     """The commonest kernel, with one exponential, and with precise tails on both sides."""
-    spare = np.copysign(eta, -1)
-    odds = np.exp(spare)
+    buffer = np.copysign(eta, -1)
+    odds = np.exp(buffer)
     total = odds + 1
     # log1p is twice as slow as log on many processors. What the sum lost to rounding is put back.
     value = np.subtract(total, 1)
     value -= odds
-    value -= np.log(total, out=spare)
-    miss = y - ~np.signbit(eta)  # as copysign below, it takes +0 for positive
-    value += np.multiply(miss, eta, out=spare)
+    value -= np.log(total, out=buffer)
+    residual = y - ~np.signbit(eta)  # as copysign below, it takes +0 for positive
+    value += np.multiply(residual, eta, out=buffer)
     if saturated is not None:
         value -= saturated
     if order == 0:
         return value, None, None
     smaller = np.divide(odds, total, out=odds)
     second = -smaller / total if order > 1 else None
-    miss += np.copysign(smaller, eta, out=smaller)
-    return value, miss, second
+    residual += np.copysign(smaller, eta, out=smaller)
+    return value, residual, second
 
 
 def binomial_jet(events: Array, total: Array, logit: Array) -> ScalarJet:
@@ -229,11 +233,11 @@ class FixedNegativeBinomial(Poisson):
         rest = -(y + 1 / alpha) * np.log1p(alpha * mean) - data["saturated"]
         if isinstance(self.link, Log):
             return y * eta + rest, (y - mean) / spread, -(1 + alpha * y) * (mean / spread) / spread
-        pull = (1 + alpha * y) / spread
+        ratio = (1 + alpha * y) / spread
         in_mean = (
             times(y, np.log(mean)) + rest,
-            times(y, 1 / mean) - pull,
-            alpha * pull / spread - times(y, mean**-2.0),
+            times(y, 1 / mean) - ratio,
+            alpha * ratio / spread - times(y, mean**-2.0),
         )
         return compose(in_mean, link)
 

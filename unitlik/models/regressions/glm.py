@@ -18,6 +18,13 @@ from unitlik.numerics.arrays import ALL, Array, quiet
 from unitlik.numerics.design import Predictor
 from unitlik.numerics.links import Identity
 
+_PERFECT_FIT = 1e-15
+"""A deviance below this share of Σ y² / V(y) is rounding error."""
+_PERFECT_NORMAL_FIT = 1e-22
+"""The same for normal responses, whose deviance has no cancellation in it."""
+_PERFECT_LEAST_SQUARES = 1e-27
+"""The same for least squares, as a share of the squares of the terms that make up the fitted values."""
+
 
 class GeneralisedLinear(Regression):
     """A regression with one linear predictor, and perhaps a free dispersion."""
@@ -52,7 +59,8 @@ class GeneralisedLinear(Regression):
         """Return the deviance that rounding alone could leave in a perfect fit."""
         y = self.data["y"]
         size = y * y / self.density.variance(np.where(y == 0, 1, y)) * self.data.get("precision", 1.0)
-        return 1e-15 * float(self._weighted(size, ALL).sum()) * (1e-7 if isinstance(self.density, Gaussian) else 1)
+        share = _PERFECT_NORMAL_FIT if isinstance(self.density, Gaussian) else _PERFECT_FIT
+        return share * float(self._weighted(size, ALL).sum())
 
     @quiet
     def excess_variance(self, theta: Array) -> float:
@@ -127,7 +135,7 @@ class GeneralisedLinear(Regression):
 
 
 class LeastSquares(GeneralisedLinear):
-    """A normal linear model. Its summed likelihood needs no pass over the rows."""
+    """A normal linear model. Its summed likelihood comes from sufficient statistics, with no pass over the rows."""
 
     density: Gaussian
 
@@ -162,7 +170,7 @@ class LeastSquares(GeneralisedLinear):
 
     def _rounding_deviance(self, theta: Array) -> float:
         mean = self.predictors[0]
-        return 1e-27 * float(np.sum((mean.factor.root * theta[mean.slots]) ** 2))
+        return _PERFECT_LEAST_SQUARES * float(np.sum((mean.factor.root * theta[mean.slots]) ** 2))
 
     def with_best_dispersion(self) -> Self:
         start = self.start.copy()

@@ -10,6 +10,7 @@ from unitlik.models.regressions.density import Density
 from unitlik.numerics.arrays import Array
 from unitlik.numerics.dual import Dual, exp, log, log1mexp
 from unitlik.numerics.links import Link, Log, Logit, Power
+from unitlik.numerics.tolerances import HUGE
 
 
 class Mean:
@@ -51,8 +52,8 @@ class Mean:
         return logs if isinstance(self.search_link, Log) else logs - log1mexp(logs)
 
     def unit(self, eta: Array) -> Array | float:
-        """Return a change in the first predictor over which the mean bends."""
-        return np.abs(eta).clip(1e-100) if isinstance(self.link, Power) else 1.0
+        """Return a change in the first predictor over which the mean is noticeably curved."""
+        return np.abs(eta).clip(1 / HUGE) if isinstance(self.link, Power) else 1.0
 
 
 def _category(outcomes: Sequence[Any], outcome: Any) -> int:

@@ -1,4 +1,8 @@
-"""The likelihood of any regression: a density for each row, and linear predictors that feed it."""
+"""The likelihood of any regression: a density for each row, and linear predictors that feed it.
+
+With predictors ηₐ = Xₐβₐ and row log-densities ℓ, the score in βₐ is Xₐ' ∂ℓ/∂ηₐ, and the Hessian has the blocks
+Xₐ' diag(∂²ℓ/∂ηₐ∂ηₑ) Xₑ, as for vector generalised linear models (Yee and Wild 1996).
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -24,7 +28,9 @@ from unitlik.numerics.arrays import ALL, Array, Rows, blocks, quiet, scattered
 from unitlik.numerics.design import Predictor
 from unitlik.numerics.tolerances import TINY
 
-# Second modes need few rows per parameter; beyond this many, looking for them is wasted.
+_STEP_PENALTY = 1e-4
+"""The weight of a step's length against its distance from the constraints, in looking for an interior point."""
+# With more rows per parameter than this, a second local maximum is too rare to look for.
 _ROWS_PER_PARAMETER_FOR_RESTARTS = 40
 _MOST_INTERACTION_CELLS = 30_000_000
 # A design spans the constant if it fits a column of 1 this closely, and smaller parts of that fit are rounding.
@@ -124,17 +130,17 @@ class Regression(Likelihood):
         free, aliased = [], []
         for predictor, information in zip(self.predictors, typical, strict=True):
             if predictor.design is None:
-                moves, still = np.full((1, 1), 1 / np.sqrt(total * information)), np.empty((1, 0))
+                moves, own_aliased = np.full((1, 1), 1 / np.sqrt(total * information)), np.empty((1, 0))
             else:
                 own_total = self.n_terms if predictor.weights is None else predictor.weights.sum()
                 moves = predictor.factor.whitening * np.sqrt(own_total / (total * information))
-                still = predictor.factor.aliased
+                own_aliased = predictor.factor.aliased
             free.append(self._embed(moves, predictor.slots))
-            aliased.append(self._embed(still, predictor.slots))
+            aliased.append(self._embed(own_aliased, predictor.slots))
         basis, null = np.concatenate(free, axis=1), np.concatenate(aliased, axis=1)
         if self.restrictions is None:
             return basis, null
-        # Aliased directions absorb what they can of the restrictions, and the rest bind the basis.
+        # A restriction that aliased directions can satisfy costs nothing. Each other one removes a free direction.
         absorbed = self.restrictions @ null
         basis = basis - null @ np.linalg.pinv(absorbed) @ self.restrictions @ basis
         binding = linalg.null_space(absorbed.T).T @ self.restrictions @ basis
@@ -190,9 +196,9 @@ class Regression(Likelihood):
         moves = normals @ self.basis
         lengths = np.linalg.norm(moves, axis=1)
         size = moves.shape[1]
-        # The unknowns are the step's positive and negative parts, and the depth, which matters most.
+        # A Chebyshev centre: maximise the distance to the nearest constraint, less a small L1 penalty on the step.
         found = optimize.linprog(
-            np.r_[np.full(2 * size, 1e-4 / size), -1],
+            np.r_[np.full(2 * size, _STEP_PENALTY / size), -1],
             A_ub=np.c_[-moves, moves, lengths],
             b_ub=slack,
             bounds=[(0, None)] * (2 * size) + [(0, 1)],

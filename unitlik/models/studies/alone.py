@@ -4,23 +4,28 @@ import numpy as np
 from scipy.optimize import elementwise
 
 from unitlik.errors import SearchError
-from unitlik.models.studies.base import Studies
+from unitlik.models.studies.base import PLATEAU, Studies
 from unitlik.numerics.arrays import Array, quiet
 from unitlik.numerics.batched_newton import maximise
+
+_PEAK_CONVERGED = 1e-15
+"""The Newton decrement at a study's own peak."""
+_END_CONVERGED = 1e-10
+"""The error in log-likelihood at an end of a study's own interval."""
 
 
 @quiet
 def own_peaks(studies: Studies) -> Array:
-    """Return the effect at which each study alone is most likely, or NaN for a silent study."""
+    """Return the effect at which each study alone is most likely, or NaN for an uninformative study."""
     estimate, error = studies.guess
-    peak = np.where(studies.silent, np.nan, studies.known_peaks())
-    unknown = np.flatnonzero(np.isnan(peak) & ~studies.silent)
+    peak = np.where(studies.uninformative, np.nan, studies.known_peaks())
+    unknown = np.flatnonzero(np.isnan(peak) & ~studies.uninformative)
     if len(unknown):
         peak[unknown] = maximise(
             lambda at, which: studies.common(at[0], unknown[which])[0],
             estimate[None, unknown],
             2 * error[None, unknown],
-            tolerance=1e-15,
+            tolerance=_PEAK_CONVERGED,
             steps=40,
         )[0][0]
     return peak
@@ -30,11 +35,10 @@ def own_peaks(studies: Studies) -> Array:
 def own_intervals(studies: Studies, drop: float | Array) -> tuple[Array, Array, Array]:
     """Return each study's peak, and where its profile has dropped this far."""
     (estimate, error), peak = studies.guess, own_peaks(studies)
-    speaking = np.flatnonzero(~studies.silent)
-    # On a log scale, a likelihood that peaks at infinity has reached its limit long before this.
-    inside = np.where(np.isinf(peak), estimate + np.sign(peak) * 60, peak)
+    informative = np.flatnonzero(~studies.uninformative)
+    inside = np.where(np.isinf(peak), estimate + np.sign(peak) * PLATEAU, peak)
     cut = np.zeros(len(peak))
-    cut[speaking] = studies.common(inside[speaking], speaking)[0].value
+    cut[informative] = studies.common(inside[informative], informative)[0].value
     cut -= drop
 
     def excess(effect: Array, study: Array) -> Array:
@@ -44,7 +48,7 @@ def own_intervals(studies: Studies, drop: float | Array) -> tuple[Array, Array, 
     ends = []
     for side, limit in zip((-1, 1), studies.effect_range, strict=True):
         end, outside = np.full(len(peak), limit), np.full(len(peak), np.nan)
-        open_ = speaking[peak[speaking] != limit]
+        open_ = informative[peak[informative] != limit]
         for doubling in range(30):
             if not len(open_):
                 break
@@ -54,7 +58,7 @@ def own_intervals(studies: Studies, drop: float | Array) -> tuple[Array, Array, 
         closed = np.flatnonzero(~np.isnan(outside))
         if len(closed):
             bracket = np.sort([inside[closed], outside[closed]], axis=0)
-            found = elementwise.find_root(excess, tuple(bracket), args=(closed,), tolerances={"fatol": 1e-10})
+            found = elementwise.find_root(excess, tuple(bracket), args=(closed,), tolerances={"fatol": _END_CONVERGED})
             if not found.success.all():
                 raise SearchError("The interval of one study alone could not be found. Check that study's numbers.")
             end[closed] = found.x

@@ -1,4 +1,9 @@
-"""What a kind of study must say about itself, and how its own parameters and its random effect are removed."""
+"""What a kind of study must declare, and how its own nuisance parameters and its random effect are removed.
+
+With a common effect δ, a study's term is the maximum of ℓ(δ, λ) over its own parameters λ. With a random effect it is
+the maximum over λ of log ∫ exp ℓ(μ + τz, λ) φ(z) dz (Stijnen, Hamza and Özdemir 2010). The integral is by adaptive
+quadrature about the mode in z (Liu and Pierce 1994).
+"""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, fields, replace
@@ -13,8 +18,17 @@ from unitlik.models.regressions.density import LOG_ROOT_2PI
 from unitlik.numerics.arrays import Array, quiet
 from unitlik.numerics.batched_newton import Jet, eliminate, maximise
 from unitlik.numerics.quadrature import integrate
+from unitlik.numerics.tolerances import NEGLIGIBLE
 
-_VAST_TAU = 1e3
+PLATEAU = 60
+"""This far from its rough estimate, on a log scale, a likelihood that peaks at infinity has reached its limit."""
+_ROUGH_MODE = 1e-3
+"""The Newton decrement that is close enough for centring a quadrature rule."""
+_CONVERGED = 1e-8
+"""The Newton decrement for maximising an integral, which is itself less precise than a closed form."""
+_CLEARLY_HIGHER = 1e-9
+"""A second mode replaces the first only if it is higher by this much."""
+_HUGE_TAU = 1e3
 """Against a random effect this wide, a likelihood that peaks at infinity is a step, to about 1e-6."""
 
 
@@ -30,6 +44,8 @@ class Studies(ABC):
     concave = True
     """Whether each study's profile log-likelihood for its effect is concave."""
     effect_range = (-np.inf, np.inf)
+    profiles_in_jet = False
+    """Whether `jet` itself maximises a nuisance parameter, which `holding` can then fix."""
 
     @abstractmethod
     def jet(self, effect: Array, own: Array, study: Array) -> Jet:
@@ -58,7 +74,7 @@ class Studies(ABC):
         return 0.0
 
     @cached_property
-    def silent(self) -> Array:
+    def uninformative(self) -> Array:
         """Whether each study's likelihood is 1 at every effect, once its own parameters are maximised."""
         return np.zeros(len(self), bool)
 
@@ -93,19 +109,19 @@ class Studies(ABC):
     @quiet
     def all_one_sided(self) -> bool:
         """Whether some studies peak at an infinite effect, and none at a finite one."""
-        peaks = self.known_peaks()[~self.silent]
+        peaks = self.known_peaks()[~self.uninformative]
         return len(peaks) > 0 and bool(np.isinf(peaks).all())
 
     def own_start(self, effect: Array, study: Array) -> tuple[Array, Array]:
         """Return own parameters, (n_own, E), that suit these effects, and a long step in each."""
         return np.empty((0, len(study))), np.empty((0, len(study)))
 
-    def rival_start(self, effect: Array, study: Array) -> tuple[Array, Array] | None:
-        """Return the same for a second mode of the own parameters, if a torn study can have one at one effect."""
+    def second_start(self, effect: Array, study: Array) -> tuple[Array, Array] | None:
+        """Return the same for a second mode of the own parameters, if there can be one at a fixed effect."""
         return None
 
-    def torn(self, mean: Array, study: Array) -> Array:
-        """Return whether a study might explain a far mean by its own parameters, and so have a second mode."""
+    def may_be_bimodal(self, mean: Array, study: Array) -> Array:
+        """Return whether a study might fit a distant mean through its own parameters, and so have a second mode."""
         return np.zeros(len(study), bool)
 
     def holding(self, effect: Array) -> Self:
@@ -118,33 +134,39 @@ class Studies(ABC):
 
     def common(self, effect: Array, study: Array, held: Array | None = None) -> tuple[Jet, Array]:
         """Return the jet in the effect with the own parameters maximised, or else `held`, and those parameters."""
-        own, reach = self.own_start(effect, study)
+        own, max_step = self.own_start(effect, study)
         if held is not None or not self.n_own:
             own = own if held is None else held
-            return _first(self.jet(effect, own, study), 1), own
-        jet, own = self._common_from((own, reach), effect, study)
-        torn = np.flatnonzero(self.torn(effect, study))
-        if len(torn) and (start := self.rival_start(effect[torn], study[torn])):
-            _keep_higher(jet, own, torn, *self._common_from(start, effect[torn], study[torn]))
+            return self.jet(effect, own, study).leading(1), own
+        jet, own = self._common_from((own, max_step), effect, study)
+        may_be_bimodal = np.flatnonzero(self.may_be_bimodal(effect, study))
+        if len(may_be_bimodal) and (start := self.second_start(effect[may_be_bimodal], study[may_be_bimodal])):
+            _keep_higher(
+                jet, own, may_be_bimodal, *self._common_from(start, effect[may_be_bimodal], study[may_be_bimodal])
+            )
         return jet, own
 
     def _common_from(self, start: tuple[Array, Array], effect: Array, study: Array) -> tuple[Jet, Array]:
         own, jet, converged = maximise(lambda at, which: self.jet(effect[which], at, study[which]), *start)
-        _require(converged)
+        _require_converged(converged)
         return eliminate(jet, 1), own
 
     def random(self, mean: Array, tau: Array, study: Array, held: Array | None = None) -> tuple[Jet, Array]:
         """Return the same in (mean, tau), for an effect drawn from a normal distribution."""
         jet, own = Jet.zeros(2, mean.shape), np.empty((self.n_own, len(mean)))
-        spread = tau > 1e-9 * self.guess[1][study]
-        vast = (tau > _VAST_TAU) & (held is None and self.all_one_sided)
-        for which, method in ((~spread, self._near_common), (spread & ~vast, self._best_average), (vast, self._step)):
+        spread = tau > NEGLIGIBLE * self.guess[1][study]
+        huge = (tau > _HUGE_TAU) & (held is None and self.all_one_sided)
+        for which, method in (
+            (~spread, self._random_near_zero),
+            (spread & ~huge, self._random_by_quadrature),
+            (huge, self._random_step_function),
+        ):
             if which.any():
                 found, own[:, which] = method(mean[which], tau[which], study[which], _some(held, which))
                 jet.put(which, found)
         return jet, own
 
-    def _near_common(self, mean: Array, tau: Array, study: Array, held: Array | None) -> tuple[Jet, Array]:
+    def _random_near_zero(self, mean: Array, tau: Array, study: Array, held: Array | None) -> tuple[Jet, Array]:
         """Expand about tau = 0. The slope there is exactly 0, so a search can stay where that is a maximum."""
         common, own = self.common(mean, study, held)
         partial = self.jet(mean, own, study) if self.n_own else common
@@ -153,64 +175,72 @@ class Studies(ABC):
         return Jet(common.value, np.array([common.gradient[0], tau * excess]), hessian), own
 
     @cached_property
-    def _steps(self) -> tuple[Array, Array, Array, Array]:
+    def _step_functions(self) -> tuple[Array, Array, Array, Array]:
         """Return which way each one-sided study rises, where, to what height, and its own parameters there."""
-        study, estimate, side = np.flatnonzero(~self.silent), self.guess[0], np.sign(self.known_peaks())
+        study, estimate, side = np.flatnonzero(~self.uninformative), self.guess[0], np.sign(self.known_peaks())
         place, height, own = estimate.copy(), np.zeros(len(self)), np.zeros((self.n_own, len(self)))
-        top, own[:, study] = self.common((estimate + 60 * side)[study], study)
-        average = self._best_average(estimate[study], np.full(len(study), _VAST_TAU), study, None)[0]
-        place[study] -= side[study] * _VAST_TAU * special.ndtri_exp(average.value - top.value)
+        top, own[:, study] = self.common((estimate + PLATEAU * side)[study], study)
+        average = self._random_by_quadrature(estimate[study], np.full(len(study), _HUGE_TAU), study, None)[0]
+        place[study] -= side[study] * _HUGE_TAU * special.ndtri_exp(average.value - top.value)
         height[study] = top.value
         return side, place, height, own
 
-    def _step(self, mean: Array, tau: Array, study: Array, held: Array | None) -> tuple[Jet, Array]:
+    def _random_step_function(self, mean: Array, tau: Array, study: Array, held: Array | None) -> tuple[Jet, Array]:
         """Average a step in closed form, so that a search can follow tau to infinity.
 
-        Out here the standard deviation grows exponentially in tau. That changes no profile, and spares a crawl.
+        Beyond `_HUGE_TAU`, the standard deviation is taken to grow exponentially in the parameter tau. That changes
+        no profile, and lets a search reach the limit in a few steps.
         """
-        side, place, height, own = (each[..., study] for each in self._steps)
-        rate = side * np.exp(1 - tau / _VAST_TAU) / _VAST_TAU
+        side, place, height, own = (each[..., study] for each in self._step_functions)
+        rate = side * np.exp(1 - tau / _HUGE_TAU) / _HUGE_TAU
         z = rate * (mean - place)
         slope = np.sqrt(2 / np.pi) / special.erfcx(-z / np.sqrt(2))
-        moves = np.array([rate, -z / _VAST_TAU])
-        bends = -np.array([[0 * z, rate], moves]) / _VAST_TAU
-        hessian = slope * (bends - (z + slope) * moves * moves[:, None])
+        moves = np.array([rate, -z / _HUGE_TAU])
+        curvatures = -np.array([[0 * z, rate], moves]) / _HUGE_TAU
+        hessian = slope * (curvatures - (z + slope) * moves * moves[:, None])
         return Jet(height + special.log_ndtr(z), slope * moves, hessian), own
 
-    def _best_average(self, mean: Array, tau: Array, study: Array, held: Array | None) -> tuple[Jet, Array]:
+    def _random_by_quadrature(self, mean: Array, tau: Array, study: Array, held: Array | None) -> tuple[Jet, Array]:
         estimate, error = (each[study] for each in self.guess)
         z = tau * (estimate - mean) / (tau**2 + error**2)
         jet, own = self._random_from(z, self.own_start(mean + tau * z, study), mean, tau, study, held)
-        torn = np.flatnonzero(self.torn(mean, study) & (held is None))
-        if len(torn):
-            # The study's effect may instead be near the mean, with the study's own parameters taking the strain.
-            mean, tau, study = mean[torn], tau[torn], study[torn]
-            for start in filter(None, (self.own_start(mean, study), self.rival_start(mean, study))):
-                _keep_higher(jet, own, torn, *self._random_from(np.zeros(len(torn)), start, mean, tau, study, None))
+        may_be_bimodal = np.flatnonzero(self.may_be_bimodal(mean, study) & (held is None))
+        if len(may_be_bimodal):
+            # The study's effect may instead be near the mean, with its own parameters absorbing the misfit.
+            mean, tau, study = mean[may_be_bimodal], tau[may_be_bimodal], study[may_be_bimodal]
+            for start in filter(None, (self.own_start(mean, study), self.second_start(mean, study))):
+                _keep_higher(
+                    jet,
+                    own,
+                    may_be_bimodal,
+                    *self._random_from(np.zeros(len(may_be_bimodal)), start, mean, tau, study, None),
+                )
         return jet, own
 
     def _random_from(
         self, z: Array, start: tuple[Array, Array], mean: Array, tau: Array, study: Array, held: Array | None
     ) -> tuple[Jet, Array]:
-        """Climb to the joint mode of the standardised effect z and the own parameters, and integrate about it."""
-        own, reach = start
+        """Find the joint mode of the standardised effect z and the own parameters, and integrate about it."""
+        own, max_step = start
         free = self.n_own if held is None else 0
 
         def joint(at: Array, which: Array) -> Jet:
             spread, others = tau[which], at[1:] if held is None else held[:, which]
-            value, gradient, hessian = _first(self.jet(mean[which] + spread * at[0], others, study[which]), 1 + free)
+            value, gradient, hessian = self.jet(mean[which] + spread * at[0], others, study[which]).leading(1 + free)
             gradient[0] = gradient[0] * spread - at[0]
             hessian[0] *= spread
             hessian[:, 0] *= spread
             hessian[0, 0] -= 1
             return Jet(value - at[0] ** 2 / 2, gradient, hessian)
 
-        stride = 3 / np.hypot(1, tau / self.guess[1][study])
-        mode, jet, _ = maximise(joint, np.r_[z[None], own[:free]], np.r_[stride[None], reach[:free]], 1e-3, 60)
+        max_step_in_z = 3 / np.hypot(1, tau / self.guess[1][study])
+        mode, jet, _ = maximise(
+            joint, np.r_[z[None], own[:free]], np.r_[max_step_in_z[None], max_step[:free]], _ROUGH_MODE, 60
+        )
         width = 1 / np.sqrt(np.fmax(-jet.hessian[0, 0], 1))
         if not free:
             own = own if held is None else held
-            return _first(self._averaged(mean, tau, own, study, mode[0], width), 2), own
+            return self._averaged(mean, tau, own, study, mode[0], width).leading(2), own
         # The mode in z follows the own parameters as they move.
         drift = np.nan_to_num(jet.hessian[0, 1:] * width**2)
 
@@ -218,8 +248,8 @@ class Studies(ABC):
             centre = mode[0, which] + (drift[:, which] * (at - mode[1:, which])).sum(axis=0)
             return self._averaged(mean[which], tau[which], at, study[which], centre, width[which])
 
-        own, jet, converged = maximise(averaged, mode[1:], reach, 1e-8)
-        _require(converged)
+        own, jet, converged = maximise(averaged, mode[1:], max_step, _CONVERGED)
+        _require_converged(converged)
         return eliminate(jet, 2), own
 
     def _averaged(self, mean: Array, tau: Array, own: Array, study: Array, centre: Array, width: Array) -> Jet:
@@ -238,37 +268,33 @@ class Studies(ABC):
         sharp = (width < 0.7) | found.refined
         chosen = sharp[found.owner]
         coordinates = np.r_[0, np.arange(len(gradient))]
-        score, bend = gradient[coordinates], hessian[coordinates[:, None], coordinates]
+        score, curvature = gradient[coordinates], hessian[coordinates[:, None], coordinates]
         score[1] *= z
-        bend[1] *= z
-        bend[:, 1] *= z
+        curvature[1] *= z
+        curvature[:, 1] *= z
         if chosen.any():
             u, inverse = z[chosen], 1 / tau[found.owner[chosen], None]
             score[0, chosen], score[1, chosen] = u * inverse, (u**2 - 1) * inverse
-            bend[:2, :, chosen] = bend[:, :2, chosen] = 0
-            bend[0, 0, chosen], bend[1, 1, chosen] = -(inverse**2), (1 - 3 * u**2) * inverse**2
-            bend[0, 1, chosen] = bend[1, 0, chosen] = -2 * u * inverse**2
+            curvature[:2, :, chosen] = curvature[:, :2, chosen] = 0
+            curvature[0, 0, chosen], curvature[1, 1, chosen] = -(inverse**2), (1 - 3 * u**2) * inverse**2
+            curvature[0, 1, chosen] = curvature[1, 0, chosen] = -2 * u * inverse**2
         expected = found.mean(score)
         score -= expected[:, found.owner, None]
-        return Jet(found.log - LOG_ROOT_2PI, expected, found.mean(bend + score * score[:, None]))
+        return Jet(found.log - LOG_ROOT_2PI, expected, found.mean(curvature + score * score[:, None]))
 
 
-def _keep_higher(jet: Jet, own: Array, which: Array, rival: Jet, rival_own: Array) -> None:
-    """Replace the solutions of the problems `which`, in place, wherever their rivals are higher."""
-    wins = rival.value > np.fmax(jet.value[which], -np.inf) + 1e-9
-    jet.put(which[wins], rival.at(wins))
-    own[:, which[wins]] = rival_own[:, wins]
-
-
-def _first(jet: Jet, size: int) -> Jet:
-    return Jet(jet.value, jet.gradient[:size], jet.hessian[:size, :size])
+def _keep_higher(jet: Jet, own: Array, which: Array, other: Jet, other_own: Array) -> None:
+    """Replace the solutions of the problems `which`, in place, wherever the other solutions are higher."""
+    wins = other.value > np.fmax(jet.value[which], -np.inf) + _CLEARLY_HIGHER
+    jet.put(which[wins], other.at(wins))
+    own[:, which[wins]] = other_own[:, wins]
 
 
 def _some(held: Array | None, which: Array) -> Array | None:
     return None if held is None else held[:, which]
 
 
-def _require(converged: Array) -> None:
+def _require_converged(converged: Array) -> None:
     if not converged.all():
         raise SearchError(
             "The search for one study's own parameters did not converge. Ask for values nearer to the estimate, "

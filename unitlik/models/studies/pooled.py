@@ -1,4 +1,8 @@
-"""The likelihood of a meta-analysis: a term for each study, in the parameters that the studies share."""
+"""The likelihood of a meta-analysis: a term for each study, in the parameters that the studies share.
+
+Study i has the effect xᵢ'β + τzᵢ, with zᵢ standard normal (Hardy and Thompson 1996). The likelihood can have several
+local maxima in τ, so starting values come from a scan of its normal approximation.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -24,11 +28,18 @@ from unitlik.numerics.arrays import ALL, Array, Rows, blocks, quiet
 from unitlik.numerics.batched_newton import Jet
 from unitlik.numerics.design import DesignFactors, Predictor, factorise
 
+_UNINFORMATIVE_WEIGHT = 1e-3
+"""The relative weight of a study with a flat likelihood in starting values. Above 0, it keeps the design's rank."""
+_TAU_NEAR_ZERO = 1e-4
+"""In standard errors: below this, the score in tau² is taken from the curvature in tau."""
+_SAME_TAU = 1e-3
+"""As a share of the smallest standard error: a tau this near to a scanned one is at it."""
 _PROBLEMS_AT_ONCE = 1024
 _SCANNED_STUDIES = 30
 _SCANNED_TAUS = 9
 _REMEMBERED_TERMS = 200_000
-_HOPELESS = 30.0
+_NEGLIGIBLE_DROP = 30.0
+"""A start this far below the best in log-likelihood is not tried."""
 
 
 @dataclass(eq=False)
@@ -65,7 +76,7 @@ class MetaAnalysis(Likelihood):
         mean, study = means.ravel(), np.tile(np.arange(self.n_terms)[rows], len(theta))
         tau = np.repeat(theta[:, -1], means.shape[1])
         jet, own = Jet.zeros(1 + self.is_random, mean.shape), np.zeros((self.studies.n_own, len(mean)))
-        wanted = np.flatnonzero(~self.studies.silent[study])
+        wanted = np.flatnonzero(~self.studies.uninformative[study])
         for block in blocks(len(wanted), 1, _PROBLEMS_AT_ONCE * (1 if self.is_random else 16)):
             some = wanted[block]
             held = None if self.held is None else self.held[:, study[some]]
@@ -77,7 +88,7 @@ class MetaAnalysis(Likelihood):
         return jet.shaped(means.shape), own.reshape(len(own), *means.shape)
 
     def _jets(self, theta: Array) -> Jet:
-        # Solvers ask for a value and then for its derivatives, and each focus climbs to the mode again.
+        # Solvers ask for a value and then for its derivatives, and each focus finds the mode again.
         recent, key = self._recent, theta.tobytes()
         if key not in recent:
             if len(theta) > 1:
@@ -103,8 +114,8 @@ class MetaAnalysis(Likelihood):
     @quiet
     def derivatives(self, theta: Array, basis: Array, order: int) -> Derivatives:
         (value, gradient, hessian), moves = self._jets(theta), self._moves(basis)
-        bent = np.einsum("klbn,nlq->bnkq", hessian, moves).reshape(len(theta), -1, basis.shape[1])
-        total = moves.reshape(-1, basis.shape[1]).T @ bent
+        weighted = np.einsum("klbn,nlq->bnkq", hessian, moves).reshape(len(theta), -1, basis.shape[1])
+        total = moves.reshape(-1, basis.shape[1]).T @ weighted
         return Derivatives(np.fmax(value.sum(axis=1), -np.inf), np.einsum("kbn,nkq->bq", gradient, moves), total)
 
     def term_derivatives(self, theta: Array, basis: Array, rows: Rows = ALL) -> TermDerivatives:
@@ -114,16 +125,16 @@ class MetaAnalysis(Likelihood):
         return TermDerivatives(self._moves(basis, rows), jet.gradient.T, -jet.hessian.T)
 
     def _weights(self, tau: float) -> Array:
-        return np.where(self.studies.silent, 1e-3, 1) / (self.studies.guess[1] ** 2 + tau**2)
+        return np.where(self.studies.uninformative, _UNINFORMATIVE_WEIGHT, 1) / (self.studies.guess[1] ** 2 + tau**2)
 
     def variance_components(self, theta: Array) -> VarianceComponents | None:
         """Take each study for a normal estimate with its rough standard error. The component is tau²."""
         if not self.is_random:
             return None
         directions = self.basis[:, :-1]
-        weights, moves = self._weights(theta[-1]) * ~self.studies.silent, self.design @ directions[: self.width]
+        weights, moves = self._weights(theta[-1]) * ~self.studies.uninformative, self.design @ directions[: self.width]
         # The likelihood is even in tau, so its slope in tau² at 0 is half its curvature in tau.
-        jet, near_zero = self._jets(theta[None]), theta[-1] < 1e-4 * self.basis[-1, -1]
+        jet, near_zero = self._jets(theta[None]), theta[-1] < _TAU_NEAR_ZERO * self.basis[-1, -1]
         score = (jet.hessian[1, 1] if near_zero else jet.gradient[1] / theta[-1]).sum() / 2
         information, slope = ((moves.T * each) @ moves for each in (weights, -(weights**2)))
         return VarianceComponents(directions, information, slope[None], np.c_[weights @ weights / 2], np.r_[score])
@@ -150,24 +161,24 @@ class MetaAnalysis(Likelihood):
         if self.is_random:
             widest = np.hypot(np.ptp(estimate), np.median(error))
             points, heights = zip(*map(self._approximate, np.geomspace(error.min() / 3, widest, 12)), strict=True)
-            tops = _local_maxima(np.r_[self._approximate(0.0)[1], heights])
-            # Away from the estimate a ridge with a large tau can win, even where none shows at the estimate.
-            found += [points[each - 1] for each in tops if each] or [self._approximate(widest / 2)[0]]
+            maxima = _local_maxima(np.r_[self._approximate(0.0)[1], heights])
+            # Far from the estimate a branch with a large tau can be the highest, even if it has no local maximum.
+            found += [points[each - 1] for each in maxima if each] or [self._approximate(widest / 2)[0]]
         candidates = np.clip(found, *self.bounds)
         logliks = np.concatenate([self.loglik(each[None]) for each in candidates])
-        return candidates[np.argsort(-logliks, kind="stable")[: np.sum(logliks >= logliks.max() - _HOPELESS)]]
+        return candidates[np.argsort(-logliks, kind="stable")[: np.sum(logliks >= logliks.max() - _NEGLIGIBLE_DROP)]]
 
     def _peaks_along_shift(self, theta: Array) -> list[Array]:
-        """Move every study's effect together, through the heaviest studies' estimates, and return the peaks."""
+        """Shift all effects together across the most precise studies' estimates, and return the local maxima."""
         estimate, error = self.studies.guess
         residuals = estimate - self.design @ theta[: self.width]
-        marks = np.r_[0, residuals[np.argsort(error)[:_SCANNED_STUDIES]], np.quantile(residuals, np.linspace(0, 1, 9))]
-        marks = np.unique(marks)
-        shifts = np.sort(np.r_[marks, (marks[1:] + marks[:-1]) / 2])
+        knots = np.r_[0, residuals[np.argsort(error)[:_SCANNED_STUDIES]], np.quantile(residuals, np.linspace(0, 1, 9))]
+        knots = np.unique(knots)
+        shifts = np.sort(np.r_[knots, (knots[1:] + knots[:-1]) / 2])
         together = np.r_[Predictor(ALL, self.design).closest(np.ones(self.n_terms)), [0] * self.is_random]
         sizes = self.studies.sizes
         rough = [-sizes @ np.log1p(((residuals - shift) / error) ** 2 / sizes) / 2 for shift in shifts]
-        near = rough > np.max(rough) - _HOPELESS
+        near = rough > np.max(rough) - _NEGLIGIBLE_DROP
         points, logliks = theta + shifts[:, None] * together, np.full(len(shifts), -np.inf)
         logliks[near] = self.loglik(points[near])
         return [points[each] for each in sorted(_local_maxima(logliks), key=lambda each: -logliks[each])[:6]]
@@ -193,7 +204,7 @@ class MetaAnalysis(Likelihood):
         rising = np.r_[jet.hessian[1, 1, 0].sum(), jet.gradient[1, 1:].sum(axis=1)] > 0
         # A peak lies wherever a rise is followed by a fall. The one that `theta` is on needs no second look.
         after = np.flatnonzero(np.r_[True, rising] & ~np.r_[rising, False])
-        edges = np.r_[-1, taus + 1e-3 * error.min(), np.inf]
+        edges = np.r_[-1, taus + _SAME_TAU * error.min(), np.inf]
         others = after[(tau <= edges[after]) | (tau > edges[after + 1])]
         found = points[others.clip(max=len(taus) - 1)]
         # Where studies have heavy tails, the mean can have several peaks at one tau too.
@@ -226,7 +237,7 @@ class MetaAnalysis(Likelihood):
 
     @quiet
     def frozen(self, theta: Array) -> Self:
-        if not self.studies.n_own and type(self.studies).holding is Studies.holding:
+        if not self.studies.n_own and not self.studies.profiles_in_jet:
             return self
         studies = self.studies if self.is_random else self.studies.holding(self.design @ theta)
         return replace(self, studies=studies, held=self.solve(theta[None])[1][:, 0])

@@ -1,7 +1,8 @@
 """Two-by-two tables, for the log risk ratio and the risk difference.
 
 Both risks must stay between 0 and 1, so the range of the control risk depends on the effect. It is therefore
-maximised at each effect, before a random effect is averaged over.
+maximised at each effect, before a random effect is averaged over. That maximum solves a quadratic for
+the ratio and a cubic for the difference (Miettinen and Nurminen 1985).
 """
 
 from abc import abstractmethod
@@ -17,6 +18,12 @@ from unitlik.numerics.arrays import Array
 from unitlik.numerics.batched_newton import Jet
 from unitlik.numerics.tolerances import TINY
 
+_ON_CORNER = 3e-6
+"""As a share of the smallest standard error: an effect this near to 0 is at 0."""
+_OFF_CORNER = 1e-14
+"""An effect just far enough from 0 to have a one-sided slope."""
+_AT_BOUND = 1e-14
+"""A risk this near to 0 or 1, on either side, is there but for rounding."""
 _CORNER_ERROR = 1e-6
 """The most that rounding a corner takes from a study's log-likelihood."""
 
@@ -42,6 +49,8 @@ class Risks(Tables):
     held_risk: Array | None = None
     round_corners: bool = False
 
+    profiles_in_jet = True
+
     @abstractmethod
     def control_risk(self, effect: Array, study: Array) -> Array:
         """Return the most likely control risk."""
@@ -55,69 +64,74 @@ class Risks(Tables):
         """Return the slope and curvature on the link's scale, and whether the risk is at an end of its range."""
 
     @abstractmethod
-    def _cornered(self) -> Array:
+    def _has_corner(self) -> Array:
         """Return whether each study's curve has a corner at no effect, where both risks meet an end."""
 
     @cached_property
     def has_corner(self) -> bool:
-        return bool(self._cornered().any())
+        return bool(self._has_corner().any())
 
     def with_round_corners(self) -> Self:
         return replace(self, round_corners=True)
 
     def _at_no_effect(self, effect: Array) -> Array:
-        # Newton steps never land on a corner, so one that comes this close has arrived. Integrals need no help.
-        return np.abs(effect) < 3e-6 * self.guess[1].min()
+        # Newton steps never land exactly on a corner, so a point this close counts as on it.
+        return np.abs(effect) < _ON_CORNER * self.guess[1].min()
 
     def on_corner(self, effect: Array, study: Array) -> Array:
-        return self._at_no_effect(effect) & self._cornered()[study]
+        return self._at_no_effect(effect) & self._has_corner()[study]
 
     def jet(self, effect: Array, own: Array, study: Array) -> Jet:
         if not self.has_corner or effect.ndim > 1:
-            return self._one_sided(effect, study)
+            return self._with_corners(effect, study)
         if self.round_corners:
             return self._rounded(effect, study)
-        arrived = self._at_no_effect(effect)
-        jet = self._one_sided(np.where(arrived, 0, effect), study)
-        jet.gradient[0] = np.where(arrived, self._corner_slopes[study], jet.gradient[0])
+        on_corner = self._at_no_effect(effect)
+        jet = self._with_corners(np.where(on_corner, 0, effect), study)
+        jet.gradient[0] = np.where(on_corner, self._corner_slopes[study], jet.gradient[0])
         return jet
 
     def _rounded(self, effect: Array, study: Array) -> Jet:
         """Bridge each corner by the parabola that meets both its slopes."""
-        effect = np.where(np.abs(effect) < 1e-14, 1e-14, effect)  # on the corner itself neither slope holds
-        jet, turn = self._one_sided(effect, study), (self.n_treated + self.n_control)[study]
-        half_width = 4 * _CORNER_ERROR / turn
-        inside = self._cornered()[study] & (np.abs(effect) < half_width)
+        effect = np.where(np.abs(effect) < _OFF_CORNER, _OFF_CORNER, effect)  # on the corner itself neither slope holds
+        jet, jump = self._with_corners(effect, study), (self.n_treated + self.n_control)[study]
+        half_width = 4 * _CORNER_ERROR / jump
+        inside = self._has_corner()[study] & (np.abs(effect) < half_width)
         gap = np.where(inside, half_width - np.abs(effect), 0)
-        bend = turn / (2 * half_width)
-        jet.gradient[0] += np.where(effect > 0, 1, -1) * bend * gap
-        jet.hessian[0, 0] -= bend * inside
-        return jet._replace(value=jet.value - bend * gap**2 / 2)
+        curvature = jump / (2 * half_width)
+        jet.gradient[0] += np.where(effect > 0, 1, -1) * curvature * gap
+        jet.hessian[0, 0] -= curvature * inside
+        return jet._replace(value=jet.value - curvature * gap**2 / 2)
 
     @cached_property
     def _corner_slopes(self) -> Array:
-        """Return slopes at no effect, within each corner, that bring the pooled slope as near to 0 as can be."""
+        """Return the subgradients at no effect that bring the pooled slope as near to 0 as can be."""
         everyone = np.arange(len(self))
-        left, right = (self._one_sided(np.full(len(self), side), everyone).gradient[0] for side in (-1e-13, 1e-13))
-        left, right = np.where(self.silent, 0, [left, right])
+        left, right = (
+            self._with_corners(np.full(len(self), side), everyone).gradient[0]
+            for side in (-10 * _OFF_CORNER, 10 * _OFF_CORNER)
+        )
+        left, right = np.where(self.uninformative, 0, [left, right])
         return left + (right - left) * np.clip(left.sum() / (left - right).sum(), 0, 1)
 
-    def _one_sided(self, effect: Array, study: Array) -> Jet:
+    def _with_corners(self, effect: Array, study: Array) -> Jet:
         treated, n_treated, control, n_control = self.cells(study)
         base = self.control_risk(effect, study) if self.held_risk is None else self.held_risk[study] + 0 * effect
         risk = self.treated_risk(base, effect)
-        valid = (np.abs(risk - 0.5) < 0.5 + 1e-14) & (np.abs(base - 0.5) <= 0.5)
+        valid = (np.abs(risk - 0.5) < 0.5 + _AT_BOUND) & (np.abs(base - 0.5) <= 0.5)
         risk = np.clip(risk, 0, 1)
         value = special.xlogy(treated, risk) + special.xlog1py(n_treated - treated, -risk)
         value += special.xlogy(control, base) + special.xlog1py(n_control - control, -base)
-        slope, bend, stuck = self._arm(treated, n_treated, risk)
+        slope, curvature, at_bound = self._arm(treated, n_treated, risk)
         if self.held_risk is None:
-            base_slope, base_bend, base_stuck = self._arm(control, n_control, base)
-            both = bend + base_bend
+            base_slope, base_curvature, base_at_bound = self._arm(control, n_control, base)
+            both = curvature + base_curvature
             # At the maximum the two arms' slopes cancel, and the flatter arm's is the more accurate.
-            slope = np.where(stuck | (~base_stuck & (base_bend > bend)), -base_slope, slope)
-            bend = np.select([stuck, base_stuck, both < 0], [base_bend, bend, bend * base_bend / both], 0)
-        return Jet.scalar(np.where(valid, value, -np.inf), slope, bend)
+            slope = np.where(at_bound | (~base_at_bound & (base_curvature > curvature)), -base_slope, slope)
+            curvature = np.select(
+                [at_bound, base_at_bound, both < 0], [base_curvature, curvature, curvature * base_curvature / both], 0
+            )
+        return Jet.scalar(np.where(valid, value, -np.inf), slope, curvature)
 
     def holding(self, effect: Array) -> Self:
         return replace(self, held_risk=self.control_risk(effect, np.arange(len(self))))
@@ -138,7 +152,7 @@ class RiskRatios(Risks):
     """The effect is the log of the treated risk over the control risk."""
 
     @cached_property
-    def silent(self) -> Array:
+    def uninformative(self) -> Array:
         return self.events == 0
 
     def rough(self) -> tuple[Array, Array]:
@@ -155,7 +169,7 @@ class RiskRatios(Risks):
         places = np.log(np.c_[n_treated + control, n_control + treated] / (n_treated + n_control)[:, None]) * [-1, 1]
         return np.where(np.c_[treated == n_treated, control == n_control], places, np.nan)
 
-    def _cornered(self) -> Array:
+    def _has_corner(self) -> Array:
         return self.events == self.n_treated + self.n_control
 
     def treated_risk(self, control: Array, effect: Array) -> Array:
@@ -164,12 +178,12 @@ class RiskRatios(Risks):
     def link(self, risk: Array) -> Array:
         return np.log(risk)
 
-    def sweep(self, x: Array, effect: Array) -> tuple[Array, Array]:
+    def log_risks(self, x: Array, effect: Array) -> tuple[Array, Array]:
         high, not_high, size = special.log_expit(x), special.log_expit(-x), np.abs(effect)
         not_low = np.logaddexp(not_high, high + np.log(-np.expm1(-size)))
         return _by_arm(effect, [high, not_high], [high - size, not_low]), 2 * high + not_high - size
 
-    def sweep_range(self, effect: Array, treated: Ends, control: Ends) -> tuple[Array, Array]:
+    def nuisance_range(self, effect: Array, treated: Ends, control: Ends) -> tuple[Array, Array]:
         (a, b, c, d), ratio = _ends_by_risk(effect, treated, control), self.treated_risk(np.ones(1), np.abs(effect))
         return special.logit(np.maximum(a, c * ratio)), special.logit(np.minimum(b, d * ratio))
 
@@ -183,8 +197,8 @@ class RiskRatios(Risks):
 
     def _arm(self, events: Array, total: Array, risk: Array) -> tuple[Array, Array, Array]:
         failures = total - events
-        stuck = (failures == 0) & (risk > 1 - 1e-14)
-        return events - risk * _over(failures, 1 - risk), -risk * _over(failures, (1 - risk) ** 2), stuck
+        at_bound = (failures == 0) & (risk > 1 - _AT_BOUND)
+        return events - risk * _over(failures, 1 - risk), -risk * _over(failures, (1 - risk) ** 2), at_bound
 
 
 @dataclass(frozen=True, eq=False)
@@ -194,7 +208,7 @@ class RiskDifferences(Risks):
     effect_range = (-1.0, 1.0)
 
     @cached_property
-    def silent(self) -> Array:
+    def uninformative(self) -> Array:
         return np.zeros(len(self), bool)
 
     def rough(self) -> tuple[Array, Array]:
@@ -213,7 +227,7 @@ class RiskDifferences(Risks):
         places = 2 * others / (total[:, None] + np.sqrt(total[:, None] ** 2 - 4 * sizes * others)) * [-1, 1, 1, -1]
         return np.c_[np.where(counts == 0, places, np.nan), np.tile(self.effect_range, (len(self), 1))]
 
-    def _cornered(self) -> Array:
+    def _has_corner(self) -> Array:
         return self.possible[0] == self.possible[1]
 
     def treated_risk(self, control: Array, effect: Array) -> Array:
@@ -222,13 +236,13 @@ class RiskDifferences(Risks):
     def link(self, risk: Array) -> Array:
         return risk
 
-    def sweep(self, x: Array, effect: Array) -> tuple[Array, Array]:
+    def log_risks(self, x: Array, effect: Array) -> tuple[Array, Array]:
         room, size = np.log1p(-np.abs(effect)), np.log(np.abs(effect))
         low, not_high = room + special.log_expit(x), room + special.log_expit(-x)
         logs = _by_arm(effect, [np.logaddexp(low, size), not_high], [low, np.logaddexp(not_high, size)])
         return logs, low + not_high - room
 
-    def sweep_range(self, effect: Array, treated: Ends, control: Ends) -> tuple[Array, Array]:
+    def nuisance_range(self, effect: Array, treated: Ends, control: Ends) -> tuple[Array, Array]:
         (a, b, c, d), size = _ends_by_risk(effect, treated, control), np.abs(effect)
         return special.logit(np.maximum(a - size, c) / (1 - size)), special.logit(np.minimum(b - size, d) / (1 - size))
 
@@ -250,6 +264,6 @@ class RiskDifferences(Risks):
 
     def _arm(self, events: Array, total: Array, risk: Array) -> tuple[Array, Array, Array]:
         failures, risk = total - events, np.clip(risk, 0, 1)
-        stuck = ((events == 0) & (risk == 0)) | ((failures == 0) & (risk > 1 - 1e-15))
+        at_bound = ((events == 0) & (risk == 0)) | ((failures == 0) & (risk > 1 - _AT_BOUND / 10))
         slope = _over(events, risk) - _over(failures, 1 - risk)
-        return slope, -_over(events, risk**2) - _over(failures, (1 - risk) ** 2), stuck
+        return slope, -_over(events, risk**2) - _over(failures, (1 - risk) ** 2), at_bound

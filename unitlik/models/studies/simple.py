@@ -42,9 +42,9 @@ class Estimates(Studies):
         residual = self.estimate[study] - mean
         slope = residual * precision
         excess, cross = slope**2 - precision, -2 * tau * slope * precision
-        bend = excess + 2 * tau**2 * precision * (precision - 2 * slope**2)
+        curvature = excess + 2 * tau**2 * precision * (precision - 2 * slope**2)
         value = (np.log(precision) - residual * slope) / 2
-        jet = Jet(value, np.array([slope, tau * excess]), np.array([[-precision, cross], [cross, bend]]))
+        jet = Jet(value, np.array([slope, tau * excess]), np.array([[-precision, cross], [cross, curvature]]))
         return jet, np.empty((0, len(study)))
 
     def draw(self, effect: Array, own: Array, rng: np.random.Generator) -> Self:

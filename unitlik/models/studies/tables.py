@@ -13,7 +13,8 @@ from unitlik.models.studies.simple import rough_logit
 from unitlik.numerics.arrays import Array, blocks
 from unitlik.numerics.batched_newton import Jet
 
-# So many counts about the mode, at most this many standard deviations apart, sum a table to 11 digits.
+# A large table's normalising sum is taken over 65 counts about the mode, 1 / 3.5 standard deviations apart.
+# That gives 11 digits.
 _WINDOW, _SPACING = 65, 1 / 3.5
 Ends = tuple[float, float]
 
@@ -40,7 +41,7 @@ class Tables(Studies):
         return np.maximum(self.events - self.n_control, 0), np.minimum(self.events, self.n_treated)
 
     @cached_property
-    def silent(self) -> Array:
+    def uninformative(self) -> Array:
         return self.possible[0] == self.possible[1]
 
     @property
@@ -70,16 +71,16 @@ class Tables(Studies):
         """Return risks on the scale where the effect is their difference."""
         return special.logit(risk)
 
-    def sweep(self, x: Array, effect: Array) -> tuple[Array, Array]:
-        """Let x, on the whole line, sweep the pairs of risks that have this effect.
+    def log_risks(self, x: Array, effect: Array) -> tuple[Array, Array]:
+        """Return the pair of risks that has this effect, at a nuisance coordinate x on the whole line.
 
-        Return the logs of the treated risk, its complement, the control risk and its complement, and the log
-        Jacobian from (x, effect) to the risks.
+        The results are the logs of the treated risk, its complement, the control risk and its complement, and the
+        log Jacobian from (x, effect) to the risks.
         """
         logs = special.log_expit([x + effect, -x - effect, x, -x])
         return logs, logs.sum(axis=0)
 
-    def sweep_range(self, effect: Array, treated: Ends, control: Ends) -> tuple[Array, Array]:
+    def nuisance_range(self, effect: Array, treated: Ends, control: Ends) -> tuple[Array, Array]:
         """Return the range of x that keeps each risk between its given ends."""
         (a, b), (c, d) = special.logit(treated), special.logit(control)
         return np.maximum(a - effect, c), np.minimum(b - effect, d)
@@ -100,19 +101,19 @@ class Unconditional(Tables):
 
     def jet(self, effect: Array, own: Array, study: Array) -> Jet:
         treated, n_treated, control, n_control = self.cells(study)
-        value, slope, bend = binomial_jet(treated, n_treated, own[0] + effect)
+        value, slope, curvature = binomial_jet(treated, n_treated, own[0] + effect)
         base = binomial_jet(control, n_control, own[0])
-        hessian = np.array([[bend, bend], [bend, bend + base[2]]])
+        hessian = np.array([[curvature, curvature], [curvature, curvature + base[2]]])
         return Jet(value + base[0], np.array([slope, slope + base[1]]), hessian)
 
     def draw(self, effect: Array, own: Array, rng: np.random.Generator) -> Self:
-        logit = np.where(self.silent, np.where(self.events == 0, -np.inf, np.inf), own[0])
+        logit = np.where(self.uninformative, np.where(self.events == 0, -np.inf, np.inf), own[0])
         return self.with_risks(special.expit(logit + effect), special.expit(logit), rng)
 
 
 @dataclass(frozen=True, eq=False)
 class ConditionalTables(Tables):
-    """Fisher's noncentral hypergeometric distribution of the treated events, given all the events."""
+    """Fisher's noncentral hypergeometric distribution of the treated events, given all the events (Fisher 1935)."""
 
     @property
     def constant(self) -> float:

@@ -12,6 +12,10 @@ from unitlik.models.studies.reporting import log_chance
 from unitlik.models.summaries.families import SummaryFamily
 from unitlik.numerics.arrays import Array
 from unitlik.numerics.batched_newton import Jet
+from unitlik.numerics.tolerances import TINY
+
+_LOG_UNDERFLOW = -745
+"""The log of the smallest positive float."""
 
 
 class Arm(ABC):
@@ -22,7 +26,7 @@ class Arm(ABC):
     guess: tuple[float, float]
     """A rough (m, s). It has no s, but NaN, if the report says nothing of the spread."""
     tolerance = 1e-7
-    """The error that a polynomial may add to it."""
+    """The error that interpolating it may add."""
 
     @abstractmethod
     def loglik(self, m: Array, s: Array) -> Array:
@@ -78,8 +82,8 @@ class SelectedArm(Arm):
         self.family, self.n, self.guess, self.tolerance = arm.family, arm.n, arm.guess, arm.tolerance
 
     def loglik(self, m: Array, s: Array) -> Array:
-        # A chance that has underflowed far from the data must not spoil the polynomial that it is part of.
-        return self.arm.loglik(m, s) + np.maximum(log_chance(self.chance(m, np.exp(s)), self.whose), -745)
+        # A chance that has underflowed far from the data must stay finite, so that it can be interpolated.
+        return self.arm.loglik(m, s) + np.maximum(log_chance(self.chance(m, np.exp(s)), self.whose), _LOG_UNDERFLOW)
 
     def misfit(self, m: float, s: float) -> float:
         return self.arm.misfit(m, s)
@@ -87,5 +91,5 @@ class SelectedArm(Arm):
 
 def log_sum(values: Array) -> Array:
     """Return log Σ exp along the last axis. This is several times as quick as scipy's, on the hot path."""
-    top = np.maximum(values.max(axis=-1), -1e300)
+    top = np.maximum(values.max(axis=-1), -1 / TINY)
     return top + np.log(np.exp(values - top[..., None]).sum(axis=-1))

@@ -1,4 +1,8 @@
-"""The likelihood of a summary of counts. It is a chance and not a density, so matching samples can simply be kept."""
+"""The likelihood of a summary of counts, by rejection sampling.
+
+It is a probability and not a density, so samples that match the summary can simply be kept. Samples from several
+parameter values are pooled by reverse logistic regression (Geyer 1994).
+"""
 
 from dataclasses import dataclass
 
@@ -9,7 +13,12 @@ from unitlik.models.summaries.conditional_samples import ConflictError, Summaris
 from unitlik.models.summaries.families import SummaryFamily, blom_scores
 from unitlik.models.summaries.monte_carlo import MonteCarlo
 from unitlik.numerics.arrays import Array
+from unitlik.numerics.tolerances import NEGLIGIBLE
 
+_TAIL_LEFT_OUT = 1e-7
+"""The probability beyond the largest count that is tabulated."""
+_LEAST_NOISE = 1e-3
+"""Keeps a summary that never varies from dividing by 0."""
 _VALUES_AT_ONCE = 200_000
 _MOST_ROUNDS = 100
 _FEWEST_KEPT = 20
@@ -58,9 +67,11 @@ class Matched(MonteCarlo):
         errors = np.array([counts.std() / np.exp(self.family.span.log_jacobian(start[0])), 0.7]) / np.sqrt(self.n)
         m, s = (each.reshape(-1, 1) for each in np.meshgrid(start[0] + np.linspace(-8, 8, 17) * errors[0], spreads))
         noise = self._summaries(start[0], 0.5).std(axis=0)
-        misses = (self.summarise(self.family.quantile(scores, m, s)) - self.target) / (noise + self.margins + 1e-3)
-        best = int(np.nanargmin((misses**2).sum(axis=1)))
-        # A cell a quarter of a standard error wide loses half a percent of the information, and is met far oftener.
+        residuals = (self.summarise(self.family.quantile(scores, m, s)) - self.target) / (
+            noise + self.margins + _LEAST_NOISE
+        )
+        best = int(np.nanargmin((residuals**2).sum(axis=1)))
+        # A cell a quarter of a standard error wide loses half a percent of the information, and is hit far more often.
         noise = self._summaries(m.item(best), s.item(best)).std(axis=0)
         self.margins = np.where(self.margins > 0, np.maximum(self.margins, noise / 8), 0)
         return np.r_[m[best], s[best]], errors * [1, self.family.has_spread]
@@ -68,7 +79,7 @@ class Matched(MonteCarlo):
     def _samples(self, m: float, s: float, size: int, rng: np.random.Generator) -> Array:
         for most in 16 ** np.arange(1, 6):
             below = np.cumsum(np.exp(self.family.log("pdf", np.arange(most), m, s)))
-            if not below[-1] < 1 - 1e-7:
+            if not below[-1] < 1 - _TAIL_LEFT_OUT:
                 break
         return np.searchsorted(below, np.sort(rng.random((size, self.n)))).astype(float)
 
@@ -80,7 +91,9 @@ class Matched(MonteCarlo):
         found: list[Array] = []
         while sum(map(len, found)) < self.draws and len(found) < _MOST_ROUNDS:
             samples = self._samples(m, s, size, rng)
-            found.append(samples[(np.abs(self.summarise(samples) - self.target) <= self.margins + 1e-9).all(axis=1)])
+            found.append(
+                samples[(np.abs(self.summarise(samples) - self.target) <= self.margins + NEGLIGIBLE).all(axis=1)]
+            )
             if sum(map(len, found)) < _FEWEST_KEPT * (len(found) / _MOST_ROUNDS - 0.25):
                 raise ConflictError
         samples = np.concatenate(found)
@@ -92,7 +105,7 @@ class Matched(MonteCarlo):
         for tallies, each in zip(self._loadings, kept, strict=True):
             np.add.at(tallies, (np.arange(len(each))[:, None], np.searchsorted(values, each)), 1)
         densities, chances = self._log_densities(*np.array(anchors).T), np.array(log_chances)
-        # The shares kept are noisy. Ratios between anchors are better told by the samples themselves.
+        # The acceptance rates are noisy, so the anchors' relative likelihoods are solved for from the samples.
         for _ in range(30):
             mixture = log_sum(np.moveaxis(densities, 0, -1) + np.log(sizes) - chances)
             self._offsets = np.where(np.arange(self.draws) < sizes[:, None], -mixture, -np.inf)
@@ -111,5 +124,5 @@ class Matched(MonteCarlo):
 
     def misfit(self, m: float, s: float) -> float:
         summaries = self._summaries(m, s)
-        miss, steps = self.target - summaries.mean(axis=0), np.where(self.margins > 0, 2 * self.margins, 1)
-        return float(miss @ np.linalg.solve(np.cov(summaries.T) + np.diag(steps**2 / 12), miss))
+        residual, steps = self.target - summaries.mean(axis=0), np.where(self.margins > 0, 2 * self.margins, 1)
+        return float(residual @ np.linalg.solve(np.cov(summaries.T) + np.diag(steps**2 / 12), residual))

@@ -19,6 +19,14 @@ from unitlik.models.regressions.families import log_negative_binomial_coefficien
 from unitlik.numerics.arrays import Array, quiet
 from unitlik.numerics.ranges import Range
 
+_SYMMETRIC = 1e-6
+"""Standardised quantiles that cancel to within this are those of a symmetric family."""
+_LEAST_OVERDISPERSION = 1e-5
+"""The floor on a negative binomial's squared coefficient of variation."""
+_BOUNDED_TAIL = 1e-2
+"""In standard deviations: if the quantiles at z = 5 and 6 are closer, the family has an end there."""
+_FLAT_MEAN = 1e-3
+"""Where the mean changes less between tabulated shapes, it does not determine the shape."""
 POSITIVE, SHARE = Range(0), Range(0, 1)
 FamilyLike: TypeAlias = "str | stats.rv_continuous | stats.rv_discrete | stats.distributions.rv_frozen"
 """A distribution of scipy.stats, frozen or not, or its name."""
@@ -47,7 +55,7 @@ class SummaryFamily(ABC):
     @property
     def skewed(self) -> bool:
         """Whether it is on the whole line and its median is not its mean."""
-        return self.span.is_line and abs(self.quantile(np.array([-2.0, 2.0]), 0.0, 0.0).sum()) > 1e-6
+        return self.span.is_line and abs(self.quantile(np.array([-2.0, 2.0]), 0.0, 0.0).sum()) > _SYMMETRIC
 
     @abstractmethod
     def log(self, kind: str, y: Any, m: Any, s: Any) -> Array:
@@ -147,13 +155,13 @@ class _NegativeBinomial(_Poisson):
     has_spread = True
 
     def log(self, kind: str, y: Any, m: Any, s: Any) -> Array:
-        size = 1 / (np.sinh(s) ** 2 + 1e-5)
+        size = 1 / (np.sinh(s) ** 2 + _LEAST_OVERDISPERSION)
         odds = m - np.log(size)
         coefficient = log_negative_binomial_coefficient(y, size)
         return coefficient + y * special.log_expit(odds) + size * special.log_expit(-odds)
 
     def quantile(self, z: Any, m: Any, s: Any) -> Array:
-        size = 1 / (np.sinh(s) ** 2 + 1e-5)
+        size = 1 / (np.sinh(s) ** 2 + _LEAST_OVERDISPERSION)
         return stats.nbinom.ppf(special.ndtr(z), size, size / (size + np.exp(m)))
 
     def widening(self, m: float, s: float) -> float:
@@ -230,9 +238,9 @@ class _ScaleAndShape(_FromScipy):
         return interpolate.make_interp_spline(s[np.isfinite(excess)], excess[np.isfinite(excess)], k=5)
 
     def mean_excess(self, s: Array) -> Array:
-        near = np.clip(s, *self._excess.t[[0, -1]])  # beyond the table it goes on in a line
-        value, slope, bend = (self._excess(near, order) for order in range(3))
-        return np.array([value + slope * (s - near), slope, bend * (s == near)])
+        near = np.clip(s, *self._excess.t[[0, -1]])  # it is extrapolated linearly
+        value, slope, curvature = (self._excess(near, order) for order in range(3))
+        return np.array([value + slope * (s - near), slope, curvature * (s == near)])
 
 
 @dataclass(frozen=True)
@@ -251,14 +259,14 @@ class _CountsByShape(_Poisson):
     shapes: tuple[float, ...]
     slot: int
     domain: Range
-    place_of: interpolate.CubicSpline
+    shape_of: interpolate.CubicSpline
     """From m to the free shape, as a place on the line."""
 
     def _shapes(self, m: Array) -> list[Any]:
-        # A table that nears an end of the span goes on in a line. Beyond one that stops short, there is no member.
-        first, last = self.place_of.x[[0, -1]]
+        # Extrapolate linearly where the table nears an end of the span. Otherwise no shape gives such a mean.
+        first, last = self.shape_of.x[[0, -1]]
         near = np.clip(m, first if first < -10 else -np.inf, last if last > 10 else np.inf)
-        place = self.place_of(near) + (m - near) * self.place_of(near, 1)
+        place = self.shape_of(near) + (m - near) * self.shape_of(near, 1)
         return _with_shape(self.shapes, self.slot, self.domain.bounded(place))
 
     def log(self, kind: str, y: Any, m: Any, s: Any) -> Array:
@@ -345,7 +353,7 @@ def _of_fixed_shape(distribution: Any, shapes: tuple[float, ...], span: Range) -
     family = kind(name, span, distribution, shapes, float(distribution.median(*shapes)))
     # scipy gives the whole line as the range of some that have an end or are circular, such as pearson3.
     far_steps = np.diff(family.linear(family.quantile(np.array([[-6.0, -5.0], [5.0, 6.0]]), 0.0, 0.0)))
-    if (far_steps < 1e-2 * family.unit(0.0)).any():
+    if (far_steps < _BOUNDED_TAIL * family.unit(0.0)).any():
         raise _moving_ends(name)
     if not np.isfinite(family.log("pdf", family.value(0.0), 0.0, 0.0)):
         raise ValueError(f"The density of {name} is 0 or infinite at its centre, so it is not smooth. Choose another.")
@@ -368,9 +376,9 @@ def _counts(distribution: Any, shapes: tuple[float, ...], span: Range) -> Summar
     places = np.linspace(-14, 14, 281)
     m = span.free(distribution.mean(*_with_shape(shapes, slot, domain.bounded(places))))
     usable = np.abs(m) < 14
-    usable &= np.abs(np.gradient(m)) > 1e-3
+    usable &= np.abs(np.gradient(m)) > _FLAT_MEAN
     order = np.argsort(m[usable])
-    place_of = interpolate.CubicSpline(m[usable][order], places[usable][order], extrapolate=False)
+    shape_of = interpolate.CubicSpline(m[usable][order], places[usable][order], extrapolate=False)
     fixed = [f"{each:g}" if k != slot else distribution.shapes.split(",")[k].strip() for k, each in enumerate(shapes)]
     name = distribution.name + f"({', '.join(fixed)})" * (len(shapes) > 1)
-    return _CountsByShape(name, span, distribution, shapes, slot, domain, place_of)
+    return _CountsByShape(name, span, distribution, shapes, slot, domain, shape_of)

@@ -1,7 +1,8 @@
 """The likelihood of any summary, as an importance ratio over conditional samples.
 
-With samples y drawn given the summary at θ₀, L(θ) / L(θ₀) is the mean of f(y; θ) / f(y; θ₀). The ratio
-degenerates far from θ₀, so samples from several such anchors are pooled by the balance heuristic.
+With samples y drawn given the summary at θ₀, L(θ) / L(θ₀) is the mean of f(y; θ) / f(y; θ₀) (Geyer and Thompson 1992).
+The ratio degenerates far from θ₀, so samples from several such values, the anchors, are pooled by multiple importance
+sampling with the balance heuristic (Veach and Guibas 1995).
 """
 
 import copy
@@ -21,11 +22,11 @@ from unitlik.models.summaries.conditional_samples import (
 )
 from unitlik.models.summaries.families import SummaryFamily
 from unitlik.numerics.arrays import Array, blocks
-from unitlik.numerics.tolerances import HUGE
+from unitlik.numerics.tolerances import HUGE, NEGLIGIBLE
 
 _CELLS = 40
 _EACH_KNOT = np.eye(_CELLS + 1)
-# From the powers 3 to 0 of the place in each cell, to weights on the knots: a cubic spline's, then a broken line's.
+# From the powers 3 to 0 of the place in each cell, to weights on the knots: a cubic spline's, then a linear spline's.
 _FROM_POWERS = np.concatenate(
     [
         interpolate.CubicSpline(np.arange(_CELLS + 1), _EACH_KNOT).c,
@@ -46,8 +47,8 @@ class _Batch(NamedTuple):
     knots: Array
     loadings: Array
     log_weights: Array
-    log_claim: float
-    """Times the density at the anchor, this is the batch's claim on a sample, against the other batches' claims."""
+    log_mixture_weight: float
+    """The log of the factor on this anchor's density in the balance heuristic's mixture."""
 
 
 class MonteCarlo(Arm):
@@ -87,19 +88,22 @@ class MonteCarlo(Arm):
         sampler = Sampler(self.family, self.n, self.summarise, self.target, m, s)
         scores, log_weights = sampler.draw(self.draws, rng)
         # In the normal score a log-density is smooth, however long the family's tails are.
-        knots = np.linspace(scores.min(), scores.max() + 1e-9, _CELLS + 1)
+        knots = np.linspace(scores.min(), scores.max() + NEGLIGIBLE, _CELLS + 1)
         cells, places = np.divmod((scores - knots[0]).ravel(), knots[1] - knots[0])
         bins = np.arange(self.draws).repeat(self.n) * _CELLS + cells.astype(int)
         sums = [np.bincount(bins, (places / (knots[1] - knots[0])) ** k, self.draws * _CELLS) for k in (3, 2, 1, 0)]
         loadings = np.hstack([each.reshape(self.draws, _CELLS) for each in sums]) @ _FROM_POWERS
-        # Uneven weights put the likelihood here far too low. The batch would then claim every sample, and spoil all.
+        # Uneven weights underestimate the likelihood here, which would let this batch dominate the mixture. So take
+        # the larger of two estimates, and weight the batch by its effective sample size.
         own = log_sum(log_weights)
         known = self.loglik(np.array([m]), np.array([s]))[0] if self._batches else own
-        log_claim = 2 * own - log_sum(2 * log_weights) - np.fmax(own, known)
-        self._batches += (_Batch((m, s), sampler.values(knots), loadings, log_weights, log_claim),)
-        anchors, self._knots, self._loadings, log_weights, log_claims = map(np.array, zip(*self._batches, strict=True))
-        mixture = log_sum(np.moveaxis(self._log_densities(*anchors.T), 0, -1) + log_claims)
-        self._offsets = log_weights + log_claims[:, None] - mixture
+        log_mixture_weight = 2 * own - log_sum(2 * log_weights) - np.fmax(own, known)
+        self._batches += (_Batch((m, s), sampler.values(knots), loadings, log_weights, log_mixture_weight),)
+        anchors, self._knots, self._loadings, log_weights, log_mixture_weights = map(
+            np.array, zip(*self._batches, strict=True)
+        )
+        mixture = log_sum(np.moveaxis(self._log_densities(*anchors.T), 0, -1) + log_mixture_weights)
+        self._offsets = log_weights + log_mixture_weights[:, None] - mixture
 
     def _log_densities(self, m: Array, s: Array) -> Array:
         """Return every sample's log-density at each point, (P, anchors, draws)."""
@@ -107,7 +111,7 @@ class MonteCarlo(Arm):
         return (self._to_load(at_knots) @ self._loadings.transpose(0, 2, 1)).transpose(1, 0, 2)
 
     def _to_load(self, at_knots: Array) -> Array:
-        """Share the log-densities between the spline and the broken line, which cannot overshoot in a steep tail."""
+        """Share the log-densities between the cubic spline and the linear, which cannot overshoot in a steep tail."""
         roughness = (np.diff(at_knots, 2) ** 2).sum(axis=-1, keepdims=True) / 100
         smooth = np.exp(-roughness) * at_knots
         return np.concatenate([smooth, at_knots - smooth], axis=-1)

@@ -1,6 +1,9 @@
 """The exact likelihood of any of the minimum, the quartiles, the median and the maximum.
 
-A reported value that averages two observations, or that was rounded, leaves something unseen to integrate
+Order statistics have the joint density n! Π f(xⱼ) Π (F(xⱼ₊₁) - F(xⱼ))^kⱼ / kⱼ!, with kⱼ observations between neighbours
+(David and Nagaraja 2003).
+
+A reported value that averages two observations, or that was rounded, leaves latent values to integrate
 over. Only neighbouring values constrain each other, so the integral is a chain of small matrix products.
 """
 
@@ -17,8 +20,8 @@ from unitlik.numerics.quadrature_rules import gauss_legendre
 from unitlik.numerics.tolerances import TINY
 
 SHARES = {"min": 0.0, "q1": 0.25, "median": 0.5, "q3": 0.75, "max": 1.0}
-# In the order of Hyndman and Fan's types 1 to 9, which R uses.
-QUARTILE_RULES = (
+# In the order of Hyndman and Fan's (1996) types 1 to 9, which R uses.
+QUARTILE_METHODS = (
     "inverted_cdf",
     "averaged_inverted_cdf",
     "closest_observation",
@@ -32,14 +35,14 @@ QUARTILE_RULES = (
 )
 
 
-def rank_of(name: str, n: int, rule: str) -> float:
+def rank_of(name: str, n: int, quartile_method: str) -> float:
     """Return a summary's rank in the sample. A rank of 3.25 is a quarter of the way from the 3rd to the 4th."""
     if name not in ("q1", "q3"):
         return 1 + (n - 1) * SHARES[name]
-    if rule == "tukey":
+    if quartile_method == "tukey":
         depth = ((n + 1) // 2 + 1) / 2
         return depth if name == "q1" else n + 1 - depth
-    return round(float(np.quantile(np.arange(1, n + 1), SHARES[name], method=rule)), 9)  # type: ignore[call-overload]
+    return round(float(np.quantile(np.arange(1, n + 1), SHARES[name], method=quartile_method)), 9)  # type: ignore[call-overload]
 
 
 def at_rank(ordered: Array, rank: float) -> Array:
@@ -48,7 +51,7 @@ def at_rank(ordered: Array, rank: float) -> Array:
     return ordered[..., below] + share * (ordered[..., below + (share > 0)] - ordered[..., below])
 
 
-class _Unseen(NamedTuple):
+class _Latent(NamedTuple):
     """The one or two observations behind a reported value: their ranks, and their values at quadrature nodes."""
 
     first: float
@@ -66,7 +69,7 @@ class OrderStatistics(Arm):
         self.ranks, self.values = np.array(ranks), np.array(values)
         self.guess = family.match(self.values, blom_scores(self.ranks, n))
         if len(set(values)) < len(values):
-            self.tolerance = 1e-5  # each value is dear, and the quadrature over a shared cell is no closer
+            self.tolerance = 1e-5  # the quadrature over a shared rounding interval is no more accurate
 
     def _cell(self, place: int) -> tuple[Array, Array]:
         """Return nodes and weights for a value before it was rounded."""
@@ -80,13 +83,13 @@ class OrderStatistics(Arm):
         nodes, weights = gauss_legendre(int(min(6 + for_corner + 5 * sharpness, 64)))
         return self.values[place] + self.rounding * (nodes - 0.5), weights
 
-    def _unseen(self, place: int, s: Array) -> _Unseen:
+    def _latent(self, place: int, s: Array) -> _Latent:
         rank, (value, weights) = self.ranks[place], self._cell(place)
         share = rank % 1
         # Once rounded, a quartile between two observations counts as one observation of fractional rank.
         # So does the median of a large sample, at a cost of about 3 / n in the log-likelihood.
         if not share or (self.rounding and (rank != (self.n + 1) / 2 or self.n >= 1000)):
-            return _Unseen(rank, rank, value, value, np.log(weights))
+            return _Latent(rank, rank, value, value, np.log(weights))
         margin = self.rounding / 2
         floor = self.values[place - 1] - margin if place else self.family.span.lower
         ceiling = self.values[place + 1] + margin if place + 1 < len(self.values) else self.family.span.upper
@@ -94,24 +97,24 @@ class OrderStatistics(Arm):
         if np.isinf(widest).all():
             widest = np.exp(s)[:, None, None] * np.full(widest.shape, 24 * self.family.unit(0.0))
         # The gap between two neighbours shrinks like 1 / n, so the nodes crowd towards 0. With few
-        # observations between two unseen pairs the integrand has a corner, and needs more of them.
+        # observations between two latent pairs the integrand has a corner, and needs more of them.
         crowded = self.n < 24 and (self.ranks % 1 > 0).sum() > 1
         nodes, gap_weights = gauss_legendre(12 if self.rounding else 64 if crowded else 24)
         rate = np.log1p(self.n / 2)
         gap = widest * np.expm1(rate * nodes) / np.expm1(rate)
         log_weights = np.log(weights[:, None] * gap_weights * widest * rate / np.expm1(rate)) + rate * nodes
         parts = value[:, None] - share * gap, value[:, None] + (1 - share) * gap, log_weights
-        return _Unseen(rank - share, rank - share + 1, *(each.reshape(*gap.shape[:-2], -1) for each in parts))
+        return _Latent(rank - share, rank - share + 1, *(each.reshape(*gap.shape[:-2], -1) for each in parts))
 
     def loglik(self, m: Array, s: Array) -> Array:
-        log, unseen = self.family.log, [self._unseen(place, s) for place in range(len(self.ranks))]
+        log, latent = self.family.log, [self._latent(place, s) for place in range(len(self.ranks))]
         m, s = m[:, None], s[:, None]
-        between = np.array([each.first for each in unseen] + [self.n + 1]) - [0, *(each.last for each in unseen)] - 1
+        between = np.array([each.first for each in latent] + [self.n + 1]) - [0, *(each.last for each in latent)] - 1
         chain, before = np.zeros(1), np.zeros(0)
-        for each, count in zip(unseen, between, strict=False):
+        for each, count in zip(latent, between, strict=False):
             tails = np.array([log("cdf", each.low, m, s), log("sf", each.low, m, s)])
-            if each is not unseen[0]:
-                chain = _link(chain, before, tails, count)
+            if each is not latent[0]:
+                chain = _forward_step(chain, before, tails, count)
             elif count:
                 chain = count * tails[0]
             chain = chain + each.log_weights + log("pdf", each.low, m, s)
@@ -126,8 +129,8 @@ class OrderStatistics(Arm):
         return spacing_deviance(self.family, self.n, self.ranks, self.values, self.rounding, m, s)
 
 
-def _link(chain: Array, before: Array, after: Array, count: float) -> Array:
-    """Carry the chain, (P, K), across `count` observations between two sets of nodes, given their log tails."""
+def _forward_step(chain: Array, before: Array, after: Array, count: float) -> Array:
+    """Carry the sums, (P, K), across `count` observations between two sets of nodes, given their log tails."""
     # Differences are taken in the nearer tail, scaled so that they cannot underflow.
     upper = (before[0].mean(axis=1) > before[1].mean(axis=1))[:, None]
     start, end = np.where(upper, before[1], before[0]), np.where(upper, after[1], after[0])
@@ -146,7 +149,7 @@ def _link(chain: Array, before: Array, after: Array, count: float) -> Array:
         powers = np.log(np.maximum(gaps, TINY, out=gaps), out=gaps)
         powers *= count
         powers += chain[some, None, :]
-        highest = np.maximum(powers.max(axis=2), -1e300)
+        highest = np.maximum(powers.max(axis=2), -1 / TINY)
         powers -= highest[..., None]
         carried[some] = highest + np.log(np.exp(np.maximum(powers, -60, out=powers), out=powers).sum(axis=2))
     return carried + count * top

@@ -18,6 +18,8 @@ from unitlik.models.summaries.monte_carlo import MonteCarlo
 from unitlik.models.summaries.order_statistics import SHARES, OrderStatistics, at_rank, rank_of
 from unitlik.numerics.arrays import Array, quiet
 
+_WHOLE = 1e-6
+"""A value is a multiple of a unit if the quotient is this near to a whole number."""
 MAX_SIMULATED_SIZE = 2000
 MAX_SIMULATED_VALUES = 10_000_000
 
@@ -31,7 +33,7 @@ class Report:
     n: int
     values: Mapping[str, float]
     statistics: Mapping[str, Callable[..., Any]]
-    quartile_rule: str
+    quartile_method: str
     rounding: float
     """The unit to which order statistics were rounded, or 0 if they are taken to be exact."""
     force_monte_carlo: bool
@@ -44,7 +46,7 @@ class Report:
         kept: dict[str, float] = {}
         for name in ("min", "max", "median", "q1", "q3"):
             if name in self.values:
-                rank = rank_of(name, self.n, self.quartile_rule)
+                rank = rank_of(name, self.n, self.quartile_method)
                 if all(np.ceil(min(rank, other)) < np.floor(max(rank, other)) for other in kept.values()):
                     kept[name] = rank
         return {name: kept[name] for name in SHARES if name in kept}
@@ -182,7 +184,7 @@ class Report:
 
 def last_digit(values: Array) -> float:
     units = 10.0 ** -np.arange(13)
-    return float(next((u for u in units if np.allclose(values / u, np.rint(values / u), 0, 1e-6)), units[-1]))
+    return float(next((u for u in units if np.allclose(values / u, np.rint(values / u), 0, _WHOLE)), units[-1]))
 
 
 def _apply(function: Callable[..., Any], name: str, samples: Array) -> Array:

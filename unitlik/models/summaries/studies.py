@@ -14,6 +14,9 @@ from unitlik.models.summaries.tiles import Tiles
 from unitlik.numerics.arrays import Array, quiet
 from unitlik.numerics.batched_newton import Jet, maximise
 
+_ROUGH_MAXIMUM = 1e-4
+"""The Newton decrement for an arm's own maximum, which serves only a goodness-of-fit test."""
+
 
 class Arms:
     """All the arms, with a study's side by side and its control first. Subsets of the studies share one.
@@ -30,8 +33,8 @@ class Arms:
         self.m, spreads = np.array([arm.guess for arm in arms]).T
         weights = np.where(np.isnan(spreads), 0, self.n).reshape(-1, per_study)
         shared = (np.nan_to_num(spreads).reshape(weights.shape) * weights).sum(axis=1) / weights.sum(axis=1)
-        tells = (self.has_spread & ~np.isnan(spreads)).reshape(weights.shape)
-        self.own_spread = (tells.all(axis=1) & separate & (per_study == 2)).repeat(per_study)
+        reports_spread = (self.has_spread & ~np.isnan(spreads)).reshape(weights.shape)
+        self.own_spread = (reports_spread.all(axis=1) & separate & (per_study == 2)).repeat(per_study)
         self.s = np.where(self.own_spread, spreads, shared.repeat(per_study))
         self.unit = np.array([arm.family.unit(s) for arm, s in zip(arms, self.s, strict=True)])
         self._closed = np.array([isinstance(arm, Moments) for arm in arms])
@@ -50,14 +53,14 @@ class Arms:
             jet = self._tiles.jet(m, s, arm)
         if not self.has_spread.all():
             # Where s means nothing, this holds it at 0.
-            idle = ~self.has_spread[arm]
-            jet.value[idle] -= s[idle] ** 2 / 2
-            jet.gradient[1, idle] -= s[idle]
-            jet.hessian[1, 1, idle] -= 1
+            no_spread = ~self.has_spread[arm]
+            jet.value[no_spread] -= s[no_spread] ** 2 / 2
+            jet.gradient[1, no_spread] -= s[no_spread]
+            jet.hessian[1, 1, no_spread] -= 1
         return jet
 
     @cached_property
-    def stretch(self) -> Array:
+    def s_per_log_spread(self) -> Array:
         """How far each arm's s moves for each unit in the log of its spread: 1, unless s is a shape."""
         rate = np.log([arm.family.unit(s + 0.1) for arm, s in zip(self.arms, self.s, strict=True)] / self.unit) / 0.1
         return np.where(np.abs(rate) > 0.1, 1 / rate, 0)
@@ -79,8 +82,8 @@ class Arms:
     @quiet
     def own_best(self, arm: Array) -> Array:
         """Return the (m, s) at which each of these arms alone is most likely."""
-        start, reach = np.array([self.m, self.s])[:, arm], np.array([self.unit[arm], np.full(len(arm), 0.5)])
-        return maximise(lambda at, which: self.jet(at[0], at[1], arm[which]), start, reach, 1e-4)[0]
+        start, max_step = np.array([self.m, self.s])[:, arm], np.array([self.unit[arm], np.full(len(arm), 0.5)])
+        return maximise(lambda at, which: self.jet(at[0], at[1], arm[which]), start, max_step, _ROUGH_MAXIMUM)[0]
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,23 +139,26 @@ class Summaries(Studies):
         return centre[1] - centre[0] if len(centre) == 2 else centre[0], np.sqrt((deviation**2 / n).sum(axis=0))
 
     def own_start(self, effect: Array, study: Array) -> tuple[Array, Array]:
-        return self._start(effect, study, strained=1)
+        return self._start(effect, study, widened=1)
 
-    def rival_start(self, effect: Array, study: Array) -> tuple[Array, Array] | None:
-        return self._start(effect, study, strained=0) if self.n_own == 3 else None
+    def second_start(self, effect: Array, study: Array) -> tuple[Array, Array] | None:
+        return self._start(effect, study, widened=0) if self.n_own == 3 else None
 
-    def _start(self, effect: Array, study: Array, strained: int) -> tuple[Array, Array]:
-        """A study explains a far effect by a wider spread. With two spreads, only the `strained` arm's widens."""
+    def _start(self, effect: Array, study: Array, widened: int) -> tuple[Array, Array]:
+        """A study fits a distant effect by a wider spread. With two spreads, only the `widened` arm's widens."""
         arm, n, centre, deviation = (each[:, study] for each in self._rough_arms)
         estimate, error = (each[study] for each in self.guess)
         gap, apart, converted = estimate - effect, self.arms.own_spread[arm[0]], self._converted[arm[0]]
         precision = n / deviation**2
-        share = np.where(apart & self.torn(effect, study), 1 - strained, precision[-1] / precision.sum(axis=0))
-        misses = np.array([share, 1 - share])[: len(arm)] * gap / deviation
-        widening = np.log1p(np.where(apart, misses**2, (gap / error) ** 2 / n.sum(axis=0))) / 2
+        share = np.where(apart & self.may_be_bimodal(effect, study), 1 - widened, precision[-1] / precision.sum(axis=0))
+        residuals = np.array([share, 1 - share])[: len(arm)] * gap / deviation
+        widening = np.log1p(np.where(apart, residuals**2, (gap / error) ** 2 / n.sum(axis=0))) / 2
         # Where s moves the mean as well, a wide spread is a poor start.
-        gentle = converted | self._by_mean[arm[0]]
-        s = self.arms.s[arm] + np.where(gentle, np.minimum(widening, 0.5), widening) * self.arms.stretch[arm]
+        moves_mean = converted | self._by_mean[arm[0]]
+        s = (
+            self.arms.s[arm]
+            + np.where(moves_mean, np.minimum(widening, 0.5), widening) * self.arms.s_per_log_spread[arm]
+        )
         half = np.full(len(study), 0.5)
         if self.n_own == 1:
             return s, half[None]
@@ -160,9 +166,11 @@ class Summaries(Studies):
         if not self.on_log_scale:
             least = 0.2 * centre.min(axis=0) + np.maximum(-effect, 0)
             control = np.where(converted, np.maximum(control, least), control)
-        reach = deviation * np.exp(widening * ~converted)
+        max_step = deviation * np.exp(widening * ~converted)
         own = np.array([control, s[0], (s[1] - s[0]) * apart])
-        return own[: self.n_own], np.array([np.where(apart, reach.min(axis=0), reach[0]), half, half])[: self.n_own]
+        return own[: self.n_own], np.array([np.where(apart, max_step.min(axis=0), max_step[0]), half, half])[
+            : self.n_own
+        ]
 
     @cached_property
     def sizes(self) -> Array:
@@ -170,14 +178,14 @@ class Summaries(Studies):
         return np.where(self.arms.own_spread[self.first_arm], n.min(axis=0), n.sum(axis=0))
 
     @cached_property
-    def _far(self) -> Array:
+    def _unimodal_within(self) -> Array:
         """Return the distance from each study's estimate within which its own parameters have one mode."""
         _, n, _, deviation = self._rough_arms
         together = self.guess[1] * np.sqrt(n.sum(axis=0))
         return np.where(self.arms.own_spread[self.first_arm], 1.5 * deviation.min(axis=0), together)
 
-    def torn(self, mean: Array, study: Array) -> Array:
-        return np.abs(mean - self.guess[0][study]) > self._far[study]
+    def may_be_bimodal(self, mean: Array, study: Array) -> Array:
+        return np.abs(mean - self.guess[0][study]) > self._unimodal_within[study]
 
     def _excess(self, s: Array, arm: Array) -> Array:
         excess, wanted = np.zeros((3, *s.shape)), self._by_mean[arm]
@@ -196,10 +204,10 @@ class Summaries(Studies):
         if self._centre_is_m:
             return self.arms.jet(centre, s, arm)
         m, first, second, by_s, by_s_twice = self.location(centre, s, arm)
-        value, (slope, spread_slope), ((bend, cross), (_, spread_bend)) = self.arms.jet(m, s, arm)
-        mixed = first * (cross + bend * by_s)
-        spread_bend = spread_bend + by_s * (2 * cross + bend * by_s) + slope * by_s_twice
-        hessian = np.array([[bend * first**2 + slope * second, mixed], [mixed, spread_bend]])
+        value, (slope, spread_slope), ((curvature, cross), (_, spread_curvature)) = self.arms.jet(m, s, arm)
+        mixed = first * (cross + curvature * by_s)
+        spread_curvature = spread_curvature + by_s * (2 * cross + curvature * by_s) + slope * by_s_twice
+        hessian = np.array([[curvature * first**2 + slope * second, mixed], [mixed, spread_curvature]])
         return Jet(value, np.array([slope * first, spread_slope + slope * by_s]), hessian)
 
     @cached_property

@@ -1,8 +1,8 @@
-"""Arms' log-likelihoods as polynomials on tiles of the (m, s) plane, each made when it is first visited.
+"""Piecewise Chebyshev interpolation (Trefethen 2013) of each arm's log-likelihood, on a quadtree of tiles in (m, s).
 
-Searches and integrals ask for the same few regions thousands of times. A tile pays for the exact form once, and
-then gives values and derivatives for all arms in one pass, whatever each reported. Tiles have fixed places, so
-no result depends on the order of the visits.
+Searches and integrals ask for the same few regions thousands of times. A tile evaluates the exact form when it is first
+needed, and is split in four if its last coefficients are too large. Tiles then give values and derivatives for all
+arms in one pass. They have fixed places, so no result depends on the order in which they were made.
 """
 
 from collections.abc import Sequence
@@ -16,23 +16,26 @@ from unitlik.models.summaries.arm import Arm
 from unitlik.numerics.arrays import Array, blocks, quiet
 from unitlik.numerics.batched_newton import Jet
 from unitlik.numerics.chebyshev import basis_with_derivatives, to_coefficients, unit_nodes
+from unitlik.numerics.tolerances import NEGLIGIBLE
 
+_COARSE = 1e-3
+"""The error that the deeper levels allow, for each unit that a tile is below the arm's maximum."""
 _SIZE = 16
 _NODES, _TO_COEFFICIENTS = unit_nodes(_SIZE), to_coefficients(_SIZE)
 _HEIGHT = 0.8  # of a tile, in s
 _WIDTH = 1.6  # in the inverse sinh of standard deviations
-_FINE_LEVELS = 3  # for the arm's own tolerance. More would only chase a kink.
+_FINE_LEVELS = 3  # for the arm's own tolerance. More would not resolve a kink either.
 _LEVELS = 8  # for a tile that is far out, as where a tail falls faster than exponentially
-_OUT_OF_REACH = 30
+_NEGLIGIBLE_DROP = 30
 _SPAN = 2**15
 _LOCK = Lock()
 
 
 class Tiles:
-    """`frames` (3, arms) holds each arm's central m and s, and a standard deviation."""
+    """`origins` (3, arms) holds each arm's central m and s, and a standard deviation."""
 
-    def __init__(self, arms: Sequence[Arm], frames: Array) -> None:
-        self.arms, self.frames = arms, frames
+    def __init__(self, arms: Sequence[Arm], origins: Array) -> None:
+        self.arms, self.origins = arms, origins
         self._slots: dict[int, int] = {}  # -1 for a tile that has been quartered
         self._tops: dict[int, float] = {}
         self._coefficients, self._count = np.empty((16, _SIZE, _SIZE)), 0
@@ -41,18 +44,18 @@ class Tiles:
         if key not in self._slots:
             arm, level, column, row = map(int, np.unravel_index(key, (len(self.arms), _LEVELS, _SPAN, _SPAN)))
             x, y = ((corner - _SPAN // 2 + (_NODES + 1) / 2) / 2**level - 0.5 for corner in (column, row))
-            centre, spread, unit = self.frames[:, arm]
+            centre, spread, unit = self.origins[:, arm]
             m, s = np.meshgrid(centre + unit * np.sinh(_WIDTH * x), spread + _HEIGHT * y, indexing="ij")
             values = self.arms[arm].loglik(m.ravel(), s.ravel()).reshape(m.shape)
             coefficients = _TO_COEFFICIENTS @ values @ _TO_COEFFICIENTS.T
             tail = max(np.abs(coefficients[-1]).max(), np.abs(coefficients[:, -1]).max())
             depth = max(self._top(arm) - np.fmax.reduce(values, axis=None, initial=-np.inf), 0)
-            fine = self.arms[arm].tolerance + 1e-9 * np.abs(values).min()
-            if tail < (fine if level < _FINE_LEVELS - 1 else 3e-3 + 1e-3 * depth):
+            fine = self.arms[arm].tolerance + NEGLIGIBLE * np.abs(values).min()
+            if tail < (fine if level < _FINE_LEVELS - 1 else _COARSE * (3 + depth)):
                 self._slots[key] = self._store(coefficients)
             elif level < _LEVELS - 1 and depth < np.inf:
                 self._slots[key] = -1
-            elif depth > _OUT_OF_REACH:
+            elif depth > _NEGLIGIBLE_DROP:
                 self._slots[key] = self._store(coefficients * np.nan)
             else:
                 raise SearchError(
@@ -64,7 +67,7 @@ class Tiles:
     def _top(self, arm: int) -> float:
         """Return roughly the arm's highest log-likelihood."""
         if arm not in self._tops:
-            self._tops[arm] = self.arms[arm].loglik(*self.frames[:2, [arm]]).item()
+            self._tops[arm] = self.arms[arm].loglik(*self.origins[:2, [arm]]).item()
         return self._tops[arm]
 
     def _store(self, coefficients: Array) -> int:
@@ -76,12 +79,12 @@ class Tiles:
 
     @quiet
     def jet(self, m: Array, s: Array, arm: Array) -> Jet:
-        """Return the jets in (m, s) at flat arrays of points. They are NaN absurdly far from the data."""
-        centre, spread, unit = self.frames[:, arm]
+        """Return the jets in (m, s) at flat arrays of points. They are NaN very far from the data."""
+        centre, spread, unit = self.origins[:, arm]
         deviations = (m - centre) / unit
         place = np.array([np.arcsinh(deviations) / _WIDTH, (s - spread) / _HEIGHT]) + 0.5
         valid = (np.abs(place) < 60).all(axis=0)
-        slots, local, zoom = np.zeros(len(m), int), np.full(place.shape, np.nan), np.ones(len(m))
+        slots, local, scale = np.zeros(len(m), int), np.full(place.shape, np.nan), np.ones(len(m))
         pending = np.flatnonzero(valid)
         for level in range(_LEVELS):
             corners, within = np.divmod(place[:, pending] * 2**level, 1)
@@ -91,7 +94,7 @@ class Tiles:
             )
             with _LOCK:
                 slots[pending] = np.array([self._slot(key) for key in keys.tolist()], int)[which]
-            local[:, pending], zoom[pending] = 2 * within - 1, 2 ** (level + 1)
+            local[:, pending], scale[pending] = 2 * within - 1, 2 ** (level + 1)
             pending = pending[slots[pending] < 0]
             if not len(pending):
                 break
@@ -99,9 +102,9 @@ class Tiles:
         for some in blocks(len(m), _SIZE**2, 2**17):
             across, up = basis_with_derivatives(local[:, some], _SIZE)
             orders[some] = across @ self._coefficients[slots[some]] @ up.transpose(0, 2, 1)
-        stretch = 1 + deviations**2
-        by_m, by_s = zoom / (_WIDTH * unit * np.sqrt(stretch)), zoom / _HEIGHT
+        cosh_squared = 1 + deviations**2
+        by_m, by_s = scale / (_WIDTH * unit * np.sqrt(cosh_squared)), scale / _HEIGHT
         slope, cross = orders[:, 1, 0] * by_m, orders[:, 1, 1] * by_m * by_s
-        bend = orders[:, 2, 0] * by_m**2 - slope * deviations / (unit * stretch)
-        hessian = np.array([[bend, cross], [cross, orders[:, 0, 2] * by_s**2]])
+        curvature = orders[:, 2, 0] * by_m**2 - slope * deviations / (unit * cosh_squared)
+        hessian = np.array([[curvature, cross], [cross, orders[:, 0, 2] * by_s**2]])
         return Jet(orders[:, 0, 0].copy(), np.array([slope, orders[:, 0, 1] * by_s]), hessian)

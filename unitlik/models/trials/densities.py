@@ -2,6 +2,9 @@
 
 The predictors are, in order: the cost's linear predictor, its scale, the effect's linear predictor at the
 patient's expected cost, the slope of the effect on cost, and for a continuous effect its standard deviation.
+
+Unless both are normal, the cost is integrated out by the trapezoid rule in its normal score, which converges
+geometrically for such smooth integrands (Trefethen and Weideman 2014).
 """
 
 from collections.abc import Callable, Mapping, Sequence

@@ -1,4 +1,7 @@
-"""The likelihood of a trial's costs and effects: in each arm, the cost and then the effect given the cost."""
+"""The likelihood of a trial's costs and effects: in each arm, the cost and then the effect given the cost.
+
+The effect's linear predictor is α + γ'x + slope × (cost - E cost), as in Nixon and Thompson (2005).
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -18,6 +21,8 @@ from unitlik.numerics.arrays import Array, quiet
 from unitlik.numerics.design import Predictor
 from unitlik.numerics.tolerances import INVOLVED
 
+_PERFECT_FIT = 1e-22
+"""A residual variance below this share of the mean square is rounding error."""
 Maximiser = Callable[[Likelihood], tuple[Array, float, Array]]
 """Returns a likelihood's maximum: the parameters, the value, and the steps along `basis` that run to infinity."""
 
@@ -139,10 +144,10 @@ class TrialLikelihood(Product):
 
         self.start = np.array([float(each.is_scale) for each in parameters])
         self._free: list[Array] = []
-        self._idle: list[Array] = []
+        self._unidentified: list[Array] = []
         self._misfit = 0.0  # what the arms would gain from coefficients of their own
-        self._begin_effects(self._begin_costs())
-        self.basis, self._aliased = np.concatenate(self._free, axis=1), np.concatenate(self._idle, axis=1)
+        self._initialise_effects(self._initialise_costs())
+        self.basis, self._aliased = np.concatenate(self._free, axis=1), np.concatenate(self._unidentified, axis=1)
         self._neutral = self.start
         self._start_at_maximum()
 
@@ -181,19 +186,19 @@ class TrialLikelihood(Product):
         counts = np.bincount(arm, minlength=size)
         return np.where(counts > 0, np.bincount(arm, values[rows], size) / counts, 1.0)
 
-    def _allow(self, places: Array, free: Array, idle: Array) -> None:
-        for directions, found in ((free, self._free), (idle, self._idle)):
+    def _add_directions(self, places: Array, free: Array, unidentified: Array) -> None:
+        for directions, found in ((free, self._free), (unidentified, self._unidentified)):
             found.append(np.zeros((len(self.parameters), directions.shape[1])))
             found[-1][places] = directions
 
-    def _allow_coefficients(self, places: Array, design: Array, information: Array) -> None:
+    def _add_coefficient_directions(self, places: Array, design: Array, information: Array) -> None:
         factor = Predictor(slice(None), design, weights=information).factor
-        self._allow(places, factor.whitening, factor.aliased)
+        self._add_directions(places, factor.whitening, factor.aliased)
 
     def _set_scales(self, places: Array, scales: Array) -> None:
         self.start[places] = scales
         steps, present = np.diag(scales / np.sqrt(2 * np.maximum(self.sizes, 1))), self.sizes > 0
-        self._allow(places, steps[:, present], steps[:, ~present])
+        self._add_directions(places, steps[:, present], steps[:, ~present])
 
     def _least_squares(self, design: Array, y: Array, rows: Array, what: str) -> tuple[Array, Array]:
         """Return the coefficients and each arm's residual variance, and refuse an arm that can fit perfectly."""
@@ -203,7 +208,7 @@ class TrialLikelihood(Product):
             own = rows & (self.trial.arm == arm)
             alone = Predictor(slice(None), design[own][:, design[own].any(axis=0)])
             least = np.mean((y[own] - alone(alone.closest(y[own])[None], slice(None))[0]) ** 2)
-            if not least > 1e-22 * np.mean(y[own] ** 2):
+            if not least > _PERFECT_FIT * np.mean(y[own] ** 2):
                 raise ValueError(
                     f"The {what}s in arm {self.trial.arms[arm]!r} are all equal, or the model fits them perfectly, "
                     "so the likelihood has no maximum. Use fewer covariates, or check the column."
@@ -211,7 +216,7 @@ class TrialLikelihood(Product):
             self._misfit += own.sum() / 2 * np.log(variances[arm] / least)
         return coefficients, variances
 
-    def _begin_costs(self) -> Array:
+    def _initialise_costs(self) -> Array:
         """Set the costs' starting values and directions, and return each patient's cost less its expectation."""
         family, cost, arm = self.trial.cost_family, self.trial.cost.values, self.trial.arm
         design, places = self._design(self.trial.cost), np.unique(self.places.cost)
@@ -225,14 +230,14 @@ class TrialLikelihood(Product):
             deviance = np.abs(2 * self._per_arm(design @ coefficients - y, self.has_cost))
             variances = scales = 2 * deviance / (1 + np.sqrt(1 + 2 * deviance / 3))
         self.start[places] = coefficients
-        self._allow_coefficients(places, design, self.has_cost / variances[arm])
+        self._add_coefficient_directions(places, design, self.has_cost / variances[arm])
         self._set_scales(self.places.cost_scale[:, 0], scales)
-        # On the scale of the mean itself, a likelihood with a log link turns convex sooner.
-        sooner = 1.0 if family.is_normal else np.maximum(1, variances * (1 + variances / 2))
-        self._concave_drop = CONCAVE_DROP * np.min((self.sizes / sooner)[self.arms])
+        # On the scale of the mean itself, a log-link likelihood has a smaller concave region.
+        skew_factor = 1.0 if family.is_normal else np.maximum(1, variances * (1 + variances / 2))
+        self._concave_drop = CONCAVE_DROP * np.min((self.sizes / skew_factor)[self.arms])
         return np.nan_to_num(cost - family.mean(design @ coefficients)[0])
 
-    def _begin_effects(self, excess: Array) -> None:
+    def _initialise_effects(self, excess: Array) -> None:
         trial, effect, arm = self.trial, self.trial.effect.values, self.trial.arm
         design, places = self._design(trial.effect), np.unique(self.places.effect)
         self.level_arms = self.arms[self._per_arm(effect, self.complete)[self.arms] % 1 == 0] if trial.binary else []
@@ -252,7 +257,7 @@ class TrialLikelihood(Product):
         else:
             self.start[places], variances = self._least_squares(design, effect, self.complete, "effect")
             self._set_scales(self.places.effect_scale[:, 0], np.sqrt(variances))
-        self._allow_coefficients(places, design, self.has_effect / variances[arm])
+        self._add_coefficient_directions(places, design, self.has_effect / variances[arm])
 
     def _start_at_maximum(self) -> None:
         theta, loglik, unbounded = self._maximise(self)
@@ -268,14 +273,14 @@ class TrialLikelihood(Product):
         self.hints = replace(self.hints, unimodal_above=loglik + self._misfit - self._concave_drop)
 
     def starts(self) -> Array:
-        """Far from the estimate, one arm or the other takes all the blame, as a larger variance."""
+        """Far from the estimate, the misfit may go to either arm, as a larger variance."""
         found = np.tile(self.start, (2, 1))
         for start, arm in zip(found, (self.trial.control, self.trial.treated), strict=True):
             start[np.r_[self.places.cost_scale[arm], self.places.effect_scale[arm]]] *= 5
         return found
 
     def rivals(self, theta: Array) -> Array:
-        """Return the points with about the same increments as `theta`, at which one arm alone has given way."""
+        """Return the points with about the same increments as `theta`, at which only one arm has left its estimates."""
         trial, places, link = self.trial, self.places, self.trial.cost_family.density.link
         pair = np.array([trial.control, trial.treated])
         found, moves = np.tile(self.start, (2, 1)), []
