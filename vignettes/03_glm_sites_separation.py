@@ -56,7 +56,8 @@ print(without)
 # -------------
 # Take clinic 5 alone: 6 of 17 responded to the cream, and 0 of 12 to the control. The estimate is
 # infinite, so statsmodels stops at an arbitrary large number, with a Wald p-value near 1. The
-# likelihood has no such trouble. It rules out any odds ratio below 2.5.
+# likelihood has no such trouble. It rules out any odds ratio below 2.5. (The forest plot's limit is a
+# little lower, because it is corrected for small groups.)
 
 fifth = smf.glm("responded + failed ~ arm", trial[trial.clinic == "clinic 5"], family=sm.families.Binomial()).fit()
 separated = fifth.contributions("exp(arm[T.cream])", by="arm")

@@ -51,7 +51,8 @@ print(c.summary())
 # %%
 # Each line is one trial, and the lines add up to the dashed curve. They share the spread between
 # trials, tau, so none of them is that trial's own evidence. The forest plot shows each trial alone. An
-# arrow marks a trial that cannot rule out an odds ratio of 0, and the dotted one had no infections.
+# arrow marks a trial that cannot rule out an odds ratio of 0, and the one that is "not estimable" had
+# no infections.
 
 ax = c.plot()
 

@@ -71,7 +71,8 @@ panels[0].set_ylabel("log-likelihood, from its value near 0.6")
 # -----------------------------------
 # Neyman and Scott (1948) measure each of many quantities twice, with a common error variance and a
 # mean for each. Each mean is fitted to its own two measurements, which uses up half of their
-# scatter. The estimate of the variance tends to half of the truth, which here is 1.
+# scatter. The estimate of the variance tends to half of the truth, which here is 1. We ask
+# for ``method="profile"`` to see this, since the default would correct it.
 
 series = np.repeat(np.arange(40), 2)
 pairs = {"series": series, "y": rng.normal(rng.normal(10, 2, 40)[series], 1)}
@@ -95,9 +96,8 @@ print(unitlik.replication(fit, by="series").head())
 
 # %%
 # There are two repairs. The modified profile, which is the default here, allows for the fitted means.
-# Or the model can be recast,
-# so that the means are drawn from one normal distribution: that is a mixed model, with three
-# parameters in place of 41. Both double the estimate.
+# Or the model can be recast, so that the means are drawn from one normal distribution: that is a mixed
+# model, with three parameters in place of 41. Both double the estimate.
 
 modified = fit.contributions("variance", by="series", method="modified")
 recast = smf.mixedlm("y ~ 1", pd.DataFrame(pairs), groups="series").fit(reml=False).contributions("scale")

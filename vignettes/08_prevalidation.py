@@ -54,8 +54,8 @@ print(f"estimate {c.estimate:.2f}, likelihood-ratio p = {naive.pvalue:.3f}")
 c.plot()
 
 # %%
-# Six cases are too few to fit the model to, but each fold still has a curve, and the curves add up to the
-# pre-validated result. It looks like a finding.
+# Six cases are too few to fit the model to, but each fold still has a curve that shows how it moves the
+# pooled result. It looks like a finding.
 #
 # Are the folds independent?
 # --------------------------
