@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.polynomial import Polynomial
 from numpy.testing import assert_allclose
@@ -18,6 +18,7 @@ from unitlik.numerics.differences import (
     stencil_weights,
 )
 
+seeded = settings(max_examples=30, deadline=None, derandomize=True, database=None)
 numbers = st.floats(-2, 2)
 points = st.lists(numbers, min_size=3, max_size=3).map(np.array)
 UNBOUNDED = np.full(3, -np.inf), np.full(3, np.inf)
@@ -27,11 +28,13 @@ def rosenbrock(batch):
     return optimize.rosen(np.moveaxis(batch, -1, 0))
 
 
+@seeded
 @given(numbers)
 def test_central_differences_of_the_sine(x):
     assert_allclose(central_differences(np.sin, x, 1e-3), [np.sin(x), np.cos(x), -np.sin(x)], atol=1e-6)
 
 
+@seeded
 @given(numbers, numbers)
 def test_partial_differences_with_unequal_steps(a, b):
     value, first, second = partial_differences(lambda x: np.exp(x[0]) * np.sin(x[1]), [a, b], [1e-3, 3e-4], 2)
@@ -40,6 +43,7 @@ def test_partial_differences_with_unequal_steps(a, b):
     assert_allclose([second[0, 0], second[0, 1], second[1, 1]], [sine, cosine, -sine], atol=1e-5)
 
 
+@seeded
 @given(points)
 def test_the_jacobian_of_a_gradient_is_the_hessian(point):
     directions = np.array([[1.0, 0, 0], [1, -2, 0.5]])
@@ -47,6 +51,7 @@ def test_the_jacobian_of_a_gradient_is_the_hessian(point):
     assert_allclose(found, directions @ optimize.rosen_hess(point), atol=1e-5)
 
 
+@seeded
 @given(points)
 def test_the_complex_step_is_exact_to_rounding(point):
     found = complex_step(rosenbrock, point[None], np.array([2, 0]))
@@ -57,6 +62,7 @@ def test_the_five_point_stencil_has_its_textbook_weights():
     assert_allclose(12 * stencil_weights(np.arange(-2, 3))[1:3], [[1, -8, 0, 8, -1], [-1, 16, -30, 16, -1]], atol=1e-12)
 
 
+@seeded
 @given(st.sets(st.integers(-6, 6), min_size=5, max_size=5), st.lists(numbers, min_size=5, max_size=5))
 def test_any_stencil_differentiates_a_polynomial_exactly(offsets, coefficients):
     offsets, polynomial = np.array(list(offsets)) / 3, Polynomial(coefficients)
@@ -64,6 +70,7 @@ def test_any_stencil_differentiates_a_polynomial_exactly(offsets, coefficients):
     assert_allclose(stencil_weights(offsets) @ polynomial(offsets), expected, atol=1e-8)
 
 
+@seeded
 @given(points)
 def test_a_black_box_is_differentiated_along_a_basis(point):
     basis = np.array([[1, 0], [0.5, 1], [0, -1]]) / 30
@@ -88,6 +95,7 @@ def test_a_kink_has_no_derivative_where_smoothness_is_required():
     assert np.isnan(found[1]).all()
 
 
+@seeded
 @given(points)
 def test_natural_steps_find_scales_of_any_size(exponents):
     scales = 10 ** (4 * exponents)

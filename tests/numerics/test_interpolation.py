@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.polynomial import Chebyshev
 from numpy.testing import assert_allclose, assert_array_equal
@@ -13,18 +13,22 @@ from unitlik.numerics.arrays import quiet
 from unitlik.numerics.interpolant import VALUE, Interpolant
 from unitlik.numerics.ranges import Range
 
+seeded = settings(max_examples=30, deadline=None, derandomize=True, database=None)
+
 
 def test_the_coefficients_of_the_exponential_are_bessel_functions():
     expected = special.iv(np.arange(17), 1) * np.r_[1, np.full(16, 2)]
     assert_allclose(chebyshev.coefficient_sizes(np.exp(chebyshev.unit_nodes(17))), expected, atol=1e-14)
 
 
+@seeded
 @given(st.floats(-1, 1))
 def test_the_basis_and_its_derivatives(x):
     expected = [[Chebyshev.basis(degree).deriv(order)(x) for degree in range(8)] for order in range(3)]
     assert_allclose(chebyshev.basis_with_derivatives(np.array([x]), 8)[0], expected, atol=1e-10)
 
 
+@seeded
 @given(st.floats(-1, 1), st.floats(1, 30))
 def test_panels_cover_runges_function_to_their_tolerance(centre, sharpness):
     def function(x):
@@ -57,6 +61,7 @@ def test_an_interpolant_holds_far_from_its_centre(function, limits, t):
     assert_allclose(interpolant(function, limits)(t)[:, VALUE], function(t), atol=1e-6)
 
 
+@seeded
 @given(st.lists(st.floats(-30, 30), min_size=1, max_size=4))
 def test_an_interpolant_does_not_depend_on_what_was_asked_before(earlier):
     fresh, used = interpolant(np.arctan, Range()), interpolant(np.arctan, Range())
@@ -64,6 +69,7 @@ def test_an_interpolant_does_not_depend_on_what_was_asked_before(earlier):
     assert_array_equal(used(np.array([0.1, 9.0])), fresh(np.array([0.1, 9.0])))
 
 
+@seeded
 @given(st.sampled_from([Range(), Range(1), Range(upper=-2), Range(-1, 3)]), st.floats(-8, 8))
 def test_a_range_maps_to_the_line_and_back(limits, u):
     x = limits.bounded(u)

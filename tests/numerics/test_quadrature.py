@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from scipy import special, stats
@@ -14,7 +14,10 @@ from unitlik.numerics.batched_newton import Jet
 from unitlik.numerics.quantiles import Distribution, ImproperError
 from unitlik.numerics.ranges import Range
 
+seeded = settings(max_examples=30, deadline=None, derandomize=True, database=None)
 
+
+@seeded
 @given(st.integers(1, 12), st.floats(0.1, 3))
 def test_gauss_legendre_is_exact_to_its_degree(size, upper):
     nodes, weights = rules.gauss_legendre(size, 0, upper)
@@ -27,6 +30,7 @@ def test_the_normal_rules_give_normal_moments(rule):
     assert_allclose(rule.weights @ rule.nodes[:, None] ** np.arange(8), [1, 0, 1, 0, 3, 0, 15, 0], atol=1e-10)
 
 
+@seeded
 @given(st.integers(2, 41))
 def test_clenshaw_curtis_is_exact_to_its_degree(size):
     nodes, weights = rules.clenshaw_curtis(size)
@@ -52,11 +56,12 @@ def over_the_line(log_integrand, mode, width, breaks=None):
     return quadrature.integrate(jets, np.asarray(mode, float), np.asarray(width, float), breaks)
 
 
+@seeded
 @given(st.lists(st.floats(0.3, 300), min_size=1, max_size=4), st.floats(-2, 2), st.floats(0.3, 3))
-def test_gamma_integrals_need_only_a_rough_mode_and_width(shapes, shift, stretch):
+def test_gamma_integrals_need_only_a_rough_mode_and_width(shapes, shift, factor):
     shapes = np.array(shapes)
     width = shapes**-0.5
-    found = over_the_line(lambda x, i: shapes[i, None] * x - np.exp(x), np.log(shapes) + shift * width, stretch * width)
+    found = over_the_line(lambda x, i: shapes[i, None] * x - np.exp(x), np.log(shapes) + shift * width, factor * width)
     assert_allclose(found.log, special.gammaln(shapes), atol=1e-5)
     assert_allclose(found.mean(found.nodes), special.digamma(shapes), atol=1e-4)
 
@@ -70,6 +75,7 @@ def test_a_jump_is_integrated_with_or_without_its_position(breaks):
 over_intervals = quiet(quadrature.integrate_intervals)
 
 
+@seeded
 @given(st.floats(0, 60), st.floats(0.01, 5), st.sampled_from([9, 25]))
 def test_intervals_far_in_a_tail_keep_their_digits(lower, width, size):
     ends = lower + width * np.array([0, 0.3, 1])

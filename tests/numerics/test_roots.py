@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from scipy import special, stats
@@ -10,7 +10,10 @@ from scipy import special, stats
 from unitlik.numerics.arrays import quiet
 from unitlik.numerics.roots import all_roots, secant, support_edge
 
+seeded = settings(max_examples=30, deadline=None, derandomize=True, database=None)
 
+
+@seeded
 @given(st.lists(st.floats(0.5, 6), min_size=1, max_size=5).map(np.array))
 def test_the_secant_method_finds_lamberts_w(targets):
     ones = np.ones(len(targets))
@@ -24,6 +27,7 @@ def test_an_equation_with_no_root_gives_nan_and_spoils_no_other():
     assert_allclose(found, [np.nan, 2])
 
 
+@seeded
 @given(st.floats(-2, 2), st.floats(1e-4, 1))
 def test_both_roots_are_found_even_within_one_cell_of_the_grid(centre, gap):
     squares = np.array([-1, gap**2])

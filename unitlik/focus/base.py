@@ -74,6 +74,8 @@ class Focus(ABC):
     """Positions that are known to bound the focus."""
     parameter: int | None = None
     """The parameter that the focus is a monotone function of, if there is one."""
+    invertible: bool = False
+    """Whether it is such a function, with an inverse in closed form."""
     flat_levels: bool = False
     """Whether each level set is a hyperplane."""
     may_branch: bool = False
@@ -100,6 +102,10 @@ class Focus(ABC):
 
     def value(self, theta: Array) -> Array:
         return self.axis.value(self.position(theta))
+
+    def parameter_at(self, t: Array) -> Array:
+        """Return the parameter at positions, for a focus that is `invertible`."""
+        raise NotImplementedError
 
     def check_limit(self, theta: Array, spread: Array, natural: Array) -> None:  # noqa: B027
         """Raise if the focus means nothing at a maximum at infinity, given its covariance's root and a usual one."""
@@ -145,6 +151,10 @@ class LinearFocus(Focus):
         self.weights, self.offset = self.axis.sign * weights, self.axis.sign * offset
         self.uses = np.flatnonzero(weights) if uses is None else uses[weights[uses] != 0]
         self.parameter = int(self.uses[0]) if len(self.uses) == 1 else None
+        self.invertible = self.parameter is not None
+
+    def parameter_at(self, t: Array) -> Array:
+        return (t - self.offset) / self.weights[self.uses[0]]
 
     def position(self, theta: Array) -> Array:
         return theta @ self.weights + self.offset
@@ -156,19 +166,22 @@ class LinearFocus(Focus):
         # A spike in the likelihood can be narrower than the spacing of floats.
         if self.parameter is not None:
             theta = theta.copy()
-            theta[:, self.parameter] = (t - self.offset) / self.weights[self.parameter]
+            theta[:, self.parameter] = self.parameter_at(t)
         return theta
 
 
 class ScaleFocus(Focus):
     """A positive power of a scale parameter, searched on the log scale."""
 
-    flat_levels = is_formula = True
+    flat_levels = is_formula = invertible = True
     axis = Axis(Log())
 
     def __init__(self, label: str, parameter: int, power: float = 1.0) -> None:
         self.label, self.power = label, power
         self.parameter, self.uses = parameter, np.array([parameter])
+
+    def parameter_at(self, t: Array) -> Array:
+        return np.exp(t / self.power)
 
     def position(self, theta: Array) -> Array:
         return self.power * np.log(theta[:, self.uses[0]])
@@ -179,7 +192,7 @@ class ScaleFocus(Focus):
         return gradient
 
     def level(self, theta: Array, t: Array) -> Level:
-        gradient, target = np.zeros(theta.shape), np.exp(t / self.power)
+        gradient, target = np.zeros(theta.shape), self.parameter_at(t)
         gradient[:, self.uses] = 1
         return Level(theta[:, self.uses[0]] - target, gradient, target / self.power)
 

@@ -73,11 +73,11 @@ class RescaledWithPrior(Rescaled, CurveWithPrior):
         return self.own.draw_parameters(size, rng)
 
     @property
-    def reach(self) -> Range:
-        return self.own.reach
+    def domain(self) -> Range:
+        return self.own.domain
 
-    def seeds(self) -> list[tuple[float, float]]:
-        return [(self.anchor, self.step), *self.own.seeds()]
+    def search_starts(self) -> list[tuple[float, float]]:
+        return [(self.anchor, self.step), *self.own.search_starts()]
 
     def prior_sample(self) -> Array | None:
         return self.own.prior_sample()

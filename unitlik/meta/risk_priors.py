@@ -97,8 +97,8 @@ class RiskIntegrated(Adjusted, CurveWithPrior):
                 "These priors give no effect at all an infinite density on this scale, so the integrated likelihood "
                 "collapses there. Use the odds ratio, or priors such as scipy.stats.beta(1, 1)."
             )
-        seeds = [(self.weight * self._effect_of_medians() + self.offset, profile.step)]
-        self._settle(self._find_peak(seeds))
+        starts = [(self.weight * self._effect_of_medians() + self.offset, profile.step)]
+        self._settle(self._find_peak(starts))
         self._reference = self._studies(self.peak_theta * self.weight + self.offset)[0]
 
     def _effect_of_medians(self) -> float:

@@ -57,18 +57,18 @@ class CurveWithPrior(Curve):
         return values
 
     @property
-    def reach(self) -> Range:
+    def domain(self) -> Range:
         """Positions between which all of the posterior lies."""
         return Range(*self.focus.limits)
 
-    def seeds(self) -> list[tuple[float, float]]:
+    def search_starts(self) -> list[tuple[float, float]]:
         """Return positions near which the posterior may have mass, each with a length to search by."""
         return [(t, self.step) for t in (self.anchor, *self.other_peaks)]
 
     @cached_property
     def posterior(self) -> Distribution:
         try:
-            return Distribution(self.log_posterior, self.reach, self.seeds())
+            return Distribution(self.log_posterior, self.domain, self.search_starts())
         except ImproperError:
             raise improper([self.focus.label]) from None
 
@@ -82,7 +82,7 @@ class CurveWithPrior(Curve):
 
     def prior_sample(self) -> Array | None:
         """Return equally likely positions that stand for the prior, or None if it is improper."""
-        return even_sample(self.log_prior, self.reach, self.seeds())
+        return even_sample(self.log_prior, self.domain, self.search_starts())
 
     @cached_property
     @quiet
@@ -111,10 +111,12 @@ class CurveWithPrior(Curve):
         return float(2 * min(below, 1 - below))
 
 
-def even_sample(log_density: Callable[[Array], Array], limits: Range, seeds: list[tuple[float, float]]) -> Array | None:
+def even_sample(
+    log_density: Callable[[Array], Array], limits: Range, starts: list[tuple[float, float]]
+) -> Array | None:
     """Return evenly spaced quantiles of a density, or None if it has no integral that can be found."""
     try:
-        return Distribution(log_density, limits, seeds).quantile((np.arange(PRIOR_SAMPLE) + 0.5) / PRIOR_SAMPLE)
+        return Distribution(log_density, limits, starts).quantile((np.arange(PRIOR_SAMPLE) + 0.5) / PRIOR_SAMPLE)
     except (ImproperError, SearchError):
         return None
 

@@ -37,7 +37,7 @@ class FromDraws(Adjusted, CurveWithPrior):
         posterior, prior_draws, prior = _posterior_and_prior(draws, prior_draws, prior)
         self._line = line = Range(*self.focus.limits)
         self._posterior_t = self._positions(_columns(posterior), "posterior")
-        reach = supported(line.free(self._posterior_t))
+        covered = supported(line.free(self._posterior_t))
         self._implied = self._prior_fit = None
         if prior_draws is None:
             known = Prior(prior, self.likelihood, self.focus)
@@ -49,19 +49,19 @@ class FromDraws(Adjusted, CurveWithPrior):
             self._prior_t = self._positions(self._prior_columns, "prior")
             self.prior_description = f"{len(self._prior_t):,} draws"
             own = supported(line.free(self._prior_t))
-            self._prior_fit, reach = LogDensity(line.free(self._prior_t), own), reach.within(own)
+            self._prior_fit, covered = LogDensity(line.free(self._prior_t), own), covered.within(own)
         places = line.free(self._posterior_t)
-        if ((places > reach.lower) & (places < reach.upper)).mean() < 0.5 or np.isinf(
-            self._free_prior(np.array(reach))
+        if ((places > covered.lower) & (places < covered.upper)).mean() < 0.5 or np.isinf(
+            self._free_prior(np.array(covered))
         ).any():
             raise ValueError(
                 f"Most posterior draws of {self.focus.label} lie where the prior does not reach, so the two cannot "
                 f"be compared there. Check that they belong together. {_USE_PRIOR}"
             )
-        self._fit = LogDensity(places, reach, self._free_prior)
+        self._fit = LogDensity(places, covered, self._free_prior)
         self.integration = f"from {len(places):,} posterior draws"
         self.focus = copy.copy(self.focus)
-        self.focus.limits = lower, upper = tuple(line.bounded(np.array(reach)))
+        self.focus.limits = lower, upper = tuple(line.bounded(np.array(covered)))
         peak = find_peak(self._height, Range(lower, upper), [((lower + upper) / 2, (upper - lower) / 4)])
         ends = " to ".join(f"{value:.4g}" for value in self.focus.axis.value([lower, upper]))
         self._extent = f"The draws support {self.focus.label} from {ends}"

@@ -11,11 +11,11 @@ import numpy as np
 from scipy.sparse import csgraph
 
 from unitlik.errors import SearchError
-from unitlik.focus.base import LinearFocus, ScaleFocus
+from unitlik.focus.base import LinearFocus
 from unitlik.inference.bayes.bayesian import PRIOR_SAMPLE, even_sample
 from unitlik.inference.bayes.laplace import local_modes
 from unitlik.inference.bayes.log_density import LocalDensity
-from unitlik.inference.bayes.marginal import MarginalDensity, parameter_at
+from unitlik.inference.bayes.marginal import MarginalDensity
 from unitlik.inference.bayes.slices import Slice
 from unitlik.inference.bayes.space import Space
 from unitlik.inference.profile import Profile
@@ -37,13 +37,11 @@ class ImpliedPrior:
         labels = csgraph.connected_components(space.coupled, directed=False)[1]
         self.space = replace(space.only(np.isin(labels, labels[tied])), likelihood=None)
         self.block = self.space.moving
-        self.held = bool(self.block.sum() == len(self.focus.uses) == 1) and isinstance(
-            self.focus, LinearFocus | ScaleFocus
-        )
+        self.held = self.focus.invertible and bool(self.block.sum() == 1)
         """Whether the focus is one parameter with a prior of its own."""
         inner = self.focus.position(self.prior.typical(profile.likelihood.neutral)[0][None])[0]
-        self._seeds = [(profile.anchor, profile.step), (inner, profile.step)]
-        self.reach = self._reach(profile)
+        self._starts = [(profile.anchor, profile.step), (inner, profile.step)]
+        self.domain = self._domain(profile)
         self.refusal: str | None = None
         """Why there is no likelihood interval, where the priors imply no density and a flat one stands in."""
         self._interpolant: Interpolant | None = None
@@ -65,7 +63,7 @@ class ImpliedPrior:
                 "Use credible_int(), or proper priors, which would tell prior from likelihood."
             )
 
-    def _reach(self, profile: Profile) -> Range:
+    def _domain(self, profile: Profile) -> Range:
         """Return the focus's limits, narrowed to 0 or 1 if no trial point passes them, as for a square or a share."""
         limits = Range(*self.focus.limits)
         if self.held:
@@ -110,10 +108,10 @@ class ImpliedPrior:
         size = 2 ** int(np.clip(np.log2(3e7 / (rows + 20 * len(space.base))), 14, 18))
         draws = None if _integrates_quickly(marginal) else self._draws(size)
         if draws is not None:
-            return Interpolant(LocalDensity(draws), self.reach, profile.anchor, profile.step, "Implied prior")
+            return Interpolant(LocalDensity(draws), self.domain, profile.anchor, profile.step, "Implied prior")
         top = marginal.laplace(profile.anchor)
         marginal.depth = partial(_depth, top)
-        interpolant = Interpolant(marginal, self.reach, profile.anchor, profile.step, "Implied prior")
+        interpolant = Interpolant(marginal, self.domain, profile.anchor, profile.step, "Implied prior")
         interpolant(np.array([profile.anchor]))
         return interpolant
 
@@ -127,7 +125,7 @@ class ImpliedPrior:
             values[finite] = 0
         elif finite.any():
             theta, slot = np.tile(self.space.base, (finite.sum(), 1)), self.focus.uses[0]
-            theta[:, slot] = parameter_at(self.focus, t[finite])
+            theta[:, slot] = self.focus.parameter_at(t[finite])
             rates = np.abs(self.focus.gradient(theta)[:, slot])
             values[finite] = self.prior.log_density(theta, self.block) - np.log(rates)
         return np.where(np.isnan(values), -np.inf, values)
@@ -144,7 +142,7 @@ class ImpliedPrior:
         if self.is_flat:
             return None
         draws = self._draws(PRIOR_SAMPLE)
-        return even_sample(self, self.reach, self._seeds) if draws is None else draws
+        return even_sample(self, self.domain, self._starts) if draws is None else draws
 
     def _draws(self, size: int) -> Array | None:
         try:

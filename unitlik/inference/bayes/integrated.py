@@ -14,7 +14,7 @@ from unitlik.inference.adjusted import Adjusted
 from unitlik.inference.bayes.bayesian import CurveWithPrior, improper
 from unitlik.inference.bayes.implied import ImpliedPrior
 from unitlik.inference.bayes.laplace import LocalMode, local_modes
-from unitlik.inference.bayes.marginal import LAPLACE, MarginalDensity, parameter_at
+from unitlik.inference.bayes.marginal import LAPLACE, MarginalDensity
 from unitlik.inference.bayes.prior import Prior
 from unitlik.inference.bayes.propriety import check_proper, check_tails
 from unitlik.inference.bayes.slices import Slice
@@ -50,14 +50,14 @@ class Integrated(Adjusted, CurveWithPrior):
         check_proper(space, profile)
         self.implied = ImpliedPrior(space, profile)
         self._marginal = marginal = MarginalDensity(space, self.focus, self._modes(), self.implied.held, profile.path)
-        self._seeds = [(t, step if 0 < step < np.inf else profile.step) for t, step, _ in marginal.spreads]
+        self._starts = [(t, step if 0 < step < np.inf else profile.step) for t, step, _ in marginal.spreads]
         self._set_depth()
-        self._interpolant = Interpolant(marginal, self.reach, profile.anchor, profile.step, "Integrating")
+        self._interpolant = Interpolant(marginal, self.domain, profile.anchor, profile.step, "Integrating")
         self.noise = TIE if not marginal.size else marginal.tolerance
         self._describe()
 
         self.unbounded = False
-        peak = self._find_peak(() if self.implied.held else self._seeds)
+        peak = self._find_peak(() if self.implied.held else self._starts)
         self._settle(peak)
         if peak.unbounded:
             # With no maximum to measure from, the curves are 0 at an extreme quantile of the posterior.
@@ -71,7 +71,7 @@ class Integrated(Adjusted, CurveWithPrior):
             )
         if self.prior.doubtful.any():
             lower, upper = self.posterior_quantile(np.array([0.025, 0.975]))
-            if self.implied.is_flat and upper - lower > _IMPROPER_WIDTH * max(self.step, self._seeds[0][1]):
+            if self.implied.is_flat and upper - lower > _IMPROPER_WIDTH * max(self.step, self._starts[0][1]):
                 raise improper([self.focus.label])
 
     def _modes(self) -> list[LocalMode]:
@@ -95,7 +95,7 @@ class Integrated(Adjusted, CurveWithPrior):
 
     def _set_depth(self) -> None:
         """Ask for full accuracy only near the peak of the likelihood or of the posterior."""
-        marginal, places = self._marginal, np.array([self.profile.anchor, self._seeds[0][0]])
+        marginal, places = self._marginal, np.array([self.profile.anchor, self._starts[0][0]])
         heights = np.array([marginal.laplace(t) for t in places])
         self._peak_heights = np.nanmax(self._likelihood_and_posterior(places, heights), axis=1)
         marginal.depth = self._depth
@@ -132,7 +132,7 @@ class Integrated(Adjusted, CurveWithPrior):
         if not self.implied.held:
             return self._interpolant(t)
         theta, values = np.tile(self._space.base, (len(t), 1)), np.zeros((len(t), LAPLACE + 1))
-        theta[:, self.focus.uses[0]] = parameter_at(self.focus, t)
+        theta[:, self.focus.uses[0]] = self.focus.parameter_at(t)
         possible = in_bounds(self.likelihood, theta) & np.isfinite(t)
         values[:, VALUE] = -np.inf
         if possible.any():
@@ -152,14 +152,14 @@ class Integrated(Adjusted, CurveWithPrior):
         return np.hypot(np.nan_to_num(self._column(t, ERROR)), self.implied.error(t))
 
     @property
-    def reach(self) -> Range:
-        return self.implied.reach
+    def domain(self) -> Range:
+        return self.implied.domain
 
     def log_prior(self, t: Array) -> Array:
         return self.implied(t)
 
-    def seeds(self) -> list[tuple[float, float]]:
-        return self._seeds + [(t, self.step) for t in self.other_peaks]
+    def search_starts(self) -> list[tuple[float, float]]:
+        return self._starts + [(t, self.step) for t in self.other_peaks]
 
     def draw_parameters(self, size: int, rng: np.random.Generator) -> Array:
         return self._space.draw(size, rng)

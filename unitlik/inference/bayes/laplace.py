@@ -39,6 +39,7 @@ def _newton_mode(piece: Slice, u: Array, height: float, steps: Array) -> LocalMo
 
     It is Newton's method with absolute eigenvalues and a line search (Nocedal and Wright 2006, section 3.4). The
     search tries many lengths in one call, and the steps of the differences follow the curvature as it changes.
+    `batched_newton.maximise` does neither, and is not reliable here under separation.
     """
     steps = piece.lengths(u, steps)[piece.kept]
     root, stalls = np.diag(steps), 0

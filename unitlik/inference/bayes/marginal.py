@@ -11,7 +11,7 @@ import numpy as np
 from scipy import stats
 
 from unitlik.errors import SearchError
-from unitlik.focus.base import Focus, LinearFocus, ScaleFocus
+from unitlik.focus.base import Focus
 from unitlik.inference.bayes.bayesian import improper
 from unitlik.inference.bayes.laplace import LocalMode, local_modes, with_measured_widths
 from unitlik.inference.bayes.slices import LevelSet, Slice, choose_dependents
@@ -28,14 +28,6 @@ _WORST_ERROR = 0.3  # in a log integral near the peak: more is a failure
 _QUADRATURE_TOLERANCE, _SAMPLING_TOLERANCE = 2e-4, 1e-3  # in a log integral near the peak
 _DIFFERENCE = 1e-3  # in standard deviations
 _NEGLIGIBLE_RATIO = 1e7  # a slice with this many times less mass than the whole is left out
-
-
-def parameter_at(focus: Focus, t: Array) -> Array:
-    """Return the one parameter of a linear or scale focus at positions."""
-    if isinstance(focus, ScaleFocus):
-        return np.exp(t / focus.power)
-    assert isinstance(focus, LinearFocus)
-    return (t - focus.offset) / focus.weights[focus.uses[0]]
 
 
 class MarginalDensity:
@@ -94,7 +86,7 @@ class MarginalDensity:
         pieces: list[Slice] = [LevelSet(self.space, self.focus, dependent, t) for dependent in self.dependents]
         if not pieces:
             base = self.space.base.copy()
-            base[self.focus.uses] = parameter_at(self.focus, np.array(t))
+            base[self.focus.uses] = self.focus.parameter_at(np.array(t))
             pieces = [Slice(replace(self.space.only(self._others), base=base))]
         with_modes = [(piece, found) for piece in pieces if (found := self._modes_at(piece, t))]
         for piece, found in with_modes:
