@@ -33,6 +33,10 @@ _NO_INFORMATION = 1e-6
 _CONSTANT_TERM = 1e-8
 # A parameter within so many natural steps of a bound is on it.
 _ON_BOUND = 1e-6
+# Finite differences resolve no smaller information than this.
+_LEAST_EIGENVALUE = 1e-7
+# How closely the adjustment is worth interpolating if it comes from finite differences, and from simulated data.
+_DIFFERENCING_ERROR, _SIMULATION_ERROR = 5e-5, 2e-3
 _SIMULATED_TERMS = 3000
 _FEW_PARAMETERS = 8
 
@@ -239,8 +243,7 @@ class _Empirical(_FromScores):
     A few terms give rough sums, so with `simulate` they are replaced by many seeded copies drawn at the estimate.
     """
 
-    floor = 1e-7
-    tolerance = 5e-5  # its derivatives may be finite differences
+    floor, tolerance = _LEAST_EIGENVALUE, _DIFFERENCING_ERROR
 
     def __init__(self, profile: Profile, simulate: bool) -> None:
         super().__init__(profile, np.array([0.0, -2, 2, -5, 5]))
@@ -269,7 +272,7 @@ class _Empirical(_FromScores):
                 repeated = self.likelihood.take(np.tile(np.arange(n_terms), copies))
                 if not isinstance(repeated, Subset):  # whose repeats would all be one draw
                     self._sample, self._copies = repeated.simulate(self.reference, np.random.default_rng(0)), copies
-                    self.tolerance = 2e-3  # well below the error of simulating
+                    self.tolerance = _SIMULATION_ERROR
 
     def _scores(self, theta: Array) -> Array:
         sample = self._sample

@@ -21,6 +21,10 @@ _SECANTS = 6
 _MAX_LOG_DISTANCE = 100  # from a bound
 # A direction is rescaled until the length of its scores is within this factor of 1.
 _WELL_SCALED = 1e2
+# The limits of one rescaling, and the factor for a direction that has left the valid parameters.
+_RESCALING, _RETREAT = (1e-5, 1e5), -1e-3
+# The relative error of a search along one coordinate.
+_ROUGHLY = 1e-3
 # The differences cannot resolve a direction with less than this share of the largest information.
 _RESOLVED = 1e-10
 # The search ends when the slope along the step is small, and what will be left of it is, per row or in all.
@@ -93,7 +97,7 @@ class Bhhh:
                 size = np.sqrt(score @ score) / wanted
                 if 1 / _WELL_SCALED < size < _WELL_SCALED:
                     break
-                direction *= np.clip(1 / size, 1e-5, 1e5) if np.isfinite(size) else -1e-3
+                direction *= np.clip(1 / size, *_RESCALING) if np.isfinite(size) else _RETREAT
                 point = self.space.theta(u + wanted * direction)
             else:
                 direction[:], score[:] = given, 0
@@ -157,7 +161,9 @@ class Bhhh:
             return float(np.arcsinh(min(-self._at(origin + length * move)[1], 1e300)))
 
         for move in np.diag(np.where(np.isfinite(guesses), guesses, 0)):
-            found = optimize.minimize_scalar(objective, (0, 1), args=(u, move), options={"maxiter": 12, "xtol": 1e-3})
+            found = optimize.minimize_scalar(
+                objective, (0, 1), args=(u, move), options={"maxiter": 12, "xtol": _ROUGHLY}
+            )
             if found.fun < objective(0, u, move):
                 u = u + found.x * move
         return u

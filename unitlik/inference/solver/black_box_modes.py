@@ -12,7 +12,7 @@ import numpy as np
 from scipy import spatial, special, stats
 
 from unitlik.errors import SearchError
-from unitlik.inference.solver.bhhh import Bhhh, Unbounded
+from unitlik.inference.solver.bhhh import Bhhh, BhhhResult, Unbounded
 from unitlik.inference.solver.black_box_scale import MANY_PARAMETERS, SAME_VALUE, at_maximum, start_loglik
 from unitlik.inference.solver.geometry import norms, valid_loglik
 from unitlik.inference.solver.modes import IRRELEVANT_DROP
@@ -31,6 +31,10 @@ _KNOWN = 0.3
 _COLLAPSED = 1e-3
 # A smaller rise along an axis is rounding.
 _LEAST_RISE = 1e-9
+# Multiples of a positive parameter: an extreme and a milder one towards 0, and the same towards infinity.
+_SCALE_PROBES = 1e-12, 1e-6, 1e8, 1e4
+# A parameter that grows by this factor from its start may be on its way to infinity.
+_DIVERGING = 1e3
 
 
 @quiet
@@ -40,16 +44,8 @@ def set_up(initial: BlackBox, given: Array) -> tuple[BlackBox, list[BlackBox], b
     It is maximised from its start, from those `given`, and from others where that is affordable or called for.
     """
     size = len(initial.start)
-    small = size <= MANY_PARAMETERS and initial.n_terms * size <= AFFORDABLE
-    first = None if small else Bhhh(initial.function, initial.bounds).run(initial.start)
-    function, large = initial.function, first is None or first.theta > 1e3 * np.maximum(initial.start, 1)
-    # A positive parameter may tend to a limit at infinity, as a t distribution's degrees of freedom do.
-    for place in np.flatnonzero(large & (initial.bounds[0] >= 0) & (initial.bounds[1] == np.inf)):
-        with suppress(SearchError):
-            function = continued(function, initial.start, int(place))
-    bhhh = Bhhh(function, initial.bounds)
-    if first is None or function is not initial.function:
-        initial, first = replace(initial, function=function), bhhh.run(initial.start)
+    initial, first = _first_search(initial)
+    bhhh = Bhhh(initial.function, initial.bounds)
     found: list[BlackBox] = []
     failure = None
     for start, result in [(initial.start, first), *((start, bhhh.run(start)) for start in given)]:
@@ -59,11 +55,9 @@ def set_up(initial: BlackBox, given: Array) -> tuple[BlackBox, list[BlackBox], b
             failure = failure or error
     suspect = not found or found[0].expansion is None
     search = size <= MANY_PARAMETERS and initial.n_terms * size <= AFFORDABLE * (50 if suspect else 1)
-    spread_out = (
-        _scattered_starts(found[0] if found else initial)
-        if search or (found and found[0].sparsity is not None)
-        else given
-    )
+    spread_out = given
+    if search or (found and found[0].sparsity is not None):
+        spread_out = _scattered_starts(found[0] if found else initial)
     for start in spread_out if search else ():
         with suppress(SearchError):
             _try_start(initial, start, found)
@@ -77,15 +71,7 @@ def set_up(initial: BlackBox, given: Array) -> tuple[BlackBox, list[BlackBox], b
                 _try_start(initial, start, found)
         if max(map(start_loglik, found)) < start_loglik(highest) + SAME_VALUE:
             break
-    heights = np.array([start_loglik(each) for each in found])
-    # Of maxima that tie, as when a mixture's labels switch, the one reached from the user's start is meant.
-    best = found[int(np.argmax(heights > heights.max() - SAME_VALUE))]
-    others: list[BlackBox] = []
-    for place in np.argsort(-heights):
-        if heights[place] > heights.max() - IRRELEVANT_DROP and all(
-            _apart(found[place], each) for each in [best, *others]
-        ):
-            others.append(found[place])
+    best, *others = _distinct(found)
     restarts = [each.start for each in others]
     if initial.n_terms < _FEW_ROWS_PER_PARAMETER * size and size > 1 and best.hints.smooth is None:
         # In a small sample, a branch of the profile that has no mode of its own can rise above the main one.
@@ -93,12 +79,42 @@ def set_up(initial: BlackBox, given: Array) -> tuple[BlackBox, list[BlackBox], b
     return replace(best, restarts=np.array(restarts), parameters=_with_scales(best)), others, search
 
 
+def _first_search(initial: BlackBox) -> tuple[BlackBox, BhhhResult]:
+    """Return the likelihood, extrapolated in any parameter that has a limit at infinity, and a search from its start.
+
+    A t distribution's degrees of freedom are such a parameter. If calls are costly, a search shows which to try.
+    """
+    size, (lower, upper) = len(initial.start), initial.bounds
+    candidates, first = (lower >= 0) & (upper == np.inf), None
+    if size > MANY_PARAMETERS or initial.n_terms * size > AFFORDABLE:
+        first = Bhhh(initial.function, initial.bounds).run(initial.start)
+        candidates &= first.theta > _DIVERGING * np.maximum(initial.start, 1)
+    function = initial.function
+    for place in np.flatnonzero(candidates):
+        with suppress(SearchError):
+            function = continued(function, initial.start, int(place))
+    if first is not None and function is initial.function:
+        return initial, first
+    return replace(initial, function=function), Bhhh(function, initial.bounds).run(initial.start)
+
+
+def _distinct(found: list[BlackBox]) -> list[BlackBox]:
+    """Return the maxima that matter and that valleys separate, best first."""
+    heights = np.array([start_loglik(each) for each in found])
+    # Of maxima that tie, as when a mixture's labels switch, the one reached from the user's start is meant.
+    kept = [found[int(np.argmax(heights > heights.max() - SAME_VALUE))]]
+    for place in np.argsort(-heights):
+        if heights[place] > heights.max() - IRRELEVANT_DROP and all(_apart(found[place], each) for each in kept):
+            kept.append(found[place])
+    return kept
+
+
 def _with_scales(likelihood: BlackBox) -> tuple[Parameter, ...]:
     """Mark as scales the positive parameters at both of whose ends the likelihood falls without limit."""
     parameters = list(likelihood.parameters)
     for place in np.flatnonzero((likelihood.bounds[0] == 0) & (likelihood.bounds[1] == np.inf)):
         points = np.tile(likelihood.start, (4, 1))
-        points[:, place] *= 1e-12, 1e-6, 1e8, 1e4
+        points[:, place] *= _SCALE_PROBES
         with suppress(SearchError):
             small, large = likelihood.loglik(points).reshape(2, 2)
             if -np.inf < small[0] < small[1] - 5 and (large[0] < large[1] - 5 or large[1] == -np.inf):

@@ -40,6 +40,8 @@ _ON_RIDGE = 1e-2
 _NO_GAIN = 1e-9
 # Smoothness is not judged on less than this share of a step.
 _SHORTEST_SPAN = 1e-3
+# The curvatures that one round of whitening trusts, where there are kinks.
+_CURVATURE_RANGE = 1e-2, 1e2
 
 
 def at_maximum(initial: BlackBox, result: BhhhResult) -> BlackBox:
@@ -223,7 +225,9 @@ def _whitened_widely(likelihood: BlackBox) -> BlackBox:
         if not np.isfinite(hessian).all():
             break
         sizes, axes = np.linalg.eigh(-hessian)
-        likelihood = replace(likelihood, directions=likelihood.basis @ axes / np.sqrt(np.abs(sizes).clip(1e-2, 1e2)))
+        likelihood = replace(
+            likelihood, directions=likelihood.basis @ axes / np.sqrt(np.abs(sizes).clip(*_CURVATURE_RANGE))
+        )
     return likelihood
 
 
