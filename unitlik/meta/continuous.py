@@ -12,7 +12,7 @@ from unitlik.meta.model import Measure, meta_source
 from unitlik.meta.results import report_rows
 from unitlik.meta.study_table import StudyTable
 from unitlik.meta.summaries_fit import SummariesFit, fit_summaries
-from unitlik.meta.summaries_rule import common_effect_rule
+from unitlik.meta.summaries_reference import common_effect_reference
 from unitlik.meta.summary_table import SUMMARIES, arm_of_rows, describe_arm, families_of_rows, read_summaries
 from unitlik.meta.totals import refuse_pooled_arms, refuse_total_labels
 from unitlik.models.summaries.arm import SelectedArm
@@ -170,7 +170,8 @@ def summaries(
     described = f"{measure.description} ({listing([*dict.fromkeys(each.name for each in families)])})"
     source = meta_source(study_table, studies, measure._replace(description=described), effects, moderators, notes)
     return fit_summaries(
-        source if source.likelihood.structure.dispersions else replace(source, own_reference=common_effect_rule), table
+        source if source.likelihood.structure.dispersions else replace(source, own_reference=common_effect_reference),
+        table,
     )
 
 

@@ -10,7 +10,7 @@ from scipy import special
 from unitlik.likelihood.source import Source
 from unitlik.meta.model import studies_alone, with_likelihood
 from unitlik.meta.results import MetaFit
-from unitlik.meta.summaries_rule import study_shares
+from unitlik.meta.summaries_reference import study_shares
 from unitlik.models.studies.pooled import MetaAnalysis
 from unitlik.models.summaries.arm import Arm, SelectedArm
 from unitlik.models.summaries.monte_carlo import MonteCarlo

@@ -138,7 +138,7 @@ def cost_effectiveness(
         f"Cost-effectiveness, {trial.comparison}: {written['cost']} ({family.name}), and {written['effect']} "
         f"({'binary' if binary else 'normal'}) given cost, with {'one slope' if common_slope else 'a slope per arm'}"
     )
-    options: dict[str, Any] = {"notes": tuple(notes), "unit_noun": "patient", "own_reference": _rule}
+    options: dict[str, Any] = {"notes": tuple(notes), "unit_noun": "patient", "own_reference": _reference}
     return CostEffectiveness(Source(likelihood, table.rows, description, icer(), named_foci=_NAMED_FOCI, **options))
 
 
@@ -150,8 +150,8 @@ def _maximum(likelihood: Likelihood) -> tuple[Array, float, Array]:
     return mode.theta, mode.loglik, mode.flat
 
 
-def _rule(source: Source, profile: Profile) -> ReferenceDistribution:
-    """Allow for the arms' estimated variances. One rule serves all foci, so that the ICER agrees with net benefit."""
+def _reference(source: Source, profile: Profile) -> ReferenceDistribution:
+    """Allow for the arms' estimated variances. All foci share it, so that the ICER agrees with net benefit."""
     likelihood = profile.likelihood
     assert isinstance(likelihood, TrialLikelihood)
     trial = likelihood.trial
@@ -202,7 +202,7 @@ class CostEffectiveness(Fit):
         """Return incremental net benefit at each k, with the columns ``estimate``, ``lower`` and ``upper``."""
         index, rows = self._thresholds(k), []
         for profile in self._profiles(index.to_numpy()):
-            pieces = level_set(profile, _rule(self.source, profile).drop(alpha))
+            pieces = level_set(profile, _reference(self.source, profile).drop(alpha))
             rows.append((profile.peak, pieces[0][0].position, pieces[-1][1].position))
         return pd.DataFrame(rows, index, pd.Index(["estimate", "lower", "upper"], name=self.comparison))
 
@@ -211,7 +211,7 @@ class CostEffectiveness(Fit):
         """Return the confidence that net benefit is above 0 at each k: 1 minus the one-sided p-value."""
         index, confidence = self._thresholds(k), []
         for profile in self._profiles(index.to_numpy()):
-            tail = _rule(self.source, profile).test(-profile.pooled(np.zeros(1))[0]).pvalue / 2
+            tail = _reference(self.source, profile).test(-profile.pooled(np.zeros(1))[0]).pvalue / 2
             confidence.append(1 - tail if profile.peak > 0 else tail)
         return pd.Series(confidence, index, name=f"acceptability ({self.comparison})")
 

@@ -1,4 +1,4 @@
-"""The rule for a common effect of reported summaries, which allows for the spreads that each study estimates."""
+"""The reference distribution for a common effect of reported summaries, whose spreads are estimated."""
 
 from dataclasses import replace
 
@@ -18,8 +18,9 @@ from unitlik.numerics.tolerances import HUGE
 
 @quiet
 def study_shares(studies: Summaries) -> list[Share]:
-    """Return the variance of each study's own estimate, with its own rule: Student's, or close to Welch's (1947).
+    """Return the variance of each study's own estimate, with its reference distribution.
 
+    That is Student's t, or close to Welch's (1947) for arms with a spread each.
     A report counts as the size of the normal sample that would say as much about its spread.
     """
     peaks, arms = own_peaks(studies), studies.arms
@@ -49,16 +50,16 @@ def _student(observations: float, centres: int = 1) -> ReferenceDistribution:
 
 
 @quiet
-def common_effect_rule(source: Source, profile: Profile) -> ReferenceDistribution:
-    """Combine the studies' own rules, and allow for the noise in their weights, as Meier (1953) does.
+def common_effect_reference(source: Source, profile: Profile) -> ReferenceDistribution:
+    """Combine the studies' reference distributions, and allow for the noise in their weights (Meier 1953).
 
     Among many studies, one with df degrees of freedom has a score whose variance is df / (df - 1) times what
-    its own rule allows. A study that alone fixes its fitted effect, at a leverage of 1, needs no allowance.
+    its own distribution allows. A study that alone fixes its fitted effect, at a leverage of 1, needs no allowance.
     """
     likelihood = profile.likelihood
     pooled = likelihood.whole if isinstance(likelihood, Penalised) else likelihood
     assert isinstance(pooled, MetaAnalysis) and isinstance(pooled.studies, Summaries)
-    variances, rules = zip(*study_shares(pooled.studies), strict=True)
+    variances, references = zip(*study_shares(pooled.studies), strict=True)
     whitened = pooled.design @ pooled.basis / np.sqrt(variances)[:, None]
     solver = np.linalg.pinv(whitened)
     leverages = np.einsum("sq,qs->s", whitened, solver).clip(0, 1)
@@ -66,7 +67,7 @@ def common_effect_rule(source: Source, profile: Profile) -> ReferenceDistributio
     weights = weights if 0 < weights.sum() < np.inf else leverages
     return combined_reference(
         [
-            Share(weight, replace(rule, residual_df=rule.residual_df / (1 + (1 - leverage) / max(rule.df - 1, 0.5))))
-            for weight, leverage, rule in zip(weights, leverages, rules, strict=True)
+            Share(weight, replace(own, residual_df=own.residual_df / (1 + (1 - leverage) / max(own.df - 1, 0.5))))
+            for weight, leverage, own in zip(weights, leverages, references, strict=True)
         ]
     )
