@@ -1,5 +1,6 @@
 """Wrappers change only what they are meant to, and their derivatives match finite differences."""
 
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -165,3 +166,13 @@ def test_the_chain_rule_matches_finite_differences(make):
         gradient, hessian = differences(lambda at: focus.level(at, t).residual, point, basis)
         np.testing.assert_allclose(focus.level(point[None], t).gradient[0] @ basis, gradient, atol=1e-6)
         np.testing.assert_allclose(focus.curvature(point, t[0], basis, np.abs(basis).sum(axis=1)), hessian, atol=1e-6)
+
+
+def test_a_penalty_needs_only_its_value():
+    source = unitlik.meta.estimates(STUDIES, effects="common").source
+    c = unitlik.Fit(replace(source, likelihood=Penalised(Ridge(source.likelihood)))).contributions()
+    weights = np.array(STUDIES["se"]) ** -2
+    information = weights.sum() + 1
+    estimate = weights @ STUDIES["estimate"] / information
+    assert c.estimate == pytest.approx(estimate)
+    assert c.at([0.0]).sum().item() == pytest.approx(-information * estimate**2 / 2)
