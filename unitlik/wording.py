@@ -31,6 +31,20 @@ def number(value: Any, resolution: float = np.inf) -> str:
     )
 
 
+def rough(value: float, other: float) -> str:
+    """Write a number to 2 significant digits, or to as many more as tell it from another."""
+    if not np.isfinite(value):
+        return number(value)
+    apart = abs(value / (value - other)) if value and value != other and np.isfinite(other) else 1
+    digits = int(np.clip(np.ceil(np.log10(apart)) + 1, 2, 12))
+    return f"{float(f'{value:.{digits}g}'):,.12g}" if abs(value) >= 10 else f"{value:#.{digits}g}"
+
+
+def pvalue_text(pvalue: float) -> str:
+    """Write "p = 0.032", or "p < 0.0001"."""
+    return "p < 0.0001" if pvalue < 1e-4 else f"p = {pvalue:#.{1 if pvalue < 1e-3 else 2}g}"
+
+
 def interval_text(pieces: Iterable[tuple[float, float]]) -> str:
     """Write the pieces of an interval, with enough digits to tell its ends apart."""
     return " and ".join(f"({number(a, (b - a) / 10)} to {number(b, (b - a) / 10)})" for a, b in pieces)
@@ -61,7 +75,7 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun if count == 1 else plural(noun)}"
 
 
-def listing(words: Sequence[str], most: int = 6) -> str:
+def listing(words: Sequence[str], most: int = 6, conjunction: str = "and") -> str:
     """Write "a, b and c", or "a, b and 5 more"."""
     words = [*words[: most - 1], f"{len(words) - most + 1:,} more"] if len(words) > most else words
-    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+    return f" {conjunction} ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))

@@ -42,6 +42,18 @@ class ModelRows(LiveRows):
         super().__init__(labels, None, positions, n_original)
         self._spec, self._names, self._exog = formula_spec(model), column_names(model), model.exog
         self._responses = {} if self._original is None else _responses(model, kept)
+        self._left = str(getattr(model, "formula", "")).partition("~")[0]
+
+    @property
+    def responses(self) -> frozenset[Hashable]:  # type: ignore[override]
+        return frozenset(() if self._original is None else mentioned(self._left.strip(), self._table().columns))
+
+    def variables(self) -> dict[Hashable, pd.Series]:
+        """A fit from arrays has only the columns of its design."""
+        if self._original is not None:
+            return super().variables()
+        design = pd.DataFrame(self._exog, columns=self._names)
+        return super().variables() | {name: column for name, column in design.items() if np.ptp(column) > 0}
 
     def __getstate__(self) -> dict[str, Any]:
         # patsy cannot be pickled, and without it the plain columns can still be checked.

@@ -1,6 +1,6 @@
 """A source with fewer terms or new data, and with nothing left in it that belongs to the old."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -27,7 +27,14 @@ class KeptRows(DataRows):
     def __init__(self, whole: DataRows, kept: Array) -> None:
         positions = kept if whole.positions is None else whole.positions[kept]
         super().__init__(whole.labels[kept], None, positions, whole.n_original)
-        self.whole, self.labelled = whole, whole.labelled
+        self.whole, self.labelled, self._kept = whole, whole.labelled, kept
+
+    @property
+    def responses(self) -> frozenset[Hashable] | None:  # type: ignore[override]
+        return self.whole.responses
+
+    def variables(self) -> dict[Hashable, pd.Series]:
+        return {name: column.iloc[self._kept] for name, column in self.whole.variables().items()}
 
     def frame(self) -> pd.DataFrame | None:
         return self.whole.frame()

@@ -37,6 +37,17 @@ class JointRows(DataRows):
         super().__init__(labels, None, np.concatenate(positions), int(firsts[-1]))
         self.fit_of_row: Array = np.repeat(np.arange(len(positions)), [len(each) for each in positions])
 
+    @property
+    def responses(self) -> frozenset[Hashable] | None:  # type: ignore[override]
+        known = [rows.responses for rows in self.each.values() if rows.responses is not None]
+        return frozenset().union(*known) if len(known) == len(self.each) else None
+
+    def variables(self) -> dict[Hashable, pd.Series]:
+        tables = [rows.variables() for rows in self.each.values()]
+        shared = [name for name in tables[0] if all(name in table for table in tables)]
+        stacked = {name: pd.concat([table[name] for table in tables], ignore_index=True) for name in shared}
+        return stacked | {SOURCE: self.column(SOURCE)}
+
     def column(self, name: Hashable) -> pd.Series:
         if name == SOURCE:
             return pd.Series(pd.Categorical.from_codes(self.fit_of_row, self.labels.levels[0]), self.labels)

@@ -28,6 +28,8 @@ class DataRows:
 
     labelled = True
     """Whether `labels` are the user's own, and not positions made up for a fit from plain arrays."""
+    responses: frozenset[Hashable] | None = None
+    """The columns that the likelihood models, if that is known."""
 
     def __init__(
         self,
@@ -46,6 +48,15 @@ class DataRows:
     def used(self, original: Any) -> Any:
         """Return the rows used, from a pandas object of the original length."""
         return original if self.positions is None else original.iloc[self.positions]
+
+    def variables(self) -> dict[Hashable, pd.Series]:
+        """Return the named index levels and the columns, for the rows used. Of two with one name, the last."""
+        frame, labels = self.frame(), self.labels
+        names = [name for name in labels.names if name is not None]
+        levels = {name: labels.get_level_values(name).to_series() for name in names if names.count(name) == 1}
+        if isinstance(labels, pd.DatetimeIndex | pd.PeriodIndex) and not names:
+            levels = {"date": labels.to_series()}
+        return levels | ({} if frame is None else dict(self.used(frame).items()))
 
     def column(self, name: Hashable) -> pd.Series:
         """Return a column or an index level of the user's data, for the rows used."""

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from unitlik.errors import suggestion
+from unitlik.likelihood.quantile_groups import is_measurement, quantile_groups
 from unitlik.likelihood.source import DataRows, Source
 from unitlik.numerics.arrays import Array
 
@@ -65,7 +66,7 @@ def make_units(source: Source, by: Any) -> Units:
         labels = source.rows.labels if source.term_labels is None else source.term_labels
         sizes = np.ones(n_terms, int) if term_of_row is None else np.bincount(term_of_row, minlength=n_terms)
         return Units(labels, None, sizes, source.unit_noun)
-    codes, labels = group_rows(source.rows, by, "by")
+    codes, labels = _partition(source.rows, [_grouped(key, term_of_row) for key in _keys(source.rows, by, "by")], "by")
     sizes = np.bincount(codes, minlength=len(labels))
     if term_of_row is not None:
         per_term = constant_within(codes, term_of_row, n_terms)
@@ -87,7 +88,18 @@ def constant_within(values: Array, groups: Array, n_groups: int) -> Array | None
 
 def group_rows(rows: DataRows, by: Any, argument: str) -> tuple[Array, pd.Index]:
     """Return the group of each row used, and the groups' labels in sorted order."""
-    keys = [aligned(rows, key, argument) for key in _split(rows, by, argument)]
+    return _partition(rows, _keys(rows, by, argument), argument)
+
+
+def _keys(rows: DataRows, by: Any, argument: str) -> list[pd.Series]:
+    return [aligned(rows, key, argument) for key in _split(rows, by, argument)]
+
+
+def _grouped(key: pd.Series, term_of_row: Array | None) -> pd.Series:
+    return quantile_groups(key) if is_measurement(key, term_of_row) else key
+
+
+def _partition(rows: DataRows, keys: list[pd.Series], argument: str) -> tuple[Array, pd.Index]:
     factorised = [pd.factorize(key, sort=True) for key in keys]
     for key, (codes, _) in zip(keys, factorised, strict=True):
         if codes.min() < 0:

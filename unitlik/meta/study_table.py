@@ -31,7 +31,7 @@ class StudyTable(Table):
             raise ValueError("The table has no studies. Give it a row for each.")
         super().__init__(frame, filled)
         self.studies, self.codes = self.labels.to_flat_index(), np.arange(len(filled))
-        self._named = False
+        self._named, self.responses = False, frozenset()
         self.study_column = self.find("study" if study is None else study, "study", required=study is not None)
         if self.study_column is None:
             if not self.studies.is_unique:
@@ -43,10 +43,10 @@ class StudyTable(Table):
 
     def column(self, name: Hashable) -> pd.Series:
         """Return a column to group by, with the spellings of each label made one."""
-        column = self.require(name)
-        if column.dtype.kind != "O" or isinstance(column.dtype, pd.CategoricalDtype):
-            return column
-        return pd.Series(_one_spelling(column), column.index, name=column.name)
+        return _respelt(self.require(name))
+
+    def variables(self) -> dict[Hashable, pd.Series]:
+        return {name: _respelt(column) for name, column in super().variables().items()}
 
     def place(self, row: int) -> str:
         """Describe a row so that the user can find it."""
@@ -72,7 +72,11 @@ class StudyTable(Table):
         return codes, labels.astype(int) if labels.dtype.kind == "f" and (labels % 1 == 0).all() else labels
 
     def numbers(self, column: pd.Series, complete: bool = True) -> Array:
-        """Return a column as floats, with NaN for empty cells if these are allowed."""
+        """Return a column of the studies' results as floats, with NaN for empty cells if these are allowed."""
+        self.responses = frozenset([*(self.responses or ()), column.name])
+        return self._numbers(column, complete)
+
+    def _numbers(self, column: pd.Series, complete: bool) -> Array:
         values, is_text = read_numbers(column, _NOT_REPORTED)
         self.refuse(is_text, column, lambda row: _not_a_number(column, row))
         self.refuse(np.isinf(values), column, "is infinite. Give a finite number, or leave the study out")
@@ -122,7 +126,7 @@ class StudyTable(Table):
             n_commas = sum(bool(re.fullmatch(r"\s*[-−]?\d+,\d+\s*", str(cell))) for cell in column)
             # A few words among numbers are slips, not the levels of a factor.
             if (~np.isnan(numbers)).sum() + n_commas >= is_text.sum():
-                values = pd.Series(self.numbers(column, complete=False))
+                values = pd.Series(self._numbers(column, complete=False))
         first = values.groupby(self.codes).first()
         self.refuse(first.isna().to_numpy()[self.codes], column, "is missing. Fill it in, or leave the study out")
         differs = values.notna() & (values != first.take(self.codes).reset_index(drop=True))
@@ -132,6 +136,12 @@ class StudyTable(Table):
         # Whole numbers stay whole, so that C(dose) names its levels 1 and 2.
         whole = first.dtype.kind == "f" and (first % 1 == 0).all() and first.abs().max() < 1e4
         return first.astype(int) if whole else pd.Series(first.tolist())
+
+
+def _respelt(column: pd.Series) -> pd.Series:
+    if column.dtype.kind != "O" or isinstance(column.dtype, pd.CategoricalDtype):
+        return column
+    return pd.Series(_one_spelling(column), column.index, name=column.name)
 
 
 def _one_spelling(column: pd.Series) -> list[Any]:

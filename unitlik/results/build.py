@@ -13,6 +13,7 @@ from unitlik.checks.selection import default_units, with_unique_labels
 from unitlik.focus.base import Focus
 from unitlik.focus.resolve import resolve_focus
 from unitlik.inference.methods import choose_method
+from unitlik.likelihood.quantile_groups import is_measurement
 from unitlik.likelihood.source import Source
 from unitlik.likelihood.units import Units
 from unitlik.numerics.arrays import Array
@@ -55,7 +56,8 @@ def _clusters_of(source: Source) -> pd.Index | None:
     sandwich = source.sandwich
     if sandwich is None or not sandwich.independent or sandwich.cluster_labels is None:
         return None
-    return sandwich.cluster_labels[sandwich.clusters]
+    labels = sandwich.cluster_labels[sandwich.clusters]
+    return labels.astype("category") if is_measurement(labels.to_series(), source.term_of_row) else labels
 
 
 def _focus(request: Any, source: Source) -> Focus:

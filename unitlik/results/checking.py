@@ -19,6 +19,7 @@ from unitlik.checks.dropping import (
 )
 from unitlik.checks.groups.heterogeneity import HeterogeneityTest
 from unitlik.checks.replicates import Replicates, Runner, require_count
+from unitlik.checks.scan.findings import ScanFindings
 from unitlik.checks.selection import unit_names
 from unitlik.checks.simulation import make_simulator
 from unitlik.likelihood.units import make_units
@@ -26,6 +27,7 @@ from unitlik.results.arguments import By
 from unitlik.results.bootstrap import Bootstrap
 from unitlik.results.calibration import Calibration
 from unitlik.results.heterogeneity import Heterogeneity
+from unitlik.results.scan import Scan
 from unitlik.wording import interval_text, number
 
 if TYPE_CHECKING:
@@ -204,6 +206,31 @@ class CheckMethods:
         analysis.reference.quantile(alpha)
         replicates = Replicates(rng, Runner(n_jobs, progress))
         return Heterogeneity(HeterogeneityTest(analysis, units, n_sims, simulate, replicates), alpha)
+
+    def scan(self, columns: Any = None, *, alpha: float = 0.05) -> Scan:
+        """Ask whether the focus differs along any column of the data, in the model or not.
+
+        The result has `table`, the columns `found`, a plain `text`, ``summary()`` and ``plot()``. Where the focus is
+        common to all rows, the chance of any finding is at most `alpha`. Predicting the outcome is no finding.
+
+        Parameters
+        ----------
+        columns
+            Names, or values as a DataFrame or a dict. The default is all but the response and identifiers.
+        """
+        self._analysis.reference.quantile(alpha)
+        return Scan(ScanFindings(self._analysis, columns), alpha)
+
+    def plot_along(self, column: Any, ax: "Axes | None" = None, *, alpha: float = 0.05) -> "Axes":
+        """Draw the focus as the rows in each range or level of a column would have it, with a band for chance.
+
+        `column` is a name, or a value for each row. If the focus is common, the chance that any point leaves the
+        band is about `alpha`.
+        """
+        from unitlik.display.frames.scan import plot_along
+
+        self._analysis.reference.quantile(alpha)
+        return plot_along(self._analysis, column, alpha, ax)
 
     def calibrate(
         self,

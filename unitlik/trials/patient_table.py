@@ -61,6 +61,7 @@ class PatientTable:
         self.kept = np.flatnonzero(self._patients(missing))
         everyone = len(self.kept) == len(self.frame)
         self.rows = self.whole if everyone else DataRows(self.frame.index[self.kept], self.frame, self.kept)
+        self.rows.responses = frozenset(self.names.values())
         self._read_arms()
 
     def _column_name(self, name: Any, argument: str) -> Hashable:

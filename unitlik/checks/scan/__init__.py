@@ -1,0 +1,1 @@
+"""The scan: whether the focus differs along the columns of the data."""

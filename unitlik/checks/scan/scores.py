@@ -1,0 +1,77 @@
+"""The terms' derivatives at the maximum, which all the columns of a scan share."""
+
+import numpy as np
+import pandas as pd
+
+from unitlik.checks.analysis import Analysis
+from unitlik.checks.groups.baselines import is_level, model_to_compare
+from unitlik.checks.scan.sweep import NO_INFORMATION
+from unitlik.inference.robust import whitening_basis
+from unitlik.inference.solver.geometry import norms
+from unitlik.likelihood.base import TermDerivatives, coordinates
+from unitlik.likelihood.capabilities import HasDesign, HasFrequencyWeights, LinearModel, baselines_of, traits_of
+from unitlik.numerics.arrays import ALL, Array, Rows
+
+
+class Scores:
+    """`basis` has `size` directions that whiten the information, and then the baselines that a bin may change."""
+
+    def __init__(self, analysis: Analysis) -> None:
+        source, profile, focus = analysis.source, analysis.profile, analysis.focus
+        self.analysis, fitted = analysis, profile.likelihood
+        model = model_to_compare(fitted, np.zeros(fitted.n_terms, int), np.zeros(len(fitted.parameters)))
+        self.likelihood, self.theta = model.likelihood, profile.peak_theta @ model.to_fit
+        is_spread = fitted.structure.dispersion in focus.uses
+        whole = fitted.basis @ profile.mode.spread[:, profile.mode.flat.shape[1] :]
+        basis, gradient = whole if is_spread else whitening_basis(profile), focus.gradient(profile.peak_theta[None])[0]
+        self.towards, self.size = gradient @ basis, basis.shape[1]
+        if not (
+            np.isfinite(profile.peak) and not profile.is_flat and 1e-6 * profile.step < norms(self.towards) < np.inf
+        ):
+            raise ValueError(
+                f"The estimate of {focus.label} is infinite, undetermined or at a limit of its range, so its scores "
+                "say nothing. Compare groups with heterogeneity(by=...)."
+            )
+
+        def reads(baseline: Array) -> bool:
+            return bool(abs(gradient @ baseline) > 1e-7 * np.abs(gradient) @ np.abs(baseline))
+
+        levels = baselines_of(self.likelihood, focus.uses if model.likelihood is fitted else np.arange(0))
+        in_fit = [model.to_fit @ each for each in levels]
+        # A formula in the intercept, such as a median dose, cannot be told from the baseline.
+        plain = focus.is_formula and not traits_of(fitted).several_outcomes
+        own = [not (is_level(focus, each) or (plain and reads(each))) for each in in_fit]
+        self.is_averaged = any(reads(each) for each, kept in zip(in_fit, own, strict=True) if kept)
+        """Whether the focus also depends on the baseline, as a risk difference does."""
+        self.is_level = not all(own)
+        moves = [
+            each / norms(coordinates(self.likelihood, each)) for each, kept in zip(levels, own, strict=True) if kept
+        ]
+        self.basis = np.column_stack([model.to_fit.T @ basis, *moves])
+        self.n_baselines = len(moves)
+        self._is_variance = bool(np.isin(focus.uses, fitted.structure.variance_parameters).all())
+        self.terms = self.derivatives(self.theta, ALL)
+        self.is_quadratic = isinstance(fitted, LinearModel) and not is_spread
+
+        clusters = source.clusters if source.sandwich is None else source.sandwich.clusters
+        self.clusters = None if clusters is None else pd.factorize(clusters)[0]
+        self.repeats = fitted.repeats if isinstance(fitted, HasFrequencyWeights) and clusters is None else None
+        self.n_observations = float(fitted.n_terms if self.repeats is None else self.repeats.sum())
+        if isinstance(fitted, HasDesign):  # a few events inform no more than about four rows each
+            self.n_observations = min(self.n_observations, 4 * fitted.effective_observations())
+
+    def derivatives(self, theta: Array, rows: Rows) -> TermDerivatives:
+        terms = self.likelihood.term_derivatives(theta, self.basis, rows)
+        if not self._is_variance:
+            return terms
+        # A term's information on a variance is negative where its residual is small, so the terms share theirs.
+        counts, total = self.likelihood.counts[rows], terms.information.sum(axis=0)
+        if np.linalg.eigvalsh(total)[0] < -NO_INFORMATION * np.abs(total).max():
+            total = terms.score.T @ terms.score
+        return terms._replace(information=np.multiply.outer(counts / counts.sum(), total))
+
+    def count(self, codes: Array, n_bins: int) -> Array:
+        """Return the number of independent units in each bin: its terms, or the clusters that reach it."""
+        if self.clusters is None:
+            return np.bincount(codes, self.repeats, n_bins)
+        return np.bincount(pd.unique(self.clusters * n_bins + codes) % n_bins, minlength=n_bins)
