@@ -18,6 +18,7 @@ TOPICS = {
     "trials": "Cost-effectiveness, joint fits and surfaces",
     "priors": "Integrated and modified likelihoods",
     "meta_analysis": "Meta-analysis",
+    "firth": "Firth's penalty and multiple imputation",
     "checks": "Checks",
 }
 

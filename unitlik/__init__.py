@@ -8,6 +8,7 @@ from unitlik.adapters.dispatch import attach
 from unitlik.api import contributions
 from unitlik.errors import NoIntervalError, SearchError, UnsupportedFitError
 from unitlik.focus.response import difference, prediction, slope
+from unitlik.imputation.fit import ImputedFit, imputed
 from unitlik.inference.intervals import Interval
 from unitlik.joining.fit import JointFit, joint
 from unitlik.own.fit import fit
@@ -23,6 +24,7 @@ __all__ = [
     "Contributions",
     "CostEffectiveness",
     "Fit",
+    "ImputedFit",
     "Interval",
     "JointFit",
     "NoIntervalError",
@@ -34,6 +36,7 @@ __all__ = [
     "difference",
     "fit",
     "icer",
+    "imputed",
     "incremental_cost",
     "incremental_effect",
     "joint",

@@ -65,6 +65,9 @@ def contributions(
         For a continuous response, the width of the interval to which it was recorded, such as 0.1 for
         one decimal; or a column name, or a width for each row. The probability of that interval then
         replaces the density. It is on the scale of the response as the model has it.
+    penalty
+        "firth" adds Firth's penalty to a binomial or Poisson regression, which keeps estimates finite under
+        separation. Its curve is one more unit, labelled "penalty".
     solve_for
         With "estimated", the parameter that moves an expression. The default is the first that it names.
     draws

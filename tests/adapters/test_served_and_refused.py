@@ -72,6 +72,8 @@ FITS = {
     "ConditionalPoisson": lambda: conditional_models.ConditionalPoisson(COUNT, x, groups=GROUPS).fit(),
     "GenericLikelihoodModel": lambda: PoissonGMLE(COUNT, X).fit(),
     "GEE": lambda: sm.GEE(Y, X, GROUPS).fit(),
+    "OrdinalGEE": lambda: sm.OrdinalGEE(np.minimum(COUNT, 2), X[:, 1:], GROUPS).fit(),
+    "NominalGEE": lambda: sm.NominalGEE(np.minimum(COUNT, 2), X, GROUPS).fit(),
     "QIF": lambda: QIF(Y, X, GROUPS).fit(maxiter=2),
     "BinomialBayesMixedGLM": lambda: sm.BinomialBayesMixedGLM(
         EVENT, X, np.eye(10)[GROUPS], np.zeros(10, int)

@@ -9,6 +9,7 @@ import warnings
 from typing import Any
 
 import numpy as np
+from statsmodels.genmod.generalized_estimating_equations import GEE
 from statsmodels.genmod.generalized_linear_model import GLM
 from statsmodels.regression.linear_model import RegressionModel
 from statsmodels.regression.mixed_linear_model import MixedLM
@@ -56,6 +57,9 @@ def check_agreement(results: Any, source: Source) -> None:
     with warnings.catch_warnings(action="ignore"):
         if isinstance(model, MixedLM):
             _check_mixed(model)
+        elif isinstance(model, GEE):
+            assert isinstance(source.likelihood, GeneralisedLinear)
+            _check_gee(results, source.likelihood)
         elif isinstance(model, RegressionModel | GLM):
             assert isinstance(source.likelihood, GeneralisedLinear)
             (_check_glm if isinstance(model, GLM) else _check_least_squares)(results, source.likelihood)
@@ -90,10 +94,22 @@ def _is_regular(results: Any) -> bool:
 
 
 def _check_mixed(model: Any) -> None:
+    names = ("endog", "exog", "exog_re")[: 3 if model.k_re else 2]
+    _check_copies(model, model.row_indices, {name: getattr(model, name) for name in names})
+
+
+def _check_gee(results: Any, likelihood: GeneralisedLinear) -> None:
+    model = results.model
+    _check_family(results, likelihood)
+    arrays = {"endog": model.endog, "exog": model.exog, "weights": model.weights, "offset": total_offset(model)}
+    _check_copies(model, model.group_indices, {name: each for name, each in arrays.items() if each is not None})
+
+
+def _check_copies(model: Any, members: Any, arrays: dict[str, Any]) -> None:
     """Compare the arrays with the copies that the model made for each group."""
-    order = np.concatenate([model.row_indices[label] for label in model.group_labels])
-    for name in ("endog", "exog", "exog_re")[: 3 if model.k_re else 2]:
-        if not np.array_equal(getattr(model, name)[order], np.concatenate(getattr(model, f"{name}_li"))):
+    order = np.concatenate([members[label] for label in model.group_labels])
+    for name, values in arrays.items():
+        if not np.array_equal(np.asarray(values)[order], np.concatenate(getattr(model, f"{name}_li"))):
             raise data_changed(f"{name} is not what the model was given")
 
 

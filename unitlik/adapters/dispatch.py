@@ -11,6 +11,7 @@ from statsmodels.tsa.vector_ar.var_model import VARResults
 
 from unitlik.adapters import counts, grouped, linear, responses
 from unitlik.adapters.agreement import check_agreement
+from unitlik.adapters.gee import gee_source
 from unitlik.adapters.generic import generic_source
 from unitlik.adapters.refusals import check_servable, unknown_model
 from unitlik.likelihood.source import Source
@@ -21,6 +22,7 @@ SERVED: dict[str, Callable[[Any], Source]] = {
     "WLS": linear.least_squares_source,
     "GLS": linear.least_squares_source,
     "GLM": linear.glm_source,
+    "GEE": gee_source,
     "Logit": linear.binary_source,
     "Probit": linear.binary_source,
     "Poisson": linear.poisson_source,

@@ -45,7 +45,7 @@ def regression_source(
         restrictions=restrictions_of(results),
         **arrays,
     )
-    return make_source(results, likelihood, title, absorbed=_absorbed(results, likelihood), **overrides)
+    return make_source(results, likelihood, title, **{"absorbed": _absorbed(results, likelihood)} | overrides)
 
 
 def _absorbed(results: Any, likelihood: GeneralisedLinear) -> float:
@@ -90,7 +90,7 @@ def glm_source(results: Any) -> Source:
     # statsmodels returns a scale that the user fixed as a 0-d array, and one that it estimated as a scalar.
     fixed = isinstance(results.scale, np.ndarray)
     scale, trials = float(results.scale), own_copy(model.n_trials)
-    family = _family(model.family, scale if fixed else None, scale)
+    family = convert_family(model.family, scale if fixed else None, scale)
     arrays = {
         "offset": total_offset(model),
         "repeats": weights_of(model.freq_weights),
@@ -135,7 +135,7 @@ def _pearson_scale(results: Any, family: families.Family, arrays: dict[str, Any]
     return float(np.nansum(weights * (model.endog - mean) ** 2 / family.variance(mean)) / results.df_resid)
 
 
-def _family(family: Any, known_scale: float | None, scale: float) -> families.Family:
+def convert_family(family: Any, known_scale: float | None, scale: float) -> families.Family:
     link, kind = convert_link(family.link), type(family)
     power = {sm_families.Gaussian: 0, sm_families.Gamma: 2, sm_families.InverseGaussian: 3}.get(kind)
     if kind is sm_families.Tweedie:

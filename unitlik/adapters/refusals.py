@@ -16,7 +16,8 @@ _SERIES = (
 
 # By the name of the model's class or of any base class. Each reason follows that name.
 REFUSED = {
-    "GEE": f"solves estimating equations, and has no likelihood. {_CLUSTERED}",
+    "OrdinalGEE": 'solves estimating equations, and has no likelihood. Use OrderedModel with cov_type="cluster".',
+    "NominalGEE": 'solves estimating equations, and has no likelihood. Use MNLogit with cov_type="cluster".',
     "QIF": f"minimises a quadratic inference function, and has no likelihood. {_CLUSTERED}",
     "RLM": "is an M-estimator, and has no likelihood. Use TLinearModel, which also resists outliers.",
     "QuantReg": "minimises a check loss, and has no likelihood. Use TLinearModel for a robust centre.",
@@ -36,7 +37,7 @@ REFUSED = {
     "_BayesMixedGLM": f"approximates a posterior. {_CLUSTERED}",
     "ProcessMLE": "has correlated rows. Use MixedLM.",
     "ConditionalMNLogit": "has no term for each stratum here. Use ConditionalLogit for each pair of categories.",
-    "MICE": "pools several imputed fits. Use contributions() on the fit to each imputed data set.",
+    "MICE": "pools several imputed fits. Use unitlik.imputed(results).contributions().",
     "MultivariateLS": f"has several responses. {_EACH}",
     "_MultivariateOLS": f"has several responses. {_EACH}",
 }

@@ -24,11 +24,12 @@ class ModelRows(LiveRows):
     """The rows behind a model. Its frame is the user's own object, so it is checked each time it is read.
 
     `kept` marks which of the rows with no missing value the model went on to use, if not all.
+    `missing` are the positions of the incomplete rows, for a model that does not record them.
     """
 
-    def __init__(self, model: Any, kept: Array | None = None) -> None:
+    def __init__(self, model: Any, kept: Array | None = None, missing: Array | None = None) -> None:
         data = model.data
-        missing = np.asarray(getattr(data, "missing_row_idx", ()), int)
+        missing = np.asarray(getattr(data, "missing_row_idx", ()), int) if missing is None else missing
         n_complete = len(model.endog) if kept is None else len(kept)
         n_original = n_complete + len(missing)
         positions = np.delete(np.arange(n_original), missing) if len(missing) or kept is not None else None

@@ -22,6 +22,7 @@ from unitlik.inference.reference import ReferenceDistribution
 from unitlik.inference.rescaled import rescaled
 from unitlik.inference.robust import RobustRatio
 from unitlik.inference.solver.geometry import norms
+from unitlik.likelihood.penalty_unit import has_separate_penalty
 from unitlik.likelihood.source import Source
 from unitlik.likelihood.units import Units
 from unitlik.numerics.arrays import Array, quiet
@@ -169,8 +170,22 @@ class Analysis:
         return np.where(values == self.estimate, self.curve.peak, self.focus.axis.position(values))
 
     @cached_property
-    def table(self) -> pd.DataFrame:
+    def full_table(self) -> pd.DataFrame:
+        """A row for each unit, and then one for any separate penalty."""
         return unit_table(self.curve, self.profile, self.units, self.span)
+
+    @cached_property
+    def table(self) -> pd.DataFrame:
+        """The rows of the data's units."""
+        return (
+            self.full_table.iloc[: len(self.units)].set_axis(self.units.labels)
+            if self.is_penalised
+            else self.full_table
+        )
+
+    @property
+    def is_penalised(self) -> bool:
+        return has_separate_penalty(self.source.likelihood)
 
     @cached_property
     def identical(self) -> IdenticalCurves:
@@ -195,7 +210,9 @@ class Analysis:
 
     def on_grid(self, grid: Array) -> Self:
         new = replace(self, given_grid=grid)
-        return new.reusing(profile=self.profile, model_curve=self.model_curve, curve=self.curve, table=self.table)
+        return new.reusing(
+            profile=self.profile, model_curve=self.model_curve, curve=self.curve, full_table=self.full_table
+        )
 
     def shared_grid(self, ends: list[float], anchor: Any) -> Array:
         """Return the user's grid, or values that cover some positions and the anchor, for panels on one scale."""

@@ -10,10 +10,12 @@ import pandas as pd
 from unitlik.checks.analysis import Analysis
 from unitlik.checks.reduced import Selection, held_dispersion, portable, refreshed
 from unitlik.checks.selection import unit_names
-from unitlik.checks.subtracted import OnPath
+from unitlik.checks.subtracted import on_path, path_focus
 from unitlik.focus.base import Focus
+from unitlik.focus.imputations import foci_of
 from unitlik.focus.resolve import check_estimable
 from unitlik.inference.curve import Curve
+from unitlik.inference.penalty_curve import with_penalty
 from unitlik.inference.profile import Profile
 from unitlik.inference.reference import ReferenceDistribution
 from unitlik.likelihood.source import Source
@@ -24,10 +26,22 @@ from unitlik.numerics.arrays import Array
 _PERFECT_FIT = 1e-5
 
 
-def find_units(units: Units, wanted: Any) -> Array:
+def find_units(analysis: Analysis, wanted: Any) -> Array:
     """Return the positions of the units with some labels, or of those that a mask over `.units` marks."""
-    flags = pd.api.types.is_list_like(wanted) and pd.api.types.infer_dtype(list(wanted)) == "boolean"
-    if not flags or units.labels.inferred_type == "boolean":
+    shown = with_penalty(analysis.profile, analysis.units)[1]
+    is_mask = pd.api.types.is_list_like(wanted) and pd.api.types.infer_dtype(list(wanted)) == "boolean"
+    # A mask over the data's own rows has no flag for a penalty.
+    found = _find(analysis.units if is_mask and len(wanted) == len(analysis.units) else shown, wanted, is_mask)
+    if (found >= len(analysis.units)).any():
+        raise ValueError(
+            "The penalty is not data, so it cannot be left out or resampled. For the answer without it, "
+            "call contributions() without penalty=."
+        )
+    return found
+
+
+def _find(units: Units, wanted: Any, is_mask: bool) -> Array:
+    if not is_mask or units.labels.inferred_type == "boolean":
         return units.find(wanted)
     if isinstance(wanted, pd.Series) and not wanted.index.equals(units.labels) and wanted.index.is_unique:
         wanted = wanted.reindex(units.labels)
@@ -67,6 +81,10 @@ def without(analysis: Analysis, dropped: Array) -> Analysis:
     """Return what a fresh fit to the other units would give."""
     stay = Selection(analysis.source, analysis.units, dropped)
     source = stay.source(analysis.source.likelihood.take(stay.terms))
+    if source.imputations:
+        pairs = zip(source.imputations, foci_of(analysis.focus, len(source.imputations)), strict=True)
+        refits = (without(replace(analysis, source=each, focus=focus), dropped) for each, focus in pairs)
+        source = replace(source, imputations=tuple(refit.source for refit in refits))
     new = reanalysed(analysis, source, analysis.focus.take(stay.rows), stay.units)
     if new.is_flat and not analysis.is_flat:
         raise ValueError(f"The focus {analysis.focus.label!r} is not estimable: every value fits equally well.")
@@ -98,7 +116,7 @@ class Subtracted(Analysis):
         if self.method != "estimated":
             return self.profile
         assert self.whole is not None and self.terms is not None
-        curve = Profile(OnPath(self.whole.model_curve, self.terms), self.focus)
+        curve = Profile(on_path(self.whole.model_curve, self.terms), self.focus)
         curve.method, curve.notes = self.method, self.whole.curve.notes
         return curve
 
@@ -110,7 +128,7 @@ class Subtracted(Analysis):
 
 def subtracted(analysis: Analysis, dropped: Array) -> Analysis:
     stay = Selection(analysis.source, analysis.units, dropped)
-    likelihood = OnPath(analysis.inferential, stay.terms)
+    likelihood = on_path(analysis.inferential, stay.terms)
     note = (
         "The dropped curves were only subtracted. The other parameters keep the path that all the data gave "
         "them, so the estimate and interval are not a fresh fit's: drop(refit=True) gives those."
@@ -118,7 +136,7 @@ def subtracted(analysis: Analysis, dropped: Array) -> Analysis:
     notes = tuple(dict.fromkeys((*analysis.source.notes, note)))
     source = replace(stay.source(likelihood), reported=None, converged=True, alone=None, notes=notes)
     grid = analysis.given_grid
-    return Subtracted(source, likelihood.focus, stay.units, analysis.method, {}, grid, analysis, stay.terms)
+    return Subtracted(source, path_focus(analysis.focus), stay.units, analysis.method, {}, grid, analysis, stay.terms)
 
 
 def dropped_analysis(analysis: Analysis, dropped: Array, refit: bool) -> Analysis:

@@ -5,6 +5,7 @@ import numpy as np
 from unitlik.checks import method_notes
 from unitlik.checks.analysis import Analysis
 from unitlik.checks.pair import PairAnalysis
+from unitlik.checks.penalty_notes import about_penalty
 from unitlik.checks.selection import largest, unit_names
 from unitlik.checks.tolerances import NO_CONFLICT, SAME_POSITION
 from unitlik.errors import NoIntervalError
@@ -13,6 +14,7 @@ from unitlik.inference.intervals import Interval
 from unitlik.inference.robust import missed_the_maximum
 from unitlik.inference.solver.geometry import norms
 from unitlik.likelihood.units import Units
+from unitlik.models.firth import firth_penalty
 from unitlik.numerics.arrays import Array, quiet
 from unitlik.numerics.tolerances import INVOLVED
 from unitlik.wording import counted, interval_text, listing, number
@@ -45,7 +47,7 @@ def facts(analysis: Analysis, alpha: float) -> list[tuple[str, str]]:
     lines = [
         ("Model", analysis.source.description),
         ("Method", METHOD_NAMES[analysis.method_name]),
-        ("Units", size),
+        ("Units", size + ", and the penalty" * analysis.is_penalised),
         ("Estimate", estimate_text(analysis)),
         (
             f"{level} interval",
@@ -65,7 +67,7 @@ def facts(analysis: Analysis, alpha: float) -> list[tuple[str, str]]:
 def cautions(analysis: Analysis, alpha: float) -> list[str]:
     """Say whatever limits trust in the estimate and the interval."""
     notes = [*_about_the_peak(analysis), *_about_the_interval(analysis, alpha), *_about_the_variance(analysis)]
-    notes += _about_the_fit(analysis)
+    notes += _about_the_fit(analysis) + about_penalty(analysis, alpha)
     return [
         *notes,
         *analysis.reference.notes,
@@ -95,6 +97,8 @@ def _about_the_peak(analysis: Analysis) -> list[str]:
             f"There is no finite estimate of {listing(others)} (separation, or no information). The curves are "
             "the limits, in which rows that are fitted perfectly add nothing."
         )
+    if profile.mode.flat.size and firth_penalty(likelihood) is not None:
+        notes.append('For finite estimates, pass penalty="firth" to contributions().')
     if profile.mode.on_boundary:
         notes.append(
             "The maximum is on the boundary of the valid parameters. The Wald interval does not apply there, "

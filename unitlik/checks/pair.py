@@ -15,6 +15,7 @@ from unitlik.inference.curve import unit_blocks
 from unitlik.inference.default_reference import profile_reference
 from unitlik.inference.estimated import Estimated
 from unitlik.inference.intervals import plotting_range
+from unitlik.inference.penalty_curve import with_penalty
 from unitlik.inference.profile import Profile
 from unitlik.inference.reference import LikelihoodRatioTest, ReferenceDistribution
 from unitlik.inference.solver.geometry import norms
@@ -170,18 +171,25 @@ class PairAnalysis:
     def visit(self, states: Any) -> SurfacePoints:
         return SurfacePoints(self.surface.likelihood, self.surface.peak_theta, states.reshape(-1, states.shape[-1]))
 
+    @property
+    def table(self) -> pd.DataFrame:
+        """The rows of the data's units."""
+        return self.full_table.iloc[: len(self.margins[0].units)]
+
     @cached_property
     @quiet
-    def table(self) -> pd.DataFrame:
-        units = self.margins[0].units
+    def full_table(self) -> pd.DataFrame:
+        """A row for each unit, and then one for any separate penalty."""
         # With many units each one's surface is nearly a plane, so a coarse grid finds its highest point.
         stride = max(self.size // 13, 1) if self.surface.likelihood.n_terms > 5000 else 1
         states = self.states[::stride, ::stride]
-        shown, conflict = self.visit(states[states[..., -1] >= -self.deepest]), np.zeros(len(units))
-        for which, values in unit_blocks(shown, units, shown.positions):
+        shown = self.visit(states[states[..., -1] >= -self.deepest])
+        surfaces, units = with_penalty(shown, self.margins[0].units)
+        conflict = np.zeros(len(units))
+        for which, values in unit_blocks(surfaces, units, shown.positions):
             conflict[which] = values.max(axis=0, initial=0)
         own = {
-            f"{name}[{each.focus.label}]": each.table[name].to_numpy()
+            f"{name}[{each.focus.label}]": each.full_table[name].to_numpy()
             for name in ("pull", "shift")
             for each in self.margins
         }

@@ -10,6 +10,7 @@ import pandas as pd
 
 from unitlik.inference.profile import Profile
 from unitlik.inference.robust import whitening_basis
+from unitlik.inference.rubin import pooled_estimates
 from unitlik.likelihood.base import Likelihood
 from unitlik.likelihood.capabilities import HasResidualScale, traits_of
 from unitlik.likelihood.source import DataRows, Reported, Source
@@ -78,7 +79,8 @@ def _kept_alone(alone: Callable[..., Any], whole: Units, kept: Array, focus: Any
 
 def portable(source: Source) -> Source:
     """Return the source without the user's data frame and formula, which workers neither need nor can receive."""
-    return replace(source, rows=DataRows(pd.RangeIndex(len(source.rows.labels))), design=None, regroup=None, alone=None)
+    rows, imputations = DataRows(pd.RangeIndex(len(source.rows.labels))), tuple(map(portable, source.imputations))
+    return replace(source, rows=rows, design=None, regroup=None, alone=None, imputations=imputations)
 
 
 def held_dispersion(likelihood: Likelihood, terms: Array) -> Likelihood:
@@ -96,6 +98,8 @@ def refreshed(source: Source, old: Source, profile: Profile, old_ratio: Callable
 
     `old_ratio` gives the variance ratio of the `old` source, which is kept where it cannot be made again.
     """
+    if source.imputations:
+        return replace(source, reported=pooled_estimates(source.imputations), converged=True)
     likelihood, theta = source.likelihood, profile.mode.theta
     scale, notes = _new_scale(old, likelihood, theta)
     reported = old.reported

@@ -7,11 +7,13 @@ import numpy as np
 from unitlik.checks.leave_out import QuadraticExpansion
 from unitlik.errors import SearchError
 from unitlik.focus.averages import Averaging
+from unitlik.focus.imputations import foci_of
 from unitlik.focus.resolve import check_estimable
 from unitlik.inference.profile import Profile
 from unitlik.inference.solver.modes import find_modes
 from unitlik.inference.solver.trust_region import TrustRegion
 from unitlik.likelihood.capabilities import LinearModel
+from unitlik.likelihood.penalty_unit import data_part
 from unitlik.likelihood.units import Units
 from unitlik.numerics.arrays import ALL, Array, quiet
 
@@ -45,14 +47,26 @@ def shifts(profile: Profile, units: Units, conflict: Array) -> Array:
     return np.where(position == profile.peak, 0.0, focus.axis.value(position) - focus.axis.value(profile.peak))
 
 
+@quiet
+def shift_without_penalty(profile: Profile) -> float:
+    """Return the data's own estimate minus the penalised one, or NaN if the data give none."""
+    try:
+        plain = Profile(data_part(profile.likelihood), profile.focus)
+    except (ValueError, SearchError):
+        return np.nan
+    value = profile.focus.axis.value
+    return np.nan if plain.is_flat else float(value(plain.peak) - value(profile.peak))
+
+
 def _stepped(profile: Profile, units: Units, averages: bool) -> Array:
     focus = profile.focus
     expansion = QuadraticExpansion(profile, units, with_scale=profile.likelihood.structure.dispersion in focus.uses)
     # A curved average over the rows would cost a pass over them for each unit.
     costly = averages and not focus.flat_levels and len(units) * profile.likelihood.n_terms > _CHEAP_ROWS
     position = expansion.each(linearised=costly).position
-    if averages and isinstance(focus, Average):
-        position += _change_of_average(focus.recipe, profile.peak_theta, units, focus.axis.is_log)
+    recipes = [each.recipe for each in foci_of(focus) if averages and isinstance(each, Average)]
+    for recipe in recipes:
+        position += _change_of_average(recipe, profile.peak_theta, units, focus.axis.is_log) / len(recipes)
     return position
 
 

@@ -17,6 +17,8 @@ from unitlik.inference.bayes.bayesian import CurveWithPrior
 from unitlik.inference.bayes.prior import Prior
 from unitlik.likelihood.base import Likelihood
 from unitlik.likelihood.capabilities import HasResponse
+from unitlik.likelihood.penalty_unit import data_part, penalised_like
+from unitlik.models.imputations import NO_NEW_DATA
 from unitlik.numerics.arrays import Array
 
 # Parameters are drawn from a prior all at once, in a stream that no replicate has.
@@ -41,12 +43,11 @@ class Simulator:
         theta = self.parameters[rng.integers(len(self.parameters)) if len(self.parameters) > 1 else 0]
         if self.own is None:
             return self.likelihood.simulate(theta, rng)
-        if _required_arguments(self.own) == 2:
-            return self._likelihood_of(self.own(pd.Series(theta, self.likelihood.names, copy=True), rng))
-        return self._likelihood_of(self.own(rng))
+        given = [pd.Series(theta, self.likelihood.names, copy=True)] if _required_arguments(self.own) == 2 else []
+        return penalised_like(self.likelihood, self._likelihood_of(self.own(*given, rng)))
 
     def _likelihood_of(self, drawn: Any) -> Likelihood:
-        old = self.likelihood
+        old = data_part(self.likelihood)
         # The user's generator may return a fit of any class, or its Contributions, or an array.
         if hasattr(drawn, "contributions"):
             drawn = drawn.contributions(self.focus_name)
@@ -74,6 +75,8 @@ def _required_arguments(function: Callable[..., Any]) -> int:
 
 def make_simulator(analysis: Analysis, simulate: Any, replicates: Replicates, use_prior: bool) -> Simulator:
     """Reduce `simulate` to a simulator, or raise a ValueError if the model cannot draw data and none is given."""
+    if analysis.source.imputations:
+        raise ValueError(f"calibrate() cannot serve pooled imputations: {NO_NEW_DATA}")
     likelihood, fitted = analysis.source.likelihood, isinstance(simulate, str) and simulate == "fitted"
     if not (simulate is None or fitted or (callable(simulate) and _required_arguments(simulate) <= 2)):
         raise TypeError(f'simulate must be a function of rng, or of params and rng, or "fitted", not {simulate!r}.')

@@ -4,7 +4,10 @@ import numpy as np
 
 from unitlik.focus.base import Focus, LinearFocus
 from unitlik.inference.curve import Curve
+from unitlik.inference.penalty_curve import WithPenaltyTerm
 from unitlik.likelihood.base import Derivatives, Likelihood, Parameter, TermDerivatives
+from unitlik.likelihood.penalty_unit import SeparatelyPenalised, has_separate_penalty
+from unitlik.likelihood.wrappers import Penalty
 from unitlik.numerics.arrays import ALL, Array, Rows
 from unitlik.numerics.differences import stencil_weights
 
@@ -22,13 +25,6 @@ class OnPath(Likelihood):
         self.parameters = (Parameter(curve.focus.label, *curve.focus.limits),)
         self.start, self.basis = np.array([curve.anchor]), np.array([[curve.step]])
         self.counts = curve.likelihood.counts[kept]
-
-    @property
-    def focus(self) -> Focus:
-        whole = self.curve.focus
-        focus = LinearFocus(whole.label, np.array([float(whole.axis.sign)]), axis=whole.axis)
-        focus.limits = whole.limits
-        return focus
 
     def terms(self, theta: Array, rows: Rows = ALL) -> Array:
         return self.curve.terms(theta[:, 0])(self.kept[rows])
@@ -58,3 +54,33 @@ class OnPath(Likelihood):
 
     def starts(self) -> Array:
         return np.array(self.curve.other_peaks).reshape(-1, 1)
+
+
+class _PenaltyOnPath(Penalty):
+    """A curve's separate penalty, which stays as it is whichever terms are subtracted."""
+
+    def __init__(self, likelihood: Likelihood, curve: Curve) -> None:
+        super().__init__(likelihood)
+        self.curve, self._alone = curve, OnPath(WithPenaltyTerm(curve), np.array([curve.likelihood.n_terms]))
+
+    def value(self, theta: Array) -> Array:
+        return self._alone.loglik(theta)
+
+    def derivatives(self, theta: Array, basis: Array, order: int) -> Derivatives:
+        return self._alone.derivatives(theta, basis, order)
+
+    def on(self, likelihood: Likelihood, rows: Rows = ALL) -> Penalty:
+        return _PenaltyOnPath(likelihood, self.curve)
+
+
+def on_path(curve: Curve, kept: Array) -> Likelihood:
+    """Return the kept terms on the curve's path, with any separate penalty."""
+    terms = OnPath(curve, kept)
+    return SeparatelyPenalised(_PenaltyOnPath(terms, curve)) if has_separate_penalty(curve.likelihood) else terms
+
+
+def path_focus(whole: Focus) -> Focus:
+    """Return the focus as a function of the one parameter of `on_path`."""
+    focus = LinearFocus(whole.label, np.array([float(whole.axis.sign)]), axis=whole.axis)
+    focus.limits = whole.limits
+    return focus

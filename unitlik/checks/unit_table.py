@@ -14,10 +14,11 @@ import numpy as np
 import pandas as pd
 from scipy.optimize import elementwise
 
-from unitlik.checks.shifts import shifts
+from unitlik.checks.shifts import shift_without_penalty, shifts
 from unitlik.errors import SearchError
 from unitlik.inference.curve import Curve, unit_blocks, unit_curves
 from unitlik.inference.intervals import level_set
+from unitlik.inference.penalty_curve import with_penalty
 from unitlik.inference.profile import Profile
 from unitlik.likelihood.base import Likelihood
 from unitlik.likelihood.units import Units
@@ -49,7 +50,8 @@ _JUST_INSIDE = 1e-3
 
 @quiet
 def unit_table(curve: Curve, profile: Profile, units: Units, span: tuple[float, float]) -> pd.DataFrame:
-    """Return a row per unit. `span` is the plotted range, in positions."""
+    """Return a row per unit, and a last one for any separate penalty. `span` is the plotted range, in positions."""
+    data_units, (curve, units) = units, with_penalty(curve, units)
     panels = _search_panels(curve, units, span)
     nodes = np.concatenate([panels[0].nodes[:1], *(panel.nodes[1:] for panel in panels)])
     stencil, to_derivatives = _stencil(curve, span)
@@ -76,7 +78,9 @@ def unit_table(curve: Curve, profile: Profile, units: Units, span: tuple[float, 
     for t in (peak, lower, upper):
         t[:] = np.where(np.isfinite(t), curve.focus.axis.value(t), np.where(t < 0, least, most))
     names = "n", "pull", "information", "peak", "lower", "upper", "conflict", "shift"
-    columns = dict(zip(names, [units.sizes, *shape, shifts(profile, units, conflict)], strict=True))
+    shift = shifts(profile, data_units, conflict[: len(data_units)])
+    shift = shift if units is data_units else np.append(shift, shift_without_penalty(profile))
+    columns = dict(zip(names, [units.sizes, *shape, shift], strict=True))
     return pd.DataFrame(columns, index=units.labels, copy=False)
 
 

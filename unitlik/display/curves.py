@@ -67,11 +67,11 @@ def draw_curves(picture: CurvePicture, ax: Axes | None = None, legend: bool = Tr
     key = _draw_units(ax, picture, colours, hue_colours)
 
     main = {"pooled": (picture.pooled, style.POOLED_LINE)}
-    overlay_styles = {"prior": style.PRIOR_LINE, "posterior": style.POSTERIOR_LINE}
+    overlay_styles = {"prior": style.PRIOR_LINE, "posterior": style.POSTERIOR_LINE, "penalty": style.PRIOR_LINE}
     main |= {name: (y, overlay_styles[name]) for name, y in picture.overlays.items()}
     heads = {}
     for name, (y, line_style) in main.items():
-        shown = "likelihood" if name == "pooled" and picture.overlays else name
+        shown = "likelihood" if name == "pooled" and picture.overlays.keys() - {"penalty"} else name
         heads[shown] = ax.plot(x, _finite(y), zorder=5, gid=name, label=shown, **line_style)[0]
     for rest in picture.rest:
         colour = style.ink() if rest.hue < 0 else hue_colours[rest.hue]

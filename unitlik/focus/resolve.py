@@ -7,6 +7,7 @@ import numpy as np
 from unitlik.focus.base import Focus, FocusRequest
 from unitlik.focus.expression import expression_focus
 from unitlik.focus.function import FunctionFocus
+from unitlik.focus.imputations import mean_focus
 from unitlik.focus.variances import recognise
 from unitlik.likelihood.base import Likelihood
 from unitlik.likelihood.source import Source
@@ -26,7 +27,8 @@ def resolve_focus(request: Any, source: Source) -> Focus:
     if isinstance(request, Focus):
         focus = request
     elif isinstance(request, FocusRequest):
-        focus = request.resolve(source)
+        each = source.imputations if request.reads_rows else ()
+        focus = mean_focus([request.resolve(one) for one in each]) if each else request.resolve(source)
     elif isinstance(request, str):
         focus = expression_focus(request, likelihood)
     elif callable(request):

@@ -193,7 +193,8 @@ def wald_interval(
         theta[: len(reported.params)] = reported.params
     variance = reported_variance(source, profile, focus.gradient(theta[None])[0])
     variance *= reference.variance_ratio if reported is None else 1
-    quantile = ReferenceDistribution(df=np.inf if reported is None else reported.df).quantile(alpha)
+    df = np.inf if reported is None else reference.df if np.isnan(reported.df) else reported.df
+    quantile = ReferenceDistribution(df=df).quantile(alpha)
     half_width = quantile * np.sqrt(variance)
     lower, upper = focus.axis.value(focus.position(theta[None])[0] + np.array([-half_width, half_width]))
     return float(lower), float(upper)

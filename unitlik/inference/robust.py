@@ -42,7 +42,7 @@ def pearson_excess(profile: Profile) -> float:
 def missed_the_maximum(source: Source, profile: Profile) -> bool:
     """Return whether the fit's estimates are plainly not those of a maximum that is finite and unique."""
     likelihood = profile.likelihood
-    if source.reported is None or profile.mode.flat.size or likelihood.aliased.size:
+    if source.reported is None or source.imputations or profile.mode.flat.size or likelihood.aliased.size:
         return False
     given = source.reported.params
     errors = np.maximum(norms(likelihood.basis @ profile.mode.spread), norms(likelihood.basis))[: len(given)]

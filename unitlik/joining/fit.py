@@ -17,6 +17,7 @@ from unitlik.focus.parser import Node, parse
 from unitlik.inference.default_reference import profile_reference
 from unitlik.inference.profile import Profile
 from unitlik.joining.reference import JointReference
+from unitlik.joining.repeats import refuse_imputations
 from unitlik.joining.rows import JointRows, stacked_labels
 from unitlik.joining.subjects import Subjects
 from unitlik.likelihood.base import Parameter
@@ -108,6 +109,8 @@ def joint(
         raise ValueError("independent=True says that the fits share no subjects, so leave out by= and conditional=.")
     sources = {name: _source(name, each) for name, each in fits.items()}
     shared = _shared(sources, common)
+    if shared and by is None and not independent:
+        refuse_imputations(sources)
     parameters, parts = _parts(sources, shared)
     names = [each.name for each in parameters]
     derived = dict(_derived(parts, names))

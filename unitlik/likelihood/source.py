@@ -80,7 +80,7 @@ class Reported(NamedTuple):
     params: Array
     covariance: Array
     df: float = np.inf
-    """The degrees of freedom of its Wald intervals; infinite for the normal."""
+    """The degrees of freedom of its Wald intervals; infinite for the normal, and NaN if each focus has its own."""
 
 
 class AsFitted(NamedTuple):
@@ -142,6 +142,8 @@ class Source:
     """For a model with several dispersions or variances: (source, profile) -> its reference distribution."""
     own_curve: Callable[..., Any] | None = None
     """For a model with its own way to integrate: (profile, method, prior) -> a curve, or None to decline."""
+    imputations: tuple["Source", ...] = ()
+    """Where the likelihood is a mean over imputed data sets: the source of each."""
 
     @property
     def has_own_variance(self) -> bool:

@@ -36,6 +36,7 @@ class Options(TypedDict, total=False):
     prior: PriorLike | None
     grid: Grid | None
     resolution: Resolution | None
+    penalty: Literal["firth"] | None
     solve_for: str | Sequence[str | None] | None
     draws: Any
     prior_draws: Any

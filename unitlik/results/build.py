@@ -8,6 +8,7 @@ import pandas as pd
 
 from unitlik.checks.analysis import Analysis, focus_values
 from unitlik.checks.pair import GRID_SIZE, MAX_POINTS, PairAnalysis
+from unitlik.checks.penalties import ONLY_PROFILE, penalised
 from unitlik.checks.repair import conditional, repaired
 from unitlik.checks.selection import default_units, with_unique_labels
 from unitlik.focus.base import Focus
@@ -28,11 +29,15 @@ def build(
     by: Any = None,
     method: str | None = None,
     grid: Any = None,
+    penalty: str | None = None,
     **options: Any,
 ) -> Contributions | Surface:
     """Return the contributions that `unitlik.contributions` documents."""
     options = {name: value for name, value in options.items() if value is not None}
     named, method = method is not None, choose_method(method, options)
+    source = penalised(source, penalty)
+    if penalty is not None and method not in ("profile", "estimated"):
+        raise ValueError(ONLY_PROFILE)
     if source.regroup is not None:
         source, units = source.regroup(source, by)
         units = with_unique_labels(units)
@@ -53,7 +58,7 @@ def build(
 
 def _clusters_of(source: Source) -> pd.Index | None:
     """Return each row's cluster, if the fit's covariance has them: its rows are then not independent."""
-    sandwich = source.sandwich
+    sandwich = (source.imputations[0] if source.imputations else source).sandwich
     if sandwich is None or not sandwich.independent or sandwich.cluster_labels is None:
         return None
     labels = sandwich.cluster_labels[sandwich.clusters]

@@ -18,6 +18,7 @@ from unitlik.checks.dropping import (
     require_refittable,
 )
 from unitlik.checks.groups.heterogeneity import HeterogeneityTest
+from unitlik.checks.penalty_notes import without_penalty
 from unitlik.checks.replicates import Replicates, Runner, require_count
 from unitlik.checks.scan.findings import ScanFindings
 from unitlik.checks.selection import unit_names
@@ -70,7 +71,7 @@ class CheckMethods:
         (0.731, 0.54)
         """
         analysis = self._analysis
-        return self._like(dropped_analysis(analysis, find_units(analysis.units, units), refit))
+        return self._like(dropped_analysis(analysis, find_units(analysis, units), refit))
 
     def plot_drop(
         self, units: Any, refit: bool = True, *, ax: "Sequence[Axes] | None" = None, **options: Any
@@ -82,7 +83,7 @@ class CheckMethods:
         from unitlik.display.checks import link_panels, other_colours, two_panels
 
         before = self._analysis
-        dropped = find_units(before.units, units)
+        dropped = find_units(before, units)
         if not len(dropped):
             raise ValueError("units is empty, so there is no after. Name the units to drop.")
         after = dropped_analysis(before, dropped, refit)
@@ -127,7 +128,7 @@ class CheckMethods:
             As for :meth:`calibrate`.
         """
         analysis = self._refittable()
-        chosen = np.arange(len(analysis.units)) if units is None else find_units(analysis.units, units)
+        chosen = np.arange(len(analysis.units)) if units is None else find_units(analysis, units)
         return influence.leave_one_out(analysis, chosen, alpha, intervals, Runner(n_jobs, progress))
 
     def fragility(
@@ -205,7 +206,10 @@ class CheckMethods:
         n_sims = None if n_sims is None else require_count(n_sims, "n_sims", 0)
         analysis.reference.quantile(alpha)
         replicates = Replicates(rng, Runner(n_jobs, progress))
-        return Heterogeneity(HeterogeneityTest(analysis, units, n_sims, simulate, replicates), alpha)
+        test = HeterogeneityTest(without_penalty(analysis), units, n_sims, simulate, replicates)
+        if analysis.is_penalised:
+            test.notes.append("The groups are compared without the penalty, which differs between the two models.")
+        return Heterogeneity(test, alpha)
 
     def scan(self, columns: Any = None, *, alpha: float = 0.05) -> Scan:
         """Ask whether the focus differs along any column of the data, in the model or not.
@@ -299,7 +303,7 @@ class CheckMethods:
         :meth:`calibrate`.
         """
         analysis = self._refittable()
-        found = analysis.units.find(unit)
+        found = find_units(analysis, unit)
         if len(found) != 1:
             raise ValueError(f"bootstrap() takes one unit, but {unit!r} names {len(found)}. Give a label of .units.")
         if len(analysis.units) < 3:

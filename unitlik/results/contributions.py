@@ -11,6 +11,7 @@ from unitlik.checks.selection import largest
 from unitlik.display.text import Summary, aligned
 from unitlik.inference.curve import unit_curves
 from unitlik.inference.intervals import Interval
+from unitlik.inference.penalty_curve import with_penalty
 from unitlik.inference.reference import LikelihoodRatioTest
 from unitlik.numerics.arrays import Array
 from unitlik.numerics.tolerances import NEGLIGIBLE
@@ -75,11 +76,11 @@ class Contributions(PosteriorMethods, CheckMethods):
         return self._curves(values, self._analysis.to_positions(values), units)
 
     def _curves(self, values: Array, positions: Array, wanted: Any = None) -> pd.DataFrame:
-        units = self._analysis.units
+        curve, units = with_penalty(self._analysis.curve, self._analysis.units)
         chosen = None if wanted is None else units.find(wanted)
         labels = units.labels.copy() if chosen is None else units.labels[chosen]
         check_cells(len(labels), len(values))
-        curves = unit_curves(self._analysis.curve, units, positions, chosen)
+        curves = unit_curves(curve, units, positions, chosen)
         return pd.DataFrame(curves.T, labels, pd.Index(values, name=self.focus, copy=True), copy=False)
 
     @property
@@ -119,7 +120,7 @@ class Contributions(PosteriorMethods, CheckMethods):
     @property
     def units(self) -> pd.DataFrame:
         """A row per unit: n, pull, information, peak, lower, upper, conflict and shift."""
-        return self._analysis.table.copy()
+        return self._analysis.full_table.copy()
 
     def support(self, drop: float = 2) -> Interval:
         """Return the values at which the pooled curve, as drawn, is within `drop` of its peak."""
@@ -147,7 +148,8 @@ class Contributions(PosteriorMethods, CheckMethods):
         analysis = self._analysis
         if not (isinstance(top, int | np.integer) and top > 0):
             raise ValueError(f"top must be a number of units, such as 5, not {top!r}.")
-        table = analysis.table.iloc[largest(analysis.table["conflict"].to_numpy(), top)]
+        shown = largest(analysis.table["conflict"].to_numpy(), top)
+        table = analysis.full_table.iloc[np.r_[shown, len(analysis.units) : len(analysis.full_table)]]
         if analysis.units.noun != "row":
             table = table.drop(columns=["peak", "lower", "upper"])  # they would be read as each group's own effect
         return Summary(

@@ -13,6 +13,7 @@ from unitlik.checks.selection import largest
 from unitlik.display.text import Summary, aligned
 from unitlik.inference.curve import unit_curves
 from unitlik.inference.intervals import Interval, level_set
+from unitlik.inference.penalty_curve import with_penalty
 from unitlik.inference.reference import LikelihoodRatioTest
 from unitlik.inference.surface import SurfaceProfile
 from unitlik.numerics.arrays import Array
@@ -136,10 +137,11 @@ class Surface:
     def _grid_index(self) -> pd.MultiIndex:
         return pd.MultiIndex.from_product(self.grid, names=self.focus)
 
-    def _surfaces(self, states: Array, columns: pd.MultiIndex, chosen: Array | None) -> pd.DataFrame:
-        units, visited = self._pair.margins[0].units, self._pair.visit(states)
+    def _surfaces(self, states: Array, columns: pd.MultiIndex, wanted: Any) -> pd.DataFrame:
+        visited, units = with_penalty(self._pair.visit(states), self._pair.margins[0].units)
+        chosen = None if wanted is None else units.find(wanted)
         labels = units.labels.copy() if chosen is None else units.labels[chosen]
-        return pd.DataFrame(unit_curves(visited, units, visited.positions, chosen).T, labels, columns, copy=False)
+        return pd.DataFrame(unit_curves(visited, units, np.arange(len(columns)), chosen).T, labels, columns, copy=False)
 
     def at(self, first: Any, second: Any = None, *, units: Any = None) -> pd.DataFrame:
         """Return the units' surfaces at any points, as units × points. Each is 0 at the estimate.
@@ -151,15 +153,15 @@ class Surface:
         units
             A label or a list of labels, for those units alone.
         """
-        pair, points, known = self._pair, _points(first, second), self._pair.margins[0].units
-        chosen = None if units is None else known.find(units)
-        check_cells(len(known if chosen is None else chosen), len(points))
+        pair, points, margin = self._pair, _points(first, second), self._pair.margins[0]
+        known = with_penalty(margin.profile, margin.units)[1]
+        check_cells(len(known if units is None else known.find(units)), len(points))
         if len(np.unique(points[:, pair.surface.held])) > _MOST_SLICES:
             raise ValueError(
                 f"at() takes up to {_MOST_SLICES:,} scattered points. For more, pass grid= and read .surfaces."
             )
         columns = pd.MultiIndex.from_arrays(points.T, names=self.focus)
-        return self._surfaces(pair.surface.at(pair.to_positions(points, pair.surface)), columns, chosen)
+        return self._surfaces(pair.surface.at(pair.to_positions(points, pair.surface)), columns, units)
 
     @property
     def surfaces(self) -> pd.DataFrame:
@@ -193,7 +195,7 @@ class Surface:
     @property
     def units(self) -> pd.DataFrame:
         """A row per unit: n, conflict (its highest point near the region), and its pull and shift on each focus."""
-        return self._pair.table.copy()
+        return self._pair.full_table.copy()
 
     def support(self, drop: float = 2) -> Region:
         """Return the region in which the pooled surface, as drawn, is within `drop` of its peak."""

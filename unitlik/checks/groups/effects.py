@@ -30,6 +30,11 @@ class GroupEffects:
 
     def __init__(self, analysis: Analysis, units: Units) -> None:
         self.analysis, self.units, source = analysis, units, analysis.source
+        if source.imputations:
+            raise ValueError(
+                "heterogeneity() and effects within groups cannot serve pooled imputations. Put the interaction in "
+                "the imputation model and in the formula, and ask for its coefficients."
+            )
         self.fits = GroupFits(analysis.profile, units, source.term_of_row)
         self.is_robust = source.robust is not None or source.clusters is not None
         self._is_scaled = source.quasi_scale != 1 or source.own_reference is not None

@@ -17,6 +17,7 @@ from unitlik.display.path import draw_path
 from unitlik.display.style import shortened
 from unitlik.errors import suggestion
 from unitlik.inference.curve import unit_curves
+from unitlik.inference.penalty_curve import penalty_curve, with_penalty
 from unitlik.inference.solver.geometry import norms
 from unitlik.likelihood.units import Units, constant_within, group_rows
 from unitlik.numerics.arrays import Array, quiet
@@ -95,13 +96,19 @@ def _hue_codes(analysis: Analysis, hue: Any) -> tuple[Array, list[str]]:
     return codes, [shortened(f"{name}{label(level)}") for level in levels]
 
 
+def highlighted(analysis: Analysis, highlight: Any) -> Array:
+    """Return the positions of the data's units among some labels. A penalty is always marked."""
+    chosen = with_penalty(analysis.profile, analysis.units)[1].find(highlight)
+    return chosen[chosen < len(analysis.units)]
+
+
 def named_classes(analysis: Analysis, identical: IdenticalCurves, highlight: Any) -> dict[int, int]:
     """Return the classes to name, each with the unit whose label it shows."""
     if highlight is None:
         return {
             kind: identical.firsts[kind] for kind in identical.in_most_conflict(analysis.table["conflict"].to_numpy())
         }
-    chosen = analysis.units.find(highlight)
+    chosen = highlighted(analysis, highlight)
     if len(chosen) > 30:
         raise ValueError(f"highlight names {len(chosen):,} units, and at most 30 can be labelled. Use hue=.")
     return {identical.codes[unit]: unit for unit in chosen[::-1]}
@@ -167,13 +174,13 @@ def curve_picture(
             "unit": [named.get(each, identical.firsts[each]) for each in drawn],
         }
     )
-    pooled = curve.pooled(t)
+    pooled, penalty = curve.pooled(t), penalty_curve(curve, t)
     rest = []
     for level in np.unique(hues) if many else ():
         left = ~np.isin(identical.codes, drawn) & (hues == level)
         if left.any():
             spread = placed(_curves(analysis, units, t, _outermost(table, left)), 1 / len(units))
-            total = pooled - identical.counts[drawn] @ curves if hue is None else _total(analysis, t, left)
+            total = pooled - penalty - identical.counts[drawn] @ curves if hue is None else _total(analysis, t, left)
             name = f"the other {left.sum():,}" if hue is None else f"other {hue_names[level]}"
             rest.append(Rest(name, spread.min(axis=0), spread.max(axis=0), placed(total, left.mean()), level))
 
@@ -197,7 +204,8 @@ def curve_picture(
         log_x=_log_x(analysis, x),
         hue_names=hue_names,
         rest=rest,
-        overlays={name: placed(y, 1.0) for name, y in prior_and_posterior(curve, t).items()},
+        overlays={name: placed(y, 1.0) for name, y in prior_and_posterior(curve, t).items()}
+        | ({"penalty": placed(penalty, 0.0)} if analysis.is_penalised else {}),
         warning=plot_warning(analysis),
         **beneath,
     )

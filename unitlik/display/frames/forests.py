@@ -9,10 +9,11 @@ from matplotlib.axes import Axes
 
 from unitlik.checks.analysis import Analysis
 from unitlik.checks.groups.effects import GroupEffects, estimable_effects, suits_effects
+from unitlik.checks.penalty_notes import without_penalty
 from unitlik.checks.selection import largest
 from unitlik.checks.tolerances import NO_CONFLICT
 from unitlik.display.forest import draw_forest, draw_pulls
-from unitlik.display.frames.curves import interval_name, named_classes
+from unitlik.display.frames.curves import highlighted, interval_name, named_classes
 from unitlik.display.style import shortened
 from unitlik.errors import SearchError, suggestion
 from unitlik.numerics.arrays import Array, quiet
@@ -32,13 +33,14 @@ def plot_forest(analysis: Analysis, alpha: float, highlight: Any, kind: str | No
         return _plot_studies(analysis, alone, alpha, highlight, ax)
     found = None
     if kind in ("effect", "support"):
-        found = estimable_effects(analysis, alpha)
-    elif kind is None and suits_effects(analysis):
+        found = estimable_effects(without_penalty(analysis), alpha)
+    elif kind is None and not analysis.is_penalised and suits_effects(analysis):
         with suppress(ValueError, SearchError):
             found = estimable_effects(analysis, alpha)
     if found is None:
         return _plot_pulls(analysis, highlight, ax)
-    return plot_effects(*found, alpha, units.find([] if highlight is None else highlight), "", ax)
+    marked = highlighted(analysis, [] if highlight is None else highlight)
+    return plot_effects(*found, alpha, marked, " All are without the penalty." * analysis.is_penalised, ax)
 
 
 def _names(labels: pd.Index) -> list[str]:
@@ -73,7 +75,7 @@ def _plot_studies(analysis: Analysis, alone: pd.DataFrame, alpha: float, highlig
 
 def _named(analysis: Analysis, highlight: Any) -> Array:
     if highlight is not None and analysis.units.noun != "row":
-        return np.isin(np.arange(len(analysis.units)), analysis.units.find(highlight))
+        return np.isin(np.arange(len(analysis.units)), highlighted(analysis, highlight))
     return np.isin(analysis.identical.codes, list(named_classes(analysis, analysis.identical, highlight)))
 
 
@@ -106,7 +108,7 @@ def _plot_pulls(analysis: Analysis, highlight: Any, ax: Axes | None) -> Axes:
     # Identical rows share a line; groups and studies are listed whatever their curves.
     listed = identical.firsts if are_rows else np.arange(len(units))
     if are_rows and highlight is not None:
-        wanted = units.find(highlight)
+        wanted = highlighted(analysis, highlight)
         listed = listed.copy()
         listed[identical.codes[wanted]] = wanted
     chosen = listed[largest(np.where(named, np.inf, np.abs(pull))[listed], _MOST_PULLS)]
@@ -118,4 +120,7 @@ def _plot_pulls(analysis: Analysis, highlight: Any, ax: Axes | None) -> Axes:
     note += f": the {len(chosen)} strongest of {counted(len(units), units.noun)}." if len(chosen) < len(listed) else "."
     note += "" if are_rows else f" These are not effects within {plural(units.noun)}."
     lines = pd.DataFrame({"text": text, "pull": pull[chosen], "named": named[chosen]})
+    if analysis.is_penalised:
+        lines.loc[len(lines)] = "penalty", analysis.full_table["pull"].iloc[-1], True
+        lines = lines.sort_values("pull", ascending=False, kind="stable", ignore_index=True)
     return draw_pulls(lines, f"← lowers it      pull on {analysis.focus.label}      raises it →", note, ax)

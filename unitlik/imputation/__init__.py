@@ -1,0 +1,1 @@
+"""Pooling the fits to multiply imputed data."""
