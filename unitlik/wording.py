@@ -42,7 +42,9 @@ def rough(value: float, other: float) -> str:
 
 def pvalue_text(pvalue: float) -> str:
     """Write "p = 0.032", or "p < 0.0001"."""
-    return "p < 0.0001" if pvalue < 1e-4 else f"p = {pvalue:#.{1 if pvalue < 1e-3 else 2}g}"
+    # Two digits would not show on which side of 0.05 a value near it lies.
+    digits = 1 if pvalue < 1e-3 else 3 if 0.0495 < pvalue < 0.0505 and pvalue != 0.05 else 2
+    return "p < 0.0001" if pvalue < 1e-4 else f"p = {pvalue:#.{digits}g}"
 
 
 def interval_text(pieces: Iterable[tuple[float, float]]) -> str:

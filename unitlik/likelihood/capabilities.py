@@ -4,7 +4,7 @@ All of it is optional: every check has a general way for a model that declares n
 by having its members. Wrappers take up none, since they change what the declarations describe.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
@@ -106,6 +106,33 @@ class HasBartlettTerms(Protocol):
 class HasResidualScale(Protocol):
     def residual_sums(self, theta: Array) -> Array:
         """Return Pearson's statistic and the deviance, (2,). Over the residual df, each estimates the scale."""
+
+
+class LeftOut(NamedTuple):
+    """Each observation beside what the fit without it predicts. One that the others cannot predict has residual 0."""
+
+    residuals: Array
+    """Studentised: over their standard deviations, which allow for the error of the prediction."""
+    pearson: Array
+    """Pearson's residuals from the whole fit, in units of the dispersion if that is known."""
+    leverage: Array
+    loadings: Array
+    """(n, r): the derivatives of the standardised means along `directions`."""
+    directions: Array
+    """(p, r): moves of the parameters that whiten the expected information, up to a factor."""
+    observed: Array
+    expected: Array
+    tail: Callable[[Array], Array]
+    """Gives each observation's chance of a residual of some size or more, by the mid-p if it is discrete."""
+
+
+@runtime_checkable
+class HasRowTails(Protocol):
+    def left_out(self, theta: Array, basis: Array) -> LeftOut | None:
+        """Return the predictions at the maximum, (p,), whose free directions are `basis`, or None if it has none."""
+
+    def has_possible_responses(self) -> bool:
+        """Return whether the distribution can give these responses, as a Poisson cannot give 2.5."""
 
 
 @runtime_checkable

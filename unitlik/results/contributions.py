@@ -8,6 +8,7 @@ import pandas as pd
 from unitlik.checks import findings
 from unitlik.checks.analysis import Analysis, check_cells, focus_values
 from unitlik.checks.selection import largest
+from unitlik.checks.verdict import Verdict, verdict_of
 from unitlik.display.text import Summary, aligned
 from unitlik.inference.curve import unit_curves
 from unitlik.inference.intervals import Interval
@@ -121,6 +122,11 @@ class Contributions(PosteriorMethods, CheckMethods):
     def units(self) -> pd.DataFrame:
         """A row per unit: n, pull, information, peak, lower, upper, conflict and shift."""
         return self._analysis.full_table.copy()
+
+    @property
+    def verdict(self) -> Verdict:
+        """Whether any unit stands out beyond chance (`pvalue`, `units`), and whether one changes the conclusion."""
+        return verdict_of(self._analysis)
 
     def support(self, drop: float = 2) -> Interval:
         """Return the values at which the pooled curve, as drawn, is within `drop` of its peak."""

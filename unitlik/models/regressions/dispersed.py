@@ -86,6 +86,7 @@ class Gaussian(DispersedFamily):
     mean_range = (-np.inf, np.inf)
     parameter_name = "sigma"
     exponent = 2
+    has_tails = True
 
     def __init__(self, link: Link, known_scale: float | None = None) -> None:
         super().__init__(link, known_scale)
@@ -93,6 +94,9 @@ class Gaussian(DispersedFamily):
 
     def variance(self, mean: Array) -> Array:
         return np.ones_like(mean)
+
+    def tail(self, y: Array, mean: Array, precision: Array, side: int) -> Array:
+        return special.ndtr(side * (mean - y) * np.sqrt(precision))
 
     def kernel(self, data: Columns, eta: Array, order: int) -> ScalarJet:
         link = self.link.mean(eta)
@@ -110,6 +114,7 @@ class Gaussian(DispersedFamily):
 class Gamma(DispersedFamily):
     response = "above 0"
     power = 2.0
+    has_tails = True
 
     def __init__(self, link: Link, known_scale: float | None = None) -> None:
         super().__init__(link, known_scale)
@@ -120,6 +125,9 @@ class Gamma(DispersedFamily):
 
     def variance(self, mean: Array) -> Array:
         return mean**2
+
+    def tail(self, y: Array, mean: Array, precision: Array, side: int) -> Array:
+        return (special.gammaincc if side > 0 else special.gammainc)(precision, precision * y / mean)
 
     def columns(self, y: Array, **others: Array) -> Columns:
         return {**others, "y": y, "log_y": np.log(y)}
@@ -167,6 +175,7 @@ class LogNormal(Gamma):
     """log y is normal. The predictor is the log of the mean, as for the gamma family, and sigma is the sd of log y."""
 
     parameter_name = "sigma"
+    has_tails = False
     _of_log = Gaussian(Identity())
 
     def log_density(self, data: Columns, predictors: Sequence[Array]) -> Array:
@@ -232,8 +241,15 @@ class PowerVariance(DispersedFamily):
 
 
 class InverseGaussian(PowerVariance):
+    has_tails = True
+
     def __init__(self, link: Link, known_scale: float | None = None) -> None:
         super().__init__(link, 3.0, known_scale)
+
+    def tail(self, y: Array, mean: Array, precision: Array, side: int) -> Array:
+        root = np.sqrt(precision / y)
+        reflected = np.exp(2 * precision / mean + special.log_ndtr(-root * (y / mean + 1)))
+        return special.ndtr(side * root * (1 - y / mean)) - side * reflected
 
     def constant(self, data: Columns) -> Array:
         return -0.5 * np.log(2 * np.pi * data["y"] ** 3)

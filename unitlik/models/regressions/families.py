@@ -41,6 +41,8 @@ class Family(Density):
 
     link: Link
     response: str = "0 or more"
+    has_tails = False
+    is_discrete = False
 
     def __init__(self, link: Link) -> None:
         self.link = link
@@ -53,6 +55,13 @@ class Family(Density):
     @abstractmethod
     def kernel(self, data: Columns, eta: Array, order: int) -> ScalarJet:
         """Return minus half the unit deviance, with its derivatives in the predictor up to `order`."""
+
+    def tail(self, y: Array, mean: Array, precision: Array, side: int) -> Array:
+        """Return the chance of a response above `y`, or for `side` -1 below it, in a family that `has_tails`.
+
+        `precision` is the number of trials, or the weight over the dispersion.
+        """
+        raise NotImplementedError
 
     def allows(self, y: Array) -> Array:
         """Return which responses the family can produce; `response` says it in words."""
@@ -100,6 +109,7 @@ class Binomial(Family):
 
     mean_range = (0.0, 1.0)
     response = "between 0 and 1"
+    has_tails = is_discrete = True
 
     def __init__(self, link: Link) -> None:
         super().__init__(link)
@@ -107,6 +117,12 @@ class Binomial(Family):
 
     def variance(self, mean: Array) -> Array:
         return mean * (1 - mean)
+
+    def tail(self, y: Array, mean: Array, precision: Array, side: int) -> Array:
+        # The chance of at least so many events, or on the lower side so many trials without one.
+        least = np.floor(precision * (y if side > 0 else 1 - y)) + 1
+        chance = special.betainc(least, np.rint(precision) - least + 1, mean if side > 0 else 1 - mean)
+        return np.where(least > np.rint(precision), 0.0, chance)
 
     def columns(self, y: Array, **others: Array) -> Columns:
         if ((y == 0) | (y == 1)).all():
@@ -181,12 +197,18 @@ def log_negative_binomial_coefficient(y: Array, size: Array | float) -> Array:
 
 
 class Poisson(Family):
+    has_tails = is_discrete = True
+
     def __init__(self, link: Link) -> None:
         super().__init__(link)
         self.concave = isinstance(link, Log | Identity) or (isinstance(link, Power) and 0 < link.power <= 1)
 
     def variance(self, mean: Array) -> Array:
         return mean
+
+    def tail(self, y: Array, mean: Array, precision: Array, side: int) -> Array:
+        count = np.floor(y * precision)
+        return np.where(count < 0, 0.0, (special.pdtrc if side > 0 else special.pdtr)(count, mean * precision))
 
     def columns(self, y: Array, **others: Array) -> Columns:
         return {**others, "y": y, "saturated": special.xlogy(y, y) - y}
@@ -220,6 +242,11 @@ class FixedNegativeBinomial(Poisson):
 
     def variance(self, mean: Array) -> Array:
         return mean * (1 + self.alpha * mean)
+
+    def tail(self, y: Array, mean: Array, precision: Array, side: int) -> Array:
+        count, size, odds = np.floor(y * precision) + 1, precision / self.alpha, self.alpha * mean
+        chance = special.betainc(*((count, size, odds / (1 + odds)) if side > 0 else (size, count, 1 / (1 + odds))))
+        return np.where(count < 1, 0.0, chance)
 
     @quiet
     def columns(self, y: Array, **others: Array) -> Columns:

@@ -8,11 +8,12 @@ from typing import Any, Self
 import numpy as np
 
 from unitlik.likelihood.base import Derivatives, Parameter, SearchHints
-from unitlik.likelihood.capabilities import GroupModel, Traits
+from unitlik.likelihood.capabilities import GroupModel, LeftOut, Traits
 from unitlik.likelihood.interaction import GroupLayout
 from unitlik.models.regressions.cordeiro import cordeiro_terms
 from unitlik.models.regressions.dispersed import DispersedFamily, Gamma, Gaussian, PowerVariance
 from unitlik.models.regressions.families import Binomial, Family, Poisson
+from unitlik.models.regressions.left_out import left_out
 from unitlik.models.regressions.regression import Regression
 from unitlik.numerics.arrays import ALL, Array, quiet
 from unitlik.numerics.design import Predictor
@@ -125,6 +126,14 @@ class GeneralisedLinear(Regression):
         misfits = np.array([(data["y"] - mean) ** 2 / family.variance(mean), deviances]) * data.get("precision", 1.0)
         known_scale = family.known_scale if isinstance(family, DispersedFamily) else None
         return np.nansum(self._weighted(misfits, ALL), axis=1) / (known_scale or 1.0)
+
+    def left_out(self, theta: Array, basis: Array) -> LeftOut | None:
+        return left_out(self, self.density, theta, basis)
+
+    def has_possible_responses(self) -> bool:
+        trials = self.data.get("trials", np.ones(1))
+        whole = [self.data["y"] * trials, *[trials] * self.traits.binomial] if self.density.is_discrete else []
+        return all(np.allclose(each, np.rint(each)) for each in whole)
 
     def effective_observations(self) -> float:
         if not isinstance(self.density, Binomial | Poisson):

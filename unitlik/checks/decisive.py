@@ -1,0 +1,99 @@
+"""Whether the conclusion turns on one unit: whether leaving it out moves an end of the interval across the null.
+
+One Newton step for each unit finds the few that might. Only those are refitted.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from unitlik.checks.analysis import Analysis
+from unitlik.checks.dropping import require_refittable, without
+from unitlik.checks.influence import default_null
+from unitlik.checks.leave_out import QuadraticExpansion
+from unitlik.checks.selection import largest
+from unitlik.errors import SearchError
+from unitlik.numerics.arrays import Array, quiet
+
+# If more units than this would each change the conclusion, it is borderline and none of them is to blame.
+MOST_DECISIVE = 2
+# The step's error in the test statistic is taken to be at most this, plus this share of the change.
+_ERROR, _RELATIVE_ERROR = 0.02, 0.4
+# Further than this from the null, in standard errors, the curve need not be followed there.
+_FAR = 8
+
+
+class Conclusion(NamedTuple):
+    null: float
+    side: int
+    """1 if the interval is above the null, -1 if it is below, and 0 if it includes it."""
+    decisive: tuple[int, ...] = ()
+    """The units without which that changes, by position."""
+    is_borderline: bool = False
+    pvalues: tuple[float, float] = (np.nan, np.nan)
+    """Of the null, with all the units and without the first of `decisive`."""
+    new_side: int = 0
+
+
+@quiet
+def conclusion(analysis: Analysis, alpha: float, eligible: Array) -> Conclusion | None:
+    """Return what the interval says of the null and which units change that, or None if there is no such question."""
+    focus, pieces, profile = analysis.focus, analysis.pieces(alpha), analysis.profile
+    null = default_null(analysis)
+    position = float(focus.axis.position(null))
+    if not (pieces and focus.limits[0] < position < focus.limits[1] and np.isfinite(profile.peak)):
+        return None
+    if set(focus.uses) <= set(profile.likelihood.structure.variance_parameters):
+        return None
+    try:
+        require_refittable(analysis)
+    except ValueError:
+        return None
+    side = 0 if any(a <= null <= b for a, b in pieces) else int(np.sign(analysis.tested.peak - position))
+    critical = analysis.reference.quantile(alpha)
+    root, roots = _roots(analysis, position, critical, pieces)
+    # How far past the critical value each removal takes the statistic.
+    past = np.where(eligible, critical - side * roots if side else np.abs(roots) - critical, -np.inf)
+    doubt = past + _ERROR + _RELATIVE_ERROR * np.abs(roots - root)
+    crowd = np.count_nonzero(past > 0) > MOST_DECISIVE
+    changes = {}
+    for unit in largest(doubt, 1 if crowd else MOST_DECISIVE):
+        if not doubt[unit] > 0 or (found := _refitted(analysis, unit, position, alpha)) is None or found[0] == side:
+            break
+        changes[int(unit)] = found
+    if not changes:
+        return Conclusion(null, side)
+    new_side, pvalue = next(iter(changes.values()))
+    return Conclusion(null, side, tuple(changes), crowd, (_pvalue(analysis, position), pvalue), new_side)
+
+
+def _pvalue(analysis: Analysis, position: float) -> float:
+    return analysis.named_reference(None).test(analysis.tested.drop_to_test(position)).pvalue
+
+
+def _roots(analysis: Analysis, null: float, critical: float, pieces: list[tuple[float, float]]) -> tuple[float, Array]:
+    """Return the signed root of the test statistic, and roughly what it is without each unit."""
+    profile, axis, table = analysis.profile, analysis.focus.axis, analysis.table
+    peak = analysis.tested.peak
+    end = float(axis.position(pieces[0][0] if peak > null else pieces[-1][1]))
+    error = abs(end - peak) / critical if np.isfinite(end) else profile.step
+    root = (peak - null) / error
+    if 0 < abs(root) < _FAR:
+        root = np.sign(root) * np.sqrt(analysis.reference.statistic(max(analysis.tested.drop_to_test(null), 0)))
+        error = (peak - null) / root if 0 < abs(root) < np.inf else error
+    moves = np.nan_to_num(axis.position(axis.value(profile.peak) + table["shift"].to_numpy()) - profile.peak)
+    if analysis.source.robust is not None or analysis.source.clusters is not None:
+        ratios = 1 - moves**2 / (moves @ moves)
+    else:
+        ratios = QuadraticExpansion(profile, analysis.units).each(linearised=True).variance / profile.standard_error**2
+    ratios = np.where(np.isfinite(ratios) & (ratios > 0), ratios, 1)
+    return (peak - null) / error, (peak + moves - null) / (error * np.sqrt(ratios))
+
+
+def _refitted(analysis: Analysis, unit: int, null: float, alpha: float) -> tuple[int, float] | None:
+    try:
+        new = without(analysis, np.array([unit]))
+        pvalue = _pvalue(new, null)
+    except (ValueError, SearchError):
+        return None
+    return int(np.sign(new.tested.peak - null)) if pvalue < alpha else 0, pvalue

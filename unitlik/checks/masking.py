@@ -1,0 +1,90 @@
+"""Rows that hide each other: each looks ordinary for as long as the others stay in the fit.
+
+The candidates are small sets of rows that move the fit in one direction (Peña and Yohai 1995), and those furthest out.
+A set is judged by the deviance that leaves with it, with Bonferroni's bound over all the sets of its size, so that
+the search adds next to nothing to the false alarms (Cook and Weisberg 1982, section 2.2).
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import special
+
+from unitlik.checks.quick_fit import Maximum, maximum
+from unitlik.checks.selection import largest
+from unitlik.errors import SearchError
+from unitlik.likelihood.capabilities import LeftOut, LinearModel
+from unitlik.numerics.arrays import Array, quiet
+
+_LARGEST_SET = 6
+_SEEDS = 3
+_POOL = 200
+# The share of the false alarms that sets are allowed, and the level at which each member must be out by itself.
+_SHARE, _MEMBER_LEVEL = 0.1, 0.05
+_LEAST_LEFT = 1e-12
+
+
+class Masked(NamedTuple):
+    terms: Array
+    pvalue: float
+
+
+@quiet
+def masked_rows(likelihood: Any, fit: Maximum, rows: LeftOut, distances: Array) -> Masked | None:
+    """Return the set of rows that is furthest out together, if every one of them is out beyond chance."""
+    n, rank = rows.loadings.shape
+    if (likelihood.counts != 1).any():
+        return None
+    has_scale = likelihood.structure.dispersion is not None
+    pearson = rows.pearson
+    total, best = pearson @ pearson, None
+    for members in _candidates(rows, distances, min(_LARGEST_SET, (n - rank) // 3)):
+        size, loadings = len(members), rows.loadings[members]
+        others = np.eye(size) - loadings @ loadings.T
+        if np.linalg.det(others) < _LEAST_LEFT:
+            continue
+        inverse = np.linalg.inv(others)
+        errors = inverse @ pearson[members]
+        drop, df = errors @ pearson[members], n - rank - size if has_scale else np.inf
+        scale = max(total - drop, _LEAST_LEFT * total) / df if has_scale else 1.0
+        # Each member's residual from the fit without the whole set.
+        weakest = np.min(errors**2 / np.diag(inverse)) / scale
+        pvalue = _adjusted(drop / scale, size, df, n)
+        if 2 * n * special.stdtr(df, -np.sqrt(weakest)) < _MEMBER_LEVEL and (best is None or pvalue < best.pvalue):
+            best = Masked(members, pvalue)
+    if best is None or best.pvalue > _MEMBER_LEVEL:
+        return None
+    return best if isinstance(likelihood, LinearModel) else _by_deviance(likelihood, fit, best.terms, rank)
+
+
+def _candidates(rows: LeftOut, distances: Array, most: int) -> list[Array]:
+    if most < 2:
+        return []
+    pool = np.union1d(largest(rows.leverage, _POOL), largest(distances, _POOL))
+    moves = rows.loadings[pool] * rows.pearson[pool, None]
+    orders = [largest(distances, most)]
+    for seed in np.union1d(largest(rows.leverage[pool], _SEEDS), largest(distances[pool], _SEEDS)):
+        orders.append(pool[largest(moves @ moves[seed], most)])
+        orders.append(pool[largest(rows.loadings[pool] @ rows.loadings[pool[seed]], most)])
+    sets = {tuple(sorted(order[:size].tolist())) for order in orders for size in range(2, most + 1)}
+    return [np.array(each) for each in sorted(sets)]
+
+
+def _adjusted(statistic: float, size: int, df: float, n: int) -> float:
+    tail = special.chdtrc(size, statistic) if np.isinf(df) else special.fdtrc(size, df, statistic / size)
+    return float(tail * special.comb(n, size) * (_LARGEST_SET - 1) / _SHARE)
+
+
+def _by_deviance(likelihood: Any, fit: Maximum, members: Array, rank: int) -> Masked | None:
+    """Pearson's residuals overstate a skewed family's tail, so a refit has the last word."""
+    n, size = likelihood.n_terms, len(members)
+    try:
+        rest = likelihood.take(np.delete(np.arange(n), members))
+        theta = maximum(rest).theta
+    except (ValueError, SearchError):
+        return None
+    left = rest.residual_sums(theta)[1]
+    df = np.inf if likelihood.structure.dispersion is None else n - rank - size
+    scale = 1.0 if np.isinf(df) else left / df
+    pvalue = _adjusted((likelihood.residual_sums(fit.theta)[1] - left) / scale, size, df, n)
+    return Masked(members, pvalue) if pvalue <= _MEMBER_LEVEL else None

@@ -1,0 +1,200 @@
+"""How far out each unit is, and the chance that the model would put some unit that far out.
+
+A row's distance is its residual from the fit without it, weighted by how much the row can move the focus, much as in
+DFBETAS (Belsley, Kuh and Welsch 1980). A group's is its standardised pull: the score test that it has its own focus.
+The units are nearly independent, so their tail probabilities combine as in Šidák (1967). Those are the model's own
+where it declares them, and otherwise come from one batch of simulated responses, with no refit.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse, special
+
+from unitlik.checks.quick_fit import Maximum
+from unitlik.checks.replicates import monte_carlo_pvalue
+from unitlik.checks.tolerances import NO_INFORMATION
+from unitlik.focus.base import Focus
+from unitlik.likelihood.base import Likelihood
+from unitlik.likelihood.capabilities import HasDesign, HasRowTails, LeftOut, LinearModel
+from unitlik.likelihood.units import Units
+from unitlik.numerics.arrays import Array, blocks, quiet
+from unitlik.numerics.tolerances import TINY
+
+# Beside its share of the focus, a row's weight has these parts of its leverage and of an equal share. So a gross
+# outlier is found even where it leaves the estimate alone.
+_LEVERAGE_PART, _EQUAL_PART = 0.5, 0.25
+_MOST_LEVERAGE = 1 - 1e-6
+# The numbers of simulated data sets, each of which has a p-value of exactly 0.05, and the observations in them all.
+_SIMULATIONS, _SIMULATED_ROWS = (399, 199, 99, 59), 50_000
+# With this many observations, or events, in the average group and rows in the smallest, pulls are normal.
+_LARGE_GROUP = 100
+
+
+class Outlyingness(NamedTuple):
+    distances: Array
+    chance: Callable[[float], float] | None = None
+    """Gives the chance that some unit is at a distance or further. None if the model does not say."""
+    least_chance: float = 0.0
+    """The smallest that a simulation can give."""
+    variances: Array | None = None
+    """Each pull's variance under the model, where that was simulated."""
+    rows: LeftOut | None = None
+
+
+class Pulls(NamedTuple):
+    """The units' scores along `direction`, in which the profile moves by one standard error."""
+
+    direction: Array
+    scores: Array
+    information: Array
+    absorbed: Array
+    """The part of each score's variance that fitting the parameters removes."""
+
+    def leverage(self, variances: Array) -> Array:
+        whole = np.maximum(np.maximum(variances, np.abs(self.information)), TINY)
+        return np.minimum(self.absorbed / whole, 1)
+
+
+@quiet
+def outlyingness(likelihood: Likelihood, focus: Focus, units: Units, fit: Maximum, simulate: bool) -> Outlyingness:
+    """Return the units' distances. Unless asked to `simulate`, only a closed form gives their chance."""
+    if (rows := _rows(likelihood, focus, units, fit)) is not None:
+        return rows
+    pulls = _pulls(likelihood, focus, units, fit)
+    if simulate and not _is_normal(likelihood, focus, units):
+        try:
+            return _simulated(likelihood, units, fit, pulls)
+        except ValueError:  # the model cannot draw data
+            pass
+    distances = _distances(likelihood, focus, units, fit, pulls, None)
+    if not _is_normal(likelihood, focus, units):
+        return Outlyingness(distances)
+    # The pulls sum to 0, so two units make one test.
+    tests = np.count_nonzero(distances)
+    return Outlyingness(distances, partial(_normal_chance, _df(likelihood, focus, fit) - 1, 1 if tests < 3 else tests))
+
+
+@quiet
+def distances_in(likelihood: Likelihood, focus: Focus, units: Units, fit: Maximum, variances: Array | None) -> Array:
+    """Return the distances in another data set, measured as those with these `variances` were."""
+    if (rows := _rows(likelihood, focus, units, fit)) is not None:
+        return rows.distances
+    return _distances(likelihood, focus, units, fit, _pulls(likelihood, focus, units, fit), variances)
+
+
+def _rows(likelihood: Likelihood, focus: Focus, units: Units, fit: Maximum) -> Outlyingness | None:
+    single = isinstance(likelihood, HasRowTails) and len(units) == likelihood.n_terms
+    rows = likelihood.left_out(fit.theta, fit.spread) if single else None  # type: ignore[attr-defined]
+    if rows is None:
+        return None
+    counts = likelihood.counts
+    on_focus = (rows.loadings @ (focus.gradient(fit.theta[None])[0] @ rows.directions)) ** 2
+    leverage = rows.leverage
+    if likelihood.structure.dispersion in focus.uses:
+        on_focus = leverage = np.ones(len(counts))
+    shares = on_focus / max(counts @ on_focus, TINY) + _LEVERAGE_PART * leverage / max(counts @ leverage, TINY)
+    weights = np.sqrt((shares + _EQUAL_PART / counts.sum()) / (1 - rows.leverage))
+    weights /= np.sqrt(np.average(weights**2, weights=counts))
+    return Outlyingness(
+        units.total(weights * np.abs(rows.residuals)),
+        lambda distance: _any_of(rows.tail(distance / weights), counts),
+        rows=rows,
+    )
+
+
+@quiet
+def _any_of(chances: Array, counts: Array) -> float:
+    return float(-np.expm1(special.xlog1py(counts, -chances).sum())) + 0.0
+
+
+def _normal_chance(df: float, tests: int, distance: float) -> float:
+    return _any_of(2 * special.stdtr(df, -np.array([distance])), np.array([tests]))
+
+
+def _pulls(likelihood: Likelihood, focus: Focus, units: Units, fit: Maximum) -> Pulls:
+    along = focus.gradient(fit.theta[None])[0] @ fit.spread
+    along = np.nan_to_num(along / np.linalg.norm(along))
+    scores, moved = np.empty(likelihood.n_terms), np.zeros((len(units), len(along)))
+    dispersion, spread = likelihood.structure.dispersion, fit.spread
+    if dispersion is not None and dispersion not in focus.uses:
+        spread = spread * (np.arange(len(spread)) != dispersion)[:, None]
+    for rows in blocks(likelihood.n_terms, len(along)):
+        terms = likelihood.term_derivatives(fit.theta, spread, rows)
+        loadings = terms.design @ along
+        scores[rows] = np.einsum("nk,nk->n", terms.score, loadings)
+        own = np.einsum("nk,nkq->nq", np.einsum("nkl,nl->nk", terms.information, loadings), terms.design)
+        if units.codes is None:
+            moved[rows] = own
+        else:
+            moved += _membership(units.codes[rows], len(units)) @ own
+    return Pulls(spread @ along, units.total(scores), moved @ along, np.einsum("mq,mq->m", moved, moved))
+
+
+def _membership(codes: Array, n_units: int) -> sparse.csc_array:
+    return sparse.csc_array((np.ones(len(codes)), codes, np.arange(len(codes) + 1)), (n_units, len(codes)))
+
+
+def _is_normal(likelihood: Likelihood, focus: Focus, units: Units) -> bool:
+    if isinstance(likelihood, LinearModel) and likelihood.structure.dispersion not in focus.uses:
+        return True
+    large = isinstance(likelihood, HasDesign) and likelihood.effective_observations() >= _LARGE_GROUP * len(units)
+    return large and units.total(likelihood.counts).min() >= _LARGE_GROUP
+
+
+def _df(likelihood: Likelihood, focus: Focus, fit: Maximum) -> float:
+    """Return the degrees of freedom of a dispersion that scales every pull."""
+    dispersion = likelihood.structure.dispersion
+    return (
+        np.inf if dispersion is None or dispersion in focus.uses else likelihood.counts.sum() - fit.spread.shape[1] + 1
+    )
+
+
+def _scales(likelihood: Likelihood, units: Units, pulls: Pulls, variances: Array) -> Array:
+    """Return what turns pulls into distances: it is 0 for a unit that cannot be compared with the others."""
+    leverage = pulls.leverage(variances)
+    if units.noun == "row":
+        return np.where(leverage < _MOST_LEVERAGE, np.sqrt(len(units)) / (1 - leverage), 0)
+    judged = (leverage < _MOST_LEVERAGE) & (variances > NO_INFORMATION / len(units))
+    return np.where(judged, (variances * (1 - leverage)) ** -0.5, 0)
+
+
+def _distances(
+    likelihood: Likelihood, focus: Focus, units: Units, fit: Maximum, pulls: Pulls, variances: Array | None
+) -> Array:
+    normal = _is_normal(likelihood, focus, units)
+    if variances is None:
+        variances = pulls.information if normal else np.maximum(pulls.information, 1 / len(units))
+    distances = np.nan_to_num(np.abs(pulls.scores) * _scales(likelihood, units, pulls, variances))
+    df = _df(likelihood, focus, fit)
+    if not normal or np.isinf(df):
+        return distances
+    # Studentise by the dispersion that remains once the unit has its own focus.
+    explained = distances**2 / likelihood.counts.sum()
+    return np.sqrt(max(df - 1, 0) * explained / np.maximum(1 - explained, TINY))
+
+
+def _simulated(likelihood: Likelihood, units: Units, fit: Maximum, pulls: Pulls) -> Outlyingness:
+    n_terms, rng = likelihood.n_terms, np.random.default_rng(0)
+    size = max(n_terms, min(likelihood.counts.sum(), 20 * n_terms))
+    n_sims = next((each for each in _SIMULATIONS if each * size <= _SIMULATED_ROWS), _SIMULATIONS[-1])
+    copies = int(np.clip(_SIMULATED_ROWS // size, 1, n_sims))
+    stacked = likelihood if copies == 1 else likelihood.take(np.tile(np.arange(n_terms), copies))
+    draws: list[Array] = []
+    while len(draws) < n_sims:
+        scores = stacked.simulate(fit.theta, rng).term_derivatives(fit.theta, pulls.direction[:, None]).gradients()
+        draws += [units.total(each) for each in np.nan_to_num(scores).reshape(copies, n_terms)]
+    drawn = np.array(draws[:n_sims])
+    variances = np.mean(drawn**2, axis=0)
+    leverage, scales = pulls.leverage(variances), _scales(likelihood, units, pulls, variances)
+    # A refit would take back a share of the unit's own pull, and add the error of all the others.
+    drawn = drawn * (1 - leverage) + rng.standard_normal(drawn.shape) * np.sqrt(variances * leverage * (1 - leverage))
+    furthest = np.abs(drawn * scales)[:, : 1 if len(units) == 2 else None].max(axis=1)
+    return Outlyingness(
+        np.nan_to_num(np.abs(pulls.scores) * scales),
+        lambda distance: float(monte_carlo_pvalue(furthest, distance)),
+        1 / (n_sims + 1),
+        variances,
+    )
