@@ -20,6 +20,7 @@ TOPICS = {
     "meta_analysis": "Meta-analysis",
     "firth": "Firth's penalty and multiple imputation",
     "checks": "Checks",
+    "scan": "The scan",
 }
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from unitlik.checks.scan.bins import Bins, NotScannedError
 from unitlik.checks.scan.scores import Scores
-from unitlik.checks.scan.sweep import NO_INFORMATION, Swept, inverse, sweep
+from unitlik.checks.scan.sweep import NO_INFORMATION, Expansion, Swept, inverse
 from unitlik.inference.solver.geometry import norms
 from unitlik.likelihood.base import TermDerivatives
 from unitlik.numerics.arrays import Array, quiet
@@ -19,7 +19,8 @@ from unitlik.numerics.tolerances import TINY
 _ABSORBED = 0.02
 # A Newton step's error, in standard errors, grows as its gain over √n. Below this, one step is enough.
 _SMALL_GAIN = 0.3
-_MOST_STEPS, _MOST_HALVINGS = 8, 10
+_NO_GAIN = 0.01
+_MOST_STEPS = 12
 
 
 class ColumnModel:
@@ -32,40 +33,42 @@ class ColumnModel:
     def __init__(self, scores: Scores, bins: Bins) -> None:
         self.scores, self.bins = scores, bins
         order = np.argsort(bins.codes, kind="stable")
-        self._members = np.split(order, np.cumsum(np.bincount(bins.codes, minlength=len(bins)))[:-1])
-        self._terms = [TermDerivatives(*(each.take(rows, axis=0) for each in scores.terms)) for rows in self._members]
+        ends = np.cumsum(np.bincount(bins.codes, minlength=len(bins)))
+        self.members = np.split(order, ends[:-1])
+        self._lines = None if bins.values is None or not scores.n_baselines else _lines(bins.values[order], ends)
         self.moves = np.zeros((len(bins), scores.basis.shape[1]))
         """Where each bin's terms are expanded, in steps along the basis."""
-        self._n_baselines = scores.n_baselines
-        self.swept = self._sweep(self._terms, bins.values)
-        kept, axes = np.linalg.eigh(self.information)
+        self._n_levels = scores.n_baselines
+        self.expansion = self._expanded(
+            [TermDerivatives(*(each.take(rows, axis=0) for each in scores.terms)) for rows in self.members]
+        )
+        self.swept = self._swept(self.expansion)
+        kept, axes = np.linalg.eigh(self.swept.information)
         self.towards = axes[:, kept > _ABSORBED] @ (scores.towards @ axes[:, kept > _ABSORBED])
         """The focus's gradient, in the directions that the baselines leave."""
         left = self.towards @ self.towards / (scores.towards @ scores.towards)
         self.is_bend = bool(left < (0.1 if scores.is_averaged else 0.5))
         """Whether the column sets the exposure, so that a change of slope can only be a bend in an unbroken line."""
         if self.is_bend:
-            self._n_baselines, self.towards, self.changes = 0, scores.towards, self._bends()
-            self.swept = self._sweep(self._terms, None)
+            self._n_levels, self.towards, self.changes = 0, scores.towards, self._bends()
+            self.swept = self._swept(self.expansion)
             return
-        small = _SMALL_GAIN * np.sqrt(scores.n_observations)
-        gain = sum(each.own_gradient @ each.own_gradient for each in self.swept) / scores.analysis.variance_ratio
-        df = sum(len(each.own_gradient) for each in self.swept)
-        if not scores.is_quadratic and gain - df > max(3 * np.sqrt(2 * df), small):
-            self._terms, self.moves = self._climb(np.zeros((len(bins), scores.size, 0)), small)
-            self.swept = self._sweep(self._terms, bins.values)
-        direction = inverse(self.information) @ self.towards
+        small, df = _SMALL_GAIN * np.sqrt(scores.n_observations), self.swept.own_df
+        excess = self.swept.own_gain / scores.analysis.variance_ratio - df
+        if not scores.is_quadratic and excess > max(3 * np.sqrt(2 * df), small):
+            self.expansion, self.moves = self._climb(np.zeros((len(bins), scores.size, 0)), small)
+            self.swept = self._swept(self.expansion)
+        direction = inverse(self.swept.information) @ self.towards
         self.changes = np.eye(len(bins))[:, None, :] * (direction / (self.towards @ direction))[:, None]
 
-    @property
-    def information(self) -> Array:
-        return np.sum([each.information for each in self.swept], axis=0)
+    def _expanded(self, terms: list[TermDerivatives]) -> Expansion:
+        """Turn the second copy of each baseline, in designs of our own, into its slope along the column."""
+        for own, line in zip(terms, self._lines or (), strict=False):
+            own.design[..., -self.scores.n_baselines :] *= line[:, None, None]
+        return Expansion(terms)
 
-    def _sweep(self, terms: list[TermDerivatives], values: Array | None) -> list[Swept]:
-        return [
-            sweep(rows, own, self.scores.size, self._n_baselines, None if values is None else values[rows])
-            for rows, own in zip(self._members, terms, strict=True)
-        ]
+    def _swept(self, expansion: Expansion) -> Swept:
+        return expansion.swept(self.scores.size, self._n_levels * (1 if self._lines is None else 2))
 
     def _bends(self) -> Array:
         scores, n_bins, focus = self.scores, len(self.bins), self.scores.analysis.focus
@@ -77,7 +80,9 @@ class ColumnModel:
         basis, reach = scores.basis[:, : scores.size], np.fmax(norms(scores.basis), TINY)[:, None]
         slope = np.eye(len(basis))[focus.parameter - len(scores.analysis.source.likelihood.parameters)]
         slope, level = np.linalg.lstsq(basis / reach, np.c_[slope, scores.basis[:, -1]] / reach, rcond=None)[0].T
-        exposures = [each.design[:, 0, : scores.size] @ slope / each.design[:, 0, -1] for each in self._terms]
+        exposures = [
+            each.design[:, 0, : scores.size] @ slope / each.design[:, 0, scores.size] for each in self.expansion.terms
+        ]
         lows, highs = np.array([(each.min(), each.max()) for each in exposures]).T
         sign, slack = np.sign(lows[-1] - lows[0]), NO_INFORMATION * (highs.max() - lows.min())
         firsts, lasts = (highs, lows) if sign < 0 else (lows, highs)
@@ -96,46 +101,43 @@ class ColumnModel:
     def fitted(self, sets: Array) -> Array:
         """Return each bin's position of the focus, where each of some sets of bins, (S, K), has its own."""
         changes, scores = self.changes @ sets.T, self.scores
-        terms, moves = (self._terms, self.moves) if scores.is_quadratic else self._climb(changes, 0.01)
-        moves = moves + _newton_step(self._sweep(terms, self.bins.values), changes, moves.shape[1])[0]
+        expansion, moves = (self.expansion, self.moves) if scores.is_quadratic else self._climb(changes, _NO_GAIN)
+        moves = moves + self._swept(expansion).step(changes)[0]
         return scores.analysis.profile.peak + moves[:, : scores.size] @ self.towards
 
-    def _climb(self, changes: Array, small_gain: float) -> tuple[list[TermDerivatives], Array]:
-        """Move towards the fit with a level baseline for each bin, and these changes. Return its terms and moves.
+    def _climb(self, changes: Array, small_gain: float) -> tuple[Expansion, Array]:
+        """Move towards the fit with a level baseline for each bin, and these changes. Return where that ends.
 
-        The steps are solved bin by bin, so each costs one pass over the rows however many bins there are.
+        Newton's steps are solved bin by bin, so each costs one pass over the rows however many bins there are.
         """
-        scores, likelihood = self.scores, self.scores.likelihood
+        scores, likelihood, (lower, upper) = self.scores, self.scores.likelihood, self.scores.likelihood.bounds
 
         def points(moves: Array) -> list[tuple[Array, Array]]:
-            return list(zip(scores.theta + moves @ scores.basis.T, self._members, strict=True))
+            return list(zip(scores.theta + moves @ scores.basis.T, self.members, strict=True))
 
         def loglik(moves: Array) -> float:
             return sum(likelihood.terms(theta[None], rows).sum() for theta, rows in points(moves))
 
-        terms, moves, height = self._terms, self.moves, loglik(self.moves)
+        expansion, moves = self.expansion, self.moves
+        step, gain = expansion.swept(scores.size, self._n_levels).step(changes)
         for _ in range(_MOST_STEPS):
-            step, gain = _newton_step(self._sweep(terms, None), changes, moves.shape[1])
             if gain < small_gain * scores.analysis.variance_ratio:
                 break
-            tried = (moves + step / 2**halvings for halvings in range(_MOST_HALVINGS))
-            better = next(((each, value) for each in tried if (value := loglik(each)) > height), None)
-            if better is None:
-                break
-            moves, height = better
-            terms = [scores.derivatives(theta, rows) for theta, rows in points(moves)]
-        return terms, moves
+            tried, step = moves + step, step / 2
+            if not all(((lower <= theta) & (theta <= upper)).all() for theta, _ in points(tried)):
+                continue
+            there = self._expanded([scores.derivatives(theta, rows) for theta, rows in points(tried)])
+            if not np.isfinite(there.informations.sum() + there.gradients.sum()):
+                continue
+            next_step, next_gain = there.swept(scores.size, self._n_levels).step(changes)
+            if next_gain < gain / 4 or loglik(tried) > loglik(moves):
+                expansion, moves, step, gain = there, tried, next_step, next_gain
+        return expansion, moves
 
 
-def _newton_step(swept: list[Swept], changes: Array, width: int) -> tuple[Array, float]:
-    """Return each bin's move, (K, width), and twice the gain in log-likelihood that it promises."""
-    n_bins, size, _ = changes.shape
-    lengths = norms(changes.reshape(n_bins * size, -1).T).clip(TINY)
-    maps = np.concatenate([np.broadcast_to(np.eye(size), (n_bins, size, size)), changes / lengths], axis=2)
-    gradient = sum(each.gradient @ own for each, own in zip(swept, maps, strict=True))
-    step = inverse((maps.transpose(0, 2, 1) @ [each.information for each in swept] @ maps).sum(axis=0)) @ gradient
-    moves = np.zeros((n_bins, width))
-    for move, each, common in zip(moves, swept, maps @ step, strict=True):
-        own = each.own_moves @ (each.own_gradient - each.own_cross @ common)
-        move[: size + len(own)] = np.r_[common, own]
-    return moves, float(gradient @ step + sum(each.own_gradient @ each.own_gradient for each in swept))
+def _lines(values: Array, ends: Array) -> list[Array]:
+    """Return the values of consecutive bins, centred and scaled in each. A missing value is put at the centre."""
+    firsts, known = np.r_[0, ends[:-1]], ~np.isnan(values)
+    lows, highs = np.fmin.reduceat(values, firsts), np.fmax.reduceat(values, firsts)
+    middles, widths = (np.repeat(each, ends - firsts) for each in ((lows + highs) / 2, (highs - lows).clip(TINY)))
+    return np.split(np.where(known, (values - middles) / widths, 0), ends[:-1])

@@ -14,7 +14,7 @@ from unitlik.numerics.arrays import ALL, Array, Rows
 
 
 class Scores:
-    """`basis` has `size` directions that whiten the information, and then the baselines that a bin may change."""
+    """`basis` has `size` directions that whiten the information, and then twice the baselines: levels and slopes."""
 
     def __init__(self, analysis: Analysis) -> None:
         source, profile, focus = analysis.source, analysis.profile, analysis.focus
@@ -47,7 +47,7 @@ class Scores:
         moves = [
             each / norms(coordinates(self.likelihood, each)) for each, kept in zip(levels, own, strict=True) if kept
         ]
-        self.basis = np.column_stack([model.to_fit.T @ basis, *moves])
+        self.basis = np.column_stack([model.to_fit.T @ basis, *moves, *moves])
         self.n_baselines = len(moves)
         self._is_variance = bool(np.isin(focus.uses, fitted.structure.variance_parameters).all())
         self.terms = self.derivatives(self.theta, ALL)
@@ -62,6 +62,7 @@ class Scores:
 
     def derivatives(self, theta: Array, rows: Rows) -> TermDerivatives:
         terms = self.likelihood.term_derivatives(theta, self.basis, rows)
+        terms = terms._replace(design=np.require(terms.design, requirements=["C", "W", "O"]))
         if not self._is_variance:
             return terms
         # A term's information on a variance is negative where its residual is small, so the terms share theirs.

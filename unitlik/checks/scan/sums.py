@@ -9,13 +9,13 @@ from scipy import sparse
 from unitlik.checks.scan.bins import NotScannedError
 from unitlik.checks.scan.column_model import ColumnModel
 from unitlik.checks.scan.scores import Scores
-from unitlik.checks.scan.sweep import NO_INFORMATION, Swept, inverse, residuals, times, whiten
+from unitlik.checks.scan.sweep import NO_INFORMATION, inverse, residuals, times, whiten
 from unitlik.likelihood.base import TermDerivatives
 from unitlik.numerics.arrays import Array, quiet
 from unitlik.numerics.tolerances import TINY
 
-# With more terms than this for each parameter and bin, no few of them matter.
-_MANY_TERMS = 1000
+# With so many observations in a bin, each has about the mean leverage. With so many in all, their sum is normal.
+_LARGE_BIN, _LARGE_SAMPLE = 200, 3000
 _MOST_LEVERAGE = 0.9
 
 
@@ -44,97 +44,100 @@ class BinSums:
 @quiet
 def bin_sums(model: ColumnModel) -> BinSums:
     scores, swept, towards, n_bins = model.scores, model.swept, model.towards, len(model.bins)
-    informations, gradients = (
-        np.array([each.information for each in swept]),
-        np.array([each.gradient for each in swept]),
-    )
-    covariance = inverse(informations.sum(axis=0))
-    step, followed = covariance @ gradients.sum(axis=0), covariance @ (informations @ model.changes).sum(axis=0)
+    covariance = inverse(swept.information)
+    step, followed = covariance @ swept.gradients.sum(axis=0), covariance @ (swept.informations @ model.changes).sum(0)
     contrasts, variance = model.changes - followed, towards @ covariance @ towards
-    information = (contrasts.transpose(0, 2, 1) @ informations @ contrasts).sum(axis=0)
+    information = (contrasts.swapaxes(1, 2) @ swept.informations @ contrasts).sum(axis=0)
     if not information.trace() * variance > NO_INFORMATION:
         raise NotScannedError("leaves nothing to compare beyond what the model has")
 
-    clusters, direction = scores.clusters, covariance @ towards / variance
-    n_units = scores.likelihood.n_terms if clusters is None else clusters.max() + 1
-    is_small = clusters is not None or n_units < _MANY_TERMS * (scores.size + n_bins)
-    parts, totals = np.zeros((n_units * is_small, n_bins)), np.zeros(n_units * is_small)
-    sandwich, squares = np.zeros((n_bins, n_bins)), 0.0
-    for each, contrast in zip(swept, contrasts, strict=True):
-        units, own = _unit_scores(scores, each, step, covariance if is_small else None, direction)
-        pulls = own @ direction
-        squares += pulls @ pulls
-        if is_small:
-            parts[units] += own @ contrast
-            totals[units] += pulls
+    # From here on, each bin's moves take its baselines with them.
+    steps, directions = swept.own_steps + swept.follow @ step, swept.follow @ (covariance @ towards / variance)
+    covariances = swept.own_covariances + swept.follow @ covariance @ swept.follow.swapaxes(1, 2)
+    moves, clusters, n_terms = swept.follow @ contrasts, scores.clusters, scores.likelihood.n_terms
+    has_parts = clusters is not None or scores.n_observations < _LARGE_SAMPLE
+    n_units = has_parts * (n_terms if clusters is None else clusters.max() + 1)
+    parts, totals, products = np.zeros((n_units, n_bins)), np.zeros(n_units), np.zeros(covariances.shape)
+    sizes = np.bincount(model.bins.codes, scores.repeats, n_bins)
+    mean_leverages = (covariances * model.expansion.informations).sum(axis=(1, 2)) / sizes
+    for place, (rows, terms) in enumerate(zip(model.members, model.expansion.terms, strict=True)):
+        cells = _Cells(scores, rows)
+        if clusters is None and sizes[place] * scores.n_observations / sizes.sum() >= _LARGE_BIN:
+            leverage = mean_leverages[place]
         else:
-            sandwich += contrast.T @ (own.T @ own) @ contrast
+            leverage = cells.leverage(terms, covariances[place], directions[place])
+        own = cells.scores(terms, steps[place], leverage)
+        products[place] = own.T @ own
+        if has_parts:
+            parts[cells.units] += own @ moves[place]
+            totals[cells.units] += own @ directions[place]
+    squares = float(np.einsum("bf,bfg,bg->", directions, products, directions))
     # A contrast may lie between clusters or within them, and the lower of the two spreads is a floor for both.
     squares = squares if clusters is None else min(squares, float(totals @ totals))
     moved = 0.0 if scores.is_averaged else towards @ (model.moves[0, : scores.size] + step)
     return BinSums(
-        np.einsum("bq,bqk->k", gradients, contrasts),
+        np.einsum("bq,bqk->k", swept.gradients, contrasts),
         information,
         float(squares * variance),
-        parts.T @ parts if is_small else sandwich,
-        _dependent(model, contrasts, step, information),
-        parts if is_small else None,
+        parts.T @ parts if has_parts else (moves.swapaxes(1, 2) @ products @ moves).sum(axis=0),
+        _dependent(model, moves, steps, information),
+        parts if has_parts else None,
         towards @ followed,
         float(scores.analysis.profile.peak + moved),
-        np.array([len(each.rows) if scores.repeats is None else scores.repeats[each.rows].sum() for each in swept]),
+        sizes,
     )
 
 
 @quiet
 def term_pulls(model: ColumnModel) -> tuple[Array, Array]:
     """Return each term's efficient score for the focus, and its information."""
-    covariance = inverse(model.information)
-    step, found = covariance @ sum(each.gradient for each in model.swept), np.empty((2, len(model.bins.codes)))
-    for each in model.swept:
-        along = times(each.terms.design, covariance @ model.towards)
-        found[0, each.rows] = np.einsum("nk,nk->n", residuals(each.terms, step), along)
-        found[1, each.rows] = np.einsum("nk,nkl,nl->n", along, each.terms.information, along)
+    swept, found = model.swept, np.empty((2, len(model.bins.codes)))
+    steps, directions = swept.step(model.changes[..., :0])[0], swept.follow @ inverse(swept.information) @ model.towards
+    for rows, terms, step, direction in zip(model.members, model.expansion.terms, steps, directions, strict=True):
+        along = times(terms.design, direction)
+        found[0, rows] = np.einsum("nk,nk->n", residuals(terms, step), along)
+        found[1, rows] = np.einsum("nk,nkl,nl->n", along, terms.information, along)
     return found[0], found[1]
 
 
-def _unit_scores(
-    scores: Scores, swept: Swept, step: Array, covariance: Array | None, direction: Array
-) -> tuple[Array, Array]:
-    """Return the units in a bin, and their scores after the step.
+class _Cells:
+    """The independent units that reach one bin: its terms, or their clusters."""
 
-    Given the parameters' covariance, they are enlarged for their leverage along `direction`, as in HC2 and CR2.
-    """
-    (design, _, information), units, total = swept.terms, swept.rows, None
-    repeats = 1.0 if scores.repeats is None else np.fmax(scores.repeats[units], TINY)
-    if scores.clusters is not None:
-        places, units = pd.factorize(scores.clusters[units])
-        total = sparse.csc_array((np.ones(len(places)), places, np.arange(len(places) + 1)))
+    def __init__(self, scores: Scores, rows: Array) -> None:
+        self.units, self._total = rows, None
+        self._repeats = 1.0 if scores.repeats is None else np.fmax(scores.repeats[rows], TINY)
+        if scores.clusters is not None:
+            places, self.units = pd.factorize(scores.clusters[rows])
+            self._total = sparse.csc_array((np.ones(len(places)), places, np.arange(len(places) + 1)))
 
-    def summed(values: Array) -> Array:
-        return values if total is None else total @ values
+    def _summed(self, values: Array) -> Array:
+        return values if self._total is None else self._total @ values
 
-    leverage = 0.0
-    if covariance is not None:
-        along = times(design, direction)
-        weighted = np.einsum("nkl,nl->nk", information, along)
-        common, own = (summed(np.einsum("nk,nkq->nq", weighted, each)) for each in (design, swept.own_design))
-        explained = np.einsum("nq,nq->n", common @ covariance, common) + np.einsum("nr,nr->n", own, own)
-        held = repeats * summed(np.einsum("nk,nk->n", weighted, along))
-        leverage = np.fmin(np.fmax(explained / held, 0), _MOST_LEVERAGE)
-    shrinkage, left = np.reshape(np.sqrt(repeats * (1 - leverage)), (-1, 1)), residuals(swept.terms, step)
-    if total is None:
-        return units, np.einsum("nk,nkq->nq", left / shrinkage, design)
-    return units, summed(np.einsum("nk,nkq->nq", left, design)) / shrinkage
+    def leverage(self, terms: TermDerivatives, covariance: Array, direction: Array) -> Array:
+        """Return the share of the variance of each one's score along `direction` that the fit takes up."""
+        along = times(terms.design, direction)
+        weighted = np.einsum("nkl,nl->nk", terms.information, along)
+        reach = self._summed(np.einsum("nk,nkf->nf", weighted, terms.design))
+        held = self._repeats * self._summed(np.einsum("nk,nk->n", weighted, along))
+        return np.fmin(np.fmax(np.einsum("nf,nf->n", reach @ covariance, reach) / held, 0), _MOST_LEVERAGE)
+
+    def scores(self, terms: TermDerivatives, step: Array, leverage: Array) -> Array:
+        """Return their scores after a step, enlarged for leverage as in HC2 and CR2."""
+        shrinkage, left = np.sqrt(self._repeats * (1 - leverage)).reshape(-1, 1), residuals(terms, step)
+        if self._total is None:
+            return np.einsum("nk,nkf->nf", left / shrinkage, terms.design)
+        return self._summed(np.einsum("nk,nkf->nf", left, terms.design)) / shrinkage
 
 
-def _dependent(model: ColumnModel, contrasts: Array, step: Array, information: Array) -> Array | None:
+def _dependent(model: ColumnModel, moves: Array, steps: Array, information: Array) -> Array | None:
     recipe = model.scores.analysis.source.sandwich
     if recipe is None or recipe.independent:
         return None
-    whitening, back = whiten(information), np.argsort(np.concatenate([each.rows for each in model.swept]))
+    whitening, back = whiten(information), np.argsort(np.concatenate(model.members))
+    whitening = whitening[:, whitening.any(axis=0)]
     parts = [
-        (times(each.terms.design, contrast @ whitening), residuals(each.terms, step), each.terms.information)
-        for each, contrast in zip(model.swept, contrasts, strict=True)
+        (times(terms.design, move @ whitening), residuals(terms, step), terms.information)
+        for terms, move, step in zip(model.expansion.terms, moves, steps, strict=True)
     ]
     terms = TermDerivatives(*(np.concatenate(each)[back] for each in zip(*parts, strict=True)))
     root = information @ whitening

@@ -1,4 +1,4 @@
-"""Maximising a bin's own baselines out of its terms, to second order."""
+"""The log-likelihood of each bin to second order, and what is left of it once its own baselines are maximised out."""
 
 from typing import NamedTuple
 
@@ -13,66 +13,81 @@ NO_INFORMATION = 1e-7
 
 
 class Swept(NamedTuple):
-    """One bin's terms, with its own baselines maximised out."""
+    """K bins. Of the f columns of their designs, the first q are the fit's parameters, and the rest their own."""
 
-    rows: Array
-    terms: TermDerivatives
-    gradient: Array
-    information: Array
-    own_design: Array
-    """(n, k, r): the baselines' design, whitened."""
-    own_moves: Array
-    """(m, r): how those columns move the baselines' levels."""
-    own_gradient: Array
-    own_cross: Array
-    """(r, q): their information with the fit's parameters."""
+    gradients: Array
+    """(K, q)."""
+    informations: Array
+    """(K, q, q)."""
+    follow: Array
+    """(K, f, q): a move of the parameters, with the move of the bin's baselines that goes with it."""
+    own_steps: Array
+    """(K, f): the step of the baselines alone."""
+    own_covariances: Array
+    own_gain: float
+    """Twice the gain in log-likelihood from those steps."""
+    own_df: int
+
+    @property
+    def information(self) -> Array:
+        return self.informations.sum(axis=0)
+
+    def step(self, changes: Array) -> tuple[Array, float]:
+        """Return each bin's Newton step, (K, f), and twice its gain. `changes`, (K, q, S), are further parameters."""
+        n_bins, size, _ = changes.shape
+        lengths = np.sqrt((changes**2).sum(axis=(0, 1))).clip(TINY)
+        maps = np.concatenate([np.broadcast_to(np.eye(size), (n_bins, size, size)), changes / lengths], axis=2)
+        gradient = np.einsum("bq,bqs->s", self.gradients, maps)
+        step = inverse((maps.swapaxes(1, 2) @ self.informations @ maps).sum(axis=0)) @ gradient
+        return self.own_steps + self.follow @ maps @ step, float(gradient @ step) + self.own_gain
+
+
+class Expansion:
+    """Each bin's terms, and the sums of their derivatives."""
+
+    def __init__(self, terms: list[TermDerivatives]) -> None:
+        self.terms, gradients, informations = terms, [], []
+        for design, score, information in terms:
+            flat = design.reshape(score.size, -1)
+            gradients.append(score.ravel() @ flat)
+            informations.append(flat.T @ np.einsum("nkl,nlf->nkf", information, design).reshape(flat.shape))
+        self.gradients, self.informations = np.array(gradients), np.array(informations)
+
+    def swept(self, size: int, n_own: int) -> Swept:
+        """Maximise out the `n_own` columns that follow the first `size`. Any others are held still."""
+        own, whole = slice(size, size + n_own), self.informations
+        covariances = np.zeros(whole.shape)
+        covariances[:, own, own] = inverse(whole[:, own, own])
+        follow = np.eye(whole.shape[1], size) - covariances @ whole[..., :size]
+        steps = np.einsum("bfg,bg->bf", covariances, self.gradients)
+        return Swept(
+            np.einsum("bf,bfq->bq", self.gradients, follow),
+            follow.swapaxes(1, 2) @ whole @ follow,
+            follow,
+            steps,
+            covariances,
+            float((steps * self.gradients).sum()),
+            round((covariances * whole).sum()),
+        )
 
 
 def whiten(information: Array) -> Array:
-    """Return directions along which the information is the identity, leaving out those that have none."""
+    """Return directions along which the information is the identity, with columns of 0 for those that have none."""
     sizes, axes = np.linalg.eigh(information)
-    kept = sizes > NO_INFORMATION * max(sizes.max(initial=0), TINY)
-    return axes[:, kept] / np.sqrt(sizes[kept])
+    kept = sizes > NO_INFORMATION * sizes.max(axis=-1, keepdims=True, initial=TINY)
+    return axes / np.sqrt(np.where(kept, sizes, np.inf))[..., None, :]
 
 
 def inverse(information: Array) -> Array:
     root = whiten(information)
-    return root @ root.T
+    return root @ root.swapaxes(-1, -2)
 
 
 def times(design: Array, moves: Array) -> Array:
     """Return `design @ moves` as one product, not one for each term."""
-    return (design.reshape(design.shape[0] * design.shape[1], -1) @ moves).reshape(*design.shape[:2], *moves.shape[1:])
+    return (design.reshape(-1, design.shape[2]) @ moves).reshape(*design.shape[:2], *moves.shape[1:])
 
 
 def residuals(terms: TermDerivatives, step: Array) -> Array:
+    """Return the terms' scores after a step."""
     return terms.score - np.einsum("nkl,nl->nk", terms.information, times(terms.design, step))
-
-
-def sweep(rows: Array, terms: TermDerivatives, size: int, n_baselines: int, values: Array | None) -> Swept:
-    """The design has `size` columns for the parameters, then the baselines. With `values`, each baseline is a line."""
-    design, score, information = terms
-    own = design[..., size : size + n_baselines]
-    if values is not None and n_baselines and not np.isnan(values).all():
-        line = np.nan_to_num(values - np.nanmean(values))
-        if np.nanmax(values) > np.nanmin(values):
-            own = np.concatenate([own, own * (line / line.std())[:, None, None]], axis=2)
-    n_rows, width = design.shape[0] * design.shape[1], design.shape[2]
-    weighted = np.einsum("nkl,nlr->nkr", information, own).reshape(n_rows, own.shape[2])
-    whitening = whiten(weighted.T @ own.reshape(weighted.shape))
-    cross = whitening.T @ (weighted.T @ design.reshape(n_rows, width))[:, :size]
-    own, weighted = (own.reshape(weighted.shape) @ whitening), weighted @ whitening
-    own_gradient = score.ravel() @ own
-    flat = design.reshape(n_rows, width)[:, :size] - own @ cross
-    design, score = flat.reshape(*score.shape, size), score - (weighted @ own_gradient).reshape(score.shape)
-    total = flat.T @ np.einsum("nkl,nlq->nkq", information, design).reshape(flat.shape)
-    return Swept(
-        rows,
-        TermDerivatives(design, score, information),
-        score.ravel() @ flat,
-        total,
-        own.reshape(*score.shape, own.shape[1]),
-        whitening[:n_baselines],
-        own_gradient,
-        cross,
-    )
