@@ -17,6 +17,7 @@ from unitlik.reporting import report
 from unitlik.results.contributions import Contributions
 from unitlik.results.fit import Fit
 from unitlik.results.surface import Surface
+from unitlik.table_plot import plot_table
 from unitlik.trials import CostEffectiveness, cost_effectiveness, icer, incremental_cost, incremental_effect, nmb
 
 __version__ = "0.1.0"
@@ -42,6 +43,7 @@ __all__ = [
     "joint",
     "meta",
     "nmb",
+    "plot_table",
     "prediction",
     "replication",
     "report",

@@ -129,7 +129,7 @@ def test_a_covariance_that_cannot_be_honoured_is_refused_by_name():
     clustered = model.fit(cov_type="cluster", cov_kwds={"groups": data.site}).contributions("t", by="site")
     with pytest.raises(ValueError, match="within one cluster"):
         clustered.heterogeneity()
-    assert "Intervals are missing" in " ".join(clustered.plot_forest().get_title("left").split())
+    assert "Intervals are missing" in " ".join(clustered.plot_forest().texts[-1].get_text().split())
     with pytest.raises(ValueError, match="HAC"):
         model.fit(cov_type="HAC", cov_kwds={"maxlags": 2}).contributions("t", by="site").heterogeneity()
 

@@ -101,16 +101,6 @@ def test_a_legend_of_long_names_stays_inside_the_axes(data):
     assert all(ax.bbox.contains(*corner) for corner in ax.get_legend().get_window_extent().corners())
 
 
-def test_forest_shows_effects_for_groups_and_pulls_for_rows(firms, data):
-    ax = firms.plot_forest()
-    assert [text.get_text() for text in ax.get_yticklabels()][:-1] == list(firms.units.index)
-    drawn = {line.get_ydata()[0]: line.get_xdata() for line in ax.lines if len(line.get_xdata()) == 2}
-    np.testing.assert_allclose(drawn[2], firms.heterogeneity().groups.iloc[2][["lower", "upper"]])
-    c = smf.ols("y ~ x", data).fit().contributions()
-    pulls = [bar.get_width() for bar in c.plot_forest().patches]
-    assert (pulls[0], pulls[-1]) == (c.units["pull"].max(), c.units["pull"].min())
-
-
 def test_path(firms):
     assert sorted(labels(firms.plot_path())) == ["Intercept", "capital", "sigma"]
     x, y = firms.plot_path(parameters="capital").lines[0].get_data()

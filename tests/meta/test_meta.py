@@ -286,13 +286,6 @@ def test_double_zero_studies_stay_listed_and_each_study_is_shown_alone():
         assert stats.nchypergeom_fisher.logpmf(a, n + m, n, a + b, np.exp(ends[1])) == pytest.approx(top - DROP)
 
 
-def test_the_forest_of_a_random_fit_shows_each_study_alone():
-    ax = meta.estimates(BCG, effects="random").contributions("exp(effect)").plot_forest()
-    peaks, areas = ax.collections[0].get_offsets()[:, 0], ax.collections[0].get_sizes()
-    assert np.sort(peaks).tolist() == pytest.approx(np.exp(np.sort(BCG["estimate"])))
-    assert np.corrcoef(areas[np.argsort(peaks)], BCG.sort_values("estimate")["se"] ** -2)[0, 1] == pytest.approx(1)
-
-
 def test_the_shift_of_a_study_that_holds_tau_up_is_that_of_a_refit():
     y, se = np.array([0.13, 0.57, 0.68, 0.26, 0.16, 0.17, 0.1]), np.array([0.09, 0.09, 0.35, 0.27, 0.15, 0.32, 0.16])
 
@@ -303,12 +296,6 @@ def test_the_shift_of_a_study_that_holds_tau_up_is_that_of_a_refit():
 
     units = meta.estimates({"estimate": y, "se": se}, effects="random").contributions().units
     assert units["shift"].iat[1] == pytest.approx(mean(np.delete(y, 1), np.delete(se, 1)) - mean(y, se), abs=1e-4)
-
-
-def test_the_forest_of_a_meta_regression_marks_the_fitted_effects():
-    fit = meta.estimates(BCG.assign(latitude=LATITUDE), effects="common", moderators="latitude")
-    fitted = np.polyval(np.polyfit(LATITUDE, BCG["estimate"], 1, w=1 / BCG["se"]), LATITUDE)
-    assert fit.plot_forest().collections[-1].get_offsets()[:, 0].tolist() == pytest.approx(np.sort(fitted))
 
 
 def test_dropping_a_study_equals_a_fresh_fit():

@@ -1,4 +1,4 @@
-"""Pictures that only a meta-analysis has: studies against a meta-regression, and curves under rival assumptions."""
+"""The curves of a meta-analysis under rival assumptions about what was reported."""
 
 from typing import Any
 
@@ -9,30 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from unitlik.display import style
-from unitlik.display.forest import draw_forest
-from unitlik.wording import label
 
-_MOST_LINES = 60
 _DASHES = ["--", "-", "-.", ":"]
-
-
-def draw_fitted_forest(table: pd.DataFrame, x_label: str, ax: Axes | None = None) -> Axes:
-    """Draw each study's own `peak`, `lower` and `upper`, in the order of its `fitted` effect, which is marked."""
-    note = "Each study alone: its peak and 2-unit support"
-    width = table["upper"] - table["lower"]
-    if len(table) > _MOST_LINES:
-        note += f"; the {_MOST_LINES} most precise of {len(table):,}"
-        table = table.iloc[np.argsort(width.to_numpy(), kind="stable")[:_MOST_LINES]]
-    table = table.assign(information=width**-2, level=table["peak"].isna(), named=False).sort_values("fitted")
-    table = table.assign(text=[style.shortened(label(each)) for each in table.index]).reset_index(drop=True)
-    marks = table[["peak", "lower", "upper", "fitted"]].to_numpy()
-    marks = marks[np.isfinite(marks)]
-    limits = marks.min() - 0.03 * np.ptp(marks), marks.max() + 0.03 * np.ptp(marks)
-    ax = draw_forest(table, np.nan, [], "◆ fitted by the moderators", x_label, limits, False, note, ax)
-    points = pd.DataFrame({"fitted": table["fitted"], "row": range(len(table))})
-    sns.scatterplot(points, x="fitted", y="row", marker="D", color=style.LIKELIHOOD, s=26, zorder=4, ax=ax)
-    ax.set(xlabel=style.plain(x_label), ylabel="")
-    return ax
 
 
 def draw_sensitivity(frame: pd.DataFrame, x_label: str, ax: Axes | None = None) -> Axes:

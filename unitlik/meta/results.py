@@ -7,15 +7,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from unitlik.checks.forest import OwnEffects
 from unitlik.checks.unit_table import SUPPORT
 from unitlik.inference.reference import ReferenceDistribution
 from unitlik.likelihood.source import Source
+from unitlik.likelihood.units import Units
 from unitlik.likelihood.wrappers import Penalised
+from unitlik.meta.forests import on_scale_of, study_counts
 from unitlik.meta.model import studies_alone
 from unitlik.meta.study_table import StudyTable
 from unitlik.models.studies.pooled import MetaAnalysis
 from unitlik.models.studies.reporting import Chance, ReportingChance
-from unitlik.numerics.arrays import quiet
+from unitlik.numerics.arrays import Array, quiet
 from unitlik.results.arguments import FocusLike
 from unitlik.results.contributions import Contributions
 from unitlik.results.fit import Fit
@@ -41,7 +44,7 @@ class MetaFit(Fit):
     """A meta-analysis. Its ``params`` are ``effect``, any moderators' coefficients, and ``tau`` if it is random."""
 
     def __init__(self, source: Source, reports: pd.DataFrame) -> None:
-        super().__init__(source)
+        super().__init__(source if source.alone is None else replace(source, alone=self._own_effects))
         self._reports = reports
 
     @property
@@ -70,18 +73,36 @@ class MetaFit(Fit):
         return self.contributions(focus).plot(ax, **options)
 
     def plot_forest(self, ax: "Axes | None" = None, *, focus: FocusLike | None = None, **options: Any) -> "Axes":
-        """Draw each study alone, above the pooled interval, or with moderators beside its fitted effect."""
-        if focus is None and self._pooled.width > 1:
-            if options:
-                raise TypeError(f"With moderators, {', '.join(options)} needs a focus. Pass focus=, or leave it out.")
-            return self._forest_with_moderators(ax)
-        return self.contributions(focus).plot_forest(ax, **options)
+        """Draw each study alone, above the pooled interval, or with moderators beside its fitted effect.
 
-    def _forest_with_moderators(self, ax: "Axes | None") -> "Axes":
-        from unitlik.display.studies import draw_fitted_forest
+        The options are those of :meth:`Contributions.plot_forest`.
+        """
+        from unitlik.display.frames.forests import Choices, plot_fitted
 
-        fitted = self._pooled.design @ self._mode.theta[: self._pooled.width]
-        return draw_fitted_forest(self.studies().assign(fitted=fitted), "effect", ax)
+        pooled = self._pooled
+        if focus is not None or pooled.names[: pooled.width] == ["effect"]:
+            return self.contributions(focus).plot_forest(ax, **options)
+        if "kind" in options:
+            raise TypeError("With moderators, kind needs a focus. Pass focus=, or leave it out.")
+        choices, fitted = Choices(**options), pooled.design @ self._mode.theta[: pooled.width]
+        name = next(
+            (name for name, text in pooled.derived.items() if text == "effect" and name != "Intercept"), "effect"
+        )
+        studies = self._with_counts(self.studies(choices.alpha).to_numpy())
+        return plot_fitted(self.contributions()._analysis, studies, fitted, name.replace("_", " "), choices, ax)
+
+    def _own_effects(self, wanted: OwnEffects, units: Units) -> pd.DataFrame | None:
+        """Return each study's own effect and its counts, if the focus is the effect and the units are studies."""
+        if wanted.focus.parameter != 0 or units.codes is not None:
+            return None
+        effects = self.studies(wanted.alpha).to_numpy()
+        return self._with_counts(on_scale_of(wanted.focus, effects, len(self._mode.theta)))
+
+    def _with_counts(self, effects: Array) -> pd.DataFrame:
+        table = pd.DataFrame(effects, self._study_table.studies, ["estimate", "lower", "upper"])
+        for name, counts in study_counts(self._reports, self._study_table.codes).items():
+            table[name] = counts
+        return table
 
     def with_reporting(self, chance: Chance | None) -> "MetaFit":
         """Return the fit in which each study's likelihood is multiplied by the chance that it reported this.

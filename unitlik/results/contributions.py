@@ -206,16 +206,32 @@ class Contributions(PosteriorMethods, CheckMethods):
         return draw_curves(picture, ax, legend)
 
     def plot_forest(
-        self, ax: "Axes | None" = None, *, kind: str | None = None, highlight: Any = None, alpha: float = 0.05
+        self,
+        ax: "Axes | None" = None,
+        *,
+        kind: str | None = None,
+        highlight: Any = None,
+        alpha: float = 0.05,
+        subgroups: Any = None,
+        sort: Any = None,
     ) -> "Axes":
-        """Draw the "effect" within each group, or each unit's "pull" on the pooled estimate.
+        """Draw the effect within each group or study, with its counts and interval, above the pooled estimate.
 
-        `kind` chooses between the two; by default up to 60 groups get effects. A group that cannot tell is
-        marked "not estimable".
+        Parameters
+        ----------
+        kind
+            "effect", or "pull" for each unit's pull on the pooled estimate. By default studies, and up to 60
+            groups, get effects. A group that cannot tell is marked "not estimable".
+        highlight
+            The label or labels to colour.
+        subgroups
+            A column, or a value for each row or unit. Each subgroup gets a heading and a fit of its own.
+        sort
+            "estimate", "precision", "weight", "label", or a column.
         """
-        from unitlik.display.frames.forests import plot_forest
+        from unitlik.display.frames.forests import Choices, plot_forest
 
-        return plot_forest(self._analysis, alpha, highlight, kind, ax)
+        return plot_forest(self._analysis, kind, Choices(alpha, highlight, subgroups, sort), ax)
 
     def plot_path(self, ax: "Axes | None" = None, *, parameters: Any = None, alpha: float = 0.05) -> "Axes":
         """Draw how the other parameters, or the named `parameters`, move with the focus.

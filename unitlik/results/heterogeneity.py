@@ -1,7 +1,7 @@
 """`Heterogeneity`: whether the focus is common to the groups, and the effect within each."""
 
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -102,9 +102,11 @@ class Heterogeneity(Simulated):
         notes += [*self._test.notes, *self._failure_notes(counted_pvalue)]
         return Summary(f"Is {focus} common to the groups?", facts, shown, notes, caption)
 
-    def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """Draw the effect within each group above the fit's own estimate, as a forest plot."""
-        from unitlik.display.frames.forests import plot_effects
+    def plot(
+        self, ax: "Axes | None" = None, *, subgroups: Any = None, sort: Any = None, highlight: Any = None
+    ) -> "Axes":
+        """Draw the effect within each group, with the test. The arguments are those of ``plot_forest()``."""
+        from unitlik.display.frames.forests import Choices, plot_effects
 
-        test = f" Heterogeneity: p {'= ' * (not self.pvalue_error)}{self._pvalue_text}."
-        return plot_effects(self._effects, self._table, self._alpha, np.empty(0, int), test, ax)
+        test = f"Heterogeneity: p {'= ' * (not self.pvalue_error)}{self._pvalue_text}."
+        return plot_effects(self._effects, self._table, Choices(self._alpha, highlight, subgroups, sort), [test], ax)

@@ -1,105 +1,243 @@
 """Pictures with a line for each unit: the effect within it, or its pull on the pooled answer."""
 
+from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
+from unitlik.checks import forest as numbers
 from unitlik.checks.analysis import Analysis
 from unitlik.checks.groups.effects import GroupEffects, estimable_effects, suits_effects
 from unitlik.checks.penalty_notes import without_penalty
 from unitlik.checks.selection import largest
-from unitlik.checks.tolerances import NO_CONFLICT
 from unitlik.display.forest import draw_forest, draw_pulls
-from unitlik.display.frames.curves import highlighted, interval_name, named_classes
+from unitlik.display.frames import forest_lines
+from unitlik.display.frames.curves import highlighted, named_classes
 from unitlik.display.style import shortened
 from unitlik.errors import SearchError, suggestion
 from unitlik.numerics.arrays import Array, quiet
-from unitlik.wording import counted, label, plural
+from unitlik.wording import counted, label, plural, pvalue_text
 
-_MOST_LINES = 60
 _MOST_PULLS = 20
+_STUDY_NOTE = "Each study's interval is from its own likelihood alone."
+
+
+@dataclass(frozen=True)
+class Choices:
+    """The user's arguments that every forest of units takes."""
+
+    alpha: float = 0.05
+    highlight: Any = None
+    subgroups: Any = None
+    sort: Any = None
 
 
 @quiet
-def plot_forest(analysis: Analysis, alpha: float, highlight: Any, kind: str | None, ax: Axes | None) -> Axes:
+def plot_forest(analysis: Analysis, kind: str | None, choices: Choices, ax: Axes | None) -> Axes:
     if kind not in (None, "effect", "support", "pull"):
         raise ValueError(f"There is no kind {kind!r} of forest plot. {suggestion(kind, ['effect', 'pull'])}")
-    analysis.reference.quantile(alpha)
-    units, source = analysis.units, analysis.source
-    if kind != "pull" and source.alone and (alone := source.alone(analysis.focus, units)) is not None:
-        return _plot_studies(analysis, alone, alpha, highlight, ax)
+    analysis.reference.quantile(choices.alpha)
+    source, is_arranged = analysis.source, choices.subgroups is not None or choices.sort is not None
+    if kind == "pull":
+        if is_arranged:
+            raise ValueError('Pulls are drawn in order of size. Leave out subgroups and sort, or use kind="effect".')
+        return _plot_pulls(analysis, choices.highlight, ax)
+    alone = source.alone and source.alone(numbers.OwnEffects(analysis.focus, choices.alpha), analysis.units)
+    if alone is not None:
+        return _plot_studies(analysis, alone, choices, ax)
     found = None
-    if kind in ("effect", "support"):
-        found = estimable_effects(without_penalty(analysis), alpha)
-    elif kind is None and not analysis.is_penalised and suits_effects(analysis):
+    if kind or is_arranged:
+        found = estimable_effects(without_penalty(analysis), choices.alpha)
+    elif not analysis.is_penalised and suits_effects(analysis):
         with suppress(ValueError, SearchError):
-            found = estimable_effects(analysis, alpha)
+            found = estimable_effects(analysis, choices.alpha)
     if found is None:
-        return _plot_pulls(analysis, highlight, ax)
-    marked = highlighted(analysis, [] if highlight is None else highlight)
-    return plot_effects(*found, alpha, marked, " All are without the penalty." * analysis.is_penalised, ax)
-
-
-def _names(labels: pd.Index) -> list[str]:
-    return [shortened(label(each)) for each in labels]
+        return _plot_pulls(analysis, choices.highlight, ax)
+    marked = highlighted(analysis, [] if choices.highlight is None else choices.highlight)
+    choices = replace(choices, highlight=list(analysis.units.labels[marked]))
+    return plot_effects(*found, choices, ["All are without the penalty."] * analysis.is_penalised, ax)
 
 
 @quiet
 def plot_effects(
-    effects: GroupEffects, table: pd.DataFrame, alpha: float, highlighted: Array, more: str, ax: Axes | None
+    effects: GroupEffects, table: pd.DataFrame, choices: Choices, notes: Sequence[str], ax: Axes | None
 ) -> Axes:
-    lines = table.rename(columns={"estimate": "peak"}).assign(named=np.isin(np.arange(len(table)), highlighted))
-    note = f"The effect within each {effects.units.noun}, with its {interval_name(alpha)}."
-    if (lines["lower"].isna() & lines["peak"].notna()).any():
-        note = (
-            f"The effect within each {effects.units.noun}. Intervals are missing because {effects.why_no_interval()}."
+    """Draw the effect within each group. Its square grows with its precision, but it has no weight."""
+    analysis, units = effects.analysis, effects.units
+    if units is not analysis.units:
+        analysis = replace(analysis, units=units).reusing(profile=analysis.profile, model_curve=analysis.model_curve)
+    lines = forest_lines.unit_lines(table[["estimate", "lower", "upper"]], analysis.focus.axis.is_log)
+    notes = [f"Each {units.noun} has its own baseline and effect here. Overall is the fit's own estimate.", *notes]
+    if (lines["lower"].isna() & lines["estimate"].notna()).any():
+        notes.append(f"Intervals are missing because {effects.why_no_interval()}.")
+    lines["area"] = lines["precision"] / (lines["precision"].max() or 1)
+    return _plot(analysis, lines, numbers.group_counts(analysis), numbers.null_value(analysis), choices, notes, ax)
+
+
+def _plot_studies(analysis: Analysis, alone: pd.DataFrame, choices: Choices, ax: Axes | None) -> Axes:
+    lines, counts = _study_lines(alone.set_axis(analysis.units.labels), analysis.focus.axis.is_log)
+    notes = [_STUDY_NOTE]
+    if np.isfinite(analysis.profile.peak) and not analysis.is_flat:
+        lines = _weighted(lines, analysis)
+        notes.append("Its weight is its share of the information under the fitted model.")
+    null = np.nan if _has_one_arm(counts) else numbers.null_value(analysis)
+    return _plot(analysis, lines, counts, null, choices, notes, ax)
+
+
+@quiet
+def plot_fitted(
+    analysis: Analysis, alone: pd.DataFrame, fitted: Array, x_label: str, choices: Choices, ax: Axes | None
+) -> Axes:
+    """Draw each study of a meta-regression beside its fitted effect. No one effect is pooled."""
+    lines, counts = _study_lines(alone, False)
+    profile, texts = analysis.profile, _count_texts(counts)
+    lines = _marked(analysis, lines.join(texts).assign(fitted=fitted), choices.highlight)
+    if profile.likelihood.names[0] == "effect" and not profile.mode.flat.size:
+        lines = _weighted(lines, analysis)
+    sort = "fitted" if choices.sort is None else choices.sort
+    if choices.subgroups is None:
+        lines = _sorted(analysis, lines, sort)
+    else:
+        codes, levels = numbers.per_unit(analysis, choices.subgroups, "subgroups")
+        lines = forest_lines.under_headings(
+            _sorted(analysis, lines.assign(subgroup=codes), sort), _headings(levels), {}
         )
-    return _forest(effects.analysis, lines, alpha, note + more, ax)
+    picture = forest_lines.forest_of(
+        lines,
+        title=_title(analysis),
+        x_label=x_label,
+        alpha=choices.alpha,
+        is_ratio=False,
+        null=np.nan if _has_one_arm(counts) else 0.0,
+        counts=list(texts),
+        notes=[_STUDY_NOTE, "A diamond is the effect that the moderators give it."],
+    )
+    return draw_forest(picture, ax)
 
 
-def _plot_studies(analysis: Analysis, alone: pd.DataFrame, alpha: float, highlight: Any, ax: Axes | None) -> Axes:
-    units, named = analysis.units, _named(analysis, highlight)
-    chosen = np.sort(largest(np.where(named, np.inf, analysis.table["conflict"]), _MOST_LINES))
-    note = f"Each {units.noun} alone: its peak and 2-unit support"
-    if len(chosen) < len(units):
-        note += f"; the {len(chosen)} in most conflict of {len(units):,}"
-    inestimable = (analysis.table["conflict"] < NO_CONFLICT).to_numpy() & np.isinf(alone[["lower", "upper"]]).all(
-        axis=1
-    ).to_numpy()
-    lines = alone.set_axis(units.labels).assign(named=named, peak=np.where(inestimable, np.nan, alone["peak"]))
-    return _forest(analysis, lines.iloc[chosen], alpha, note, ax)
+def _has_one_arm(counts: pd.DataFrame) -> bool:
+    """One arm has a level, such as a proportion, and so no null."""
+    return any(not arm for arm, _ in counts.columns)
+
+
+def _marked(analysis: Analysis, lines: pd.DataFrame, highlight: Any) -> pd.DataFrame:
+    return lines.assign(named=np.isin(lines.index, analysis.units.find([] if highlight is None else highlight)))
+
+
+def _study_lines(alone: pd.DataFrame, is_ratio: bool) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Split a table of studies into their lines and their counts."""
+    ends = ["estimate", "lower", "upper"]
+    counts = pd.DataFrame({name: column.to_numpy() for name, column in alone.items() if name not in ends})
+    return forest_lines.unit_lines(alone[ends], is_ratio), counts
+
+
+def _weighted(lines: pd.DataFrame, analysis: Analysis) -> pd.DataFrame:
+    weights = numbers.information_shares(analysis.profile.likelihood, analysis.profile.mode.theta, 0)
+    return lines.assign(weight=weights, area=weights / weights.max())
+
+
+def _count_texts(counts: pd.DataFrame) -> pd.DataFrame:
+    """Write a column for each arm, of "events/total" or of totals, under its heading."""
+    texts = {}
+    for arm in dict.fromkeys(arm for arm, _ in counts.columns):
+        cells = counts[arm].map(lambda count: f"{count:,.0f}")
+        heading = "events/total" if "events" in cells else "n"
+        texts[f"{shortened(arm, 22)}\n{heading}" if arm else heading] = cells.agg("/".join, axis=1)
+    return pd.DataFrame(texts, counts.index)
+
+
+def _sorted(analysis: Analysis, lines: pd.DataFrame, sort: Any) -> pd.DataFrame:
+    """Sort by "estimate", by "precision" or "weight" with the largest first, by "label", or by a column."""
+    if sort is None or sort is False:
+        return lines
+    sort = "estimate" if sort is True else sort
+    if isinstance(sort, str) and sort in ("estimate", "precision", "weight", "fitted"):
+        key = lines[sort if sort in lines else "precision" if sort == "weight" else "estimate"]
+        return forest_lines.in_order(lines, key, descending=sort in ("precision", "weight"))
+    if isinstance(sort, str) and sort == "label":
+        labels = analysis.units.labels
+        return forest_lines.in_order(lines, labels if labels.dtype.kind in "iufM" else lines["label"].str.casefold())
+    try:
+        return forest_lines.in_order(lines, numbers.per_unit(analysis, sort, "sort")[0])
+    except ValueError as error:
+        raise ValueError(f'{error} sort also takes "estimate", "precision", "weight" and "label".') from error
+
+
+def _headings(levels: pd.Index) -> list[str]:
+    """Name the subgroups. A bare number gets the name of its column."""
+    is_bare = isinstance(levels.name, str) and not all(isinstance(level, str) for level in levels)
+    return [f"{levels.name} = " * is_bare + label(level) for level in levels]
+
+
+def _plot(
+    analysis: Analysis,
+    lines: pd.DataFrame,
+    counts: pd.DataFrame,
+    null: float,
+    choices: Choices,
+    notes: list[str],
+    ax: Axes | None,
+) -> Axes:
+    units, alpha, texts = analysis.units, choices.alpha, _count_texts(counts)
+    lines = _marked(analysis, lines.join(texts), choices.highlight)
+
+    def pooled(kind: str, name: str, fit: Analysis | None, members: Array) -> dict[str, Any]:
+        line = {"kind": kind, "label": name, **_pooled_effect(fit, alpha)}
+        if fit is not None and "weight" in lines and "tau" in (names := fit.source.likelihood.names):
+            line["label"] += f" (τ = {fit.profile.mode.theta[names.index('tau')]:.2g})"
+        if "weight" in lines:
+            line["weight"] = lines["weight"][members].sum()
+        return line | (_count_texts(counts[members].sum().to_frame().T).iloc[0].to_dict() if len(texts.columns) else {})
+
+    if choices.subgroups is None:
+        shown = _sorted(analysis, lines, choices.sort)
+    else:
+        codes, levels = numbers.per_unit(analysis, choices.subgroups, "subgroups")
+        subtotals = {
+            code: pooled("subtotal", "  Subtotal", numbers.subgroup_fit(analysis, codes == code), codes == code)
+            for code in np.flatnonzero(np.bincount(codes) > 1)
+        }
+        shown = _sorted(analysis, lines.assign(subgroup=codes), choices.sort)
+        shown = forest_lines.under_headings(shown, _headings(levels), subtotals)
+        notes.append("A subtotal is a fit to that subgroup alone.")
+        if (test := numbers.subgroup_test(analysis, codes, levels)) is not None:
+            notes.append(f"Test for a difference between subgroups: {pvalue_text(test.pvalue)}.")
+    total = pooled("total", "Overall", analysis, np.ones(len(units), bool))
+    picture = forest_lines.forest_of(
+        pd.DataFrame([*shown.to_dict("records"), total]),
+        title=_title(analysis),
+        x_label=analysis.focus.label,
+        alpha=alpha,
+        is_ratio=analysis.focus.axis.is_log,
+        null=null,
+        counts=list(texts),
+        notes=notes,
+    )
+    return draw_forest(picture, ax)
+
+
+def _title(analysis: Analysis) -> str:
+    names = [name for name in analysis.units.labels.names if isinstance(name, str)]
+    title = shortened(label(", ".join(names))) or analysis.units.noun
+    return title[0].upper() + title[1:]
+
+
+def _pooled_effect(fit: Analysis | None, alpha: float) -> dict[str, Any]:
+    if fit is None or fit.is_flat:
+        return dict.fromkeys(["estimate", "lower", "upper"], np.nan)
+    pieces = list(fit.pieces(alpha)) or [(np.nan, np.nan)]
+    line = {"estimate": fit.estimate, "lower": pieces[0][0], "upper": pieces[-1][1]}
+    return line | {"pieces": pieces} if len(pieces) > 1 else line
 
 
 def _named(analysis: Analysis, highlight: Any) -> Array:
     if highlight is not None and analysis.units.noun != "row":
         return np.isin(np.arange(len(analysis.units)), highlighted(analysis, highlight))
     return np.isin(analysis.identical.codes, list(named_classes(analysis, analysis.identical, highlight)))
-
-
-def _forest(analysis: Analysis, lines: pd.DataFrame, alpha: float, note: str, ax: Axes | None) -> Axes:
-    """Draw `peak`, `lower` and `upper`, with squares that grow with precision. A NaN peak is not estimable."""
-    axis, pieces = analysis.focus.axis, analysis.pieces(alpha)
-    peaks, lower, upper = axis.position(lines[["peak", "lower", "upper"]].to_numpy()).T
-    precision = np.nan_to_num((upper - lower) ** -2.0, posinf=0)
-    marks = np.r_[peaks, lower, upper, axis.position(np.ravel(pieces))]
-    marks = np.r_[marks[np.isfinite(marks)], analysis.span]
-    # One very wide interval must not squeeze all the others.
-    quartiles = np.percentile(marks, [25, 75])
-    fences = quartiles + 3 * np.ptp(quartiles) * np.array([-1, 1])
-    marks = np.r_[np.clip(marks, *fences), peaks[np.isfinite(peaks)], analysis.span]
-    limits = axis.value(np.array([marks.min(), marks.max()]) + 0.03 * np.ptp(marks) * np.array([-1, 1]))
-    lines = lines.reset_index(drop=True).assign(
-        text=_names(lines.index),
-        information=precision / (precision.max() or 1),
-        level=np.isnan(lines["peak"].to_numpy()),
-    )
-    estimate = np.nan if analysis.is_flat else analysis.estimate
-    log_x = axis.is_log and limits[1] > 4 * limits[0] > 0
-    pooled = f"pooled, {interval_name(alpha)}"
-    return draw_forest(lines, estimate, pieces, pooled, analysis.focus.label, tuple(limits), log_x, note, ax)
 
 
 def _plot_pulls(analysis: Analysis, highlight: Any, ax: Axes | None) -> Axes:
@@ -114,7 +252,7 @@ def _plot_pulls(analysis: Analysis, highlight: Any, ax: Axes | None) -> Axes:
     chosen = listed[largest(np.where(named, np.inf, np.abs(pull))[listed], _MOST_PULLS)]
     chosen = chosen[np.argsort(-pull[chosen], kind="stable")]
     counts = identical.counts[identical.codes[chosen]] if are_rows else np.ones(len(chosen), int)
-    names = zip(_names(units.labels[chosen]), counts, strict=True)
+    names = zip([shortened(label(each)) for each in units.labels[chosen]], counts, strict=True)
     text = [name + (f"  ×{count:,}" if count > 1 else "") for name, count in names]
     note = f"How each {units.noun} pulls on the pooled estimate"
     note += f": the {len(chosen)} strongest of {counted(len(units), units.noun)}." if len(chosen) < len(listed) else "."
