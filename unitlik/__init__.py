@@ -8,6 +8,7 @@ from unitlik.adapters.dispatch import attach
 from unitlik.api import contributions
 from unitlik.errors import NoIntervalError, SearchError, UnsupportedFitError
 from unitlik.focus.response import difference, prediction, slope
+from unitlik.focus.terms import term
 from unitlik.imputation.fit import ImputedFit, imputed
 from unitlik.inference.intervals import Interval
 from unitlik.joining.fit import JointFit, joint
@@ -19,6 +20,7 @@ from unitlik.results.fit import Fit
 from unitlik.results.surface import Surface
 from unitlik.table_plot import plot_table
 from unitlik.trials import CostEffectiveness, cost_effectiveness, icer, incremental_cost, incremental_effect, nmb
+from unitlik.whole_model import anova, table
 
 __version__ = "0.1.0"
 __all__ = [
@@ -32,6 +34,7 @@ __all__ = [
     "SearchError",
     "Surface",
     "UnsupportedFitError",
+    "anova",
     "contributions",
     "cost_effectiveness",
     "difference",
@@ -48,6 +51,8 @@ __all__ = [
     "replication",
     "report",
     "slope",
+    "table",
+    "term",
 ]
 
 attach(contributions)

@@ -18,7 +18,7 @@ from unitlik.inference.default_reference import concerns_variances, profile_refe
 from unitlik.inference.intervals import Interval, level_set, plotting_range
 from unitlik.inference.methods import make_curve
 from unitlik.inference.profile import Profile
-from unitlik.inference.reference import ReferenceDistribution
+from unitlik.inference.reference import ReferenceDistribution, check_rule
 from unitlik.inference.rescaled import rescaled
 from unitlik.inference.robust import RobustRatio
 from unitlik.inference.solver.geometry import norms
@@ -99,11 +99,10 @@ class Analysis:
 
     def named_reference(self, name: str | None) -> ReferenceDistribution:
         """Return the reference distribution that the user's `rule` names, or raise if it can give no answer."""
-        if name not in (None, "chi2"):
-            raise ValueError(f'rule must be "chi2", or None for the small-sample default, not {name!r}.')
+        check_rule(name)
         if name is None and self.reference.refusal:
             raise NoIntervalError(self.reference.refusal)
-        return self.reference if name is None else ReferenceDistribution()
+        return self.reference if name is None else ReferenceDistribution(numerator_df=self.reference.numerator_df)
 
     @cached_property
     def _intervals(self) -> dict[tuple[str, float], Interval]:

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import special
 
 from unitlik.checks.analysis import Analysis
 from unitlik.errors import NoIntervalError
@@ -17,7 +16,7 @@ from unitlik.inference.estimated import Estimated
 from unitlik.inference.intervals import plotting_range
 from unitlik.inference.penalty_curve import with_penalty
 from unitlik.inference.profile import Profile
-from unitlik.inference.reference import LikelihoodRatioTest, ReferenceDistribution
+from unitlik.inference.reference import ReferenceDistribution
 from unitlik.inference.solver.geometry import norms
 from unitlik.inference.solver.subspace import subspace
 from unitlik.inference.surface import SurfacePoints, SurfaceProfile
@@ -28,23 +27,6 @@ GRID_SIZE = 41
 MAX_POINTS = 250_000
 # How far from the first point the gradients are compared again, in standard errors.
 _NUDGE = 0.01
-
-
-class PairReference(ReferenceDistribution):
-    """The reference distribution for two foci at once. Its statistic is χ² with 2 degrees of freedom, or F(2, df)."""
-
-    def quantile(self, alpha: float) -> float:
-        super().quantile(alpha)  # which checks alpha
-        return float(np.sqrt(-2 * np.log(alpha) * special.exprel(-2 * np.log(alpha) / self.df)))
-
-    def test(self, drop: float) -> LikelihoodRatioTest:
-        statistic = super().test(drop).statistic
-        if self.df == np.inf:
-            return LikelihoodRatioTest(statistic, float(np.exp(-statistic / 2)))
-        return LikelihoodRatioTest(statistic / 2, float(special.fdtrc(2, self.df, statistic / 2)))
-
-    def describe(self) -> str:
-        return super().describe().replace("(1", "(2", 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,7 +80,7 @@ class PairAnalysis:
 
     @cached_property
     @quiet
-    def reference(self) -> PairReference:
+    def reference(self) -> ReferenceDistribution:
         references = [each.model_reference for each in self.margins]
         if refusal := references[0].refusal or references[1].refusal:
             raise NoIntervalError(refusal)
@@ -109,8 +91,13 @@ class PairAnalysis:
         )
         if references[0].ratio != references[1].ratio and all(each.is_regular for each in self.profile.profiles):
             ratio = max(ratio, self._largest_ratio())
-        return PairReference(
-            widest.observations, widest.residual_df, min(reference.df for reference in references), ratio, notes
+        return ReferenceDistribution(
+            widest.observations,
+            widest.residual_df,
+            min(reference.df for reference in references),
+            ratio,
+            notes,
+            numerator_df=2,
         )
 
     def _largest_ratio(self) -> float:

@@ -5,7 +5,7 @@ from typing import Any
 
 from unitlik.checks.analysis import Analysis
 from unitlik.checks.method_notes import interval_allows, repair_note
-from unitlik.checks.replication import distortion, is_poorly_replicated, rough_distortion
+from unitlik.checks.replication import Distortion, distortion, may_be_distorted, rough_distortion
 from unitlik.checks.selection import default_units
 from unitlik.errors import SearchError
 from unitlik.focus.resolve import check_estimable
@@ -15,8 +15,8 @@ from unitlik.likelihood.source import Source
 from unitlik.models.strata import conditional_source
 from unitlik.numerics.arrays import quiet
 
-# With this many strata conditioning loses little information, so it is chosen at half the usual distortion.
-_MANY_STRATA = 10
+# With this many strata of this few rows the bias is certain, so conditioning is chosen at half the usual distortion.
+_MANY_STRATA, _SMALL_STRATUM = 10, 12
 
 
 @quiet
@@ -25,21 +25,41 @@ def repaired(analysis: Analysis, by: Any) -> Analysis:
     source, profile = analysis.source, analysis.profile
     if source.is_reml and concerns_variances(profile):
         return _modified(analysis, "The fit used REML, so its variances take the restricted likelihood.")
-    # A model with its own modification has its own choice of conditioning too, which the user has made.
-    if source.own_curve is not None or not is_poorly_replicated(source.likelihood):
+    if not _is_suspect(analysis):
         return analysis
-    if not concerns_variances(profile) and source.likelihood.structure.variance_parameters:
-        return analysis  # the F distribution allows for what the coefficients take from the variances
     rough = rough_distortion(profile)
-    strata = _strata(analysis) if rough is None or rough.exceeds(0.5) else None
-    if strata is not None:
-        many = strata.likelihood.n_terms >= _MANY_STRATA
-        if many if rough is None else rough.exceeds(0.5 if many else 1.0):
-            return _on_strata(analysis, strata, by, repair_note(analysis, None, "conditional"))
+    if (on_strata := _conditioned(analysis, rough, by)) is not None:
+        return on_strata
     if rough is None or not rough.exceeds(0.7) or interval_allows(analysis, rough) or not is_reliable(profile):
         return analysis
     found = distortion(source, profile)
     return analysis if found is None else _modified(analysis, repair_note(analysis, found, "modified"))
+
+
+@quiet
+def on_strata_if_biased(analysis: Analysis, by: Any) -> Analysis | None:
+    """Return the conditional analysis, if that is the default."""
+    return _conditioned(analysis, rough_distortion(analysis.profile), by) if _is_suspect(analysis) else None
+
+
+def _is_suspect(analysis: Analysis) -> bool:
+    source, profile = analysis.source, analysis.profile
+    if source.own_curve is not None:
+        return False  # a model with its own modification has its own choice of conditioning, which the user has made
+    if not concerns_variances(profile) and source.likelihood.structure.variance_parameters:
+        return False  # the F distribution allows for what the coefficients take from the variances
+    return bool(may_be_distorted([profile])[0])
+
+
+def _conditioned(analysis: Analysis, rough: Distortion | None, by: Any) -> Analysis | None:
+    strata = _strata(analysis) if rough is None or rough.exceeds(0.5) else None
+    if strata is None:
+        return None
+    size = strata.likelihood.counts.mean()
+    many = strata.likelihood.n_terms >= _MANY_STRATA and (size <= _SMALL_STRATUM or rough is None)
+    if not (many if rough is None else rough.exceeds(0.5 if many else 1.0)):
+        return None
+    return _on_strata(analysis, strata, by, repair_note(analysis, None, "conditional"))
 
 
 def conditional(analysis: Analysis, by: Any) -> Analysis:

@@ -4,7 +4,7 @@ Many nuisance parameters bias a profile likelihood (Neyman and Scott 1948). The 
 modified profile likelihood (Barndorff-Nielsen 1983).
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -30,6 +30,8 @@ SHIFT, WIDTH = 0.5, 0.1
 # The bias is of the order q / √n standard errors, for q other parameters and n observations. Below this it is ignored.
 _SAFE = 0.3
 _MANY_UNITS = 10
+# The screen passes on anything above this share of the limits, and is skipped with more parameters than this.
+_SCREEN, _MOST_SCREENED = 0.3, 30
 
 
 @quiet
@@ -108,6 +110,24 @@ def is_poorly_replicated(likelihood: Likelihood) -> bool:
     """Return whether there are enough parameters for the profile to be biased."""
     size = likelihood.effective_observations() if isinstance(likelihood, HasDesign) else likelihood.n_terms
     return bool(likelihood.basis.shape[1] - 1 >= _SAFE * np.sqrt(size))
+
+
+def may_be_distorted(profiles: Sequence[Profile]) -> Array:
+    """Screen profiles of one likelihood. In a GLM the information along each one's tangent rules most of them out."""
+    likelihood, mode = profiles[0].likelihood, profiles[0].mode
+    if not is_poorly_replicated(likelihood):
+        return np.zeros(len(profiles), bool)
+    plain = likelihood.concave and traits_of(likelihood).linear_scores and likelihood.structure.dispersion is None
+    if not plain or mode.flat.size or mode.on_boundary or len(mode.spread) > _MOST_SCREENED:
+        return np.ones(len(profiles), bool)
+    spread = likelihood.basis @ mode.spread
+    tangents = np.concatenate([each.focus.gradient(mode.theta[None]) for each in profiles]) @ spread
+    tangents = np.r_[-tangents, tangents] / np.tile(norms(tangents), 2)[:, None]
+    information = -likelihood.derivatives(mode.theta + tangents @ spread.T, spread, 2).hessian
+    variances = (tangents * np.linalg.solve(information, tangents[..., None])[..., 0]).sum(axis=1)
+    down, up = np.split((np.linalg.slogdet(information)[1] + np.log(variances)) / 2, 2)
+    linear = np.array([each.focus.flat_levels for each in profiles])
+    return ~(linear & (np.abs(up - down) / 2 < _SCREEN * SHIFT) & (np.abs(up + down) / 2 < _SCREEN * WIDTH))
 
 
 def rough_distortion(profile: Profile) -> Distortion | None:

@@ -1,5 +1,6 @@
 """How far the estimate moves without each unit: by a refit where that is needed or cheap, else by a Newton step."""
 
+from collections.abc import Sequence
 from typing import Protocol, runtime_checkable
 
 import numpy as np
@@ -12,6 +13,7 @@ from unitlik.focus.resolve import check_estimable
 from unitlik.inference.profile import Profile
 from unitlik.inference.solver.modes import find_modes
 from unitlik.inference.solver.trust_region import TrustRegion
+from unitlik.likelihood.base import Likelihood
 from unitlik.likelihood.capabilities import LinearModel
 from unitlik.likelihood.penalty_unit import data_part
 from unitlik.likelihood.units import Units
@@ -19,6 +21,7 @@ from unitlik.numerics.arrays import ALL, Array, quiet
 
 _FEW_UNITS = 40
 _MOST_REFITS = 10
+_CANDIDATES = 3
 _CHEAP_ROWS = 500_000  # in all the refits together
 _TRUSTED_STEP = 0.5  # standard errors
 
@@ -56,6 +59,40 @@ def shift_without_penalty(profile: Profile) -> float:
         return np.nan
     value = profile.focus.axis.value
     return np.nan if plain.is_flat else float(value(plain.peak) - value(profile.peak))
+
+
+@quiet
+def largest_shifts(profiles: Sequence[Profile], units: Units) -> tuple[Array, Array]:
+    """Return for profiles of parameters the unit that moves each most, or -1 if none does, and that shift."""
+    likelihood, places = profiles[0].likelihood, [each.focus.uses[0] for each in profiles]
+    expansion = QuadraticExpansion(profiles[0], units, with_scale=False)
+    steps = np.zeros((len(places), len(units)))
+    for which, found in expansion.steps():
+        steps[:, which] = expansion.basis[places] @ found.moves.T
+    few = len(units) <= _FEW_UNITS and len(units) * likelihood.n_terms <= _CHEAP_ROWS
+    few |= not likelihood.concave and len(units) * likelihood.n_terms <= _CHEAP_ROWS
+    rests: dict[int, Likelihood] = {}
+    for profile, row in zip(profiles, steps, strict=True):
+        rough = few or not profile.is_regular or np.abs(row).max() > _TRUSTED_STEP * profile.step
+        if rough and len(units) > 1 and not isinstance(likelihood, LinearModel):
+            for unit in np.argsort(-np.abs(row))[:_CANDIDATES]:
+                row[unit] = _shared_refit(profile, units, unit, rests) - profile.mode.theta[profile.focus.uses[0]]
+    np.nan_to_num(steps, copy=False, nan=0, posinf=np.inf, neginf=-np.inf)
+    movers = np.abs(steps).argmax(axis=1)
+    moved = steps[np.arange(len(steps)), movers]
+    return np.where(moved == 0, -1, movers), moved
+
+
+def _shared_refit(profile: Profile, units: Units, unit: int, rests: dict[int, Likelihood]) -> float:
+    """Return a parameter's estimate without a unit. `rests` keeps the likelihoods, and so their maxima."""
+    try:
+        if unit not in rests:
+            rests[unit] = profile.likelihood.take(np.flatnonzero(units.of_term != unit))
+        check_estimable(profile.focus, rests[unit])
+        new = Profile(rests[unit], profile.focus)
+    except (ValueError, SearchError):
+        return np.nan
+    return np.nan if new.is_flat else float(profile.focus.axis.value(new.peak))
 
 
 def _stepped(profile: Profile, units: Units, averages: bool) -> Array:

@@ -12,6 +12,7 @@ from unitlik.inference.profile import Profile
 from unitlik.inference.reference import ReferenceDistribution
 from unitlik.inference.robust import RobustVariance, pearson_excess, reported_variance, whitening_basis
 from unitlik.inference.satterthwaite import cluster_variance, components_reference
+from unitlik.likelihood.base import Likelihood
 from unitlik.likelihood.source import Source
 from unitlik.numerics.arrays import Array, blocks, quiet
 
@@ -65,7 +66,9 @@ def _model_reference(source: Source, profile: Profile) -> ReferenceDistribution:
             "Fit with the absorbed effects in the formula."
         )
     if likelihood.structure.dispersion is None:
-        if concerns_variances(profile) or not likelihood.structure.variance_parameters:
+        if concerns_variances(profile):
+            return _variance_reference(likelihood, profile)
+        if not likelihood.structure.variance_parameters:
             return ReferenceDistribution()
         if (reference := components_reference(profile)) is not None:
             return replace(reference, floor=max(reference.floor, _reported_floor(source, profile)))
@@ -73,6 +76,17 @@ def _model_reference(source: Source, profile: Profile) -> ReferenceDistribution:
             return ReferenceDistribution()
     df = residual_df(source)
     return ReferenceDistribution(float(likelihood.counts.sum()), df, df)
+
+
+def _variance_reference(likelihood: Likelihood, profile: Profile) -> ReferenceDistribution:
+    """Treat a variance between groups as the variance of one normal sample, with an observation for each group."""
+    residual = all(likelihood.parameters[each].is_scale for each in profile.focus.uses)
+    if residual or not likelihood.structure.dispersions:
+        return ReferenceDistribution()
+    size, coefficients = likelihood.n_terms, likelihood.basis.shape[1] - len(likelihood.structure.dispersions)
+    # Some of the coefficients may be estimated within groups, so they take at most half of the groups.
+    df = float(max(size - coefficients, size / 2))
+    return ReferenceDistribution(float(size), df, df)
 
 
 def _reported_floor(source: Source, profile: Profile) -> float:

@@ -15,6 +15,7 @@ from unitlik.errors import SearchError
 from unitlik.focus.base import Focus
 from unitlik.inference.curve import Curve
 from unitlik.inference.intervals import level_set
+from unitlik.inference.signed_root import signed_root_ends
 from unitlik.inference.solver.continuation import Continuation, start_on_level
 from unitlik.inference.solver.geometry import norms
 from unitlik.inference.solver.modes import BranchFinder, find_modes, modes_of, modes_on_level
@@ -39,8 +40,8 @@ _HIGHER = 1e-10
 _OFF_POLE, _OFF_NEUTRAL = 1e-4, 1e-3
 # Distances along the axis, in steps, that count as 0 and as infinite. Modes beyond `_DISTANT` are not followed.
 _AT_ZERO, _INFINITE, _DISTANT = 1e-6, 1e6, 1e3
-# Errors, in standard errors: of an interpolated path, and of an interval's ends with cheap and with costly Hessians.
-_PATH_ERROR, _END_ERROR, _COSTLY_END_ERROR = 1e-7, 3e-9, 1e-7
+# The error of an interpolated path, in standard errors.
+_PATH_ERROR = 1e-7
 # Below this share of the estimate, a standard error is too small for Newton's method on the interval's ends.
 _SMALLEST_ERROR = 1e-9
 
@@ -395,28 +396,13 @@ class Profile(Curve):
 
     @quiet
     def quick_ends(self, drop: float) -> tuple[float, float] | None:
-        """Solve for both ends at once by Newton's method on the signed likelihood root, which is nearly linear.
-
-        Each maximum comes with its slope, so this needs fewer of them than a general root finder does.
-        """
         if not self.is_regular or self.other_peaks or not self.step > _SMALLEST_ERROR * abs(self.peak):
             return None
-        target = np.sqrt(2 * drop) * np.array([-1.0, 1.0])
-        away, tolerance = target * self.step, _END_ERROR if self.likelihood.hints.cheap_hessian else _COSTLY_END_ERROR
-        for _ in range(8):
-            points = [point for point in self._envelope(self.peak + away, precise=False) if point is not None]
-            if len(points) < 2:
-                return None
-            root = np.sign(target) * np.sqrt([2 * (self.top - point.loglik) for point in points])
-            rate = -root / np.array([point.slope for point in points])
-            newton = away + (target - root) * rate
-            # The Hermite cubic that also matches the estimate and its standard error gains an order.
-            chord, gap = away / root, target - root
-            cubic = newton + gap**2 / root * (rate - chord + target / root * (rate - 2 * chord + self.step))
-            if not ((rate > 0) & (np.abs(cubic / (target * self.step) - 1.6) < 1.3)).all():
-                return None
-            error = gap**2 * (np.abs(rate - chord) + np.abs(chord - self.step)) / np.abs(root)
-            if (error < tolerance * np.minimum(rate, self.step)).all() and (np.abs(gap) < 0.02).all():
-                return self.peak + cubic[0], self.peak + cubic[1]
-            away = cubic
-        return None
+
+        def solve(_: Array, away: Array) -> Array:
+            points = self._envelope(self.peak + away, precise=False)
+            return np.transpose([(np.nan,) * 2 if at is None else (self.top - at.loglik, at.slope) for at in points])
+
+        targets = np.sqrt(2 * drop) * np.array([-1.0, 1.0])
+        lower, upper = self.peak + signed_root_ends(solve, targets, np.full(2, self.step), self.likelihood)
+        return None if np.isnan(lower + upper) else (lower, upper)

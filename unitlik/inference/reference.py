@@ -16,7 +16,7 @@ from unitlik.numerics.arrays import Array, quiet
 
 
 class LikelihoodRatioTest(NamedTuple):
-    """A test of one value of the focus. The statistic is χ² with 1 degree of freedom, or F(1, df)."""
+    """A test of one value of the focus. The statistic is χ², or F where variances are estimated."""
 
     statistic: float
     pvalue: float
@@ -44,17 +44,31 @@ class ReferenceDistribution:
     """Whose degrees of freedom these are, for the summary."""
     refusal: str = ""
     """Why no interval or test can be given, if none can."""
+    numerator_df: int = 1
+    """How many values are tested at once."""
 
     def quantile(self, alpha: float) -> float:
+        """Return the critical value on the scale of z or t: the root of χ², or of F times its numerator's df."""
         if not 0 < alpha < 1:
             raise ValueError(f"alpha must lie between 0 and 1, such as 0.05 for a 95% interval, not {alpha!r}.")
-        return float(-special.stdtrit(self.df, alpha / 2))
+        return float(np.sqrt(self._critical(alpha, self.df)))
+
+    def _critical(self, alpha: float, df: float) -> float:
+        if self.numerator_df == 1:
+            return special.stdtrit(df, alpha / 2) ** 2
+        if df == np.inf:
+            return special.chdtri(self.numerator_df, alpha)
+        return df * (1 / special.betaincinv(df / 2, self.numerator_df / 2, alpha) - 1)
+
+    def _tail(self, squares: float, df: float) -> float:
+        size = self.numerator_df
+        return special.chdtrc(size, squares) if df == np.inf else special.fdtrc(size, df, squares / size)
 
     def drop(self, alpha: float) -> float:
         twice = self.ratio * self.quantile(alpha) ** 2
         if self.residual_df < np.inf:
             twice = self.observations * np.log1p(twice / self.residual_df)
-        return float(max(twice / 2 - self.truncation, self.floor * special.ndtri(alpha / 2) ** 2 / 2))
+        return float(max(twice / 2 - self.truncation, self.floor * self._critical(alpha, np.inf) / 2))
 
     @quiet
     def statistic(self, drop: Array | float) -> Array:
@@ -63,13 +77,14 @@ class ReferenceDistribution:
             twice = self.residual_df * np.expm1(twice / self.observations)
         return twice / self.ratio
 
-    def test(self, drop: float) -> LikelihoodRatioTest:
-        drop = max(drop, 0.0)
-        statistic = float(self.statistic(drop))
-        tail = special.stdtr(self.df, -np.sqrt(statistic))
-        if self.floor and (least := special.ndtr(-np.sqrt(2 * drop / self.floor))) > tail:
-            statistic, tail = float(special.stdtrit(self.df, least) ** 2), least
-        return LikelihoodRatioTest(statistic, float(2 * tail))
+    def test(self, drop: float, given: float = 0.0) -> LikelihoodRatioTest:
+        """Test a hypothesis with this drop, within the whole model or within a smaller one that has dropped `given`."""
+        drop = max(drop, given)
+        squares = float(self.statistic(drop) - (self.statistic(given) if given else 0))
+        tail = self._tail(squares, self.df)
+        if self.floor and (least := self._tail(2 * (drop - given) / self.floor, np.inf)) > tail:
+            squares, tail = self._critical(least, self.df), least
+        return LikelihoodRatioTest(float(squares / (1 if self.df == np.inf else self.numerator_df)), float(tail))
 
     def rescaled(self) -> Self:
         """Return the same reference for curves that have been divided by `variance_ratio`."""
@@ -82,5 +97,10 @@ class ReferenceDistribution:
 
     def describe(self) -> str:
         if self.df == np.inf:
-            return "chi-squared(1)"
-        return f"F(1, {round(self.df, 1):.10g})" + f" ({self.origin})" * bool(self.origin)
+            return f"chi-squared({self.numerator_df})"
+        return f"F({self.numerator_df}, {round(self.df, 1):.10g})" + f" ({self.origin})" * bool(self.origin)
+
+
+def check_rule(rule: str | None) -> None:
+    if rule not in (None, "chi2"):
+        raise ValueError(f'rule must be "chi2", or None for the small-sample default, not {rule!r}.')

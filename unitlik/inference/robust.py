@@ -86,6 +86,15 @@ class RobustVariance:
         terms = likelihood.term_derivatives(profile.mode.theta, basis)
         return basis, source.sandwich.covariance(terms, likelihood.counts)[0]
 
+    def covariance(self, gradients: Array) -> Array:
+        """Return the covariance that it gives to some functions of the coefficients, with gradients (k, p)."""
+        if self._remade is not None:
+            along, covariance = gradients @ self._remade[0], self._remade[1]
+        else:
+            assert self.source.reported is not None
+            along, covariance = gradients[:, : len(self.source.reported.params)], self.source.reported.covariance
+        return along @ covariance @ along.T
+
     def ratio(self, gradient: Array) -> float:
         """Return how many times the likelihood's variance it gives to a function with this gradient."""
         classical = float(norms(gradient @ self.profile.likelihood.basis @ self.profile.mode.spread)) ** 2

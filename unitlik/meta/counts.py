@@ -72,7 +72,7 @@ def estimates(
     >>> fit.params.round(3).to_dict()
     {'effect': 0.5, 'tau': 0.258}
     >>> fit.contributions("tau").conf_int()
-    (0, 1.66256)
+    (0, 1.68082)
     """
     study_table = StudyTable(data, study)
     if check_totals:

@@ -11,8 +11,10 @@ from unitlik.checks.pair import GRID_SIZE, MAX_POINTS, PairAnalysis
 from unitlik.checks.penalties import ONLY_PROFILE, penalised
 from unitlik.checks.repair import conditional, repaired
 from unitlik.checks.selection import default_units, with_unique_labels
+from unitlik.checks.terms import term_analysis
 from unitlik.focus.base import Focus
 from unitlik.focus.resolve import resolve_focus
+from unitlik.focus.terms import ModelTerm, TermRequest, bare_term
 from unitlik.inference.methods import choose_method
 from unitlik.likelihood.quantile_groups import is_measurement
 from unitlik.likelihood.source import Source
@@ -35,25 +37,41 @@ def build(
     """Return the contributions that `unitlik.contributions` documents."""
     options = {name: value for name, value in options.items() if value is not None}
     named, method = method is not None, choose_method(method, options)
-    source = penalised(source, penalty)
-    if penalty is not None and method not in ("profile", "estimated"):
-        raise ValueError(ONLY_PROFILE)
-    if source.regroup is not None:
-        source, units = source.regroup(source, by)
-        units = with_unique_labels(units)
-    else:
-        by = _clusters_of(source) if by is None else by
-        units = default_units(source, by)
+    source, units, by = with_units(source, by, penalty, method)
     if isinstance(focus, list | tuple):
         if len(focus) == 2:
             return _surface(source, focus, units, method, options, grid)
         if len(focus) != 1:
             raise ValueError(f"Give one focus for curves, or two for surfaces, not {len(focus)}. Ask for each in turn.")
         focus = focus[0]
+    if (term := _term(focus, source)) is not None:
+        if method != "profile":
+            raise ValueError(f"A whole term takes the profile likelihood, not the {method} one. Name one coefficient.")
+        return Contributions(replace(term_analysis(source, term, units, by, not named), given_grid=_grid(grid)))
     analysis = Analysis(source, _focus(focus, source), units, method, options, _grid(grid))
     if method == "conditional":
         return Contributions(conditional(replace(analysis, method="profile"), by))
     return Contributions(analysis if named or method != "profile" else repaired(analysis, by))
+
+
+def with_units(source: Source, by: Any, penalty: str | None, method: str) -> tuple[Source, Units, Any]:
+    """Return the source and the units for a user's `by`, and what that stands for if it is None."""
+    source = penalised(source, penalty)
+    if penalty is not None and method not in ("profile", "estimated"):
+        raise ValueError(ONLY_PROFILE)
+    if source.regroup is not None:
+        source, units = source.regroup(source, by)
+        return source, with_unique_labels(units), by
+    by = _clusters_of(source) if by is None else by
+    return source, default_units(source, by), by
+
+
+def _term(request: Any, source: Source) -> ModelTerm | None:
+    """Return the term that a request is for. A bare name is one if it has several coefficients."""
+    if isinstance(request, TermRequest):
+        return request.find(source)
+    term = bare_term(request, source) if isinstance(request, str) else None
+    return term if term is not None and len(term.places) > 1 else None
 
 
 def _clusters_of(source: Source) -> pd.Index | None:
@@ -67,6 +85,8 @@ def _clusters_of(source: Source) -> pd.Index | None:
 
 def _focus(request: Any, source: Source) -> Focus:
     if isinstance(request, str):
+        term = bare_term(request, source)
+        request = request if term is None or len(term.places) > 1 else source.likelihood.names[term.places[0]]
         request = source.named_foci.get("_".join(request.lower().split()), request)
     return resolve_focus(request, source)
 

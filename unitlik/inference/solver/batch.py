@@ -37,19 +37,22 @@ _MAX_ELEMENTS = 2**24
 
 
 def solve_batch(
-    likelihood: Likelihood, focus: Focus, t: Array, starts: Array, near: Maximum, precise: bool
+    likelihood: Likelihood, focus: Focus, t: Array, starts: Array, near: Maximum, precise: bool, last_gain: float = 0.0
 ) -> dict[float, Maximum]:
-    """Return the constrained maxima at those positions where plain Newton steps find them."""
+    """Return the constrained maxima at those positions where plain Newton steps find them.
+
+    Where the path need not be `precise`, a step that gains less than `last_gain` is trusted with no further pass.
+    """
     size = max(2, min(256, _MAX_ELEMENTS // len(near.frame) ** 2))
     solved: dict[float, Maximum] = {}
     for first in range(0, len(t), size):
         chunk = slice(first, first + size)
-        solved |= _solve(likelihood, focus, t[chunk], starts[chunk], near, precise)
+        solved |= _solve(likelihood, focus, t[chunk], starts[chunk], near, precise, last_gain)
     return solved
 
 
 def _solve(
-    likelihood: Likelihood, focus: Focus, t: Array, theta: Array, near: Maximum, precise: bool
+    likelihood: Likelihood, focus: Focus, t: Array, theta: Array, near: Maximum, precise: bool, last_gain: float
 ) -> dict[float, Maximum]:
     natural = likelihood.basis
     lengths = norms(near.frame.T)
@@ -100,6 +103,7 @@ def _solve(
             else np.where(rate < 0.5, length * rate, length) < _PRECISE
         )
         rough = exact | ((decrement * rate < (_ROUGH / 10 if fresh_hessian else _ROUGH)) & (rate < 0.2))
+        rough |= (decrement < 2 * last_gain) & (np.isnan(last_step) | (rate < 0.2))
         done = active & (exact if precise else rough) & in_bounds(likelihood, theta)
         slope = multiplier * level.rate
         for row in np.flatnonzero(done):

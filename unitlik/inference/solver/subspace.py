@@ -25,10 +25,11 @@ class _NoStarts(Transform):
 
 def subspace(whole: Likelihood, start: Array, basis: Array) -> Likelihood:
     """Return the likelihood whose parameters may move from `start` only along `basis`."""
-    return _confined(whole, _NoStarts(), start, basis, covariances=(), hints=replace(whole.hints, transforms={}))
+    return confined(whole, _NoStarts(), start, basis, covariances=(), hints=replace(whole.hints, transforms={}))
 
 
-def _confined(whole: Likelihood, transform: Transform, start: Array, basis: Array, **changes: Any) -> Reparametrised:
+def confined(whole: Likelihood, transform: Transform, start: Array, basis: Array, **changes: Any) -> Reparametrised:
+    """Return the likelihood that moves only along `basis`. The transform brings starting values there."""
     normals, limits = whole.inequalities
     crossed = norms(normals @ basis) > _PARALLEL * norms(normals @ whole.basis)
     inequalities = Inequalities(normals[crossed], limits[crossed])
@@ -52,13 +53,13 @@ def on_level_set(
     links = {place: link for place, link in whole.hints.transforms.items() if place not in held.uses}
     changes = {"covariances": covariances, "hints": replace(whole.hints, transforms=links)}
     if held.flat_levels:
-        return _confined(whole, _Hyperplane(whole, held, t, start), start, basis, **changes), moving
+        return confined(whole, _Hyperplane(whole, held, t, start), start, basis, **changes), moving
     if transformed := [*links, *(place for each in covariances for place in each.flat)]:
         whitening = whitening @ complement(whitening[transformed])
         whitening[transformed] = 0
     across = normal @ whitening
     projection = _Projection(whole, held, t, start, whitening @ across.T / norms(across))
-    likelihood = _confined(whole, projection, start, basis, concave=False, **changes)
+    likelihood = confined(whole, projection, start, basis, concave=False, **changes)
     return likelihood, ReparametrisedFocus(moving, likelihood, np.union1d(moving.uses, held.uses))
 
 
