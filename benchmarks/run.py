@@ -22,6 +22,7 @@ TOPICS = {
     "firth": "Firth's penalty and multiple imputation",
     "checks": "Checks",
     "scan": "The scan",
+    "reports": "The report",
 }
 
 

@@ -8,12 +8,14 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from tqdm.auto import tqdm
 
 from unitlik.api import source_of
 from unitlik.display.text import render
 from unitlik.errors import SearchError
 from unitlik.focus.resolve import resolve_focus
+from unitlik.likelihood.capabilities import baselines_of
 from unitlik.likelihood.source import Source
 from unitlik.results.arguments import By, FocusLike
 from unitlik.results.build import build
@@ -34,7 +36,7 @@ def report(
     title: str | None = None,
     **options: Any,
 ) -> Path:
-    """Write a page with the findings in words, the pictures and a sortable table of units. It needs no network.
+    """Write a page with the verdict, the estimates, what the scan found, and the detail behind any finding.
 
     Parameters
     ----------
@@ -43,7 +45,8 @@ def report(
     path
         The file to write. One that exists is replaced.
     focus
-        A focus, or a list of them for a section each. The default is the first 30 coefficients.
+        A focus, or a list of them for a section each. The default is the first 30 coefficients, with a
+        section only where there is something to see.
     by, **options
         As for :func:`contributions`.
     alpha
@@ -57,19 +60,20 @@ def report(
         The file written.
     """
     # Imported here so that `import unitlik` loads no plotting library.
-    from unitlik.report_sections import section
+    from unitlik.report_page import Page
 
     path = Path(path)
     if not path.parent.is_dir() or path.is_dir():
         raise ValueError(f"The report cannot be written to {str(path)!r}. Name a file in a folder that exists.")
     arguments = {"focus": focus, "by": by, **options}
-    sections, skipped, left_out = [], [], 0
+    skipped, left_out = [], 0
     if isinstance(results, Surface):
         raise TypeError("A report has no page for a Surface. Pass the fit, with the two foci as a list.")
     if isinstance(results, Contributions):
         if any(value is not None for value in arguments.values()):
             raise ValueError("A Contributions already has its focus, units and method. Pass the fit to choose others.")
-        source, sections = results._analysis.source, [section(results, alpha, 1)]
+        source, page = results._analysis.source, Page(1, 0, alpha, were_asked_for=True)
+        page.add(results)
     else:
         # A statsmodels fit is read once for all the foci.
         source = source_of(results, options.pop("resolution", None) if not isinstance(results, Fit) else None)
@@ -80,22 +84,25 @@ def report(
         if not foci or (focus is not None and len(foci) > MOST_FOCI):
             raise ValueError(f"A report covers 1 to {MOST_FOCI} foci, and {len(foci)} were given.")
         foci, left_out = foci[:MOST_FOCI], max(len(foci) - MOST_FOCI, 0)
-        for each in tqdm(foci, desc="report", delay=5, leave=False):
+        intercepts = _intercepts(source) if focus is None and len(foci) > 1 else []
+        are_intercepts = [each in intercepts for each in foci]
+        page = Page(len(foci), sum(are_intercepts), alpha, were_asked_for=focus is not None)
+        for each, intercept in zip(tqdm(foci, desc="report", delay=5, leave=False), are_intercepts, strict=True):
             try:
-                sections.append(section(contributions(each, by=by, **options), alpha, len(foci)))
+                page.add(contributions(each, by=by, **options), intercept)
             except (ValueError, SearchError) as error:
                 # One inestimable coefficient must not cost the user the others.
                 skipped.append((each, error))
-        if skipped and (focus is not None or not sections):
+        if skipped and (focus is not None or not page.lines):
             raise skipped[0][1]
 
     given = arguments | {"alpha": None if alpha == 0.05 else alpha, "title": title}
     keywords = [f"{name}={_brief(value)}" for name, value in given.items() if value is not None]
     first = repr(results) if isinstance(results, Contributions) else f"<{source.description}>"
-    page = render(
+    html = render(
         "report.html",
         title=title or source.description,
-        sections=sections,
+        page=page,
         skipped=skipped,
         left_out=left_out,
         level=f"{100 * (1 - alpha):g}%",
@@ -103,7 +110,7 @@ def report(
         versions={"Python": platform.python_version()}
         | {name: version(name) for name in ("unitlik", "statsmodels", "numpy", "scipy", "pandas", "matplotlib")},
     )
-    path.write_text(page, encoding="utf-8")
+    path.write_text(html, encoding="utf-8")
     return path
 
 
@@ -117,6 +124,13 @@ def _coefficients(source: Source) -> list[Any]:
         return list(source.named_foci or names)
     covered = resolve_focus(natural, source).parameter
     return [natural, *(name for name in names if likelihood.names.index(name) != covered)]
+
+
+def _intercepts(source: Source) -> list[str]:
+    """Return the parameters that by themselves raise all rows alike."""
+    likelihood = source.likelihood
+    baselines = baselines_of(likelihood, np.arange(len(likelihood.names)))
+    return [likelihood.names[each.argmax()] for each in baselines if np.count_nonzero(each) == 1]
 
 
 def _brief(value: Any) -> str:

@@ -1,16 +1,20 @@
 """The HTML report, as a file and in a browser."""
 
+import html as markup
 import re
 import shutil
 
 import matplotlib as mpl
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 import pytest
 import statsmodels.api as sm
 import statsmodels.formula.api as smf
+from scipy import special
 
 import unitlik
+from unitlik import report_page
 
 LABELS = ["<b>", "$5 or $6", "Zürich", "</script><script>window.hacked = 1</script>", 'id="unit-3" &amp;']
 
@@ -49,11 +53,12 @@ def test_the_page_stands_alone_and_says_what_was_found(written):
     html = path.read_text(encoding="utf-8")
     assert not re.search(r"(src|href)=\"(?!#|data:)", html) and "<b>" not in html
     assert (
-        html.index("Overview") < html.index("The estimate of poverty is") < html.index("The estimate of Intercept is")
+        html.index('id="verdict"') < html.index('id="estimates"') < html.index('id="scan"') < html.index('id="focus-')
     )
-    assert f"is {fit.params['poverty']:.4f}" in html and "<strong>urban</strong> has no section" in html
-    refit = smf.ols("murder ~ poverty + urban", fit.model.data.frame.drop(LABELS[:2])).fit()
-    assert f"the estimate is {refit.params['poverty']:.4f}" in html
+    assert f"is {fit.params['poverty']:.4f}" in html and "<strong>urban</strong> is left out" in html
+    named = fit.contributions("poverty").verdict.units
+    refit = smf.ols("murder ~ poverty + urban", fit.model.data.frame.drop(named)).fit()
+    assert set(named) >= set(LABELS[:2]) and f"the estimate is {refit.params['poverty']:.4f}" in html
     assert f"statsmodels {sm.__version__}" in html and "unitlik.report(" in html and str(path.parent) not in html
 
 
@@ -90,6 +95,51 @@ def test_it_prints_whole_tables_without_the_pointing_hints(page):
     assert not page.locator("#focus-1 .screen").first.is_visible()
     assert page.locator("#focus-1 .units").evaluate("box => box.scrollHeight <= box.clientHeight + 1")
     page.emulate_media(media="screen")
+
+
+@pytest.fixture
+def data():
+    rng = np.random.default_rng(1)
+    data = pd.DataFrame(rng.normal(size=(300, 4)), columns=["x", "z", "age", "y"])
+    return data.assign(y=data["x"] - data["z"] + data["y"])
+
+
+def words(fit, tmp_path, **options):
+    """The page, and the text of each of its parts."""
+    html = unitlik.report(fit, tmp_path / "page.html", **options).read_text(encoding="utf-8")
+    parts = re.findall(r'<section[^>]*id="([\w-]+)">(.*?)</section>', html, re.DOTALL)
+    return html, {name: markup.unescape(" ".join(re.sub("<[^>]*>", " ", part).split())) for name, part in parts}
+
+
+def test_a_clean_fit_gets_a_short_page_with_its_odds_ratios(data, tmp_path):
+    data["y"] = np.random.default_rng(2).binomial(1, special.expit(data["x"] - data["z"]))
+    fit = smf.logit("y ~ x + z", data).fit(disp=0)
+    html, parts = words(fit, tmp_path)
+    assert list(parts) == ["verdict", "estimates", "scan"] and len(html) < 30_000
+    assert "No row stands out" in parts["verdict"] and "no clear sign" in parts["verdict"]
+    assert "Odds ratio (95% CI)" in parts["estimates"] and f" {np.exp(fit.params['x']):.2f} (" in parts["estimates"]
+
+
+def test_one_outlier_gets_one_section_even_with_no_leverage(data, tmp_path):
+    data.loc[7] = [0, 0, 0, 8]
+    _, parts = words(smf.ols("y ~ x + z", data).fit(), tmp_path)
+    assert "row 7 stands out" in parts["verdict"] and len(parts) <= 4
+
+
+def test_a_finding_of_the_scan_is_drawn(data, tmp_path):
+    data["y"] += 1.5 * data["x"] * (data["age"] > 0)
+    html, parts = words(smf.ols("y ~ x + z", data).fit(), tmp_path)
+    assert "for x differs with age" in parts["verdict"] and 'aria-label="x along age"' in html
+
+
+def test_it_says_what_was_not_tested(data, tmp_path, monkeypatch):
+    monkeypatch.setattr(report_page, "MOST_SCANNED_ROWS", len(data))
+    _, parts = words(smf.ols("y ~ x + z", data).fit(cov_type="HC3"), tmp_path)
+    assert "No row is tested" in parts["verdict"] and "stands out" not in parts["verdict"]
+    assert "the estimate for x differs" in parts["verdict"] and "Not scanned: z." in parts["scan"]
+    fit = unitlik.meta.estimates({"estimate": [0.1, 0.5, 0.9], "se": [0.2] * 3}, effects="common")
+    html, parts = words(fit, tmp_path)
+    assert "was not tested" in parts["verdict"] and "Forest plot of effect" in html
 
 
 def test_many_rows_make_a_small_page(tmp_path):

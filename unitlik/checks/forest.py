@@ -124,6 +124,15 @@ def per_unit(analysis: Analysis, key: Any, argument: str) -> tuple[Array, pd.Ind
     return codes, pd.Index(levels, name=values.name)
 
 
+def pooled_effect(fit: Analysis | None, alpha: float) -> dict[str, Any]:
+    """Return a fit's `estimate`, `lower` and `upper`, and the `pieces` of a confidence set that has several."""
+    if fit is None or fit.is_flat:
+        return dict.fromkeys(["estimate", "lower", "upper"], np.nan)
+    pieces = list(fit.pieces(alpha)) or [(np.nan, np.nan)]
+    line = {"estimate": fit.estimate, "lower": pieces[0][0], "upper": pieces[-1][1]}
+    return line | {"pieces": pieces} if len(pieces) > 1 else line
+
+
 def subgroup_fit(analysis: Analysis, members: Array) -> Analysis | None:
     """Return a fresh fit to some of the units, or None if they cannot estimate the focus."""
     with suppress(ValueError, SearchError):

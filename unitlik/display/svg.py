@@ -5,15 +5,21 @@ import re
 from collections.abc import Callable
 from xml.etree import ElementTree
 
+import numpy as np
 import seaborn as sns
 from markupsafe import Markup
 from matplotlib import style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.path import Path
 from matplotlib.text import Text
+
+from unitlik.display.forest import RESIZABLE
 
 # Text stays text, and the same picture always gives the same file.
 _SETTINGS = {"svg.fonttype": "none", "svg.hashsalt": "unitlik", "font.size": 10}
+_FEW_POINTS = 10
+_INVISIBLE = 0.25  # in points
 _CURVE = re.compile(r"(?:unit|support)-(\d+)")
 
 
@@ -25,6 +31,7 @@ def inline_svg(draw: Callable[[Axes], object], size: tuple[float, float], descri
     with style.context(["default", _SETTINGS]):
         figure = Figure(figsize=size, layout="constrained")
         ax = figure.subplots()
+        ax.set_gid(RESIZABLE)
         sns.despine(ax=ax)
         draw(ax)
         for text in figure.findobj(Text):
@@ -42,6 +49,16 @@ def inline_svg(draw: Callable[[Axes], object], size: tuple[float, float], descri
             element.set("data-unit", curve.group(1))
             units.append(int(curve.group(1)))
         if "d" in element.attrib:
-            element.set("d", re.sub(r"(\.\d\d)\d+|\s+", lambda found: found.group(1) or " ", element.attrib["d"]))
-    root.attrib = {"viewBox": root.attrib["viewBox"], "role": "img", "aria-label": description}
+            element.set("d", _shorter(element.attrib["d"]))
+    widest = f"max-width: {1.2 * figure.get_figwidth():.1f}in"
+    root.attrib = {"viewBox": root.attrib["viewBox"], "role": "img", "aria-label": description, "style": widest}
     return Markup(ElementTree.tostring(root, encoding="unicode")), sorted(set(units))
+
+
+def _shorter(path: str) -> str:
+    """Write a path with fewer digits, and a long line without the points that the eye would not miss."""
+    if path.count("L") > _FEW_POINTS and re.fullmatch(r"M[-\d.\sL]+", path):
+        line = Path(np.array(re.sub("[ML]", " ", path).split(), float).reshape(-1, 2))
+        line.simplify_threshold = _INVISIBLE
+        return "M " + " L ".join(f"{x:.1f} {y:.1f}" for x, y in line.cleaned(simplify=True).vertices[:-1])
+    return re.sub(r"(\.\d\d)\d+|\s+", lambda found: found.group(1) or " ", path)

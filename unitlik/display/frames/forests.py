@@ -186,7 +186,7 @@ def _plot(
     lines = _marked(analysis, lines.join(texts), choices.highlight)
 
     def pooled(kind: str, name: str, fit: Analysis | None, members: Array) -> dict[str, Any]:
-        line = {"kind": kind, "label": name, **_pooled_effect(fit, alpha)}
+        line = {"kind": kind, "label": name, **numbers.pooled_effect(fit, alpha)}
         if fit is not None and "weight" in lines and "tau" in (names := fit.source.likelihood.names):
             line["label"] += f" (τ = {fit.profile.mode.theta[names.index('tau')]:.2g})"
         if "weight" in lines:
@@ -224,14 +224,6 @@ def _title(analysis: Analysis) -> str:
     names = [name for name in analysis.units.labels.names if isinstance(name, str)]
     title = shortened(label(", ".join(names))) or analysis.units.noun
     return title[0].upper() + title[1:]
-
-
-def _pooled_effect(fit: Analysis | None, alpha: float) -> dict[str, Any]:
-    if fit is None or fit.is_flat:
-        return dict.fromkeys(["estimate", "lower", "upper"], np.nan)
-    pieces = list(fit.pieces(alpha)) or [(np.nan, np.nan)]
-    line = {"estimate": fit.estimate, "lower": pieces[0][0], "upper": pieces[-1][1]}
-    return line | {"pieces": pieces} if len(pieces) > 1 else line
 
 
 def _named(analysis: Analysis, highlight: Any) -> Array:
