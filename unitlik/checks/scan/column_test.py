@@ -19,6 +19,7 @@ from unitlik.numerics.tolerances import TINY
 _TRIM = 0.09  # a cut leaves about a tenth of the rows on either side, if any cut does
 _LEAST_SHARE = 1e-4  # of the information, for a contrast to be tested
 _POINTS = 2048
+_LEAST_DF = 4
 # A robust variance collapses where a bin happens to have no events, so it is held to this share of the pooled one.
 _FLOOR = 0.8
 
@@ -85,7 +86,11 @@ class ColumnTest:
             deviates += kurtosis * (deviates**3 - 3 * deviates) / 12
         deviates = np.fmin(deviates, sizes / np.sqrt(_FLOOR * sums.scale * _variances(contrasts, sums.information)))
         if sums.dependent is not None:
-            tails = special.stdtr(self._df, -sizes / np.sqrt(_variances(contrasts, sums.dependent)))
+            # A contrast that rests on a tenth of the rows has about a tenth of the degrees of freedom.
+            fractions = sums.sizes / sums.sizes.sum()
+            weights = (contrasts - (contrasts @ fractions)[:, None]) ** 2
+            df = np.fmax(self._df * (weights @ fractions) ** 2 / (weights**2 @ fractions), min(self._df, _LEAST_DF))
+            tails = special.stdtr(df, -sizes / np.sqrt(_variances(contrasts, sums.dependent)))
             deviates = np.fmin(deviates, -special.ndtri(tails))
         return np.sign(totals) * np.nan_to_num(deviates)
 

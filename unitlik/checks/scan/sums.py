@@ -74,13 +74,17 @@ def bin_sums(model: ColumnModel) -> BinSums:
     squares = float(np.einsum("bf,bfg,bg->", directions, products, directions))
     # A contrast may lie between clusters or within them, and the lower of the two spreads is a floor for both.
     squares = squares if clusters is None else min(squares, float(totals @ totals))
+    sandwich = parts.T @ parts if has_parts else (moves.swapaxes(1, 2) @ products @ moves).sum(axis=0)
+    if (dependent := _dependent(model, moves, steps, information)) is not None:
+        # Dependence makes the rows count for fewer, so the fit takes up more of their variance.
+        dependent /= 1 - min(mean_leverages @ sizes / sizes.sum() * dependent.trace() / sandwich.trace(), 0.5)
     moved = 0.0 if scores.is_averaged else towards @ (model.moves[0, : scores.size] + step)
     return BinSums(
         np.einsum("bq,bqk->k", swept.gradients, contrasts),
         information,
         float(squares * variance),
-        parts.T @ parts if has_parts else (moves.swapaxes(1, 2) @ products @ moves).sum(axis=0),
-        _dependent(model, moves, steps, information),
+        sandwich,
+        dependent,
         parts if has_parts else None,
         towards @ followed,
         float(scores.analysis.profile.peak + moved),
