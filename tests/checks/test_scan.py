@@ -1,5 +1,7 @@
 """The scan, against regressions with the interaction written out. Data are simulated unless they are named."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -46,6 +48,16 @@ def test_the_nile_fell_after_1898():
     best = smf.ols("volume ~ 1", nile).fit().contributions("Intercept").scan().table.loc["year"]
     assert best["where"] == "year ≤ 1898"
     assert [best["there"], best["elsewhere"]] == pytest.approx(nile.groupby(nile.year > 1898).volume.mean().tolist())
+
+
+def test_women_and_children_first():
+    passengers = pd.read_csv(Path(__file__).parents[1] / "data" / "titanic.csv")
+    result = smf.logit("survived ~ female", passengers).fit(disp=0).contributions("exp(female)").scan()
+    assert result.found == ["travel_class", "age"]
+    third = passengers.travel_class == "3rd"
+    apart = smf.logit("survived ~ female", passengers[third]).fit(disp=0)
+    assert result.table.loc["travel_class", "there"] == pytest.approx(np.exp(apart.params["female"]), rel=1e-3)
+    assert result.table.loc["age", "there"] < 3 < 10 < result.table.loc["age", "elsewhere"]
 
 
 @pytest.mark.parametrize("clustered", [False, True])
@@ -206,6 +218,7 @@ def joined(data):
 MODELS = {
     "no intercept": lambda d: smf.ols("y ~ 0 + x", d).fit().contributions("x"),
     "HAC": lambda d: smf.ols("y ~ x", d).fit(cov_type="HAC", cov_kwds={"maxlags": 3}).contributions("x"),
+    "GEE": lambda d: smf.gee("y ~ x", "group", d).fit().contributions("x"),
     "sigma": lambda d: smf.ols("y ~ x", d.assign(y=d.w * (1 + 3 * d.later))).fit().contributions("sigma"),
     "dropped": lambda d: smf.ols("y ~ x", d).fit().contributions("x").drop([3, 4]),
     "prior": lambda d: smf.ols("y ~ x", d).fit().contributions("x", prior={"x": stats.norm(0, 2)}),

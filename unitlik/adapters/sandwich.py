@@ -77,6 +77,10 @@ class _StatsmodelsSandwich(Sandwich):
             results = LikelihoodModelResults(_Scores(scores, counts), np.zeros(scores.shape[1]), **options)
         return np.atleast_2d(results.cov_params_default), getattr(results, "df_resid_inference", None)
 
+    def of_scores(self, scores: Array, counts: Array) -> Array:
+        # Least squares would first regress the scores' own sum out of them.
+        return Sandwich.of_scores(replace(self, least_squares=False), scores, counts)
+
 
 def sandwich_of(results: Any, rows: ModelRows, absorbed: float) -> Sandwich | None:
     """Return the means to compute a fit's robust covariance again, or None if it has none."""

@@ -143,4 +143,5 @@ def _draw_points(ax: Axes, points: pd.DataFrame, is_log: bool) -> None:
     seen = points[points["value"].between(low, high)]
     sns.scatterplot(seen, x="x", y="value", color=style.ink(), linewidth=0, clip_on=False, zorder=3, ax=ax)
     for beyond, edge, arrow in ((points["value"] < low, low, "v"), (points["value"] > high, high, "^")):
-        ax.plot(points["x"][beyond], np.full(beyond.sum(), edge), arrow, color=style.ink(), clip_on=False)
+        for x in points["x"][beyond]:
+            ax.plot(x, edge, arrow, color=style.ink(), clip_on=False)

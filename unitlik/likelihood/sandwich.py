@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 
+import numpy as np
 import pandas as pd
 
 from unitlik.likelihood.base import TermDerivatives
@@ -30,3 +31,8 @@ class Sandwich(ABC):
 
         The second result is the degrees of freedom, or None where they are the residuals'.
         """
+
+    def of_scores(self, scores: Array, counts: Array) -> Array:
+        """Return the covariance of the sum of some scores, (n, q), which need not be those at a maximum."""
+        terms = TermDerivatives(scores[:, None], np.ones((len(scores), 1)), np.ones((len(scores), 1, 1)))
+        return self.covariance(terms, counts)[0]

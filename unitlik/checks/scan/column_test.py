@@ -19,7 +19,6 @@ from unitlik.numerics.tolerances import TINY
 _TRIM = 0.09  # a cut leaves about a tenth of the rows on either side, if any cut does
 _LEAST_SHARE = 1e-4  # of the information, for a contrast to be tested
 _POINTS = 2048
-_LEAST_DF = 4
 # A robust variance collapses where a bin happens to have no events, so it is held to this share of the pooled one.
 _FLOOR = 0.8
 
@@ -29,14 +28,9 @@ class ColumnTest:
 
     @quiet
     def __init__(self, model: ColumnModel) -> None:
-        sums, bins, source = bin_sums(model), model.bins, model.scores.analysis.source
+        sums, bins = bin_sums(model), model.bins
         self._repeats = model.scores.repeats
         self.sums, self.bins, each = sums, bins, np.eye(len(bins))
-        self._df = (
-            source.sandwich.degrees_of_freedom(len(bins.codes))
-            if source.sandwich and sums.dependent is not None
-            else np.inf
-        )
         self._ordered = np.arange(len(bins)) < bins.n_ordered
         self._cuts = np.tri(max(bins.n_ordered - 1, 0), len(bins))
         below = self._cuts @ sums.sizes / sums.sizes[self._ordered].sum()
@@ -86,12 +80,7 @@ class ColumnTest:
             deviates += kurtosis * (deviates**3 - 3 * deviates) / 12
         deviates = np.fmin(deviates, sizes / np.sqrt(_FLOOR * sums.scale * _variances(contrasts, sums.information)))
         if sums.dependent is not None:
-            # A contrast that rests on a tenth of the rows has about a tenth of the degrees of freedom.
-            fractions = sums.sizes / sums.sizes.sum()
-            weights = (contrasts - (contrasts @ fractions)[:, None]) ** 2
-            df = np.fmax(self._df * (weights @ fractions) ** 2 / (weights**2 @ fractions), min(self._df, _LEAST_DF))
-            tails = special.stdtr(df, -sizes / np.sqrt(_variances(contrasts, sums.dependent)))
-            deviates = np.fmin(deviates, -special.ndtri(tails))
+            deviates = np.fmin(deviates, sizes / np.sqrt(_variances(contrasts, sums.dependent)))
         return np.sign(totals) * np.nan_to_num(deviates)
 
     def _correlation(self, contrasts: Array) -> Array:

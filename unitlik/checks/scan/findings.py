@@ -26,7 +26,7 @@ class ScanFindings:
         if source.robust is not None and source.sandwich is None and source.clusters is None:
             raise ValueError(
                 f"The scan cannot tell which rows the {source.robust} covariance takes to be independent. "
-                "Scan a single fit that was made with cov_type=."
+                "Scan one fit by itself, and give it any robust covariance by cov_type=."
             )
         chosen = Columns(source, columns)
         self.analysis, self.scores = analysis, Scores(analysis)

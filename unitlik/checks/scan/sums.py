@@ -9,7 +9,7 @@ from scipy import sparse
 from unitlik.checks.scan.bins import NotScannedError
 from unitlik.checks.scan.column_model import ColumnModel
 from unitlik.checks.scan.scores import Scores
-from unitlik.checks.scan.sweep import NO_INFORMATION, inverse, residuals, times, whiten
+from unitlik.checks.scan.sweep import NO_INFORMATION, inverse, residuals, times
 from unitlik.likelihood.base import TermDerivatives
 from unitlik.numerics.arrays import Array, quiet
 from unitlik.numerics.tolerances import TINY
@@ -74,17 +74,13 @@ def bin_sums(model: ColumnModel) -> BinSums:
     squares = float(np.einsum("bf,bfg,bg->", directions, products, directions))
     # A contrast may lie between clusters or within them, and the lower of the two spreads is a floor for both.
     squares = squares if clusters is None else min(squares, float(totals @ totals))
-    sandwich = parts.T @ parts if has_parts else (moves.swapaxes(1, 2) @ products @ moves).sum(axis=0)
-    if (dependent := _dependent(model, moves, steps, information)) is not None:
-        # Dependence makes the rows count for fewer, so the fit takes up more of their variance.
-        dependent /= 1 - min(mean_leverages @ sizes / sizes.sum() * dependent.trace() / sandwich.trace(), 0.5)
     moved = 0.0 if scores.is_averaged else towards @ (model.moves[0, : scores.size] + step)
     return BinSums(
         np.einsum("bq,bqk->k", swept.gradients, contrasts),
         information,
         float(squares * variance),
-        sandwich,
-        dependent,
+        parts.T @ parts if has_parts else (moves.swapaxes(1, 2) @ products @ moves).sum(axis=0),
+        _dependent(model, moves, steps),
         parts if has_parts else None,
         towards @ followed,
         float(scores.analysis.profile.peak + moved),
@@ -133,16 +129,11 @@ class _Cells:
         return self._summed(np.einsum("nk,nkf->nf", left, terms.design)) / shrinkage
 
 
-def _dependent(model: ColumnModel, moves: Array, steps: Array, information: Array) -> Array | None:
+def _dependent(model: ColumnModel, moves: Array, steps: Array) -> Array | None:
     recipe = model.scores.analysis.source.sandwich
     if recipe is None or recipe.independent:
         return None
-    whitening, back = whiten(information), np.argsort(np.concatenate(model.members))
-    whitening = whitening[:, whitening.any(axis=0)]
-    parts = [
-        (times(terms.design, move @ whitening), residuals(terms, step), terms.information)
-        for terms, move, step in zip(model.expansion.terms, moves, steps, strict=True)
-    ]
-    terms = TermDerivatives(*(np.concatenate(each)[back] for each in zip(*parts, strict=True)))
-    root = information @ whitening
-    return root @ recipe.covariance(terms, model.scores.likelihood.counts)[0] @ root.T
+    parts = np.empty((len(model.bins.codes), len(model.bins)))
+    for rows, terms, move, step in zip(model.members, model.expansion.terms, moves, steps, strict=True):
+        parts[rows] = np.einsum("nk,nkf->nf", residuals(terms, step), terms.design) @ move
+    return recipe.of_scores(parts, model.scores.likelihood.counts)

@@ -15,7 +15,8 @@ from unitlik.numerics.arrays import Array, quiet
 from unitlik.wording import label, plural, pvalue_text
 
 _MOST_COLUMNS = 25
-_MOST_RANGES = 10
+# Few ranges keep the band narrow, until the data are so large that it is narrow anyway.
+_FEW_RANGES, _MANY_RANGES, _LARGE_SAMPLE = 6, 10, 10_000
 
 
 def plot_scan(table: pd.DataFrame, focus: str, alpha: float, ax: Axes | None) -> Axes:
@@ -85,10 +86,11 @@ def plot_along(analysis: Analysis, column: Any, alpha: float, ax: Axes | None) -
 
 
 def _sets(split: Split) -> Array:
-    """Return the bins to draw as one point each, (S, K). Many ranges are paired, but never across the cut."""
+    """Return the bins to draw as one point each, (S, K). Many ranges are joined, but never across the cut."""
     bins, places = split.bins, np.arange(len(split.bins))
-    if bins.has_levels or bins.n_ordered <= _MOST_RANGES:
+    width = -(-bins.n_ordered // (_MANY_RANGES if split.test.sums.sizes.sum() > _LARGE_SAMPLE else _FEW_RANGES))
+    if bins.has_levels or bins.values is None:
         return np.eye(len(bins))
     cut = int(split.sides[1].argmax())
-    pairs = np.where(places < bins.n_ordered, (places - cut) // 2, len(bins))
-    return (np.unique(pairs)[:, None] == pairs).astype(float)
+    joined = np.where(places < bins.n_ordered, (places - cut) // width, len(bins))
+    return (np.unique(joined)[:, None] == joined).astype(float)
