@@ -14,13 +14,14 @@ from unitlik.likelihood.wrappers import Penalty
 from unitlik.models.imputations import MeanLikelihood, MeanPenalty
 from unitlik.models.regressions.families import Binomial, Family, Poisson
 from unitlik.models.regressions.glm import GeneralisedLinear
-from unitlik.numerics.arrays import Array, blocks
+from unitlik.numerics.arrays import ALL, Array, blocks
 from unitlik.numerics.links import Link, Logit
 
 _STEP = 1e-4  # in the linear predictor
 # Cholesky's factor has lost half its digits once its diagonal spans this ratio.
 _WORST_SPAN = 1e3
 _MOST_HESSIAN_PRODUCTS = 2e7
+_BLOCK = 15_000  # numbers: larger temporary arrays cost more to allocate than to fill
 
 
 def firth_penalty(likelihood: Likelihood) -> Penalty | None:
@@ -40,58 +41,54 @@ class GlmFirthPenalty(Penalty):
     likelihood: GeneralisedLinear
 
     @cached_property
-    def _columns(self) -> Array:
-        """The whitened design, transposed: (q, n)."""
-        return self.likelihood.predictors[0].along(self.likelihood.basis, slice(None)).T
+    def _blocks(self) -> list[tuple[slice, Array]]:
+        """Runs of rows, each with its whitened design Z', (q, n)."""
+        mean, basis = self.likelihood.predictors[0], self.likelihood.basis
+        return [(rows, mean.along(basis, rows).T) for rows in blocks(self.likelihood.n_terms, basis.shape[1], _BLOCK)]
 
-    def _weighted(self, theta: Array) -> tuple[Array, Array, Array]:
-        """Return (W^½ X)', and the first two derivatives of the log of each row's weight in its predictor."""
+    def _weights(self, theta: Array) -> tuple[Array, Array, Array]:
+        """Return each row's weight, and the first two derivatives of its log in the row's predictor."""
         model = self.likelihood
-        weight, slope, bend = _working_weights(model.density, model.predictors[0](theta[None], slice(None))[0])
-        return self._columns * np.sqrt(weight if model.weights is None else weight * model.weights), slope, bend
+        weight, slope, bend = _working_weights(model.density, model.predictors[0](theta[None], ALL)[0])
+        return weight if model.weights is None else weight * model.weights, slope, bend
+
+    def _root(self, weight: Array) -> Array:
+        """Return a triangular R with R'R = Z'WZ."""
+        root, failed = linalg.lapack.dpotrf(sum((z * weight[rows]) @ z.T for rows, z in self._blocks), clean=True)
+        if not failed and root.diagonal().max() < _WORST_SPAN * root.diagonal().min():
+            return root
+        return np.linalg.qr(np.concatenate([(z * np.sqrt(weight[rows])).T for rows, z in self._blocks]), mode="r")
 
     def value(self, theta: Array) -> Array:
-        return np.array([_half_log_determinant(_root(self._weighted(point)[0])) for point in theta])
+        return np.array([_half_log_determinant(self._root(self._weights(point)[0])) for point in theta])
 
     def derivatives(self, theta: Array, basis: Array, order: int) -> Derivatives:
-        moves = self.likelihood.predictors[0].along(basis, slice(None)).T if order > 1 else None
-        return Derivatives.stack(self._derivatives_at(point, basis, moves) for point in theta)
+        return Derivatives.stack(self._derivatives_at(point, basis, order) for point in theta)
 
-    def _derivatives_at(self, theta: Array, basis: Array, moves: Array | None) -> tuple[float, Array, Array]:
-        """With leverages h and g = log W, the gradient is X'(h g') / 2. The Hessian needs the `moves`, (k, n)."""
-        weighted, slope, bend = self._weighted(theta)
-        root, size = _root(weighted), basis.shape[1]
+    def _derivatives_at(self, theta: Array, basis: Array, order: int) -> tuple[float, Array, Array]:
+        """With the hat matrix H, its diagonal h and g = log W, the gradient is X'(h g') / 2."""
+        (weight, slope, bend), mean, size = self._weights(theta), self.likelihood.predictors[0], basis.shape[1]
+        root = self._root(weight)
         value = _half_log_determinant(root)
         if not np.isfinite(value):
-            return -np.inf, np.zeros(size), np.zeros(0 if moves is None else (size, size))
-        orthonormal = linalg.lapack.dtrtri(root)[0].T @ weighted
-        leverage = np.einsum("qn,qn->n", orthonormal, orthonormal)
-        gradient = (leverage * slope) @ self.likelihood.predictors[0].design @ basis / 2
-        if moves is None:
+            return -np.inf, np.zeros(size), np.zeros((size, size) if order > 1 else 0)
+        whitening = linalg.lapack.dtrtri(root)[0].T
+        whitened = (whitening @ z for _, z in self._blocks)
+        leverage = weight * np.concatenate([np.einsum("qn,qn->n", each, each) for each in whitened])
+        gradient = (leverage * slope) @ mean.design @ basis / 2
+        if order < 2:
             return value, gradient, np.zeros(0)
-        hessian = (moves * (leverage * bend)) @ moves.T
-        # The rest is 0 in a saturated model and slight beside the data's curvature in a large one, where it is dear.
-        if moves.size * len(root) * min(weighted.shape) <= _MOST_HESSIAN_PRODUCTS:
-            hessian += _leverage_curvature(orthonormal, leverage, moves * slope)
-        return value, gradient, hessian / 2
-
-
-def _leverage_curvature(orthonormal: Array, leverage: Array, moves: Array) -> Array:
-    """Return A'(diag(h) - H∘H)A for the hat matrix H = Q'Q, without forming H."""
-    size, length = orthonormal.shape
-    changes = np.zeros((size * size, len(moves)))
-    for rows in blocks(length, size * size, 2**18):
-        some = orthonormal[:, rows]
-        changes += (some[:, None] * some).reshape(size * size, -1) @ moves[:, rows].T
-    return (moves * leverage) @ moves.T - changes.T @ changes
-
-
-def _root(weighted: Array) -> Array:
-    """Return a triangular R with R'R = X'WX."""
-    root, failed = linalg.lapack.dpotrf(weighted @ weighted.T, clean=True)
-    if not failed and root.diagonal().max() < _WORST_SPAN * root.diagonal().min():
-        return root
-    return np.linalg.qr(weighted.T, mode="r")
+        # Twice the Hessian is X' diag(h g") X + X' g' (diag(h) - H∘H) g' X. The second part is 0 in a saturated
+        # model. In a large one it is costly and slight beside the data's curvature, so it is left out.
+        exact = len(weight) * len(root) ** 2 * size <= _MOST_HESSIAN_PRODUCTS
+        diagonal, hessian, changes = leverage * (bend + exact * slope**2), np.zeros((size, size)), 0.0
+        for rows, z in self._blocks:
+            moves = mean.along(basis, rows)
+            hessian += (moves.T * diagonal[rows]) @ moves
+            if exact:
+                some = whitening @ z
+                changes += ((some * (weight * slope)[rows])[:, None] * some).reshape(-1, z.shape[1]) @ moves
+        return value, gradient, (hessian - np.dot(np.transpose(changes), changes)) / 2
 
 
 def _half_log_determinant(root: Array) -> float:
@@ -104,8 +101,9 @@ def _working_weights(family: Family, eta: Array) -> tuple[Array, Array, Array]:
         return np.exp(eta), np.ones(len(eta)), np.zeros(len(eta))
     if isinstance(family.link, Logit):
         odds = np.exp(-np.abs(eta))
-        weight = odds / (1 + odds) ** 2
-        return weight, np.copysign((1 - odds) / (1 + odds), -eta), -2 * weight
+        larger = 1 / (1 + odds)
+        weight = odds * larger * larger
+        return weight, np.copysign(2 * larger - 1, -eta), -2 * weight
     (weight, slope), (_, above), (_, below) = (_binomial_weight(family.link, eta + step) for step in (0, _STEP, -_STEP))
     return weight, slope, (above - below) / (2 * _STEP)
 
