@@ -60,7 +60,9 @@ def imputed_trial(size, count, focus, truth, rng):
     cost = 1000 + 300 * arm + 200 * rng.normal(size=size)
     effect = arm + (cost - 1000 - 300 * arm) / 400 + rng.normal(size=size)
     missing, predictors = rng.random(size) < 0.4, np.c_[np.ones(size), arm, cost, arm * cost]
-    tables = ({"arm": arm, "cost": cost, "effect": normal_draws(effect, predictors, missing, rng)} for _ in range(count))
+    tables = (
+        {"arm": arm, "cost": cost, "effect": normal_draws(effect, predictors, missing, rng)} for _ in range(count)
+    )
     fits = [unitlik.cost_effectiveness(pd.DataFrame(each), control=0) for each in tables]
     return unitlik.imputed(fits).contributions(focus), truth
 

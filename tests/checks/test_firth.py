@@ -175,3 +175,18 @@ def test_refusals():
     for options in ({"method": "modified"}, {"method": "conditional"}, {"prior": {"x": stats.norm()}}):
         with pytest.raises(ValueError, match="itself a prior"):
             fitted().contributions("x", penalty="firth", **options)
+
+
+def test_the_higher_of_two_maxima_is_found():
+    rng = np.random.default_rng(126)
+    size, _ = rng.integers(8, 40), rng.integers(2, 5)
+    x = rng.standard_t(3, size)
+    y = rng.binomial(1, stats.logistic.cdf(np.c_[np.ones(size), x] @ rng.normal(0, 1.5, 2)))
+    intercepts, slopes = np.meshgrid(np.linspace(-8, 8, 321), np.linspace(-8, 8, 321))
+    eta = intercepts[..., None] + slopes[..., None] * x
+    weights = stats.logistic.pdf(eta)
+    determinants = weights.sum(axis=-1) * (weights @ x**2) - (weights @ x) ** 2
+    profile = (eta @ y - np.logaddexp(0, eta).sum(axis=-1) + np.log(determinants) / 2).max(axis=1)
+    c = firth(pd.DataFrame({"x": x, "y": y}), formula="y ~ x")
+    assert c.estimate == pytest.approx(slopes[profile.argmax(), 0], abs=0.05)
+    assert c.conf_int() == pytest.approx(slopes[profile > profile.max() - 1.92, 0][[0, -1]], abs=0.06)

@@ -1,10 +1,12 @@
 """A penalty that belongs to no term, and so is shown as a unit of its own."""
 
+from functools import cached_property
+
 import numpy as np
 
 from unitlik.likelihood.base import Likelihood, TermDerivatives
 from unitlik.likelihood.wrappers import Penalised, Penalty, Wrapper
-from unitlik.numerics.arrays import ALL, Array, Rows, quiet
+from unitlik.numerics.arrays import ALL, Array, Rows
 
 
 class SeparatelyPenalised(Penalised):
@@ -13,15 +15,19 @@ class SeparatelyPenalised(Penalised):
     So whatever drops, resamples or compares terms never meets the penalty, and every refit makes it again.
     """
 
-    @quiet
-    def __init__(self, penalty: Penalty, *guesses: Array) -> None:
+    def __init__(self, penalty: Penalty) -> None:
         super().__init__(penalty)
-        # The data's own maximum may be at infinity, where the penalty is not finite.
-        points = np.array([*guesses, self.whole.neutral, self.whole.start])
-        self.start = points[self.loglik(points).argmax()]
+        self.start = penalty.start
 
     def _around(self, whole: Likelihood) -> Likelihood:
-        return SeparatelyPenalised(self.penalty.on(whole), *(mode.theta for mode in self._modes or ()))
+        return SeparatelyPenalised(self.penalty.on(whole))
+
+    @cached_property
+    def _starts(self) -> Array:
+        return np.r_[self.whole.starts(), self.penalty.starts()]
+
+    def rivals(self, theta: Array) -> Array:
+        return self.starts()
 
     def terms(self, theta: Array, rows: Rows = ALL) -> Array:
         return self.whole.terms(theta, rows)

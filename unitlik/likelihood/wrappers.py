@@ -279,6 +279,15 @@ class Penalty(ABC):
         _, gradient, hessian = self.derivatives(theta[None], basis, 2)
         return self._shares(rows)[:, None] * gradient, self._shares(rows)[:, None, None] * hessian
 
+    @property
+    def start(self) -> Array:
+        """A point at which both the likelihood and the penalty are finite."""
+        return self.likelihood.start
+
+    def starts(self) -> Array:
+        """Return starting values, (K, p), for any further maxima that the penalty may cause."""
+        return np.empty((0, len(self.likelihood.parameters)))
+
     def on(self, likelihood: Likelihood, rows: Rows = ALL) -> "Penalty":
         """Return the same penalty for another likelihood, whose terms stand for these `rows` of this one's."""
         return type(self)(likelihood)

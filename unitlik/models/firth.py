@@ -9,18 +9,24 @@ from functools import cached_property
 import numpy as np
 from scipy import linalg
 
-from unitlik.likelihood.base import Derivatives, Likelihood
+from unitlik.likelihood.base import Derivatives, Likelihood, coordinates
 from unitlik.likelihood.wrappers import Penalty
 from unitlik.models.imputations import MeanLikelihood, MeanPenalty
 from unitlik.models.regressions.families import Binomial, Family, Poisson
 from unitlik.models.regressions.glm import GeneralisedLinear
-from unitlik.numerics.arrays import ALL, Array, blocks
+from unitlik.numerics.arrays import ALL, Array, blocks, quiet, scattered
 from unitlik.numerics.links import Link, Logit
+from unitlik.numerics.tolerances import TINY
 
 _STEP = 1e-4  # in the linear predictor
 # Cholesky's factor has lost half its digits once its diagonal spans this ratio.
 _WORST_SPAN = 1e3
 _MOST_HESSIAN_PRODUCTS = 2e7
+_MODERATE = 10.0  # in the linear predictor
+_SCORING_STEPS = 12
+_ROWS_PER_PARAMETER_FOR_RESTARTS = 25
+# In simulated small samples, second maxima came only where some row's predictor had a variance above 6.
+_WELL_KNOWN = 4.5
 _BLOCK = 15_000  # numbers: larger temporary arrays cost more to allocate than to fill
 
 
@@ -58,6 +64,37 @@ class GlmFirthPenalty(Penalty):
         if not failed and root.diagonal().max() < _WORST_SPAN * root.diagonal().min():
             return root
         return np.linalg.qr(np.concatenate([(z * np.sqrt(weight[rows])).T for rows, z in self._blocks]), mode="r")
+
+    @property
+    def start(self) -> Array:
+        model = self.likelihood
+        # The data's own maximum may be at infinity, where the penalty is not finite.
+        return model.start if np.abs(model.predictors[0](model.start[None], ALL)).max() < _MODERATE else model.neutral
+
+    @quiet
+    def starts(self) -> Array:
+        """The penalty is not concave: a row that is far out may be fitted well at one maximum and ill at another."""
+        model, size = self.likelihood, self.likelihood.basis.shape[1]
+        if model.n_terms > _ROWS_PER_PARAMETER_FOR_RESTARTS * size or self._largest_variance() < _WELL_KNOWN:
+            return super().starts()
+        # Towards the data's own maximum, and in other directions. A step of `basis` is 1 / sqrt(n) of the spread.
+        towards = coordinates(model, model.start - model.neutral)
+        lines = np.r_[
+            np.outer([0, 1, 4], towards / max(np.linalg.norm(towards), TINY)), scattered(6, size) * 2 / size**0.5
+        ]
+        return model.neutral + lines @ model.basis.T * np.sqrt(model.n_terms)
+
+    def _largest_variance(self) -> float:
+        """Return roughly the largest variance of a row's predictor, after a few steps of Fisher scoring."""
+        model, theta = self.likelihood, self.start
+        for _ in range(_SCORING_STEPS):
+            whitening = linalg.lapack.dtrtri(self._root(self._weights(theta)[0]))[0]
+            spread = model.basis @ whitening
+            score = model.derivatives(theta[None], spread, 1).gradient[0] + self._derivatives_at(theta, spread, 1)[1]
+            if not (length := np.linalg.norm(score)) > 0.1:
+                break
+            theta = theta + spread @ score / max(1, length / 2)
+        return max(np.square(whitening.T @ z).sum(axis=0).max() for _, z in self._blocks)
 
     def value(self, theta: Array) -> Array:
         return np.array([_half_log_determinant(self._root(self._weights(point)[0])) for point in theta])

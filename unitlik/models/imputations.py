@@ -95,6 +95,13 @@ class MeanPenalty(Penalty):
     def derivatives(self, theta: Array, basis: Array, order: int) -> Derivatives:
         return _mean_derivatives(self.penalties, theta, basis, order)
 
+    @property
+    def start(self) -> Array:
+        return _mean(each.start for each in self.penalties)
+
+    def starts(self) -> Array:
+        return max((each.starts() for each in self.penalties), key=len)
+
     def on(self, likelihood: Likelihood, rows: Rows = ALL) -> Penalty:
         assert isinstance(likelihood, MeanLikelihood)
         pairs = zip(self.penalties, likelihood.parts, strict=True)
