@@ -182,7 +182,7 @@ def test_the_higher_of_two_maxima_is_found():
     size, _ = rng.integers(8, 40), rng.integers(2, 5)
     x = rng.standard_t(3, size)
     y = rng.binomial(1, stats.logistic.cdf(np.c_[np.ones(size), x] @ rng.normal(0, 1.5, 2)))
-    intercepts, slopes = np.meshgrid(np.linspace(-8, 8, 321), np.linspace(-8, 8, 321))
+    intercepts, slopes = np.meshgrid(np.linspace(-20, 20, 401), np.linspace(-9, 1, 201))
     eta = intercepts[..., None] + slopes[..., None] * x
     weights = stats.logistic.pdf(eta)
     determinants = weights.sum(axis=-1) * (weights @ x**2) - (weights @ x) ** 2

@@ -223,3 +223,14 @@ def test_joint_still_takes_two_trials_of_one_layout(seed):
     tables = [pd.DataFrame({"x": [0] * 30 + [1] * 30, "y": [1] * k + [0] * (45 - k) + [1] * 15}) for k in (7, 8)]
     for pair in (trials, tables):
         assert unitlik.joint([smf.logit("y ~ x", each).fit(disp=0) for each in pair], "x").params["x"] > 0
+
+
+def test_a_whole_term_against_the_d1_test():
+    fits = [smf.ols("y ~ x + C(site % 3)", each).fit() for each in simulated(count=8, size=240, redrawn=("y",))]
+    estimates = np.array([fit.params.iloc[1:3] for fit in fits])
+    precision = np.linalg.inv(np.mean([fit.cov_params().iloc[1:3, 1:3] for fit in fits], axis=0))
+    increase = (1 + 1 / 8) * np.trace(np.cov(estimates.T) @ precision) / 2
+    d1 = estimates.mean(axis=0) @ precision @ estimates.mean(axis=0) / 2 / (1 + increase)
+    fit = unitlik.imputed(fits)
+    assert unitlik.anova(fit).loc["C(site % 3)", "statistic"] == pytest.approx(d1, rel=1e-4)
+    assert unitlik.table(fit).loc["x", ["lower", "upper"]].tolist() == pytest.approx(fit.contributions("x").conf_int())

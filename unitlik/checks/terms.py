@@ -18,6 +18,7 @@ from unitlik.inference.hypotheses import AlongEstimate, estimable_contrasts, met
 from unitlik.inference.profile import Profile
 from unitlik.inference.reference import ReferenceDistribution
 from unitlik.inference.robust import RobustVariance
+from unitlik.inference.rubin import imputation_profiles, pooled_reference
 from unitlik.inference.solver.modes import modes_of
 from unitlik.likelihood.source import Source
 from unitlik.likelihood.units import Units
@@ -38,6 +39,8 @@ def _multiple_of_estimate(source: Source, contrasts: Array, name: str) -> Linear
 @quiet
 def joint_reference(source: Source, profile: Profile, contrasts: Array) -> ReferenceDistribution:
     """Return the reference distribution of a test of several contrasts, from the profile of one mix of them."""
+    if source.imputations and len(contrasts) > 1:
+        return _over_imputations(source, profile, contrasts)
     single, size = profile_reference(source, profile), len(contrasts)
     reference = replace(single, numerator_df=size)
     if size == 1 or (source.robust is None and source.clusters is None) or not np.isfinite(profile.peak):
@@ -75,6 +78,14 @@ def joint_reference(source: Source, profile: Profile, contrasts: Array) -> Refer
         origin="Hotelling",
         refusal="",
     )
+
+
+def _over_imputations(source: Source, profile: Profile, contrasts: Array) -> ReferenceDistribution:
+    pairs = zip(source.imputations, imputation_profiles(source, profile.focus), strict=True)
+    rules = [joint_reference(each, own, contrasts) for each, own in pairs]
+    foci = [LinearFocus(profile.focus.label, each) for each in whitened(contrasts, metric(profile.likelihood))]
+    profiles = [(Profile(profile.likelihood, focus), imputation_profiles(source, focus)) for focus in foci]
+    return pooled_reference(source, rules, profiles)
 
 
 @dataclass(frozen=True)

@@ -200,9 +200,6 @@ class ScaleFocus(Focus):
 class FocusRequest(ABC):
     """A focus that takes its meaning from the fit, such as a prediction or net benefit."""
 
-    reads_rows = True
-    """Whether it depends on the data, so that each imputed data set has its own version and their mean is taken."""
-
     @abstractmethod
     def resolve(self, source: Source) -> Focus:
         """Return the focus in this fit's parameters, or raise a ValueError that says why there is none."""

@@ -27,8 +27,8 @@ def resolve_focus(request: Any, source: Source) -> Focus:
     if isinstance(request, Focus):
         focus = request
     elif isinstance(request, FocusRequest):
-        each = source.imputations if request.reads_rows else ()
-        focus = mean_focus([request.resolve(one) for one in each]) if each else request.resolve(source)
+        each = [request.resolve(one) for one in source.imputations]
+        focus = mean_focus(each) if each else request.resolve(source)
     elif isinstance(request, str):
         focus = expression_focus(request, likelihood)
     elif callable(request):

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import stats
 
+from unitlik.focus.base import Focus
 from unitlik.focus.imputations import foci_of
 from unitlik.focus.resolve import check_estimable
 from unitlik.inference.default_reference import profile_reference, residual_df
@@ -45,31 +46,45 @@ def pooled_estimates(imputations: Sequence[Source]) -> Reported:
 
 
 @quiet
-def barnard_rubin_df(share: float, count: int, complete_df: float) -> float:
-    """Return the degrees of freedom when `share` of the total variance lies between `count` imputations."""
+def barnard_rubin_df(share: float, between_df: float, complete_df: float) -> float:
+    """Return the degrees of freedom when `share` of the total variance lies between the imputations."""
     observed = (1 - 2 / (complete_df + 3)) * complete_df * (1 - share)
-    return float(np.divide(1, share**2 / (count - 1) + np.divide(1, observed)))
+    return float(np.divide(1, share**2 / between_df + np.divide(1, observed)))
+
+
+def imputation_profiles(source: Source, focus: Focus) -> list[Profile]:
+    """Return the profile of a focus in each imputed data set."""
+    pairs = list(zip(source.imputations, foci_of(focus, len(source.imputations)), strict=True))
+    for each, own in pairs:
+        check_estimable(own, each.likelihood)
+    return [Profile(each.likelihood, own) for each, own in pairs]
+
+
+def rubin_reference(source: Source, profile: Profile) -> ReferenceDistribution:
+    """Return the rule for the profile of the mean likelihood. Each imputation's own rule gives its U."""
+    profiles = imputation_profiles(source, profile.focus)
+    return pooled_reference(source, list(map(profile_reference, source.imputations, profiles)), [(profile, profiles)])
 
 
 @quiet
-def rubin_reference(source: Source, profile: Profile) -> ReferenceDistribution:
-    """Return the rule for the profile of the mean likelihood. Each imputation's own rule gives its U."""
+def pooled_reference(
+    source: Source, rules: Sequence[ReferenceDistribution], foci: Sequence[tuple[Profile, Sequence[Profile]]]
+) -> ReferenceDistribution:
+    """Pool the imputations' rules for a test of some uncorrelated foci, each with its pooled and separate profiles.
+
+    Several foci share their mean U and B (Li, Raghunathan and Rubin 1991), since few imputations give no stable matrix.
+    """
     imputations, count = source.imputations, len(source.imputations)
-    profiles = []
-    for each, focus in zip(imputations, foci_of(profile.focus, count), strict=True):
-        check_estimable(focus, each.likelihood)
-        profiles.append(Profile(each.likelihood, focus))
-    rules = list(map(profile_reference, imputations, profiles))
     unbiased = np.array([rule.observations / rule.residual_df if rule.residual_df < np.inf else 1.0 for rule in rules])
     claimed = unbiased * [rule.ratio for rule in rules]
-    within, between = _variances(profile, profiles, claimed)
+    within, between = np.mean([_variances(pooled, each, claimed) for pooled, each in foci], axis=0)
     total = within + (1 + 1 / count) * between
-    share, inflation = 1 - within / total, total / claimed.mean()
+    share, inflation = float(1 - within / total), total / claimed.mean()
 
     complete_df = float(stats.hmean([rule.df for rule in rules]))
     if complete_df == np.inf and source.unit_noun == "row":
         complete_df = residual_df(imputations[0])
-    df = barnard_rubin_df(share, count, complete_df)
+    df = barnard_rubin_df(share, len(foci) * (count - 1), complete_df)
     observations = float(stats.hmean([rule.observations for rule in rules]))
     ratio = float(total / unbiased.mean())
     return ReferenceDistribution(
@@ -81,6 +96,7 @@ def rubin_reference(source: Source, profile: Profile) -> ReferenceDistribution:
         variance_ratio=ratio * float(np.mean([rule.variance_ratio / rule.ratio for rule in rules])),
         truncation=float(np.mean([rule.truncation for rule in rules])),
         floor=float(inflation * np.mean([rule.floor for rule in rules])),
+        numerator_df=len(foci),
         origin="Barnard-Rubin",
         refusal=next((rule.refusal for rule in rules if rule.refusal), ""),
     )

@@ -26,7 +26,7 @@ _MODERATE = 10.0  # in the linear predictor
 _SCORING_STEPS = 12
 _ROWS_PER_PARAMETER_FOR_RESTARTS = 25
 # In simulated small samples, second maxima came only where some row's predictor had a variance above 6.
-_WELL_KNOWN = 4.5
+_WELL_KNOWN = 5.5
 _BLOCK = 15_000  # numbers: larger temporary arrays cost more to allocate than to fill
 
 
