@@ -97,6 +97,8 @@ def _are_data(analysis: Analysis) -> Array:
 
 def _why_untested(analysis: Analysis) -> str:
     source, likelihood = analysis.source, analysis.source.likelihood
+    if source.imputations:
+        return "imputed values are not observations"
     if source.robust is not None or source.clusters is not None:
         return "a robust fit assumes no distribution"
     if is_quasi(source) or (isinstance(likelihood, HasRowTails) and not likelihood.has_possible_responses()):

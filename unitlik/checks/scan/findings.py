@@ -23,6 +23,8 @@ class ScanFindings:
     def __init__(self, analysis: Analysis, columns: Any) -> None:
         require_model(analysis)
         source = analysis.source
+        if source.imputations:
+            raise ValueError("scan() and plot_along() cannot serve pooled imputations. Scan each imputation's own fit.")
         if source.robust is not None and source.sandwich is None and source.clusters is None:
             raise ValueError(
                 f"The scan cannot tell which rows the {source.robust} covariance takes to be independent. "
