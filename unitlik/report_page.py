@@ -54,6 +54,7 @@ class Line:
     scan_picture: Markup | None = None
     unscanned: str = ""
     section: Section | None = None
+    lacks_estimate: bool = False
 
 
 class Page:
@@ -76,7 +77,8 @@ class Page:
         standing, found = judgement.standing, None if is_intercept else judgement.conclusion
         decisive = labels[list(judgement.decisive)].tolist() if found else []
         out = labels[list(standing.out)].tolist()
-        if not standing.pvalue * self._n_looks <= LEVEL:
+        # A few simulations cannot give a p-value small enough to share, so it is enough to be beyond them all.
+        if not standing.pvalue <= max(LEVEL / self._n_looks, standing.measured.least_chance):
             out = [each for each in out if each in self._outliers]
         line = Line(
             result.focus,
@@ -89,6 +91,7 @@ class Page:
             decisive,
             "" if found is None else "turns" if decisive else "borderline" if found.decisive else "holds",
         )
+        line.lacks_estimate = analysis.is_flat or bool(np.isinf(analysis.curve.peak))
         if not is_intercept:
             self._scan(result, line)
         if self._were_asked_for or self._has_news(line, analysis):
@@ -109,7 +112,7 @@ class Page:
 
     def _has_news(self, line: Line, analysis: Analysis) -> bool:
         """Return whether a section would show something that no earlier one does."""
-        is_odd = np.isinf(analysis.curve.peak) or "pieces" in line.numbers
+        is_odd = line.lacks_estimate or "pieces" in line.numbers
         has_groups = not self.lines and analysis.units.noun != "row"
         is_new = bool(line.decisive or set(line.standing_out) - self._shown)
         return (is_new or is_odd or has_groups) and len(self.sections) < MOST_UNASKED_SECTIONS
@@ -140,7 +143,8 @@ class Page:
 
     @property
     def has_findings(self) -> bool:
-        return any(self._outliers or line.standing_out or line.decisive or line.scan_found for line in self.lines)
+        found = (line.standing_out or line.decisive or line.scan_found or line.lacks_estimate for line in self.lines)
+        return bool(self._outliers) or any(found)
 
     @property
     def was_scanned(self) -> bool:
@@ -154,7 +158,9 @@ class Page:
     def verdict(self) -> list[str]:
         """Say what was found, and what was not tested."""
         about_units = self._first if self.n_foci == 1 else [self._about_chance(), self._about_conclusions()]
-        return [*filter(None, about_units), self._about_scan()]
+        open_ended = [line for line in self.lines if line.lacks_estimate]
+        unknown = f"There is no finite estimate for {_foci(open_ended, 'or')}." * bool(open_ended)
+        return [*filter(None, [unknown, *about_units]), self._about_scan()]
 
     def _about_chance(self) -> str:
         noun, tested = self.unit_noun, [line for line in self.lines if not line.untested]
@@ -166,7 +172,8 @@ class Page:
         if labels := list(dict.fromkeys([*self._outliers, *(each for line in flagged for each in line.standing_out)])):
             verb = "stands" if len(labels) == 1 else "stand"
             where = f"For {_foci(flagged)}" if flagged else "In the model as a whole"
-            text = f"{where}, {self.names(labels)} {verb} out from the rest by more than chance ({chance})."
+            how = f"by more than chance ({chance})" if self._n_looks * least <= LEVEL else "more than in any simulation"
+            text = f"{where}, {self.names(labels)} {verb} out from the rest {how}."
         else:
             text = f"No {noun} stands out from the rest by more than chance ({chance})."
             if near := [line for line in tested if line.pvalue <= LEVEL]:

@@ -223,6 +223,14 @@ def test_a_slice_or_a_renamed_copy_of_the_table(table):
     assert unitlik.plot_table(table.convert_dtypes(), exponentiated=False).get_xscale() == "linear"
 
 
+def test_a_dispersion_is_not_drawn_as_a_ratio(trial):
+    counts = trial.assign(y=np.random.default_rng(0).negative_binomial(2, 0.3, len(trial)))
+    fit = smf.negativebinomial("y ~ site", counts).fit(disp=0)
+    ax = unitlik.plot_table(unitlik.table(fit, exponentiate=True))
+    assert names(ax) == ["site"] and "not drawn: alpha" in note(ax)
+    assert marks(ax, "estimates").get_offsets()[0, 0] == pytest.approx(np.exp(fit.params["site"]), rel=1e-4)
+
+
 @settings(derandomize=True, deadline=None, max_examples=60)
 @given(st.floats(-50, 50), st.floats(0.01, 3), st.integers(-6, 5))
 def test_the_text_of_an_interval_is_close_to_it(centre, half, power):

@@ -126,6 +126,12 @@ def test_one_outlier_gets_one_section_even_with_no_leverage(data, tmp_path):
     assert "row 7 stands out" in parts["verdict"] and len(parts) <= 4
 
 
+def test_separation_leads_the_verdict(data, tmp_path):
+    data = data.assign(y=(data["age"] > 0) * 1, rare=(data["age"] > 1.5) * 1)
+    _, parts = words(smf.glm("y ~ x + rare", data, family=sm.families.Binomial()).fit(), tmp_path)
+    assert parts["verdict"].startswith("Verdict There is no finite estimate for rare.")
+
+
 def test_a_finding_of_the_scan_is_drawn(data, tmp_path):
     data["y"] += 1.5 * data["x"] * (data["age"] > 0)
     html, parts = words(smf.ols("y ~ x + z", data).fit(), tmp_path)

@@ -81,13 +81,13 @@ def draw_forest(forest: Forest, ax: Axes | None = None) -> Axes:
     _marks(ax, lines, forest, size)
     style.focus_axis(ax, forest.x_label, forest.limits, forest.log_x)
     _thin_ticks(ax, forest)
-    ax.xaxis.label.set_size(size)
+    ax.xaxis.label.set_fontsize(size)
     ax.set_ylabel("")
     if forest.notes:
         below = (ax.transAxes + ScaledTranslation(start * size / 72, 0, ax.figure.dpi_scale_trans), ax.xaxis.label)
-        text = _footnote(forest, widths[0].sum() + widths[1].sum())
+        words = _footnote(forest, widths[0].sum() + widths[1].sum())
         note: dict[str, Any] = {"va": "top", "fontsize": 0.9 * size, "gid": "note"}
-        ax.annotate(text, (0, 0), (0, -0.6 * size), below, "offset points", annotation_clip=False, **note)
+        ax.annotate(words, (0, 0), (0, -0.6 * size), below, "offset points", annotation_clip=False, **note)
     return ax
 
 
@@ -114,7 +114,7 @@ def _axes(ax: Axes | None, forest: Forest, height: float, left: float, right: fl
     if ax.get_gid() == RESIZABLE:
         figure.set_size_inches(*wanted)
         return ax, size
-    wide, tall = ax.bbox.size * 72 / figure.dpi
+    wide, tall = np.array(ax.bbox.size) * 72 / figure.dpi
     size = max(min(size, _MOST_TEXT * wide / (left + right), tall / (_TIGHTEST_LINE * height + below)), 1)
     if figure.get_layout_engine() is None:
         # Nothing will make room for the text, so it is taken from the axes' own place.
@@ -173,8 +173,8 @@ def _marks(ax: Axes, lines: pd.DataFrame, forest: Forest, size: float) -> None:
     own = zip(spans["pieces"], spans["lower"], spans["upper"], strict=True)
     spans = spans.assign(pieces=[each if isinstance(each, list) else [(a, b)] for each, a, b in own]).explode("pieces")
     lower, upper = np.array(list(spans["pieces"]), float).reshape(-1, 2).T
-    ends = np.clip([lower, upper], low, high)
-    ax.hlines(spans["y"], *ends, colors=list(spans["colour"]), linewidth=size / 9, gid="intervals")
+    starts, ends = np.clip([lower, upper], low, high)
+    ax.hlines(spans["y"], starts, ends, colors=list(spans["colour"]), linewidth=size / 9, gid="intervals")
     for beyond, edge, arrow in (lower < low, low, "<"), (upper > high, high, ">"):
         _points(ax, spans[beyond].assign(edge=edge), "edge", arrow, size**2 / 4, "arrows")
     squares = lines[lines["in_view"] & (lines["kind"] == "unit")]

@@ -60,5 +60,6 @@ def _shorter(path: str) -> str:
     if path.count("L") > _FEW_POINTS and re.fullmatch(r"M[-\d.\sL]+", path):
         line = Path(np.array(re.sub("[ML]", " ", path).split(), float).reshape(-1, 2))
         line.simplify_threshold = _INVISIBLE
-        return "M " + " L ".join(f"{x:.1f} {y:.1f}" for x, y in line.cleaned(simplify=True).vertices[:-1])
+        points = np.asarray(line.cleaned(simplify=True).vertices)[:-1]  # the last one only marks the end
+        return "M " + " L ".join(f"{x:.1f} {y:.1f}" for x, y in points)
     return re.sub(r"(\.\d\d)\d+|\s+", lambda found: found.group(1) or " ", path)

@@ -9,7 +9,8 @@ import pandas as pd
 from unitlik.display.forest import Forest
 from unitlik.display.frames import forest_lines
 from unitlik.errors import suggestion
-from unitlik.wording import label
+from unitlik.numerics.arrays import Array
+from unitlik.wording import label, listing
 
 _INTERCEPTS = ("intercept", "const")
 _ENDS = ["estimate", "lower", "upper"]
@@ -31,6 +32,9 @@ def coefficient_forest(
             raise ValueError(f"The table has no row {name!r}. {suggestion(name, table.index)}")
     lines = forest_lines.unit_lines(numbers, exponentiated).assign(named=table.index.isin(named))
     shown = np.array([intercept or label(name).lower() not in _INTERCEPTS for name in table.index], bool)
+    is_dispersion = _are_dispersions(table) & exponentiated
+    shown &= ~is_dispersion
+    left_out = listing([label(name) for name in table.index[is_dispersion]])
     if not shown.any():
         raise ValueError("The table has no row to draw. For the intercept alone, pass intercept=True.")
     lines = lines[shown]
@@ -53,8 +57,16 @@ def coefficient_forest(
         alpha=alpha,
         is_ratio=exponentiated,
         null=float(exponentiated),
+        notes=[f"Not a ratio, and so not drawn: {left_out}."] if left_out else [],
         after={"p-value": [forest_lines.pvalue_cell(each) for each in lines["pvalue"]]} if "pvalue" in lines else {},
     )
+
+
+def _are_dispersions(table: pd.DataFrame) -> Array:
+    """Return the rows of `unitlik.table` that have an interval but no test of 0, and no note to say why."""
+    if not {"pvalue", "note"} <= set(table.columns):
+        return np.zeros(len(table), bool)
+    return (table["pvalue"].isna() & table["upper"].notna() & table["note"].eq("")).to_numpy(bool, na_value=False)
 
 
 def _per_row(table: pd.DataFrame, key: Any, argument: str) -> pd.Series:

@@ -199,7 +199,7 @@ def _plot(
         codes, levels = numbers.per_unit(analysis, choices.subgroups, "subgroups")
         subtotals = {
             code: pooled("subtotal", "  Subtotal", numbers.subgroup_fit(analysis, codes == code), codes == code)
-            for code in np.flatnonzero(np.bincount(codes) > 1)
+            for code in np.flatnonzero(np.bincount(codes) > 1).tolist()
         }
         shown = _sorted(analysis, lines.assign(subgroup=codes), choices.sort)
         shown = forest_lines.under_headings(shown, _headings(levels), subtotals)
