@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Unpack, overload
 
 import numpy as np
 import pandas as pd
@@ -17,7 +17,10 @@ from unitlik.models.rounding import Rounded
 from unitlik.numerics.arrays import Array, quiet
 from unitlik.own.function import ParameterLayout, UnknownParameterError, UserFunction, check_start, data_rows, own_data
 from unitlik.own.rounding import rounded
+from unitlik.results.arguments import FocusLike, FocusPair, Options
+from unitlik.results.contributions import Contributions
 from unitlik.results.fit import Fit
+from unitlik.results.surface import Surface
 from unitlik.wording import counted
 
 MAX_PARAMETERS = 500
@@ -120,8 +123,17 @@ class OwnFit(Fit):
         super().__init__(source)
         self._refit = refit
 
-    def contributions(self, focus: Any = None, *, resolution: Any = None, **options: Any) -> Any:
+    @overload
+    def contributions(self, focus: FocusLike | None = None, **options: Unpack[Options]) -> Contributions: ...
+    @overload
+    def contributions(self, focus: FocusPair, **options: Unpack[Options]) -> Surface: ...
+    @overload
+    def contributions(self, focus: list[Any], **options: Unpack[Options]) -> Contributions | Surface: ...
+    def contributions(
+        self, focus: FocusLike | FocusPair | list[Any] | None = None, **options: Any
+    ) -> Contributions | Surface:
         """Return each unit's curve for a focus. See :func:`unitlik.contributions`."""
+        resolution = options.pop("resolution", None)
         if resolution is None:
             return super().contributions(focus, **options)
         return self._refit(resolution=resolution).contributions(focus, **options)
