@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 
 import numpy as np
+from scipy import special
 
 from unitlik.likelihood.base import Parameter
 from unitlik.models.regressions.compound import CompoundDensity, LogAbove
 from unitlik.models.regressions.density import LOG_ROOT_2PI, Columns
+from unitlik.models.regressions.tails import ContinuousDensity
 from unitlik.numerics.arrays import Array
 from unitlik.numerics.dual import Dual, exp, gammaln, log, log1p, log1p_ratio, stirling_error
 from unitlik.numerics.links import Identity, Link
@@ -16,7 +18,7 @@ def share_columns(y: Array) -> Columns:
     return {"y": y, "log_y": np.log(y), "log_rest": np.log1p(-y)}
 
 
-class Beta(CompoundDensity):
+class Beta(CompoundDensity, ContinuousDensity):
     """The predictors give the mean and the precision, each through its link."""
 
     link: Link
@@ -43,6 +45,14 @@ class Beta(CompoundDensity):
     def constant(self, data: Columns) -> Array:
         return -data["log_y"] - data["log_rest"]
 
+    def log_tails(self, data: Columns, predictors: Sequence[Array], y: Array) -> tuple[Array, Array]:
+        first, second = (each.value for each in self._shapes(predictors, 0)[:2])
+        y = y.clip(0, 1)
+        return np.log(special.betainc(first, second, y)), np.log(special.betainc(second, first, 1 - y))
+
+    def with_response(self, data: Columns, y: Array) -> Columns:
+        return {**data, **share_columns(y)}
+
     def sample(self, data: Columns, predictors: Sequence[Array], repeats: Array, rng: np.random.Generator) -> Columns:
         first, second, _ = self._shapes(predictors, 0)
         return share_columns(np.clip(rng.beta(first.value, second.value), np.finfo(float).tiny, np.nextafter(1, 0)))
@@ -60,7 +70,7 @@ class Beta(CompoundDensity):
         return [np.mean(slope**2 * (1 + precision) / (mean * (1 - mean))), np.mean((rate / precision) ** 2 / 2)]
 
 
-class StudentT(CompoundDensity):
+class StudentT(CompoundDensity, ContinuousDensity):
     """The predictors are the centre, the degrees of freedom unless they are known, and the scale.
 
     `spread` is a typical size of the residuals.
@@ -85,6 +95,10 @@ class StudentT(CompoundDensity):
 
     def constant(self, data: Columns) -> float:
         return -LOG_ROOT_2PI
+
+    def log_tails(self, data: Columns, predictors: Sequence[Array], y: Array) -> tuple[Array, Array]:
+        df, z = self.known_df or predictors[1], (y - predictors[0]) / predictors[-1]
+        return np.log(special.stdtr(df, z)), np.log(special.stdtr(df, -z))
 
     def sample(self, data: Columns, predictors: Sequence[Array], repeats: Array, rng: np.random.Generator) -> Columns:
         df = predictors[1] if self.known_df is None else self.known_df

@@ -12,6 +12,7 @@ from scipy import optimize, special
 
 from unitlik.models.regressions.density import LOG_ROOT_2PI, Columns, require_single_rows
 from unitlik.models.regressions.families import Family, times
+from unitlik.models.regressions.tails import ContinuousDensity
 from unitlik.numerics.arrays import Array
 from unitlik.numerics.differences import central_differences
 from unitlik.numerics.dual import Dual, ScalarJet, compose
@@ -79,10 +80,13 @@ class DispersedFamily(Family):
     def sample(self, data: Columns, predictors: Sequence[Array], repeats: Array, rng: np.random.Generator) -> Columns:
         require_single_rows(repeats)
         mean = self.link.mean(predictors[0])[0]
-        return self.columns(**{**data, "y": self.draw(mean, 1 / self._precision(data, predictors), rng)})
+        return self.with_response(data, self.draw(mean, 1 / self._precision(data, predictors), rng))
+
+    def with_response(self, data: Columns, y: Array) -> Columns:
+        return self.columns(**{**data, "y": y})
 
 
-class Gaussian(DispersedFamily):
+class Gaussian(DispersedFamily, ContinuousDensity):
     mean_range = (-np.inf, np.inf)
     parameter_name = "sigma"
     exponent = 2
@@ -90,7 +94,7 @@ class Gaussian(DispersedFamily):
 
     def __init__(self, link: Link, known_scale: float | None = None) -> None:
         super().__init__(link, known_scale)
-        self.concave = isinstance(link, Identity)
+        self.concave = self.concave_when_rounded = isinstance(link, Identity)
 
     def variance(self, mean: Array) -> Array:
         return np.ones_like(mean)
@@ -107,11 +111,15 @@ class Gaussian(DispersedFamily):
     def constant(self, data: Columns) -> float:
         return -LOG_ROOT_2PI
 
+    def log_tails(self, data: Columns, predictors: Sequence[Array], y: Array) -> tuple[Array, Array]:
+        z = (y - self.link.mean(predictors[0])[0]) * np.sqrt(self._precision(data, predictors))
+        return special.log_ndtr(z), special.log_ndtr(-z)
+
     def draw(self, mean: Array, scale: Array, rng: np.random.Generator) -> Array:
         return rng.normal(mean, np.sqrt(scale))
 
 
-class Gamma(DispersedFamily):
+class Gamma(DispersedFamily, ContinuousDensity):
     response = "above 0"
     power = 2.0
     has_tails = True
@@ -167,6 +175,11 @@ class Gamma(DispersedFamily):
     def constant(self, data: Columns) -> Array:
         return -data["log_y"]
 
+    def log_tails(self, data: Columns, predictors: Sequence[Array], y: Array) -> tuple[Array, Array]:
+        shape = self._precision(data, predictors)
+        scaled = shape * y.clip(0) / self.link.mean(predictors[0])[0]
+        return np.log(special.gammainc(shape, scaled)), np.log(special.gammaincc(shape, scaled))
+
     def draw(self, mean: Array, scale: Array, rng: np.random.Generator) -> Array:
         return np.maximum(rng.gamma(1 / scale, mean * scale), np.finfo(float).tiny)
 
@@ -189,6 +202,10 @@ class LogNormal(Gamma):
 
     def constant(self, data: Columns) -> Array:
         return self._of_log.constant(data) - data["log_y"]
+
+    def log_tails(self, data: Columns, predictors: Sequence[Array], y: Array) -> tuple[Array, Array]:
+        log_mean, sigma = predictors
+        return self._of_log.log_tails({}, [log_mean - sigma * sigma / 2, sigma], np.log(y.clip(0)))
 
 
 class PowerVariance(DispersedFamily):
@@ -240,7 +257,7 @@ class PowerVariance(DispersedFamily):
         raise ValueError("A quasi-likelihood has no distribution to draw new data from. Pass simulate=.")
 
 
-class InverseGaussian(PowerVariance):
+class InverseGaussian(PowerVariance, ContinuousDensity):
     has_tails = True
 
     def __init__(self, link: Link, known_scale: float | None = None) -> None:
@@ -253,6 +270,13 @@ class InverseGaussian(PowerVariance):
 
     def constant(self, data: Columns) -> Array:
         return -0.5 * np.log(2 * np.pi * data["y"] ** 3)
+
+    def log_tails(self, data: Columns, predictors: Sequence[Array], y: Array) -> tuple[Array, Array]:
+        y, mean, precision = y.clip(0), self.link.mean(predictors[0])[0], self._precision(data, predictors)
+        root = np.sqrt(precision / y)
+        near, far = root * (y / mean - 1), 2 * precision / mean + special.log_ndtr(-root * (y / mean + 1))
+        above = special.log_ndtr(-near)
+        return np.logaddexp(special.log_ndtr(near), far), above + np.log1p(-np.exp(far - above))
 
     def draw(self, mean: Array, scale: Array, rng: np.random.Generator) -> Array:
         return rng.wald(np.minimum(mean, HUGE), 1 / scale)

@@ -9,14 +9,12 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import special
 
 from unitlik.likelihood.source import DataRows, Source
 from unitlik.likelihood.units import aligned
-from unitlik.models.regressions.continuous import Beta, StudentT, share_columns
 from unitlik.models.regressions.density import Columns, Density
-from unitlik.models.regressions.dispersed import DispersedFamily, Gamma, Gaussian, InverseGaussian
 from unitlik.models.regressions.regression import Regression
+from unitlik.models.regressions.tails import ContinuousDensity
 from unitlik.numerics.arrays import Array, quiet
 from unitlik.numerics.quadrature_rules import gauss_legendre
 
@@ -24,7 +22,6 @@ _NODES, _WEIGHTS = gauss_legendre(4, -0.5, 0.5)
 # Four nodes are exact enough where the log density's first and second differences across an interval are below these.
 _GENTLE_SLOPE, _GENTLE_CURVATURE = 0.1, 1e-4
 _DIFFERENCE = 2e-4  # in a predictor, in standard errors of one row or relative to a positive parameter
-_CONTINUOUS = (Gaussian, Gamma, InverseGaussian, Beta, StudentT)
 
 
 def interval_widths(resolution: Any, rows: DataRows) -> Array:
@@ -41,45 +38,15 @@ def interval_widths(resolution: Any, rows: DataRows) -> Array:
     return np.broadcast_to(widths, len(rows.labels)).astype(float)
 
 
-def _tails(density: Any, data: Columns, predictors: Sequence[Array], y: Array) -> tuple[Array, Array]:
-    """Return the log-probabilities of a response below `y`, and of one above it."""
-    if isinstance(density, Beta):
-        first, second = (each.value for each in density._shapes(predictors, 0)[:2])
-        y = y.clip(0, 1)
-        return np.log(special.betainc(first, second, y)), np.log(special.betainc(second, first, 1 - y))
-    if isinstance(density, StudentT):
-        df, z = density.known_df or predictors[1], (y - predictors[0]) / predictors[-1]
-        return np.log(special.stdtr(df, z)), np.log(special.stdtr(df, -z))
-    mean, precision = density.link.mean(predictors[0])[0], density._precision(data, predictors)
-    if isinstance(density, Gaussian):
-        z = (y - mean) * np.sqrt(precision)
-        return special.log_ndtr(z), special.log_ndtr(-z)
-    y = y.clip(0)
-    if isinstance(density, Gamma):
-        return np.log(special.gammainc(precision, precision * y / mean)), np.log(
-            special.gammaincc(precision, precision * y / mean)
-        )
-    root = np.sqrt(precision / y)
-    near, far = root * (y / mean - 1), 2 * precision / mean + special.log_ndtr(-root * (y / mean + 1))
-    above = special.log_ndtr(-near)
-    return np.logaddexp(special.log_ndtr(near), far), above + np.log1p(-np.exp(far - above))
-
-
 class Recorded(Density):
     """The probability of the interval around each response, whose width is the column "width"."""
 
-    def __init__(self, exact: Any, steps: Sequence[float]) -> None:
+    def __init__(self, exact: ContinuousDensity, steps: Sequence[float]) -> None:
         self.exact, self.steps, self.link = exact, steps, exact.link
-        # An interval's probability is log-concave wherever the density is so in the response and the mean jointly.
-        self.concave = isinstance(exact, Gaussian) and exact.concave
-
-    def _with_response(self, data: Columns, y: Array) -> Columns:
-        if isinstance(self.exact, DispersedFamily):
-            return self.exact.columns(**{**data, "y": y})
-        return {**data, **(share_columns(y) if isinstance(self.exact, Beta) else {"y": y})}
+        self.concave = exact.concave_when_rounded
 
     def _at(self, data: Columns, predictors: Sequence[Array], y: Array) -> Array:
-        moved = self._with_response(data, y)
+        moved = self.exact.with_response(data, y)
         return self.exact.log_density(moved, predictors) + self.exact.constant(moved)
 
     def log_density(self, data: Columns, predictors: Sequence[Array]) -> Array:
@@ -93,7 +60,7 @@ class Recorded(Density):
         batch, rows = np.nonzero(~gentle & (width > 0))
         some = {name: column[rows] for name, column in data.items()}
         inputs = [np.broadcast_to(each, values.shape)[batch, rows] for each in predictors]
-        ends = (_tails(self.exact, some, inputs, y[rows] + side * width[rows] / 2) for side in (-1, 1))
+        ends = (self.exact.log_tails(some, inputs, y[rows] + side * width[rows] / 2) for side in (-1, 1))
         (below_lower, above_lower), (below_upper, above_upper) = ends
         larger = np.minimum(below_upper, above_lower)
         smaller = np.where(below_upper < above_lower, below_lower, above_upper)
@@ -116,14 +83,14 @@ class Recorded(Density):
 
     def sample(self, data: Columns, predictors: Sequence[Array], repeats: Array, rng: np.random.Generator) -> Columns:
         drawn, y, width = self.exact.sample(data, predictors, repeats, rng)["y"], data["y"], data["width"]
-        return self._with_response(data, np.where(width > 0, y + width * np.round((drawn - y) / width), drawn))
+        return self.exact.with_response(data, np.where(width > 0, y + width * np.round((drawn - y) / width), drawn))
 
 
 @quiet
 def with_resolution(source: Source, resolution: Any) -> Source:
     """Return the source with each row's density replaced by the probability of its interval."""
     likelihood = source.likelihood
-    if not isinstance(likelihood, Regression) or not isinstance(likelihood.density, _CONTINUOUS):
+    if not isinstance(likelihood, Regression) or not isinstance(likelihood.density, ContinuousDensity):
         raise ValueError(
             "resolution= is for a continuous response with a term for each row: OLS, WLS, a Gaussian, Gamma or "
             f"inverse Gaussian GLM, BetaModel or TLinearModel. This fit ({source.description}) is none of these. "
