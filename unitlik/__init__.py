@@ -7,7 +7,7 @@ from unitlik import meta
 from unitlik.adapters.dispatch import attach
 from unitlik.api import contributions
 from unitlik.errors import NoIntervalError, SearchError, UnsupportedFitError
-from unitlik.focus.response import difference, prediction, slope
+from unitlik.focus.response import difference, mean, prediction, slope
 from unitlik.focus.terms import term
 from unitlik.imputation.fit import ImputedFit, imputed
 from unitlik.inference.intervals import Interval
@@ -18,6 +18,7 @@ from unitlik.reporting import report
 from unitlik.results.contributions import Contributions
 from unitlik.results.fit import Fit
 from unitlik.results.surface import Surface
+from unitlik.standardisation import dose_response, nnt
 from unitlik.table_plot import plot_table
 from unitlik.trials import CostEffectiveness, cost_effectiveness, icer, incremental_cost, incremental_effect, nmb
 from unitlik.whole_model import anova, table
@@ -38,14 +39,17 @@ __all__ = [
     "contributions",
     "cost_effectiveness",
     "difference",
+    "dose_response",
     "fit",
     "icer",
     "imputed",
     "incremental_cost",
     "incremental_effect",
     "joint",
+    "mean",
     "meta",
     "nmb",
+    "nnt",
     "plot_table",
     "prediction",
     "replication",

@@ -16,7 +16,7 @@ from statsmodels.discrete import truncated_model as tm
 from statsmodels.miscmodels.ordinal_model import OrderedModel
 from statsmodels.othermod.betareg import BetaModel
 
-from unitlik import difference, prediction, slope
+from unitlik import difference, mean, prediction, slope
 from unitlik.api import source_of
 from unitlik.focus.resolve import resolve_focus
 
@@ -51,9 +51,11 @@ def halved(values):
 
 
 def by_prediction(predict, data, kind):
-    """The four foci by brute force, from a function that gives each row's mean."""
+    """The five foci by brute force, from a function that gives each row's mean."""
     if kind == "prediction":
         return np.mean(predict(pd.DataFrame([NEW])))
+    if kind == "mean":
+        return np.mean(predict(data.assign(arm="b")))
     if kind == "slope":
         return np.mean(predict(data.assign(x=data.x + 1e-5)) - predict(data.assign(x=data.x - 1e-5))) / 2e-5
     first, second = (np.mean(predict(data.assign(arm=arm))) for arm in "ab")
@@ -65,6 +67,7 @@ FOCI = {
     "slope": slope("x"),
     "difference": difference("arm"),
     "ratio": difference("arm", ratio=True),
+    "mean": mean({"arm": "b"}),
 }
 
 
@@ -143,8 +146,8 @@ MODELS = {
     ("name", "kind"),
     [
         *(("logit", kind) for kind in FOCI),
-        *zip(["gamma", "gamma", "negbin", "negbin"], FOCI, strict=True),
-        *zip(["hurdle", "zip", "beta", "truncated"], FOCI, strict=True),
+        *zip(["gamma", "gamma", "negbin", "negbin", "gamma"], FOCI, strict=True),
+        *zip(["hurdle", "zip", "beta", "truncated", "zip"], FOCI, strict=True),
         *zip(["ordered"] * 2, FOCI, strict=False),
     ],
 )

@@ -53,6 +53,14 @@ class ModelDesign(Design):
             self.predictors = self.predictors[:1]
         if self.predictors[0].offset is None:
             self.offsets = dict.fromkeys(self.offsets)
+        self.response, self._endog = str(model.endog_names), model.endog
+
+    @property
+    def is_binary(self) -> bool:
+        if isinstance(self.density, Binomial) or self.density.outcomes:
+            return True
+        # With an exposure, the mean of a response of 0 or 1 is a rate.
+        return self.predictors[0].offset is None and bool(np.isin(self._endog, (0, 1)).all())
 
     @cached_property
     def frame(self) -> pd.DataFrame:
@@ -86,18 +94,23 @@ class ModelDesign(Design):
         uncoded = [level for level in levels if f"[T.{level}]" not in coded]
         return uncoded[0] if len(uncoded) == 1 < len(levels) else None
 
-    def with_values(self, name: str, values: Any) -> list[Predictor]:
+    def with_values(self, values: Mapping[str, Any]) -> list[Predictor]:
         table = self._exact_variables.copy()
-        if name in self.variables:
-            table[name] = self._like(name, pd.Series(self._as_recorded(name, values), table.index))
+        for name, value in values.items():
+            self.column(name)  # refuses a variable that the model lacks
+            self._check_inflation_follows(name)
+            if name in self.variables:
+                table[name] = self._like(name, pd.Series(self._as_recorded(name, value), table.index))
+        matrix = self._matrix(table, list(values)) if values else np.array(self.exog, float)
+        return self._predictors(matrix, {**self._own_columns, **values}, self.predictors[0].offset)
+
+    def _check_inflation_follows(self, name: str) -> None:
         for column in self._own_columns:
             if column != name and mentioned(column, [name]):
                 raise ValueError(
                     f"The inflation column {column!r} was made outside the formula, so it cannot follow {name!r}. "
                     "Put the same term in the model's formula, or use the variable itself in exog_infl."
                 )
-        own = self._own_columns | {name: values}
-        return self._predictors(self._matrix(table, [name]), own, self.predictors[0].offset)
 
     @quiet
     def at(self, row: Any, offset: float | None, exposure: float | None) -> tuple[list[Predictor], dict[str, Any]]:

@@ -28,12 +28,19 @@ _DIFFERENCE = 1e-5  # in units of the predictor
 _CERTAIN = 1e-5  # a fitted probability this close to 0 or 1 is at its limit
 
 
+class MeanOrZero(Mean):
+    """A mean that is 0 at an empty setting, which makes a standardised mean a difference from nothing."""
+
+    def __call__(self, predictors: Sequence[Array], order: int) -> Dual:
+        return super().__call__(predictors, order) if predictors else Dual(np.zeros(1), {}, {}, order)
+
+
 @dataclass(frozen=True, eq=False)
 class Averaging:
     """What to average, and over which rows. The two settings are lists of predictors.
 
     A "difference" or "ratio" compares the second setting with the first. For a "slope", the second
-    holds the rates at which the first changes. A "prediction" has one setting, of one row.
+    holds the rates at which the first changes. A "prediction" is the mean at the second, and its first is empty.
     """
 
     kind: Literal["prediction", "slope", "difference", "ratio"]
@@ -43,6 +50,8 @@ class Averaging:
     weights: Array
     size: int
     """The number of parameters."""
+    follows_rows: bool = True
+    """Whether the average loses the rows that a fit does. It cannot where a term of the likelihood has several."""
 
     def take(self, rows: Array) -> "Averaging":
         settings = [[each.take(rows) for each in setting] for setting in self.settings]
@@ -50,11 +59,18 @@ class Averaging:
 
     def focus(self) -> Focus:
         """Return the simplest focus that this is."""
+        if not self.weights.any():
+            raise ValueError(f"No row is left to average over for the {self.label}.")
         if not self.weights.all():
             return _with_recipe(self.take(np.flatnonzero(self.weights)).focus(), self)
         link = self.mean.link
+        if self.kind == "prediction" and self.rows_are_alike():
+            one = self.take(np.arange(1))
+            return _Prediction(one) if link is None else _linked_prediction(one)
+        if self.kind == "prediction" and isinstance(link, Identity):
+            return _LinearMean(self)
         if self.kind == "prediction":
-            return _Prediction(self) if link is None else _linked_prediction(self)
+            return _PositiveMean(self) if self.mean.range[0] == 0 or isinstance(link, Log) else _SignedMean(self)
         if isinstance(link, Identity):
             return _LinearRatio(self) if self.kind == "ratio" else _LinearAverage(self)
         if self.kind == "ratio" and isinstance(link, Log) and self.is_uniform():
@@ -76,9 +92,14 @@ class Averaging:
         change = self.change(0)
         return bool((np.ptp(change, axis=0) <= NEGLIGIBLE * np.abs(change[0])).all())
 
+    def rows_are_alike(self) -> bool:
+        """Return whether every row has the same predictors at the second setting."""
+        parts = [part for each in self.settings[1] for part in (each.design, each.offset) if part is not None]
+        return all((part == part[0]).all() for part in parts)
+
     def embedded(self, coefficients: Array, index: int = 0) -> Array:
         weights = np.zeros(self.size)
-        weights[self.settings[0][index].slots] = coefficients
+        weights[self.settings[1][index].slots] = coefficients
         return weights
 
     def average(self, values: Array) -> Array:
@@ -92,7 +113,7 @@ class Averaging:
     def uses(self) -> Array:
         """Return the parameters that matter, with those of the variable that changes first."""
         changing, present = np.zeros(self.size), np.zeros(self.size)
-        for index, predictor in enumerate(self.settings[0]):
+        for index, predictor in enumerate(self.settings[0] or self.settings[1]):
             changing[predictor.slots] = self.change(index).any(axis=0)
             present[predictor.slots] = predictor.design is None or predictor.design.any(axis=0)
         return np.r_[np.flatnonzero(changing), np.flatnonzero(present * (1 - changing))]
@@ -102,7 +123,7 @@ class _Averaged(Focus):
     recipe: Averaging
 
     def take(self, rows: Array) -> Focus:
-        return self.recipe.take(rows).focus()
+        return self.recipe.take(rows).focus() if self.recipe.follows_rows else self
 
 
 def _with_recipe(focus: Focus, recipe: Averaging) -> Focus:
@@ -113,7 +134,7 @@ def _with_recipe(focus: Focus, recipe: Averaging) -> Focus:
 
 def _linked_prediction(recipe: Averaging) -> Focus:
     assert recipe.mean.link is not None
-    focus = LinearFocus(recipe.label, *recipe.linear_form(0), Axis(recipe.mean.link))
+    focus = LinearFocus(recipe.label, *recipe.linear_form(1), Axis(recipe.mean.link))
     lower, upper = np.array(recipe.mean.link.predictor_range(*recipe.mean.range))[:: focus.axis.sign] * focus.axis.sign
     focus.limits = lower, upper
     return focus
@@ -127,6 +148,12 @@ class _LinearAverage(_Averaged, LinearFocus):
 
     def take(self, rows: Array) -> Focus:
         return self if self.same_in_all_rows else super().take(rows)
+
+
+class _LinearMean(_Averaged, LinearFocus):
+    def __init__(self, recipe: Averaging) -> None:
+        self.recipe, self.limits = recipe, recipe.mean.range
+        LinearFocus.__init__(self, recipe.label, *recipe.linear_form(1))
 
 
 class _LinearRatio(_Averaged):
@@ -200,6 +227,9 @@ class _Curved(_Averaged):
                 hessian += part if i == j else part + part.T
         return Derivatives(rows.value @ self.shares, gradient, hessian)
 
+    def _plain_average(self, setting: Sequence[Predictor], theta: Array, order: int, basis: Array) -> Derivatives:
+        return self._total(self.mean([each(theta, ALL) for each in setting], order), setting, basis)
+
     def _log_average(self, setting: Sequence[Predictor], theta: Array, order: int, basis: Array) -> Derivatives:
         """Return the log of the average mean. It stays finite where the means themselves underflow."""
         logs = self.mean.log([each(theta, ALL) for each in setting], order)
@@ -226,8 +256,24 @@ class _Prediction(_Curved):
         return self
 
     def expand(self, theta: Array, order: int, basis: Array) -> Derivatives:
-        setting = self.settings[0]
+        setting = self.settings[1]
         return self._total(self.mean.linked([each(theta, ALL) for each in setting], order), setting, basis)
+
+
+class _PositiveMean(_Curved):
+    axis = Axis(Log())
+
+    def __init__(self, recipe: Averaging) -> None:
+        super().__init__(recipe)
+        self.limits = -np.inf, float(np.log(self.mean.range[1]))
+
+    def expand(self, theta: Array, order: int, basis: Array) -> Derivatives:
+        return self._log_average(self.settings[1], theta, order, basis)
+
+
+class _SignedMean(_Curved):
+    def expand(self, theta: Array, order: int, basis: Array) -> Derivatives:
+        return self._plain_average(self.settings[1], theta, order, basis)
 
 
 class _Ratio(_Curved):
@@ -244,8 +290,7 @@ class _Difference(_Curved):
         self.limits = -width, width
 
     def expand(self, theta: Array, order: int, basis: Array) -> Derivatives:
-        means = [(self.mean([each(theta, ALL) for each in setting], order), setting) for setting in self.settings]
-        return _minus(*(self._total(rows, setting, basis) for rows, setting in means[::-1]))
+        return _minus(*(self._plain_average(setting, theta, order, basis) for setting in self.settings[::-1]))
 
 
 class _Slope(_Curved):

@@ -1,15 +1,17 @@
 """Foci on the scale of the response, which reach the parameters through the fit's own formula."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from unitlik.focus.averages import Averaging
+from unitlik.focus.averages import Averaging, MeanOrZero
 from unitlik.focus.base import Focus, FocusRequest
+from unitlik.focus.population import Population
 from unitlik.likelihood.source import Source
 from unitlik.models.regressions.density import Density
 from unitlik.models.regressions.means import Mean
@@ -23,6 +25,11 @@ _DIFFERENCE = 1e-5  # in standard deviations of a variable
 _LEAST_SCALE = 1e-6  # in standard deviations: a positive variable's step shrinks with its value down to this
 _JUMP_SHARE, _LEAST_JUMP = 0.1, 1e-3  # a design column that changes by this share of its size, plus this, has jumped
 _STEEP_SHARE = 2e-4  # one that changes by this share may be infinitely steep
+_LOGGED = re.compile(r"(?:I\()?(?:\w+\.)?log(?:2|10|1p)?\(")
+
+
+class NoContrastError(ValueError):
+    """No term of the model differs between the settings that are compared."""
 
 
 class Design(ABC):
@@ -31,6 +38,13 @@ class Design(ABC):
     density: Density
     weights: Array | None
     """How many observations, or members of the population, each row used stands for."""
+    response: str
+    """The response, as the fit names it."""
+
+    @property
+    @abstractmethod
+    def is_binary(self) -> bool:
+        """Whether the mean is the chance of an event."""
 
     @abstractmethod
     def column(self, name: str) -> pd.Series:
@@ -41,15 +55,15 @@ class Design(ABC):
         """Return the level against which the formula codes the others, or None if there is no such level."""
 
     @abstractmethod
-    def with_values(self, name: str, values: Any) -> list[Predictor]:
-        """Return the predictors of the rows used, with a variable set to one value or to a value for each."""
+    def with_values(self, values: Mapping[str, Any]) -> list[Predictor]:
+        """Return the predictors of the rows used, with some variables each set to one value or to one per row."""
 
     @abstractmethod
     def at(self, row: Any, offset: float | None, exposure: float | None) -> tuple[list[Predictor], dict[str, Any]]:
         """Return the predictors of a new row, and the values that went into them."""
 
 
-def _design_of(source: Source, call: str) -> Design:
+def design_of(source: Source, call: str) -> Design:
     if source.design is None:
         raise ValueError(
             f"unitlik.{call} needs a regression with a mean that unitlik knows, and this fit "
@@ -58,22 +72,39 @@ def _design_of(source: Source, call: str) -> Design:
     return source.design
 
 
-def _shown(value: Any) -> str:
+def shown(value: Any) -> str:
     return f"{value:.6g}" if isinstance(value, float | np.floating) else str(value)
 
 
-def _average(kind: Any, label: str, mean: Mean, settings: list[list[Predictor]], source: Source) -> Focus:
-    weights = source.design.weights
-    weights = np.ones(len(source.rows.labels)) if weights is None else weights
-    recipe = Averaging(kind, label, mean, settings, weights, len(source.likelihood.names))
+def describe_settings(at: Mapping[str, Any]) -> str:
+    return " at " * bool(at) + ", ".join(f"{name}={shown(value)}" for name, value in at.items())
+
+
+def _average(
+    kind: Any, label: str, mean: Mean, settings: list[list[Predictor]], source: Source, population: Population
+) -> Focus:
+    weights, label = population.row_weights(source.rows, source.design.weights), label + population.describe()
+    recipe = Averaging(kind, label, mean, settings, weights, len(source.likelihood.names), source.term_of_row is None)
+    if kind == "prediction":
+        return _within_range(recipe.focus(), source)
     if not any(
         recipe.change(index)[weights > 0].any() for index, each in enumerate(settings[0]) if each.design is not None
     ):
-        raise ValueError(
+        raise NoContrastError(
             f"The model gives the {label} no way to vary: no term changes. "
             "Use unitlik.difference with two values that the formula tells apart."
         )
     return recipe.focus()
+
+
+def _within_range(focus: Focus, source: Source) -> Focus:
+    position = focus.position(source.likelihood.start[None])[0]
+    if not focus.limits[0] - _OUT_OF_RANGE <= position <= focus.limits[1] + _OUT_OF_RANGE:
+        raise ValueError(
+            f"The fit puts the {focus.label} outside the range of the response, since its link does not keep "
+            "new rows inside. Choose values nearer to the data, or a log or logit link."
+        )
+    return focus
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,39 +115,47 @@ class Prediction(FocusRequest):
     outcome: Any
 
     def resolve(self, source: Source) -> Focus:
-        design, likelihood = _design_of(source, "prediction"), source.likelihood
+        design, likelihood = design_of(source, "prediction"), source.likelihood
         mean = Mean(design.density, self.outcome)
         predictors, values = design.at(self.row, self.offset, self.exposure)
-        parts = [f"{name}={_shown(value)}" for name, value in values.items()]
+        parts = [f"{name}={shown(value)}" for name, value in values.items()]
         if len(", ".join(parts)) > _LONGEST_LABEL:
             parts = ["the new row", *(part for part in parts if part.startswith(("offset=", "exposure=")))]
         label = f"{mean.name} at {', '.join(parts)}" if parts else mean.name
-        focus = Averaging("prediction", label, mean, [predictors], np.ones(1), len(likelihood.names)).focus()
-        position = focus.position(likelihood.start[None])[0]
-        if not focus.limits[0] - _OUT_OF_RANGE <= position <= focus.limits[1] + _OUT_OF_RANGE:
-            raise ValueError(
-                f"The fit puts the {label} outside the range of the response, since its link does not keep "
-                "new rows inside. Choose a row nearer to the data, or a log or logit link."
-            )
-        return focus
+        recipe = Averaging("prediction", label, mean, [[], predictors], np.ones(1), len(likelihood.names))
+        return _within_range(recipe.focus(), source)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
+class StandardisedMean(FocusRequest):
+    at: Mapping[str, Any]
+    outcome: Any
+    population: Population
+
+    def resolve(self, source: Source) -> Focus:
+        design = design_of(source, "mean")
+        mean = MeanOrZero(design.density, self.outcome)
+        label = f"standardised {mean.name}{describe_settings(self.at)}" if self.at else f"overall {mean.name}"
+        return _average("prediction", label, mean, [[], design.with_values(self.at)], source, self.population)
+
+
+@dataclass(frozen=True, eq=False)
 class Slope(FocusRequest):
     variable: str
     outcome: Any
+    population: Population
 
     def resolve(self, source: Source) -> Focus:
-        design = _design_of(source, "slope")
+        design = design_of(source, "slope")
         mean, column = Mean(design.density, self.outcome), design.column(self.variable)
-        if column.dtype.kind not in "fiu" or design.reference_level(self.variable, _levels(column)[:1000]) is not None:
+        if is_factor(design, self.variable):
             raise ValueError(f"{self.variable!r} is a factor, so it has no slope. {self._instead}")
         x = column.to_numpy(float)
         steps = _steps(x)
-        here, *near = (design.with_values(self.variable, x + step) for step in (0, *steps))
+        here, *near = (design.with_values({self.variable: x + step}) for step in (0, *steps))
         rates = [self._rate(steps, *each) for each in zip(here, *near, strict=True)]
         label = f"average slope {'' if mean.name == 'mean' else f'of {mean.name} '}in {self.variable}"
-        return _average("slope", label, mean, [here, rates], source)
+        return _average("slope", label, mean, [here, rates], source, self.population)
 
     @property
     def _instead(self) -> str:
@@ -147,29 +186,45 @@ def _steps(x: Array) -> Array:
     return (x + moves * size) - x
 
 
-def _levels(column: pd.Series) -> list[Any]:
+def levels_of(column: pd.Series) -> list[Any]:
     return pd.factorize(column, sort=True)[1].tolist()
 
 
-@dataclass(frozen=True)
+def is_factor(design: Design, name: str) -> bool:
+    """Return whether the model knows a variable only at its levels."""
+    column = design.column(name)
+    return column.dtype.kind not in "fiu" or design.reference_level(name, levels_of(column)[:1000]) is not None
+
+
+@dataclass(frozen=True, eq=False)
 class Difference(FocusRequest):
     variable: str
     level: Any
     reference: Any
     ratio: bool
     outcome: Any
+    population: Population
+    at: Mapping[str, Any] = field(default_factory=dict)
+    """The values of other variables, which are set alike on both sides."""
 
     def resolve(self, source: Source) -> Focus:
-        design = _design_of(source, "difference")
+        design = design_of(source, "difference")
+        if self.ratio and _LOGGED.match(design.response):
+            raise ValueError(
+                f"The response is {design.response}, so ratio=True would divide two mean logs. For the ratio of "
+                "geometric means, leave ratio out and take the antilog of the estimate and its limits. For the "
+                "ratio of means, fit a GLM with a log link to the response itself."
+            )
         mean, (reference, level) = Mean(design.density, self.outcome), self._compared(design)
-        settings = [design.with_values(self.variable, value) for value in (reference, level)]
+        settings = [design.with_values({self.variable: value, **self.at}) for value in (reference, level)]
         kind = "ratio" if self.ratio else "difference"
-        label = f"{mean.name} {kind}, {self.variable}: {_shown(level)} vs {_shown(reference)}"
-        return _average(kind, label, mean, settings, source)
+        label = f"{mean.name} {kind}, {self.variable}: {shown(level)} vs {shown(reference)}{describe_settings(self.at)}"
+        return _average(kind, label, mean, settings, source, self.population)
 
     def _compared(self, design: Design) -> tuple[Any, Any]:
+        """Return the reference and the level."""
         column, reference, level = design.column(self.variable), self.reference, self.level
-        levels = _levels(column)
+        levels = levels_of(column)
         if reference is None:
             reference = design.reference_level(self.variable, levels[:1000])
             if reference is None and (len(levels) == 2 or column.dtype.kind not in "fiu"):
@@ -233,13 +288,55 @@ def _one_row(row: Any) -> dict[Any, Any] | Array:
     raise ValueError("A prediction is for exactly one row. Call contributions() once for each row.")
 
 
-def slope(variable: str, *, outcome: Any = None) -> FocusRequest:
+def mean(
+    at: Mapping[str, Any] | None = None, *, subset: Any = None, weights: Any = None, outcome: Any = None
+) -> FocusRequest:
+    """Focus on the standardised mean: the average prediction, with some variables set alike in every row.
+
+    For a binary response this is the adjusted risk.
+
+    Parameters
+    ----------
+    at
+        A dict with one value for each variable to set. The other variables keep each row's own values.
+    subset
+        The rows to average over: a query such as ``"arm == 'new'"``, a column of True and False, or a mask.
+        The model is still fitted to all the rows.
+    weights
+        Each row's weight in the average, in place of any that the fit has: a column, or a value for each row.
+    outcome
+        For MNLogit and OrderedModel, the category whose probability is averaged.
+
+    Examples
+    --------
+    >>> import statsmodels.api as sm, statsmodels.formula.api as smf, unitlik
+    >>> fit = smf.logit("GRADE ~ GPA + PSI", sm.datasets.spector.load_pandas().data).fit(disp=0)
+    >>> c = fit.contributions(unitlik.mean(at={"PSI": 1}))
+    >>> c.focus, round(c.estimate, 3)
+    ('standardised mean at PSI=1', 0.545)
+    """
+    return StandardisedMean(checked_settings(at), outcome, Population(subset, weights))
+
+
+def checked_settings(at: Any) -> dict[str, Any]:
+    if not isinstance(at, Mapping | pd.Series | None):
+        raise TypeError(f"at is a dict of variables and values, such as {{'arm': 'new'}}, not a {type(at).__name__}.")
+    values = {} if at is None else {variable_name(name): value for name, value in at.items()}
+    for name, value in values.items():
+        if pd.api.types.is_list_like(value) or pd.isna(value):
+            raise ValueError(f"at needs one value of {name!r}, not {value!r}. For several, use unitlik.dose_response.")
+    return values
+
+
+def slope(variable: str, *, subset: Any = None, weights: Any = None, outcome: Any = None) -> FocusRequest:
     """Focus on the average marginal effect: the derivative of the mean in a variable, averaged over the rows.
 
     Parameters
     ----------
     variable
         A numeric column of the data. Every term that uses it moves with it.
+    subset, weights
+        The population to average over, as for :func:`mean`.
     outcome
         For MNLogit and OrderedModel, the category whose probability is differentiated.
 
@@ -250,11 +347,18 @@ def slope(variable: str, *, outcome: Any = None) -> FocusRequest:
     >>> round(fit.contributions(unitlik.slope("GPA")).estimate, 3)
     0.399
     """
-    return Slope(_name(variable), outcome)
+    return Slope(variable_name(variable), outcome, Population(subset, weights))
 
 
 def difference(
-    variable: str, level: Any = None, reference: Any = None, *, ratio: bool = False, outcome: Any = None
+    variable: str,
+    level: Any = None,
+    reference: Any = None,
+    *,
+    ratio: bool = False,
+    subset: Any = None,
+    weights: Any = None,
+    outcome: Any = None,
 ) -> FocusRequest:
     """Focus on the average mean with every row at `level`, minus that with every row at `reference`.
 
@@ -268,6 +372,8 @@ def difference(
         The two values. With two levels neither is needed. `reference` defaults to the formula's own.
     ratio
         Divide the two averages, in place of subtracting them.
+    subset, weights
+        The population to average over, as for :func:`mean`.
     outcome
         For MNLogit and OrderedModel, the category whose probability is compared.
 
@@ -281,10 +387,10 @@ def difference(
     """
     if pd.api.types.is_list_like(level) or pd.api.types.is_list_like(reference):
         raise TypeError("level and reference are one value each, as in difference('arm', level='b', reference='a').")
-    return Difference(_name(variable), level, reference, bool(ratio), outcome)
+    return Difference(variable_name(variable), level, reference, bool(ratio), outcome, Population(subset, weights))
 
 
-def _name(variable: Any) -> str:
+def variable_name(variable: Any) -> str:
     if not isinstance(variable, str):
         raise TypeError(f"Name the variable with a string, such as 'age', not with a {type(variable).__name__}.")
     return variable
