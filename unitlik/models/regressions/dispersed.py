@@ -176,9 +176,8 @@ class Gamma(DispersedFamily, ContinuousDensity):
         return -data["log_y"]
 
     def log_tails(self, data: Columns, predictors: Sequence[Array], y: Array) -> tuple[Array, Array]:
-        shape = self._precision(data, predictors)
-        scaled = shape * y.clip(0) / self.link.mean(predictors[0])[0]
-        return np.log(special.gammainc(shape, scaled)), np.log(special.gammaincc(shape, scaled))
+        arguments = y.clip(0), self.link.mean(predictors[0])[0], self._precision(data, predictors)
+        return np.log(self.tail(*arguments, -1)), np.log(self.tail(*arguments, 1))
 
     def draw(self, mean: Array, scale: Array, rng: np.random.Generator) -> Array:
         return np.maximum(rng.gamma(1 / scale, mean * scale), np.finfo(float).tiny)
