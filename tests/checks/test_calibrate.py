@@ -32,10 +32,15 @@ def logistic():
 
 @pytest.mark.slow
 def test_pvalues_are_uniform_when_the_model_is_true():
-    cases = zip(FALSE_ALARMS["FAMILIES"], ["60 rows", "10 groups of 20", "200 rows"], strict=True)
-    pvalues = np.concatenate([FALSE_ALARMS["trials"](*case, "nothing", 50)[0] for case in cases])
-    assert stats.binomtest(int((pvalues <= 0.05).sum()), len(pvalues), 0.05).pvalue > 0.01
-    assert stats.kstest(pvalues - 1 / 80, "uniform").pvalue > 0.01
+    pvalues = []
+    for family, layout in zip(
+        ["Gaussian", "binary", "Poisson"], ["60 rows", "10 groups of 20", "200 rows"], strict=True
+    ):
+        for seed, (results, _) in enumerate(FALSE_ALARMS["trials"](family, layout, "nothing", 50)):
+            c = results.contributions("x1", by=FALSE_ALARMS["LAYOUTS"][layout][1])
+            pvalues.append(c.calibrate(39, seed).pvalue)
+    assert stats.binomtest(sum(each <= 0.05 for each in pvalues), len(pvalues), 0.05).pvalue > 0.01
+    assert stats.kstest(np.array(pvalues) - 1 / 80, "uniform").pvalue > 0.01
 
 
 def test_known_variance_gives_the_closed_form():
@@ -49,11 +54,11 @@ def test_known_variance_gives_the_closed_form():
     np.testing.assert_allclose(units["adjusted_pvalue"], 1 - (1 - alone) ** 20, atol=0.04)
 
 
-def test_the_statistic_is_the_tables_conflict(crime, logistic):
-    for c, tolerance in ((crime.contributions("poverty"), 0.03), (logistic, 0.15)):
-        calibration = c.calibrate(19)
-        assert calibration.unit == c.units["conflict"].idxmax()
-        np.testing.assert_allclose(calibration.units["conflict"], c.units["conflict"], rtol=tolerance, atol=0.03)
+def test_calibration_agrees_with_the_summary_and_the_verdict(crime, logistic):
+    for c in (crime.contributions("poverty"), logistic):
+        calibration = c.calibrate(199)
+        assert calibration.unit == c.summary().table.index[0]
+        assert calibration.pvalue == pytest.approx(c.verdict.pvalue, abs=0.12)
 
 
 def answers(c, **options):

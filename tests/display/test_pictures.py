@@ -90,7 +90,7 @@ def test_hue_colours_by_a_column_and_females_say_nothing_about_the_male_slope(da
     ax = smf.ols("y ~ 0 + sex + sex:x", data).fit().contributions("sex[$male$]:x", method="estimated").plot(hue="sex")
     assert {r"\$male\$", "_female"} <= {text.get_text() for text in ax.get_legend().get_texts()}
     flat = [line for line in lines(ax, "unit-") if np.ptp(line.get_ydata()) < 1e-9]
-    assert len(flat) == 1 and "×30" in labels(ax)
+    assert len(flat) == 1 and labels(ax) == ["×30"]
     assert sum(line.get_color() == flat[0].get_color() for line in lines(ax, "unit-")) == 1
 
 

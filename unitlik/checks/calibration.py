@@ -1,6 +1,6 @@
-"""How the units' conflicts compare with those in data for which the model is true: a parametric bootstrap.
+"""How the units' distances compare with those in data for which the model is true: a parametric bootstrap.
 
-The adjusted p-value compares a unit with the highest conflict in each replicate (the single-step max-T method of
+The adjusted p-value compares a unit with the furthest out in each replicate (the single-step max-T method of
 Westfall and Young 1993). The envelope is as in Atkinson (1985), and the line-up as in Buja et al. (2009).
 """
 
@@ -16,16 +16,25 @@ import pandas as pd
 from unitlik.checks.analysis import Analysis
 from unitlik.checks.conflict import conflicts
 from unitlik.checks.dropping import for_workers, reanalysed, require_refittable
+from unitlik.checks.outlying import distances_in
+from unitlik.checks.quick_fit import SharedDesign, maximum
 from unitlik.checks.replicates import Replicates, monte_carlo_pvalue, tie_level
 from unitlik.checks.set_search import ranked
 from unitlik.checks.simulation import Simulator
+from unitlik.checks.verdict import standing_of
+from unitlik.focus.base import Focus
 from unitlik.inference.curve import unit_blocks
+from unitlik.likelihood.base import Likelihood
+from unitlik.likelihood.penalty_unit import data_part
+from unitlik.likelihood.units import Units
 from unitlik.numerics.arrays import Array, quiet
 
 _ENVELOPE_SIMS = (39, 199)
 _PANELS = 20
 _LINEUP_STREAM = 2**31 + 1
 _CURVES_PER_PANEL = 60
+
+Measure = Callable[[Likelihood, Focus, Units, SharedDesign | None], Array]
 
 
 class ConflictSimulation:
@@ -44,10 +53,14 @@ class ConflictSimulation:
         self.n_sims, self.has_own_statistic = n_sims, statistic is not None
         self.failures: Counter[str] = Counter()
         units = analysis.units
-        observed = conflicts(analysis.source.likelihood, analysis.focus, units)
+        standing = standing_of(analysis)
+        measure: Measure = conflicts if standing.is_conflict else partial(_distances, standing.measured.scales)
+        observed = standing.measured.distances
+        if standing.is_conflict:
+            observed = conflicts(analysis.source.likelihood, analysis.focus, units, None)
         own = None if statistic is None else partial(_own_statistic, statistic, wrap)
         self.statistic = float(observed.max()) if own is None else own(analysis)
-        task = partial(_replicate, for_workers(analysis), simulator, tie_level(observed), own)
+        task = partial(_replicate, for_workers(analysis), simulator, measure, tie_level(observed), own)
         found, reached = [], np.zeros(len(units))
         for value, highest, bits in replicates.run(task, range(n_sims), "simulations", self.failures):
             found.append((value, highest))
@@ -57,7 +70,8 @@ class ConflictSimulation:
         self.unit = units.labels[[observed.argmax()]].tolist()[0]
         self.table = pd.DataFrame(
             {
-                "conflict": observed,
+                "distance": observed,
+                "conflict": analysis.table["conflict"].to_numpy(),
                 "pvalue": (1 + reached) / (1 + len(found)),
                 "adjusted_pvalue": monte_carlo_pvalue(maxima, observed),
             },
@@ -115,17 +129,24 @@ def _simulated_analysis(analysis: Analysis, simulator: Simulator, rng: np.random
     return reanalysed(analysis, replace(analysis.source, likelihood=simulator(rng)), analysis.focus, analysis.units)
 
 
+def _distances(
+    scales: Array | None, likelihood: Likelihood, focus: Focus, units: Units, design: SharedDesign | None
+) -> Array:
+    return distances_in(data_part(likelihood), focus, units, maximum(likelihood, design), scales)
+
+
 def _replicate(
     analysis: Analysis,
     simulator: Simulator,
+    measure: Measure,
     levels: Array,
     statistic: Callable[[Analysis], float] | None,
     rng: np.random.Generator,
 ) -> tuple[float, float, Array]:
-    """Return one data set's statistic, its highest conflict, and which units reach their real conflict, as bits."""
+    """Return one data set's statistic, its largest distance, and which units reach their real one, as bits."""
     new = None if statistic is None else _simulated_analysis(analysis, simulator, rng)
     likelihood = simulator(rng) if new is None else new.source.likelihood
-    heights = conflicts(likelihood, analysis.focus, analysis.units, simulator.design)
+    heights = measure(likelihood, analysis.focus, analysis.units, simulator.design)
     highest = float(heights.max())
     return highest if statistic is None or new is None else statistic(new), highest, np.packbits(heights >= levels)
 

@@ -1,4 +1,4 @@
-"""The statistic that calibration compares: each unit's conflict, along a path that costs no further fit.
+"""What calibration compares where units have no distance, as under separation: their conflicts, with no further fit.
 
 The path is the profile's tangent at the estimate, with a free dispersion growing as it does in a linear
 model. For linear models that is the profile itself. Real and simulated data go through the same function,

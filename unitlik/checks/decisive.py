@@ -12,6 +12,7 @@ from unitlik.checks.dropping import require_refittable, without
 from unitlik.checks.influence import default_null
 from unitlik.checks.leave_out import QuadraticExpansion
 from unitlik.checks.selection import largest
+from unitlik.checks.shifts import Average
 from unitlik.errors import SearchError
 from unitlik.numerics.arrays import Array, quiet
 
@@ -35,16 +36,22 @@ class Conclusion(NamedTuple):
     new_side: int = 0
 
 
+def null_of(analysis: Analysis) -> float | None:
+    """Return the value that means no effect, or None for a focus that has none, such as a variance or a prediction."""
+    focus, null = analysis.focus, default_null(analysis)
+    is_spread = set(focus.uses) <= set(analysis.source.likelihood.structure.variance_parameters)
+    is_level = isinstance(focus, Average) and focus.recipe.kind not in ("difference", "ratio", "slope")
+    possible = focus.limits[0] < focus.axis.position(null) < focus.limits[1]
+    return null if possible and not (is_spread or is_level or analysis.is_flat) else None
+
+
 @quiet
-def conclusion(analysis: Analysis, alpha: float, eligible: Array) -> Conclusion | None:
+def conclusion(analysis: Analysis, alpha: float) -> Conclusion | None:
     """Return what the interval says of the null and which units change that, or None if there is no such question."""
-    focus, pieces, profile = analysis.focus, analysis.pieces(alpha), analysis.profile
-    null = default_null(analysis)
-    position = float(focus.axis.position(null))
-    if not (pieces and focus.limits[0] < position < focus.limits[1] and np.isfinite(profile.peak)):
+    null, pieces = null_of(analysis), analysis.pieces(alpha)
+    if null is None or not pieces or not np.isfinite(analysis.profile.peak):
         return None
-    if set(focus.uses) <= set(profile.likelihood.structure.variance_parameters):
-        return None
+    position = float(analysis.focus.axis.position(null))
     try:
         require_refittable(analysis)
     except ValueError:
@@ -53,21 +60,22 @@ def conclusion(analysis: Analysis, alpha: float, eligible: Array) -> Conclusion 
     critical = analysis.reference.quantile(alpha)
     root, roots = _roots(analysis, position, critical, pieces)
     # How far past the critical value each removal takes the statistic.
-    past = np.where(eligible, critical - side * roots if side else np.abs(roots) - critical, -np.inf)
+    past = critical - side * roots if side else np.abs(roots) - critical
     doubt = past + _ERROR + _RELATIVE_ERROR * np.abs(roots - root)
-    crowd = np.count_nonzero(past > 0) > MOST_DECISIVE
+    crowd = bool(np.count_nonzero(past > 0) > MOST_DECISIVE)
     changes = {}
-    for unit in largest(doubt, 1 if crowd else MOST_DECISIVE):
-        if not doubt[unit] > 0 or (found := _refitted(analysis, unit, position, alpha)) is None or found[0] == side:
+    for unit in largest(doubt, MOST_DECISIVE):
+        if not doubt[unit] > 0 or (crowd and changes):
             break
-        changes[int(unit)] = found
+        if (found := _refitted(analysis, unit, position, alpha)) is not None and found[0] != side:
+            changes[int(unit)] = found
     if not changes:
         return Conclusion(null, side)
     new_side, pvalue = next(iter(changes.values()))
-    return Conclusion(null, side, tuple(changes), crowd, (_pvalue(analysis, position), pvalue), new_side)
+    return Conclusion(null, side, tuple(changes), crowd, (pvalue_of(analysis, position), pvalue), new_side)
 
 
-def _pvalue(analysis: Analysis, position: float) -> float:
+def pvalue_of(analysis: Analysis, position: float) -> float:
     return analysis.named_reference(None).test(analysis.tested.drop_to_test(position)).pvalue
 
 
@@ -93,7 +101,7 @@ def _roots(analysis: Analysis, null: float, critical: float, pieces: list[tuple[
 def _refitted(analysis: Analysis, unit: int, null: float, alpha: float) -> tuple[int, float] | None:
     try:
         new = without(analysis, np.array([unit]))
-        pvalue = _pvalue(new, null)
+        pvalue = pvalue_of(new, null)
     except (ValueError, SearchError):
         return None
     return int(np.sign(new.tested.peak - null)) if pvalue < alpha else 0, pvalue

@@ -1,26 +1,27 @@
 """What an analysis found, and what limits trust in it, in plain sentences."""
 
+from contextlib import suppress
+
 import numpy as np
 
 from unitlik.checks import method_notes
 from unitlik.checks.analysis import Analysis
+from unitlik.checks.decisive import null_of, pvalue_of
 from unitlik.checks.pair import PairAnalysis
 from unitlik.checks.penalty_notes import about_penalty
+from unitlik.checks.plain_words import effect_of, events_by_arm
 from unitlik.checks.selection import largest, unit_names
-from unitlik.checks.tolerances import NO_CONFLICT, SAME_POSITION
-from unitlik.errors import NoIntervalError
+from unitlik.checks.tolerances import NO_CONFLICT
+from unitlik.checks.unit_notes import about_units as about_units
+from unitlik.errors import NoIntervalError, SearchError
 from unitlik.inference.default_reference import wald_interval
 from unitlik.inference.intervals import Interval
 from unitlik.inference.robust import missed_the_maximum
 from unitlik.inference.solver.geometry import norms
-from unitlik.likelihood.units import Units
 from unitlik.models.firth import firth_penalty
-from unitlik.numerics.arrays import Array, quiet
+from unitlik.numerics.arrays import quiet
 from unitlik.numerics.tolerances import INVOLVED
-from unitlik.wording import counted, interval_text, listing, number
-
-# Shares of the information tie if they agree this closely, which the differences behind them can just resolve.
-_SAME_SHARE = 1e-6
+from unitlik.wording import counted, interval_text, listing, number, pvalue_text
 
 METHOD_NAMES = {
     "estimated": "estimated likelihood",
@@ -44,23 +45,44 @@ def facts(analysis: Analysis, alpha: float) -> list[tuple[str, str]]:
     pieces, size = analysis.pieces(alpha), counted(len(units), units.noun)
     if units.sizes.sum() != len(units):
         size += f" of {counted(int(units.sizes.sum()), 'row')} in all"
+    effect = effect_of(analysis)
     lines = [
         ("Model", analysis.source.description),
         ("Method", METHOD_NAMES[analysis.method_name]),
         ("Units", size + ", and the penalty" * analysis.is_penalised),
+        ("Events", events_by_arm(analysis, effect.variable)),
+        ("Focus", str(effect)),
         ("Estimate", estimate_text(analysis)),
         (
             f"{level} interval",
             f"{interval_text(pieces)}, by {analysis.reference.describe()}" if pieces else "none: see below",
         ),
+        ("p-value", _test_text(analysis)),
     ]
+    if effect.measure.startswith("log ") and pieces and not analysis.is_flat:
+        ratio = f"{number(np.exp(analysis.estimate))} {interval_text(np.exp(pieces))}"
+        lines.append((effect.measure.removeprefix("log ").capitalize(), ratio))
     wald = wald_interval(analysis.source, analysis.profile, analysis.model_reference, alpha)
     usable = wald[0] < wald[1] and (analysis.source.reported is not None or analysis.profile.is_regular)
-    return [
-        *lines,
-        (f"{level} Wald interval", interval_text([wald]) if usable else "none"),
-        *method_notes.facts(analysis, alpha),
-    ]
+    wald_text = interval_text([wald]) if usable else "none"
+    if usable and analysis.method_name in ("conditional", "modified") and not _is_as_fitted(analysis):
+        wald_text += f", the fit's own, without the {analysis.method_name} likelihood's correction"
+    lines.append((f"{level} Wald interval", wald_text))
+    return [line for line in lines if line[1]] + method_notes.facts(analysis, alpha)
+
+
+def _is_as_fitted(analysis: Analysis) -> bool:
+    """Whether the fit has made the correction itself, as REML does, or there is no fit's interval to show."""
+    return analysis.source.is_reml or (analysis.source.conditioned and analysis.source.reported is None)
+
+
+def _test_text(analysis: Analysis) -> str:
+    null = null_of(analysis)
+    if null is not None:
+        with suppress(NoIntervalError, SearchError):  # the cautions say why there is no interval
+            pvalue = pvalue_of(analysis, float(analysis.focus.axis.position(null)))
+            return f"{pvalue_text(pvalue).removeprefix('p ').removeprefix('= ')}, against a value of {null:g}"
+    return ""
 
 
 @quiet
@@ -161,62 +183,6 @@ def _about_the_fit(analysis: Analysis) -> list[str]:
             "which the curves and the degrees of freedom leave out."
         )
     return notes
-
-
-@quiet
-def about_units(analysis: Analysis) -> list[str]:
-    """Say who conflicts with the estimate, what changes without them, and who carries the information."""
-    units, table = analysis.units, analysis.table
-    if analysis.is_flat or len(units) == 1:
-        return []
-    sentences = []
-    first = largest(table["conflict"].to_numpy(), 1)[0]
-    row, alike = table.iloc[first], analysis.identical.alike(first)
-    if row["conflict"] > NO_CONFLICT:
-        several = len(alike) > 1
-        direction = "higher" if row["peak"] > analysis.estimate else "lower"
-        sentence = (
-            f"In most conflict: {unit_names(alike, units.noun)}. {'Each curve' if several else 'Its curve'} rises "
-            f"{row['conflict']:.3g} above its height at the estimate, towards {direction} values."
-        )
-        opening = f"Without {'one of them' if several else 'it'}"
-        shift = row["shift"]
-        if np.isnan(shift):
-            sentence += f" {opening} no estimate of {analysis.focus.label} is found."
-        elif np.isfinite(analysis.profile.peak):
-            which = "estimate" if analysis.inferential is analysis.profile else "profile estimate"
-            sentence += f" {opening} the {which} would {_move(shift, np.ptp(analysis.grid[[0, -1]]))}."
-        sentences.append(sentence)
-
-    if table["information"].any():
-        sentences.append(_about_information(units, table["information"].to_numpy()))
-    if units.noun != "row" and units.sizes.max() > 1:
-        sentences.append(
-            f"A {units.noun}'s curve and pull say how it moves the pooled answer. For the effect within "
-            f"each {units.noun}, use heterogeneity()."
-        )
-    return sentences
-
-
-def _about_information(units: Units, share: Array) -> str:
-    ranked = np.sort(share)[::-1]
-    tied = share >= ranked[0] * (1 - _SAME_SHARE)
-    if tied.all():
-        return f"Every {units.noun} is equally informative, with {_percent(ranked[0])} of the curvature."
-    top = unit_names(units.labels[tied], units.noun)
-    sentence = f"Most informative: {top}, {'each ' * bool(tied.sum() > 1)}with {_percent(ranked[0])} of the curvature."
-    half = int(np.argmax(np.cumsum(ranked) >= 0.5 * (1 - _SAME_SHARE))) + 1
-    return sentence + (f" Half of it comes from {counted(half, units.noun)}." if half > 1 else "")
-
-
-def _move(shift: float, plotted_width: float) -> str:
-    if np.isinf(shift):
-        return f"be {number(shift)}"
-    return "stay as it is" if abs(shift) < SAME_POSITION * plotted_width else f"move by {shift:+.3g}"
-
-
-def _percent(share: float) -> str:
-    return f"{100 * share:.0f}%" if share > 0.095 else f"{100 * share:.2g}%"
 
 
 def about_pair(pair: PairAnalysis, bounds: tuple[Interval, Interval]) -> list[str]:

@@ -27,6 +27,8 @@ _LEAST_LEFT = 1e-12
 class Masked(NamedTuple):
     terms: Array
     pvalue: float
+    residuals: Array
+    """Studentised, from the fit without the whole set."""
 
 
 @quiet
@@ -47,14 +49,13 @@ def masked_rows(likelihood: Any, fit: Maximum, rows: LeftOut, distances: Array) 
         errors = inverse @ pearson[members]
         drop, df = errors @ pearson[members], n - rank - size if has_scale else np.inf
         scale = max(total - drop, _LEAST_LEFT * total) / df if has_scale else 1.0
-        # Each member's residual from the fit without the whole set.
-        weakest = np.min(errors**2 / np.diag(inverse)) / scale
+        residuals = np.abs(errors) / np.sqrt(np.diag(inverse) * scale)
         pvalue = _adjusted(drop / scale, size, df, n)
-        if 2 * n * special.stdtr(df, -np.sqrt(weakest)) < _MEMBER_LEVEL and (best is None or pvalue < best.pvalue):
-            best = Masked(members, pvalue)
+        if 2 * n * special.stdtr(df, -residuals.min()) < _MEMBER_LEVEL and (best is None or pvalue < best.pvalue):
+            best = Masked(members, pvalue, residuals)
     if best is None or best.pvalue > _MEMBER_LEVEL:
         return None
-    return best if isinstance(likelihood, LinearModel) else _by_deviance(likelihood, fit, best.terms, rank)
+    return best if isinstance(likelihood, LinearModel) else _by_deviance(likelihood, fit, best, rank)
 
 
 def _candidates(rows: LeftOut, distances: Array, most: int) -> list[Array]:
@@ -75,11 +76,11 @@ def _adjusted(statistic: float, size: int, df: float, n: int) -> float:
     return float(tail * special.comb(n, size) * (_LARGEST_SET - 1) / _SHARE)
 
 
-def _by_deviance(likelihood: Any, fit: Maximum, members: Array, rank: int) -> Masked | None:
+def _by_deviance(likelihood: Any, fit: Maximum, masked: Masked, rank: int) -> Masked | None:
     """Pearson's residuals overstate a skewed family's tail, so a refit has the last word."""
-    n, size = likelihood.n_terms, len(members)
+    n, size = likelihood.n_terms, len(masked.terms)
     try:
-        rest = likelihood.take(np.delete(np.arange(n), members))
+        rest = likelihood.take(np.delete(np.arange(n), masked.terms))
         theta = maximum(rest).theta
     except (ValueError, SearchError):
         return None
@@ -87,4 +88,4 @@ def _by_deviance(likelihood: Any, fit: Maximum, members: Array, rank: int) -> Ma
     df = np.inf if likelihood.structure.dispersion is None else n - rank - size
     scale = 1.0 if np.isinf(df) else left / df
     pvalue = _adjusted((likelihood.residual_sums(fit.theta)[1] - left) / scale, size, df, n)
-    return Masked(members, pvalue) if pvalue <= _MEMBER_LEVEL else None
+    return masked._replace(pvalue=pvalue) if pvalue <= _MEMBER_LEVEL else None

@@ -7,7 +7,7 @@ from unitlik.checks.replication import SHIFT, WIDTH, Distortion, has_binary_stra
 from unitlik.inference.bayes.bayesian import CurveWithPrior
 from unitlik.likelihood.capabilities import traits_of
 from unitlik.numerics.arrays import quiet
-from unitlik.wording import counted, interval_text, number
+from unitlik.wording import counted, interval_text, number, pvalue_text
 
 _CONDITIONAL = 'method="conditional"'
 
@@ -31,7 +31,7 @@ def facts(analysis: Analysis, alpha: float) -> list[tuple[str, str]]:
         ("Prior", curve.prior_description),
         ("Posterior median", number(median, (upper - lower) / 20)),
         (f"{100 * (1 - alpha):g}% credible interval", interval_text([(lower, upper)])),
-        ("Prior-data conflict", "not defined for an improper prior" if conflict is None else _pvalue_text(conflict)),
+        ("Prior-data conflict", "not defined for an improper prior" if conflict is None else pvalue_text(conflict)),
         ("Integration", curve.integration + (f", error about {error:.1g}" if error else "")),
     ]
 
@@ -52,15 +52,11 @@ def plot_warning(analysis: Analysis) -> str:
     return " ".join([narrow] * (analysis.method == "estimated") + distorted)
 
 
-def _pvalue_text(value: float) -> str:
-    return "p < 0.001" if value < 0.001 else f"p = {value:.2g}"
-
-
 def _prior_notes(analysis: Analysis, curve: CurveWithPrior) -> list[str]:
     notes = []
     if curve.conflict is not None and curve.conflict < 0.05:
         notes.append(
-            f"The prior and the data conflict ({_pvalue_text(curve.conflict)}): the prior would rarely give an "
+            f"The prior and the data conflict ({pvalue_text(curve.conflict)}): the prior would rarely give an "
             "estimate this far out. The posterior is a compromise that neither may support."
         )
     if (error := largest_error(analysis, curve)) > 0.02:

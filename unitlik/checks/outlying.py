@@ -1,12 +1,13 @@
 """How far out each unit is, and the chance that the model would put some unit that far out.
 
-A row's distance is its residual from the fit without it, weighted by how much the row can move the focus, much as in
-DFBETAS (Belsley, Kuh and Welsch 1980). A group's is its standardised pull: the score test that it has its own focus.
+A row's distance is its residual from the fit without it, weighted by leverage as in Cook's (1977) distance, but less
+where it cannot move the focus. A group's is its standardised pull: the score test that it has its own focus.
 The units are nearly independent, so their tail probabilities combine as in Šidák (1967). Those are the model's own
 where it declares them, and otherwise come from one batch of simulated responses, with no refit.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -23,12 +24,13 @@ from unitlik.likelihood.units import Units
 from unitlik.numerics.arrays import Array, blocks, quiet
 from unitlik.numerics.tolerances import TINY
 
-# Beside its share of the focus, a row's weight has these parts of its leverage and of an equal share. So a gross
-# outlier is found even where it leaves the estimate alone.
-_LEVERAGE_PART, _EQUAL_PART = 0.5, 0.25
+# A row that cannot move the focus keeps this part of its weight, and one with no leverage this part of the average.
+# So a gross outlier is found even where it leaves the estimate alone.
+_OFF_FOCUS_PART, _EQUAL_PART = 0.4, 0.05
 _MOST_LEVERAGE = 1 - 1e-6
 # The numbers of simulated data sets, each of which has a p-value of exactly 0.05, and the observations in them all.
 _SIMULATIONS, _SIMULATED_ROWS = (399, 199, 99, 59), 50_000
+_COPIES_FOR_INFORMATION, _ROWS_FOR_INFORMATION = 50, 10_000
 # With this many observations, or events, in the average group and rows in the smallest, pulls are normal.
 _LARGE_GROUP = 100
 
@@ -39,8 +41,8 @@ class Outlyingness(NamedTuple):
     """Gives the chance that some unit is at a distance or further. None if the model does not say."""
     least_chance: float = 0.0
     """The smallest that a simulation can give."""
-    variances: Array | None = None
-    """Each pull's variance under the model, where that was simulated."""
+    scales: Array | None = None
+    """What turns the pulls into distances, where that was found by simulation."""
     rows: LeftOut | None = None
 
 
@@ -66,10 +68,10 @@ def outlyingness(likelihood: Likelihood, focus: Focus, units: Units, fit: Maximu
     pulls = _pulls(likelihood, focus, units, fit)
     if simulate and not _is_normal(likelihood, focus, units):
         try:
-            return _simulated(likelihood, units, fit, pulls)
+            return _simulated(likelihood, focus, units, fit, pulls)
         except ValueError:  # the model cannot draw data
             pass
-    distances = _distances(likelihood, focus, units, fit, pulls, None)
+    distances = _distances(likelihood, focus, units, fit, pulls)
     if not _is_normal(likelihood, focus, units):
         return Outlyingness(distances)
     # The pulls sum to 0, so two units make one test.
@@ -78,11 +80,12 @@ def outlyingness(likelihood: Likelihood, focus: Focus, units: Units, fit: Maximu
 
 
 @quiet
-def distances_in(likelihood: Likelihood, focus: Focus, units: Units, fit: Maximum, variances: Array | None) -> Array:
-    """Return the distances in another data set, measured as those with these `variances` were."""
+def distances_in(likelihood: Likelihood, focus: Focus, units: Units, fit: Maximum, scales: Array | None) -> Array:
+    """Return the distances in another data set, measured as those with these `scales` were."""
     if (rows := _rows(likelihood, focus, units, fit)) is not None:
         return rows.distances
-    return _distances(likelihood, focus, units, fit, _pulls(likelihood, focus, units, fit), variances)
+    pulls = _pulls(likelihood, focus, units, fit)
+    return _distances(likelihood, focus, units, fit, pulls) if scales is None else np.abs(pulls.scores) * scales
 
 
 def _rows(likelihood: Likelihood, focus: Focus, units: Units, fit: Maximum) -> Outlyingness | None:
@@ -90,13 +93,18 @@ def _rows(likelihood: Likelihood, focus: Focus, units: Units, fit: Maximum) -> O
     rows = likelihood.left_out(fit.theta, fit.spread) if single else None  # type: ignore[attr-defined]
     if rows is None:
         return None
-    counts = likelihood.counts
-    on_focus = (rows.loadings @ (focus.gradient(fit.theta[None])[0] @ rows.directions)) ** 2
-    leverage = rows.leverage
-    if likelihood.structure.dispersion in focus.uses:
-        on_focus = leverage = np.ones(len(counts))
-    shares = on_focus / max(counts @ on_focus, TINY) + _LEVERAGE_PART * leverage / max(counts @ leverage, TINY)
-    weights = np.sqrt((shares + _EQUAL_PART / counts.sum()) / (1 - rows.leverage))
+    counts, odds = likelihood.counts, rows.leverage / (1 - rows.leverage)
+    along = focus.gradient(fit.theta[None])[0] @ rows.directions
+    squared_cosines = (
+        (rows.loadings @ along) ** 2 / np.einsum("nq,nq->n", rows.loadings, rows.loadings) / (along @ along)
+    )
+    # A row has its full weight if it points at the focus at least half as much as the average direction does.
+    on_focus = np.minimum(2 * len(along) * np.nan_to_num(squared_cosines), 1)
+    weights = np.sqrt(
+        odds * (_OFF_FOCUS_PART + (1 - _OFF_FOCUS_PART) * on_focus) + _EQUAL_PART * len(along) / counts.sum()
+    )
+    if likelihood.structure.dispersion in focus.uses or not len(along):
+        weights = np.ones(len(counts))
     weights /= np.sqrt(np.average(weights**2, weights=counts))
     return Outlyingness(
         units.total(weights * np.abs(rows.residuals)),
@@ -152,22 +160,19 @@ def _df(likelihood: Likelihood, focus: Focus, fit: Maximum) -> float:
     )
 
 
-def _scales(likelihood: Likelihood, units: Units, pulls: Pulls, variances: Array) -> Array:
+def _scales(units: Units, leverage: Array, variances: Array) -> Array:
     """Return what turns pulls into distances: it is 0 for a unit that cannot be compared with the others."""
-    leverage = pulls.leverage(variances)
     if units.noun == "row":
         return np.where(leverage < _MOST_LEVERAGE, np.sqrt(len(units)) / (1 - leverage), 0)
     judged = (leverage < _MOST_LEVERAGE) & (variances > NO_INFORMATION / len(units))
     return np.where(judged, (variances * (1 - leverage)) ** -0.5, 0)
 
 
-def _distances(
-    likelihood: Likelihood, focus: Focus, units: Units, fit: Maximum, pulls: Pulls, variances: Array | None
-) -> Array:
+def _distances(likelihood: Likelihood, focus: Focus, units: Units, fit: Maximum, pulls: Pulls) -> Array:
+    """Return the distances that the observed information gives, with no simulation."""
     normal = _is_normal(likelihood, focus, units)
-    if variances is None:
-        variances = pulls.information if normal else np.maximum(pulls.information, 1 / len(units))
-    distances = np.nan_to_num(np.abs(pulls.scores) * _scales(likelihood, units, pulls, variances))
+    variances = pulls.information if normal else np.maximum(pulls.information, 1 / len(units))
+    distances = np.nan_to_num(np.abs(pulls.scores) * _scales(units, pulls.leverage(variances), variances))
     df = _df(likelihood, focus, fit)
     if not normal or np.isinf(df):
         return distances
@@ -176,7 +181,17 @@ def _distances(
     return np.sqrt(max(df - 1, 0) * explained / np.maximum(1 - explained, TINY))
 
 
-def _simulated(likelihood: Likelihood, units: Units, fit: Maximum, pulls: Pulls) -> Outlyingness:
+def _expected(likelihood: Likelihood, focus: Focus, units: Units, fit: Maximum, rng: np.random.Generator) -> Pulls:
+    """Return the units' expected information. The observed one is largest for just the units that are far out."""
+    copies = int(np.clip(_ROWS_FOR_INFORMATION // likelihood.counts.sum(), 1, _COPIES_FOR_INFORMATION))
+    terms = np.tile(np.arange(likelihood.n_terms), copies)
+    found = _pulls(
+        likelihood.take(terms).simulate(fit.theta, rng), focus, replace(units, codes=units.of_term[terms]), fit
+    )
+    return found._replace(information=found.information / copies, absorbed=found.absorbed / copies**2)
+
+
+def _simulated(likelihood: Likelihood, focus: Focus, units: Units, fit: Maximum, pulls: Pulls) -> Outlyingness:
     n_terms, rng = likelihood.n_terms, np.random.default_rng(0)
     size = max(n_terms, min(likelihood.counts.sum(), 20 * n_terms))
     n_sims = next((each for each in _SIMULATIONS if each * size <= _SIMULATED_ROWS), _SIMULATIONS[-1])
@@ -187,8 +202,11 @@ def _simulated(likelihood: Likelihood, units: Units, fit: Maximum, pulls: Pulls)
         scores = stacked.simulate(fit.theta, rng).term_derivatives(fit.theta, pulls.direction[:, None]).gradients()
         draws += [units.total(each) for each in np.nan_to_num(scores).reshape(copies, n_terms)]
     drawn = np.array(draws[:n_sims])
-    variances = np.mean(drawn**2, axis=0)
-    leverage, scales = pulls.leverage(variances), _scales(likelihood, units, pulls, variances)
+    expected, variances = _expected(likelihood, focus, units, fit, rng), np.mean(drawn**2, axis=0)
+    # The information is the steadier estimate, but is not the variance where a term maximises parameters of its own.
+    variances = np.where(np.abs(expected.information / variances - 1) < 0.5, expected.information, variances)
+    leverage = expected.leverage(variances)
+    scales = _scales(units, leverage, variances)
     # A refit would take back a share of the unit's own pull, and add the error of all the others.
     drawn = drawn * (1 - leverage) + rng.standard_normal(drawn.shape) * np.sqrt(variances * leverage * (1 - leverage))
     furthest = np.abs(drawn * scales)[:, : 1 if len(units) == 2 else None].max(axis=1)
@@ -196,5 +214,5 @@ def _simulated(likelihood: Likelihood, units: Units, fit: Maximum, pulls: Pulls)
         np.nan_to_num(np.abs(pulls.scores) * scales),
         lambda distance: float(monte_carlo_pvalue(furthest, distance)),
         1 / (n_sims + 1),
-        variances,
+        scales,
     )

@@ -102,16 +102,18 @@ class IdenticalCurves:
 
 
 def kind_of(labels: pd.Index, noun: str, several: bool) -> str:
-    """Return the word to put before a bare number: the column that made the groups, or else the units' noun."""
-    if noun == "group" and isinstance(labels.name, str):
-        return labels.name
+    """Return the word to put before a bare number: the name of the index or of the groups, or else the units' noun."""
+    if noun in ("group", "row") and isinstance(labels.name, str) and labels.name.strip():
+        name = label(labels.name)
+        return plural(name) if several and name.isalpha() and name[-1] not in "sxhy" and noun == "row" else name
     return plural(noun) if several else noun
 
 
-def unit_names(labels: pd.Index, noun: str) -> str:
+def unit_names(labels: pd.Index, noun: str, capital: bool = False) -> str:
     """Return some units in words. Bare numbers get their noun, so that a sentence can start with them."""
     words = [label(each) for each in labels[:5]]
     text = listing(words) if len(labels) <= 5 else f"{', '.join(words[:3])} and {len(labels) - 3:,} more"
     if not all(word[:1].isalpha() and len(word) > 1 and word not in ("True", "False") for word in words):
-        return f"{kind_of(labels, noun, len(labels) > 1)} {text}"
+        kind = kind_of(labels, noun, len(labels) > 1)
+        return f"{kind[0].upper() + kind[1:] if capital else kind} {text}"
     return text

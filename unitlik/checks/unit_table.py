@@ -74,7 +74,7 @@ def unit_table(curve: Curve, profile: Profile, units: Units, span: tuple[float, 
     slope[np.abs(slope) < _NO_PULL] = 0
     curvature /= total
     slope[:], curvature[:] = slope if np.isfinite(curve.peak) else 0, curvature + 0.0 if informative else 0
-    least, most = _range_of_values(curve)
+    least, most = range_of_values(curve)
     for t in (peak, lower, upper):
         t[:] = np.where(np.isfinite(t), curve.focus.axis.value(t), np.where(t < 0, least, most))
     names = "n", "pull", "information", "peak", "lower", "upper", "conflict", "shift"
@@ -84,7 +84,7 @@ def unit_table(curve: Curve, profile: Profile, units: Units, span: tuple[float, 
     return pd.DataFrame(columns, index=units.labels, copy=False)
 
 
-def _range_of_values(curve: Curve) -> tuple[float, float]:
+def range_of_values(curve: Curve) -> tuple[float, float]:
     """Return the least and the most that the focus can be, such as 0 and infinity for a risk ratio."""
     axis = curve.focus.axis
     (least, most), inside = axis.value(curve.focus.limits), axis.value(curve.anchor)

@@ -14,8 +14,9 @@ from unitlik.checks.quick_fit import Maximum
 from unitlik.checks.reduced import is_quasi
 from unitlik.checks.selection import largest, unit_names
 from unitlik.likelihood.capabilities import HasRowTails
+from unitlik.likelihood.penalty_unit import data_part
 from unitlik.numerics.arrays import Array, quiet
-from unitlik.wording import listing, number, plural, pvalue_text
+from unitlik.wording import counted, listing, number, plural, pvalue_text
 
 LEVEL = 0.05
 MOST_STANDING_OUT = 10
@@ -56,6 +57,8 @@ class Standing(NamedTuple):
     are_masked: bool = False
     untested: str = ""
     """Why there is no p-value."""
+    is_conflict: bool = False
+    """Whether the units' conflicts stand in for their distances."""
 
 
 class Judgement(NamedTuple):
@@ -85,18 +88,13 @@ def judgement_of(analysis: Analysis, alpha: float = LEVEL) -> Judgement:
     known = vars(analysis).setdefault("judgements", {})
     if alpha not in known:
         asked = not analysis.is_flat and len(analysis.units) > 1
-        found = conclusion(analysis, alpha, _are_data(analysis)) if asked else None
+        found = conclusion(analysis, alpha) if asked else None
         known[alpha] = Judgement(standing_of(analysis), found)
     return known[alpha]
 
 
-def _are_data(analysis: Analysis) -> Array:
-    """Return which units hold observations, as a penalty does not."""
-    return analysis.units.total(analysis.source.likelihood.counts) > 0
-
-
 def _why_untested(analysis: Analysis) -> str:
-    source, likelihood = analysis.source, analysis.source.likelihood
+    source, likelihood = analysis.source, data_part(analysis.source.likelihood)
     if source.imputations:
         return "imputed values are not observations"
     if source.robust is not None or source.clusters is not None:
@@ -109,21 +107,23 @@ def _why_untested(analysis: Analysis) -> str:
 @quiet
 def _standing(analysis: Analysis) -> Standing:
     profile, units = analysis.profile, analysis.units
-    likelihood, mode = profile.likelihood, profile.mode
-    if analysis.is_flat or len(units) == 1 or isinstance(analysis, Subtracted):
-        reason = "the data say nothing about the focus" if analysis.is_flat else "there is no other to compare it with"
-        reason = "these curves were only subtracted" if isinstance(analysis, Subtracted) else reason
-        return Standing(Outlyingness(analysis.table["conflict"].to_numpy()), untested=reason)
-    fit = Maximum(profile.peak_theta, mode.loglik, likelihood.basis @ mode.spread[:, mode.flat.shape[1] :])
+    likelihood, mode = data_part(profile.likelihood), profile.mode
+    if analysis.is_flat:
+        return _by_conflict(analysis, "the data say nothing about the focus")
+    if isinstance(analysis, Subtracted):
+        return _by_conflict(analysis, "these curves were only subtracted")
+    if len(units) == 1:
+        return _by_conflict(analysis, "there is no other to compare it with")
+    if not np.isfinite(profile.peak):
+        return _by_conflict(analysis, "the estimate is infinite")
+    fit = Maximum(profile.peak_theta, mode.loglik, profile.likelihood.basis @ mode.spread[:, mode.flat.shape[1] :])
     untested = _why_untested(analysis)
     measured = outlyingness(likelihood, analysis.focus, units, fit, simulate=not untested)
-    distances = measured.distances * _are_data(analysis)
-    measured = measured._replace(distances=distances)
+    distances = measured.distances
+    if not distances.any():
+        return _by_conflict(analysis, untested or "none can be predicted from the others")
     if untested or measured.chance is None:
-        return Standing(measured, untested=untested or "this model does not say how its data would vary")
-    if not distances.any() or (measured.rows is None and not np.isfinite(profile.peak)):
-        cause = "the others predict nothing about it" if np.isfinite(profile.peak) else "the estimate is infinite"
-        return Standing(measured, untested=cause)
+        return Standing(measured, untested=untested or "this model cannot draw data to compare it with")
 
     pvalues, out = [], []
     for unit in largest(distances, MOST_STANDING_OUT):
@@ -132,12 +132,17 @@ def _standing(analysis: Analysis) -> Standing:
             break
         out.append(int(unit))
     masked = None if measured.rows is None else masked_rows(likelihood, fit, measured.rows, distances)
-    if masked is None or set(members := units.of_term[masked.terms].tolist()) <= set(out):
+    if masked is None or len(masked.terms) <= len(out):
         return Standing(measured, pvalues[0], tuple(out))
     # The set's members lead, since the others were judged by a fit that the set had bent.
-    distances[members] += distances.max()
-    out = largest(distances, len(members)).tolist()
-    return Standing(measured, min(masked.pvalue, pvalues[0]), tuple(out), are_masked=True)
+    distances[units.of_term[masked.terms]] = np.maximum(masked.residuals, np.nextafter(distances.max(), np.inf))
+    members = tuple(largest(distances, len(masked.terms)).tolist())
+    return Standing(measured, min(masked.pvalue, pvalues[0]), members, are_masked=members[0] not in out)
+
+
+def _by_conflict(analysis: Analysis, untested: str) -> Standing:
+    """Where no unit has a distance, their order is that of their conflicts."""
+    return Standing(Outlyingness(analysis.table["conflict"].to_numpy()), untested=untested, is_conflict=True)
 
 
 def verdict_of(analysis: Analysis, alpha: float = LEVEL) -> Verdict:
@@ -150,6 +155,22 @@ def verdict_of(analysis: Analysis, alpha: float = LEVEL) -> Verdict:
         labels[list(judgement.decisive)].tolist(),
         " ".join(filter(None, sentences)),
     )
+
+
+def headline(analysis: Analysis, alpha: float) -> str:
+    """Return the verdict in a line, for a picture."""
+    judgement, noun = judgement_of(analysis, alpha), analysis.units.noun
+    standing, found = judgement.standing, judgement.conclusion
+    parts = []
+    if not standing.untested:
+        count = len(standing.out)
+        who = f"No {noun}" if not count else "At least " * (count == MOST_STANDING_OUT) + counted(count, noun)
+        parts.append(f"{who} {'stand' if count > 1 else 'stands'} out beyond chance ({chance_text(standing)}).")
+    if judgement.decisive:
+        parts.append(f"The conclusion turns on {_names(analysis, judgement.decisive)}.")
+    elif found is not None:
+        parts.append("The result is borderline." if found.decisive else f"No single {noun} changes the conclusion.")
+    return " ".join(parts)
 
 
 def _names(analysis: Analysis, places: Any) -> str:
@@ -172,9 +193,7 @@ def _about_chance(analysis: Analysis, standing: Standing) -> str:
             f"At least {len(out)} {plural(noun)} stand out by more than chance ({chance_text(standing)}), led by "
             f"{_names(analysis, out[:1])}: the data vary more than the model allows."
         )
-    names = _names(analysis, out)
-    if names.split()[0] not in map(str, analysis.units.labels[list(out)]) and any(map(str.isdigit, names)):
-        names = names[0].upper() + names[1:]
+    names = unit_names(analysis.units.labels[list(out)], noun, capital=True)
     verb = "stands out" if len(out) == 1 else "stand out together" if standing.are_masked else "stand out"
     return f"{names} {verb} from the rest by more than chance ({chance_text(standing)})."
 
@@ -201,7 +220,8 @@ def _about_influence(analysis: Analysis, judgement: Judgement, alpha: float) -> 
     first, *others = judgement.decisive
     also = f" So it would without {_names(analysis, others)}." if others else ""
     change = listing([*filter(None, [_moved(analysis, first)]), f"{interval} {would}"])
-    return f"The conclusion turns on {_names(analysis, [first])}: without it {change} ({after}, not {before}).{also}"
+    was = before.removeprefix("p ").removeprefix("= ")
+    return f"The conclusion turns on {_names(analysis, [first])}: without it {change} ({after}, from {was}).{also}"
 
 
 def _moved(analysis: Analysis, unit: int) -> str:
@@ -212,7 +232,7 @@ def _moved(analysis: Analysis, unit: int) -> str:
 
 
 def _largest_shift(analysis: Analysis) -> str:
-    shifts = analysis.table["shift"].to_numpy()[_are_data(analysis)]
+    shifts = analysis.table["shift"].to_numpy()
     if analysis.is_flat or len(shifts) < 2 or not np.isfinite(analysis.estimate + shifts).all():
         return ""
     which = "estimate" if analysis.inferential is analysis.profile else "profile estimate"

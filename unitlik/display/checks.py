@@ -60,7 +60,7 @@ def _add_note(ax: Axes, note: str, **look: str) -> None:
 
 def add_envelope(ax: Axes, envelope: pd.DataFrame, note: str) -> None:
     """Shade an envelope behind a contribution plot, and behind its magnified copy if it has one."""
-    for each in (ax, *(child for child in ax.child_axes if isinstance(child, Axes))):
+    for each in (ax, *(child for child in ax.child_axes if isinstance(child, Axes) and child.get_gid() == "magnified")):
         bottom, top = each.get_ylim()
         band = envelope.index, envelope["lower"], envelope["upper"]
         each.fill_between(*band, color=_ENVELOPE, alpha=0.22, linewidth=0, zorder=0.7, gid="envelope")

@@ -13,6 +13,7 @@ from matplotlib.lines import Line2D
 from unitlik.display import style
 from unitlik.display.labels import Label, label_curves
 from unitlik.numerics.arrays import Array
+from unitlik.wording import plural
 
 # Units whose curves all stay this close to level cannot be told apart beside the pooled curve.
 _TOO_SMALL = 0.32
@@ -27,6 +28,15 @@ class Rest(NamedTuple):
     upper: Array
     total: Array
     hue: int = -1
+
+
+class Shifts(NamedTuple):
+    """A histogram of how far the estimate moves without each unit."""
+
+    counts: Array
+    edges: Array
+    noun: str
+    note: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +66,10 @@ class CurvePicture:
     """The line that each of those rows belongs to."""
     overlays: Mapping[str, Array] = field(default_factory=dict)
     warning: str | None = None
+    verdict: str = ""
+    null: float | None = None
+    """The value that means no effect."""
+    shifts: Shifts | None = None
 
 
 def draw_curves(picture: CurvePicture, ax: Axes | None = None, legend: bool = True) -> Axes:
@@ -89,7 +103,7 @@ def draw_curves(picture: CurvePicture, ax: Axes | None = None, legend: bool = Tr
 
     ax.set_xlim(x[0], x[-1])
     ax.set_ylabel(style.plain(picture.y_label))
-    style.warn(ax, picture.warning)
+    style.warn(ax, " ".join(filter(None, [picture.verdict * legend, picture.warning])))
     _set_heights(ax, picture, headroom)
     obstacles: list[Any] = []
     if legend:
@@ -100,7 +114,11 @@ def draw_curves(picture: CurvePicture, ax: Axes | None = None, legend: bool = Tr
         for text, name in zip(obstacles[0].get_texts(), names, strict=True):
             text.set_text(name)
     obstacles += _mark_estimate(ax, picture)
-    if picture.rest and np.nanmax(np.ptp(picture.curves, axis=1), initial=0) < 2 * _TOO_SMALL:
+    if picture.null is not None and x[0] < picture.null < x[-1]:
+        ax.axvline(picture.null, ymax=1 - headroom, color=style.GREY, linewidth=0.7, zorder=0.8, gid="null")
+    if picture.shifts is not None:
+        obstacles += _draw_shifts(ax, picture, picture.shifts)
+    elif picture.rest and np.nanmax(np.ptp(picture.curves, axis=1), initial=0) < 2 * _TOO_SMALL:
         obstacles += _magnify(ax, picture, colours, hue_colours)
 
     written = np.flatnonzero(lines["text"] != "")
@@ -150,7 +168,7 @@ def _draw_lines(ax: Axes, x: Array, curves: Array, gids: Sequence[str], **line_s
 def _draw_units(ax: Axes, picture: CurvePicture, colours: list[Any], hue_colours: list[Any]) -> dict[str, Any]:
     """Draw the units' own curves, and return their entries for the legend."""
     x, curves, named = picture.x, _finite(picture.curves), picture.lines["named"].to_numpy()
-    ordinary = style.LIKELIHOOD if len(curves) <= 20 and not picture.rest else style.GREY
+    ordinary = style.GREY
     width = 1.7 if len(curves) <= 20 and not picture.rest else 1.0 if len(curves) <= 100 else 0.6
     gids = [f"unit-{unit}" for unit in picture.lines["unit"]]
     faint = np.flatnonzero(~picture.bold.all(axis=1) & np.isfinite(curves).any(axis=1))
@@ -163,7 +181,7 @@ def _draw_units(ax: Axes, picture: CurvePicture, colours: list[Any], hue_colours
         look: dict[str, Any] = {
             "color": colours[place] or ordinary,
             "linewidth": width,
-            "alpha": 0.8 if colours[place] else 0.55,
+            "alpha": 0.8 if colours[place] or len(curves) <= 20 else 0.55,
         }
         if picture.lines["text"].iat[place]:
             look |= {"linewidth": max(width, 1.5), "zorder": 3}
@@ -231,13 +249,37 @@ def _mark_estimate(ax: Axes, picture: CurvePicture) -> list[Any]:
     ]
 
 
-def _magnify(ax: Axes, picture: CurvePicture, colours: list[Any], hue_colours: list[Any]) -> list[Any]:
-    """Show the units again on a scale of their own, in the empty space under the pooled curve."""
+def _inset(ax: Axes, picture: CurvePicture, gid: str, bottom_margin: float) -> Axes | None:
+    """Return axes in the empty space under the pooled curve, if there is enough."""
     bottom, top = ax.get_ylim()
-    height = (min(np.nanmin(picture.curves), 0) - bottom) / (top - bottom) - 0.16
+    height = (min(np.nanmin(picture.curves), 0) - bottom) / (top - bottom) - 0.12 - bottom_margin
     if height < 0.15:
+        return None
+    return ax.inset_axes((0.28, bottom_margin, 0.5, min(height, 0.45)), facecolor=ax.get_facecolor(), gid=gid)
+
+
+def _draw_shifts(ax: Axes, picture: CurvePicture, shifts: Shifts) -> list[Any]:
+    inset = _inset(ax, picture, "shifts", 0.09)
+    if inset is None:
         return []
-    inset = ax.inset_axes((0.28, 0.04, 0.5, min(height, 0.45)), facecolor=ax.get_facecolor())
+    inset.stairs(shifts.counts, shifts.edges, fill=True, color=style.GREY, baseline=0.5)
+    inset.set(yscale="log", ylim=(0.5, 2 * shifts.counts.max()))
+    inset.yaxis.set_major_formatter("{x:,.0f}")
+    inset.minorticks_off()
+    inset.grid(False)
+    inset.locator_params(axis="x", nbins=5)
+    inset.tick_params(labelsize="x-small", pad=1)
+    inset.set_ylabel(plural(shifts.noun), fontsize="x-small", labelpad=1)
+    inset.set_title(f"change in the estimate without one {shifts.noun}:\n{shifts.note}", fontsize="x-small", pad=2)
+    sns.despine(ax=inset)
+    return [inset, inset.title]
+
+
+def _magnify(ax: Axes, picture: CurvePicture, colours: list[Any], hue_colours: list[Any]) -> list[Any]:
+    """Show the units again on a scale of their own."""
+    inset = _inset(ax, picture, "magnified", 0.04)
+    if inset is None:
+        return []
     inset.set(xscale=ax.get_xscale(), xlim=ax.get_xlim())
     _draw_units(inset, picture, colours, hue_colours)
     inset.set_xticks([])

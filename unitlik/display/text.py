@@ -12,6 +12,7 @@ import pandas as pd
 from unitlik.wording import label, number
 
 _WIDTH = 88
+_SAME = 1e-7  # values that are relatively this close differ only by rounding
 # Columns outside this range are written with exponents.
 _SMALLEST_FIXED, _LARGEST_FIXED = 1e-4, 1e9
 
@@ -23,7 +24,8 @@ def aligned(column: pd.Series) -> pd.Series:
         return column.map(number)
     if sizes.max() > 1e5 and sizes.max() > 1e4 * sizes.median():  # one vast number would round the rest away
         return column.map(number)
-    spread = np.ptp(column[np.isfinite(column)]) or sizes.max()
+    spread = np.ptp(column[np.isfinite(column)])
+    spread = spread if spread > _SAME * sizes.max() else sizes.max()
     decimals = int(np.clip(3 - np.floor(np.log10(max(min(spread, sizes.max()), 1e-4 * sizes.max()))), 0, 8))
     return column.map(
         lambda value: f"{round(value, decimals) + 0.0:,.{decimals}f}" if np.isfinite(value) else number(value)
@@ -63,6 +65,8 @@ class Summary:
     table: pd.DataFrame | None = None
     notes: Sequence[str] = ()
     caption: str = ""
+    lead: str = ""
+    """What to read first."""
 
     def as_text(self) -> str:
         """Return the summary as plain text."""
@@ -77,6 +81,7 @@ class Summary:
             return textwrap.fill(text, width, initial_indent=lead, subsequent_indent=" " * len(lead), **keep_words)
 
         sections = [
+            [wrapped(self.lead, "")] * bool(self.lead),
             [wrapped(value, f"{name}:".ljust(indent)) for name, value in self.facts],
             [*filter(None, [self.caption]), *table],
             [wrapped(note, "* ") for note in self.notes],

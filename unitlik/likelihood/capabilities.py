@@ -123,7 +123,7 @@ class LeftOut(NamedTuple):
     observed: Array
     expected: Array
     tail: Callable[[Array], Array]
-    """Gives each observation's chance of a residual of some size or more, by the mid-p if it is discrete."""
+    """Gives each observation's chance of a residual of some size or more, on either side."""
 
 
 @runtime_checkable
@@ -133,6 +133,12 @@ class HasRowTails(Protocol):
 
     def has_possible_responses(self) -> bool:
         """Return whether the distribution can give these responses, as a Poisson cannot give 2.5."""
+
+
+@runtime_checkable
+class HasEvents(Protocol):
+    def events(self) -> tuple[Array, Array, bool] | None:
+        """Return each term's events, its trials or else its rows, and whether they are trials. None for no counts."""
 
 
 @runtime_checkable

@@ -25,14 +25,15 @@ class Calibration(Simulated):
     Attributes
     ----------
     pvalue
-        The share of simulated data sets in which some unit conflicts as much as `unit` does in the real one.
+        The share of simulated data sets in which some unit is as far out as `unit` is in the real one.
     unit
-        The label of the unit in most conflict.
+        The label of the unit furthest out, by the measure of :attr:`Contributions.verdict`.
     statistic, simulated
-        Its conflict, and the highest conflict in each simulated data set. With `statistic=`, these and
+        Its distance, and the largest distance in each simulated data set. With `statistic=`, these and
         `pvalue` are of your own statistic.
     units
-        A row per unit: its `conflict`, its own `pvalue`, and the `adjusted_pvalue` that allows for all the others.
+        A row per unit: its `distance` and `conflict`, its own `pvalue`, and the `adjusted_pvalue` that allows for
+        all the others.
     """
 
     def __init__(self, simulation: ConflictSimulation, wrap: Callable[[Analysis], Any]) -> None:
@@ -51,12 +52,12 @@ class Calibration(Simulated):
         return self._table.copy()
 
     def summary(self) -> Summary:
-        """Return the p-value, the units in most conflict, and any replicates that failed."""
+        """Return the p-value, the units furthest out, and any replicates that failed."""
         analysis, units = self._analysis, self._analysis.units
         simulator, own = self._simulation.simulator, self._simulation.has_own_statistic
-        top = ranked(self._table["conflict"].to_numpy(), 5)
+        top = ranked(self._table["distance"].to_numpy(), 5)
         name = unit_names(units.labels[top[:1]], units.noun)
-        subject = "Your statistic" if own else "Most conflict"
+        subject = "Your statistic" if own else "Largest distance"
         error = np.sqrt(self.pvalue * (1 - self.pvalue) / len(self.simulated))
         facts = [
             ("Model", analysis.source.description),
@@ -76,7 +77,7 @@ class Calibration(Simulated):
             )
         notes += self._failure_notes(self.pvalue)
         title = f"Calibration of the contributions to {analysis.focus.label}"
-        return Summary(title, facts, self._table.iloc[top], notes, "The units in most conflict")
+        return Summary(title, facts, self._table.iloc[top], notes, "The units furthest out")
 
     def envelope(self, alpha: float = 0.05) -> pd.DataFrame:
         """Return the `lower` and `upper` heights between which all the units' curves usually lie.
@@ -94,11 +95,16 @@ class Calibration(Simulated):
         if options.get("anchor") is not None:
             raise ValueError("The envelope is of curves that meet at the estimate, so leave anchor= out.")
         analysis, envelope = self._analysis, self.envelope(alpha)
+        if options.get("highlight") is None and options.get("hue") is None:
+            # These simulations take the verdict's place, since they may be of another model.
+            options["highlight"] = (
+                self._table.nsmallest(6, "adjusted_pvalue").query("adjusted_pvalue <= @alpha").index[::-1].tolist()
+            )
         ax = self._wrap(analysis.on_grid(analysis.grid)).plot(ax, alpha=alpha, **options)
         n_sims, n_failed = envelope.attrs["n_sims"], envelope.attrs["n_failed"]
         note = f"Gold: {100 * (1 - alpha):g}% envelope of all the curves, from {n_sims - n_failed} simulations"
         note += f" ({n_failed} more failed)" * bool(n_failed)
-        note += f". Most conflict: p = {self._table['adjusted_pvalue'].min():.2g}."
+        note += f". Furthest out: p = {self._table['adjusted_pvalue'].min():.2g}."
         add_envelope(ax, envelope + 2 / len(analysis.units), note)
         return ax
 

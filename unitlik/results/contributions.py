@@ -7,7 +7,7 @@ import pandas as pd
 
 from unitlik.checks import findings
 from unitlik.checks.analysis import Analysis, check_cells, focus_values
-from unitlik.checks.selection import largest
+from unitlik.checks.unit_notes import about_units, furthest_out
 from unitlik.checks.verdict import Verdict, verdict_of
 from unitlik.display.text import Summary, aligned
 from unitlik.inference.curve import unit_curves
@@ -150,20 +150,18 @@ class Contributions(PosteriorMethods, CheckMethods):
         return analysis.named_reference(rule).test(analysis.tested.drop_to_test(analysis.to_positions(values)[0]))
 
     def summary(self, alpha: float = 0.05, top: int = 5) -> Summary:
-        """Return the estimate, the interval, the `top` units in most conflict, and whatever limits trust."""
+        """Return the verdict, the estimate and interval, the `top` units furthest out, and whatever limits trust."""
         analysis = self._analysis
         if not (isinstance(top, int | np.integer) and top > 0):
             raise ValueError(f"top must be a number of units, such as 5, not {top!r}.")
-        shown = largest(analysis.table["conflict"].to_numpy(), top)
-        table = analysis.full_table.iloc[np.r_[shown, len(analysis.units) : len(analysis.full_table)]]
-        if analysis.units.noun != "row":
-            table = table.drop(columns=["peak", "lower", "upper"])  # they would be read as each group's own effect
+        table, caption = furthest_out(analysis, alpha, top)
         return Summary(
             title=f"Contributions to {self.focus}",
+            lead=str(verdict_of(analysis, alpha)),
             facts=findings.facts(analysis, alpha),
             table=table.apply(aligned),
-            notes=[*findings.about_units(analysis), *findings.cautions(analysis, alpha)],
-            caption="The units in most conflict" if top < len(analysis.units) else "The units, by conflict",
+            notes=[*about_units(analysis, alpha), *findings.cautions(analysis, alpha)],
+            caption=caption,
         )
 
     def _repr_html_(self) -> str:
@@ -192,7 +190,7 @@ class Contributions(PosteriorMethods, CheckMethods):
         anchor
             A value of the focus, such as a null, at which to pin every curve to 0.
         highlight
-            The label or labels of the units to colour and name. The default is those in most conflict.
+            The label or labels of the units to colour and name. The default is those that :attr:`verdict` names.
         hue
             A column, or a value for each row or unit, to colour the curves by.
         rows

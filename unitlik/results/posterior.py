@@ -10,6 +10,7 @@ import pandas as pd
 from unitlik.checks import method_notes
 from unitlik.checks.analysis import Analysis, focus_values
 from unitlik.checks.posterior import laplace_split, per_value
+from unitlik.checks.verdict import judgement_of
 from unitlik.inference.bayes.bayesian import CurveWithPrior
 from unitlik.inference.intervals import Interval
 from unitlik.inference.methods import OPTIONS, choose_method
@@ -123,11 +124,11 @@ class PosteriorMethods:
         # A flat curve has no range of its own to show.
         spans = [end for each in [each for each in analyses if not each.is_flat] or analyses for end in each.span]
         grid = self._analysis.shared_grid(spans, options.get("anchor"))
-        legend, panels, identical = options.pop("legend", True), {}, self._analysis.identical
-        if options.get("highlight") is None and options.get("hue") is None and identical.labels.is_unique:
+        legend, panels = options.pop("legend", True), {}
+        if options.get("highlight") is None and options.get("hue") is None:
             # The same units are named in every panel, so that they can be followed across.
-            worst = identical.in_most_conflict(self._analysis.table["conflict"].to_numpy())
-            options["highlight"] = identical.labels[identical.firsts[worst]].tolist()[::-1]
+            named = judgement_of(self._analysis, options.get("alpha", 0.05)).named
+            options["highlight"] = self._analysis.units.labels[named].tolist()[::-1]
         for each in analyses:
             shown: Any = type(self)(each.on_grid(grid))  # type: ignore[call-arg]
             title = each.method + " (too narrow)" * (each.method == "estimated")

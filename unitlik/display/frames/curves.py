@@ -7,12 +7,15 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from unitlik.checks.analysis import GRID_SIZE, Analysis, focus_values
+from unitlik.checks.decisive import null_of
 from unitlik.checks.method_notes import plot_warning
+from unitlik.checks.plain_words import effect_of
 from unitlik.checks.posterior import prior_and_posterior
 from unitlik.checks.selection import IdenticalCurves, kind_of, largest
 from unitlik.checks.tolerances import INTERPOLATED
 from unitlik.checks.unit_table import SUPPORT
-from unitlik.display.curves import CurvePicture, Rest
+from unitlik.checks.verdict import LEVEL, headline, judgement_of
+from unitlik.display.curves import CurvePicture, Rest, Shifts
 from unitlik.display.path import draw_path
 from unitlik.display.style import shortened
 from unitlik.errors import suggestion
@@ -30,6 +33,11 @@ MOST_ROWS = 1000
 MOST_HUES = 12
 _FEW_CURVES = 30
 _EXTREMES = 6
+_BINS = 41
+_MOST_COLOURED = 6
+_ALL_LABELLED = 8
+# An unnamed curve is marked with its count only if it stands for this share of the units, and for this many.
+_COUNTED_SHARE, _LEAST_COUNTED = 0.1, 5
 
 
 def interval_name(alpha: float) -> str:
@@ -102,11 +110,14 @@ def highlighted(analysis: Analysis, highlight: Any) -> Array:
     return chosen[chosen < len(analysis.units)]
 
 
-def named_classes(analysis: Analysis, identical: IdenticalCurves, highlight: Any) -> dict[int, int]:
+def named_classes(
+    analysis: Analysis, identical: IdenticalCurves, highlight: Any, alpha: float = LEVEL
+) -> dict[int, int]:
     """Return the classes to name, each with the unit whose label it shows."""
     if highlight is None:
         return {
-            kind: identical.firsts[kind] for kind in identical.in_most_conflict(analysis.table["conflict"].to_numpy())
+            identical.codes[unit]: identical.firsts[identical.codes[unit]]
+            for unit in judgement_of(analysis, alpha).named[:_MOST_COLOURED]
         }
     chosen = highlighted(analysis, highlight)
     if len(chosen) > 30:
@@ -153,7 +164,7 @@ def curve_picture(
     hues, hue_names = (np.full(len(units), -1), []) if hue is None else _hue_codes(analysis, hue)
     identical = analysis.identical if hue is None else analysis.identical.split(hues)
     conflict = table["conflict"].to_numpy()
-    named = {} if hue is not None and highlight is None else named_classes(analysis, identical, highlight)
+    named = {} if hue is not None and highlight is None else named_classes(analysis, identical, highlight, alpha)
     many = len(identical.counts) > MOST_CURVES
     others = np.arange(len(identical.counts))
     if many:
@@ -163,11 +174,13 @@ def curve_picture(
     drawn = pd.unique(np.r_[np.array(list(named), int), others])
     shown = identical.firsts[drawn]
     curves = _curves(analysis, units, t, shown)
-    marked = set(drawn[largest(identical.counts[drawn].astype(float), 8)])
+    labelled = dict(zip(drawn, shown, strict=True)) | named if len(drawn) <= _ALL_LABELLED else named
+    marked = set(drawn[identical.counts[drawn] >= max(_COUNTED_SHARE * len(units), _LEAST_COUNTED)])
     lines = pd.DataFrame(
         {
             "text": [
-                _text(identical, each, named.get(each)) if each in named or each in marked else "" for each in drawn
+                _text(identical, each, labelled.get(each)) if each in labelled or each in marked else ""
+                for each in drawn
             ],
             "named": np.isin(drawn, list(named)),
             "hue": hues[shown],
@@ -188,10 +201,10 @@ def curve_picture(
     if rows:
         row_curves, owners = _rows_beneath(analysis, t, shown, lines["named"].to_numpy())
         beneath = {"rows": placed(row_curves, 1 / len(units) / np.bincount(owners)[owners]), "row_lines": owners}
-    x = analysis.focus.axis.value(t)
+    x, effect, own_choice = analysis.focus.axis.value(t), effect_of(analysis), highlight is not None or hue is not None
     return CurvePicture(
         x=x,
-        x_label=analysis.focus.label,
+        x_label=str(effect) if effect.measure and effect.contrast else effect.measure or analysis.focus.label,
         y_label=f"{analysis.method} log-likelihood" + ("" if anchor is None else f", relative to {anchor:g}"),
         pooled=placed(pooled, 1.0),
         lines=lines,
@@ -207,8 +220,23 @@ def curve_picture(
         overlays={name: placed(y, 1.0) for name, y in prior_and_posterior(curve, t).items()}
         | ({"penalty": placed(penalty, 0.0)} if analysis.is_penalised else {}),
         warning=plot_warning(analysis),
+        verdict="" if own_choice else headline(analysis, alpha),
+        null=null_of(analysis),
+        shifts=_shifts(analysis, named) if many and not own_choice else None,
         **beneath,
     )
+
+
+def _shifts(analysis: Analysis, named: dict[int, int]) -> Shifts | None:
+    """Return how far each of many units moves the estimate, where their curves are too slight to show it."""
+    shifts = analysis.table["shift"].to_numpy()
+    finite = shifts[np.isfinite(shifts)]
+    if named or not np.isfinite(analysis.estimate) or not finite.any():
+        return None
+    reach = np.abs(finite).max()
+    counts, edges = np.histogram(finite, _BINS, (-reach, reach))
+    size = reach / abs(analysis.curve.step * analysis.focus.axis.rate(analysis.profile.peak))
+    return Shifts(counts, edges, analysis.units.noun, f"the most is {size:.2g} standard errors")
 
 
 def _outermost(table: pd.DataFrame, among: Array) -> Array:

@@ -28,6 +28,8 @@ def count_columns(y: Array) -> Columns:
 class CountDensity(CompoundDensity):
     """The first predictors are a law's log mean and its shapes. Any others model the zeros."""
 
+    mean_name = "rate"
+
     def __init__(self, law: CountLaw, y: Array) -> None:
         self.law, self.size = law, 1 + len(law.shapes)
         self.shapes = range(1, self.size)

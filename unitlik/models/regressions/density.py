@@ -30,6 +30,8 @@ class Density(ABC):
     link: Link | None = None
     """The link from the first predictor to the mean, if that predictor alone gives the mean."""
     mean_range: tuple[float, float] = (0.0, np.inf)
+    mean_name = "mean"
+    """What applied reports call the mean: a "risk", a "rate", or just that."""
     outcomes: Sequence[object] = ()
     """The categories' labels, where the response is a category's number and so has no mean."""
 

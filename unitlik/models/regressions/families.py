@@ -109,6 +109,7 @@ class Binomial(Family):
 
     mean_range = (0.0, 1.0)
     response = "between 0 and 1"
+    mean_name = "risk"
     has_tails = is_discrete = True
 
     def __init__(self, link: Link) -> None:
@@ -197,6 +198,7 @@ def log_negative_binomial_coefficient(y: Array, size: Array | float) -> Array:
 
 
 class Poisson(Family):
+    mean_name = "rate"
     has_tails = is_discrete = True
 
     def __init__(self, link: Link) -> None:

@@ -135,6 +135,13 @@ class GeneralisedLinear(Regression):
         whole = [self.data["y"] * trials, *[trials] * self.traits.binomial] if self.density.is_discrete else []
         return all(np.allclose(each, np.rint(each)) for each in whole)
 
+    def events(self) -> tuple[Array, Array, bool] | None:
+        trials = self._weighted(np.ones(self.n_terms), ALL)
+        events = trials * self.data["y"]
+        if not (self.density.is_discrete and self.has_possible_responses() and np.allclose(events, np.rint(events))):
+            return None
+        return events, trials if self.traits.binomial else self.counts, self.traits.binomial
+
     def effective_observations(self) -> float:
         if not isinstance(self.density, Binomial | Poisson):
             return super().effective_observations()

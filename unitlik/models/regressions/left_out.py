@@ -3,7 +3,7 @@
 For least squares the step is exact, and the tail probabilities are those of the externally studentised residuals.
 """
 
-from functools import partial
+from dataclasses import dataclass
 
 import numpy as np
 from scipy import special
@@ -21,7 +21,10 @@ _NO_INFORMATION = 1e-10
 # Subtraction cannot resolve a smaller share of the deviance.
 _LEAST_DEVIANCE_LEFT = 1e-12
 _TIE = 1e-9
-_LEAST_TAIL = 1e-300
+# An outcome that is just as far out as the observed one counts this much. In binary data with weak covariates the
+# whole gives 2% of false alarms, and the half of Lancaster's (1961) mid-p gives up to 12%.
+_TIED_SHARE = 0.8
+_LEAST_TAIL, _MOST_TAIL = 1e-300, 1 - 1e-15
 
 
 @quiet
@@ -33,7 +36,7 @@ def left_out(model: Regression, family: Family, theta: Array, basis: Array) -> L
     precision = np.broadcast_to(model.data.get("precision", model.data.get("trials", 1.0)), y.shape)
     eta = model.predictors[0](theta[None], ALL)[0]
     mean, slope, _ = family.link.mean(eta)
-    weights = np.nan_to_num(slope**2 * precision / family.variance(mean), posinf=0) * (counts > 0)
+    weights = _weights(family, eta) * precision * (counts > 0)
     design = model.predictors[0].along(basis, ALL) * np.sqrt(weights)[:, None]
     values, vectors = np.linalg.eigh((design.T * counts) @ design)
     informed = values > _NO_INFORMATION * values.max()
@@ -43,39 +46,74 @@ def left_out(model: Regression, family: Family, theta: Array, basis: Array) -> L
     judged = (leverage < _OWN_FIT) & (weights > 0)
     leverage = np.where(judged, leverage, 0)
 
-    expected = family.link.mean(eta - leverage / (1 - leverage) * (y - mean) / slope)[0]
-    expected = np.where((expected > family.mean_range[0]) & (expected < family.mean_range[1]), expected, mean)
+    odds = leverage / (1 - leverage)
+    moved = eta - odds * (y - mean) / slope
+    expected = family.link.mean(moved)[0]
+    moved = np.where(judged & (expected > family.mean_range[0]) & (expected < family.mean_range[1]), moved, eta)
+    expected = family.link.mean(moved)[0]
+    # An odd outcome raises its own row's weight in the fit, and must not be counted twice.
+    odds = np.where(judged, odds * _weights(family, moved) * precision / weights, 0)
+    kept, leverage = 1 - leverage, odds / (1 + odds)
     pearson, df = np.where(judged, (y - mean) * np.sqrt(precision / family.variance(mean)), 0), np.inf
     if model.dispersion is not None:
         df = counts.sum() - informed.sum() - 1
         deviances = -2 * family.valid_kernel(model.data, eta, 0)[0] * precision
-        left = np.maximum(1 - deviances / (1 - leverage) / (counts @ deviances), _LEAST_DEVIANCE_LEFT)
+        left = np.maximum(1 - deviances / kept / (counts @ deviances), _LEAST_DEVIANCE_LEFT)
         precision = precision * df / (theta[model.dispersion] ** model.dispersion_exponent * left * counts.sum())
     elif isinstance(family, DispersedFamily) and family.known_scale:
         precision, pearson = precision / family.known_scale, pearson / family.known_scale**0.5
     spread = np.sqrt(family.variance(expected) / precision)
     judged &= (spread > 0) & (df > 0)
     residuals = np.where(judged, (y - expected) / spread * np.sqrt(1 - leverage), 0)
-    tail = partial(_two_tails, family, expected, spread, precision, leverage, df, judged)
-    return LeftOut(residuals, pearson, leverage, loadings * judged[:, None], basis @ root, y, expected, tail)
+    error = np.sqrt(odds / (_weights(family, moved) * precision))
+    near = np.sort([family.link.mean(moved + side * error)[0] for side in (-1, 1)], axis=0)
+    tails = _Tails(family, expected, near, spread / np.sqrt(1 - leverage), precision, odds, df, judged)
+    return LeftOut(residuals, pearson, leverage, loadings * judged[:, None], basis @ root, y, expected, tails)
 
 
-@quiet
-def _two_tails(
-    family: Family, mean: Array, spread: Array, precision: Array, leverage: Array, df: float, judged: Array, size: Array
-) -> Array:
-    kept = np.sqrt(1 - leverage)
-    reach, total = size * spread / kept, np.zeros(len(mean))
-    for side in (-1, 1):
-        ends = mean + side * reach * (1 - _TIE)
-        rows = np.flatnonzero(judged & (ends > family.mean_range[0]) & (ends < family.mean_range[1]))
-        tail = family.tail(ends[rows], mean[rows], precision[rows], side)
-        # Lancaster's (1961) mid-p: an outcome that is just this far out counts half.
-        beyond = mean[rows] + side * reach[rows] * (1 + _TIE)
-        tied = np.floor(beyond * precision[rows]) != np.floor(ends[rows] * precision[rows])
-        if family.is_discrete and tied.any():
-            tail[tied] = (tail[tied] + family.tail(beyond[tied], mean[rows[tied]], precision[rows[tied]], side)) / 2
-        # The mean and the dispersion are estimates, which widens the tail as it does a normal one.
-        score = special.ndtri(np.clip(tail, _LEAST_TAIL, 1)) * kept[rows]
-        total[rows] += special.ndtr(score) if np.isinf(df) else special.stdtr(df, score)
-    return np.minimum(total, 1)
+def _weights(family: Family, eta: Array) -> Array:
+    mean, slope, _ = family.link.mean(eta)
+    return np.nan_to_num(slope**2 / family.variance(mean), posinf=0)
+
+
+@dataclass(frozen=True, eq=False)
+class _Tails:
+    """Each row's predictive distribution, given the other rows."""
+
+    family: Family
+    mean: Array
+    near: Array
+    """(2, n): the means one standard error below and above."""
+    spread: Array
+    precision: Array
+    odds: Array
+    """The variance of the estimated mean over that of the response."""
+    df: float
+    judged: Array
+
+    @quiet
+    def __call__(self, size: Array) -> Array:
+        """Return the chances of studentised residuals of these sizes or more, on either side."""
+        total, (least, most) = np.zeros(len(self.mean)), self.family.mean_range
+        for side in (-1, 1):
+            within, beyond = (self.mean + side * size * self.spread * (1 + step) for step in (-_TIE, _TIE))
+            rows = np.flatnonzero(self.judged & (within > least) & (within < most))
+            total[rows] += self._one_side(within, rows, side)
+            if self.family.is_discrete:
+                tied = rows[(np.floor(within * self.precision) != np.floor(beyond * self.precision))[rows]]
+                total[tied] += (1 - _TIED_SHARE) * (
+                    self._one_side(beyond, tied, side) - self._one_side(within, tied, side)
+                )
+        return np.clip(total, 0, 1)
+
+    def _one_side(self, ends: Array, rows: Array, side: int) -> Array:
+        """Average the tail over the error of the mean: exactly, if its normal score is linear in the predictor."""
+        tails = (
+            self.family.tail(ends[rows], each[rows], self.precision[rows], side)
+            for each in (self.mean, self.near[max(side, 0)])
+        )
+        score, nearer = (special.ndtri(np.clip(tail, _LEAST_TAIL, _MOST_TAIL)) for tail in tails)
+        # The change is unknown where the link leaves the family's range, or the tail underflows.
+        known = np.isfinite(nearer) & (score > special.ndtri(_LEAST_TAIL))
+        score /= np.sqrt(1 + np.where(known, (nearer - score) ** 2, self.odds[rows]))
+        return special.ndtr(score) if np.isinf(self.df) else special.stdtr(self.df, score)
