@@ -100,7 +100,9 @@ def test_summary_plot_and_calibration_agree_on_an_outlier_and_show_its_data():
     assert c.verdict.units == [7] == [c.calibrate(19).unit] == [c.summary().table.index[0]]
     assert str(c.verdict).startswith("Patient 7 stands out") and written(c.plot()) == ["patient 7"]
     predicted = smf.ols("y ~ age", table.drop(7)).fit().predict(table.loc[[7]]).item()
-    assert f"y = 8, age = 2.5. Its outcome is 8.000, where the other rows predict {predicted:.4g}" in " ".join(c.summary().notes)
+    assert f"y = 8, age = 2.5. Its outcome is 8.000, where the other rows predict {predicted:.4g}" in " ".join(
+        c.summary().notes
+    )
 
 
 @pytest.mark.parametrize("noise", [0, 0.15])
@@ -149,6 +151,7 @@ def test_a_model_with_no_closed_form_finds_an_odd_study():
     assert len(written(c.plot())) == 6  # few curves are all labelled
 
 
+@pytest.mark.filterwarnings("ignore:Perfect separation")
 def test_the_penalty_is_never_named():
     table = pd.DataFrame({"x": np.arange(12.0), "y": np.arange(12) > 5}).astype(float)
     c = smf.glm("y ~ x", table, family=sm.families.Binomial()).fit().contributions("x", penalty="firth")

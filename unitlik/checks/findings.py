@@ -12,7 +12,6 @@ from unitlik.checks.penalty_notes import about_penalty
 from unitlik.checks.plain_words import effect_of, events_by_arm
 from unitlik.checks.selection import largest, unit_names
 from unitlik.checks.tolerances import NO_CONFLICT
-from unitlik.checks.unit_notes import about_units as about_units
 from unitlik.errors import NoIntervalError, SearchError
 from unitlik.inference.default_reference import wald_interval
 from unitlik.inference.intervals import Interval

@@ -7,18 +7,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from unitlik.checks.tolerances import NO_CONFLICT
-from unitlik.checks.unit_table import FEW_UNITS
 from unitlik.inference.curve import Curve, unit_blocks
 from unitlik.likelihood.source import Source
 from unitlik.likelihood.units import Units, make_units
 from unitlik.numerics.arrays import Array, quiet
 from unitlik.numerics.tolerances import NEGLIGIBLE
 from unitlik.wording import label, listing, plural
-
-_MOST_NAMED = 6
-# Units stand out if their conflict is this many times the next one's.
-_GAP = 2.5
 
 
 def default_units(source: Source, by: Any) -> Units:
@@ -85,20 +79,6 @@ class IdenticalCurves:
     def alike(self, unit: int) -> pd.Index:
         """Return the labels of the units that have this unit's curve."""
         return self.labels[self.keys == self.keys[unit]]
-
-    def in_most_conflict(self, conflict: Array) -> Array:
-        """Return the classes that stand out from the rest, or else the first three. The highest curve leads."""
-        alone = conflict[self.firsts]
-        # Among few units, some identical outliers mask each other, so they count together.
-        together = alone * np.where((self.counts <= _MOST_NAMED) & (len(conflict) <= FEW_UNITS), self.counts, 1)
-        together[largest(alone, 1)] = np.nextafter(together.max(), np.inf)
-        ranked = largest(together, _MOST_NAMED + 1)
-        heights = together[ranked]
-        notable = int((heights > max(0.03 * heights[0], NO_CONFLICT)).sum())
-        gaps = np.flatnonzero(heights[:-1] > _GAP * heights[1:]) + 1
-        # A gap counts only while most of the curves are below it.
-        gaps = gaps[(gaps <= notable) & (gaps <= max(len(self.counts) // 3, 1))]
-        return ranked[: gaps[-1] if len(gaps) else min(3, notable)]
 
 
 def kind_of(labels: pd.Index, noun: str, several: bool) -> str:

@@ -263,9 +263,8 @@ class InverseGaussian(PowerVariance, ContinuousDensity):
         super().__init__(link, 3.0, known_scale)
 
     def tail(self, y: Array, mean: Array, precision: Array, side: int) -> Array:
-        root = np.sqrt(precision / y)
-        reflected = np.exp(2 * precision / mean + special.log_ndtr(-root * (y / mean + 1)))
-        return special.ndtr(side * root * (1 - y / mean)) - side * reflected
+        data, predictors = {"precision": precision * (self.known_scale or 1.0)}, [self.link.predictor(mean), np.ones(1)]
+        return np.exp(self.log_tails(data, predictors, y)[max(side, 0)])
 
     def constant(self, data: Columns) -> Array:
         return -0.5 * np.log(2 * np.pi * data["y"] ** 3)
