@@ -51,6 +51,8 @@ def conclusion(analysis: Analysis, alpha: float) -> Conclusion | None:
     null, pieces = null_of(analysis), analysis.pieces(alpha)
     if null is None or not pieces or not np.isfinite(analysis.profile.peak):
         return None
+    if analysis.reference.numerator_df > 1:
+        return None  # a refit would keep a whole term's coefficients in their old proportions
     position = float(analysis.focus.axis.position(null))
     try:
         require_refittable(analysis)

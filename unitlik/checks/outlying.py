@@ -29,7 +29,7 @@ from unitlik.numerics.tolerances import TINY
 _OFF_FOCUS_PART, _EQUAL_PART = 0.4, 0.05
 _MOST_LEVERAGE = 1 - 1e-6
 # The numbers of simulated data sets, each of which has a p-value of exactly 0.05, and the observations in them all.
-_SIMULATIONS, _SIMULATED_ROWS = (399, 199, 99, 59), 50_000
+_SIMULATIONS, _SIMULATED_ROWS = (399, 199, 99, 39), 50_000
 _COPIES_FOR_INFORMATION, _ROWS_FOR_INFORMATION = 50, 10_000
 # With this many observations, or events, in the average group and rows in the smallest, pulls are normal.
 _LARGE_GROUP = 100

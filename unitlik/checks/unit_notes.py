@@ -52,12 +52,8 @@ def about_units(analysis: Analysis, alpha: float = LEVEL) -> list[str]:
         return []
     judgement = judgement_of(analysis, alpha)
     sentences = [_about_the_worst(analysis, unit) for unit in judgement.standing.out[:1]]
-    described = (
-        pd.Series(judgement.named).groupby(analysis.identical.keys[judgement.named], sort=False).first()
-        if len(judgement.named)
-        else []
-    )
-    sentences += [_about_a_row(analysis, unit) for unit in list(described)[:_MOST_DESCRIBED]]
+    _, firsts = np.unique(analysis.identical.keys[judgement.named] if len(judgement.named) else [], return_index=True)
+    sentences += [_about_a_row(analysis, unit) for unit in judgement.named[np.sort(firsts)][:_MOST_DESCRIBED]]
     if table["information"].any():
         sentences.append(_about_information(units, table["information"].to_numpy()))
     if units.noun != "row" and units.sizes.max() > 1:

@@ -1,5 +1,6 @@
 """The verdict: whether any unit stands out beyond chance, and whether the conclusion turns on one."""
 
+from bisect import bisect_right
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -125,19 +126,17 @@ def _standing(analysis: Analysis) -> Standing:
     if untested or measured.chance is None:
         return Standing(measured, untested=untested or "this model cannot draw data to compare it with")
 
-    pvalues, out = [], []
-    for unit in largest(distances, MOST_STANDING_OUT):
-        pvalues.append(measured.chance(distances[unit]))
-        if not pvalues[-1] <= LEVEL:
-            break
-        out.append(int(unit))
+    ranked, chance = largest(distances, MOST_STANDING_OUT).tolist(), measured.chance
+    pvalue = chance(distances[ranked[0]])
+    count = bisect_right(ranked, LEVEL, lo=1, key=lambda unit: chance(distances[unit])) if pvalue <= LEVEL else 0
+    out = ranked[:count]
     masked = None if measured.rows is None else masked_rows(likelihood, fit, measured.rows, distances)
     if masked is None or len(masked.terms) <= len(out):
-        return Standing(measured, pvalues[0], tuple(out))
+        return Standing(measured, pvalue, tuple(out))
     # The set's members lead, since the others were judged by a fit that the set had bent.
     distances[units.of_term[masked.terms]] = np.maximum(masked.residuals, np.nextafter(distances.max(), np.inf))
     members = tuple(largest(distances, len(masked.terms)).tolist())
-    return Standing(measured, min(masked.pvalue, pvalues[0]), members, are_masked=members[0] not in out)
+    return Standing(measured, min(masked.pvalue, pvalue), members, are_masked=members[0] not in out)
 
 
 def _by_conflict(analysis: Analysis, untested: str) -> Standing:

@@ -24,6 +24,8 @@ _TIE = 1e-9
 # An outcome that is just as far out as the observed one counts this much. In binary data with weak covariates the
 # whole gives 2% of false alarms, and the half of Lancaster's (1961) mid-p gives up to 12%.
 _TIED_SHARE = 0.8
+# A tail below this share of the largest is not worth widening, if the estimates add less than this to the variance.
+_SLIGHT, _WELL_KNOWN = 1e-4, 1e-3
 _LEAST_TAIL, _MOST_TAIL = 1e-300, 1 - 1e-15
 
 
@@ -108,12 +110,13 @@ class _Tails:
 
     def _one_side(self, ends: Array, rows: Array, side: int) -> Array:
         """Average the tail over the error of the mean: exactly, if its normal score is linear in the predictor."""
-        tails = (
-            self.family.tail(ends[rows], each[rows], self.precision[rows], side)
-            for each in (self.mean, self.near[max(side, 0)])
-        )
-        score, nearer = (special.ndtri(np.clip(tail, _LEAST_TAIL, _MOST_TAIL)) for tail in tails)
+        tail = self.family.tail(ends[rows], self.mean[rows], self.precision[rows], side)
+        slight = (tail < _SLIGHT * tail.max(initial=0)) & (self.odds[rows] + 1 / self.df < _WELL_KNOWN)
+        rows = rows[~slight]
+        moved = self.family.tail(ends[rows], self.near[max(side, 0), rows], self.precision[rows], side)
+        score, nearer = (special.ndtri(np.clip(each, _LEAST_TAIL, _MOST_TAIL)) for each in (tail[~slight], moved))
         # The change is unknown where the link leaves the family's range, or the tail underflows.
         known = np.isfinite(nearer) & (score > special.ndtri(_LEAST_TAIL))
         score /= np.sqrt(1 + np.where(known, (nearer - score) ** 2, self.odds[rows]))
-        return special.ndtr(score) if np.isinf(self.df) else special.stdtr(self.df, score)
+        tail[~slight] = special.ndtr(score) if np.isinf(self.df) else special.stdtr(self.df, score)
+        return tail
