@@ -12,6 +12,7 @@ from markupsafe import Markup
 from unitlik.checks import findings
 from unitlik.checks.analysis import Analysis
 from unitlik.checks.forest import null_value, pooled_effect
+from unitlik.checks.plain_words import effect_of
 from unitlik.checks.selection import unit_names
 from unitlik.checks.verdict import LEVEL, judgement_of, standing_of, verdict_of
 from unitlik.display.forest import draw_forest
@@ -19,8 +20,7 @@ from unitlik.display.frames.coefficients import coefficient_forest
 from unitlik.display.frames.forest_lines import estimate_texts, pvalue_cell
 from unitlik.display.svg import inline_svg
 from unitlik.errors import SearchError
-from unitlik.likelihood.capabilities import HasDesign, traits_of
-from unitlik.numerics.links import Log, Logit
+from unitlik.likelihood.penalty_unit import data_part
 from unitlik.report_sections import Section, headline, section
 from unitlik.results.contributions import Contributions
 from unitlik.wording import counted, label, listing, plural, pvalue_text
@@ -262,7 +262,7 @@ def _largest_residual(analysis: Analysis) -> tuple[float, list[Any]]:
         return np.nan, []
     sizes = np.abs(rows.residuals)
     chances = rows.tail(np.full(len(sizes), sizes.max()))
-    return float(np.nansum(analysis.source.likelihood.counts * chances)), units.labels[
+    return float(np.nansum(data_part(analysis.source.likelihood).counts * chances)), units.labels[
         units.of_term[[sizes.argmax()]]
     ].tolist()
 
@@ -282,16 +282,5 @@ def _exponentiated(numbers: pd.DataFrame) -> pd.DataFrame:
 
 def _ratio_name(analysis: Analysis) -> str:
     """Return what the exponential of a coefficient is called, or "" if it has no meaning."""
-    likelihood, design = analysis.source.likelihood, analysis.source.design
-    if not isinstance(likelihood, HasDesign) or analysis.focus.parameter not in likelihood.design_columns():
-        return ""
-    link = getattr(design and design.density, "link", None)
-    if np.isnan(null_value(analysis)) or not isinstance(link, Log | Logit):
-        return ""
-    return (
-        "odds ratio"
-        if isinstance(link, Logit)
-        else "risk ratio"
-        if traits_of(likelihood).binomial
-        else "ratio of means"
-    )
+    measure = effect_of(analysis).measure
+    return measure.removeprefix("log ") if measure.startswith("log ") else ""

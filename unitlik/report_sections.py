@@ -8,6 +8,7 @@ from markupsafe import Markup
 
 from unitlik.checks import findings
 from unitlik.checks.selection import largest, unit_names
+from unitlik.checks.unit_notes import about_units
 from unitlik.checks.verdict import judgement_of, verdict_of
 from unitlik.display.svg import inline_svg
 from unitlik.display.text import aligned
@@ -52,7 +53,10 @@ def section(result: Contributions, alpha: float, n_sections: int) -> Section:
     return Section(
         headline=headline(result, alpha),
         verdict=str(verdict_of(analysis, alpha)),
-        sentences=_without_them(result, named, alpha),
+        sentences=[
+            *_without_them(result, named, alpha),
+            *(about_units(analysis, alpha) if len(named) else []),
+        ],
         facts=findings.facts(analysis, alpha),
         curves=curves,
         forest=forest,

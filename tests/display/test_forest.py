@@ -165,6 +165,14 @@ def test_groups_count_the_two_arms_that_are_compared(trial):
         assert subtotal[3].startswith(f"{np.exp(north.params['arm[T.drug]']):.2f} (")
 
 
+def test_a_risk_difference_counts_its_arms_too(trial):
+    two = trial[trial["arm"] != "high"]
+    ax = smf.logit("event ~ arm", two).fit(disp=0).contributions(unitlik.difference("arm"), by="site").plot_forest()
+    counts = two.groupby("arm")["event"].agg(["sum", "size"])
+    assert rows(ax)[-1][1:3] == ["{}/{}".format(*counts.loc[arm]) for arm in ("drug", "control")]
+    assert ax.get_xlabel().startswith("risk difference") and has_null(ax)
+
+
 def test_heterogeneity_draws_its_own_groups(trial):
     found = smf.ols("event ~ arm", trial).fit().contributions("arm[T.drug]").heterogeneity("site")
     ax = found.plot(sort="estimate")

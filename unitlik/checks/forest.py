@@ -1,25 +1,29 @@
 """The numbers beside the effects in a forest plot: counts, weights, subtotals and the test between subgroups."""
 
-import re
 from contextlib import suppress
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from itertools import permutations
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from unitlik.checks.analysis import Analysis
+from unitlik.checks.decisive import null_of
 from unitlik.checks.dropping import without
 from unitlik.checks.groups.baselines import is_level
 from unitlik.checks.groups.heterogeneity import HeterogeneityTest
+from unitlik.checks.plain_words import effect_of
 from unitlik.checks.replicates import Replicates, Runner
 from unitlik.errors import SearchError
 from unitlik.focus.base import Focus
 from unitlik.likelihood.base import Likelihood
-from unitlik.likelihood.capabilities import HasDesign, baselines_of
+from unitlik.likelihood.capabilities import HasEvents, baselines_of
+from unitlik.likelihood.penalty_unit import data_part
 from unitlik.likelihood.units import Units, constant_within, group_rows
 from unitlik.numerics.arrays import Array, quiet
-from unitlik.numerics.links import Identity
 from unitlik.wording import label
+
+_MOST_ARMS, _MOST_LEVELS = 4, 50
 
 
 class OwnEffects(NamedTuple):
@@ -29,67 +33,42 @@ class OwnEffects(NamedTuple):
     alpha: float
 
 
-@runtime_checkable
-class _HasOutcomes(Protocol):
-    data: Any
-
-    def binary_trials(self) -> Array | None: ...
-
-
 def null_value(analysis: Analysis) -> float:
     """Return the value of the focus that means no effect, or NaN for a level or a variance, which have none."""
-    focus, likelihood = analysis.focus, analysis.source.likelihood
-    structure = likelihood.structure
-    is_spread = set(focus.uses) <= {structure.dispersion, *structure.dispersions}
-    if is_spread or any(is_level(focus, each) for each in baselines_of(likelihood, focus.uses)):
-        return np.nan
-    return 1.0 if focus.axis.is_log else 0.0 if isinstance(focus.axis.link, Identity) else np.nan
+    focus, null = analysis.focus, null_of(analysis)
+    baselines = baselines_of(data_part(analysis.source.likelihood), focus.uses)
+    return np.nan if null is None or any(is_level(focus, each) for each in baselines) else null
 
 
 def group_counts(analysis: Analysis) -> pd.DataFrame:
     """Return each unit's counts, in columns (arm, "events") and (arm, "total"), as far as the model has them."""
-    units, likelihood = analysis.units, analysis.source.likelihood
-    if not isinstance(likelihood, _HasOutcomes) or analysis.source.term_of_row is not None:
+    units, likelihood = analysis.units, data_part(analysis.source.likelihood)
+    if analysis.source.term_of_row is not None:
         return pd.DataFrame({("", "total"): units.sizes})
-    trials, counts = likelihood.binary_trials(), {}
-    sizes = likelihood.counts if trials is None else trials
-    if np.abs(sizes - np.rint(sizes)).max() > 1e-9:  # weights that count nobody
-        return pd.DataFrame({("", "total"): units.sizes})
-    events = sizes * likelihood.data["y"]
-    for name, within in _arms(analysis).items():
-        if trials is not None and np.allclose(events, np.rint(events)):
-            counts[name, "events"] = units.total(events * within)
-        counts[name, "total"] = units.total(sizes * within)
-    return pd.DataFrame(counts)
+    by_term = {"total": likelihood.counts}
+    if isinstance(likelihood, HasEvents) and (found := likelihood.events()) is not None:
+        events, totals, are_trials = found
+        by_term = {"events": events} | ({"total": totals} if are_trials else {})
+    arms = _arms(analysis) or {"": np.ones(likelihood.n_terms, bool)}
+    return pd.DataFrame(
+        {(arm, name): units.total(counts * rows) for arm, rows in arms.items() for name, counts in by_term.items()}
+    )
 
 
 def _arms(analysis: Analysis) -> dict[str, Array]:
-    """Return the rows of the two arms that a coefficient compares, or else all the rows."""
-    likelihood, place = analysis.source.likelihood, analysis.focus.parameter
-    columns = likelihood.design_columns() if isinstance(likelihood, HasDesign) else {}
-    if (
-        place is None
-        or place not in columns
-        or set(np.unique(columns[place])) != {0, 1}
-        or ":" in likelihood.names[place]
-    ):
-        return {"": np.ones(likelihood.n_terms, bool)}
-    name = likelihood.names[place]
-    factor = name.partition("[")[0]
-    # Against the reference level, and not against all the factor's other levels.
-    levels = [k for k in columns if likelihood.names[k].partition("[")[0] == factor and ":" not in likelihood.names[k]]
-    arms = columns[place] == 1, np.all([columns[k] == 0 for k in levels], axis=0)
-    if not arms[1].any():
-        return {"": np.ones(likelihood.n_terms, bool)}
-    with suppress(ValueError):
-        variable = re.sub(r"^C\((\w+).*", r"\1", factor)
-        values = [analysis.source.rows.column(variable)[arm].unique() for arm in arms]
-        if all(len(each) == 1 for each in values):
-            words = [label(each[0]) for each in values]
-            if not all(isinstance(each[0], str) and len(each[0]) > 3 for each in values):  # such as 1, or "yes"
-                words = [f"{variable} = {word}" for word in words]
-            return dict(zip(words, arms, strict=True))
-    return dict(zip([name, "reference"], arms, strict=True))
+    """Return the rows of each arm that the focus compares, with the reference last, or nothing if there are none."""
+    effect = effect_of(analysis)
+    if effect.variable is None:
+        return {}
+    codes, levels = pd.factorize(effect.variable, sort=True)
+    words, is_factor = [label(level) for level in levels[: _MOST_LEVELS + 1]], "[" in analysis.focus.label
+    contrast = (effect.contrast or analysis.focus.label).rpartition(": ")[2]
+    shown = next((pair for pair in permutations(words, 2) if " vs ".join(pair) == contrast), None)
+    if shown is None:
+        shown = tuple(words[::-1]) if len(words) <= (_MOST_ARMS if is_factor else 2) else ()
+    # A number, or a short word such as "yes", means nothing without its variable.
+    is_plain = all(isinstance(level, str) and len(level) > 3 for level in levels[:_MOST_LEVELS])
+    return {f"{effect.variable.name} = " * (not is_plain) + word: codes == words.index(word) for word in shown}
 
 
 @quiet

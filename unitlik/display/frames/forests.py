@@ -13,6 +13,7 @@ from unitlik.checks import forest as numbers
 from unitlik.checks.analysis import Analysis
 from unitlik.checks.groups.effects import GroupEffects, estimable_effects, suits_effects
 from unitlik.checks.penalty_notes import without_penalty
+from unitlik.checks.plain_words import effect_of
 from unitlik.checks.selection import largest
 from unitlik.display.forest import draw_forest, draw_pulls
 from unitlik.display.frames import forest_lines
@@ -145,7 +146,7 @@ def _count_texts(counts: pd.DataFrame) -> pd.DataFrame:
     texts = {}
     for arm in dict.fromkeys(arm for arm, _ in counts.columns):
         cells = counts[arm].map(lambda count: f"{count:,.0f}")
-        heading = "events/total" if "events" in cells else "n"
+        heading = "/".join(cells.columns) if "events" in cells else "n"
         texts[f"{shortened(arm, 22)}\n{heading}" if arm else heading] = cells.agg("/".join, axis=1)
     return pd.DataFrame(texts, counts.index)
 
@@ -210,7 +211,7 @@ def _plot(
     picture = forest_lines.forest_of(
         pd.DataFrame([*shown.to_dict("records"), total]),
         title=_title(analysis),
-        x_label=analysis.focus.label,
+        x_label=_x_label(analysis),
         alpha=alpha,
         is_ratio=analysis.focus.axis.is_log,
         null=null,
@@ -218,6 +219,12 @@ def _plot(
         notes=notes,
     )
     return draw_forest(picture, ax)
+
+
+def _x_label(analysis: Analysis) -> str:
+    effect, name = effect_of(analysis), analysis.focus.label
+    # A meta-analysis calls its measures by such names as "log_odds_ratio".
+    return str(effect) if effect.measure else name.replace("_", " ") if analysis.source.alone else name
 
 
 def _title(analysis: Analysis) -> str:
