@@ -10,9 +10,11 @@ os.environ["MPLBACKEND"] = "Agg"
 
 import matplotlib.pyplot as plt
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=15, database=None)
+# The examples are seeds, which shrinking makes no simpler.
+PHASES = (Phase.explicit, Phase.generate)
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=15, database=None, phases=PHASES)
 settings.load_profile("seeded")
 
 ROOT = Path(__file__).parent

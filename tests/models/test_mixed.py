@@ -91,7 +91,7 @@ def test_singular_covariance(seed):
     lower = fit.contributions("x").conf_int(rule="chi2").lower
     assert top - dense_profile(data, free, starts, lower) == pytest.approx(DROP, abs=1e-6)
     variance = fit.contributions("x Var", method="profile")
-    interval = variance.conf_int()
+    interval = variance.conf_int(rule="chi2")
     assert (interval.lower, interval.reasons) == (0, ("boundary", "crossed"))
     assert drop(lambda u: [[u[2], u[3]], [interval.upper**0.5, 0]]) == pytest.approx(DROP, abs=1e-6)
     assert -variance.at(0).sum().item() == pytest.approx(drop(lambda u: [[u[1]], [0]]), abs=1e-6)
@@ -124,7 +124,7 @@ def test_variance_sd_and_icc_of_a_balanced_design(seed, spread):
     ends = contributions("Group Var").conf_int()
     assert contributions("sqrt(Group Var)").conf_int() == pytest.approx(np.sqrt(ends), abs=1e-6)
     for icc in ("Group Var / (Group Var + scale)", lambda p: 1 - p["scale"] / (p["Group Var"] + p["scale"])):
-        interval = contributions(icc).conf_int()
+        interval = contributions(icc).conf_int(rule="chi2")
         for end, reason in zip(interval, interval.reasons, strict=True):
             drop = profile(variance / (variance + scale)) - profile(end)
             assert (end == 0 and drop < DROP) if reason == "boundary" else drop == pytest.approx(DROP, abs=1e-6)

@@ -18,7 +18,7 @@ from unitlik.numerics.tolerances import HUGE, TINY
 
 AtValues = Callable[[Array, Array, Array], Array]
 """From parameters, positions of rows and a response for each, to a number for each."""
-LogDensity = Callable[[Array, Array], Array]
+RowLogDensity = Callable[[Array, Array], Array]
 
 _SPIKE_WINDOW = 1e-6  # of its distance from 0: a component 100 times narrower is lost in the rounding of its argument
 _CANCELLED = 1e-3  # a difference of distribution functions that is a smaller share of them has lost too many digits
@@ -76,7 +76,7 @@ class Rounded:
     def _ends(self, rows: Array) -> tuple[Array, Array]:
         return self.y[rows] - self.width[rows] / 2, self.y[rows] + self.width[rows] / 2
 
-    def _log_integrand(self, theta: Array, rows: Array) -> LogDensity:
+    def _log_integrand(self, theta: Array, rows: Array) -> RowLogDensity:
         return lambda y, owner: self.log_density(theta, rows[owner], y)
 
     def _differenced(self, theta: Array, rows: Array) -> Array:

@@ -10,7 +10,7 @@ from unitlik.focus.base import Focus, FocusRequest
 from unitlik.numerics.arrays import Array
 
 
-class Distribution(Protocol):
+class ScipyDistribution(Protocol):
     """A scipy.stats distribution."""
 
     def logpdf(self, x: Any, /) -> Any: ...
@@ -22,7 +22,7 @@ FocusPair: TypeAlias = tuple[FocusLike, FocusLike]
 By: TypeAlias = str | int | Sequence[Any] | Array | pd.Series | pd.Index | pd.DataFrame | Mapping[Any, Any]
 """A column, several columns, or a value for each row. A joint fit also takes a dict with one of these for each fit."""
 Method: TypeAlias = Literal["profile", "estimated", "conditional", "modified", "integrated"]
-PriorLike: TypeAlias = Mapping[Any, Distribution | None] | pd.Series | Distribution | Callable[..., Any]
+PriorLike: TypeAlias = Mapping[Any, ScipyDistribution | None] | pd.Series | ScipyDistribution | Callable[..., Any]
 """Distributions by their parameters' names, the focus's own distribution, or a joint log-density."""
 Grid: TypeAlias = ArrayLike | Sequence[ArrayLike | None]
 Resolution: TypeAlias = ArrayLike | Mapping[str, Any]
