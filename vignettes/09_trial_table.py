@@ -55,7 +55,9 @@ unitlik.plot_table(table)
 # had they all been in that arm.
 
 foci = {arm: unitlik.mean(at={"arm": arm}) for arm in ["placebo", "indomethacin"]}
-found = {name: results.contributions(focus) for name, focus in (foci | {"difference": unitlik.difference("arm")}).items()}
+found = {
+    name: results.contributions(focus) for name, focus in (foci | {"difference": unitlik.difference("arm")}).items()
+}
 risks = pd.DataFrame({name: [c.estimate, *c.conf_int()] for name, c in found.items()}, ["estimate", "lower", "upper"]).T
 print(risks.round(3))
 

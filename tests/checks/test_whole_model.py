@@ -243,7 +243,10 @@ def test_imputations_get_a_table_and_a_test_near_rubins():
 def test_the_trial_vignette(run_vignette):
     found = run_vignette("09_trial_table.py")
     trial, table = found["trial"], found["table"]
-    assert trial.groupby("arm", observed=True).pancreatitis.agg(["sum", "size"]).to_numpy().tolist() == [[52, 307], [27, 295]]
+    assert trial.groupby("arm", observed=True).pancreatitis.agg(["sum", "size"]).to_numpy().tolist() == [
+        [52, 307],
+        [27, 295],
+    ]
     assert table.estimate["arm[T.indomethacin]"] == pytest.approx(0.5, abs=0.02)
     assert table.estimate["site[T.Case]"] == 0 < table.upper["site[T.Case]"] < np.inf
     assert found["tests"].pvalue["site"] < 0.01 and found["heterogeneity"].pvalue > 0.3

@@ -197,8 +197,8 @@ def test_tau_is_a_focus_whose_interval_can_reach_zero():
         spread = np.hypot(data["se"], tau)
         return stats.norm.logpdf(data["estimate"], np.average(data["estimate"], weights=spread**-2), spread).sum()
 
-    assert (c.estimate, c.conf_int().lower, c.conf_int().reasons) == (0, 0, ("boundary", "crossed"))
-    assert profile(0) - profile(c.conf_int().upper) == pytest.approx(DROP)
+    assert (c.estimate, c.conf_int(rule="chi2").lower, c.conf_int().reasons) == (0, 0, ("boundary", "crossed"))
+    assert profile(0) - profile(c.conf_int(rule="chi2").upper) == pytest.approx(DROP)
 
 
 def test_random_effects_when_every_study_has_an_empty_cell():

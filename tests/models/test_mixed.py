@@ -61,7 +61,7 @@ def test_sleep_study_agrees_with_lme4(case, reml):
         "sigma": (22.8983, 28.858),
     }
     for focus, interval in {} if reml else lme4.items():
-        assert fit.contributions(focus).conf_int() == pytest.approx(interval, rel=2e-4)
+        assert fit.contributions(focus).conf_int(rule="chi2") == pytest.approx(interval, rel=2e-4)
 
 
 def test_names_and_scale_are_those_of_the_summary():
