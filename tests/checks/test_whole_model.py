@@ -93,6 +93,14 @@ def test_infinite_and_inestimable_coefficients_do_not_stop_the_rest():
     assert_allclose(table.loc["x", ["lower", "upper"]].tolist(), alone.conf_int(), rtol=1e-6)
 
 
+def test_a_cost_effectiveness_fit_has_no_terms_to_test():
+    trial = sample(60).assign(cost=lambda d: np.exp(d.x), qaly=np.linspace(0, 1, 60))
+    fit = unitlik.cost_effectiveness(trial, cost="cost", effect="qaly", arm="arm", control=trial.arm.iloc[0])
+    with pytest.raises(ValueError, match="no terms to test"):
+        unitlik.anova(fit)
+    assert fit.contributions("incremental_cost").test(0).pvalue > 0
+
+
 def test_small_strata_are_conditioned_on_throughout():
     data = sample(240).assign(pair=np.arange(240) // 2)
     fit = smf.glm("event ~ x + race + C(pair)", data, family=BINOMIAL).fit()
@@ -103,7 +111,9 @@ def test_small_strata_are_conditioned_on_throughout():
     table = unitlik.table(fit)
     assert_allclose(table.loc[["x", "race[T.b]", "race[T.c]"], "estimate"], whole.params, rtol=1e-5)
     assert "Conditioning" in table.note["C(pair)[T.1]"]
-    assert unitlik.anova(fit).statistic["race"] == pytest.approx(2 * (whole.llf - less.llf), rel=1e-6)
+    tests = unitlik.anova(fit)
+    assert tests.statistic["race"] == pytest.approx(2 * (whole.llf - less.llf), rel=1e-6)
+    assert np.isnan(tests.pvalue["C(pair)"]) and "Conditioning" in tests.note["C(pair)"]
     assert fit.contributions("race").test(0).statistic == pytest.approx(2 * (whole.llf - less.llf), rel=1e-6)
 
 

@@ -25,6 +25,9 @@ from unitlik.likelihood.units import Units
 from unitlik.numerics.arrays import Array, quiet
 from unitlik.numerics.tolerances import NEGLIGIBLE
 
+# The statistic, its two degrees of freedom, the p-value and a note.
+_Test = tuple[float, int, float, float, str]
+
 
 def _multiple_of_estimate(source: Source, contrasts: Array, name: str) -> LinearFocus:
     """Return the focus that is 1 at the estimates, 0 under the hypothesis, and as precise as such a focus can be."""
@@ -122,28 +125,37 @@ def term_analysis(source: Source, term: ModelTerm, units: Units, by: Any, repair
 @quiet
 def anova_table(source: Source, units: Units, rule: str | None, repair: bool) -> pd.DataFrame:
     """Test each term in the model that lacks the interactions that contain it."""
-    terms, rows = model_terms(source), {}
+    if source.named_foci:
+        raise ValueError(
+            "The parameters of a cost-effectiveness fit are each arm's means, so it has no terms to test. "
+            'Test a difference, as in fit.contributions("incremental_cost").test(0).'
+        )
+    terms = model_terms(source)
     if not terms:
         raise ValueError("The model has no terms but its intercept. Use unitlik.table for that.")
+    rows, strata = {}, None
+
+    def untested(term: ModelTerm, reason: str) -> _Test:
+        return np.nan, len(estimable_contrasts(source.likelihood, term.places)), np.nan, np.nan, reason
+
     for term in terms:
         above = [place for each in terms if each.contains(term) for place in each.places]
         try:
-            rows[term.name] = _type_two_test(source, units, term, above, rule, repair)
+            rows[term.name], tested = _type_two_test(source, units, term, above, rule, repair)
+            strata = tested.likelihood if tested.conditioned else strata
         except (ValueError, SearchError) as error:
-            rows[term.name] = (
-                np.nan,
-                len(estimable_contrasts(source.likelihood, term.places)),
-                np.nan,
-                np.nan,
-                str(error),
-            )
+            rows[term.name] = untested(term, str(error))
+    for term in terms:
+        if strata is not None and not len(estimable_contrasts(strata, term.places)):
+            rows[term.name] = untested(term, "Conditioning on the strata removes this term, so it has no test.")
     table = pd.DataFrame.from_dict(rows, orient="index", columns=["statistic", "df", "df_denom", "pvalue", "note"])
     return table.rename_axis("term")
 
 
 def _type_two_test(
     source: Source, units: Units, term: ModelTerm, above: list[int], rule: str | None, repair: bool
-) -> tuple[float, int, float, float, str]:
+) -> tuple[_Test, Source]:
+    """Return the test, and the source whose likelihood it used."""
     likelihood = source.likelihood
     without_above, without_both = (estimable_contrasts(likelihood, each) for each in (above, above + term.places))
     tested = whitened(without_both, metric(likelihood), without_above)
@@ -153,7 +165,7 @@ def _type_two_test(
         analysis = repaired(analysis, None) if repair else analysis
         reference = analysis.named_reference(rule)
         statistic, pvalue = reference.test(analysis.tested.drop_to_test(0.0))
-        return statistic, 1, reference.df, pvalue, method_note(analysis)
+        return (statistic, 1, reference.df, pvalue, method_note(analysis)), analysis.source
     if repair and (on_strata := on_strata_if_biased(analysis, None)) is not None:
         return _type_two_test(on_strata.source, on_strata.units, term, above, rule, repair=False)
     reference = joint_reference(source, analysis.profile, tested)
@@ -162,7 +174,7 @@ def _type_two_test(
     if reference.refusal:
         raise NoIntervalError(reference.refusal)
     statistic, pvalue = reference.test(null_drop(likelihood, without_both), null_drop(likelihood, without_above))
-    return statistic, len(tested), reference.df, pvalue, method_note(analysis)
+    return (statistic, len(tested), reference.df, pvalue, method_note(analysis)), source
 
 
 def method_note(analysis: Analysis) -> str:
