@@ -311,3 +311,9 @@ def test_by_cuts_a_measurement_at_its_quartiles():
 def test_by_keeps_labels_that_are_stored_as_floats(labels):
     c = smf.ols("y ~ x", patients(200)).fit().contributions("x", by=labels)
     assert list(c.units.index) == sorted(set(labels))
+
+
+def test_clusters_with_fractional_labels_stay_the_units():
+    data = patients(200).assign(ward=np.minimum(np.arange(200), 40 + np.arange(200) % 10) + 0.5)
+    fit = smf.ols("y ~ x", data).fit(cov_type="cluster", cov_kwds={"groups": data.ward})
+    assert list(fit.contributions("x").units.index) == sorted(set(data.ward))
