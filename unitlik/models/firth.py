@@ -63,7 +63,9 @@ class GlmFirthPenalty(Penalty):
         root, failed = linalg.lapack.dpotrf(sum((z * weight[rows]) @ z.T for rows, z in self._blocks), clean=True)
         if not failed and root.diagonal().max() < _WORST_SPAN * root.diagonal().min():
             return root
-        return np.linalg.qr(np.concatenate([(z * np.sqrt(weight[rows])).T for rows, z in self._blocks]), mode="r")
+        return np.asarray(
+            np.linalg.qr(np.concatenate([(z * np.sqrt(weight[rows])).T for rows, z in self._blocks]), mode="r")
+        )
 
     @property
     def start(self) -> Array:
