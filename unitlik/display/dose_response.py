@@ -43,8 +43,9 @@ def draw_dose_response(picture: DosePicture, ax: Axes | None = None) -> Axes:
         ax.vlines(x, lower, upper, color=style.LIKELIHOOD, gid="band", label=picture.band_name)
         ax.plot(x, estimate, "o", color=style.LIKELIHOOD, gid="estimate")
     else:
-        shading = {"color": style.LIKELIHOOD, "alpha": 0.15, "linewidth": 0}
-        ax.fill_between(x, lower, upper, gid="band", label=picture.band_name, **shading)
+        ax.fill_between(
+            x, lower, upper, gid="band", label=picture.band_name, color=style.LIKELIHOOD, alpha=0.15, linewidth=0
+        )
         ax.plot(x, estimate, color=style.LIKELIHOOD, linewidth=2, gid="estimate")
     if observed is None:
         ax.set_xticks(x, [style.plain(style.shortened(label(level), 20)) for level in table.index])
