@@ -63,9 +63,8 @@ def _arms(analysis: Analysis) -> dict[str, Array]:
     codes, levels = pd.factorize(effect.variable, sort=True)
     words, is_factor = [label(level) for level in levels[: _MOST_LEVELS + 1]], "[" in analysis.focus.label
     contrast = (effect.contrast or analysis.focus.label).rpartition(": ")[2]
-    shown = next((pair for pair in permutations(words, 2) if " vs ".join(pair) == contrast), None)
-    if shown is None:
-        shown = tuple(words[::-1]) if len(words) <= (_MOST_ARMS if is_factor else 2) else ()
+    every = words[::-1] if len(words) <= (_MOST_ARMS if is_factor else 2) else []
+    shown = next((list(pair) for pair in permutations(words, 2) if " vs ".join(pair) == contrast), every)
     # A number, or a short word such as "yes", means nothing without its variable.
     is_plain = all(isinstance(level, str) and len(level) > 3 for level in levels[:_MOST_LEVELS])
     return {f"{effect.variable.name} = " * (not is_plain) + word: codes == words.index(word) for word in shown}
