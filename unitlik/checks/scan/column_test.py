@@ -101,12 +101,13 @@ class ColumnTest:
             return np.array([chosen, self._ordered & ~chosen]), int(chosen.sum()) - 1
         return np.array([chosen, ~chosen] if 2 * chosen.sum() <= len(chosen) else [~chosen, chosen]), None
 
-    def errors(self, sets: Array) -> Array:
-        """Return how far the focus in each of a partition's sets of bins, (S, K), is from the common one by chance."""
+    def departures(self, sets: Array) -> tuple[Array, Array]:
+        """Return one Newton step from the common focus for each set of a partition, (S, K), and its standard error."""
         sums = self.sums
         contrasts = (np.eye(len(sets)) - sets @ sums.shares) @ inverse(sets @ sums.information @ sets.T) @ sets
         kinds = [sums.sandwich, sums.scale * sums.information, sums.dependent]
-        return np.sqrt(np.max([_variances(contrasts, each) for each in kinds if each is not None], axis=0))
+        variances = [_variances(contrasts, each) for each in kinds if each is not None]
+        return contrasts @ sums.scores, np.sqrt(np.max(variances, axis=0))
 
 
 def _variances(contrasts: Array, covariance: Array) -> Array:

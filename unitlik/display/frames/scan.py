@@ -46,16 +46,19 @@ def plot_along(analysis: Analysis, column: Any, alpha: float, ax: Axes | None) -
     (test,), focus = findings.tests, analysis.focus
     split = Split(findings.scores, test, is_found := test.pvalue < alpha)
     bins, centre, sets = split.bins, split.test.sums.centre, _sets(split)
-    positions, errors = split.positions(sets), split.test.errors(sets)
+    positions, (steps, errors) = split.positions(sets), split.test.departures(sets)
     reach = -special.ndtri((1 - (1 - alpha) ** (1 / max(np.isfinite(positions).sum(), 1))) / 2) * errors
+    # Where events are few, an estimate goes further than its score's step. The band stretches with it on that side.
+    stretch = np.where(np.abs(steps) > errors, np.fmax((positions - centre) / steps, 1), 1)
+    below, above = (reach * np.where(sign * steps > 0, stretch, 1) for sign in (-1, 1))
     sides = split.estimates
     on_side = sets @ split.sides.T > 0
     points = pd.DataFrame(
         {
             "text": [shortened(bins.labels[np.argmax(each)], 24) for each in sets],
             "value": split.values(positions),
-            "lower": split.values(np.where(np.isnan(positions), np.nan, centre - reach)),
-            "upper": split.values(np.where(np.isnan(positions), np.nan, centre + reach)),
+            "lower": split.values(np.where(np.isnan(positions), np.nan, centre - below)),
+            "upper": split.values(np.where(np.isnan(positions), np.nan, centre + above)),
             "side": np.where(is_found & (on_side.sum(axis=1) == 1), sides[on_side.argmax(axis=1)], np.nan),
         }
     )
