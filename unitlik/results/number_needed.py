@@ -78,7 +78,7 @@ class NumberNeeded:
             summary,
             title=f"Number needed to treat, {self._comparison}",
             facts=lines,
-            notes=[*notes, "The table and the notes below are about the risk difference.", *summary.notes],
+            notes=[*notes, "What is said of the units concerns the risk difference.", *summary.notes],
         )
 
     @property
