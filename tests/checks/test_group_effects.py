@@ -135,10 +135,11 @@ def test_a_covariance_that_cannot_be_honoured_is_refused_by_name():
 
 
 @pytest.mark.parametrize("focus", ["exp(t)", unitlik.difference("t", ratio=True), unitlik.slope("x")])
-def test_a_few_units_shifts_are_refits_and_the_sentence_quotes_them(focus):
+def test_a_few_units_shifts_are_refits_and_the_summary_shows_them(focus):
     c = logistic("event ~ t + x", trial()).contributions(focus, by="site")
     np.testing.assert_allclose(c.units["shift"], c.leave_one_out()["shift"], atol=1e-7)
-    assert f"move by {c.units['shift'][c.units['conflict'].idxmax()]:+.3g}" in " ".join(str(c.summary()).split())
+    shown = c.summary().table["shift"].astype(float)
+    np.testing.assert_allclose(shown, c.units["shift"][shown.index], atol=2e-3 * shown.abs().max())
 
 
 @pytest.mark.parametrize("focus", [unitlik.difference("t"), unitlik.difference("t", ratio=True), unitlik.slope("x")])

@@ -70,7 +70,7 @@ def test_the_summary_refits_to_say_what_changes_without_a_unit():
 
     states = sm.datasets.cpunish.load_pandas().data
     shift = fit(states.drop(0)).params.iloc[1] - fit(states).params.iloc[1]
-    assert f"move by {shift:+.3g}." in " ".join(str(fit(states).contributions().summary()).split())
+    assert float(fit(states).contributions().summary(top=17).table["shift"][0]) == pytest.approx(shift, abs=1e-3)
 
 
 def test_calibration_names_the_same_conflicts_under_separation():

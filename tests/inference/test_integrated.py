@@ -278,7 +278,7 @@ def test_a_unit_keeps_its_colour_and_label_across_the_methods():
     data = pd.DataFrame({"x": [*range(1, 11), 17, 17, 17], "y": [*range(1, 11), 25, 25, 25]})
     axes = smf.ols("y ~ x", data).fit().contributions("x").plot_methods().axes
     colours = [{text.get_text(): text.get_color() for text in ax.texts if text.get_text()} for ax in axes]
-    assert len(colours[0]) == 3
+    assert list(colours[0]) == ["rows 10, 11, 12  ×3"]
     assert colours[0] == colours[1] == colours[2]
     for ax in axes:
         for text in ax.texts:

@@ -131,7 +131,8 @@ def _standing(analysis: Analysis) -> Standing:
     count = bisect_right(ranked, LEVEL, lo=1, key=lambda unit: chance(distances[unit])) if pvalue <= LEVEL else 0
     out = ranked[:count]
     masked = None if measured.rows is None else masked_rows(likelihood, fit, measured.rows, distances)
-    if masked is None or len(masked.terms) <= len(out):
+    # A set that adds only one row to those that stand out by themselves is no evidence about that row.
+    if masked is None or len(masked.terms) < len(out) + 2:
         return Standing(measured, pvalue, tuple(out))
     # The set's members lead, since the others were judged by a fit that the set had bent.
     distances[units.of_term[masked.terms]] = np.maximum(masked.residuals, np.nextafter(distances.max(), np.inf))
