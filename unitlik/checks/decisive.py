@@ -65,7 +65,7 @@ def conclusion(analysis: Analysis, alpha: float) -> Conclusion | None:
     past = critical - side * roots if side else np.abs(roots) - critical
     doubt = past + _ERROR + _RELATIVE_ERROR * np.abs(roots - root)
     crowd = bool(np.count_nonzero(past > 0) > MOST_DECISIVE)
-    changes = {}
+    changes: dict[int, tuple[int, float]] = {}
     for unit in largest(doubt, MOST_DECISIVE):
         if not doubt[unit] > 0 or (crowd and changes):
             break

@@ -75,7 +75,7 @@ def outlyingness(likelihood: Likelihood, focus: Focus, units: Units, fit: Maximu
     if not _is_normal(likelihood, focus, units):
         return Outlyingness(distances)
     # The pulls sum to 0, so two units make one test.
-    tests = np.count_nonzero(distances)
+    tests = int(np.count_nonzero(distances))
     return Outlyingness(distances, partial(_normal_chance, _df(likelihood, focus, fit) - 1, 1 if tests < 3 else tests))
 
 

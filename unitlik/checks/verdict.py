@@ -127,8 +127,8 @@ def _standing(analysis: Analysis) -> Standing:
         return Standing(measured, untested=untested or "this model cannot draw data to compare it with")
 
     ranked, chance = largest(distances, MOST_STANDING_OUT).tolist(), measured.chance
-    pvalue = chance(distances[ranked[0]])
-    count = bisect_right(ranked, LEVEL, lo=1, key=lambda unit: chance(distances[unit])) if pvalue <= LEVEL else 0
+    pvalue = chance(float(distances[ranked[0]]))
+    count = bisect_right(ranked, LEVEL, lo=1, key=lambda unit: chance(float(distances[unit]))) if pvalue <= LEVEL else 0
     out = ranked[:count]
     masked = None if measured.rows is None else masked_rows(likelihood, fit, measured.rows, distances)
     # A set that adds only one row to those that stand out by themselves is no evidence about that row.
