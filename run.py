@@ -10,7 +10,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 # Each task: the extras that it needs, the folder that it runs in, and its arguments for Python.
 TASKS = {
-    "example": ([], "output", [str(ROOT / "vignettes" / "01_states.py")]),
+    "example": ([], "output", [str(ROOT / "vignettes" / "01_voters.py")]),
     "test": (["test"], ".", ["-m", "pytest", "-q", "-n", "auto", "--dist", "worksteal"]),
     "docs": (["docs"], ".", ["-m", "sphinx", "-W", "-q", "docs", "docs/_build"]),
     "benchmarks": (["benchmarks"], ".", ["benchmarks/run.py"]),

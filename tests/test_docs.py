@@ -5,6 +5,7 @@ import runpy
 from decimal import Decimal
 from pathlib import Path
 
+import numpy as np
 import pytest
 import statsmodels.formula.api as smf
 
@@ -50,10 +51,10 @@ def test_every_vignette_is_run_by_some_test():
     assert [path.name for path in ROOT.glob("vignettes/*.py") if f'run_vignette("{path.name}")' not in tests] == []
 
 
-def test_the_states(run_vignette):
-    found = run_vignette("01_states.py")
-    refit = smf.ols("murder ~ poverty + urban", found["crime"].drop("District of Columbia")).fit()
-    assert found["without"].conf_int() == pytest.approx(tuple(refit.conf_int().loc["poverty"]))
-    assert found["without"].estimate / found["c"].estimate == pytest.approx(0.75, abs=0.02)
-    assert "In most conflict: District of Columbia" in Path("states.txt").read_text("utf-8")
-    assert Path("states.png").stat().st_size > 10_000
+def test_the_voters(run_vignette):
+    found = run_vignette("01_voters.py")
+    assert found["scan"].found[0] == "gap"
+    apart = smf.logit("vote ~ 0 + sees + sees:ideology + age", found["voters"]).fit(disp=0)
+    assert sorted(np.exp(apart.params.filter(like="ideology")).round(1)) == [0.4, 2.7, 7.5]
+    assert "No row stands out" in Path("voters.txt").read_text("utf-8")
+    assert Path("voters.png").stat().st_size > 10_000
