@@ -45,6 +45,16 @@ def effect_of(analysis: Analysis) -> Effect:
     return Effect()
 
 
+def estimate_name(analysis: Analysis) -> str:
+    """Return words such as "odds ratio for smoke", or else "estimate for x"."""
+    effect = effect_of(analysis)
+    if not effect.measure:
+        return f"estimate for {analysis.focus.label}"
+    if effect.variable is None or effect.variable.nunique() <= 2:
+        return effect.measure + ("" if effect.variable is None else f" for {label(effect.variable.name)}")
+    return str(effect)
+
+
 def _average(analysis: Analysis) -> Effect:
     focus: Any = analysis.focus
     design, contrast = analysis.source.design, focus.label.partition(", ")[2]

@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 
 from unitlik.checks.groups.baselines import knows_baselines
-from unitlik.checks.scan.findings import ScanFindings, Split
+from unitlik.checks.plain_words import estimate_name
+from unitlik.checks.scan.findings import BestSplit, ScanFindings
 from unitlik.display.text import Summary
 from unitlik.wording import counted, label, listing, pvalue_text, rough
 
@@ -32,8 +33,8 @@ class Scan:
         self.found: list[Hashable] = [test.bins.name for test in findings.tests[: (findings.adjusted < alpha).sum()]]
         self.skipped: dict[Hashable, str] = {name: f"it {reason}" for name, reason in findings.skipped.items()}
 
-    def _split(self, place: int) -> Split:
-        return Split(self._findings.scores, self._findings.tests[place], is_found=True)
+    def _split(self, place: int) -> BestSplit:
+        return BestSplit(self._findings.scores, self._findings.tests[place], is_found=True)
 
     @cached_property
     def _sides(self) -> list[tuple[str, str, float, float]]:
@@ -58,19 +59,19 @@ class Scan:
     @property
     def text(self) -> str:
         """The finding in one or two plain sentences."""
-        findings, focus = self._findings, self._findings.analysis.focus.label
+        findings, subject = self._findings, estimate_name(self._findings.analysis)
         if not findings.tests:
             return "No column of the data could be scanned."
         best, count = findings.tests[0], len(findings.tests)
         name, chance = label(best.bins.name), pvalue_text(findings.adjusted[0])
         if not self.found:
             along = name if count == 1 else f"any of the {count:,} columns scanned"
-            return f"There is no clear sign that the estimate for {focus} differs with {along} ({chance})."
+            return f"There is no clear sign that the {subject} differs with {along} ({chance})."
         chance += f", allowing for the {count:,} columns scanned" * (count > 1)
         where, rest, there, elsewhere = self._sides[0]
         others = listing([label(each) for each in self.found[1:]], 4)
         return (
-            f"The estimate for {focus} differs with {name}: it is about {rough(there, elsewhere)} where {where}, and "
+            f"The {subject} differs with {name}: it is about {rough(there, elsewhere)} where {where}, and "
             f"{rough(elsewhere, there)} where {rest} ({chance})."
         ) + f" It also differs with {others}." * bool(others)
 
@@ -88,7 +89,7 @@ class Scan:
             facts.append(("Independent units", counted(int(clusters.max()) + 1, "cluster")))
         count = len(self._findings.tests)
         caption = f"The {top} strongest of {count:,} columns" if top < count else ""
-        title = f"Does the estimate for {analysis.focus.label} differ along any column?"
+        title = f"Does the {estimate_name(analysis)} differ along any column?"
         return Summary(title, facts, shown if count else None, self._notes(), caption)
 
     def _notes(self) -> list[str]:
@@ -116,7 +117,7 @@ class Scan:
         """Draw each column's adjusted p-value, with the findings in colour. See also `plot_along`."""
         from unitlik.display.frames.scan import plot_scan
 
-        return plot_scan(self.table, self._findings.analysis.focus.label, self._alpha, ax)
+        return plot_scan(self.table, estimate_name(self._findings.analysis), self._alpha, ax)
 
     def _repr_html_(self) -> str:
         return self.summary().as_html()

@@ -9,7 +9,7 @@ import numpy as np
 
 from unitlik.checks.scan.bins import Bins, NotScannedError
 from unitlik.checks.scan.scores import Scores
-from unitlik.checks.scan.sweep import NO_INFORMATION, Expansion, Swept, inverse
+from unitlik.checks.scan.sweep import NO_INFORMATION, BinDerivatives, Swept, inverse
 from unitlik.inference.solver.geometry import norms
 from unitlik.likelihood.base import TermDerivatives
 from unitlik.numerics.arrays import Array, quiet
@@ -61,13 +61,13 @@ class ColumnModel:
         direction = inverse(self.swept.information) @ self.towards
         self.changes = np.eye(len(bins))[:, None, :] * (direction / (self.towards @ direction))[:, None]
 
-    def _expanded(self, terms: list[TermDerivatives]) -> Expansion:
+    def _expanded(self, terms: list[TermDerivatives]) -> BinDerivatives:
         """Turn the second copy of each baseline, in designs of our own, into its slope along the column."""
         for own, line in zip(terms, self._lines or (), strict=False):
             own.design[..., -self.scores.n_baselines :] *= line[:, None, None]
-        return Expansion(terms)
+        return BinDerivatives(terms)
 
-    def _swept(self, expansion: Expansion) -> Swept:
+    def _swept(self, expansion: BinDerivatives) -> Swept:
         return expansion.swept(self.scores.size, self._n_levels * (1 if self._lines is None else 2))
 
     def _bends(self) -> Array:
@@ -105,7 +105,7 @@ class ColumnModel:
         moves = moves + self._swept(expansion).step(changes)[0]
         return scores.analysis.profile.peak + moves[:, : scores.size] @ self.towards
 
-    def _climb(self, changes: Array, small_gain: float) -> tuple[Expansion, Array]:
+    def _climb(self, changes: Array, small_gain: float) -> tuple[BinDerivatives, Array]:
         """Move towards the fit with a level baseline for each bin, and these changes. Return where that ends.
 
         Newton's steps are solved bin by bin, so each costs one pass over the rows however many bins there are.

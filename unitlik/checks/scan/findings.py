@@ -43,7 +43,7 @@ class ScanFindings:
         self.adjusted = _holm_sidak(np.array([test.pvalue for test in self.tests]))
 
 
-class Split:
+class BestSplit:
     """The two sides of a column that differ most, and the focus within these or any other sets of bins.
 
     For a finding, the cut is moved from the edge of a bin to where the cumulative sum of the scores peaks.

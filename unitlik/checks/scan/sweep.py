@@ -42,7 +42,7 @@ class Swept(NamedTuple):
         return self.own_steps + self.follow @ maps @ step, float(gradient @ step) + self.own_gain
 
 
-class Expansion:
+class BinDerivatives:
     """Each bin's terms, and the sums of their derivatives."""
 
     def __init__(self, terms: list[TermDerivatives]) -> None:

@@ -8,7 +8,8 @@ from matplotlib.axes import Axes
 from scipy import special
 
 from unitlik.checks.analysis import Analysis
-from unitlik.checks.scan.findings import ScanFindings, Split
+from unitlik.checks.plain_words import estimate_name
+from unitlik.checks.scan.findings import BestSplit, ScanFindings
 from unitlik.display.scan import AlongPicture, draw_along, draw_evidence
 from unitlik.display.style import shortened
 from unitlik.numerics.arrays import Array, quiet
@@ -19,7 +20,7 @@ _MOST_COLUMNS = 25
 _FEW_RANGES, _MANY_RANGES, _LARGE_SAMPLE = 6, 10, 10_000
 
 
-def plot_scan(table: pd.DataFrame, focus: str, alpha: float, ax: Axes | None) -> Axes:
+def plot_scan(table: pd.DataFrame, subject: str, alpha: float, ax: Axes | None) -> Axes:
     if table.empty:
         raise ValueError("No column could be scanned, so there is nothing to draw. summary() says why.")
     shown = table.head(_MOST_COLUMNS)
@@ -31,7 +32,7 @@ def plot_scan(table: pd.DataFrame, focus: str, alpha: float, ax: Axes | None) ->
             "where": [shortened(where, 50) for where in shown["where"]],
         }
     )
-    note = f"Does the estimate for {focus} differ along any column?"
+    note = f"Does the {subject} differ along any column?"
     note += f" The {len(shown)} strongest of {len(table):,}." * (len(shown) < len(table))
     return draw_evidence(lines, alpha, note, ax)
 
@@ -44,7 +45,7 @@ def plot_along(analysis: Analysis, column: Any, alpha: float, ax: Axes | None) -
     for name, reason in findings.skipped.items():
         raise ValueError(f"There is no picture along {name!r}: it {reason}. Choose a column from scan().table.")
     (test,), focus = findings.tests, analysis.focus
-    split = Split(findings.scores, test, is_found := test.pvalue < alpha)
+    split = BestSplit(findings.scores, test, is_found := test.pvalue < alpha)
     bins, centre, sets = split.bins, split.test.sums.centre, _sets(split)
     positions, (steps, errors) = split.positions(sets), split.test.departures(sets)
     reach = -special.ndtri((1 - (1 - alpha) ** (1 / max(np.isfinite(positions).sum(), 1))) / 2) * errors
@@ -80,7 +81,7 @@ def plot_along(analysis: Analysis, column: Any, alpha: float, ax: Axes | None) -
         f"{plural(noun)} {'in each range' if n_ranges else 'at each value'}",
         f"{100 * (1 - alpha):g}% band for chance",
         label(bins.name),
-        f"estimate for {focus.label}",
+        estimate_name(analysis),
         focus.axis.is_log,
         f"{'The estimate differs' if is_found else 'No clear difference'} with {label(bins.name)} "
         f"({pvalue_text(test.pvalue)} for this column alone).",
@@ -88,7 +89,7 @@ def plot_along(analysis: Analysis, column: Any, alpha: float, ax: Axes | None) -
     return draw_along(picture, ax)
 
 
-def _sets(split: Split) -> Array:
+def _sets(split: BestSplit) -> Array:
     """Return the bins to draw as one point each, (S, K). Many ranges are joined, but never across the cut."""
     bins, places = split.bins, np.arange(len(split.bins))
     width = -(-bins.n_ordered // (_MANY_RANGES if split.test.sums.sizes.sum() > _LARGE_SAMPLE else _FEW_RANGES))
