@@ -60,6 +60,17 @@ def test_averages_are_those_of_the_fits_own_predictions(fit):
     assert results.contributions(expected[2][0]).units["shift"].notna().all()
 
 
+def test_a_mixed_models_average_loses_the_rows_of_a_dropped_group():
+    data = D.assign(y=D.y + D.site % 3)
+    whole, less = (
+        quietly(lambda rows=rows: smf.mixedlm("y ~ arm * x", rows, groups="site").fit(reml=False))
+        for rows in (data, data[data.site != 1])
+    )
+    c, expected = whole.contributions(mean({"arm": "b"})), averaged(less, data[data.site != 1], arm="b")
+    assert c.drop(1).estimate == pytest.approx(expected, rel=1e-4)
+    assert c.estimate + c.units["shift"][1] == pytest.approx(expected, rel=1e-4)
+
+
 def test_a_mean_keeps_each_rows_exposure_and_names_a_category():
     results = smf.poisson("count ~ arm", D, exposure=D.w).fit(disp=0)
     rate = D["count"][D.arm == "b"].sum() / D.w[D.arm == "b"].sum()

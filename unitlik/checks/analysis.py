@@ -171,7 +171,7 @@ class Analysis:
     @cached_property
     def full_table(self) -> pd.DataFrame:
         """A row for each unit, and then one for any separate penalty."""
-        return unit_table(self.curve, self.profile, self.units, self.span)
+        return unit_table(self.curve, self.profile, self.units, self.span, self.source.term_of_row)
 
     @cached_property
     def table(self) -> pd.DataFrame:

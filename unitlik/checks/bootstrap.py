@@ -44,7 +44,7 @@ def _resampled_curve(analysis: Analysis, unit: int, t: Array, rng: np.random.Gen
     times = np.insert(np.bincount(rng.integers(len(units) - 1, size=len(units) - 1), minlength=len(units) - 1), unit, 1)
     terms = np.repeat(np.arange(len(units.of_term)), times[units.of_term])
     source = analysis.source
-    unit_of_row = units.of_term if source.term_of_row is None else units.of_term[source.term_of_row]
+    unit_of_row = units.of_row(source.term_of_row)
     likelihood = source.likelihood.take(terms)
     focus = analysis.focus.take(np.repeat(np.arange(len(unit_of_row)), times[unit_of_row]))
     check_estimable(focus, likelihood)

@@ -34,19 +34,21 @@ class Average(Protocol):
 
 
 @quiet
-def shifts(profile: Profile, units: Units, conflict: Array) -> Array:
+def shifts(profile: Profile, units: Units, of_row: Array, conflict: Array) -> Array:
     """Return each unit's estimate without it, minus the estimate, or NaN where the others cannot estimate it.
 
     A few units are all refitted. Of many, those with the longest steps are, and the one in most conflict.
     """
     if profile.is_flat:
         return np.zeros(len(units))
-    likelihood, focus, n_terms = profile.likelihood, profile.focus, profile.likelihood.n_terms
-    averages = focus.take(np.arange(n_terms)) is not focus
-    position = _stepped(profile, units, averages) if np.isfinite(profile.peak) else np.full(len(units), profile.peak)
+    likelihood, focus = profile.likelihood, profile.focus
+    averages = focus.take(np.arange(len(of_row))) is not focus
+    position = np.full(len(units), profile.peak)
+    if np.isfinite(profile.peak):
+        position = _stepped(profile, units, of_row, averages)
     exact = isinstance(likelihood, LinearModel) and not averages
     for unit in () if exact or len(units) == 1 else _to_refit(profile, units, position, conflict):
-        position[unit] = _refitted(profile, np.flatnonzero(units.of_term != unit), position[unit])
+        position[unit] = _refitted(profile, units.of_term != unit, of_row != unit, position[unit])
     return np.where(position == profile.peak, 0.0, focus.axis.value(position) - focus.axis.value(profile.peak))
 
 
@@ -95,7 +97,7 @@ def _shared_refit(profile: Profile, units: Units, unit: int, rests: dict[int, Li
     return np.nan if new.is_flat else float(profile.focus.axis.value(new.peak))
 
 
-def _stepped(profile: Profile, units: Units, averages: bool) -> Array:
+def _stepped(profile: Profile, units: Units, of_row: Array, averages: bool) -> Array:
     focus = profile.focus
     expansion = QuadraticExpansion(profile, units, with_scale=profile.likelihood.structure.dispersion in focus.uses)
     # A curved average over the rows would cost a pass over them for each unit.
@@ -103,11 +105,11 @@ def _stepped(profile: Profile, units: Units, averages: bool) -> Array:
     position = expansion.each(linearised=costly).position
     recipes = [each.recipe for each in foci_of(focus) if averages and isinstance(each, Average)]
     for recipe in recipes:
-        position += _change_of_average(recipe, profile.peak_theta, units, focus.axis.is_log) / len(recipes)
+        position += _change_of_average(recipe, profile.peak_theta, of_row, focus.axis.is_log) / len(recipes)
     return position
 
 
-def _change_of_average(recipe: Averaging, theta: Array, units: Units, logged: bool) -> Array:
+def _change_of_average(recipe: Averaging, theta: Array, of_row: Array, logged: bool) -> Array:
     """Return how an average changes, at fixed parameters, when each unit's rows leave it."""
     first, second = ([each(theta[None], ALL) for each in setting] for setting in recipe.settings)
     if recipe.kind == "slope":
@@ -115,7 +117,9 @@ def _change_of_average(recipe: Averaging, theta: Array, units: Units, logged: bo
         rows = [0, sum(recipe.mean(first, 1).first[k] * second[k] for k in rates)]
     else:
         rows = [recipe.mean(each, 0).value for each in (first, second)]
-    totals = [units.total(np.where(recipe.weights > 0, recipe.weights * np.ravel(each), 0)) for each in (*rows, 1)]
+    totals = [
+        np.bincount(of_row, np.where(recipe.weights > 0, recipe.weights * np.ravel(each), 0)) for each in (*rows, 1)
+    ]
     low, high, weight = (each.sum() - np.r_[0, each] for each in totals)
     values = high / low if recipe.kind == "ratio" else (high - low) / weight
     values = np.log(values) if logged else values
@@ -133,9 +137,9 @@ def _to_refit(profile: Profile, units: Units, position: Array, conflict: Array) 
     return np.union1d(longest, [np.argmax(conflict)]) if len(units) <= 1000 or not profile.is_regular else longest
 
 
-def _refitted(profile: Profile, kept: Array, stepped: float) -> float:
+def _refitted(profile: Profile, terms: Array, rows: Array, stepped: float) -> float:
     try:
-        rest, focus = profile.likelihood.take(kept), profile.focus.take(kept)
+        rest, focus = profile.likelihood.take(np.flatnonzero(terms)), profile.focus.take(np.flatnonzero(rows))
     except ValueError:
         # The rest fit perfectly, or are too few. The Newton step is then reliable only if the likelihood is concave.
         return stepped if profile.likelihood.concave else np.nan

@@ -49,7 +49,9 @@ _JUST_INSIDE = 1e-3
 
 
 @quiet
-def unit_table(curve: Curve, profile: Profile, units: Units, span: tuple[float, float]) -> pd.DataFrame:
+def unit_table(
+    curve: Curve, profile: Profile, units: Units, span: tuple[float, float], term_of_row: Array | None
+) -> pd.DataFrame:
     """Return a row per unit, and a last one for any separate penalty. `span` is the plotted range, in positions."""
     data_units, (curve, units) = units, with_penalty(curve, units)
     panels = _search_panels(curve, units, span)
@@ -78,7 +80,7 @@ def unit_table(curve: Curve, profile: Profile, units: Units, span: tuple[float, 
     for t in (peak, lower, upper):
         t[:] = np.where(np.isfinite(t), curve.focus.axis.value(t), np.where(t < 0, least, most))
     names = "n", "pull", "information", "peak", "lower", "upper", "conflict", "shift"
-    shift = shifts(profile, data_units, conflict[: len(data_units)])
+    shift = shifts(profile, data_units, data_units.of_row(term_of_row), conflict[: len(data_units)])
     shift = shift if units is data_units else np.append(shift, shift_without_penalty(profile))
     columns = dict(zip(names, [units.sizes, *shape, shift], strict=True))
     return pd.DataFrame(columns, index=units.labels, copy=False)

@@ -50,8 +50,6 @@ class Averaging:
     weights: Array
     size: int
     """The number of parameters."""
-    follows_rows: bool = True
-    """Whether the average loses the rows that a fit does. It cannot where a term of the likelihood has several."""
 
     def take(self, rows: Array) -> "Averaging":
         settings = [[each.take(rows) for each in setting] for setting in self.settings]
@@ -123,7 +121,7 @@ class _Averaged(Focus):
     recipe: Averaging
 
     def take(self, rows: Array) -> Focus:
-        return self.recipe.take(rows).focus() if self.recipe.follows_rows else self
+        return self.recipe.take(rows).focus()
 
 
 def _with_recipe(focus: Focus, recipe: Averaging) -> Focus:

@@ -84,7 +84,7 @@ def _average(
     kind: Any, label: str, mean: Mean, settings: list[list[Predictor]], source: Source, population: Population
 ) -> Focus:
     weights, label = population.row_weights(source.rows, source.design.weights), label + population.describe()
-    recipe = Averaging(kind, label, mean, settings, weights, len(source.likelihood.names), source.term_of_row is None)
+    recipe = Averaging(kind, label, mean, settings, weights, len(source.likelihood.names))
     if kind == "prediction":
         return _within_range(recipe.focus(), source)
     if not any(

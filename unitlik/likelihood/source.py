@@ -137,7 +137,7 @@ class Source:
     as_fitted: AsFitted | None = None
     """What the fit maximised, where an adapter knowingly departs from it."""
     alone: Callable[..., pd.DataFrame | None] | None = None
-    """For units whose curves are not their own evidence: (focus, units) -> each one's own peak, lower and upper."""
+    """For units whose curves are not their own evidence: (`OwnEffects`, units) -> each one's own, or None."""
     own_reference: Callable[..., Any] | None = None
     """For a model with several dispersions or variances: (source, profile) -> its reference distribution."""
     own_curve: Callable[..., Any] | None = None

@@ -45,6 +45,10 @@ class Units:
         """Sum one number per term within units."""
         return per_term if self.codes is None else np.bincount(self.codes, per_term, len(self))
 
+    def of_row(self, term_of_row: Array | None) -> Array:
+        """Return the unit of each row of the data, where a term may have several rows."""
+        return self.of_term if term_of_row is None else self.of_term[term_of_row]
+
     def find(self, wanted: Any) -> Array:
         """Return the positions of the units with a label, or with any of a list of labels."""
         several = pd.api.types.is_list_like(wanted) and not isinstance(wanted, tuple)

@@ -2,18 +2,14 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from unitlik.adapters.covariates import moderator_design
-from unitlik.checks.unit_table import SUPPORT
-from unitlik.focus.base import Focus
 from unitlik.likelihood.base import Parameter
 from unitlik.likelihood.source import Source
-from unitlik.likelihood.units import Units
 from unitlik.meta.study_table import StudyTable
 from unitlik.models.studies.alone import own_intervals
 from unitlik.models.studies.base import Studies
@@ -87,7 +83,7 @@ def meta_source(
         unit_noun="study",
         **more,
     )
-    return with_likelihood(source, likelihood)
+    return replace(source, likelihood=likelihood)
 
 
 @quiet
@@ -101,14 +97,6 @@ def _without_finite_peaks(studies: Studies) -> str:
             "random effect has no bounded interval. Use effects='common'."
         )
     return "Every study has an empty cell, so the data put no limit on tau."
-
-
-def with_likelihood(source: Source, likelihood: MetaAnalysis) -> Source:
-    """Return the source with this likelihood, and with the means to show each of its studies alone."""
-    alone = partial(_alone, likelihood.studies, source.term_labels, len(likelihood.parameters))
-    return replace(
-        source, likelihood=likelihood, alone=alone if likelihood.names[: likelihood.width] == ["effect"] else None
-    )
 
 
 def _design(study_table: StudyTable, moderators: str | Sequence[str] | None) -> tuple[Array, list[str]]:
@@ -132,17 +120,3 @@ def _design(study_table: StudyTable, moderators: str | Sequence[str] | None) -> 
 
 def studies_alone(studies: Studies, labels: pd.Index, drop: float) -> pd.DataFrame:
     return pd.DataFrame(np.transpose(own_intervals(studies, drop)), labels, ["peak", "lower", "upper"])
-
-
-@quiet
-def _alone(studies: Studies, labels: pd.Index, size: int, focus: Focus, units: Units) -> pd.DataFrame | None:
-    """Return each study's own peak and support, if the focus is the effect and the units are studies."""
-    if focus.parameter != 0 or units.codes is not None:
-        return None
-    table = studies_alone(studies.take(labels.get_indexer(units.labels)), units.labels, SUPPORT)
-    theta = np.zeros((table.size, size))
-    theta[:, 0] = table.to_numpy().ravel()
-    rising = np.sign(focus.gradient(np.zeros((1, size)))[0, 0])
-    # An end that does not close is the limit of the focus, such as 0 for a ratio.
-    values = focus.axis.value(np.where(np.isinf(table), rising * table, focus.position(theta).reshape(table.shape)))
-    return pd.DataFrame(np.c_[values[:, 0], np.sort(values[:, 1:])], table.index, table.columns)

@@ -44,7 +44,7 @@ class MetaFit(Fit):
     """A meta-analysis. Its ``params`` are ``effect``, any moderators' coefficients, and ``tau`` if it is random."""
 
     def __init__(self, source: Source, reports: pd.DataFrame) -> None:
-        super().__init__(source if source.alone is None else replace(source, alone=self._own_effects))
+        super().__init__(replace(source, alone=self._own_effects))
         self._reports = reports
 
     @property
@@ -93,7 +93,8 @@ class MetaFit(Fit):
 
     def _own_effects(self, wanted: OwnEffects, units: Units) -> pd.DataFrame | None:
         """Return each study's own effect and its counts, if the focus is the effect and the units are studies."""
-        if wanted.focus.parameter != 0 or units.codes is not None:
+        is_moderated = self._pooled.names[: self._pooled.width] != ["effect"]
+        if is_moderated or wanted.focus.parameter != 0 or units.codes is not None:
             return None
         effects = self.studies(wanted.alpha).to_numpy()
         return self._with_counts(on_scale_of(wanted.focus, effects, len(self._mode.theta)))

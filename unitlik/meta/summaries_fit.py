@@ -8,7 +8,7 @@ import pandas as pd
 from scipy import special
 
 from unitlik.likelihood.source import Source
-from unitlik.meta.model import studies_alone, with_likelihood
+from unitlik.meta.model import studies_alone
 from unitlik.meta.results import MetaFit
 from unitlik.meta.summaries_reference import study_shares
 from unitlik.models.studies.pooled import MetaAnalysis
@@ -152,6 +152,6 @@ def fit_summaries(source: Source, table: pd.DataFrame) -> SummariesFit:
     for _ in range(_REFITS):
         if (likelihood := fit._better_covered()) is None:
             break
-        fit = SummariesFit(with_likelihood(fit.source, likelihood), table)
+        fit = SummariesFit(replace(fit.source, likelihood=likelihood), table)
     fit.source = replace(fit.source, notes=(*fit._cautions(), *fit.source.notes))
     return fit

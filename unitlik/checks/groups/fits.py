@@ -58,7 +58,7 @@ class GroupFits:
                 f"There is no fit with one {profile.focus.label} for each {units.noun}. "
                 f"Name larger groups with by=. The cause: {error}"
             ) from error
-        of_row = units.of_term if term_of_row is None else units.of_term[term_of_row]
+        of_row = units.of_row(term_of_row)
         self.foci = [
             GroupFocus(profile.focus.take(np.flatnonzero(of_row == group)), to_fit @ self.layout.to_group(code))
             for code, (group, to_fit) in enumerate(zip(self.present, self._to_fit, strict=True))
