@@ -1,6 +1,6 @@
 """`contributions`, the function and the method."""
 
-from typing import Any, Unpack, overload
+from typing import Any, Unpack, cast, overload
 
 from unitlik.adapters.dispatch import adapt
 from unitlik.likelihood.source import Source
@@ -89,6 +89,6 @@ def contributions(
     """
     if isinstance(results, OwnFit):
         options |= {"by": by, "method": method, "prior": prior, "grid": grid}
-        return results.contributions(focus, resolution=resolution, **options)
+        return results.contributions(cast(Any, focus), resolution=resolution, **options)
     source = source_of(results, resolution)
     return build(source, focus, by=by, method=method, prior=prior, grid=grid, **options)

@@ -41,4 +41,6 @@ def test_checks_and_results_import_no_model():
         for path in (root / part).rglob("*.py")
         for line in path.read_text("utf-8").splitlines()
     ]
-    assert {line.split()[-1] for line in lines if "from unitlik.models" in line} == {"conditional_source"}
+    # These two make another likelihood from any given one, or return None.
+    imported = {line.split()[-1] for line in lines if "from unitlik.models" in line}
+    assert imported == {"conditional_source", "firth_penalty"}

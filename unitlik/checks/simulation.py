@@ -18,7 +18,6 @@ from unitlik.inference.bayes.prior import Prior
 from unitlik.likelihood.base import Likelihood
 from unitlik.likelihood.capabilities import HasResponse
 from unitlik.likelihood.penalty_unit import data_part, penalised_like
-from unitlik.models.imputations import NO_NEW_DATA
 from unitlik.numerics.arrays import Array
 
 # Parameters are drawn from a prior all at once, in a stream that no replicate has.
@@ -76,7 +75,10 @@ def _required_arguments(function: Callable[..., Any]) -> int:
 def make_simulator(analysis: Analysis, simulate: Any, replicates: Replicates, use_prior: bool) -> Simulator:
     """Reduce `simulate` to a simulator, or raise a ValueError if the model cannot draw data and none is given."""
     if analysis.source.imputations:
-        raise ValueError(f"calibrate() cannot serve pooled imputations: {NO_NEW_DATA}")
+        raise ValueError(
+            "calibrate() cannot serve pooled imputations: new data would have to be imputed again. "
+            "Ask it of the fit to each imputed data set."
+        )
     likelihood, fitted = analysis.source.likelihood, isinstance(simulate, str) and simulate == "fitted"
     if not (simulate is None or fitted or (callable(simulate) and _required_arguments(simulate) <= 2)):
         raise TypeError(f'simulate must be a function of rng, or of params and rng, or "fitted", not {simulate!r}.')

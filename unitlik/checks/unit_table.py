@@ -16,6 +16,7 @@ from scipy.optimize import elementwise
 
 from unitlik.checks.shifts import shift_without_penalty, shifts
 from unitlik.errors import SearchError
+from unitlik.focus.base import LinearFocus
 from unitlik.inference.curve import Curve, unit_blocks, unit_curves
 from unitlik.inference.intervals import level_set
 from unitlik.inference.penalty_curve import with_penalty
@@ -54,7 +55,9 @@ def unit_table(
 ) -> pd.DataFrame:
     """Return a row per unit, and a last one for any separate penalty. `span` is the plotted range, in positions."""
     data_units, (curve, units) = units, with_penalty(curve, units)
-    panels = _search_panels(curve, units, span)
+    # Under separation a curved focus has level sets with many branches, and its profile has kinks where they cross.
+    branching = bool(profile.mode.flat.size) and not isinstance(curve.focus, LinearFocus)
+    panels = _search_panels(curve, units, span, branching)
     nodes = np.concatenate([panels[0].nodes[:1], *(panel.nodes[1:] for panel in panels)])
     stencil, to_derivatives = _stencil(curve, span)
     shape = np.empty((6, len(units)))
@@ -123,11 +126,12 @@ def searches_widely(likelihood: Likelihood, units: Units) -> bool:
     return len(units) <= FEW_UNITS
 
 
-def _search_panels(curve: Curve, units: Units, span: tuple[float, float]) -> list[Panel]:
+def _search_panels(curve: Curve, units: Units, span: tuple[float, float], branching: bool) -> list[Panel]:
     """Cover the range to be searched with panels on which the units' curves are polynomials."""
     # No polynomial fits a curve with kinks, so refining would only spend costly searches.
-    effort: dict[str, Any] = {"splits": 0, "sizes": (17,)} if curve.likelihood.hints.smooth is False else {"splits": 3}
-    if not searches_widely(curve.likelihood, units):
+    has_kinks = branching or curve.likelihood.hints.smooth is False
+    effort: dict[str, Any] = {"splits": 0, "sizes": (17,)} if has_kinks else {"splits": 3}
+    if branching or not searches_widely(curve.likelihood, units):
         return approximate(curve.pooled, *span, _POOLED_ERROR, **effort)
 
     def cover(lower: float, upper: float) -> list[Panel]:

@@ -40,6 +40,7 @@ class ImputedFit(Fit):
         """Return the pooled estimates, their standard errors, and the share of each variance between imputations."""
         plain, sources = super().summary(), self.source.imputations
         within = np.mean([own_estimates(each)[1].diagonal() for each in sources], axis=0)
+        assert plain.table is not None
         table = plain.table.assign(between=(1 - within / self.bse**2).round(12) + 0.0)
         return replace(plain, title="Pooled imputations", facts=plain.facts[:2], table=table)
 

@@ -10,8 +10,6 @@ from unitlik.likelihood.base import Derivatives, Inequalities, Likelihood, TermD
 from unitlik.likelihood.wrappers import Penalty, Wrapper
 from unitlik.numerics.arrays import ALL, Array, Rows, quiet
 
-NO_NEW_DATA = "new data would have to be imputed again. Ask it of the fit to each imputed data set."
-
 
 class MeanLikelihood(Wrapper):
     """Each term is its mean over the `parts`, which have the same parameters and the same terms."""
@@ -79,7 +77,7 @@ class MeanLikelihood(Wrapper):
         return MeanLikelihood([part.take(rows) for part in self.parts])
 
     def simulate(self, theta: Array, rng: np.random.Generator) -> Likelihood:
-        raise ValueError(f"Pooled imputations cannot be simulated: {NO_NEW_DATA}")
+        raise ValueError("Pooled imputations cannot be simulated. Use the fit to each imputed data set.")
 
 
 class MeanPenalty(Penalty):

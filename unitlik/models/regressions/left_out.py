@@ -41,7 +41,7 @@ def left_out(model: Regression, family: Family, theta: Array, basis: Array) -> L
     weights = _weights(family, eta) * precision * (counts > 0)
     design = model.predictors[0].along(basis, ALL) * np.sqrt(weights)[:, None]
     values, vectors = np.linalg.eigh((design.T * counts) @ design)
-    informed = values > _NO_INFORMATION * values.max()
+    informed = values > _NO_INFORMATION * values.max(initial=0)
     root = vectors[:, informed] / np.sqrt(values[informed])
     loadings = design @ root
     leverage = np.einsum("nq,nq->n", loadings, loadings)
