@@ -37,7 +37,8 @@ def test_least_squares_gives_the_f_test_and_t_intervals():
     expected = pd.concat([apart.params, apart.conf_int(0.1)], axis=1).filter(like="x:", axis=0)
     np.testing.assert_allclose(result.groups[["estimate", "lower", "upper"]], expected, atol=1e-7)
     assert "F(3, 15)" in repr(result)
-    drawn = [line.get_xdata() for line in result.plot().lines[:4]]
+    (bars,) = [each for each in result.plot().collections if each.get_gid() == "intervals"]
+    drawn = np.array(bars.get_segments())[:, :, 0]
     np.testing.assert_allclose(drawn, expected.iloc[:, 1:], atol=1e-7)
 
 

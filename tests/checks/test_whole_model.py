@@ -244,7 +244,9 @@ def test_imputations_get_a_table_and_a_test_near_rubins():
     pooled = unitlik.imputed(fits)
     assert_allclose(unitlik.table(pooled).loc["x", ["lower", "upper"]].tolist(), pooled.contributions("x").conf_int())
     estimates = np.array([each.params.iloc[1:3] for each in fits])
-    total = np.mean([each.cov_params().iloc[1:3, 1:3] for each in fits], axis=0) + 1.05 * np.cov(estimates.T)
+    within = np.mean([each.cov_params().iloc[1:3, 1:3] for each in fits], axis=0)
+    # The D1 statistic, as mice has it: the covariance within imputations, times its mean relative increase.
+    total = within * (1 + 1.05 * np.trace(np.linalg.solve(within, np.cov(estimates.T))) / 2)
     wald = estimates.mean(axis=0) @ np.linalg.solve(total, estimates.mean(axis=0)) / 2
     assert unitlik.anova(pooled).statistic["race"] == pytest.approx(wald, rel=0.03)
     assert pooled.contributions("race").test(0).statistic == pytest.approx(wald, rel=0.03)
