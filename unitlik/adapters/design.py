@@ -67,7 +67,7 @@ class ModelDesign(Design):
         """The user's data in the rows used, or the columns of a fit from arrays."""
         frame = None if self.spec is None else self.rows.frame()
         if frame is None:
-            return pd.DataFrame(self.exog, columns=self.names, index=range(len(self.rows.labels)))
+            return pd.DataFrame(self.exog, columns=self.names, index=range(len(self.rows.labels)), copy=False)
         return self.rows.used(frame).reset_index(drop=True)
 
     @cached_property

@@ -34,14 +34,14 @@ class Masked(NamedTuple):
 @quiet
 def masked_rows(likelihood: Any, fit: Maximum, rows: LeftOut, distances: Array) -> Masked | None:
     """Return the set of rows that is furthest out together, if every one of them is out beyond chance."""
-    n, rank = rows.loadings.shape
+    n, rank = len(rows.leverage), rows.directions.shape[1]
     if (likelihood.counts != 1).any():
         return None
     has_scale = likelihood.structure.dispersion is not None
     pearson = rows.pearson
     total, best = pearson @ pearson, None
     for members in _candidates(rows, distances, min(_LARGEST_SET, (n - rank) // 3)):
-        size, loadings = len(members), rows.loadings[members]
+        size, loadings = len(members), rows.loadings(members)
         others = np.eye(size) - loadings @ loadings.T
         if np.linalg.det(others) < _LEAST_LEFT:
             continue
@@ -62,11 +62,12 @@ def _candidates(rows: LeftOut, distances: Array, most: int) -> list[Array]:
     if most < 2:
         return []
     pool = np.union1d(largest(rows.leverage, _POOL), largest(distances, _POOL))
-    moves = rows.loadings[pool] * rows.pearson[pool, None]
+    loadings = rows.loadings(pool)
+    moves = loadings * rows.pearson[pool, None]
     orders = [largest(distances, most)]
     for seed in np.union1d(largest(rows.leverage[pool], _SEEDS), largest(distances[pool], _SEEDS)):
         orders.append(pool[largest(moves @ moves[seed], most)])
-        orders.append(pool[largest(rows.loadings[pool] @ rows.loadings[pool[seed]], most)])
+        orders.append(pool[largest(loadings @ loadings[seed], most)])
     sets = {tuple(sorted(order[:size].tolist())) for order in orders for size in range(2, most + 1)}
     return [np.array(each) for each in sorted(sets)]
 

@@ -95,9 +95,10 @@ def _rows(likelihood: Likelihood, focus: Focus, units: Units, fit: Maximum) -> O
         return None
     counts, odds = likelihood.counts, rows.leverage / (1 - rows.leverage)
     along = focus.gradient(fit.theta[None])[0] @ rows.directions
-    squared_cosines = (
-        (rows.loadings @ along) ** 2 / np.einsum("nq,nq->n", rows.loadings, rows.loadings) / (along @ along)
-    )
+    squared_cosines = np.empty(len(counts))
+    for some in blocks(len(counts), len(along)):
+        loadings = rows.loadings(some)
+        squared_cosines[some] = (loadings @ along) ** 2 / np.einsum("nq,nq->n", loadings, loadings) / (along @ along)
     # A row has its full weight if it points at the focus at least half as much as the average direction does.
     on_focus = np.minimum(2 * len(along) * np.nan_to_num(squared_cosines), 1)
     weights = np.sqrt(
@@ -192,7 +193,9 @@ def _expected(likelihood: Likelihood, focus: Focus, units: Units, fit: Maximum, 
 
 
 def _simulated(likelihood: Likelihood, focus: Focus, units: Units, fit: Maximum, pulls: Pulls) -> Outlyingness:
-    n_terms, rng = likelihood.n_terms, np.random.default_rng(0)
+    # The data give the seed. One seed for all would repeat its Monte Carlo error, and so miss the level, in every fit.
+    seed = np.rint(100 * np.sort(np.abs(np.nan_to_num(pulls.scores, posinf=0, neginf=0)))[-8:]) % 2**32
+    n_terms, rng = likelihood.n_terms, np.random.default_rng(seed.astype(np.uint32))
     size = max(n_terms, min(likelihood.counts.sum(), 20 * n_terms))
     n_sims = next((each for each in _SIMULATIONS if each * size <= _SIMULATED_ROWS), _SIMULATIONS[-1])
     copies = int(np.clip(_SIMULATED_ROWS // size, 1, n_sims))

@@ -12,7 +12,7 @@ import numpy as np
 from unitlik.likelihood.base import Likelihood, VarianceComponents
 from unitlik.likelihood.interaction import GroupLayout
 from unitlik.likelihood.wrappers import Penalised
-from unitlik.numerics.arrays import Array
+from unitlik.numerics.arrays import Array, Rows
 
 _INTERCEPTS = ("intercept", "const", "baseline")
 
@@ -116,8 +116,8 @@ class LeftOut(NamedTuple):
     pearson: Array
     """Pearson's residuals from the whole fit, in units of the dispersion if that is known."""
     leverage: Array
-    loadings: Array
-    """(n, r): the derivatives of the standardised means along `directions`."""
+    loadings: Callable[[Rows], Array]
+    """Gives for some rows (m, r), the derivatives of their standardised means along `directions`."""
     directions: Array
     """(p, r): moves of the parameters that whiten the expected information, up to a factor."""
     observed: Array

@@ -4,6 +4,7 @@ For least squares the step is exact, and the tail probabilities are those of the
 """
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from scipy import special
@@ -12,7 +13,7 @@ from unitlik.likelihood.capabilities import LeftOut
 from unitlik.models.regressions.dispersed import DispersedFamily
 from unitlik.models.regressions.families import Family
 from unitlik.models.regressions.regression import Regression
-from unitlik.numerics.arrays import ALL, Array, quiet
+from unitlik.numerics.arrays import ALL, Array, Rows, blocks, quiet
 
 # A row with more leverage than this fits itself, so the others predict nothing about it.
 _OWN_FIT = 1 - 1e-7
@@ -39,12 +40,13 @@ def left_out(model: Regression, family: Family, theta: Array, basis: Array) -> L
     eta = model.predictors[0](theta[None], ALL)[0]
     mean, slope, _ = family.link.mean(eta)
     weights = _weights(family, eta) * precision * (counts > 0)
-    design = model.predictors[0].along(basis, ALL) * np.sqrt(weights)[:, None]
-    values, vectors = np.linalg.eigh((design.T * counts) @ design)
+    # In blocks, so that no second copy of the design is held.
+    runs, design = list(blocks(len(y), basis.shape[1])), partial(_weighted_rows, model, weights * counts, basis)
+    values, vectors = np.linalg.eigh(sum(each.T @ each for each in map(design, runs)))
     informed = values > _NO_INFORMATION * values.max(initial=0)
-    root = vectors[:, informed] / np.sqrt(values[informed])
-    loadings = design @ root
-    leverage = np.einsum("nq,nq->n", loadings, loadings)
+    directions = basis @ vectors[:, informed] / np.sqrt(values[informed])
+    loadings = partial(_weighted_rows, model, weights, directions)
+    leverage = np.concatenate([np.einsum("nq,nq->n", each, each) for each in map(loadings, runs)])
     judged = (leverage < _OWN_FIT) & (weights > 0)
     leverage = np.where(judged, leverage, 0)
 
@@ -70,7 +72,12 @@ def left_out(model: Regression, family: Family, theta: Array, basis: Array) -> L
     error = np.sqrt(odds / (_weights(family, moved) * precision))
     near = np.sort([family.link.mean(moved + side * error)[0] for side in (-1, 1)], axis=0)
     tails = _Tails(family, expected, near, spread / np.sqrt(1 - leverage), precision, odds, df, judged)
-    return LeftOut(residuals, pearson, leverage, loadings * judged[:, None], basis @ root, y, expected, tails)
+    loadings = partial(_weighted_rows, model, weights * judged, directions)
+    return LeftOut(residuals, pearson, leverage, loadings, directions, y, expected, tails)
+
+
+def _weighted_rows(model: Regression, weights: Array, basis: Array, rows: Rows) -> Array:
+    return model.predictors[0].along(basis, rows) * np.sqrt(weights[rows])[:, None]
 
 
 def _weights(family: Family, eta: Array) -> Array:
