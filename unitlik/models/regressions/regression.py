@@ -302,4 +302,5 @@ def _intercept(predictor: Predictor) -> Array | None:
     counted = slice(None) if predictor.weights is None else predictor.weights > 0
     if np.abs(predictor.design @ found - 1)[counted].max() > _SPANNED:
         return None
-    return np.where(np.abs(found) * np.abs(predictor.design).max(axis=0) > _NO_PART, found, 0)
+    sizes = np.maximum(predictor.design.max(axis=0), -predictor.design.min(axis=0))  # abs() would copy the design
+    return np.where(np.abs(found) * sizes > _NO_PART, found, 0)
