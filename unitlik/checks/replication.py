@@ -30,7 +30,7 @@ SHIFT, WIDTH = 0.5, 0.1
 # The bias is of the order q / √n standard errors, for q other parameters and n observations. Below this it is ignored.
 _SAFE = 0.3
 _MANY_UNITS = 10
-# The screen passes on anything above this share of the limits, and is skipped with more parameters than this.
+# The screen passes on anything above this share of the limits, and a table skips it with more parameters than this.
 _SCREEN, _MOST_SCREENED = 0.3, 30
 
 
@@ -118,7 +118,8 @@ def may_be_distorted(profiles: Sequence[Profile]) -> Array:
     if not is_poorly_replicated(likelihood):
         return np.zeros(len(profiles), bool)
     plain = likelihood.concave and traits_of(likelihood).linear_scores and likelihood.structure.dispersion is None
-    if not plain or mode.flat.size or mode.on_boundary or len(mode.spread) > _MOST_SCREENED:
+    too_many = len(profiles) > 1 and len(mode.spread) > _MOST_SCREENED
+    if not plain or mode.flat.size or mode.on_boundary or too_many:
         return np.ones(len(profiles), bool)
     spread = likelihood.basis @ mode.spread
     tangents = np.concatenate([each.focus.gradient(mode.theta[None]) for each in profiles]) @ spread
