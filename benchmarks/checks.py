@@ -27,11 +27,13 @@ def logistic_rows(n: int) -> Iterator[Row]:
     results, fit = model.fit(), seconds(model.fit, 0.3)
     c, by_group = unitlik.contributions(results, "x1"), unitlik.contributions(results, "x1", by=groups)
 
-    apart = sm.GLM(y, np.c_[np.delete(exog, 1, axis=1), exog[:, [1]] * np.eye(10)[groups]], BINOMIAL)
+    dummies = np.eye(10)[groups]
+    common = sm.GLM(y, np.c_[dummies, exog[:, 1:]], BINOMIAL).fit()
+    apart = sm.GLM(y, np.c_[dummies, exog[:, 2:], exog[:, [1]] * dummies], BINOMIAL).fit()
     flipped = c.fragility().loc["sign"]
     rest = sm.GLM(np.delete(y, flipped["units"]), np.delete(exog, flipped["units"], axis=0), BINOMIAL).fit()
     np.testing.assert_allclose(flipped["estimate"], rest.params[1], atol=1e-7)
-    np.testing.assert_allclose(by_group.heterogeneity().statistic, results.deviance - apart.fit().deviance, rtol=1e-6)
+    np.testing.assert_allclose(by_group.heterogeneity().statistic, common.deviance - apart.deviance, rtol=1e-6)
 
     calls = [
         ("calibrate(200)", lambda: c.calibrate(200, progress=False), 50, 1.0 if n == 1000 else None),
