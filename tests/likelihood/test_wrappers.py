@@ -16,7 +16,7 @@ from unitlik.inference.solver.cholesky import CholeskyParametrisation
 from unitlik.inference.solver.link_scale import LinkScale
 from unitlik.inference.solver.subspace import on_level_set
 from unitlik.likelihood.base import Likelihood
-from unitlik.likelihood.capabilities import variance_components_of
+from unitlik.likelihood.capabilities import frozen_at, variance_components_of
 from unitlik.likelihood.wrappers import Penalised, Penalty, Reparametrised, Subset, Transform, Wrapper
 
 rng = np.random.default_rng(0)
@@ -68,7 +68,7 @@ class NoPenalty(Ridge):
 def test_every_member_of_the_interface_is_passed_through():
     members = {name for name in [*vars(Likelihood), *Likelihood.__annotations__] if not name.startswith("_")}
     wrapper = Wrapper(profile_of("estimates").likelihood)
-    assert members - {*vars(Wrapper), *vars(wrapper)} == set()
+    assert members - {*vars(Wrapper), *vars(wrapper)} == {"names", "bounds"}  # which follow from `parameters`
 
 
 def drawn_terms(likelihood, theta):
@@ -82,11 +82,11 @@ def answers(likelihood, theta):
     points, basis = np.array([theta, likelihood.neutral]), likelihood.basis
     terms = likelihood.term_derivatives(theta, basis)
     return [
-        *(likelihood.start, likelihood.counts, likelihood.constant, *likelihood.bounds, *likelihood.inequalities),
+        *(likelihood.start, likelihood.counts, *likelihood.bounds, *likelihood.inequalities),
         *(basis, likelihood.aliased, likelihood.neutral, likelihood.starts(), likelihood.rivals(theta)),
         *(likelihood.terms(points), likelihood.loglik(points), *likelihood.derivatives(points, basis, 2)),
         *(terms.gradients(), terms.hessians(), *likelihood.covariances),
-        likelihood.frozen(theta).terms(points),
+        frozen_at(likelihood, theta).terms(points),
         likelihood.take(np.r_[1, 1 : likelihood.n_terms]).terms(points),
         drawn_terms(likelihood, theta),
     ]

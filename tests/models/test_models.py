@@ -21,6 +21,7 @@ from statsmodels.miscmodels.tmodel import TLinearModel
 from statsmodels.othermod.betareg import BetaModel
 
 from unitlik.api import source_of
+from unitlik.likelihood.capabilities import constant_of
 from unitlik.models.regressions.count_laws import NegativeBinomialLaw, PoissonLaw
 from unitlik.numerics.dual import Dual
 
@@ -87,7 +88,7 @@ def test_likelihood_and_its_derivatives_are_statsmodels(name):
     basis = likelihood.basis
     theta = likelihood.start + 0.3 * basis.sum(axis=1)
     value, gradient, hessian = likelihood.derivatives(theta[None], basis, 2)
-    assert value[0] + likelihood.constant == pytest.approx(loglike(theta), abs=1e-8)
+    assert value[0] + constant_of(likelihood) == pytest.approx(loglike(theta), abs=1e-8)
 
     def along(steps):
         return loglike(theta + basis @ steps)

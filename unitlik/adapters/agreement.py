@@ -18,6 +18,7 @@ from statsmodels.stats.sandwich_covariance import cov_cluster
 from unitlik.adapters.common import optimised, own_copy, total_offset
 from unitlik.errors import UnsupportedFitError
 from unitlik.likelihood.base import Likelihood
+from unitlik.likelihood.capabilities import constant_of
 from unitlik.likelihood.source import AsFitted, Source
 from unitlik.models.regressions.glm import GeneralisedLinear
 from unitlik.numerics.arrays import Array, quiet
@@ -229,7 +230,7 @@ def _check_likelihood_model(results: Any, likelihood: Likelihood | None, theta: 
     if distance < _AT_MAXIMUM:
         return
     _check_bounds(results, likelihood, params)
-    same = _agree(value + likelihood.constant, _checked_loglike(results, model, params), _tolerance(model), _SAME)
+    same = _agree(value + constant_of(likelihood), _checked_loglike(results, model, params), _tolerance(model), _SAME)
     if same and not distance > 0.1:
         return
     own_score = _score(model, params) * np.where(theta == params, 1, -1) @ likelihood.basis
@@ -254,7 +255,7 @@ def _checked_loglike(results: Any, model: Any, params: Array) -> float:
 def _same_near_neutral(model: Any, likelihood: Likelihood) -> bool:
     # Not at the neutral point itself, whose coefficients may be 0 and so blind to the design.
     point = np.clip(likelihood.neutral + 0.1 * likelihood.basis.sum(axis=1), *likelihood.bounds)
-    ours = likelihood.loglik(point[None]) + likelihood.constant
+    ours = likelihood.loglik(point[None]) + constant_of(likelihood)
     return _agree(ours, np.sum(model.loglike(point)), _tolerance(model), _SAME)
 
 

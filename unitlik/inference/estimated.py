@@ -6,6 +6,7 @@ from unitlik.errors import suggestion
 from unitlik.inference.curve import Curve
 from unitlik.inference.profile import Profile
 from unitlik.inference.solver.geometry import in_bounds, norms, project
+from unitlik.likelihood.capabilities import frozen_at
 from unitlik.numerics.arrays import Array, quiet
 from unitlik.numerics.tolerances import INVOLVED
 
@@ -20,7 +21,7 @@ class Estimated(Curve):
     @quiet
     def __init__(self, profile: Profile, solve_for: str | None = None) -> None:
         likelihood, focus = profile.likelihood, profile.focus
-        self.likelihood, self.focus = likelihood.frozen(profile.peak_theta), focus
+        self.likelihood, self.focus = frozen_at(likelihood, profile.peak_theta), focus
         self.peak, self.peak_theta, self.anchor = profile.peak, profile.peak_theta, profile.anchor
         self.top = self.likelihood.loglik(self.peak_theta[None])[0]
         used = [likelihood.names[each] for each in focus.uses]

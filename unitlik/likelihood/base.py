@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, final
 
 import numpy as np
 
@@ -146,22 +146,21 @@ class Likelihood(ABC):
     def terms(self, theta: Array, rows: Rows = ALL) -> Array:
         """Return the chosen terms, (B, n). They are -inf or NaN where `theta` is not valid."""
 
-    @property
-    def constant(self) -> float:
-        """What `terms` leave out of the full log-likelihood because it holds no parameter."""
-        return 0.0
-
     @cached_property
     def counts(self) -> Array:
         """The number of observations in each term."""
         return np.ones(self.n_terms)
 
+    @final
     @cached_property
     def names(self) -> list[str]:
+        """The names of `parameters`."""
         return [parameter.name for parameter in self.parameters]
 
+    @final
     @cached_property
     def bounds(self) -> tuple[Array, Array]:
+        """The lower and upper ends of the ranges of `parameters`."""
         lower, upper = np.array([(each.lower, each.upper) for each in self.parameters], float).T
         return lower, upper
 
@@ -217,10 +216,6 @@ class Likelihood(ABC):
         """Differentiate each chosen term twice at one parameter vector, (p,)."""
         _, score, hessian = differentiate(lambda at: self.terms(at, rows), theta, basis, 2, self.bounds)
         return TermDerivatives.dense(score.T, np.moveaxis(hessian, -1, 0))
-
-    def frozen(self, theta: Array) -> "Likelihood":
-        """Return the likelihood with whatever it maximises inside its terms held at its value for `theta`."""
-        return self
 
     def take(self, rows: Array) -> "Likelihood":
         """Return the likelihood of the terms at these positions, which may repeat."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from unitlik.likelihood.base import Likelihood, VarianceComponents
 from unitlik.likelihood.interaction import GroupLayout
-from unitlik.likelihood.wrappers import Penalised
+from unitlik.likelihood.wrappers import Penalised, Wrapper
 from unitlik.numerics.arrays import Array, Rows
 
 _INTERCEPTS = ("intercept", "const", "baseline")
@@ -186,9 +186,37 @@ class HasExcessVariance(Protocol):
         """Return by what factor the residuals at the maximum, (p,), plainly exceed what a free dispersion says."""
 
 
+@runtime_checkable
+class HasConstant(Protocol):
+    @property
+    def constant(self) -> float:
+        """What `terms` leave out of the full log-likelihood because it holds no parameter."""
+
+
+@runtime_checkable
+class HasInnerMaxima(Protocol):
+    def frozen(self, theta: Array) -> Likelihood:
+        """Return the likelihood with whatever it maximises inside its terms held at its value for `theta`, (p,)."""
+
+
+def frozen_at(likelihood: Likelihood, theta: Array) -> Likelihood:
+    """Return `frozen`, inside the same wrappers. A likelihood with nothing to hold is returned as it is."""
+    if isinstance(likelihood, HasInnerMaxima):
+        return likelihood.frozen(theta)
+    if not isinstance(likelihood, Wrapper):
+        return likelihood
+    frozen = frozen_at(likelihood.whole, likelihood._natural(theta))
+    return likelihood if frozen is likelihood.whole else likelihood._around(frozen)
+
+
 def _unpenalised(likelihood: Likelihood) -> Likelihood:
-    """A penalty leaves the variances of the data as they are."""
+    """A penalty leaves the constant and the variances of the data as they are."""
     return _unpenalised(likelihood.whole) if isinstance(likelihood, Penalised) else likelihood
+
+
+def constant_of(likelihood: Likelihood) -> float:
+    model = _unpenalised(likelihood)
+    return model.constant if isinstance(model, HasConstant) else 0.0
 
 
 def variance_components_of(likelihood: Likelihood, theta: Array) -> VarianceComponents | None:

@@ -31,21 +31,13 @@ class Wrapper(Likelihood):
         """Return the same wrapper round another likelihood of the same parameters."""
         return Wrapper(whole, **self._changes)
 
-    @property
-    def constant(self) -> float:
-        return self.whole.constant
+    def _natural(self, point: Array) -> Array:
+        """Return one parameter vector as `whole` takes it."""
+        return point
 
     @cached_property
     def counts(self) -> Array:
         return self.whole.counts
-
-    @cached_property
-    def names(self) -> list[str]:
-        return self.whole.names if self.parameters is self.whole.parameters else super().names
-
-    @cached_property
-    def bounds(self) -> tuple[Array, Array]:
-        return self.whole.bounds if self.parameters is self.whole.parameters else super().bounds
 
     @cached_property
     def inequalities(self) -> Inequalities:
@@ -85,15 +77,11 @@ class Wrapper(Likelihood):
     def term_derivatives(self, theta: Array, basis: Array, rows: Rows = ALL) -> TermDerivatives:
         return self.whole.term_derivatives(theta, basis, rows)
 
-    def frozen(self, theta: Array) -> Likelihood:
-        frozen = self.whole.frozen(theta)
-        return self if frozen is self.whole else self._around(frozen)
-
     def take(self, rows: Array) -> Likelihood:
         return self._around(self.whole.take(rows))
 
     def simulate(self, theta: Array, rng: np.random.Generator) -> Likelihood:
-        return self._around(self.whole.simulate(theta, rng))
+        return self._around(self.whole.simulate(self._natural(theta), rng))
 
 
 class Subset(Wrapper):
@@ -111,7 +99,6 @@ class Subset(Wrapper):
         return self.whole.terms(theta, self.rows[rows])
 
     # What `whole` sums over all its terms does not hold for some of them, so these go back to the defaults.
-    constant = Likelihood.constant
     take = Likelihood.take
     loglik = Likelihood.loglik
     derivatives = Likelihood.derivatives
@@ -243,12 +230,6 @@ class Reparametrised(Wrapper):
             return terms
         natural = Derivatives(np.empty(0), terms.gradients(), terms.hessians())
         return TermDerivatives.dense(*expansion.chain(natural, basis.shape[1])[1:])
-
-    def frozen(self, theta: Array) -> Likelihood:
-        return super().frozen(self._natural(theta))
-
-    def simulate(self, theta: Array, rng: np.random.Generator) -> Likelihood:
-        return super().simulate(self._natural(theta), rng)
 
 
 class Penalty(ABC):

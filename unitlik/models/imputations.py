@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from unitlik.likelihood.base import Derivatives, Inequalities, Likelihood, TermDerivatives
+from unitlik.likelihood.capabilities import constant_of, frozen_at
 from unitlik.likelihood.wrappers import Penalty, Wrapper
 from unitlik.numerics.arrays import ALL, Array, Rows, quiet
 
@@ -46,7 +47,7 @@ class MeanLikelihood(Wrapper):
 
     @property
     def constant(self) -> float:
-        return float(np.mean([part.constant for part in self.parts]))
+        return float(np.mean([constant_of(part) for part in self.parts]))
 
     @cached_property
     def counts(self) -> Array:
@@ -71,7 +72,7 @@ class MeanLikelihood(Wrapper):
         return TermDerivatives.dense(_mean(one.gradients() for one in each), _mean(one.hessians() for one in each))
 
     def frozen(self, theta: Array) -> Likelihood:
-        return MeanLikelihood([part.frozen(theta) for part in self.parts])
+        return MeanLikelihood([frozen_at(part, theta) for part in self.parts])
 
     def take(self, rows: Array) -> Likelihood:
         return MeanLikelihood([part.take(rows) for part in self.parts])

@@ -16,7 +16,7 @@ from unitlik.likelihood.base import (
     Structure,
     TermDerivatives,
 )
-from unitlik.likelihood.capabilities import Traits, baselines_of
+from unitlik.likelihood.capabilities import Traits, baselines_of, constant_of, frozen_at
 from unitlik.numerics.arrays import ALL, Array, Rows, quiet
 from unitlik.numerics.tolerances import NEGLIGIBLE
 
@@ -125,7 +125,7 @@ class Product(Likelihood):
 
     @property
     def constant(self) -> float:
-        return sum(part.likelihood.constant for part in self.parts)
+        return sum(constant_of(part.likelihood) for part in self.parts)
 
     @cached_property
     def counts(self) -> Array:
@@ -316,7 +316,7 @@ class JointLikelihood(Product):
         return other
 
     def frozen(self, theta: Array) -> Likelihood:
-        models = [part.likelihood.frozen(theta[part.places]) for part in self.parts]
+        models = [frozen_at(part.likelihood, theta[part.places]) for part in self.parts]
         if all(model is part.likelihood for model, part in zip(models, self.parts, strict=True)):
             return self
         return self._with([part._replace(likelihood=model) for model, part in zip(models, self.parts, strict=True)])

@@ -9,6 +9,7 @@ import pandas as pd
 from unitlik.display.text import Summary
 from unitlik.inference.solver.geometry import norms
 from unitlik.inference.solver.modes import modes_of
+from unitlik.likelihood.capabilities import constant_of
 from unitlik.likelihood.source import Source
 from unitlik.numerics.tolerances import INVOLVED, NEGLIGIBLE
 from unitlik.results.arguments import FocusLike, FocusPair, Options
@@ -41,7 +42,7 @@ class Fit:
     @cached_property
     def llf(self) -> float:
         """The log-likelihood at the estimates."""
-        return self._mode.loglik + self.source.likelihood.constant
+        return self._mode.loglik + constant_of(self.source.likelihood)
 
     @overload
     def contributions(self, focus: FocusLike | None = None, **options: Unpack[Options]) -> Contributions: ...

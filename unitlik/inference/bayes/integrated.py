@@ -22,6 +22,7 @@ from unitlik.inference.bayes.space import Space
 from unitlik.inference.intervals import Pieces
 from unitlik.inference.profile import Profile
 from unitlik.inference.solver.geometry import in_bounds
+from unitlik.likelihood.capabilities import frozen_at
 from unitlik.numerics.arrays import Array, quiet
 from unitlik.numerics.cubature import MOST_FOR_QUADRATURE
 from unitlik.numerics.interpolant import ERROR, VALUE, Interpolant
@@ -118,7 +119,7 @@ class Integrated(Adjusted, CurveWithPrior):
         self.integration = f"{size} other parameter{'s' * (size > 1)} by {method}" if size else "none needed"
         self.prior_description = str(self.prior)
         self.notes = tuple(self.prior.notes(self._space.moving))
-        if self.likelihood.frozen(self.profile.peak_theta) is not self.likelihood:
+        if frozen_at(self.likelihood, self.profile.peak_theta) is not self.likelihood:
             self.notes += ("Parameters that belong to one unit and have no name are maximised, not integrated.",)
 
     def _column(self, t: Array, column: int) -> Array:
