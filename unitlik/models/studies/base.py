@@ -1,8 +1,7 @@
 """What a kind of study must declare, and how its own nuisance parameters and its random effect are removed.
 
 With a common effect δ, a study's term is the maximum of ℓ(δ, λ) over its own parameters λ. With a random effect it is
-the maximum over λ of log ∫ exp ℓ(μ + τz, λ) φ(z) dz (Stijnen, Hamza and Özdemir 2010). The integral is by adaptive
-quadrature about the mode in z (Liu and Pierce 1994).
+the maximum over λ of log ∫ exp ℓ(μ + τz, λ) φ(z) dz (Stijnen, Hamza and Özdemir 2010).
 """
 
 from abc import ABC, abstractmethod
@@ -14,10 +13,9 @@ import numpy as np
 from scipy import special
 
 from unitlik.errors import SearchError
-from unitlik.models.regressions.density import LOG_ROOT_2PI
+from unitlik.models.random_effects import average_over_effect, standardised
 from unitlik.numerics.arrays import Array, quiet
 from unitlik.numerics.batched_newton import Jet, eliminate, maximise
-from unitlik.numerics.quadrature import integrate
 from unitlik.numerics.tolerances import NEGLIGIBLE
 
 PLATEAU = 60
@@ -225,13 +223,9 @@ class Studies(ABC):
         free = self.n_own if held is None else 0
 
         def joint(at: Array, which: Array) -> Jet:
-            spread, others = tau[which], at[1:] if held is None else held[:, which]
-            value, gradient, hessian = self.jet(mean[which] + spread * at[0], others, study[which]).leading(1 + free)
-            gradient[0] = gradient[0] * spread - at[0]
-            hessian[0] *= spread
-            hessian[:, 0] *= spread
-            hessian[0, 0] -= 1
-            return Jet(value - at[0] ** 2 / 2, gradient, hessian)
+            others = at[1:] if held is None else held[:, which]
+            jet = self.jet(mean[which] + tau[which] * at[0], others, study[which]).leading(1 + free)
+            return standardised(jet, at[:1], tau[which][None, None])
 
         max_step_in_z = 3 / np.hypot(1, tau / self.guess[1][study])
         mode, jet, _ = maximise(
@@ -255,32 +249,11 @@ class Studies(ABC):
     def _averaged(self, mean: Array, tau: Array, own: Array, study: Array, centre: Array, width: Array) -> Jet:
         """Return the jet in (mean, tau, *own) of the log of the likelihood's average over the random effect."""
 
-        def integrand(z: Array, which: Array) -> Jet:
-            jet = self.jet(mean[which, None] + tau[which, None] * z, own[:, which, None], study[which, None])
-            return jet._replace(value=jet.value - z**2 / 2)
+        def conditional(effect: Array, which: Array) -> Jet:
+            return self.jet(effect, own[:, which, None], study[which, None])
 
-        breaks = None if self.breaks is None else (self.breaks[study] - mean[:, None]) / tau[:, None]
-        found = integrate(integrand, centre, width, breaks)
-        z, (_, gradient, hessian) = found.nodes, found.jets
-        # The mean and tau can be differentiated through the likelihood or through the normal density. The
-        # first cancels badly where the study is the sharper of the two, and misses corners. The second
-        # cancels badly where tau is small.
-        sharp = (width < 0.7) | found.refined
-        chosen = sharp[found.owner]
-        coordinates = np.r_[0, np.arange(len(gradient))]
-        score, curvature = gradient[coordinates], hessian[coordinates[:, None], coordinates]
-        score[1] *= z
-        curvature[1] *= z
-        curvature[:, 1] *= z
-        if chosen.any():
-            u, inverse = z[chosen], 1 / tau[found.owner[chosen], None]
-            score[0, chosen], score[1, chosen] = u * inverse, (u**2 - 1) * inverse
-            curvature[:2, :, chosen] = curvature[:, :2, chosen] = 0
-            curvature[0, 0, chosen], curvature[1, 1, chosen] = -(inverse**2), (1 - 3 * u**2) * inverse**2
-            curvature[0, 1, chosen] = curvature[1, 0, chosen] = -2 * u * inverse**2
-        expected = found.mean(score)
-        score -= expected[:, found.owner, None]
-        return Jet(found.log - LOG_ROOT_2PI, expected, found.mean(curvature + score * score[:, None]))
+        breaks = None if self.breaks is None else self.breaks[study]
+        return average_over_effect(conditional, mean, tau, centre, width, breaks)
 
 
 def _keep_higher(jet: Jet, own: Array, which: Array, other: Jet, other_own: Array) -> None:
