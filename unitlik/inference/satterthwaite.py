@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from unitlik.inference.leverage import cluster_codes, cluster_leverages
 from unitlik.inference.profile import Profile
 from unitlik.inference.reference import ReferenceDistribution
 from unitlik.likelihood.base import Likelihood, TermDerivatives, VarianceComponents
 from unitlik.likelihood.capabilities import variance_components_of
-from unitlik.models.stacked import alike
 from unitlik.numerics.arrays import Array, blocks
 from unitlik.numerics.tolerances import ROUNDING
 
@@ -23,8 +23,6 @@ _FEWEST_DF = 0.05
 _LEAST_SHARE = 1e-6
 # The relative change below which degrees of freedom have stopped changing along the profile.
 _STEADY = 1e-3
-# Above this leverage, a direction is a cluster's own parameter.
-_FULL_LEVERAGE = 1 - 1e-7
 # In standard errors: where the ends of the interval are looked for.
 _DISTANCES = 1.9 * 1.4 ** np.arange(30)
 
@@ -113,50 +111,35 @@ def cluster_variance(
 ) -> ClusterVariance:
     """Return the variance of a move along `basis @ tangent`, where `basis` whitens the information at `theta`.
 
-    With information H and score s, a cluster adds (tangent' (I - H)^(-1/2) s)². No `clusters` means one for each
-    observation, which is HC2. What no residual can check takes the model's own variance.
+    No `clusters` means one for each observation, which is HC2. What no residual can check takes the model's own
+    variance.
     """
-    tangent = tangent / np.linalg.norm(tangent)
-    each = clusters is None
-    codes = np.arange(likelihood.n_terms) if clusters is None else np.unique(clusters, return_inverse=True)[1]
-    copies = np.maximum(likelihood.counts, 1) if each else np.ones(codes.max() + 1)
-    if many := _if_many(likelihood, theta, basis @ tangent, codes, copies, len(tangent)):
+    tangent, size = tangent / np.linalg.norm(tangent), len(tangent)
+    codes, copies = cluster_codes(likelihood, clusters)
+    if many := _if_many(likelihood, theta, basis @ tangent, codes, copies, size):
         return many
-    terms = likelihood.term_derivatives(theta, basis)
-    roots, scores = _information_roots(terms), np.zeros((len(copies), len(tangent)))
-    np.add.at(scores, codes, terms.gradients())
-    # Clipping has made the information a little larger, so it is whitened again.
-    stacked = roots.reshape(-1, len(tangent))
-    sizes, axes = np.linalg.eigh(stacked.T @ stacked)
-    roots, scores, tangent = (
-        roots @ (axes / np.sqrt(sizes)),
-        scores @ (axes / np.sqrt(sizes)),
-        tangent @ axes * sizes**0.5,
-    )
-    roots, scores = roots / np.sqrt(copies)[codes, None, None], scores / copies[:, None]
+    design, score, information = _without_negative_information(likelihood.term_derivatives(theta, basis))
+    # That has made the whole information a little larger, so it is whitened again.
+    sizes, axes = np.linalg.eigh(design.reshape(-1, size).T @ (information @ design).reshape(-1, size))
+    whitening, tangent = axes / np.sqrt(sizes), tangent @ axes * np.sqrt(sizes)
 
-    inflated, informed, unchecked = np.empty(scores.shape), np.empty(scores.shape), np.empty(len(scores))
-    order, counts = np.argsort(codes, kind="stable"), np.bincount(codes)
-    for members in alike(counts):
-        places = np.arange(counts[members].max())
-        real = places < counts[members, None]
-        rows = order[np.where(real, (np.cumsum(counts) - counts)[members, None] + places, 0)]
-        padded = (roots[rows] * real[..., None, None]).reshape(len(members), -1, len(tangent))
-        _, singular, directions = np.linalg.svd(padded, full_matrices=False)
-        leverage, along = singular**2, directions @ tangent
-        own = leverage > _FULL_LEVERAGE
-        factor = np.where(own, 0, np.abs(1 - leverage) ** -0.5)
-        inflated[members] = tangent + np.einsum("gr,grq->gq", (factor - 1) * along, directions)
-        informed[members] = np.einsum("gr,grq->gq", leverage * factor * along, directions)
-        unchecked[members] = (own * along**2).sum(axis=1)
-    diagonal, overlap = (inflated * informed).sum(axis=1), (informed**2).sum(axis=1)
-    squares = copies @ (diagonal * (diagonal - 2 * overlap)) + np.sum(((informed.T * copies) @ informed) ** 2)
+    def terms(rows: Array) -> TermDerivatives:
+        return TermDerivatives(design[rows] @ whitening, score[rows], information[rows])
+
+    # The variance is a quadratic form in the scores. Its df come from the squares of that form's elements.
+    variance, largest_unchecked, squares, products = 0.0, 0.0, 0.0, np.zeros((size, size))
+    for part in cluster_leverages(terms, size, codes, copies):
+        along, inflation = part.axes @ tangent, part.inflation
+        unchecked = (along**2 * (inflation == 0)).sum(axis=1)
+        variance += part.covariance(tangent[None]).item() + unchecked.sum()
+        largest_unchecked = max(largest_unchecked, unchecked.max())
+        informed = np.einsum("mr,mrq->mq", part.leverages * np.sqrt(inflation) * along, part.axes)
+        diagonal = (part.leverages * inflation * along**2).sum(axis=1)
+        squares += part.repeats @ (diagonal * (diagonal - 2 * (informed**2).sum(axis=1)))
+        products += (informed.T * part.repeats) @ informed
     total = float(tangent @ tangent)
-    return ClusterVariance(
-        float(copies @ (inflated * scores).sum(axis=1) ** 2 + unchecked.sum()),
-        float(np.clip(np.divide(total**2, max(squares, 0)), 1, copies.sum() - 1)),
-        float(unchecked.max() / total),
-    )
+    df = np.divide(total**2, max(squares + np.sum(products**2), 0))
+    return ClusterVariance(float(variance), float(np.clip(df, 1, copies.sum() - 1)), float(largest_unchecked / total))
 
 
 def _if_many(
@@ -166,15 +149,15 @@ def _if_many(
     if copies.sum() < max(PLENTY, 200 * n_parameters):
         return None
     parts = [likelihood.term_derivatives(theta, direction[:, None], rows) for rows in blocks(likelihood.n_terms)]
-    shares = np.bincount(codes, np.concatenate([(_information_roots(part) ** 2).sum(axis=(1, 2)) for part in parts]))
+    curvatures = [_without_negative_information(part).hessians().ravel() for part in parts]
+    shares = np.bincount(codes, -np.concatenate(curvatures))
     pulls = np.bincount(codes, np.concatenate([part.gradients()[:, 0] for part in parts]))
     df = shares.sum() ** 2 / np.sum(shares**2 / copies)
     return ClusterVariance(float(np.sum(pulls**2 / copies)), float(df), 0.0) if df > PLENTY else None
 
 
-def _information_roots(terms: TermDerivatives) -> Array:
-    """Return for each term a matrix A, (n, k, q), for which A'A is its information less any negative part."""
+def _without_negative_information(terms: TermDerivatives) -> TermDerivatives:
     if terms.information.shape[1] == 1:
-        return np.sqrt(terms.information.clip(0)) * terms.design
+        return terms._replace(information=terms.information.clip(0))
     sizes, axes = np.linalg.eigh(terms.information)
-    return np.sqrt(sizes.clip(0))[..., None] * (np.swapaxes(axes, 1, 2) @ terms.design)
+    return terms._replace(information=axes * sizes.clip(0)[:, None] @ axes.swapaxes(1, 2))
