@@ -15,6 +15,7 @@ from unitlik.models.imputations import MeanLikelihood, MeanPenalty
 from unitlik.models.regressions.families import Binomial, Family, Poisson
 from unitlik.models.regressions.glm import GeneralisedLinear
 from unitlik.numerics.arrays import ALL, Array, blocks, quiet, scattered
+from unitlik.numerics.differences import first_difference
 from unitlik.numerics.links import Link, Logit
 from unitlik.numerics.tolerances import TINY
 
@@ -144,7 +145,7 @@ def _working_weights(family: Family, eta: Array) -> tuple[Array, Array, Array]:
         weight = odds * larger * larger
         return weight, np.copysign(2 * larger - 1, -eta), -2 * weight
     (weight, slope), (_, above), (_, below) = (_binomial_weight(family.link, eta + step) for step in (0, _STEP, -_STEP))
-    return weight, slope, (above - below) / (2 * _STEP)
+    return weight, slope, first_difference(below, above, _STEP)
 
 
 def _binomial_weight(link: Link, eta: Array) -> tuple[Array, Array]:

@@ -6,11 +6,13 @@ that a system of two or three unknowns is solved by a few operations on whole ar
 """
 
 from collections.abc import Callable
+from itertools import combinations_with_replacement
 from typing import NamedTuple
 
 import numpy as np
 
 from unitlik.numerics.arrays import Array
+from unitlik.numerics.dual import Dual
 from unitlik.numerics.tolerances import HUGE, ROUNDING, TIE
 
 _CONVERGED = 1e-10
@@ -19,10 +21,15 @@ _NEARLY_CONVERGED = 1e-5
 """The decrement below which a step may lose a little."""
 _VALUE_NOISE = 1e-13
 """The relative rounding error of a value."""
+_SHARE_OF_NOISE = 1e-3
+"""A decrement below this share of that rounding error has converged, whatever the tolerance."""
 
 
 class Jet(NamedTuple):
-    """Values (E, ...), with their gradients (d, E, ...) and Hessians (d, d, E, ...), for E problems."""
+    """Values (E, ...), with their gradients (d, E, ...) and Hessians (d, d, E, ...), for E problems.
+
+    The problems come last, unlike a likelihood's `Derivatives`, so that each element is one contiguous array.
+    """
 
     value: Array
     gradient: Array
@@ -35,6 +42,17 @@ class Jet(NamedTuple):
     @classmethod
     def scalar(cls, value: Array, slope: Array, curvature: Array) -> "Jet":
         return cls(value, slope[None], curvature[None, None])
+
+    def of(self, *inner: Dual) -> "Jet":
+        """Return the jet in new coordinates, as many as the old, which are the functions `inner` of them."""
+        pairs = list(combinations_with_replacement(range(len(inner)), 2))
+        own = Dual(self.value, dict(enumerate(self.gradient)), {pair: self.hessian[pair] for pair in pairs}, 2)
+        composed, jet = own.of(*inner), Jet.zeros(len(inner), self.value.shape)
+        for place, slope in composed.first.items():
+            jet.gradient[place] = slope
+        for (i, j), curvature in composed.second.items():
+            jet.hessian[i, j] = jet.hessian[j, i] = curvature
+        return jet._replace(value=self.value)
 
     def at(self, which: Array | slice) -> "Jet":
         return Jet(self.value[which], self.gradient[:, which], self.hessian[:, :, which])
@@ -92,7 +110,7 @@ def maximise(
         gradient = best.gradient[-size:, active]
         step = _newton_step(gradient, best.hessian[-size:, -size:, active])
         decrement, noise = (step * gradient).sum(axis=0), _VALUE_NOISE * np.abs(best.value[active])
-        unfinished = (decrement > tolerance + 1e-3 * noise) & (radius[active] > ROUNDING)
+        unfinished = (decrement > tolerance + _SHARE_OF_NOISE * noise) & (radius[active] > ROUNDING)
         if not unfinished.any():
             return points, best, converged
         active, step, decrement, noise = (
