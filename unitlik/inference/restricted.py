@@ -1,7 +1,7 @@
 """The restricted likelihood (REML) of a normal model whose mean is linear (Patterson and Thompson 1971).
 
 Integrating out the coefficients adds -log|X'V⁻¹X| / 2 to the log-likelihood (Harville 1974), which is a penalty.
-A mixed model declares this form. Any other likelihood, such as a user's own or a product of fits, is tested for it.
+A model declares whether it has this form. One that cannot, such as a user's own function, is tested for it.
 """
 
 import numpy as np
@@ -10,7 +10,7 @@ from scipy import linalg
 from unitlik.focus.base import Focus, LinearFocus
 from unitlik.inference.solver.geometry import norms
 from unitlik.likelihood.base import Derivatives, Likelihood
-from unitlik.likelihood.capabilities import HasRestrictedLikelihood
+from unitlik.likelihood.capabilities import HasRestrictedLikelihood, linear_parameters_of
 from unitlik.likelihood.wrappers import Penalty
 from unitlik.numerics.arrays import ALL, Array, Rows
 from unitlik.numerics.differences import differentiate
@@ -69,12 +69,12 @@ class RemlPenalty(Penalty):
 
 def reml_penalty(likelihood: Likelihood, focus: Focus, theta: Array) -> RemlPenalty | None:
     """Return the penalty that integrates the linear nuisance parameters out, if the model has that form."""
-    if isinstance(likelihood, HasRestrictedLikelihood):
-        linear = np.arange(len(theta)) < likelihood.n_fixed
-    else:
+    linear = linear_parameters_of(likelihood)
+    if linear is None:
         linear = _quadratic_parameters(likelihood, theta)
-        if not (linear.any() and _rest_set_variances(likelihood, theta, linear)):
-            return None
+        linear &= linear.any() and _rest_set_variances(likelihood, theta, linear)
+    if not linear.any():
+        return None
     on_linear = linear[focus.uses]
     if linear.all() or (on_linear.any() and not (on_linear.all() and isinstance(focus, LinearFocus))):
         return None

@@ -164,12 +164,20 @@ class HasFrequencyWeights(Protocol):
 
 
 @runtime_checkable
+class HasLinearParameters(Protocol):
+    def linear_parameters(self) -> Array | None:
+        """Return a mask of the coefficients of a normal model's linear mean, if the other parameters set variances.
+
+        It is all false for any other model. None says that the model does not know.
+        """
+
+
+def linear_parameters_of(likelihood: Likelihood) -> Array | None:
+    return likelihood.linear_parameters() if isinstance(likelihood, HasLinearParameters) else None
+
+
+@runtime_checkable
 class HasRestrictedLikelihood(Protocol):
-    """A normal model whose first `n_fixed` parameters are the coefficients of its mean. The rest set its variances."""
-
-    @property
-    def n_fixed(self) -> int: ...
-
     def restriction(self, theta: Array, directions: Array, basis: Array) -> tuple[float, Array, Array]:
         """Return what REML adds, -log|X'V⁻¹X| / 2 along `directions`, with its derivatives along `basis`."""
 

@@ -197,6 +197,9 @@ class Conditional(Stacked):
     def neutral(self) -> Array:
         return np.zeros(len(self.parameters))
 
+    def linear_parameters(self) -> Array:
+        return np.zeros(len(self.parameters), bool)
+
     def take(self, rows: Array) -> Self:
         sizes = self.sizes[rows]
         kept = np.repeat(self._firsts[rows] - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())

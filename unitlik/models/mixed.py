@@ -235,6 +235,9 @@ class Mixed(Stacked):
         score = self.derivatives(theta[None], on_variance, 1).gradient[0]
         return VarianceComponents(on_mean, information, slopes, variance_information, score)
 
+    def linear_parameters(self) -> Array:
+        return np.arange(len(self.parameters)) < self.n_fixed
+
     def restriction(self, theta: Array, directions: Array, basis: Array) -> tuple[float, Array, Array]:
         """Return what REML adds, -log|X'V⁻¹X| / 2 along `directions`, with its derivatives along `basis`."""
         p, size = self.n_fixed, basis.shape[1]

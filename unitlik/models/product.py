@@ -16,7 +16,14 @@ from unitlik.likelihood.base import (
     Structure,
     TermDerivatives,
 )
-from unitlik.likelihood.capabilities import Traits, baselines_of, constant_of, frozen_at
+from unitlik.likelihood.capabilities import (
+    HasRestrictedLikelihood,
+    Traits,
+    baselines_of,
+    constant_of,
+    frozen_at,
+    linear_parameters_of,
+)
 from unitlik.numerics.arrays import ALL, Array, Rows, quiet
 from unitlik.numerics.tolerances import NEGLIGIBLE
 
@@ -314,6 +321,18 @@ class JointLikelihood(Product):
         other = JointLikelihood(parts, self.parameters, self.structure.derived, self.start)
         other.dependent = self.dependent
         return other
+
+    def linear_parameters(self) -> Array | None:
+        """A product has the form if every part has it, and no part's coefficient sets another's variance."""
+        linear, others = np.zeros((2, len(self.parameters)), bool)
+        all_normal = True
+        for part in self.parts:
+            if (own := linear_parameters_of(part.likelihood)) is None:
+                return None
+            linear[part.places[own]] = others[part.places[~own]] = True
+            # A mixed part's closed form does not carry over, and differences would be slower than doing without REML.
+            all_normal &= bool(own.any()) and not isinstance(part.likelihood, HasRestrictedLikelihood)
+        return linear & (all_normal and not (linear & others).any())
 
     def frozen(self, theta: Array) -> Likelihood:
         models = [frozen_at(part.likelihood, theta[part.places]) for part in self.parts]

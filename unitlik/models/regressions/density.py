@@ -27,6 +27,8 @@ class Density(ABC):
 
     concave: bool = False
     """Whether the maximum is unique in any design, at each value of any coefficient."""
+    is_linear_normal = False
+    """Whether the response is normal, and the first predictor is its mean."""
     link: Link | None = None
     """The link from the first predictor to the mean, if that predictor alone gives the mean."""
     mean_range: tuple[float, float] = (0.0, np.inf)

@@ -86,21 +86,37 @@ class DispersedFamily(Family):
         return self.columns(**{**data, "y": y})
 
 
-class Gaussian(DispersedFamily, ContinuousDensity):
+class ContinuousFamily(DispersedFamily, ContinuousDensity):
+    """A family whose tails, in either of the forms that are asked for, follow from `log_tail`."""
+
+    has_tails = True
+
+    @abstractmethod
+    def log_tail(self, y: Array, mean: Array, precision: Array, side: int) -> Array:
+        """Return the log of `tail`, for a `y` within the closed range of the response."""
+
+    def tail(self, y: Array, mean: Array, precision: Array, side: int) -> Array:
+        return np.exp(self.log_tail(y, mean, precision, side))
+
+    def log_tails(self, data: Columns, predictors: Sequence[Array], y: Array) -> tuple[Array, Array]:
+        arguments = y.clip(*self.mean_range), self.link.mean(predictors[0])[0], self._precision(data, predictors)
+        return self.log_tail(*arguments, -1), self.log_tail(*arguments, 1)
+
+
+class Gaussian(ContinuousFamily):
     mean_range = (-np.inf, np.inf)
     parameter_name = "sigma"
     exponent = 2
-    has_tails = True
 
     def __init__(self, link: Link, known_scale: float | None = None) -> None:
         super().__init__(link, known_scale)
-        self.concave = self.concave_when_rounded = isinstance(link, Identity)
+        self.concave = self.concave_when_rounded = self.is_linear_normal = isinstance(link, Identity)
 
     def variance(self, mean: Array) -> Array:
         return np.ones_like(mean)
 
-    def tail(self, y: Array, mean: Array, precision: Array, side: int) -> Array:
-        return special.ndtr(side * (mean - y) * np.sqrt(precision))
+    def log_tail(self, y: Array, mean: Array, precision: Array, side: int) -> Array:
+        return special.log_ndtr(side * (mean - y) * np.sqrt(precision))
 
     def kernel(self, data: Columns, eta: Array, order: int) -> ScalarJet:
         link = self.link.mean(eta)
@@ -111,18 +127,13 @@ class Gaussian(DispersedFamily, ContinuousDensity):
     def constant(self, data: Columns) -> float:
         return -LOG_ROOT_2PI
 
-    def log_tails(self, data: Columns, predictors: Sequence[Array], y: Array) -> tuple[Array, Array]:
-        z = (y - self.link.mean(predictors[0])[0]) * np.sqrt(self._precision(data, predictors))
-        return special.log_ndtr(z), special.log_ndtr(-z)
-
     def draw(self, mean: Array, scale: Array, rng: np.random.Generator) -> Array:
         return rng.normal(mean, np.sqrt(scale))
 
 
-class Gamma(DispersedFamily, ContinuousDensity):
+class Gamma(ContinuousFamily):
     response = "above 0"
     power = 2.0
-    has_tails = True
 
     def __init__(self, link: Link, known_scale: float | None = None) -> None:
         super().__init__(link, known_scale)
@@ -134,8 +145,8 @@ class Gamma(DispersedFamily, ContinuousDensity):
     def variance(self, mean: Array) -> Array:
         return mean**2
 
-    def tail(self, y: Array, mean: Array, precision: Array, side: int) -> Array:
-        return (special.gammaincc if side > 0 else special.gammainc)(precision, precision * y / mean)
+    def log_tail(self, y: Array, mean: Array, precision: Array, side: int) -> Array:
+        return np.log((special.gammaincc if side > 0 else special.gammainc)(precision, precision * y / mean))
 
     def columns(self, y: Array, **others: Array) -> Columns:
         return {**others, "y": y, "log_y": np.log(y)}
@@ -174,10 +185,6 @@ class Gamma(DispersedFamily, ContinuousDensity):
 
     def constant(self, data: Columns) -> Array:
         return -data["log_y"]
-
-    def log_tails(self, data: Columns, predictors: Sequence[Array], y: Array) -> tuple[Array, Array]:
-        arguments = y.clip(0), self.link.mean(predictors[0])[0], self._precision(data, predictors)
-        return np.log(self.tail(*arguments, -1)), np.log(self.tail(*arguments, 1))
 
     def draw(self, mean: Array, scale: Array, rng: np.random.Generator) -> Array:
         return np.maximum(rng.gamma(1 / scale, mean * scale), np.finfo(float).tiny)
@@ -256,25 +263,18 @@ class PowerVariance(DispersedFamily):
         raise ValueError("A quasi-likelihood has no distribution to draw new data from. Pass simulate=.")
 
 
-class InverseGaussian(PowerVariance, ContinuousDensity):
-    has_tails = True
-
+class InverseGaussian(PowerVariance, ContinuousFamily):
     def __init__(self, link: Link, known_scale: float | None = None) -> None:
         super().__init__(link, 3.0, known_scale)
-
-    def tail(self, y: Array, mean: Array, precision: Array, side: int) -> Array:
-        data, predictors = {"precision": precision * (self.known_scale or 1.0)}, [self.link.predictor(mean), np.ones(1)]
-        return np.exp(self.log_tails(data, predictors, y)[max(side, 0)])
 
     def constant(self, data: Columns) -> Array:
         return -0.5 * np.log(2 * np.pi * data["y"] ** 3)
 
-    def log_tails(self, data: Columns, predictors: Sequence[Array], y: Array) -> tuple[Array, Array]:
-        y, mean, precision = y.clip(0), self.link.mean(predictors[0])[0], self._precision(data, predictors)
+    def log_tail(self, y: Array, mean: Array, precision: Array, side: int) -> Array:
         root = np.sqrt(precision / y)
         near, far = root * (y / mean - 1), 2 * precision / mean + special.log_ndtr(-root * (y / mean + 1))
-        above = special.log_ndtr(-near)
-        return np.logaddexp(special.log_ndtr(near), far), above + np.log1p(-np.exp(far - above))
+        normal = special.log_ndtr(-side * near)
+        return normal + np.log1p(-np.exp(far - normal)) if side > 0 else np.logaddexp(normal, far)
 
     def draw(self, mean: Array, scale: Array, rng: np.random.Generator) -> Array:
         return rng.wald(np.minimum(mean, HUGE), 1 / scale)

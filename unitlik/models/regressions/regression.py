@@ -70,6 +70,11 @@ class Regression(Likelihood):
     def constant(self) -> float:
         return float(self._weighted(np.broadcast_to(self.density.constant(self.data), self.n_terms), ALL).sum())
 
+    def linear_parameters(self) -> Array:
+        linear = np.zeros(len(self.parameters), bool)
+        linear[self.predictors[0].slots] = self.density.is_linear_normal
+        return linear
+
     def _inputs(self, theta: Array, rows: Rows) -> tuple[Columns, list[Array]]:
         data = {name: column[rows] for name, column in self.data.items()}
         return data, [predictor(theta, rows) for predictor in self.predictors]
