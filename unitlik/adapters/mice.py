@@ -9,6 +9,7 @@ from statsmodels.imputation.bayes_mi import MIResults
 from statsmodels.imputation.mice import MICEResults
 
 from unitlik.adapters.formula import mentioned
+from unitlik.numerics.tolerances import NEGLIGIBLE
 
 
 def fits_of(results: Any) -> Any:
@@ -20,7 +21,7 @@ def fits_of(results: Any) -> Any:
     if not isinstance(results, MICEResults):
         return results
     fits = results.model.results_list
-    if not np.allclose(np.mean([each.params for each in fits], axis=0), results.params, 1e-10, 0, equal_nan=True):
+    if not np.allclose(np.mean([each.params for each in fits], axis=0), results.params, NEGLIGIBLE, 0, equal_nan=True):
         raise ValueError("This MICE model has been fitted again, and keeps only its latest fits. Pass those results.")
     return [_with_own_frame(each._results, results.model.data) for each in fits]
 

@@ -17,7 +17,7 @@ from unitlik.checks.terms import method_note
 from unitlik.errors import NoIntervalError, SearchError
 from unitlik.focus.resolve import resolve_focus
 from unitlik.focus.terms import model_terms
-from unitlik.inference.together import Profiles, can_share
+from unitlik.inference.together import LinearProfiles, can_share
 from unitlik.likelihood.source import Source
 from unitlik.likelihood.units import Units
 from unitlik.numerics.arrays import Array, quiet
@@ -112,7 +112,8 @@ def _solve_together(analyses: dict[int, Analysis], alpha: float, rule: str | Non
     if not plain:
         return set()
     chosen, references = zip(*plain.values(), strict=True)
-    profiles, ratios = Profiles([each.profile for each in chosen]), np.array([each.variance_ratio for each in chosen])
+    profiles = LinearProfiles([each.profile for each in chosen])
+    ratios = np.array([each.variance_ratio for each in chosen])
     ends = profiles.ends(ratios * [each.drop(alpha) for each in references])
     light_tailed = np.array([each.df == np.inf and each.ratio == 1 for each in references]) & (ratios <= 1)
     drops = profiles.drops_at_zero(light_tailed) / ratios

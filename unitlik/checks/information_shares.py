@@ -1,4 +1,7 @@
-"""Which units hold up an estimate: each one's share of the information on the focus."""
+"""Which units hold up an estimate: each one's share of the information on the focus.
+
+With the profile's tangent v, a unit whose information is H has the share v'Hv / Σ v'Hv.
+"""
 
 import numpy as np
 

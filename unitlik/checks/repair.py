@@ -45,7 +45,7 @@ def on_strata_if_biased(analysis: Analysis, by: Any) -> Analysis | None:
 def _is_suspect(analysis: Analysis) -> bool:
     source, profile = analysis.source, analysis.profile
     if source.own_curve is not None:
-        return False  # a model with its own modification has its own choice of conditioning, which the user has made
+        return False  # such a model has its own option for conditioning, which the user has already chosen
     if not concerns_variances(profile) and source.likelihood.structure.variance_parameters:
         return False  # the F distribution allows for what the coefficients take from the variances
     return bool(may_be_distorted([profile])[0])

@@ -32,7 +32,7 @@ def furthest_out(analysis: Analysis, alpha: float, top: int) -> tuple[pd.DataFra
     shown = pd.unique(np.r_[judgement.named, largest(standing.measured.distances, top)])[:top]
     table = analysis.full_table.iloc[np.r_[shown, len(units) : len(analysis.full_table)]]
     ends = table[["peak", "lower", "upper"]].iloc[: len(shown)]
-    # For groups these would be read as each one's own effect.
+    # A group's peak and support are left out, since they would be read as the effect within it.
     unbounded = ends.isin(range_of_values(analysis.curve))
     idle = (
         list(ends)
@@ -91,7 +91,7 @@ def _about_a_row(analysis: Analysis, unit: int) -> str:
     standing = standing_of(analysis)
     rows = standing.measured.rows
     term = int(np.argmax(units.of_term == unit))
-    # A row that others mask is predicted by a fit that they have bent.
+    # The fit without a masked row still holds the other outliers, so its prediction would mislead.
     if rows is None or not rows.residuals[term] or standing.are_masked:
         return sentence
     observed, expected = rows.observed[term], rows.expected[term]

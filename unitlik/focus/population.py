@@ -69,7 +69,7 @@ def _query(rows: DataRows, frame: pd.DataFrame, query: str) -> pd.Series:
     """Evaluate a query on all of the user's data, as `DataFrame.query` does, and return it for the rows used."""
     try:
         found = frame.eval(" ".join(query.splitlines()), engine="python", local_dict={}, global_dict={})
-    except Exception as error:  # pandas raises anything
+    except Exception as error:  # a bad query can raise any kind of error
         raise ValueError(
             f"subset={query!r} cannot be evaluated on the data: {error}. Write it as for DataFrame.query, with "
             "== for equality, quotes round text and no @ variables, or pass a mask."

@@ -14,6 +14,7 @@ from unitlik.likelihood.source import Source
 from unitlik.numerics.arrays import quiet
 from unitlik.numerics.tolerances import NEGLIGIBLE
 
+_NEARBY = 1e-2  # in standard errors
 _ALIASED = 1e-7  # a gradient with a larger relative part along an aliased direction is not estimable
 _LEAST_STEP = 1e-5  # of the longest natural step: it stands in for that of a parameter that constraints fix
 
@@ -50,7 +51,7 @@ def check_estimable(focus: Focus, likelihood: Likelihood) -> None:
     if not aliased.size and basis.shape[0] == basis.shape[1]:
         return
     # The second point keeps a gradient that is 0 by chance from passing for a constant.
-    nearby = likelihood.start + basis @ np.cos(np.arange(basis.shape[1])) * 1e-2
+    nearby = likelihood.start + basis @ np.cos(np.arange(basis.shape[1])) * _NEARBY
     gradient = np.nan_to_num(focus.gradient(np.array([likelihood.start, nearby])))
     moved = (np.abs(gradient @ aliased) > _ALIASED * (np.abs(gradient) @ np.abs(aliased))).any(axis=0)
     if moved.any():

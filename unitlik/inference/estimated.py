@@ -1,4 +1,7 @@
-"""The estimated likelihood: one parameter moves the focus, and the rest stay at their estimates."""
+"""The estimated likelihood: one parameter moves the focus, and the rest stay at their estimates.
+
+A unit's curve is ℓᵢ(ψ, λ), with λ held at its maximum-likelihood estimate (O'Rourke 2011).
+"""
 
 import numpy as np
 

@@ -19,6 +19,7 @@ from unitlik.inference.reference import ReferenceDistribution
 from unitlik.inference.solver.modes import modes_of
 from unitlik.likelihood.source import Reported, Source
 from unitlik.numerics.arrays import Array, quiet
+from unitlik.numerics.tolerances import NEGLIGIBLE
 
 # Estimates and standard errors describe the imputations while each error is within this factor of the pooled one.
 _ALIKE = 2.0
@@ -132,7 +133,7 @@ def _signed_roots(pooled: Profile, profiles: Sequence[Profile]) -> Array:
 
 
 def _note(share: float, count: int) -> str:
-    if share < 1e-9:
+    if share < NEGLIGIBLE:
         return "The imputations all give the same estimate, so they add nothing to the variance."
     note = f"Of the total variance, {share:.0%} lies between the {count} imputations."
     # As many imputations as that percentage (Bodner 2008; White, Royston and Wood 2011).

@@ -68,7 +68,8 @@ def components_reference(profile: Profile) -> ReferenceDistribution | None:
         return None
     size, df = centre[:2] if centre.df > PLENTY else np.mean([_at_end(profile, centre, side) for side in (-1, 1)], 0)
     share = float(np.clip(centre.unbounded_variance, _LEAST_SHARE, 1)) if np.isfinite(profile.peak) else 1.0
-    # Residuals that are too small for any variance count as they would in a t test, as far as they are trusted.
+    # If a variance is held at 0, the peak would be this much higher without that bound. Measuring drops from there
+    # reproduces the t test. It counts for less where the estimate has fewer df than the ends of the interval.
     truncation = centre.size / 2 * (share - 1 - np.log(share)) * min(centre.df / df, 1) * (centre.df > _FEWEST_DF)
     return ReferenceDistribution(
         float(size), float(df), float(df), truncation=float(truncation), floor=1.0, origin="Satterthwaite"

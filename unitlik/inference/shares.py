@@ -32,7 +32,7 @@ def combined_reference(shares: Sequence[Share]) -> ReferenceDistribution:
     observations, residual_df, df, ratios, variance_ratios, truncations, floors = table
     unbiased = weights * np.divide(observations, residual_df, out=np.ones(len(shares)), where=residual_df < np.inf)
     variances = unbiased * ratios
-    # This many observations give one free dispersion's profile the same fourth derivative as theirs.
+    # The size of the one normal sample whose profile has the same fourth derivative as the sum of the sources'.
     effective = _reciprocal(np.sum(weights**2 / observations))
     return ReferenceDistribution(
         effective,

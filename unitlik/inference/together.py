@@ -1,4 +1,8 @@
-"""The profiles of many linear foci of one likelihood, solved in the same passes over the rows."""
+"""The profiles of many linear foci of one likelihood, solved in the same passes over the rows.
+
+A focus w'θ has its maximum near θ + d Vw / w'Vw at a distance d from its estimate, where V is the covariance. All the
+foci start there, and take their Newton steps together (Nocedal and Wright 2006).
+"""
 
 from collections.abc import Sequence
 
@@ -40,7 +44,7 @@ def can_share(profile: Profile) -> bool:
     return likelihood.concave and profile.is_regular and not profile.mode.flat.size and likelihood.hints.smooth is True
 
 
-class Profiles:
+class LinearProfiles:
     """Profiles that `can_share`. An answer is NaN where the plain steps fail, and the profile must be asked itself."""
 
     def __init__(self, profiles: Sequence[Profile]) -> None:

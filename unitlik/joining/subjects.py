@@ -106,7 +106,7 @@ class Subjects:
         given = np.zeros((len(self.sources),) * 2, bool)
         for first, second in pairs:
             given[first, second], given[second, first] = self._given(first, second), self._given(second, first)
-        # Fits multiply to a likelihood if they can be put in an order in which each is given all before it.
+        # The product is a likelihood if the fits can be ordered so that each conditions on all the earlier responses.
         in_order = sparse.csgraph.connected_components(given, connection="strong")[0] == len(given)
         conditional = (
             in_order and (given | given.T)[tuple(pairs.T)].all() if self.conditional is None else self.conditional

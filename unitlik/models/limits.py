@@ -17,8 +17,8 @@ _LINEAR = 1e-7
 
 
 @dataclass(frozen=True, eq=False)
-class Continued:
-    """Beyond `last`, the rows go on linearly in the reciprocal of one parameter."""
+class Extrapolated:
+    """A function whose rows, once one parameter exceeds `last`, are extrapolated linearly in its reciprocal."""
 
     function: RowFunction
     place: int
@@ -28,7 +28,7 @@ class Continued:
         if theta[self.place] <= self.last:
             return self.function(theta)
         first, before, at = (self.function(_with(theta, self.place, self.last / part)) for part in (3, 2, 1))
-        # The others may have grown along with this parameter, and then the rows are not yet near their limit.
+        # Other parameters may have grown with this one, so check that the rows are still linear in its reciprocal.
         if not np.abs(first - 2 * before + at).max() < _LINEAR:
             return self.function(theta)
         return at + (at - before) * (1 - self.last / theta[self.place])
@@ -41,9 +41,9 @@ def _with(theta: Array, place: int, value: float) -> Array:
 
 
 def continued(function: RowFunction, start: Array, place: int) -> RowFunction:
-    """Return the function continued in a parameter if it nears a limit like that parameter's reciprocal."""
+    """Return the function, extrapolated in a parameter if its distance from a limit is proportional to 1 / it."""
     values = max(start[place], 1) * 10.0 ** np.arange(8)
     gaps = np.abs(np.diff([function(_with(start, place, value)) for value in values], axis=0)).max(axis=1)
     # Each tenfold rise must shrink the change tenfold.
     steady = np.flatnonzero(np.abs(gaps[:-1] / gaps[1:] - 10) < 0.1)
-    return Continued(function, place, values[steady[0] + 2]) if len(steady) else function
+    return Extrapolated(function, place, values[steady[0] + 2]) if len(steady) else function

@@ -2,6 +2,7 @@
 
 `chebyshev.approximate` covers a finite range at once, to one tolerance. Here the range may be infinite, only the
 panels that are asked for are built, and the function says at each point how accurate it is and needs to be.
+As there, the last coefficients of f(x) ≈ Σ cₖ Tₖ(x) estimate a panel's error (Trefethen 2013).
 """
 
 from collections.abc import Callable

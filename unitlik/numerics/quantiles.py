@@ -1,7 +1,8 @@
 """Quantiles of a univariate density whose logarithm is known up to a constant.
 
 The range is mapped to the real line, and each tail is followed by doubling steps until its mass is negligible. Adaptive
-Gauss-Legendre panels then hold the density as Legendre series, whose integrals give the distribution function.
+Gauss-Legendre panels then hold the density as Legendre series, whose integrals give the distribution function
+(Davis and Rabinowitz 1984).
 """
 
 from collections.abc import Callable, Sequence

@@ -1,4 +1,8 @@
-"""Roots of many scalar equations at once, and the edge of a function's support."""
+"""Roots of many scalar equations at once, and the edge of a function's support.
+
+Bracketed roots of f(x) = 0 are found by Chandrupatla's (1997) method, in SciPy. Others take secant steps,
+-f(x₁) (x₁ - x₀) / (f(x₁) - f(x₀)).
+"""
 
 from collections.abc import Callable
 

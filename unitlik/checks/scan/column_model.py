@@ -9,7 +9,7 @@ import numpy as np
 
 from unitlik.checks.scan.bins import Bins, NotScannedError
 from unitlik.checks.scan.scores import Scores
-from unitlik.checks.scan.sweep import NO_INFORMATION, BinDerivatives, Swept, inverse
+from unitlik.checks.scan.sweep import NO_INFORMATION, BinDerivatives, ProfiledBins, inverse
 from unitlik.inference.solver.geometry import norms
 from unitlik.likelihood.base import TermDerivatives
 from unitlik.numerics.arrays import Array, quiet
@@ -67,7 +67,7 @@ class ColumnModel:
             own.design[..., -self.scores.n_baselines :] *= line[:, None, None]
         return BinDerivatives(terms)
 
-    def _swept(self, expansion: BinDerivatives) -> Swept:
+    def _swept(self, expansion: BinDerivatives) -> ProfiledBins:
         return expansion.swept(self.scores.size, self._n_levels * (1 if self._lines is None else 2))
 
     def _bends(self) -> Array:

@@ -1,5 +1,6 @@
 """The test along one column: the largest standardised sum of scores over its cuts and levels.
 
+It is max |Σ s| / sd(Σ s), for the efficient scores s on one side of a cut or in one level (Zeileis and Hornik 2007).
 The null distribution is that of normal draws with the sums' covariance, which multiplier draws would have too. Its
 tail is integrated over fixed points, so no p-value depends on a seed.
 """
@@ -14,7 +15,7 @@ from unitlik.checks.scan.column_model import ColumnModel
 from unitlik.checks.scan.sums import bin_sums
 from unitlik.checks.scan.sweep import inverse
 from unitlik.numerics.arrays import Array, blocks, quiet, scattered
-from unitlik.numerics.tolerances import TINY
+from unitlik.numerics.tolerances import NEGLIGIBLE, TINY
 
 _TRIM = 0.09  # a cut leaves about a tenth of the rows on either side, if any cut does
 _LEAST_SHARE = 1e-4  # of the information, for a contrast to be tested
@@ -95,7 +96,7 @@ class ColumnTest:
             changes = self._levels @ self.sums.scores / _variances(self._levels, self.sums.information)
             unions = np.cumsum(self._levels[np.argsort(changes)], axis=0)[1:-2]
             splits, strengths = np.r_[splits, unions > 0], np.r_[strengths, np.abs(self._deviates(unions))]
-        best = int(np.argmax(strengths >= (1 - 1e-9) * strengths.max()))
+        best = int(np.argmax(strengths >= (1 - NEGLIGIBLE) * strengths.max()))
         chosen = splits[best]
         if best < len(self._cuts):
             return np.array([chosen, self._ordered & ~chosen]), int(chosen.sum()) - 1
@@ -132,7 +133,7 @@ def _tail_of_largest(size: float, correlation: Array) -> float:
 
 
 def _normal_points(count: int, size: int) -> Array:
-    width = 32 * -(-size // 32)  # few widths, since each set of points is made once and kept
+    width = 32 * -(-size // 32)  # rounded up, so that tests of a like size share cached points
     return scattered(_POINTS + width, width)[:count, :size]
 
 

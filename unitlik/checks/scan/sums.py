@@ -14,7 +14,7 @@ from unitlik.likelihood.base import TermDerivatives
 from unitlik.numerics.arrays import Array, quiet
 from unitlik.numerics.tolerances import TINY
 
-# With so many observations in a bin, each has about the mean leverage. With so many in all, their sum is normal.
+# In a large bin every observation has about the mean leverage. In a large sample the sum of the scores is normal.
 _LARGE_BIN, _LARGE_SAMPLE = 200, 3000
 _MOST_LEVERAGE = 0.9
 
@@ -51,7 +51,7 @@ def bin_sums(model: ColumnModel) -> BinSums:
     if not information.trace() * variance > NO_INFORMATION:
         raise NotScannedError("leaves nothing to compare beyond what the model has")
 
-    # From here on, each bin's moves take its baselines with them.
+    # From here on, each bin's baselines are maximised again after every move of the parameters.
     steps, directions = swept.own_steps + swept.follow @ step, swept.follow @ (covariance @ towards / variance)
     covariances = swept.own_covariances + swept.follow @ covariance @ swept.follow.swapaxes(1, 2)
     moves, clusters, n_terms = swept.follow @ contrasts, scores.clusters, scores.likelihood.n_terms

@@ -1,4 +1,8 @@
-"""The log-likelihood of each bin to second order, and what is left of it once its own baselines are maximised out."""
+"""The log-likelihood of each bin to second order, and what is left of it once its own baselines are maximised out.
+
+With gradient g and information H, split into the fit's parameters 1 and the baselines 2, what is left has the gradient
+g₁ - H₁₂ H₂₂⁻¹ g₂ and the information H₁₁ - H₁₂ H₂₂⁻¹ H₂₁: the Schur complement (Golub and Van Loan 2013).
+"""
 
 from typing import NamedTuple
 
@@ -12,7 +16,7 @@ NO_INFORMATION = 1e-7
 """A share of the information below which a direction counts as absent."""
 
 
-class Swept(NamedTuple):
+class ProfiledBins(NamedTuple):
     """K bins. Of the f columns of their designs, the first q are the fit's parameters, and the rest their own."""
 
     gradients: Array
@@ -53,14 +57,14 @@ class BinDerivatives:
             informations.append(flat.T @ np.einsum("nkl,nlf->nkf", information, design).reshape(flat.shape))
         self.gradients, self.informations = np.array(gradients), np.array(informations)
 
-    def swept(self, size: int, n_own: int) -> Swept:
+    def swept(self, size: int, n_own: int) -> ProfiledBins:
         """Maximise out the `n_own` columns that follow the first `size`. Any others are held still."""
         own, whole = slice(size, size + n_own), self.informations
         covariances = np.zeros(whole.shape)
         covariances[:, own, own] = inverse(whole[:, own, own])
         follow = np.eye(whole.shape[1], size) - covariances @ whole[..., :size]
         steps = np.einsum("bfg,bg->bf", covariances, self.gradients)
-        return Swept(
+        return ProfiledBins(
             np.einsum("bf,bfq->bq", self.gradients, follow),
             follow.swapaxes(1, 2) @ whole @ follow,
             follow,

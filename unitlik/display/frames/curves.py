@@ -243,7 +243,7 @@ def _outermost(table: pd.DataFrame, among: Array) -> Array:
     """Return the units that bound the others: the steepest, the most curved and the highest."""
     places = np.flatnonzero(among)
     pull, information, conflict = (table[name].to_numpy()[places] for name in ("pull", "information", "conflict"))
-    # A curve's ends are near ±3 pull - 4.5 information.
+    # Three standard errors out, a curve's height is about ±3 pull - 4.5 information. The last two rank by that.
     orders = (pull, -pull, information, -information, conflict, pull + 1.5 * information, 1.5 * information - pull)
     return places[np.unique(np.concatenate([largest(each, 8) for each in orders]))]
 

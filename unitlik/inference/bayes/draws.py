@@ -1,4 +1,7 @@
-"""The integrated likelihood from a sampler's output: the log posterior of the focus less its log prior."""
+"""The integrated likelihood from a sampler's output: the log posterior of the focus less its log prior.
+
+By Bayes' theorem, log L(ψ) = log p(ψ | y) − log π(ψ) up to a constant (O'Rourke 2011).
+"""
 
 import copy
 import re

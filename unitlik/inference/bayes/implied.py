@@ -147,7 +147,7 @@ class ImpliedPrior:
     def _draws(self, size: int) -> Array | None:
         try:
             theta = self.space.draw(size, np.random.default_rng(0), evenly=True)
-        except ValueError:  # there is only a density to go by
+        except ValueError:  # the prior is a log-density, which cannot be sampled
             return None
         t = np.concatenate([self.focus.position(theta[some]) for some in blocks(size, 8)])
         return t[np.isfinite(t)]

@@ -1,6 +1,7 @@
 """The marginal density of the focus: the integral of a density over each of its level sets.
 
-At each position the level set's modes are found, and cubature is centred on their Laplace approximations.
+At each position the level set's modes are found, and cubature is centred on their Laplace approximations
+(Naylor and Smith 1982). `slices` has the integrand.
 """
 
 from collections.abc import Callable, Sequence
@@ -61,7 +62,7 @@ class MarginalDensity:
         self._others = ~space.tied_to(focus) if held else np.ones(len(space.free), bool)
         self.dependents = [] if held else choose_dependents(space, focus, centre, norms(modes[0].laplace.root))
         if self.size > MOST_FOR_QUADRATURE and len(self.dependents) > 1:
-            self.tolerance *= 5  # the parts of a shared level set are far from normal, and sampling them is slow
+            self.tolerance *= 5  # a level set split among several coordinates is far from normal, and slow to sample
         self.spreads = [self._spread(mode) for mode in modes]
         theta = space.theta(centre + np.r_[[0 * centre], _DIFFERENCE * modes[0].laplace.root.T])
         self._branch_starts = (
@@ -117,7 +118,7 @@ class MarginalDensity:
             return found
         mode = self.modes[0]
         scatter = stats.norm.ppf(np.random.default_rng(0).random((128, len(mode.u)))) * norms(mode.laplace.root)
-        # A small level, such as a small circle, is most often near 0.
+        # A small level set, such as a² + b² = 0.01, is usually near 0, so some starts shrink towards it.
         shrunk = (mode.u + scatter[0]) * np.geomspace(0.3, 1e-12, 24)[:, None] ** self.space.tied_to(self.focus)
         starts = np.r_[mode.u + scatter * np.geomspace(1, 200, 128)[:, None], shrunk]
         return local_modes(piece, [starts[:, self._others]], steps)

@@ -1,7 +1,8 @@
-"""Learning at one maximum of a black box what other models declare: its scale, aliases and smoothness.
+"""Finding numerically, at one maximum of a black box, what other models declare: its scale, aliases and smoothness.
 
-At a regular maximum the scores' products already give the scale. Otherwise each parameter gets a step of its own,
-`TrustRegion` finishes the search, and the result is examined for spikes, kinks and directions to infinity.
+At a regular maximum the scale comes from Σ ss' over the rows' scores s (Berndt, Hall, Hall and Hausman 1974).
+Otherwise each parameter gets a step of its own, `TrustRegion` finishes the search, and the result is examined
+for spikes, kinks and directions to infinity.
 """
 
 from dataclasses import replace
@@ -13,7 +14,7 @@ from unitlik.inference.solver.bhhh import BhhhResult, Unbounded
 from unitlik.inference.solver.geometry import norms
 from unitlik.inference.solver.trust_region import TrustRegion
 from unitlik.models.black_box import BlackBox, KnownDerivatives, find_sparsity
-from unitlik.models.limits import Continued
+from unitlik.models.limits import Extrapolated
 from unitlik.numerics.arrays import Array
 from unitlik.numerics.design import factorise
 from unitlik.numerics.differences import natural_steps
@@ -24,8 +25,8 @@ MANY_PARAMETERS = 10
 SAME_VALUE = 1e-6
 """Log-likelihoods of a black box that differ by less are equal."""
 
-# The rounding that is left where a function is continued to a limit, and the most that any function is given.
-_CONTINUED_NOISE, _MAX_NOISE = 1e-9, 1e-5
+# The rounding that is left where a function is extrapolated to a limit, and the most that any function is given.
+_EXTRAPOLATION_NOISE, _MAX_NOISE = 1e-9, 1e-5
 _PARAMETER_ROUNDING, _VALUE_ROUNDING = 1e-16, 1e-13
 # A standard error below this share of its parameter is that of a spike.
 _SPIKE = 1e-14
@@ -98,7 +99,7 @@ def _with_steps(likelihood: BlackBox, theta: Array) -> BlackBox:
 def _with_basis(likelihood: BlackBox, theta: Array, basis: Array) -> BlackBox:
     placed = replace(likelihood, start=theta, directions=basis)
     function = placed.function
-    least = _CONTINUED_NOISE * (isinstance(function, Continued) and theta[function.place] > function.last / 100)
+    least = _EXTRAPOLATION_NOISE * (isinstance(function, Extrapolated) and theta[function.place] > function.last / 100)
     return replace(
         placed, noise=float(np.clip(_PARAMETER_ROUNDING * np.abs(theta) @ (1 / placed.steps), least, _MAX_NOISE))
     )
