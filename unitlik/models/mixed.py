@@ -16,16 +16,15 @@ from scipy import linalg
 from unitlik.likelihood.base import Derivatives, Parameter, Structure, VarianceComponents
 from unitlik.likelihood.capabilities import GroupModel, baselines_of
 from unitlik.likelihood.interaction import GroupLayout
+from unitlik.models.random_effects import has_valid_variances
 from unitlik.models.regressions.dispersed import Gaussian
 from unitlik.models.regressions.glm import glm
 from unitlik.models.stacked import Stack, Stacked, alike, products
 from unitlik.numerics.arrays import ALL, Array, Rows, quiet
 from unitlik.numerics.design import DesignFactors, factorise
 from unitlik.numerics.links import Identity
-from unitlik.numerics.tolerances import NEGLIGIBLE, TINY
+from unitlik.numerics.tolerances import NEGLIGIBLE
 
-_ZERO_EIGENVALUE = 1e-13
-"""Rounding may take an eigenvalue of a singular correlation matrix this far below 0."""
 # With fewer groups, a profile can switch to a branch that does not pass through any local maximum.
 _FEW_GROUPS = 12
 _NONE = np.empty(0)
@@ -173,23 +172,14 @@ class Mixed(Stacked):
     def constant(self) -> float:
         return -float(self.counts.sum()) * np.log(2 * np.pi) / 2
 
-    def _valid(self, theta: Array) -> Array:
-        valid = np.asarray((np.isfinite(theta) & (theta >= self.bounds[0])).all(axis=1))
-        for slots in self.covariances:
-            matrices = np.where(valid[:, None, None], theta[:, slots], 0)
-            spreads = np.sqrt(np.diagonal(matrices, axis1=1, axis2=2)).clip(np.sqrt(TINY))
-            correlations = (matrices / spreads[:, :, None] / spreads[:, None, :]).clip(-2, 2)
-            valid &= np.linalg.eigvalsh(correlations)[:, 0] > -_ZERO_EIGENVALUE
-        return valid
-
     @quiet
     def terms(self, theta: Array, rows: Rows = ALL) -> Array:
-        return np.where(self._valid(theta)[:, None], super().terms(theta, rows), -np.inf)
+        return np.where(has_valid_variances(self, theta)[:, None], super().terms(theta, rows), -np.inf)
 
     @quiet
     def derivatives(self, theta: Array, basis: Array, order: int) -> Derivatives:
         found = super().derivatives(theta, basis, order)
-        return found._replace(value=np.where(self._valid(theta), found.value, -np.inf))
+        return found._replace(value=np.where(has_valid_variances(self, theta), found.value, -np.inf))
 
     def _whitened(self, theta: Array) -> Iterator[tuple[Array, Array, Array, float]]:
         """Yield each stack's outer design, variance parts and inner design, whitened, and its number of inner rows."""
@@ -241,7 +231,7 @@ class Mixed(Stacked):
     def restriction(self, theta: Array, directions: Array, basis: Array) -> tuple[float, Array, Array]:
         """Return what REML adds, -log|X'V⁻¹X| / 2 along `directions`, with its derivatives along `basis`."""
         p, size = self.n_fixed, basis.shape[1]
-        if not self._valid(theta[None])[0] or not theta[-1] > 0:
+        if not has_valid_variances(self, theta[None])[0] or not theta[-1] > 0:
             return -np.inf, np.zeros(size), np.zeros((size, size))
         # The derivatives are linear in the moves, so no more are worked out than there are variances.
         mixing, moves = np.linalg.qr(basis[p:].T)

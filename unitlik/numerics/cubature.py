@@ -1,4 +1,7 @@
-"""Integrals in several dimensions of a function that is roughly a normal density, with estimates of their error.
+"""One integral in any dimension of a costly function that is roughly a normal density, with an estimate of its error.
+
+This is for posteriors, where a few digits are enough, the tails may be heavy and the peaks several. `quadrature` does
+the other job: thousands of cheap integrals at once, to the precision that a search for a maximum needs.
 
 The variables are standardised by a Laplace approximation, x = centre + root z (Naylor and Smith 1982). Up to three
 dimensions then take the trapezoid rule on a body-centred lattice after a sinh map. More take importance sampling from

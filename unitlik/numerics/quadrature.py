@@ -1,19 +1,22 @@
-"""Adaptive quadrature of many one-dimensional integrals at once, on the log scale.
+"""Adaptive quadrature of many integrals at once, on the log scale, to nearly full precision.
 
-Both integrators compute log ∫ exp f, and split any panel whose error estimate is too large (Piessens et al. 1983).
-`integrate` is for a peaked integrand on the real line, and `integrate_intervals` for short finite intervals. SciPy's
-`quad_vec` makes all its integrals share their panels, and `tanhsinh` does not subdivide at a kink or a jump.
+Each routine computes log ∫ exp f. `integrate` is for a peaked integrand on the real line, and `integrate_intervals` for
+short finite intervals: both split any panel whose error estimate is too large (Piessens et al. 1983). For a smooth
+concave f in up to three dimensions, `integrate_concave` first tries Gauss-Hermite rules, which need fewer nodes.
+
+SciPy's `quad_vec` makes all its integrals share their panels, and `tanhsinh` does not subdivide at a kink or a jump.
+For one rough integral of a costly function in any dimension, see `cubature`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from unitlik.numerics.arrays import Array
+from unitlik.numerics.arrays import Array, blocks
 from unitlik.numerics.batched_newton import Jet
 from unitlik.numerics.chebyshev import to_coefficients
-from unitlik.numerics.quadrature_rules import QuadratureRule, clenshaw_curtis, sinh_trapezoid
+from unitlik.numerics.quadrature_rules import QuadratureRule, clenshaw_curtis, gauss_hermite_product, sinh_trapezoid
 from unitlik.numerics.tolerances import ROUNDING, TINY
 
 _SIZE = 41
@@ -23,6 +26,12 @@ _LOG_ROUNDING = 1e-13  # the relative rounding error of a log integrand
 _ON_END = 1e-9  # of a panel's half-width: a break that is closer to its end is on it
 _MOST_ROUNDS = 40
 _LOG_ZERO = -1e300  # finite, so that subtracting it from -inf gives no NaN
+
+# The sizes of the Gauss-Hermite rules on one axis. In one, two and three dimensions they end at these rungs.
+_RUNGS = np.array([3, 5, 7, 10, 14, 20, 28, 40, 56, 80, 112, 160, 224, 320, 448])
+_LAST_RUNG = (9, 14, 10)
+_USUAL_RUNG = 4
+_NODES_AT_ONCE = 2**17
 
 # The last two Chebyshev coefficients overstate the error by orders of magnitude where the integrand is smooth.
 _INTERVAL_TOLERANCE = 1e-9
@@ -64,13 +73,19 @@ class Integrals(NamedTuple):
     owner: Array
     """The integral that each panel belongs to, in order."""
     nodes: Array
+    """(panels, nodes), with the dimensions before them if the integrand takes them so."""
     weights: Array
     """(panels, nodes), summing to 1 within each integral."""
     jets: Jet
+    error: Array | float = 0.0
+    """Of the logarithm, where no rule was fine enough for the tolerance."""
 
     def mean(self, values: Array) -> Array:
         """Return the expectations, (..., E), of values (..., panels, nodes)."""
-        sums = np.einsum("...pk,pk->...p", values, self.weights)
+        return self.total(np.einsum("...pk,pk->...p", values, self.weights))
+
+    def total(self, sums: Array) -> Array:
+        """Add up one number for each panel, (..., panels), within each integral."""
         if len(self.owner) == len(self.log):
             return sums
         return np.add.reduceat(sums, np.searchsorted(self.owner, np.arange(len(self.log))), axis=-1)
@@ -135,10 +150,86 @@ def _gather(kept: list[tuple[Array, Array, Array, Jet]], top: Array, refined: Ar
         jets = Jet(*(np.concatenate(each, axis=-2) for each in zip(*all_jets, strict=True))).at(order)
     weights = weights * np.exp(jets.value - top[owner, None])
     total = np.bincount(owner, weights.sum(axis=1), len(top))
-    if not weights.all():
-        empty = weights == 0
-        jets = Jet(jets.value, np.where(empty, 0, jets.gradient), np.where(empty, 0, jets.hessian))
+    jets = _without_empty_nodes(jets, weights)
     return Integrals(top + np.log(total), refined, owner, x, weights / total[owner, None], jets)
+
+
+def _without_empty_nodes(jets: Jet, weights: Array) -> Jet:
+    """A node with no weight may have derivatives that overflow."""
+    if not jets.gradient.size or weights.all():
+        return jets
+    return Jet(jets.value, *(np.where(weights == 0, 0, each) for each in jets[1:]))
+
+
+def integrate_nearly_normal(
+    log_integrand: Callable[[Array, Array], Jet], mode: Array, axes: Array, sizes: tuple[int, ...], which: Array
+) -> Integrals:
+    """Integrate exp(`log_integrand(x, which).value`), for nodes x (d, P, K), by one Gauss-Hermite rule, unchecked.
+
+    The rule is in y, where x = `mode` + `axes` y and the integrand is roughly a standard normal density (Naylor and
+    Smith 1982). `mode` is (d, E), and `axes` (d, d, E).
+    """
+    y, log_weights = gauss_hermite_product(sizes)
+    turns = axes[..., which].transpose(2, 0, 1)
+    x = mode[:, which, None] + turns.swapaxes(0, 1) @ y
+    jets = log_integrand(x, which)
+    logs = np.fmax(jets.value + log_weights, -np.inf)
+    top = logs.max(axis=1).clip(_LOG_ZERO)
+    weights = np.exp(logs - top[:, None])
+    total = weights.sum(axis=1)
+    log = top + np.log(total * np.abs(turns[:, 0, 0] if len(sizes) == 1 else np.linalg.det(turns)))
+    jets = _without_empty_nodes(jets, weights)
+    return Integrals(log, np.zeros(len(which), bool), np.arange(len(which)), x, weights / total[:, None], jets)
+
+
+def integrate_concave(
+    log_integrand: Callable[[Array, Array], Jet], mode: Array, axes: Array, tolerance: Array
+) -> Iterator[tuple[Array, Integrals]]:
+    """Do the same by rules that grow until two in a row agree to `tolerance`, (E,).
+
+    Yield some of the problems at a time, with their integrals.
+    """
+    size, count = mode.shape
+    rungs = np.full((count, 1), _USUAL_RUNG) if size == 1 else _first_rungs(log_integrand, mode, axes, tolerance)
+    previous, left, too_rough = np.full(count, np.inf), np.ones(count, bool), np.zeros(count, bool)
+    while left.any():
+        first = rungs[np.argmax(left)].copy()
+        alike, is_last = np.flatnonzero(left & (rungs == first).all(axis=1)), first.max() == _LAST_RUNG[size - 1]
+        for which in (alike[some] for some in blocks(len(alike), _RUNGS[first].prod(), _NODES_AT_ONCE)):
+            found = integrate_nearly_normal(log_integrand, mode, axes, tuple(_RUNGS[first].tolist()), which)
+            gap, previous[which] = np.abs(found.log - previous[which]), found.log
+            rough = gap > tolerance[which]
+            if is_last and size > 1:
+                yield which, found._replace(error=np.where(rough, gap, 0))
+            elif not rough.all():
+                yield which[~rough], _chosen(found, ~rough)
+            left[which], too_rough[which] = rough & (not is_last), rough & is_last
+        rungs[alike] += 1
+    if size == 1 and too_rough.any():
+        rest = np.flatnonzero(too_rough)
+        found = integrate(lambda x, which: log_integrand(x[None], rest[which]), mode[0, rest], np.abs(axes[0, 0, rest]))
+        yield rest, found._replace(nodes=found.nodes[None])
+
+
+def _chosen(found: Integrals, kept: Array) -> Integrals:
+    """Return some of the integrals of a rule with one panel for each."""
+    if kept.all():
+        return found
+    log, refined, owner, nodes, weights, jets, _ = found
+    return Integrals(log[kept], refined[kept], owner[: kept.sum()], nodes[:, kept], weights[kept], jets.at(kept))
+
+
+def _first_rungs(log_integrand: Callable[[Array, Array], Jet], mode: Array, axes: Array, tolerance: Array) -> Array:
+    """Return the smallest rule, (E, d), that suffices along each axis through the mode. Easy axes stay cheap."""
+    rules = [gauss_hermite_product((each,)) for each in _RUNGS[: _USUAL_RUNG + 4].tolist()]
+    y, log_weights = (np.concatenate(each, axis=-1) for each in zip(*rules, strict=True))
+    x = mode[..., None, None] + axes.swapaxes(1, 2)[..., None] * y
+    size, count = mode.shape
+    logs = log_integrand(x.reshape(size, count, -1), np.arange(count)).value.reshape(count, size, -1) + log_weights
+    heights = np.nan_to_num(np.exp(logs - logs.max(axis=2, keepdims=True)))
+    totals = np.add.reduceat(heights, np.r_[0, np.cumsum(_RUNGS[: len(rules) - 1])], axis=2)
+    rough = np.abs(totals / totals[..., -1:] - 1) > tolerance[:, None, None]
+    return (rough * np.arange(1, len(rules) + 1)).max(axis=2)
 
 
 def integrate_intervals(

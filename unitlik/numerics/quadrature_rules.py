@@ -3,7 +3,7 @@
 They are cached, and so are read-only.
 """
 
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -37,6 +37,20 @@ def gauss_hermite(size: int) -> QuadratureRule:
     """Return the rule for the weight exp(−z²/2) / √2π that is exact for polynomials of degree below 2 × `size`."""
     nodes, weights = special.roots_hermitenorm(size)
     return _read_only(nodes, weights / weights.sum())
+
+
+@lru_cache(maxsize=256)
+def gauss_hermite_product(sizes: tuple[int, ...]) -> tuple[Array, Array]:
+    """Return the nodes, (d, K), and the log weights of the product rule for ∫ f, where f is nearly a normal density.
+
+    The corners, which carry almost nothing, are left out. A larger rule reaches further.
+    """
+    rules = [gauss_hermite(size) for size in sizes]
+    nodes, weights = (np.reshape(np.meshgrid(*each), (len(sizes), -1)) for each in zip(*rules, strict=True))
+    squares = (nodes * nodes).sum(axis=0)
+    kept = squares < 60 + max(sizes) * (4 if len(sizes) == 1 else 1)
+    log_weights = np.log(weights[:, kept]).sum(axis=0) + (squares[kept] + len(sizes) * np.log(2 * np.pi)) / 2
+    return _read_only(nodes[:, kept], log_weights)
 
 
 @cache

@@ -34,8 +34,15 @@ class Density(ABC):
     mean_range: tuple[float, float] = (0.0, np.inf)
     mean_name = "mean"
     """What applied reports call the mean: a "risk", a "rate", or just that."""
+    mean_label = "mean"
+    """What the label of a focus calls it."""
     outcomes: Sequence[object] = ()
     """The categories' labels, where the response is a category's number and so has no mean."""
+
+    @property
+    def coefficient_link(self) -> Link | None:
+        """The link on whose scale a coefficient is an effect, as the logit makes it a log odds ratio."""
+        return self.link
 
     @abstractmethod
     def log_density(self, data: Columns, predictors: Sequence[Array]) -> Array:

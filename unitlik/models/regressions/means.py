@@ -21,7 +21,8 @@ class Mean:
     range: tuple[float, float]
 
     def __init__(self, density: Density, outcome: Any = None) -> None:
-        self.density, self.link, self.range, self.name = density, density.link, density.mean_range, "mean"
+        self.density, self.link, self.range = density, density.link, density.mean_range
+        self.name = density.mean_label
         if density.outcomes:
             self.category = _category(density.outcomes, outcome)
             self.name = f"P({density.outcomes[self.category]})"
