@@ -93,7 +93,7 @@ def test_studies_have_confidence_intervals_and_inverse_variance_weights(alpha):
         intervals(ax), np.exp(np.transpose(stats.norm.interval(1 - alpha, y, se))).clip(*ax.get_xlim())
     )
     weights = 1 / (se**2 + fit.params["tau"] ** 2)
-    assert [row[-1] for row in rows(ax)] == [f"{share:.1%}" for share in [*weights / weights.sum(), 1]]
+    assert [row[-1] for row in rows(ax)[:-1]] == [f"{share:.1%}" for share in [*weights / weights.sum(), 1]]
     areas = marks(ax, "estimates").get_sizes()
     np.testing.assert_allclose(areas / areas.sum(), weights / weights.sum())
     lower, upper = c.conf_int(alpha)
@@ -137,7 +137,7 @@ def test_a_subtotal_is_the_fit_to_its_subgroup():
     [("estimate", "DAFCEB"), ("weight", "CFBEAD"), ("precision", "CFBEAD"), ([6, 5, 4, 3, 2, 1], "FEDCBA")],
 )
 def test_sorting(sort, order):
-    assert names(meta.estimates(STUDIES, effects="random").plot_forest(sort=sort))[:-1] == list(order)
+    assert names(meta.estimates(STUDIES, effects="random").plot_forest(sort=sort))[:-2] == list(order)
 
 
 def test_dropping_and_pickling_keep_each_study_with_its_numbers():

@@ -90,7 +90,7 @@ def test_messy_arms_give_the_clean_result(text, options):
         ("Diaz", "Total", "looks like a total"),
         ("Diaz", "Subtotal (95% CI)", "looks like a total"),
         ("Diaz", "Total events", "looks like a total"),
-        ("control_total", "control_n", "no column 'control_total'.*control_total="),
+        ("control_total", "enrolled", "no column 'control_total'.*control_total="),
         ("dose", "Treated Events", "have the same name"),
         ("4,north", "four,north", "'Lee'.*'dose': the cell 'four' is not a number"),
         ("4,north", ",north", "'Lee'.*'dose'.*is missing"),

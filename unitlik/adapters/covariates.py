@@ -67,18 +67,23 @@ class Formula:
 class _Columns:
     """Data for patsy, whose columns are read only when the formula names them."""
 
-    def __init__(self, column: Callable[[str], pd.Series]) -> None:
-        self.column = column
+    def __init__(self, column: Callable[[str, bool], pd.Series], factors: set[str]) -> None:
+        self.column, self.factors = column, factors
 
     def __getitem__(self, name: str) -> Any:
         if name in _FUNCTIONS or name in builtins.__all__ or name.startswith("_patsy"):
             raise KeyError(name)
-        return self.column(name)
+        return self.column(name, name in self.factors)
 
 
 @quiet
-def moderator_design(formula: str, column: Callable[[str], pd.Series]) -> tuple[Array, list[str]]:
-    """Return the matrix and its columns' names. A formula that names no column gives one row."""
+def moderator_design(
+    formula: str, column: Callable[[str, bool], pd.Series], new: Callable[[str, bool], pd.Series] | None = None
+) -> tuple[Array, list[str]]:
+    """Return the matrix and its columns' names, or the matrix of `new` values as `column` codes them.
+
+    Each takes a variable's name and whether the formula calls it a factor. A formula with no variable gives one row.
+    """
     try:
         description = patsy.ModelDesc.from_formula(formula)
         if description.lhs_termlist:
@@ -88,7 +93,12 @@ def moderator_design(formula: str, column: Callable[[str], pd.Series]) -> tuple[
                 raise ValueError(f"moderators={formula!r} leaves no coefficient. Name a column, or leave it out.")
             return np.ones((1, 1)), ["Intercept"]
         environment = patsy.EvalEnvironment([_FUNCTIONS])
-        matrix = patsy.dmatrix(description, _Columns(column), environment, NA_action=patsy.NAAction(NA_types=[]))
+        codes = [factor.code for term in description.rhs_termlist for factor in term.factors]
+        factors = {name for code in codes if code.startswith("C(") for name in variables(code)}
+        keep = patsy.NAAction(NA_types=[])
+        matrix = patsy.dmatrix(description, _Columns(column, factors), environment, NA_action=keep)
+        if new is not None:
+            matrix = patsy.dmatrix(matrix.design_info, _Columns(new, factors), NA_action=keep)
     except (patsy.PatsyError, SyntaxError) as error:
         if isinstance(error.__cause__, ValueError):
             raise error.__cause__ from None

@@ -6,6 +6,7 @@ import numpy as np
 
 from unitlik.checks import method_notes
 from unitlik.checks.analysis import Analysis
+from unitlik.checks.between_studies import about_disagreement
 from unitlik.checks.decisive import null_of, pvalue_of
 from unitlik.checks.pair import PairAnalysis
 from unitlik.checks.penalty_notes import about_penalty
@@ -89,6 +90,7 @@ def cautions(analysis: Analysis, alpha: float) -> list[str]:
     """Say whatever limits trust in the estimate and the interval."""
     notes = [*_about_the_peak(analysis), *_about_the_interval(analysis, alpha), *_about_the_variance(analysis)]
     notes += _about_the_fit(analysis) + about_penalty(analysis, alpha)
+    notes += about_disagreement(analysis.profile.likelihood, analysis.profile.mode.theta)
     return [
         *notes,
         *analysis.reference.notes,

@@ -16,8 +16,9 @@ from unitlik.checks.plain_words import effect_of
 from unitlik.checks.replicates import Replicates, Runner
 from unitlik.errors import SearchError
 from unitlik.focus.base import Focus
+from unitlik.inference.solver.trust_region import Maximum
 from unitlik.likelihood.base import Likelihood
-from unitlik.likelihood.capabilities import HasEvents, baselines_of
+from unitlik.likelihood.capabilities import HasEvents, baselines_of, between_studies_of
 from unitlik.likelihood.penalty_unit import data_part
 from unitlik.likelihood.units import Units, constant_within, group_rows
 from unitlik.numerics.arrays import Array, quiet
@@ -71,14 +72,16 @@ def _arms(analysis: Analysis) -> dict[str, Array]:
 
 
 @quiet
-def information_shares(likelihood: Likelihood, theta: Array, place: int) -> Array:
-    """Return each term's share of the curvature in one parameter, with the others held.
+def study_weights(likelihood: Likelihood, mode: Maximum) -> Array:
+    """Return each study's share of the curvature as all the effects rise together, or NaN at an infinite maximum.
 
     For normal estimates these are the inverse-variance weights, 1 / (se² + τ²). A curve that bends up has none.
     """
-    along = np.eye(len(theta))[:, [place]]
-    information = np.fmax(-likelihood.term_derivatives(theta, along).hessians()[:, 0, 0], 0)
-    return information / information.sum()
+    between = between_studies_of(likelihood, mode.theta)
+    if between is None or mode.flat.size:
+        return np.full(likelihood.n_terms, np.nan)
+    information = np.fmax(-likelihood.term_derivatives(mode.theta, between.together[:, None]).hessians()[:, 0, 0], 0)
+    return information / information.sum() + 0.0
 
 
 def per_unit(analysis: Analysis, key: Any, argument: str) -> tuple[Array, pd.Index]:

@@ -80,7 +80,8 @@ def _kept_alone(alone: Callable[..., Any], whole: Units, kept: Array, focus: Any
 def portable(source: Source) -> Source:
     """Return the source without the user's data frame and formula, which workers neither need nor can receive."""
     rows, imputations = DataRows(pd.RangeIndex(len(source.rows.labels))), tuple(map(portable, source.imputations))
-    return replace(source, rows=rows, design=None, regroup=None, alone=None, imputations=imputations)
+    source = replace(source, design=None, own_prediction=None, regroup=None, alone=None)
+    return replace(source, rows=rows, imputations=imputations)
 
 
 def held_dispersion(likelihood: Likelihood, terms: Array) -> Likelihood:

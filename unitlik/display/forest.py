@@ -24,16 +24,16 @@ RESIZABLE = "resizable"
 _LINE_HEIGHT, _TIGHTEST_LINE, _GAP, _PLOT_WIDTH, _MARGINS = 1.75, 1.15, 1.4, 26, 6
 _MOST_TEXT = 0.68
 """The share of the width of the user's axes that the columns of text may take."""
-_POOLED = ("subtotal", "total")
+_POOLED = ("subtotal", "total", "prediction")
 
 
 @dataclass(frozen=True)
 class Forest:
     """All that a forest plot shows.
 
-    `lines` has a row for each line, from the top: its `kind` ("unit", "heading", "subtotal" or "total"), `label`,
-    `estimate`, `lower` and `upper`. It may have the relative `area` of a unit's square, whether it is `named`, a
-    `fitted` value to mark, and the `pieces` of a confidence set that is not one interval.
+    `lines` has a row for each line, from the top: its `kind` ("unit", "heading", "subtotal", "total" or
+    "prediction"), `label`, `estimate`, `lower` and `upper`. It may have the relative `area` of a unit's square, whether
+    it is `named`, a `fitted` value to mark, and the `pieces` of a confidence set that is not one interval.
     """
 
     lines: pd.DataFrame
@@ -127,7 +127,7 @@ def _axes(ax: Axes | None, forest: Forest, height: float, left: float, right: fl
 
 def _look(kind: str, named: bool) -> dict[str, Any]:
     colour = style.accents(1)[0] if named else style.ink()
-    return {"color": colour, "fontweight": "normal" if kind == "unit" else "bold"}
+    return {"color": colour, "fontweight": "normal" if kind in ("unit", "prediction") else "bold"}
 
 
 def _beside(ax: Axes, transform: Any, points: float, up: float = 0) -> Any:
@@ -169,12 +169,14 @@ def _marks(ax: Axes, lines: pd.DataFrame, forest: Forest, size: float) -> None:
         ax.fill(*corners, color=style.LIKELIHOOD, linewidth=0.5, zorder=3, gid=line.kind)
 
     lines = lines[~is_diamond]
-    spans = lines[lines["estimate"].notna()]
+    spans = lines[lines["estimate"].notna() | (lines["kind"] == "prediction")]
     own = zip(spans["pieces"], spans["lower"], spans["upper"], strict=True)
     spans = spans.assign(pieces=[each if isinstance(each, list) else [(a, b)] for each, a, b in own]).explode("pieces")
     lower, upper = np.array(list(spans["pieces"]), float).reshape(-1, 2).T
     starts, ends = np.clip([lower, upper], low, high)
-    ax.hlines(spans["y"], starts, ends, colors=list(spans["colour"]), linewidth=size / 9, gid="intervals")
+    is_bar = (spans["kind"] == "prediction").to_numpy()
+    for some, width, name in (~is_bar, size / 9, "intervals"), (is_bar, size / 3, "prediction"):
+        ax.hlines(spans["y"][some], starts[some], ends[some], list(spans["colour"][some]), linewidth=width, gid=name)
     for beyond, edge, arrow in (lower < low, low, "<"), (upper > high, high, ">"):
         _points(ax, spans[beyond].assign(edge=edge), "edge", arrow, size**2 / 4, "arrows")
     squares = lines[lines["in_view"] & (lines["kind"] == "unit")]

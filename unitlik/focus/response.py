@@ -115,6 +115,10 @@ class Prediction(FocusRequest):
     outcome: Any
 
     def resolve(self, source: Source) -> Focus:
+        if source.own_prediction is not None and all(
+            each is None for each in (self.offset, self.exposure, self.outcome)
+        ):
+            return source.own_prediction(source, self.row)
         design, likelihood = design_of(source, "prediction"), source.likelihood
         mean = Mean(design.density, self.outcome)
         predictors, values = design.at(self.row, self.offset, self.exposure)

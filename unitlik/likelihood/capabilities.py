@@ -28,6 +28,8 @@ class Traits(NamedTuple):
     """Each observation has several outcomes, with their own baselines, coefficients and variances."""
     shared_subjects: bool = False
     """Different terms describe one subject, and the model does not say how they go together."""
+    estimates_level: bool = False
+    """Its first parameter is a level, such as a rate, so that no value of it means no effect."""
     quasi: bool = False
     """It gives a mean and a variance, but no distribution."""
     binomial: bool = False
@@ -217,6 +219,26 @@ def frozen_at(likelihood: Likelihood, theta: Array) -> Likelihood:
     return likelihood if frozen is likelihood.whole else likelihood._around(frozen)
 
 
+class BetweenStudies(NamedTuple):
+    """How the studies of a meta-analysis differ."""
+
+    i_squared: float
+    typical_variance: float
+    """That of one study's estimate."""
+    together: Array
+    """The move of the parameters, (p,), that raises every study's effect by 1. It is 0 if there is none."""
+    counts: tuple[int, ...] = ()
+    """For each of the model's `dispersions`, about how many random effects show it."""
+    disagreement: tuple[float, int, float] | None = None
+    """For a common effect: the likelihood ratio against an effect for each study, its df, and a p-value."""
+
+
+@runtime_checkable
+class PoolsStudies(Protocol):
+    def between_studies(self, theta: Array) -> BetweenStudies:
+        """Describe the studies at the maximum, (p,)."""
+
+
 def _unpenalised(likelihood: Likelihood) -> Likelihood:
     """A penalty leaves the constant and the variances of the data as they are."""
     return _unpenalised(likelihood.whole) if isinstance(likelihood, Penalised) else likelihood
@@ -230,6 +252,11 @@ def constant_of(likelihood: Likelihood) -> float:
 def variance_components_of(likelihood: Likelihood, theta: Array) -> VarianceComponents | None:
     model = _unpenalised(likelihood)
     return model.variance_components(theta) if isinstance(model, HasVarianceComponents) else None
+
+
+def between_studies_of(likelihood: Likelihood, theta: Array) -> BetweenStudies | None:
+    model = _unpenalised(likelihood)
+    return model.between_studies(theta) if isinstance(model, PoolsStudies) else None
 
 
 def excess_variance_of(likelihood: Likelihood, theta: Array) -> float:

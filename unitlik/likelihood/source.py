@@ -138,6 +138,8 @@ class Source:
     """What the fit maximised, where an adapter knowingly departs from it."""
     alone: Callable[..., pd.DataFrame | None] | None = None
     """For units whose curves are not their own evidence: (`OwnEffects`, units) -> each one's own, or None."""
+    own_prediction: Callable[..., Any] | None = None
+    """For a model with covariates but no `design`: (source, new row) -> the focus that is its mean there."""
     own_reference: Callable[..., Any] | None = None
     """For a model with several dispersions or variances: (source, profile) -> its reference distribution."""
     own_curve: Callable[..., Any] | None = None

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from unitlik.meta.columns import Columns, by_arm
 from unitlik.meta.model import Measure, meta_source
 from unitlik.meta.results import report_rows
 from unitlik.meta.study_table import StudyTable
 from unitlik.meta.summaries_fit import SummariesFit, fit_summaries
 from unitlik.meta.summaries_reference import common_effect_reference
-from unitlik.meta.summary_table import SUMMARIES, arm_of_rows, describe_arm, families_of_rows, read_summaries
-from unitlik.meta.totals import refuse_pooled_arms, refuse_total_labels
+from unitlik.meta.summary_table import SUMMARIES, describe_arm, read_arms, refuse_total_arms
+from unitlik.meta.totals import read_studies
 from unitlik.models.summaries.arm import SelectedArm
 from unitlik.models.summaries.families import LOGNORMAL, NORMAL, POISSON, POSITIVE, FamilyLike, SummaryFamily
 from unitlik.models.summaries.order_statistics import QUARTILE_METHODS, SHARES
@@ -46,7 +47,7 @@ def summaries(
     control: Hashable | None = None,
     study: Hashable | None = None,
     arm: Hashable | None = None,
-    n: Hashable = "n",
+    n: Hashable | None = None,
     mean: Hashable | None = None,
     sd: Hashable | None = None,
     min: Hashable | None = None,
@@ -64,7 +65,8 @@ def summaries(
     ----------
     data
         A row for each arm, with ``n`` and any of ``mean``, ``sd``, ``min``, ``q1``, ``median``, ``q3`` and
-        ``max``. Cells that were not reported are empty. Without a column ``arm``, each study has one arm.
+        ``max``. Cells that were not reported are empty. Without a column ``arm``, each study has one arm,
+        unless its row has two side by side, as in ``treated_mean`` and ``control_mean``.
     effects, moderators, study, check_totals
         As for :func:`estimates`.
     family
@@ -97,7 +99,8 @@ def summaries(
     control
         The label of the control arm, unless it is "control", "placebo", "comparator" or 0.
     arm, n, mean, sd, min, q1, median, q3, max
-        The columns, if they have other names.
+        The columns, if their headings do not say so. For arms side by side give pairs, with the treated arm
+        first: ``mean=("m1", "m2")``.
 
     Returns
     -------
@@ -119,27 +122,21 @@ def summaries(
     separate = choose(spread, "spread", ("separate", "shared")) == "separate"
     if not isinstance(draws, int | np.integer) or draws < 50:
         raise ValueError(f"draws must be a whole number, 50 or more, not {draws!r}.")
-    study_table = StudyTable(data, study)
-    if check_totals:
-        refuse_total_labels(study_table)
-    treated, families = arm_of_rows(study_table, arm, control), families_of_rows(study_table, family)
+    study_table = read_studies(data, study, None, check_totals)
+    names = dict(zip(("n", *SUMMARIES), (n, mean, sd, min, q1, median, q3, max), strict=True))
+    taken = [f"{prefix}{name}" for name in statistics for prefix in ("", "treated_", "control_")]
+    columns = Columns(study_table, by_arm(names, study_table), taken, moderators)
+    study_table, table, treated, families = arm_rows = read_arms(columns, arm, control, family, statistics)
     on_log_scale = _on_log_scale(scale, families)
     of_means = not any(
         (each.skewed and on_log_scale) or (separate and treated is not None and not each.has_mean)
         for each in set(families)
     )
     measure = _measure(families, on_log_scale, treated is not None, of_means)
-    names = dict(zip(("n", *SUMMARIES), (n, mean, sd, min, q1, median, q3, max), strict=True))
-    table = read_summaries(study_table, names, statistics, families)
     units, entropy = _rounding(study_table, rounding), np.random.default_rng(seed).integers(2**32)
-    order, per_study = (
-        np.lexsort([study_table.codes] if treated is None else [treated, study_table.codes]),
-        1 + (treated is not None),
-    )
+    order, per_study = arm_rows.order, 1 + (treated is not None)
     if check_totals:
-        refuse_pooled_arms(
-            study_table, *table.reindex(columns=["n", "mean"]).to_numpy()[order.reshape(-1, per_study)].T
-        )
+        refuse_total_arms(arm_rows)
     cells, reports = table.to_dict("records"), []
     for place, row in enumerate(order):
         values = {name: value for name, value in cells[row].items() if not np.isnan(value)}
@@ -169,10 +166,9 @@ def summaries(
         )
     described = f"{measure.description} ({listing([*dict.fromkeys(each.name for each in families)])})"
     source = meta_source(study_table, studies, measure._replace(description=described), effects, moderators, notes)
-    return fit_summaries(
-        source if source.likelihood.structure.dispersions else replace(source, own_reference=common_effect_reference),
-        table,
-    )
+    if not source.likelihood.structure.dispersions:
+        source = replace(source, own_reference=common_effect_reference)
+    return fit_summaries(SummariesFit(source, table, measure, moderators))
 
 
 def _restated_if_constant(values: dict[str, float], family: SummaryFamily, n: int, separate: bool) -> dict[str, float]:

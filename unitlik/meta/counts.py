@@ -1,19 +1,22 @@
-"""Meta-analysis of estimates, of proportions and of two-by-two tables."""
+"""Meta-analysis of counts: proportions, two-by-two tables and rates."""
 
 from collections.abc import Hashable, Sequence
 
 import numpy as np
 import pandas as pd
 
+from unitlik.meta.columns import Columns
 from unitlik.meta.model import Measure, meta_source
 from unitlik.meta.results import MetaFit
 from unitlik.meta.risk_priors import risk_curve
-from unitlik.meta.study_table import StudyTable
-from unitlik.meta.totals import refuse_pooled_estimates, refuse_summed_counts, refuse_total_labels
+from unitlik.meta.totals import read_studies, refuse_summed_counts, refuse_summed_rates
+from unitlik.models.studies.base import Studies
+from unitlik.models.studies.rates import RateRatios, Rates
 from unitlik.models.studies.risks import RiskDifferences, RiskRatios
-from unitlik.models.studies.simple import Estimates, Proportions
+from unitlik.models.studies.simple import Proportions
 from unitlik.models.studies.tables import ConditionalTables, Tables, Unconditional
 from unitlik.tables.cells import choose
+from unitlik.tables.headings import ARMS
 from unitlik.tables.table import TableLike
 
 MAX_CONDITIONAL_EVENTS = 20_000_000
@@ -25,6 +28,7 @@ _MEASURES: dict[str, tuple[type[Tables], Measure]] = {
     "risk_ratio": (RiskRatios, Measure("log risk ratios", {"log_risk_ratio": "effect", "risk_ratio": "exp(effect)"})),
     "risk_difference": (RiskDifferences, Measure("risk differences", {"risk_difference": "effect"})),
 }
+_CELLS = ("treated_events", "treated_total", "control_events", "control_total")
 _SHORT = {
     **dict.fromkeys(["or", "log_odds_ratio"], "odds_ratio"),
     **dict.fromkeys(["rr", "log_risk_ratio", "relative_risk"], "risk_ratio"),
@@ -32,70 +36,16 @@ _SHORT = {
 }
 
 
-def estimates(
-    data: TableLike,
-    *,
-    effects: str,
-    moderators: str | Sequence[str] | None = None,
-    study: Hashable | None = None,
-    estimate: Hashable = "estimate",
-    se: Hashable = "se",
-    variance: Hashable | None = None,
-    check_totals: bool = True,
-) -> MetaFit:
-    """Pool estimates that are normal, with known standard errors.
-
-    Parameters
-    ----------
-    data
-        A table with a row for each study. Letter case and spacing in its column names do not matter.
-    effects
-        "common" for one effect in all studies, or "random" for normal effects with standard deviation ``tau``.
-    moderators
-        The right-hand side of a formula for the studies' mean effects, such as ``"~ dose + C(region)"``.
-    study
-        The column of labels. The default is "study", or the index if there is no such column.
-    estimate, se, variance
-        The other columns. Name `variance` if the table has squared standard errors.
-    check_totals
-        Whether to refuse a row that is a total of other rows, by its label or by its numbers.
-
-    Returns
-    -------
-    MetaFit
-
-    Examples
-    --------
-    >>> import unitlik
-    >>> table = {"study": ["A", "B", "C"], "estimate": [0.1, 0.5, 0.9], "se": [0.2, 0.2, 0.2]}
-    >>> fit = unitlik.meta.estimates(table, effects="random")
-    >>> fit.params.round(3).to_dict()
-    {'effect': 0.5, 'tau': 0.258}
-    >>> fit.contributions("tau").conf_int()
-    (0, 1.68082)
-    """
-    study_table = StudyTable(data, study)
-    if check_totals:
-        refuse_total_labels(study_table)
-    columns = study_table.require(estimate, "estimate"), study_table.require(se if variance is None else variance, "se")
-    values, spreads = map(study_table.numbers, columns)
-    study_table.refuse(spreads <= 0, columns[1], "must be above 0. Correct it, or leave the study out")
-    study_table.require_one_row_each()
-    errors = spreads if variance is None else np.sqrt(spreads)
-    if check_totals:
-        refuse_pooled_estimates(study_table, values, errors)
-    source = meta_source(study_table, Estimates(values, errors), Measure("estimates"), effects, moderators)
-    return MetaFit(source, pd.DataFrame({"estimate": values, "se": errors}))
-
-
 def proportions(
     data: TableLike,
     *,
     effects: str,
     moderators: str | Sequence[str] | None = None,
+    cluster: Hashable | None = None,
+    within: str = "random",
     study: Hashable | None = None,
-    events: Hashable = "events",
-    total: Hashable = "total",
+    events: Hashable | None = None,
+    total: Hashable | None = None,
     check_totals: bool = True,
 ) -> MetaFit:
     """Pool proportions by their binomial likelihoods. Studies with no events need no correction.
@@ -105,10 +55,10 @@ def proportions(
 
     Parameters
     ----------
-    data, effects, moderators, study, check_totals
+    data, effects, moderators, cluster, within, study, check_totals
         As for :func:`estimates`. Random effects and moderators act on the logit.
     events, total
-        The columns of counts.
+        The columns of counts, if their headings do not say so. One column may hold both, as in "12/50".
 
     Returns
     -------
@@ -121,16 +71,14 @@ def proportions(
     >>> unitlik.meta.proportions(table, effects="common").contributions()
     <Contributions of 3 units to proportion (profile): estimate 0.05>
     """
-    study_table = StudyTable(data, study)
-    if check_totals:
-        refuse_total_labels(study_table)
-    hits, trials = study_table.events_of(events, total)
+    study_table = read_studies(data, study, cluster, check_totals)
+    hits, trials = Columns(study_table, {"events": events, "total": total}).counts()
     study_table.require_one_row_each()
     if check_totals:
         refuse_summed_counts(study_table, hits[None], trials[None])
     measure = Measure("proportions, on the logit scale", {"proportion": "expit(effect)", "logit": "effect"})
-    source = meta_source(study_table, Proportions(hits, trials), measure, effects, moderators)
-    return MetaFit(source, pd.DataFrame({"events": hits, "total": trials}))
+    source = meta_source(study_table, Proportions(hits, trials), measure, effects, moderators, within=within)
+    return MetaFit(source, pd.DataFrame({"events": hits, "total": trials}), measure, moderators)
 
 
 def two_by_two(
@@ -140,11 +88,13 @@ def two_by_two(
     conditional: bool | None = None,
     measure: str = "odds_ratio",
     moderators: str | Sequence[str] | None = None,
+    cluster: Hashable | None = None,
+    within: str = "random",
     study: Hashable | None = None,
-    treated_events: Hashable = "treated_events",
-    treated_total: Hashable = "treated_total",
-    control_events: Hashable = "control_events",
-    control_total: Hashable = "control_total",
+    treated_events: Hashable | None = None,
+    treated_total: Hashable | None = None,
+    control_events: Hashable | None = None,
+    control_total: Hashable | None = None,
     check_totals: bool = True,
 ) -> MetaFit:
     """Pool two-by-two tables by their exact likelihoods, with no continuity correction.
@@ -154,7 +104,7 @@ def two_by_two(
 
     Parameters
     ----------
-    data, effects, moderators, study, check_totals
+    data, effects, moderators, cluster, within, study, check_totals
         As for :func:`estimates`.
     conditional
         Whether to condition on each study's number of events, which removes its control risk exactly. This is
@@ -164,7 +114,7 @@ def two_by_two(
         "odds_ratio", "risk_ratio" or "risk_difference", of treated against control. For a ratio, ``effect``
         is its log, and the measure's name is a focus too.
     treated_events, treated_total, control_events, control_total
-        The columns of counts.
+        The columns of counts, if their headings do not say so. One column may hold an arm, as in "12/50".
 
     Returns
     -------
@@ -188,13 +138,12 @@ def two_by_two(
         raise TypeError(f"conditional must be True or False, not {conditional!r}.")
     if conditional and kind is not Unconditional:
         raise ValueError("Only the odds ratio has a conditional likelihood. Leave conditional out for this measure.")
-    study_table = StudyTable(data, study)
-    if check_totals:
-        refuse_total_labels(study_table)
-    counts = (
-        *study_table.events_of(treated_events, treated_total, "treated_"),
-        *study_table.events_of(control_events, control_total, "control_"),
-    )
+    if cluster is not None and (kind is RiskDifferences or (kind is Unconditional and conditional is False)):
+        raise ValueError("cluster takes the conditional odds ratio or the risk ratio. Choose one of those.")
+    study_table = read_studies(data, study, cluster, check_totals)
+    names = dict(zip(_CELLS, (treated_events, treated_total, control_events, control_total), strict=True))
+    columns = Columns(study_table, names)
+    counts = (*columns.counts("treated"), *columns.counts("control"))
     study_table.require_one_row_each()
     if check_totals:
         refuse_summed_counts(study_table, np.array(counts[::2]), np.array(counts[1::2]))
@@ -209,8 +158,68 @@ def two_by_two(
                 "Pass conditional=False, which differs little for counts this large."
             )
         tables = ConditionalTables(*counts)
-    names = ["treated_events", "treated_total", "control_events", "control_total"]
-    return MetaFit(
-        meta_source(study_table, tables, scale, effects, moderators, own_curve=risk_curve),
-        pd.DataFrame(np.transpose(counts), columns=names),
-    )
+    source = meta_source(study_table, tables, scale, effects, moderators, within=within, own_curve=risk_curve)
+    return MetaFit(source, pd.DataFrame(np.transpose(counts), columns=_CELLS), scale, moderators)
+
+
+def rates(
+    data: TableLike,
+    *,
+    effects: str,
+    moderators: str | Sequence[str] | None = None,
+    cluster: Hashable | None = None,
+    within: str = "random",
+    study: Hashable | None = None,
+    events: Hashable | None = None,
+    time: Hashable | None = None,
+    treated_events: Hashable | None = None,
+    treated_time: Hashable | None = None,
+    control_events: Hashable | None = None,
+    control_time: Hashable | None = None,
+    check_totals: bool = True,
+) -> MetaFit:
+    """Pool events over person-time by their Poisson likelihoods, with no continuity correction.
+
+    With one arm, ``effect`` is the log rate and the default focus is ``rate``, for each unit of time. With two, it is
+    the log rate ratio and the default focus is ``rate_ratio``. Each study's control rate is conditioned away.
+
+    Parameters
+    ----------
+    data, effects, moderators, cluster, within, study, check_totals
+        As for :func:`estimates`.
+    events, time
+        The columns for one arm, if their headings do not say so.
+    treated_events, treated_time, control_events, control_time
+        Those for two arms.
+
+    Returns
+    -------
+    MetaFit
+
+    Examples
+    --------
+    >>> import unitlik
+    >>> table = {"study": ["A", "B", "C"], "events": [0, 7, 3], "person-years": [120.5, 610, 269.5]}
+    >>> unitlik.meta.rates(table, effects="common").contributions()
+    <Contributions of 3 units to rate (profile): estimate 0.01>
+    """
+    study_table = read_studies(data, study, cluster, check_totals)
+    keywords = [f"{arm}{each}" for arm in ("", "treated_", "control_") for each in ("events", "time")]
+    names = dict(zip(keywords, (events, time, treated_events, treated_time, control_events, control_time), strict=True))
+    columns = Columns(study_table, names)
+    two_arms = events is None and time is None and columns.has_arms("events", "time")
+    reports = {}
+    for arm in [f"{each}_" for each in ARMS] if two_arms else [""]:
+        reports[f"{arm}events"] = study_table.counts(columns.require(f"{arm}events"), 0)
+        reports[f"{arm}time"] = study_table.positive(columns.require(f"{arm}time"))
+    study_table.require_one_row_each()
+    counts, times = np.array([*reports.values()])[::2], np.array([*reports.values()])[1::2]
+    if check_totals:
+        refuse_summed_rates(study_table, counts, times)
+    studies: Studies = Rates(counts[0], times[0])
+    measure = Measure("rates, on the log scale", {"rate": "exp(effect)", "log_rate": "effect"})
+    if two_arms:
+        studies = RateRatios(counts[0], counts.sum(axis=0), np.log(times[0] / times[1]))
+        measure = Measure("log rate ratios", {"rate_ratio": "exp(effect)", "log_rate_ratio": "effect"})
+    source = meta_source(study_table, studies, measure, effects, moderators, within=within)
+    return MetaFit(source, pd.DataFrame(reports), measure, moderators)

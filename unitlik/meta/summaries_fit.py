@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from unitlik.likelihood.source import Source
 from unitlik.meta.model import studies_alone
 from unitlik.meta.results import MetaFit
 from unitlik.meta.summaries_reference import study_shares
@@ -77,7 +76,7 @@ class SummariesFit(MetaFit):
     @quiet
     def _relevant_parameters(self) -> dict[int, Array]:
         """Return each simulated arm's (m, s), (2, 3), at the estimates and with the effects 2.5 errors each way."""
-        pooled, studies, theta = self._pooled, self._studies, self._mode.theta
+        pooled, studies, theta = self._single, self._studies, self._mode.theta
         simulated = [
             place for place, arm in enumerate(studies.arms.arms) if isinstance(_without_selection(arm), MonteCarlo)
         ]
@@ -123,7 +122,7 @@ class SummariesFit(MetaFit):
         if arms == studies.arms.arms:
             return None
         covered = Arms(arms, studies.arms.per_study, studies.arms.separate)
-        return replace(self._pooled, studies=replace(studies, arms=covered))
+        return replace(self._single, studies=replace(studies, arms=covered))
 
     def _cautions(self) -> list[str]:
         names = pd.Series([report.whose for report in self._studies.reports], self._index())
@@ -146,12 +145,11 @@ class SummariesFit(MetaFit):
 
 
 @quiet
-def fit_summaries(source: Source, table: pd.DataFrame) -> SummariesFit:
-    """Fit, draw more samples wherever the fit needs them, and note what limits trust."""
-    fit = SummariesFit(source, table)
+def fit_summaries(fit: SummariesFit) -> SummariesFit:
+    """Draw more samples wherever the fit needs them, and note what limits trust."""
     for _ in range(_REFITS):
         if (likelihood := fit._better_covered()) is None:
             break
-        fit = SummariesFit(replace(fit.source, likelihood=likelihood), table)
+        fit = fit._with_source(replace(fit.source, likelihood=likelihood))
     fit.source = replace(fit.source, notes=(*fit._cautions(), *fit.source.notes))
     return fit

@@ -26,7 +26,7 @@ def study_shares(studies: Summaries) -> list[Share]:
     peaks, arms = own_peaks(studies), studies.arms
     own = studies.common(peaks, np.arange(len(studies)))[1]
     arm, centre, s = studies.arm_centres(peaks, own)
-    m, apart = studies.location(centre, s, arm)[0], arms.own_spread[arm]
+    m, apart = studies.location(centre, s, arm).value, arms.own_spread[arm]
     (curvature, cross), (_, spread_curvature) = studies.arm_jet(centre, s, arm).hessian
     variances = -1 / np.where(apart, curvature - cross**2 / spread_curvature, curvature)
     widening = np.array([arms.arms[each].family.widening(*at) for each, *at in zip(arm, m, s, strict=True)])

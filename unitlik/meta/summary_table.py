@@ -1,37 +1,30 @@
 """From a table of reported summaries to one checked report for each arm."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from itertools import combinations
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from unitlik.errors import suggestion
+from unitlik.meta.columns import Columns
 from unitlik.meta.study_table import StudyTable
+from unitlik.meta.totals import refuse_pooled_arms
 from unitlik.models.summaries.families import NORMAL, SummaryFamily, as_family
 from unitlik.models.summaries.order_statistics import SHARES
 from unitlik.numerics.arrays import Array
 from unitlik.numerics.tolerances import ROUNDING
 from unitlik.tables.cells import folded
+from unitlik.tables.headings import ARMS
 from unitlik.wording import label, listing
 
 SUMMARIES = ("mean", "sd", *SHARES)
 _CONTROL_NAMES = ("control", "placebo", "comparator")
 _MAX_SIZE = 10_000_000
-# Columns that would be passed over in silence, though they plainly hold a summary.
-_OTHER_NAMES = {
-    "mean": ("average", "avg"),
-    "sd": ("std", "stdev", "st_dev", "s.d.", "standard_deviation"),
-    "min": ("minimum",),
-    "q1": ("lower_quartile", "first_quartile", "p25"),
-    "median": ("med",),
-    "q3": ("upper_quartile", "third_quartile", "p75"),
-    "max": ("maximum",),
-}
 
 
-def arm_of_rows(study_table: StudyTable, arm: Hashable | None, control: Any) -> Array | None:
+def _arm_of_rows(study_table: StudyTable, arm: Hashable | None, control: Any) -> Array | None:
     """Return 0 for each control row and 1 for each treated row, or None if the studies have one arm."""
     column = study_table.find("arm" if arm is None else arm, "arm", required=arm is not None or control is not None)
     if column is None or (column.isna().all() and control is None):
@@ -39,7 +32,7 @@ def arm_of_rows(study_table: StudyTable, arm: Hashable | None, control: Any) -> 
         return None
     codes, levels = study_table.levels(column)
     if len(levels) == 1 and control is None:
-        study_table.require_one_row_each()
+        study_table.require_one_row_each("")
         return None
     names = [folded(each) for each in levels]
     if control is None:
@@ -65,7 +58,7 @@ def arm_of_rows(study_table: StudyTable, arm: Hashable | None, control: Any) -> 
     return treated
 
 
-def families_of_rows(study_table: StudyTable, family: Any) -> list[SummaryFamily]:
+def _families_of_rows(study_table: StudyTable, family: Any) -> list[SummaryFamily]:
     """Return each row's family, from one for all, a mapping by study, or the name of a column."""
     if isinstance(family, Mapping | pd.Series):
         known = [folded(each) for each in study_table.studies]
@@ -95,21 +88,64 @@ def families_of_rows(study_table: StudyTable, family: Any) -> list[SummaryFamily
     return [parsed[each] for each in given]
 
 
-def read_summaries(
-    study_table: StudyTable,
-    names: Mapping[str, Hashable | None],
-    statistics: Mapping[str, Callable[..., Any]],
-    families: list[SummaryFamily],
+class ArmRows(NamedTuple):
+    """A table with a row for each arm, however the user laid it out."""
+
+    study_table: StudyTable
+    summaries: pd.DataFrame
+    """`n`, and a column for each summary that the table has."""
+    treated: Array | None
+    """1 for a treated row and 0 for a control row, or None if the studies have one arm."""
+    families: list[SummaryFamily]
+
+    @property
+    def order(self) -> Array:
+        """The rows, study by study, with each control arm first."""
+        codes = self.study_table.codes
+        return np.lexsort([codes] if self.treated is None else [self.treated, codes])
+
+
+def read_arms(
+    columns: Columns,
+    arm: Hashable | None,
+    control: Any,
+    family: Any = "normal",
+    statistics: Collection[str] = (),
+    needed: Collection[str] = (),
+) -> ArmRows:
+    """Read arms that stand side by side, or each in a row. Every arm must have the summaries that are `needed`."""
+    study_table = columns.table
+    if arm is not None or study_table.find("arm", required=False) is not None or not columns.has_arms("n", *SUMMARIES):
+        treated, families = _arm_of_rows(study_table, arm, control), _families_of_rows(study_table, family)
+        return ArmRows(study_table, _read_arm(columns, "", statistics, needed, families), treated, families)
+    study_table.require_one_row_each("")
+    families = _families_of_rows(study_table, family)
+    both = [_read_arm(columns, f"{each}_", statistics, needed, families) for each in ARMS]
+    summaries = pd.concat(both).sort_index(kind="stable", ignore_index=True)
+    treated = np.tile([1, 0], len(families))
+    return ArmRows(study_table.with_row_per_arm(), summaries, treated, [each for each in families for _ in ARMS])
+
+
+def _read_arm(
+    found: Columns, arm: str, statistics: Collection[str], needed: Collection[str], families: list[SummaryFamily]
 ) -> pd.DataFrame:
-    """Return `n` and a column for each summary that the table has, once they are known to be possible."""
-    columns = {"n": study_table.require(names["n"], "n")}
-    for key in SUMMARIES:
-        spellings = [names[key]] if names[key] is not None else [key, *_OTHER_NAMES[key]]
-        spellings = [each for each in spellings if folded(each) not in map(folded, statistics)]
-        found = (study_table.find(each, key, required=names[key] is not None) for each in spellings)
-        if (column := next((each for each in found if each is not None), None)) is not None:
-            columns[key] = column
-    columns |= {name: study_table.require(name) for name in statistics}
+    """Return one arm's summaries, once they are known to be possible. `arm` begins the keywords of its columns."""
+    study_table = found.table
+
+    def way_out(key: str) -> str:
+        return f"Name both arms' columns, as in {key}=('treated', 'control')." if arm else f"Name it with {key}=."
+
+    columns = {"n": found.require(f"{arm}n", way_out("n"))}
+    columns |= {key: column for key in SUMMARIES if (column := found.find(arm + key)) is not None}
+    if "mean" in columns and (sd := _sd_from_others(found, arm, columns)) is not None:
+        columns["sd"] = sd
+    for key in needed:
+        study_table.numbers(columns[key] if key in columns else found.require(arm + key, way_out(key)))
+    columns |= {name: study_table.require(arm + name) for name in statistics}
+    unread = {arm + key: way_out(key) for key in needed or SUMMARIES}
+    if "sd" not in columns:
+        unread |= dict.fromkeys([f"{arm}se", f"{arm}variance", f"{arm}lower"], "Turn it into a column of sds.")
+    found.warn_of_unread(unread)
     table = pd.DataFrame({key: study_table.numbers(column, complete=False) for key, column in columns.items()})
     table["n"] = study_table.counts(columns["n"], 1)
     study_table.refuse(table["n"].to_numpy() > _MAX_SIZE, columns["n"], f"is above the limit of {_MAX_SIZE:,}")
@@ -120,6 +156,23 @@ def read_summaries(
     )
     _check(study_table, columns, table, families)
     return table
+
+
+def _sd_from_others(found: Columns, arm: str, columns: Mapping[str, pd.Series]) -> pd.Series | None:
+    """Return the sds, with those of the means that have only a standard error or a variance filled in."""
+    study_table, sd = found.table, columns.get("sd")
+    for key in ("se", "variance"):
+        empty = ~np.isnan(study_table.numbers(columns["mean"], complete=False))
+        values = np.full(len(empty), np.nan) if sd is None else study_table.numbers(sd, complete=False)
+        empty &= np.isnan(values)
+        if empty.any() and (other := found.find(arm + key)) is not None:
+            given = study_table.numbers(other, complete=False)
+            study_table.refuse(given < 0, other, "cannot be negative. Correct it, or empty the cell")
+            given = given * np.sqrt(study_table.counts(columns["n"], 1)) if key == "se" else np.sqrt(given)
+            sd = pd.Series(np.where(empty, given, values), other.index, name=other.name if sd is None else sd.name)
+            meaning = "standard error of an arm's mean" if key == "se" else "variance of an arm's values"
+            study_table.notes.append(f"Where there is no sd, column {other.name!r} gives the {meaning}.")
+    return sd
 
 
 def _check(
@@ -161,6 +214,11 @@ def _check(
             row = np.argmax(wrong)
             bound = f"{end[row]:g} or {word}" if discrete[row] else f"{word} {end[row]:g}"
             refuse(wrong, key, f"must be {bound} for this family. Check its scale, or use another for this study")
+
+
+def refuse_total_arms(arms: ArmRows) -> None:
+    by_arm = arms.order.reshape(len(arms.study_table.studies), -1)
+    refuse_pooled_arms(arms.study_table, *arms.summaries.reindex(columns=["n", "mean"]).to_numpy()[by_arm].T)
 
 
 def describe_arm(study_table: StudyTable, row: int, treated: Array | None) -> str:

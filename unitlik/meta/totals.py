@@ -5,7 +5,7 @@ numbers count only if the accident would be rare. The chances of accidents are r
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 
 import numpy as np
@@ -15,6 +15,7 @@ from unitlik.meta.study_table import StudyTable
 from unitlik.models.summaries.reports import last_digit
 from unitlik.numerics.arrays import Array, quiet
 from unitlik.tables.cells import folded
+from unitlik.tables.table import TableLike
 
 _REMARK = r"(_?[(\[].*[)\]])?:?"
 _TOTAL = re.compile(r"((grand|overall)_|sub[_-]?)?totals?(_events)?" + _REMARK)
@@ -32,7 +33,14 @@ Accident = Callable[[int, Array], float]
 """The chance that a study matches some others as well as it does by accident, or inf if it does not match."""
 
 
-def refuse_total_labels(study_table: StudyTable) -> None:
+def read_studies(data: TableLike, study: Hashable | None, cluster: Hashable | None, check_totals: bool) -> StudyTable:
+    study_table = StudyTable(data, study, cluster)
+    if check_totals:
+        _refuse_total_labels(study_table)
+    return study_table
+
+
+def _refuse_total_labels(study_table: StudyTable) -> None:
     """Check the labels or, if the table has no column of that name, whichever columns might be its labels."""
     columns = [study_table.study_column]
     if study_table.study_column is None:
@@ -58,10 +66,15 @@ def refuse_summed_counts(study_table: StudyTable, events: Array, totals: Array) 
         hits = events[:, study]
         if (events[:, run].sum(axis=1) != hits).any():
             return np.inf
-        rarer = np.minimum(hits, totals[:, study] - hits)
+        rarer = np.minimum(hits, np.abs(totals[:, study] - hits))
         return _sizes_add_up(totals, study, run) / float(np.sqrt(1 + 4 * np.pi * rarer).prod())
 
     _refuse(study_table, totals[0], accident)
+
+
+def refuse_summed_rates(study_table: StudyTable, events: Array, times: Array) -> None:
+    """Check counts and times, (arms, studies). Times count in units of their last digit."""
+    refuse_summed_counts(study_table, events, np.rint(times / min(last_digit(times.ravel()), 1)))
 
 
 def refuse_pooled_arms(study_table: StudyTable, n: Array, means: Array) -> None:

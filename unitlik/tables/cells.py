@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -15,6 +15,8 @@ from unitlik.numerics.arrays import Array
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.ASCII)
 # Thousands separators, except a lone comma as in 1,200, which may mark decimals.
 _GROUPED = re.compile(r"[+-]?\d{1,3}([ '’]\d{3})+(\.\d*)?|[+-]?\d{1,3}(,\d{3}){2,}(\.\d*)?|[+-]?\d{1,3},\d{3}\.\d*")
+_AMOUNT = re.compile(r"(?P<before>[$€£<>≤≥~]?=?) ?(?P<number>-?(\d+\.?\d*|\.\d+)) ?(?P<after>.*)")
+_ORDINAL = re.compile(r"(st|nd|rd|th)\b")
 
 
 def tidy(text: str) -> str:
@@ -54,6 +56,23 @@ def read_numbers(column: pd.Series, words: Mapping[str, float] = {}) -> tuple[Ar
         return column.to_numpy(float, na_value=np.nan, copy=True), np.zeros(len(column), bool)
     parsed = [_as_number(cell, words) for cell in column.tolist()]
     return np.array(parsed, float), np.array([each is None for each in parsed], bool)
+
+
+class Amount(NamedTuple):
+    value: float
+    unit: str
+    """Empty for a bound or a range, such as "<5" or "5-10 mg", which is no one amount."""
+
+
+def read_amount(cell: Any) -> Amount | None:
+    """Return what a cell such as "10 mg" or "$5" says, or None if it does not begin with a number."""
+    found = _AMOUNT.fullmatch(tidy(str(cell)).casefold().replace("−", "-"))
+    if found is None or not (found["before"] or found["after"]) or _ORDINAL.match(found["after"]):
+        return None
+    unit = (found["before"] + found["after"]).replace(" ", "")
+    if re.search(r"^[-–,.]|^to\d|[<>≤≥~+]", unit) or re.match(r"\D*\d", unit.removesuffix("m2")):
+        return None if re.fullmatch(r",\d+", unit) else Amount(np.nan, "")
+    return Amount(float(found["number"]), re.sub(r"(?<=\w{3})s$", "", unit))
 
 
 def _as_number(cell: Any, words: Mapping[str, float]) -> float | None:

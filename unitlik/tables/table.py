@@ -9,6 +9,7 @@ from unitlik.errors import suggestion
 from unitlik.likelihood.source import DataRows
 from unitlik.numerics.arrays import Array
 from unitlik.tables.cells import folded
+from unitlik.tables.header import misplaced_header
 
 
 class HasColumns(Protocol):
@@ -39,7 +40,7 @@ class Table(DataRows):
     """The rows of a frame at `positions`, or all of them."""
 
     def __init__(self, frame: pd.DataFrame, positions: Array | None = None) -> None:
-        self.cells = frame if positions is None else frame.iloc[positions]
+        self._whole, self.cells = frame, frame if positions is None else frame.iloc[positions]
         super().__init__(self.cells.index, frame, positions)
 
     def find(self, name: Hashable, keyword: str | None = None, required: bool = True) -> pd.Series | None:
@@ -55,10 +56,14 @@ class Table(DataRows):
                 return self.labels.get_level_values(level).to_series()
         if not required:
             return None
-        way_out = f" Name the column with {keyword}=." if keyword else ""
+        raise self.no_column(name, f" Name the column with {keyword}=." if keyword else "")
+
+    def no_column(self, name: Hashable, way_out: str) -> ValueError:
+        if cause := misplaced_header(self._whole):
+            return ValueError(f"The table has no column {name!r}. {cause}")
         if self.cells.shape[1] == 1 or sum(str(each).startswith("Unnamed") for each in self.cells.columns) > 1:
             way_out += " If the table was read from a file, check its separator (sep=) and header row (skiprows=)."
-        raise ValueError(f"The table has no column {name!r}. {suggestion(name, self.cells.columns)}{way_out}")
+        return ValueError(f"The table has no column {name!r}. {suggestion(name, self.cells.columns)}{way_out}")
 
     def require(self, name: Hashable, keyword: str | None = None) -> pd.Series:
         column = self.find(name, keyword)

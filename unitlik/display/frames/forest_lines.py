@@ -66,7 +66,9 @@ def estimate_texts(lines: pd.DataFrame, is_ratio: bool) -> list[str]:
         spans = [
             " to ".join(_rounded(end, places, is_ratio) for end in each) for each in pieces if not np.isnan(each).any()
         ]
-        if line["kind"] == "heading" or np.isnan(line["estimate"]):
+        if line["kind"] == "prediction":
+            texts.append(f"({spans[0]})")
+        elif line["kind"] == "heading" or np.isnan(line["estimate"]):
             texts.append("not estimable" * (line["kind"] != "heading"))
         else:
             texts.append(_rounded(line["estimate"], places, is_ratio) + f" ({', '.join(spans)})" * bool(spans))
@@ -100,7 +102,10 @@ def _limits(lines: pd.DataFrame, is_ratio: bool, null: float) -> tuple[float, fl
     quartiles = np.percentile(marks, [25, 75])
     fences = quartiles + 2.5 * np.ptp(quartiles) * np.array([-1, 1])
     at_limit = np.isinf(lines["estimate"]) | (is_ratio & (lines["estimate"] == 0))
-    always = [lines.filter(["estimate", "fitted"]), lines.loc[at_limit | (lines["kind"] == "total"), _ENDS]]
+    always = [
+        lines.filter(["estimate", "fitted"]),
+        lines.loc[at_limit | lines["kind"].isin(["total", "prediction"]), _ENDS],
+    ]
     marks = np.concatenate([np.clip(marks, *fences), *map(positions, always)])
     zero = positions([null])
     marks = np.r_[marks, zero[np.abs(zero - np.median(marks)) < 10 * np.ptp(marks)]]

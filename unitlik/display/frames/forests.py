@@ -1,6 +1,6 @@
 """Pictures with a line for each unit: the effect within it, or its pull on the pooled answer."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,6 +11,7 @@ from matplotlib.axes import Axes
 
 from unitlik.checks import forest as numbers
 from unitlik.checks.analysis import Analysis
+from unitlik.checks.between_studies import disagreement_text, prediction_interval
 from unitlik.checks.groups.effects import GroupEffects, estimable_effects, suits_effects
 from unitlik.checks.penalty_notes import without_penalty
 from unitlik.checks.plain_words import effect_of
@@ -19,12 +20,14 @@ from unitlik.display.forest import draw_forest, draw_pulls
 from unitlik.display.frames import forest_lines
 from unitlik.display.frames.curves import highlighted, named_classes
 from unitlik.display.style import shortened
-from unitlik.errors import SearchError, suggestion
+from unitlik.errors import NoIntervalError, SearchError, suggestion
+from unitlik.focus.base import Focus
+from unitlik.likelihood.capabilities import between_studies_of
 from unitlik.numerics.arrays import Array, quiet
 from unitlik.wording import counted, label, plural, pvalue_text
 
 _MOST_PULLS = 20
-_STUDY_NOTE = "Each study's interval is from its own likelihood alone."
+_STUDY_NOTE = "Each {}'s interval is from its own likelihood alone."
 
 
 @dataclass(frozen=True)
@@ -81,24 +84,19 @@ def plot_effects(
 
 def _plot_studies(analysis: Analysis, alone: pd.DataFrame, choices: Choices, ax: Axes | None) -> Axes:
     lines, counts = _study_lines(alone.set_axis(analysis.units.labels), analysis.focus.axis.is_log)
-    notes = [_STUDY_NOTE]
-    if np.isfinite(analysis.profile.peak) and not analysis.is_flat:
-        lines = _weighted(lines, analysis)
+    lines, notes = _weighted(lines, analysis), [_STUDY_NOTE.format(analysis.units.noun)]
+    if "weight" in lines:
         notes.append("Its weight is its share of the information under the fitted model.")
     null = np.nan if _has_one_arm(counts) else numbers.null_value(analysis)
     return _plot(analysis, lines, counts, null, choices, notes, ax)
 
 
 @quiet
-def plot_fitted(
-    analysis: Analysis, alone: pd.DataFrame, fitted: Array, x_label: str, choices: Choices, ax: Axes | None
-) -> Axes:
-    """Draw each study of a meta-regression beside its fitted effect. No one effect is pooled."""
-    lines, counts = _study_lines(alone, False)
-    profile, texts = analysis.profile, _count_texts(counts)
-    lines = _marked(analysis, lines.join(texts).assign(fitted=fitted), choices.highlight)
-    if profile.likelihood.names[0] == "effect" and not profile.mode.flat.size:
-        lines = _weighted(lines, analysis)
+def plot_fitted(analysis: Analysis, alone: pd.DataFrame, scale: Focus, choices: Choices, ax: Axes | None) -> Axes:
+    """Draw each study of a meta-regression beside its `fitted` effect. No one effect is pooled."""
+    lines, counts = _study_lines(alone, scale.axis.is_log)
+    texts = _count_texts(counts)
+    lines = _weighted(_marked(analysis, lines.join(texts), choices.highlight), analysis)
     sort = "fitted" if choices.sort is None else choices.sort
     if choices.subgroups is None:
         lines = _sorted(analysis, lines, sort)
@@ -110,19 +108,23 @@ def plot_fitted(
     picture = forest_lines.forest_of(
         lines,
         title=_title(analysis),
-        x_label=x_label,
+        x_label=scale.label.replace("_", " "),
         alpha=choices.alpha,
-        is_ratio=False,
-        null=np.nan if _has_one_arm(counts) else 0.0,
+        is_ratio=scale.axis.is_log,
+        null=np.nan if _has_one_arm(counts) else float(scale.axis.is_log),
         counts=list(texts),
-        notes=[_STUDY_NOTE, "A diamond is the effect that the moderators give it."],
+        notes=[
+            _STUDY_NOTE.format(analysis.units.noun),
+            "A diamond is the effect that the moderators give it.",
+            *_heterogeneity("Heterogeneity after the moderators", analysis, {}),
+        ],
     )
     return draw_forest(picture, ax)
 
 
 def _has_one_arm(counts: pd.DataFrame) -> bool:
     """One arm has a level, such as a proportion, and so no null."""
-    return any(not arm for arm, _ in counts.columns)
+    return any(not arm and kind in ("total", "time") for arm, kind in counts.columns)
 
 
 def _marked(analysis: Analysis, lines: pd.DataFrame, highlight: Any) -> pd.DataFrame:
@@ -131,21 +133,48 @@ def _marked(analysis: Analysis, lines: pd.DataFrame, highlight: Any) -> pd.DataF
 
 def _study_lines(alone: pd.DataFrame, is_ratio: bool) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Split a table of studies into their lines and their counts."""
-    ends = ["estimate", "lower", "upper"]
+    ends = [name for name in ("estimate", "lower", "upper", "fitted") if name in alone]
     counts = pd.DataFrame({name: column.to_numpy() for name, column in alone.items() if name not in ends})
     return forest_lines.unit_lines(alone[ends], is_ratio), counts
 
 
 def _weighted(lines: pd.DataFrame, analysis: Analysis) -> pd.DataFrame:
-    weights = numbers.information_shares(analysis.profile.likelihood, analysis.profile.mode.theta, 0)
-    return lines.assign(weight=weights, area=weights / weights.max())
+    weights = numbers.study_weights(analysis.profile.likelihood, analysis.profile.mode)
+    return lines if np.isnan(weights).any() else lines.assign(weight=weights, area=weights / weights.max())
+
+
+def _heterogeneity(title: str, analysis: Analysis, subgroups: Mapping[str, Analysis | None]) -> list[str]:
+    """Return a sentence with I², overall and in each subgroup, and for a common effect the test."""
+    between, *inside = (
+        fit and between_studies_of(fit.profile.likelihood, fit.profile.mode.theta)
+        for fit in (analysis, *subgroups.values())
+    )
+    if between is None or np.isnan(between.i_squared):
+        return []
+    shares = [
+        f"{shortened(name)} {each.i_squared:.0%}"
+        for name, each in zip(subgroups, inside, strict=True)
+        if each and each.i_squared >= 0
+    ]
+    text = f"{title}: I² = {between.i_squared:.0%}" + f" ({', '.join(shares)})" * bool(shares)
+    return [text + ("." if between.disagreement is None else f"; {disagreement_text(*between.disagreement)}.")]
+
+
+def _prediction_lines(analysis: Analysis, alpha: float) -> list[dict[str, Any]]:
+    try:
+        lower, upper = prediction_interval(analysis, alpha)
+    except NoIntervalError:
+        return []
+    return [{"kind": "prediction", "label": "Prediction interval", "lower": lower, "upper": upper}]
 
 
 def _count_texts(counts: pd.DataFrame) -> pd.DataFrame:
     """Write a column for each arm, of "events/total" or of totals, under its heading."""
     texts = {}
+    if ("", "effects") in counts:
+        texts["Effects"], counts = counts["", "effects"].map("{:,.0f}".format), counts.drop(columns=[("", "effects")])
     for arm in dict.fromkeys(arm for arm, _ in counts.columns):
-        cells = counts[arm].map(lambda count: f"{count:,.0f}")
+        cells = counts[arm].map(lambda count: f"{count:,.0f}" if count % 1 == 0 or count >= 1000 else f"{count:.4g}")
         heading = "/".join(cells.columns) if "events" in cells else "n"
         texts[f"{shortened(arm, 22)}\n{heading}" if arm else heading] = cells.agg("/".join, axis=1)
     return pd.DataFrame(texts, counts.index)
@@ -188,28 +217,33 @@ def _plot(
 
     def pooled(kind: str, name: str, fit: Analysis | None, members: Array) -> dict[str, Any]:
         line = {"kind": kind, "label": name, **numbers.pooled_effect(fit, alpha)}
-        if fit is not None and "weight" in lines and "tau" in (names := fit.source.likelihood.names):
-            line["label"] += f" (τ = {fit.profile.mode.theta[names.index('tau')]:.2g})"
+        if fit is not None and "weight" in lines and (places := fit.source.likelihood.structure.dispersions):
+            taus = [f"{fit.profile.mode.theta[place]:.2g}" for place in places]
+            line["label"] += f" (τ = {', within '.join(taus)})"
         if "weight" in lines:
             line["weight"] = lines["weight"][members].sum()
         return line | (_count_texts(counts[members].sum().to_frame().T).iloc[0].to_dict() if len(texts.columns) else {})
 
+    subgroups: dict[str, Analysis | None] = {}
     if choices.subgroups is None:
         shown = _sorted(analysis, lines, choices.sort)
     else:
         codes, levels = numbers.per_unit(analysis, choices.subgroups, "subgroups")
-        subtotals = {
-            code: pooled("subtotal", "  Subtotal", numbers.subgroup_fit(analysis, codes == code), codes == code)
-            for code in np.flatnonzero(np.bincount(codes) > 1).tolist()
-        }
+        several = np.flatnonzero(np.bincount(codes) > 1).tolist()
+        fits = {code: numbers.subgroup_fit(analysis, codes == code) for code in several}
+        subtotals = {code: pooled("subtotal", "  Subtotal", fit, codes == code) for code, fit in fits.items()}
+        subgroups = {_headings(levels)[code]: fit for code, fit in fits.items()}
         shown = _sorted(analysis, lines.assign(subgroup=codes), choices.sort)
         shown = forest_lines.under_headings(shown, _headings(levels), subtotals)
         notes.append("A subtotal is a fit to that subgroup alone.")
         if (test := numbers.subgroup_test(analysis, codes, levels)) is not None:
             notes.append(f"Test for a difference between subgroups: {pvalue_text(test.pvalue)}.")
-    total = pooled("total", "Overall", analysis, np.ones(len(units), bool))
+    totals = [pooled("total", "Overall", analysis, np.ones(len(units), bool))]
+    if "weight" in lines:
+        totals += _prediction_lines(analysis, alpha)
+        notes += _heterogeneity("Heterogeneity", analysis, subgroups)
     picture = forest_lines.forest_of(
-        pd.DataFrame([*shown.to_dict("records"), total]),
+        pd.DataFrame([*shown.to_dict("records"), *totals]),
         title=_title(analysis),
         x_label=_x_label(analysis),
         alpha=alpha,

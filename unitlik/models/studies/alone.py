@@ -31,15 +31,25 @@ def own_peaks(studies: Studies) -> Array:
     return peak
 
 
+def _at_peaks(studies: Studies, peak: Array) -> tuple[Array, Array]:
+    """Return a finite effect at which each study is at its highest, and its log-likelihood there."""
+    informative, height = np.flatnonzero(~studies.uninformative), np.zeros(len(peak))
+    inside = np.where(np.isinf(peak), studies.guess[0] + np.sign(peak) * PLATEAU, peak)
+    height[informative] = studies.common(inside[informative], informative)[0].value
+    return inside, height
+
+
+@quiet
+def own_heights(studies: Studies) -> Array:
+    return _at_peaks(studies, own_peaks(studies))[1]
+
+
 @quiet
 def own_intervals(studies: Studies, drop: float | Array) -> tuple[Array, Array, Array]:
     """Return each study's peak, and where its profile has dropped this far."""
-    (estimate, error), peak = studies.guess, own_peaks(studies)
-    informative = np.flatnonzero(~studies.uninformative)
-    inside = np.where(np.isinf(peak), estimate + np.sign(peak) * PLATEAU, peak)
-    cut = np.zeros(len(peak))
-    cut[informative] = studies.common(inside[informative], informative)[0].value
-    cut -= drop
+    error, peak, informative = studies.guess[1], own_peaks(studies), np.flatnonzero(~studies.uninformative)
+    inside, height = _at_peaks(studies, peak)
+    cut = height - drop
 
     def excess(effect: Array, study: Array) -> Array:
         study = study.astype(int)

@@ -20,7 +20,7 @@ from unitlik.numerics.tolerances import NEGLIGIBLE
 
 PLATEAU = 60
 """This far from its rough estimate, on a log scale, a likelihood that peaks at infinity has reached its limit."""
-_ROUGH_MODE = 1e-3
+ROUGH_MODE = 1e-3
 """The Newton decrement that is close enough for centring a quadrature rule."""
 _CONVERGED = 1e-8
 """The Newton decrement for maximising an integral, which is itself less precise than a closed form."""
@@ -41,6 +41,10 @@ class Studies(ABC):
     n_own = 0
     concave = True
     """Whether each study's profile log-likelihood for its effect is concave."""
+    is_normal = False
+    """Whether each study's log-likelihood is quadratic in its effect."""
+    is_level = False
+    """Whether the effect is one arm's rate or proportion, which has no null value."""
     effect_range = (-np.inf, np.inf)
     profiles_in_jet = False
     """Whether `jet` itself maximises a nuisance parameter, which `holding` can then fix."""
@@ -63,6 +67,10 @@ class Studies(ABC):
     @cached_property
     def guess(self) -> tuple[Array, Array]:
         return self.rough()
+
+    def errors_at(self, effect: Array) -> Array:
+        """Return the standard error that each study's estimate would have if these effects were true."""
+        return self.guess[1]
 
     def __len__(self) -> int:
         return len(self.guess[0])
@@ -229,7 +237,7 @@ class Studies(ABC):
 
         max_step_in_z = 3 / np.hypot(1, tau / self.guess[1][study])
         mode, jet, _ = maximise(
-            joint, np.r_[z[None], own[:free]], np.r_[max_step_in_z[None], max_step[:free]], _ROUGH_MODE, 60
+            joint, np.r_[z[None], own[:free]], np.r_[max_step_in_z[None], max_step[:free]], ROUGH_MODE, 60
         )
         width = 1 / np.sqrt(np.fmax(-jet.hessian[0, 0], 1))
         if not free:

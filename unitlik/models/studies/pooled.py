@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Self
 
 import numpy as np
+from scipy import special
 
 from unitlik.likelihood.base import (
     Derivatives,
@@ -21,8 +22,9 @@ from unitlik.likelihood.base import (
     TermDerivatives,
     VarianceComponents,
 )
-from unitlik.likelihood.capabilities import GroupModel, Traits
+from unitlik.likelihood.capabilities import BetweenStudies, GroupModel, Traits
 from unitlik.likelihood.interaction import GroupLayout
+from unitlik.models.studies.alone import own_heights
 from unitlik.models.studies.base import Studies
 from unitlik.numerics.arrays import ALL, Array, Rows, blocks, quiet
 from unitlik.numerics.batched_newton import Jet
@@ -30,7 +32,7 @@ from unitlik.numerics.design import DesignFactors, Predictor, factorise
 
 _UNINFORMATIVE_WEIGHT = 1e-3
 """The relative weight of a study with a flat likelihood in starting values. Above 0, it keeps the design's rank."""
-_TAU_NEAR_ZERO = 1e-4
+TAU_NEAR_ZERO = 1e-4
 """In standard errors: below this, the score in tau² is taken from the curvature in tau."""
 _SAME_TAU = 1e-3
 """As a share of the smallest standard error: a tau this near to a scanned one is at it."""
@@ -74,7 +76,11 @@ class MetaAnalysis(Likelihood):
         """Return the jets, (B, n), in each study's mean effect and tau, and the own parameters, (n_own, B, n)."""
         means = theta[:, : self.width] @ self.design[rows].T
         mean, study = means.ravel(), np.tile(np.arange(self.n_terms)[rows], len(theta))
-        tau = np.repeat(theta[:, -1], means.shape[1])
+        jet, own = self.at_effects(mean, np.repeat(theta[:, -1], means.shape[1]), study)
+        return jet.shaped(means.shape), own.reshape(len(own), *means.shape)
+
+    def at_effects(self, mean: Array, tau: Array, study: Array) -> tuple[Jet, Array]:
+        """Return the same for a flat batch of studies, each at its own mean and tau."""
         jet, own = Jet.zeros(1 + self.is_random, mean.shape), np.zeros((self.studies.n_own, len(mean)))
         wanted = np.flatnonzero(~self.studies.uninformative[study])
         for block in blocks(len(wanted), 1, _PROBLEMS_AT_ONCE * (1 if self.is_random else 16)):
@@ -85,7 +91,7 @@ class MetaAnalysis(Likelihood):
             else:
                 found, own[:, some] = self.studies.common(mean[some], study[some], held)
             jet.put(some, found)
-        return jet.shaped(means.shape), own.reshape(len(own), *means.shape)
+        return jet, own
 
     def _jets(self, theta: Array) -> Jet:
         # Solvers ask for a value and then for its derivatives, and each focus finds the mode again.
@@ -124,7 +130,8 @@ class MetaAnalysis(Likelihood):
         jet.gradient[0, cornered] = 0
         return TermDerivatives(self._moves(basis, rows), jet.gradient.T, -jet.hessian.T)
 
-    def _weights(self, tau: float) -> Array:
+    def weights(self, tau: float) -> Array:
+        """Return the weights that the rough estimates would have if they were normal."""
         return np.where(self.studies.uninformative, _UNINFORMATIVE_WEIGHT, 1) / (self.studies.guess[1] ** 2 + tau**2)
 
     def variance_components(self, theta: Array) -> VarianceComponents | None:
@@ -132,16 +139,53 @@ class MetaAnalysis(Likelihood):
         if not self.is_random:
             return None
         directions = self.basis[:, :-1]
-        weights, moves = self._weights(theta[-1]) * ~self.studies.uninformative, self.design @ directions[: self.width]
+        weights, moves = self.weights(theta[-1]) * ~self.studies.uninformative, self.design @ directions[: self.width]
         # The likelihood is even in tau, so its slope in tau² at 0 is half its curvature in tau.
-        jet, near_zero = self._jets(theta[None]), theta[-1] < _TAU_NEAR_ZERO * self.basis[-1, -1]
+        jet, near_zero = self._jets(theta[None]), theta[-1] < TAU_NEAR_ZERO * self.basis[-1, -1]
         score = (jet.hessian[1, 1] if near_zero else jet.gradient[1] / theta[-1]).sum() / 2
         information, slope = ((moves.T * each) @ moves for each in (weights, -(weights**2)))
         return VarianceComponents(directions, information, slope[None], np.c_[weights @ weights / 2], np.r_[score])
 
+    def linear_parameters(self) -> Array:
+        return (np.arange(len(self.parameters)) < self.width) & self.studies.is_normal
+
+    @cached_property
+    def _level(self) -> Array:
+        """The coefficients that come closest to an effect of 1 in every study."""
+        return Predictor(ALL, self.design).closest(np.ones(self.n_terms))
+
+    @quiet
+    def between_studies(self, theta: Array) -> BetweenStudies:
+        """I² and the typical variance are those of Higgins and Thompson (2002)."""
+        weights = self.studies.guess[1][~self.studies.uninformative] ** -2.0
+        design = self.design[~self.studies.uninformative]
+        leverage = np.sum((design @ factorise(design, weights).whitening) ** 2, axis=1) * weights if len(design) else 0
+        df = len(weights) - round(np.sum(leverage))
+        variance = df / np.sum(weights * (1 - leverage)) if df else np.nan
+        together = np.r_[self._level * np.allclose(self.design @ self._level, 1), [0] * self.is_random]
+        if self.is_random:
+            return BetweenStudies(theta[-1] ** 2 / (theta[-1] ** 2 + variance), variance, together, (len(weights),))
+        if not df:
+            return BetweenStudies(np.nan, variance, together)
+        ratio, cautious = self._disagreement(theta)
+        test = ratio, df, float(special.chdtrc(df, cautious))
+        return BetweenStudies(1 - df / max(cautious, df), variance, together, disagreement=test)
+
+    def _disagreement(self, theta: Array) -> tuple[float, float]:
+        """Return the likelihood ratio against an effect for each study, and a version that is not above χ².
+
+        Sparse counts inflate the ratio but not Pearson's statistic. Estimated spreads take Bartlett's factor.
+        """
+        studies, jet = self.studies, self._jets(theta[None])
+        deviances = np.fmax(2 * (own_heights(studies) - jet.value[0]), 0)
+        if not studies.concave:
+            return deviances.sum(), deviances @ np.fmax(1 - (studies.n_own + 0.5) / studies.sizes, 0.25)
+        pearson = np.where(jet.gradient[0] == 0, 0, jet.gradient[0] ** 2 / np.abs(jet.hessian[0, 0]))
+        return deviances.sum(), min(deviances.sum(), pearson.sum())
+
     def _approximate(self, tau: float) -> tuple[Array, float]:
         """Return the best parameters at one tau if the rough estimates were normal, and their log-likelihood."""
-        estimate, weights = self.studies.guess[0], self._weights(tau)
+        estimate, weights = self.studies.guess[0], self.weights(tau)
         coefficients = Predictor(ALL, self.design, weights=weights).closest(estimate)
         loglik = (np.log(weights).sum() - weights @ (estimate - self.design @ coefficients) ** 2) / 2
         return np.r_[coefficients, [tau] * self.is_random], loglik
@@ -175,7 +219,7 @@ class MetaAnalysis(Likelihood):
         knots = np.r_[0, residuals[np.argsort(error)[:_SCANNED_STUDIES]], np.quantile(residuals, np.linspace(0, 1, 9))]
         knots = np.unique(knots)
         shifts = np.sort(np.r_[knots, (knots[1:] + knots[:-1]) / 2])
-        together = np.r_[Predictor(ALL, self.design).closest(np.ones(self.n_terms)), [0] * self.is_random]
+        together = np.r_[self._level, [0] * self.is_random]
         sizes = self.studies.sizes
         rough = [-sizes @ np.log1p(((residuals - shift) / error) ** 2 / sizes) / 2 for shift in shifts]
         near = rough > np.max(rough) - _NEGLIGIBLE_DROP
@@ -212,7 +256,7 @@ class MetaAnalysis(Likelihood):
 
     @cached_property
     def _factor(self) -> DesignFactors:
-        return factorise(self.design, self._weights(self.start[-1] * self.is_random))
+        return factorise(self.design, self.weights(self.start[-1] * self.is_random))
 
     @cached_property
     def basis(self) -> Array:
@@ -220,7 +264,7 @@ class MetaAnalysis(Likelihood):
         if not self.is_random:
             return whitening
         basis = np.pad(whitening, (0, 1))
-        basis[-1, -1] = (self._weights(self.start[-1]) ** 2).sum() ** -0.25 / 2
+        basis[-1, -1] = (self.weights(self.start[-1]) ** 2).sum() ** -0.25 / 2
         return basis
 
     @property
@@ -242,6 +286,9 @@ class MetaAnalysis(Likelihood):
         studies = self.studies if self.is_random else self.studies.holding(self.design @ theta)
         return replace(self, studies=studies, held=self.solve(theta[None])[1][:, 0])
 
+    def with_design(self, design: Array, coefficients: tuple[Parameter, ...]) -> Self:
+        return replace(self, design=design, parameters=(*coefficients, *self.parameters[self.width :]))
+
     def take(self, rows: Array) -> Self:
         held = None if self.held is None else self.held[:, rows]
         return replace(self, studies=self.studies.take(rows), design=self.design[rows], held=held)
@@ -253,7 +300,9 @@ class MetaAnalysis(Likelihood):
 
     @property
     def traits(self) -> Traits:
-        return Traits(separates_baselines=True, profiled_terms=self.studies.n_own > 0)
+        return Traits(
+            separates_baselines=True, profiled_terms=self.studies.n_own > 0, estimates_level=self.studies.is_level
+        )
 
     def with_interaction(self, layout: GroupLayout, codes: Array, theta: Array) -> Likelihood | None:
         if layout.moved.max() >= self.width:

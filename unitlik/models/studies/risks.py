@@ -141,10 +141,23 @@ class Risks(Tables):
         control = self.control_risk(effect, np.arange(len(self)))
         return self.with_risks(self.treated_risk(control, effect), control, rng)
 
-    def _rough_risks(self) -> tuple[Array, Array]:
+    @abstractmethod
+    def _errors(self, risks: Array, variances: Array) -> Array:
+        """Return the standard errors of the effect, given the arms' risks and their variances, (2, m)."""
+
+    def _rough_at(self, events: Array) -> tuple[Array, Array]:
         totals = np.array([self.n_treated, self.n_control])
-        risks = (np.array([self.treated, self.control]) + 0.5) / (totals + 1)
-        return risks, risks * (1 - risks) / totals
+        risks = (events + 0.5) / (totals + 1)
+        return np.subtract(*self.link(risks)), self._errors(risks, risks * (1 - risks) / totals)
+
+    def rough(self) -> tuple[Array, Array]:
+        return self._rough_at(np.array([self.treated, self.control]))
+
+    def errors_at(self, effect: Array) -> Array:
+        control = self.control_risk(effect, np.arange(len(self)))
+        return self._rough_at(
+            np.array([self.treated_risk(control, effect) * self.n_treated, control * self.n_control])
+        )[1]
 
 
 @dataclass(frozen=True, eq=False)
@@ -155,9 +168,8 @@ class RiskRatios(Risks):
     def uninformative(self) -> Array:
         return self.events == 0
 
-    def rough(self) -> tuple[Array, Array]:
-        risks, variances = self._rough_risks()
-        return np.log(risks[0] / risks[1]), np.sqrt((variances / risks**2).sum(axis=0))
+    def _errors(self, risks: Array, variances: Array) -> Array:
+        return np.sqrt((variances / risks**2).sum(axis=0))
 
     def known_peaks(self) -> Array:
         return np.log(self.treated / self.n_treated) - np.log(self.control / self.n_control)
@@ -211,9 +223,8 @@ class RiskDifferences(Risks):
     def uninformative(self) -> Array:
         return np.zeros(len(self), bool)
 
-    def rough(self) -> tuple[Array, Array]:
-        risks, variances = self._rough_risks()
-        return risks[0] - risks[1], np.sqrt(variances.sum(axis=0))
+    def _errors(self, risks: Array, variances: Array) -> Array:
+        return np.sqrt(variances.sum(axis=0))
 
     def known_peaks(self) -> Array:
         return self.treated / self.n_treated - self.control / self.n_control

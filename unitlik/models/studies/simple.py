@@ -25,6 +25,8 @@ class Estimates(Studies):
     estimate: Array
     error: Array
 
+    is_normal = True
+
     def rough(self) -> tuple[Array, Array]:
         return self.estimate, self.error
 
@@ -58,9 +60,14 @@ class Proportions(Studies):
     events: Array
     total: Array
 
+    is_level = True
+
     def rough(self) -> tuple[Array, Array]:
         logit, variance = rough_logit(self.events, self.total)
         return logit, np.sqrt(variance)
+
+    def errors_at(self, effect: Array) -> Array:
+        return (self.total * special.expit(effect) * special.expit(-effect)) ** -0.5
 
     @property
     def constant(self) -> float:

@@ -52,6 +52,11 @@ class Tables(Studies):
         treated, control = rough_logit(self.treated, self.n_treated), rough_logit(self.control, self.n_control)
         return treated[0] - control[0], np.sqrt(treated[1] + control[1])
 
+    def errors_at(self, effect: Array) -> Array:
+        logit = self.control_logit(effect, np.arange(len(self)))
+        risks = special.expit(np.array([logit + effect, logit]))
+        return np.sqrt((1 / (risks * (1 - risks) * [self.n_treated, self.n_control])).sum(axis=0))
+
     def known_peaks(self) -> Array:
         return np.select([self.treated == end for end in self.possible], [-np.inf, np.inf], np.nan)
 

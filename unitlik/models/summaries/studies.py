@@ -13,6 +13,7 @@ from unitlik.models.summaries.reports import Report
 from unitlik.models.summaries.tiles import Tiles
 from unitlik.numerics.arrays import Array, quiet
 from unitlik.numerics.batched_newton import Jet, maximise
+from unitlik.numerics.dual import Dual
 
 _ROUGH_MAXIMUM = 1e-4
 """The Newton decrement for an arm's own maximum, which serves only a goodness-of-fit test."""
@@ -192,23 +193,19 @@ class Summaries(Studies):
         excess[:, wanted] = self.arms.mean_excess(s[wanted], arm[wanted])
         return excess
 
-    def location(self, centre: Array, s: Array, arm: Array) -> tuple[Array, Array, Array, Array, Array]:
-        """Return m, its two derivatives in the centre, and its two in s."""
+    def location(self, centre: Array, s: Array, arm: Array) -> Dual:
+        """Return m as a function of (centre, s)."""
         parts = [np.exp(centre)] * 3 if self.on_log_scale else [np.log(centre), 1 / centre, -1 / centre**2]
         zero, excess = np.zeros(centre.shape), self._excess(s, arm)
         m, first, second = np.where(self._converted[arm], parts, [centre, zero + 1, zero])
-        return m - excess[0], first, second, -excess[1], -excess[2]
+        return Dual(m - excess[0], {0: first, 1: -excess[1]}, {(0, 0): second, (1, 1): -excess[2]}, 2)
 
     def arm_jet(self, centre: Array, s: Array, arm: Array) -> Jet:
         """Return the jets in (centre, s), at flat arrays of points."""
         if self._centre_is_m:
             return self.arms.jet(centre, s, arm)
-        m, first, second, by_s, by_s_twice = self.location(centre, s, arm)
-        value, (slope, spread_slope), ((curvature, cross), (_, spread_curvature)) = self.arms.jet(m, s, arm)
-        mixed = first * (cross + curvature * by_s)
-        spread_curvature = spread_curvature + by_s * (2 * cross + curvature * by_s) + slope * by_s_twice
-        hessian = np.array([[curvature * first**2 + slope * second, mixed], [mixed, spread_curvature]])
-        return Jet(value, np.array([slope * first, spread_slope + slope * by_s]), hessian)
+        m = self.location(centre, s, arm)
+        return self.arms.jet(m.value, s, arm).of(m, Dual.variables([centre, s], 2)[1])
 
     @cached_property
     def _centre_is_m(self) -> bool:
@@ -249,7 +246,7 @@ class Summaries(Studies):
     def arm_parameters(self, effect: Array, own: Array) -> tuple[Array, Array, Array]:
         """Return the same with each arm's m in place of its centre."""
         arm, centre, s = self.arm_centres(effect, own)
-        return arm, self.location(centre, s, arm)[0], s
+        return arm, self.location(centre, s, arm).value, s
 
     def draw(self, effect: Array, own: Array, rng: np.random.Generator) -> Self:
         if any(isinstance(arm, SelectedArm) for arm in self.arms.arms):

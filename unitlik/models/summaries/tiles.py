@@ -16,6 +16,7 @@ from unitlik.models.summaries.arm import Arm
 from unitlik.numerics.arrays import Array, blocks, quiet
 from unitlik.numerics.batched_newton import Jet
 from unitlik.numerics.chebyshev import basis_with_derivatives, to_coefficients, unit_nodes
+from unitlik.numerics.dual import Dual
 from unitlik.numerics.tolerances import NEGLIGIBLE
 
 _COARSE = 1e-3
@@ -104,7 +105,7 @@ class Tiles:
             orders[some] = across @ self._coefficients[slots[some]] @ up.transpose(0, 2, 1)
         cosh_squared = 1 + deviations**2
         by_m, by_s = scale / (_WIDTH * unit * np.sqrt(cosh_squared)), scale / _HEIGHT
-        slope, cross = orders[:, 1, 0] * by_m, orders[:, 1, 1] * by_m * by_s
-        curvature = orders[:, 2, 0] * by_m**2 - slope * deviations / (unit * cosh_squared)
-        hessian = np.array([[curvature, cross], [cross, orders[:, 0, 2] * by_s**2]])
-        return Jet(orders[:, 0, 0].copy(), np.array([slope, orders[:, 0, 1] * by_s]), hessian)
+        x = Dual(local[0], {0: by_m}, {(0, 0): -by_m * deviations / (unit * cosh_squared)}, 2)
+        (value, up, up_twice), (across, both, _), (across_twice, _, _) = orders.transpose(1, 2, 0)
+        in_tile = Jet(value.copy(), np.array([across, up]), np.array([[across_twice, both], [both, up_twice]]))
+        return in_tile.of(x, Dual(local[1], {1: by_s}, {}, 2))
