@@ -14,6 +14,7 @@ from unitlik.adapters.rows import ModelRows
 from unitlik.errors import suggestion
 from unitlik.focus.response import Design
 from unitlik.likelihood.base import Likelihood
+from unitlik.models.regressions.density import Density
 from unitlik.models.regressions.dispersed import Gaussian
 from unitlik.models.regressions.families import Binomial
 from unitlik.models.regressions.regression import Regression
@@ -35,9 +36,12 @@ class ModelDesign(Design):
     """The design of a regression, or the fixed part of a mixed model. An array fit's variables are its columns.
 
     `sampled` says that the fit's weights are sampling weights, as they are under a robust covariance.
+    `density` is that of a model that is no `Regression`, if not normal.
     """
 
-    def __init__(self, model: Any, rows: ModelRows, likelihood: Likelihood, sampled: bool) -> None:
+    def __init__(
+        self, model: Any, rows: ModelRows, likelihood: Likelihood, sampled: bool, density: Density | None = None
+    ) -> None:
         self.rows, self.spec, self.names = rows, formula_spec(model), column_names(model)
         self.parameter_names, self.exog = likelihood.names, model.exog
         self.offsets = {name: getattr(model, name, None) for name in ("offset", "exposure")}
@@ -47,7 +51,7 @@ class ModelDesign(Design):
             counted = sampled or isinstance(self.density, Binomial)
             self.weights = self.predictors[0].weights if counted else likelihood.repeats
         else:
-            self.density, self.weights = Gaussian(Identity()), None
+            self.density, self.weights = density or Gaussian(Identity()), None
             self.predictors = [Predictor(slice(0, len(self.names)), model.exog)]
         if self.density.link is not None:
             self.predictors = self.predictors[:1]
@@ -103,6 +107,12 @@ class ModelDesign(Design):
                 table[name] = self._like(name, pd.Series(self._as_recorded(name, value), table.index))
         matrix = self._matrix(table, list(values)) if values else np.array(self.exog, float)
         return self._predictors(matrix, {**self._own_columns, **values}, self.predictors[0].offset)
+
+    def of_rows(self, rows: pd.DataFrame) -> Array:
+        """Return the design of new rows, which have every variable and no missing value."""
+        rows = rows.reset_index(drop=True)
+        table = pd.DataFrame({name: self._like(name, rows[name]) for name in self.variables}, rows.index)
+        return self._matrix(table, self.variables)
 
     def _check_inflation_follows(self, name: str) -> None:
         for column in self._own_columns:

@@ -11,6 +11,7 @@ from statsmodels.tsa.vector_ar.var_model import VARResults
 
 from unitlik.adapters import counts, grouped, linear, responses
 from unitlik.adapters.agreement import check_agreement
+from unitlik.adapters.cox import cox_source
 from unitlik.adapters.gee import gee_source
 from unitlik.adapters.generic import generic_source
 from unitlik.adapters.refusals import check_servable, unknown_model
@@ -40,6 +41,7 @@ SERVED: dict[str, Callable[[Any], Source]] = {
     "OrderedModel": responses.ordered_source,
     "BetaModel": responses.beta_source,
     "TLinearModel": responses.student_source,
+    "PHReg": cox_source,
     "MixedLM": grouped.mixed_source,
     "ConditionalLogit": grouped.conditional_logit_source,
     "ConditionalPoisson": grouped.conditional_poisson_source,
@@ -60,7 +62,8 @@ def adapt(results: Any) -> Source:
         source = generic_source(results)
     else:
         raise unknown_model(model)
-    check_agreement(results, source)
+    if kind.__name__ != "PHReg":  # its adapter makes its own checks
+        check_agreement(results, source)
     return replace(source, as_fitted=None)
 
 

@@ -64,7 +64,7 @@ def build_design(spec: Any, frame: pd.DataFrame, names: list[str]) -> Array:
         with warnings.catch_warnings():
             # formulaic would only warn, and code the level as the baseline.
             warnings.filterwarnings("error", ".*categories outside of the nominated levels")
-            built = spec.get_model_matrix(frame, context=_callers_names(), na_action="drop")
+            built = spec.get_model_matrix(frame, context=callers_names(), na_action="drop")
     # After drop_cols=, the formula still has the columns that the fit left out.
     if list(built.columns) != names and set(names) <= set(built.columns):
         built = built[names]
@@ -74,11 +74,11 @@ def build_design(spec: Any, frame: pd.DataFrame, names: list[str]) -> Array:
 def build_response(code: str, frame: pd.DataFrame) -> Array:
     """Return a response such as np.log(cost), from the name that statsmodels prints for it."""
     columns = {name: frame[name] for name in mentioned(code, frame.columns)}
-    environment = patsy.EvalEnvironment([columns, vars(patsy.builtins), _callers_names(), {"np": np}])
+    environment = patsy.EvalEnvironment([columns, vars(patsy.builtins), callers_names(), {"np": np}])
     return np.asarray(environment.eval(code), float)
 
 
-def _callers_names() -> Mapping[str, Any]:
+def callers_names() -> Mapping[str, Any]:
     """Return the names that the user's code can see, since formulaic forgets the functions that a formula called."""
     frame = inspect.currentframe()
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("unitlik", "numpy", "functools"):

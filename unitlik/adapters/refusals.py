@@ -23,10 +23,6 @@ REFUSED = {
     "QuantReg": "minimises a check loss, and has no likelihood. Use TLinearModel for a robust centre.",
     "GLMGam": "penalises its splines. Use GLM with fixed splines in the formula, such as bs(x, df=5).",
     "GLSAR": 'has autocorrelated errors, so its rows have no separate terms. Use OLS with cov_type="HAC".',
-    "PHReg": (
-        "has a partial likelihood, whose terms are risk sets and not rows. Use a Poisson GLM on "
-        "follow-up split into periods, with exposure= for the time at risk."
-    ),
     "PenalizedMixin": _PENALTY,
     "TheilGLS": _PENALTY,
     "RecursiveLS": "is a sequence of fits. Use OLS on the rows that you want.",

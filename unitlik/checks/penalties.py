@@ -31,8 +31,8 @@ def penalised(source: Source, penalty: str | None) -> Source:
     found = firth_penalty(source.likelihood)
     if found is None:
         raise UnsupportedFitError(
-            "Firth's penalty serves binomial regressions with a logit, probit, cloglog, loglog or Cauchy link, and "
-            f"Poisson regressions with a log link. This fit ({source.description}) is neither. Use prior= instead."
+            "Firth's penalty serves binomial regressions with a logit, probit, cloglog, loglog or Cauchy link, Poisson "
+            f"regressions with a log link, and Cox's model. This fit ({source.description}) is none. Use prior=."
         )
     new = replace(source, description=source.description + _TITLE, own_curve=_only_profile)
     if source.imputations:

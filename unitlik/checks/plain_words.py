@@ -60,7 +60,8 @@ def _average(analysis: Analysis) -> Effect:
     design, contrast = analysis.source.design, focus.label.partition(", ")[2]
     if focus.recipe.kind not in ("difference", "ratio"):
         return Effect()
-    noun = design.density.mean_name
+    # A summary of survival times says in its label what it is.
+    noun = "mean" if design.density.mean_name == "time" else design.density.mean_name
     # The arms' counts are of all the rows, so they do not describe an average over some.
     variable = design.column(contrast.partition(": ")[0]) if focus.recipe.weights.all() else None
     return Effect("" if noun == "mean" else f"{noun} {focus.recipe.kind}", contrast * (noun != "mean"), variable)
@@ -77,7 +78,7 @@ def _coefficient(analysis: Analysis) -> Effect:
     name = found["coded"] or found["plain"]
     variable, axis = design.column(name), focus.axis
     as_fitted = focus.weights[focus.parameter] == 1 and focus.offset == 0 and (axis.shift, axis.factor) == (0, 1)
-    noun, link = design.density.mean_name, design.density.link
+    noun, link = design.density.mean_name, design.density.coefficient_link
     measure = ""
     if noun != "mean" and as_fitted and (axis.is_log or isinstance(axis.link, Identity)):
         if isinstance(link, Logit | Log):

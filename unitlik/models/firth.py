@@ -14,6 +14,8 @@ from unitlik.likelihood.wrappers import Penalty
 from unitlik.models.imputations import MeanLikelihood, MeanPenalty
 from unitlik.models.regressions.families import Binomial, Family, Poisson
 from unitlik.models.regressions.glm import GeneralisedLinear
+from unitlik.models.survival.cox import Cox
+from unitlik.models.survival.firth import CoxFirthPenalty
 from unitlik.numerics.arrays import ALL, Array, blocks, quiet, scattered
 from unitlik.numerics.differences import first_difference
 from unitlik.numerics.links import Link, Logit
@@ -36,6 +38,8 @@ def firth_penalty(likelihood: Likelihood) -> Penalty | None:
     if isinstance(likelihood, MeanLikelihood):
         penalties = [penalty for part in likelihood.parts if (penalty := firth_penalty(part))]
         return MeanPenalty(likelihood, penalties) if penalties else None
+    if isinstance(likelihood, Cox):
+        return CoxFirthPenalty(likelihood)
     if not isinstance(likelihood, GeneralisedLinear) or type(likelihood.density) not in (Binomial, Poisson):
         return None
     # Where a link lets the mean reach the end of its range, the information there is infinite.

@@ -34,7 +34,7 @@ class Scan:
         self.skipped: dict[Hashable, str] = {name: f"it {reason}" for name, reason in findings.skipped.items()}
 
     def _split(self, place: int) -> BestSplit:
-        return BestSplit(self._findings.scores, self._findings.tests[place], is_found=True)
+        return self._findings.split(self._findings.tests[place], is_found=True)
 
     @cached_property
     def _sides(self) -> list[tuple[str, str, float, float]]:
@@ -101,6 +101,10 @@ class Scan:
             notes.append(
                 f"The scan asks whether the model's coefficients differ. Rows with another baseline can have another "
                 f"{focus} even where they do not."
+            )
+        if (time := next((name for name in self.found if name in findings.time), None)) is not None:
+            notes.append(
+                f"Along {label(time)} the hazards are not proportional, so the fit's ratio is an average over time."
             )
         if findings.scores.is_level:
             notes.append("The focus is a level and not an effect, so a column that predicts the outcome is a finding.")

@@ -7,6 +7,8 @@ import numpy as np
 import pandas as pd
 
 from unitlik.checks.scan.bins import NotScannedError
+from unitlik.likelihood.penalty_unit import data_part
+from unitlik.likelihood.risk_sets import HasRiskSets
 from unitlik.likelihood.source import Source
 from unitlik.likelihood.units import aligned, constant_within
 
@@ -20,6 +22,11 @@ class Columns:
         self.source, self.asked_for = source, columns is not None
         self._table = table = source.rows.variables()
         self._responses = source.rows.responses or ()
+        self.time: tuple[Hashable, ...] = ()
+        """The names that stand for the time of the events, along which a model with risk sets is scanned."""
+        if isinstance(data_part(source.likelihood), HasRiskSets):
+            own = () if source.design is None else (source.design.response,)
+            self.time = (*own, *["time"] * ("time" not in table or "time" in self._responses))
         if columns is None and source.rows.responses is None:
             raise ValueError(
                 "This fit does not say which columns are its response, and the scan must leave those out. "
@@ -30,7 +37,8 @@ class Columns:
         elif isinstance(columns, pd.Series) or (isinstance(columns, np.ndarray) and columns.dtype.kind not in "OU"):
             given = [(getattr(columns, "name", None) or "values", columns)]
         else:
-            names = table if columns is None else columns if pd.api.types.is_list_like(columns) else [columns]
+            names = columns if pd.api.types.is_list_like(columns) else [columns]
+            names = [*table, *self.time[:1]] if columns is None else names
             given = [(each.name if isinstance(each, pd.Series) else each, each) for each in names]
         if not given:
             problem = "columns is empty" if self.asked_for else "This fit has no columns to scan"

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from unitlik.checks.analysis import Analysis
 from unitlik.checks.dropping import require_model
@@ -15,6 +16,8 @@ from unitlik.checks.scan.columns import Columns
 from unitlik.checks.scan.scores import Scores
 from unitlik.checks.scan.sums import term_pulls
 from unitlik.numerics.arrays import Array, quiet
+
+_MOST_CELLS = 30_000_000
 
 
 class ScanFindings:
@@ -32,15 +35,32 @@ class ScanFindings:
             )
         chosen = Columns(source, columns)
         self.analysis, self.scores = analysis, Scores(analysis)
-        tests, self.skipped = [], dict[Hashable, str]()
+        tests, self.skipped, self.time = [], dict[Hashable, str](), chosen.time
         for name in chosen:
             try:
-                bins = make_bins(chosen.per_term(name), self.scores, chosen.asked_for)
-                tests.append(ColumnTest(ColumnModel(self.scores, bins)))
+                scores = self._scores_along(name)
+                if scores is self.scores:
+                    bins = make_bins(chosen.per_term(name), scores, chosen.asked_for)
+                else:
+                    bins = make_bins(pd.Series(scores.times, name=name), scores, asked_for=True)
+                tests.append(ColumnTest(ColumnModel(scores, bins)))
             except NotScannedError as error:
                 self.skipped[name] = str(error)
         self.tests = sorted(tests, key=lambda test: (test.pvalue, -test.statistic))
         self.adjusted = _holm_sidak(np.array([test.pvalue for test in self.tests]))
+
+    def _scores_along(self, name: Hashable) -> Scores:
+        return self._by_event if name in self.time else self.scores
+
+    @cached_property
+    def _by_event(self) -> Scores:
+        n_rows, size = self.scores.n_observations, self.scores.size
+        if n_rows * size**2 > _MOST_CELLS:
+            raise NotScannedError(f"would take too much memory with {size} coefficients and so many events")
+        return Scores(self.analysis, by_event=True)
+
+    def split(self, test: ColumnTest, is_found: bool) -> "BestSplit":
+        return BestSplit(self._scores_along(test.bins.name), test, is_found)
 
 
 class BestSplit:

@@ -8,18 +8,30 @@ from unitlik.checks.groups.baselines import is_level, model_to_compare
 from unitlik.checks.scan.sweep import NO_INFORMATION
 from unitlik.inference.robust import whitening_basis
 from unitlik.inference.solver.geometry import norms
-from unitlik.likelihood.base import TermDerivatives, coordinates
-from unitlik.likelihood.capabilities import HasDesign, HasFrequencyWeights, LinearModel, baselines_of, traits_of
+from unitlik.likelihood.base import Likelihood, TermDerivatives, coordinates
+from unitlik.likelihood.capabilities import (
+    GroupModel,
+    HasDesign,
+    HasFrequencyWeights,
+    LinearModel,
+    baselines_of,
+    traits_of,
+)
+from unitlik.likelihood.penalty_unit import data_part
+from unitlik.likelihood.risk_sets import HasRiskSets
 from unitlik.numerics.arrays import ALL, Array, Rows
 
 
 class Scores:
-    """`basis` has `size` directions that whiten the information, and then twice the baselines: levels and slopes."""
+    """`basis` has `size` directions that whiten the information, and then twice the baselines: levels and slopes.
 
-    def __init__(self, analysis: Analysis) -> None:
+    With `by_event` the terms are the events of a model with risk sets, and `times` are theirs.
+    """
+
+    def __init__(self, analysis: Analysis, by_event: bool = False) -> None:
         source, profile, focus = analysis.source, analysis.profile, analysis.focus
         self.analysis, fitted = analysis, profile.likelihood
-        model = model_to_compare(fitted, np.zeros(fitted.n_terms, int), np.zeros(len(fitted.parameters)))
+        model, self.times, chosen = _model_to_scan(fitted, profile.peak_theta, by_event)
         self.likelihood, self.theta = model.likelihood, profile.peak_theta @ model.to_fit
         is_spread = fitted.structure.dispersion in focus.uses
         whole = fitted.basis @ profile.mode.spread[:, profile.mode.flat.shape[1] :]
@@ -54,9 +66,9 @@ class Scores:
         self.is_quadratic = isinstance(fitted, LinearModel) and not is_spread
 
         clusters = source.clusters if source.sandwich is None else source.sandwich.clusters
-        self.clusters = None if clusters is None else pd.factorize(clusters)[0]
+        self.clusters = None if clusters is None else pd.factorize(clusters[chosen])[0]
         self.repeats = fitted.repeats if isinstance(fitted, HasFrequencyWeights) and clusters is None else None
-        self.n_observations = float(fitted.n_terms if self.repeats is None else self.repeats.sum())
+        self.n_observations = float(self.likelihood.n_terms if self.repeats is None else self.repeats.sum())
         if isinstance(fitted, HasDesign):  # a few events inform no more than about four rows each
             self.n_observations = min(self.n_observations, 4 * fitted.effective_observations())
 
@@ -76,3 +88,14 @@ class Scores:
         if self.clusters is None:
             return np.bincount(codes, self.repeats, n_bins)
         return np.bincount(pd.unique(self.clusters * n_bins + codes) % n_bins, minlength=n_bins)
+
+
+def _model_to_scan(fitted: Likelihood, theta: Array, by_event: bool) -> tuple[GroupModel, Array, Rows]:
+    """Return a model with independent terms, their times if they are events, and the fit's terms behind them."""
+    codes, size, data = np.zeros(fitted.n_terms, int), len(theta), data_part(fitted)
+    if not isinstance(data, HasRiskSets):
+        return model_to_compare(fitted, codes, np.zeros(size)), np.empty(0), ALL
+    if not by_event:
+        return GroupModel(data.with_baseline_held(theta), codes, np.eye(size, size + 1)), np.empty(0), ALL
+    events, cases, times = data.by_event()
+    return GroupModel(events, codes[cases], np.eye(size)), times, cases

@@ -45,7 +45,7 @@ def plot_along(analysis: Analysis, column: Any, alpha: float, ax: Axes | None) -
     for name, reason in findings.skipped.items():
         raise ValueError(f"There is no picture along {name!r}: it {reason}. Choose a column from scan().table.")
     (test,), focus = findings.tests, analysis.focus
-    split = BestSplit(findings.scores, test, is_found := test.pvalue < alpha)
+    split = findings.split(test, is_found := test.pvalue < alpha)
     bins, centre, sets = split.bins, split.test.sums.centre, _sets(split)
     positions, (steps, errors) = split.positions(sets), split.test.departures(sets)
     reach = -special.ndtri((1 - (1 - alpha) ** (1 / max(np.isfinite(positions).sum(), 1))) / 2) * errors
@@ -63,7 +63,7 @@ def plot_along(analysis: Analysis, column: Any, alpha: float, ax: Axes | None) -
             "side": np.where(is_found & (on_side.sum(axis=1) == 1), sides[on_side.argmax(axis=1)], np.nan),
         }
     )
-    noun, n_ranges = analysis.source.unit_noun, 0
+    noun, n_ranges = "event" if bins.name in findings.time else analysis.source.unit_noun, 0
     if bins.values is not None and not bins.has_levels:
         members = [bins.values[each[bins.codes] > 0] for each in sets[: len(sets) - bins.has_missing]]
         lows, middles, highs = np.array([np.nanpercentile(each, [0, 50, 100]) for each in members]).T

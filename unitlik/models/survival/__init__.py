@@ -1,0 +1,1 @@
+"""Times to an event: Cox's model, and accelerated failure time models."""
