@@ -119,9 +119,10 @@ def _check_least_squares(results: Any, likelihood: GeneralisedLinear) -> None:
     model, mean, y = results.model, likelihood.predictors[0], likelihood.data["y"]
     away = np.linalg.norm(mean.factor.root @ (likelihood.start[mean.slots] - results.params))
     size = np.sqrt(y @ y if mean.weights is None else y * y @ mean.weights)
-    singular = np.linalg.svd(mean.factor.root, compute_uv=False)
+    own = getattr(model, "wexog_singular_values", None)
+    own = np.linalg.svd(mean.factor.root, compute_uv=False) if own is None else np.asarray(own)
+    singular = own[: len(mean.factor.root)]
     # A pseudo-inverse leaves out the smallest singular values, and may keep one that is only rounding.
-    own = np.asarray(getattr(model, "wexog_singular_values", singular))
     condition = singular[0] / min(singular[-1], own[own > _PINV_CUTOFF * own[0]][-1]) if len(singular) else np.inf
     roots = np.sqrt(np.ravel(getattr(model, "weights", 1.0))[:1])
     rounding = ROUNDING + 30 * condition * _rounding(model.wexog, model.wendog) + 2 * _rounding(roots)

@@ -180,7 +180,7 @@ def _response_now(name: str, frame: pd.DataFrame) -> Array | None:
 
 
 def _plain_column(name: str, frame: pd.DataFrame) -> Array | None:
-    column = frame.get(name)
+    column = frame[name] if name in frame.columns else None  # get() is slow to miss
     if isinstance(column, pd.Series) and column.dtype.kind in "fiu":
         return column.to_numpy(float, na_value=np.nan)
     return None

@@ -59,7 +59,9 @@ class QuadraticExpansion:
         self.likelihood, self.focus, self.theta = profile.likelihood, profile.focus, profile.peak_theta
         self.units, self.basis = units, whitening_basis(profile)
         self.scale = self.likelihood.structure.dispersion if with_scale else None
-        self.focus_gradient = self.focus.gradient(self.theta[None])[0] @ self.basis
+        self._position, self._gradient = self.focus.position(self.theta[None]), self.focus.gradient(self.theta[None])[0]
+        self._bounded = np.flatnonzero(np.isfinite(self.likelihood.bounds).any(axis=0))
+        self.focus_gradient = self._gradient @ self.basis
         self.other_variance = max(profile.standard_error**2 - self.focus_gradient @ self.focus_gradient, 0)
 
     @cached_property
@@ -67,7 +69,7 @@ class QuadraticExpansion:
         """Each unit's score for the log of the dispersion and its number of observations, (m, 2)."""
         if self.scale is None:
             return np.broadcast_to(0.0, (len(self.units), 2))
-        likelihood, relative = self.likelihood, np.diag(self.theta)[self.scale][:, None]
+        likelihood, relative = self.likelihood, (self.theta * (np.arange(len(self.theta)) == self.scale))[:, None]
         parts = [likelihood.term_derivatives(self.theta, relative, rows) for rows in blocks(likelihood.n_terms)]
         scores = np.concatenate([part.gradients()[:, 0] for part in parts]) / likelihood.structure.dispersion_exponent
         return np.c_[self.units.total(scores), self.units.total(likelihood.counts)]
@@ -75,14 +77,18 @@ class QuadraticExpansion:
     def after(self, steps: Steps, scale_sums: Array, linearised: bool = False) -> After:
         """Return where steps lead. A `linearised` focus is not evaluated, which may be slow, but extrapolated."""
         likelihood, focus = self.likelihood, self.focus
-        moved, left = self.theta + steps.moves @ self.basis.T, np.ones(len(steps.gains))
+        linearised |= isinstance(focus, LinearFocus)
+        # A line needs the parameters themselves only where they meet a bound, or are the scale.
+        places = self._bounded if linearised else np.arange(len(self.theta))
+        stepped, left = self.theta[places] + steps.moves @ self.basis[places].T, np.ones(len(steps.gains))
+        moved = stepped.copy()
         if self.scale is not None:
             remaining = likelihood.counts.sum() - scale_sums[:, 1]
             left = np.maximum(1 - 2 * (scale_sums[:, 0] + steps.gains) / remaining, 0)
-            moved[:, self.scale] *= left ** (1 / likelihood.structure.dispersion_exponent)
-        moved = np.clip(moved, *likelihood.bounds)
+            moved[:, places == self.scale] *= left[:, None] ** (1 / likelihood.structure.dispersion_exponent)
+        moved = np.clip(moved, *(bound[places] for bound in likelihood.bounds))
         if linearised:
-            position = focus.position(self.theta[None]) + (moved - self.theta) @ focus.gradient(self.theta[None])[0]
+            position = self._position + steps.moves @ self.focus_gradient + (moved - stepped) @ self._gradient[places]
         else:
             position = focus.position(moved)
         estimable = np.abs(steps.variances) <= norms(self.focus_gradient) ** 2 / _LOST

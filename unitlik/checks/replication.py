@@ -16,6 +16,7 @@ from unitlik.inference.curve import Curve
 from unitlik.inference.default_reference import concerns_variances
 from unitlik.inference.modified import Modified, adjustment_for
 from unitlik.inference.profile import Profile
+from unitlik.inference.solver.elimination import eliminated_levels
 from unitlik.inference.solver.geometry import norms
 from unitlik.likelihood.base import Likelihood
 from unitlik.likelihood.capabilities import HasDesign, traits_of
@@ -119,7 +120,9 @@ def may_be_distorted(profiles: Sequence[Profile]) -> Array:
         return np.zeros(len(profiles), bool)
     plain = likelihood.concave and traits_of(likelihood).linear_scores and likelihood.structure.dispersion is None
     too_many = len(profiles) > 1 and len(mode.spread) > _MOST_SCREENED
-    if not plain or mode.flat.size or mode.on_boundary or too_many:
+    linear = np.array([each.focus.flat_levels for each in profiles])
+    # Where a factor is eliminated, the profile itself is cheaper than this screen.
+    if not (plain and linear.any()) or mode.flat.size or mode.on_boundary or too_many or eliminated_levels(likelihood):
         return np.ones(len(profiles), bool)
     spread = likelihood.basis @ mode.spread
     tangents = np.concatenate([each.focus.gradient(mode.theta[None]) for each in profiles]) @ spread
@@ -127,7 +130,6 @@ def may_be_distorted(profiles: Sequence[Profile]) -> Array:
     information = -likelihood.derivatives(mode.theta + tangents @ spread.T, spread, 2).hessian
     variances = (tangents * np.linalg.solve(information, tangents[..., None])[..., 0]).sum(axis=1)
     down, up = np.split((np.linalg.slogdet(information)[1] + np.log(variances)) / 2, 2)
-    linear = np.array([each.focus.flat_levels for each in profiles])
     return ~(linear & (np.abs(up - down) / 2 < _SCREEN * SHIFT) & (np.abs(up + down) / 2 < _SCREEN * WIDTH))
 
 

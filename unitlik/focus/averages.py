@@ -16,7 +16,7 @@ from unitlik.focus.base import Axis, Focus, Level, LinearFocus
 from unitlik.likelihood.base import Derivatives
 from unitlik.models.regressions.means import Mean
 from unitlik.numerics.arrays import ALL, Array
-from unitlik.numerics.design import Predictor
+from unitlik.numerics.design import Predictor, hessian_along
 from unitlik.numerics.differences import first_difference
 from unitlik.numerics.dual import Dual
 from unitlik.numerics.links import Identity, Log
@@ -215,14 +215,10 @@ class _Curved(_Averaged):
         """Average rows that are functions of the predictors, and carry their derivatives to the parameters."""
         gradient, hessian = np.zeros((len(rows.value), len(basis))), np.zeros((basis.shape[1],) * 2)
         for index, first in rows.first.items():
-            predictor, weighted = predictors[index], first * self.shares
-            shared = predictor.design is None
-            gradient[:, predictor.slots] += weighted.sum(-1, keepdims=True) if shared else weighted @ predictor.design
+            gradient[:, predictors[index].slots] += predictors[index].summed(np.atleast_2d(first * self.shares), ALL)
         if basis.size:
-            moves = [np.broadcast_to(each.along(basis, ALL), (len(self.shares), basis.shape[1])) for each in predictors]
-            for (i, j), second in rows.second.items():
-                part = (moves[i].T * np.ravel(second * self.shares)) @ moves[j]
-                hessian += part if i == j else part + part.T
+            second = {pair: np.ravel(each * self.shares) for pair, each in rows.second.items()}
+            hessian = hessian_along(predictors, second, basis)
         return Derivatives(rows.value @ self.shares, gradient, hessian)
 
     def _plain_average(self, setting: Sequence[Predictor], theta: Array, order: int, basis: Array) -> Derivatives:

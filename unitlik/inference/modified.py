@@ -16,16 +16,19 @@ from scipy import linalg
 from unitlik.inference.adjusted import Adjusted, Peak
 from unitlik.inference.profile import Profile
 from unitlik.inference.restricted import RemlPenalty, reml_penalty
+from unitlik.inference.solver.elimination import eliminated_levels
 from unitlik.inference.solver.geometry import complement, norms
+from unitlik.inference.solver.least_squares import is_least_squares
 from unitlik.likelihood.base import Likelihood
 from unitlik.likelihood.capabilities import HasFrequencyWeights, traits_of
 from unitlik.likelihood.wrappers import Penalised, Subset
 from unitlik.models.regressions.glm import GeneralisedLinear
 from unitlik.numerics.arrays import ALL, Array, blocks, quiet
+from unitlik.numerics.arrow import Arrow
 from unitlik.numerics.differences import differentiate
 from unitlik.numerics.interpolant import VALUE, Interpolant
 from unitlik.numerics.ranges import Range
-from unitlik.numerics.tolerances import NEGLIGIBLE, TIE, TINY
+from unitlik.numerics.tolerances import NEGLIGIBLE, TIE
 
 # Information below this, in natural units, is that of a parameter whose estimate is infinite.
 _NO_INFORMATION = 1e-6
@@ -87,7 +90,8 @@ class Modified(Adjusted):
         heights = self.profile.pooled(t)
         possible = np.isfinite(heights)
         if possible.any():
-            exact = self.likelihood.hints.cheap_hessian and isinstance(self._adjustment, _Expected)
+            cheap = self.likelihood.hints.cheap_hessian and isinstance(self._adjustment, _Expected)
+            exact = cheap or isinstance(self._adjustment, _Student)
             heights[possible] += self._adjustment(t[possible]) if exact else self._table(t[possible])[:, VALUE]
         return np.where(np.isnan(heights), -np.inf, heights)
 
@@ -116,6 +120,8 @@ class Adjustment(ABC):
 def adjustment_for(profile: Profile, quick: bool = False) -> Adjustment:
     """Return the most exact adjustment that the model allows. A `quick` one never simulates."""
     likelihood = profile.likelihood
+    if is_least_squares(likelihood, profile.focus):
+        return _Student(profile)
     if traits_of(likelihood).linear_scores:
         return _Expected(profile)
     found = reml_penalty(likelihood, profile.focus, profile.path(np.array([profile.anchor]))[0])
@@ -142,9 +148,6 @@ class _Reml(Adjustment):
 class _FromScores(Adjustment):
     """A free dispersion needs no adjustment of its own on the log scale, which gives OLS its t kernel."""
 
-    floor = TINY
-    """The least eigenvalue that counts in a determinant."""
-
     def __init__(self, profile: Profile, probes: Array) -> None:
         super().__init__(profile)
         self.likelihood = likelihood = profile.likelihood
@@ -161,52 +164,88 @@ class _FromScores(Adjustment):
         if likelihood.structure.dispersion is not None:
             held[likelihood.structure.dispersion] = True
         held &= reach > 0
-        self.basis = likelihood.basis
+        self.basis = self._finite_directions(held, path, t)
+
+    def _finite_directions(self, held: Array, path: Array, t: Array) -> Array:
+        """Parameters that run to infinity, as the dummy of a concordant pair does, drop out with their rows."""
+        self.basis = basis = self.likelihood.basis
         if held.any():
-            self.basis = self.basis @ linalg.null_space(self.basis[held] / reach[held, None]) * ~held[:, None]
-        # Parameters that run to infinity, as the dummy of a concordant pair does, drop out with their rows.
+            self.basis = basis @ linalg.null_space(basis[held] / norms(basis[held])[:, None]) * ~held[:, None]
         for theta, position in zip(path, t, strict=True):
             nuisance, information, _ = self._on_level(theta, position)
             sizes, axes = np.linalg.eigh(information)
             if (gone := np.abs(sizes) < _NO_INFORMATION).any():
                 self.basis = self.basis @ complement((nuisance @ axes[:, gone]).T)
+        return self.basis
+
+    def _derivatives(self, theta: Array) -> tuple[Array, Arrow]:
+        """Return the gradient and the information along the basis."""
+        _, (gradient,), (hessian,) = self.likelihood.derivatives(theta[None], self.basis, 2)
+        return gradient, Arrow.of_dense(-hessian)
+
+    def _lagrangian(self, theta: Array, t: float) -> tuple[Array | None, Arrow, Arrow]:
+        """Return the level's normal, if the basis moves the focus, and the information with and without its bend."""
+        gradient, information = self._derivatives(theta)
+        level = self.focus.level(theta[None], np.array([t])).gradient[0]
+        normal = level @ self.basis
+        if not norms(normal) > NEGLIGIBLE * norms(level @ self.likelihood.basis):
+            return None, information, information
+        if self.focus.flat_levels:
+            return normal, information, information
+        curvature = self.focus.curvature(theta, t, self.basis, norms(self.likelihood.basis))
+        bent = information.dense() + gradient @ normal / (normal @ normal) * curvature
+        return normal, Arrow.of_dense(bent), information
 
     def _on_level(self, theta: Array, t: float) -> tuple[Array, Array, Array]:
         """Return the nuisance directions along the basis, their information, and that of the whole basis."""
         if not self.basis.size:
             return np.empty((0, 0)), np.empty((0, 0)), np.empty((0, 0))
-        _, (gradient,), (hessian,) = self.likelihood.derivatives(theta[None], self.basis, 2)
-        level = self.focus.level(theta[None], np.array([t])).gradient
-        normal, lagrangian = level @ self.basis, -hessian
-        if not norms(normal)[0] > NEGLIGIBLE * norms(level @ self.likelihood.basis)[0]:
-            return np.eye(len(lagrangian)), lagrangian, lagrangian
-        if not self.focus.flat_levels:
-            curvature = self.focus.curvature(theta, t, self.basis, norms(self.likelihood.basis))
-            lagrangian = lagrangian + gradient @ normal[0] / (normal[0] @ normal[0]) * curvature
-        nuisance = linalg.qr(normal.T)[0][:, 1:]
-        return nuisance, nuisance.T @ lagrangian @ nuisance, -hessian
-
-    def _half_log_determinant(self, matrix: Array) -> float:
-        if not np.isfinite(matrix).all():
-            return np.nan
-        return float(np.log(np.maximum(np.abs(np.linalg.eigvalsh(matrix)), self.floor)).sum() / 2)
+        normal, lagrangian, whole = self._lagrangian(theta, t)
+        nuisance = np.eye(self.basis.shape[1]) if normal is None else linalg.qr(normal[:, None])[0][:, 1:]
+        return nuisance, nuisance.T @ lagrangian.dense() @ nuisance, whole.dense()
 
 
 class _Expected(_FromScores):
-    """In a GLM the score is linear in the response, so its covariances have a closed form."""
+    """In a GLM the score is linear in the response, so its covariances have a closed form.
+
+    The determinant of M within a level with normal a is |M| a'M⁻¹a / a'a, so a factor's levels can stay eliminated.
+    """
 
     likelihood: GeneralisedLinear
+    _kept: Array | None = None
+    """Where levels are eliminated, which columns of the likelihood's basis make up this one."""
 
     def __init__(self, profile: Profile) -> None:
         super().__init__(profile, np.zeros(1))
         family = self.likelihood.density
         trial = self._score_rate(family.link.predictor(np.array([0.2, 0.5, 0.7])))
         self.is_canonical = bool(np.ptp(trial) < NEGLIGIBLE * np.abs(trial).max())
+        if not self.basis.size:
+            return
         if self.is_canonical:
-            self._expected = self._on_level(self.reference, profile.anchor)[2]
+            self._expected = self._derivatives(self.reference)[1]
         else:
             self._mean_rate = family.link.mean(self.likelihood.predictors[0](self.reference[None], ALL)[0])[1]
             self._expected = self._covariance(self.reference)
+
+    def _finite_directions(self, held: Array, path: Array, t: Array) -> Array:
+        likelihood = self.likelihood
+        if levels := eliminated_levels(likelihood):
+            information = likelihood.eliminated_derivatives(path[0])[2]
+            kept = norms(likelihood.basis[held].T) == 0
+            kept[:levels] = finite = information.diagonal > _NO_INFORMATION
+            normal = self.focus.level(path[:1], t[:1]).gradient[0] @ likelihood.basis
+            others_finite = (np.abs(np.linalg.eigvalsh(information.part(kept).schur)) > _NO_INFORMATION).all()
+            if others_finite and norms(normal[:levels][~finite]) < NEGLIGIBLE * norms(normal):
+                self._kept = kept
+                return likelihood.basis.compress(kept, axis=1)
+        return super()._finite_directions(held, path, t)
+
+    def _derivatives(self, theta: Array) -> tuple[Array, Arrow]:
+        if self._kept is None:
+            return super()._derivatives(theta)
+        _, gradient, information = self.likelihood.eliminated_derivatives(theta)
+        return gradient[self._kept], information.part(self._kept)
 
     def _score_rate(self, eta: Array) -> Array:
         """Return the derivative in the response of a row's score."""
@@ -214,27 +253,42 @@ class _Expected(_FromScores):
         one, two = (family.kernel(family.columns(np.full(len(eta), y)), eta, 1)[1] for y in (1.0, 2.0))
         return np.nan_to_num(two - one)
 
-    def _covariance(self, theta: Array) -> Array:
-        mean, total = self.likelihood.predictors[0], np.zeros((self.basis.shape[1],) * 2)
+    def _covariance(self, theta: Array) -> Arrow:
+        mean = self.likelihood.predictors[0]
         weights = self._score_rate(mean(theta[None], ALL)[0]) * self._mean_rate
         weights = weights if mean.weights is None else weights * mean.weights
-        for rows in blocks(len(weights), len(total), 2**18):
-            moves = mean.along(self.basis, rows)
-            total += (moves.T * weights[rows]) @ moves
-        return total
+        if self._kept is None:
+            return Arrow.of_dense(mean.information(weights, self.basis))
+        return self.likelihood.by_level.information({(0, 0): weights}).part(self._kept)
 
     def at(self, theta: Array, t: float) -> float:
-        nuisance, information, _ = self._on_level(theta, t)
-        if not information.size:
+        if not self.basis.size:
             return 0.0
-        if self.is_canonical:
-            spread = nuisance.T @ self._expected @ nuisance
-        else:
-            cross = self._covariance(theta) @ nuisance
-            spread = cross.T @ np.linalg.solve(self._expected, cross)
-        slot, power = self.likelihood.structure.dispersion, self.likelihood.structure.dispersion_exponent
-        log_scale = 0.0 if slot is None else power * np.log(theta[slot])
-        return self._half_log_determinant(information) - self._half_log_determinant(spread) + len(spread) * log_scale
+        normal, observed, _ = self._lagrangian(theta, t)
+        size, expected = self.basis.shape[1] - (normal is not None), self._expected
+        if not size:
+            return 0.0
+        covariance = expected if self.is_canonical else self._covariance(theta)
+        twice = observed.log_determinant() + expected.log_determinant() - 2 * covariance.log_determinant()
+        if not np.isfinite(twice):
+            return np.nan
+        if normal is not None:
+            across = covariance.solve(normal)
+            twice += np.log(abs(normal @ observed.solve(normal) / (across @ expected.times(across))))
+        return twice / 2 + size * _log_scale(self.likelihood, theta)
+
+
+class _Student(Adjustment):
+    """In least squares the two determinants differ only by the scale, which turns the profile into Student's t."""
+
+    def at(self, theta: Array, t: float) -> float:
+        likelihood = self.profile.likelihood
+        return (likelihood.basis.shape[1] - 2) / 2 * _log_scale(likelihood, theta)
+
+
+def _log_scale(likelihood: Likelihood, theta: Array) -> float:
+    slot, power = likelihood.structure.dispersion, likelihood.structure.dispersion_exponent
+    return 0.0 if slot is None else power * float(np.log(theta[slot]))
 
 
 class _Empirical(_FromScores):
@@ -243,7 +297,7 @@ class _Empirical(_FromScores):
     A few terms give rough sums, so with `simulate` they are replaced by many seeded copies drawn at the estimate.
     """
 
-    floor, tolerance = _LEAST_EIGENVALUE, _DIFFERENCING_ERROR
+    tolerance = _DIFFERENCING_ERROR
 
     def __init__(self, profile: Profile, simulate: bool) -> None:
         super().__init__(profile, np.array([0.0, -2, 2, -5, 5]))
@@ -297,5 +351,11 @@ class _Empirical(_FromScores):
         # The correlations ρ between the nuisance scores here and at the estimate enter as (1 - ρ²) / 2.
         # That is -log ρ to the order that matters, and stays bounded in a tail.
         squares = np.sum((self._span.T @ np.linalg.qr(scores).Q) ** 2)
-        spread = self._half_log_determinant(scores.T @ scores)
-        return self._half_log_determinant(information) - spread + (len(information) - squares) / 2
+        spread = _half_log_determinant(scores.T @ scores)
+        return _half_log_determinant(information) - spread + (len(information) - squares) / 2
+
+
+def _half_log_determinant(matrix: Array) -> float:
+    if not np.isfinite(matrix).all():
+        return np.nan
+    return float(np.log(np.maximum(np.abs(np.linalg.eigvalsh(matrix)), _LEAST_EIGENVALUE)).sum() / 2)

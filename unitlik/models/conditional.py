@@ -5,7 +5,7 @@ A stratum's likelihood is exp(y'η) / Σ exp(u'η), summed over the responses u 
 """
 
 from abc import abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
 
@@ -30,12 +30,13 @@ class _Strata(Stack):
     y: Array
     design: Array
     offset: Array
+    slots: Rows
 
     def __post_init__(self) -> None:
         self.totals, self.width = self.y.sum(axis=1), self.design[0].size
 
     def predictor(self, theta: Array, which: Rows) -> Array:
-        return np.tensordot(theta, self.design[which], (1, 2)) + self.offset[which]
+        return np.tensordot(theta[:, self.slots], self.design[which], (1, 2)) + self.offset[which]
 
     @abstractmethod
     def draw(self, theta: Array, rng: np.random.Generator) -> Array:
@@ -61,7 +62,7 @@ class _Multinomial(_Strata):
         if not order:
             return Derivatives(value, _NONE, _NONE)
         shares /= mass
-        moves = self.design[which] @ basis
+        moves = self.design[which] @ basis[self.slots]
         mean = shares[:, :, None, :] @ moves
         gradient = -totals[:, None] * mean[:, :, 0]
         if order < 2:
@@ -116,7 +117,7 @@ class _Subsets(_Strata):
             return Derivatives(value, _NONE, _NONE)
         weights = (weights / same_total[..., None])[..., None]
         rotated /= factors
-        moves = sign[..., None] * (self.design[which] @ basis)
+        moves = sign[..., None] * (self.design[which] @ basis[self.slots])
         sums = rotated @ moves
         mean = (weights * sums).real.sum(axis=2)
         if order < 2:
@@ -147,6 +148,8 @@ class Conditional(Stacked):
     """Whether the response is 0 or 1, and not a count."""
     parameters: tuple[Parameter, ...]
     start: Array
+    slots: Rows = field(default_factory=lambda: ALL)
+    """The parameters that the design has columns for. The others are constant within strata, and so aliased."""
 
     concave = True
     traits = Traits(separates_baselines=True)
@@ -171,7 +174,7 @@ class Conditional(Stacked):
         real = places < self.sizes[members, None]
         rows = np.where(real, self._firsts[members, None] + places, -1)
         offset = np.where(real, self.offset[rows], -np.inf)
-        return kind(members, rows, self.y[rows] * real, self._within[rows] * real[..., None], offset)
+        return kind(members, rows, self.y[rows] * real, self._within[rows] * real[..., None], offset, self.slots)
 
     @property
     def informative(self) -> Array:
@@ -187,11 +190,17 @@ class Conditional(Stacked):
 
     @cached_property
     def basis(self) -> Array:
-        return self._factor.whitening
+        return self._embedded(self._factor.whitening)
 
-    @property
+    @cached_property
     def aliased(self) -> Array:
-        return self._factor.aliased
+        absent = np.delete(np.eye(len(self.parameters)), self.slots, axis=1)
+        return np.c_[absent, self._embedded(self._factor.aliased)]
+
+    def _embedded(self, directions: Array) -> Array:
+        full = np.zeros((len(self.parameters), directions.shape[1]))
+        full[self.slots] = directions
+        return full
 
     @property
     def neutral(self) -> Array:

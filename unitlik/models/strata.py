@@ -51,14 +51,16 @@ def conditional_source(source: Source, kept: Array) -> Source | None:
     order = np.argsort(stratum, kind="stable")
     trials, events = counts.round().astype(int)[:, order]
     rows, place = np.repeat(order, trials), np.arange(trials.sum()) - np.repeat(np.cumsum(trials) - trials, trials)
+    slots = np.setdiff1d(np.arange(design.shape[1]), dummies)
     likelihood = Conditional(
         (place < np.repeat(events, trials)).astype(float),
-        design[rows],
+        design[:, slots][rows],
         np.zeros(len(rows)) if offset is None else offset[rows],
         np.bincount(stratum[rows]),
         True,
         model.parameters,
         np.zeros(len(model.parameters)),
+        slots,
     )
     return replace(
         source,

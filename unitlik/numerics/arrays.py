@@ -6,7 +6,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import stats
+from scipy import sparse, stats
 
 Array: TypeAlias = NDArray[Any]
 Rows: TypeAlias = slice | Array
@@ -20,6 +20,11 @@ def blocks(length: int, width: int = 1, elements: int = _CACHE_ELEMENTS) -> Iter
     """Cut `range(length)` into slices, so that an array of slice × `width` stays in the cache."""
     size = max(elements // max(width, 1), 16)
     return (slice(first, min(first + size, length)) for first in range(0, length, size))
+
+
+def membership(codes: Array, n_groups: int) -> sparse.csc_array:
+    """Return the matrix (groups, n) whose product with rows adds them up within groups."""
+    return sparse.csc_array((np.ones(len(codes)), codes, np.arange(len(codes) + 1)), (n_groups, len(codes)))
 
 
 @lru_cache(64)

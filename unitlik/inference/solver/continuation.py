@@ -6,6 +6,7 @@ The step along the focus doubles after a success, and is quartered after a failu
 
 import copy
 from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,9 @@ from unitlik.errors import SearchError
 from unitlik.focus.base import Focus
 from unitlik.inference.solver.batch import solve_batch
 from unitlik.inference.solver.cholesky import CholeskyParametrisation
+from unitlik.inference.solver.elimination import eliminated_levels, solve_eliminated
 from unitlik.inference.solver.geometry import LinearConstraints, project, valid_loglik
+from unitlik.inference.solver.least_squares import LeastSquaresPath, is_least_squares
 from unitlik.inference.solver.link_scale import LinkScale
 from unitlik.inference.solver.nonsmooth import NonsmoothSearch
 from unitlik.inference.solver.trust_region import Maximum, TrustRegion
@@ -101,10 +104,11 @@ class Continuation:
         self.unique = likelihood.concave and focus.flat_levels
         self._tried: set[tuple[float, float]] = set()
         self.may_jump = likelihood.hints.unimodal_above == np.inf and len(likelihood.starts()) > 0
-        # Where parameters are infinite, only `TrustRegion` checks whether finite values have become better.
-        self.batched = (
-            likelihood.hints.smooth is not False and not origin.on_boundary and (self.unique or not origin.flat.size)
-        )
+        self._exact = LeastSquaresPath(likelihood, focus, origin) if is_least_squares(likelihood, focus) else None
+        self._eliminates = eliminated_levels(likelihood) > 0
+        # Where parameters are infinite, `solve_batch` does not check whether finite values have become better.
+        safe = self.unique or self._eliminates or not origin.flat.size
+        self.batched = likelihood.hints.smooth is not False and not origin.on_boundary and safe
 
     def copy(self) -> "Continuation":
         """Return the branch as it is known now. What either one solves later does not reach the other."""
@@ -115,15 +119,16 @@ class Continuation:
     def solve(self, t: Array, precise: bool = True) -> list[Maximum | None]:
         """Return the maximum at each position, or None where the focus cannot take that value."""
         pending = np.array(sorted({each for each in t.tolist() if self._wanted(each, precise)}))
+        if self._exact is not None and len(pending):
+            self.known |= self._exact.solve(pending)
+            pending = pending[[each not in self.known for each in pending.tolist()]]
         may_batch = np.full(len(pending), self.batched)
         while len(pending):
             sources, starts = self._interpolated_starts(pending)
             gaps = np.abs(pending - sources)
             batch = may_batch & (gaps <= self._max_step(sources))
             if batch.any():
-                self.known |= solve_batch(
-                    self.likelihood, self.focus, pending[batch], starts[batch], self.origin, precise
-                )
+                self.known |= self._by_newton(pending[batch], starts[batch], precise)
                 may_batch &= ~batch
             else:
                 nearest = np.argmin(gaps)
@@ -133,6 +138,16 @@ class Continuation:
         if self.may_jump:
             self._solve_dips_again(t[np.isfinite(t)])
         return [self.known.get(each) for each in t.tolist()]
+
+    def _by_newton(self, t: Array, starts: Array, precise: bool) -> dict[float, Maximum]:
+        """Return the maxima that plain steps find from good starts."""
+        if not self._eliminates:
+            return solve_batch(self.likelihood, self.focus, t, starts, self.origin, precise)
+        return {
+            at: replace(self.origin, theta=found.theta, loglik=found.loglik, t=at, slope=found.slope)
+            for at, start in zip(t.tolist(), starts, strict=True)
+            if (found := solve_eliminated(self.likelihood, start, self.focus, at))
+        }
 
     def _solve_dips_again(self, asked: Array) -> None:
         """Where a point dips below its neighbours, solve it again from the one further from the origin."""

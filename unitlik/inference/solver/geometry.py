@@ -38,6 +38,13 @@ def complement(normals: Array) -> Array:
     return directions[(sizes > _DEPENDENT).sum() :].T
 
 
+def without_direction(directions: Array, normal: Array) -> Array:
+    """Return `directions @ complement(normal[None])`, but for a rotation, by one Householder reflection."""
+    mirror, place = normal / norms(normal), np.argmax(np.abs(normal))
+    mirror[place] += np.sign(mirror[place])
+    return np.delete(directions - np.outer(directions @ mirror, mirror / abs(mirror[place])), place, axis=1)
+
+
 def in_bounds(likelihood: Likelihood, theta: Array) -> Array:
     lower, upper = likelihood.bounds
     return np.asarray(((theta >= lower) & (theta <= upper)).all(axis=-1))

@@ -11,6 +11,7 @@ is left to gain is below rounding.
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ import numpy as np
 from unitlik.errors import SearchError
 from unitlik.focus.base import Focus
 from unitlik.inference.solver.cholesky import CholeskyParametrisation
+from unitlik.inference.solver.elimination import eliminated_levels, solve_eliminated
 from unitlik.inference.solver.geometry import LinearConstraints, complement, in_bounds, norms, project
 from unitlik.inference.solver.link_scale import LinkScale
 from unitlik.inference.solver.nonsmooth import NonsmoothSearch
@@ -58,7 +60,7 @@ class Maximum:
     theta: Array
     loglik: float
     frame: Array
-    """(q, q): `likelihood.basis @ frame` whitens the curvature near here. Its columns are orthogonal, longest first."""
+    """(q, q): `likelihood.basis @ frame` whitens the curvature near here. Its columns come longest first."""
     spread: Array
     """(q, r): the same within the active constraints, which is a root of the covariance."""
     t: float = np.nan
@@ -70,11 +72,11 @@ class Maximum:
     precise: bool = True
     """False if only `loglik` and `slope` have converged, and not yet `theta`."""
 
-    @property
+    @cached_property
     def flat(self) -> Array:
         """The natural directions, (q, k), in which the likelihood has no curvature to speak of."""
         lengths = norms(self.spread.T)
-        return (self.spread / lengths)[:, lengths > FLAT]
+        return self.spread[:, lengths > FLAT] / lengths[lengths > FLAT]
 
 
 class _QuadraticModel(NamedTuple):
@@ -142,6 +144,10 @@ class TrustRegion:
 
     def run(self) -> Maximum:
         """Return the maximum, or raise a SearchError."""
+        if eliminated_levels(self.likelihood) and (
+            found := solve_eliminated(self.likelihood, self.theta, self.focus, self.t)
+        ):
+            return Maximum(found.theta, found.loglik, *found.frames(), self.t, found.slope)
         try:
             if self.likelihood.covariances:
                 return self._maximise_in_factors()

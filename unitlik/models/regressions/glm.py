@@ -166,11 +166,10 @@ class LeastSquares(GeneralisedLinear):
         coefficients = mean.closest(y)
         residual = y - mean(coefficients[None], ALL)[0]
         weighted = residual if mean.weights is None else residual * mean.weights
-        assert mean.design is not None
         log_precision = float(self.counts @ np.log(self.data["precision"])) if "precision" in self.data else 0
         return (
             coefficients,
-            weighted @ mean.design @ mean.factor.whitening,
+            mean.summed(weighted[None], ALL)[0] @ mean.factor.whitening,
             weighted @ residual,
             log_precision,
         )
@@ -186,7 +185,7 @@ class LeastSquares(GeneralisedLinear):
 
     def _rounding_deviance(self, theta: Array) -> float:
         mean = self.predictors[0]
-        return _PERFECT_LEAST_SQUARES * float(np.sum((mean.factor.root * theta[mean.slots]) ** 2))
+        return _PERFECT_LEAST_SQUARES * float(np.einsum("qp,qp->p", *[mean.factor.root] * 2) @ theta[mean.slots] ** 2)
 
     def with_best_dispersion(self) -> Self:
         start = self.start.copy()
@@ -215,11 +214,12 @@ class LeastSquares(GeneralisedLinear):
         misfit = squares / sigma**2
         value = self._sufficient[3] / 2 - total * np.log(sigma) - misfit / 2
         value[np.isnan(value)] = -np.inf
-        moves = self.predictors[0].factor.root @ basis[self.predictors[0].slots]
-        on_mean, relative = score @ moves / sigma[:, None] ** 2, sigma_moves / sigma[:, None]
+        root, own = self.predictors[0].factor.root, basis[self.predictors[0].slots]
+        on_mean, relative = score @ root @ own / sigma[:, None] ** 2, sigma_moves / sigma[:, None]
         gradient = on_mean + (misfit - total)[:, None] * relative
         if order < 2:
             return Derivatives(value, gradient, np.empty(0))
+        moves = root @ own
         cross = ((total - 3 * misfit)[:, None] / 2 * relative - 2 * on_mean)[:, :, None] * relative[:, None, :]
         hessian = cross + cross.transpose(0, 2, 1) - moves.T @ moves / sigma[:, None, None] ** 2
         return Derivatives(value, gradient, hessian)

@@ -41,10 +41,8 @@ def left_out(model: Regression, family: Family, theta: Array, basis: Array) -> L
     mean, slope, _ = family.link.mean(eta)
     weights = _weights(family, eta) * precision * (counts > 0)
     # In blocks, so that no second copy of the design is held.
-    runs, design = list(blocks(len(y), basis.shape[1])), partial(_weighted_rows, model, weights * counts, basis)
-    values, vectors = np.linalg.eigh(sum(each.T @ each for each in map(design, runs)))
-    informed = values > _NO_INFORMATION * values.max(initial=0)
-    directions = basis @ vectors[:, informed] / np.sqrt(values[informed])
+    runs = list(blocks(len(y), basis.shape[1]))
+    directions = _whitened(basis, model.predictors[0].information(weights * counts, basis))
     loadings = partial(_weighted_rows, model, weights, directions)
     leverage = np.concatenate([np.einsum("nq,nq->n", each, each) for each in map(loadings, runs)])
     judged = (leverage < _OWN_FIT) & (weights > 0)
@@ -60,7 +58,7 @@ def left_out(model: Regression, family: Family, theta: Array, basis: Array) -> L
     kept, leverage = 1 - leverage, odds / (1 + odds)
     pearson, df = np.where(judged, (y - mean) * np.sqrt(precision / family.variance(mean)), 0), np.inf
     if model.dispersion is not None:
-        df = counts.sum() - informed.sum() - 1
+        df = counts.sum() - directions.shape[1] - 1
         deviances = -2 * family.valid_kernel(model.data, eta, 0)[0] * precision
         left = np.maximum(1 - deviances / kept / (counts @ deviances), _LEAST_DEVIANCE_LEFT)
         precision = precision * df / (theta[model.dispersion] ** model.dispersion_exponent * left * counts.sum())
@@ -74,6 +72,13 @@ def left_out(model: Regression, family: Family, theta: Array, basis: Array) -> L
     tails = _Tails(family, expected, near, spread / np.sqrt(1 - leverage), precision, odds, df, judged)
     loadings = partial(_weighted_rows, model, weights * judged, directions)
     return LeftOut(residuals, pearson, leverage, loadings, directions, y, expected, tails)
+
+
+def _whitened(basis: Array, information: Array) -> Array:
+    """Return combinations of `basis` that whiten the information, leaving out the directions that have none."""
+    values, vectors = np.linalg.eigh(information)
+    informed = values > _NO_INFORMATION * values.max(initial=0)
+    return basis @ vectors[:, informed] / np.sqrt(values[informed])
 
 
 def _weighted_rows(model: Regression, weights: Array, basis: Array, rows: Rows) -> Array:

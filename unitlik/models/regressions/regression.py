@@ -25,14 +25,20 @@ from unitlik.likelihood.base import (
 from unitlik.likelihood.interaction import GroupLayout
 from unitlik.models.regressions.density import Columns, Density
 from unitlik.numerics.arrays import ALL, Array, Rows, blocks, quiet, scattered
-from unitlik.numerics.design import Predictor
+from unitlik.numerics.arrow import Arrow
+from unitlik.numerics.design import WIDE, Predictor, hessian_along
+from unitlik.numerics.levels import ByLevel
 from unitlik.numerics.tolerances import TINY
 
 _STEP_PENALTY = 1e-4
 """The weight of a step's length against its distance from the constraints, in looking for an interior point."""
 # With more rows per parameter than this, a second local maximum is too rare to look for.
 _ROWS_PER_PARAMETER_FOR_RESTARTS = 40
+# Eliminating a factor pays once the cube of its levels is this many times the numbers in the other columns.
+_WORTH_ELIMINATING = 50
 _MOST_INTERACTION_CELLS = 30_000_000
+# From this many rows times parameters, a Hessian's arithmetic outweighs the cost of taking each point by itself.
+_MANY_CELLS = 20_000
 # A design spans the constant if it fits a column of 1 this closely, and smaller parts of that fit are rounding.
 _SPANNED, _NO_PART = 1e-6, 1e-7
 
@@ -89,6 +95,8 @@ class Regression(Likelihood):
 
     def derivatives(self, theta: Array, basis: Array, order: int) -> Derivatives:
         batch, size = len(theta), basis.shape[1]
+        if order > 1 and size >= WIDE and self.n_terms * size >= _MANY_CELLS:
+            return Derivatives.stack(self._wide_derivatives(point, basis) for point in theta)
         value, gradient = np.zeros(batch), np.zeros(theta.shape)
         hessian = np.zeros((batch, size, size) if order > 1 else 0)
         width = batch * max(min(size, 128) // 4, 1) if order > 1 else max(batch, min(size, 32) // 4)
@@ -97,11 +105,8 @@ class Regression(Likelihood):
             shape = jet.value.shape
             value += self._weighted(jet.value, rows).sum(axis=1)
             for index, first in jet.first.items():
-                predictor, first = self.predictors[index], self._weighted(first, rows, shape)
-                if predictor.design is None:
-                    gradient[:, predictor.slots] += first.sum(axis=1, keepdims=True)
-                else:
-                    gradient[:, predictor.slots] += first @ predictor.design[rows]
+                predictor = self.predictors[index]
+                gradient[:, predictor.slots] += predictor.summed(self._weighted(first, rows, shape), rows)
             if order > 1:
                 # Whitening the rows first keeps the digits that forming X'WX would lose.
                 moves = [predictor.along(basis, rows) for predictor in self.predictors]
@@ -110,6 +115,38 @@ class Regression(Likelihood):
                     hessian += part if i == j else part + part.transpose(0, 2, 1)
         value[np.isnan(value)] = -np.inf
         return Derivatives(value, gradient @ basis, hessian)
+
+    def _row_derivatives(self, theta: Array) -> tuple[float, dict[int, Array], dict[tuple[int, int], Array]]:
+        """Return the value at one point, and each row's derivatives in the predictors."""
+        jet = self.density.jet(*self._inputs(theta[None], ALL), 2)
+        first = {index: self._weighted(each, ALL, jet.value.shape)[0] for index, each in jet.first.items()}
+        second = {pair: self._weighted(each, ALL, jet.value.shape)[0] for pair, each in jet.second.items()}
+        value = float(self._weighted(jet.value, ALL).sum())
+        return -np.inf if np.isnan(value) else value, first, second
+
+    def _wide_derivatives(self, theta: Array, basis: Array) -> tuple[float, Array, Array]:
+        value, first, second = self._row_derivatives(theta)
+        gradient = np.zeros(len(theta))
+        for index, rows in first.items():
+            gradient[self.predictors[index].slots] += self.predictors[index].summed(rows[None], ALL)[0]
+        return value, gradient @ basis, hessian_along(self.predictors, second, basis)
+
+    def eliminated_levels(self) -> int:
+        first = self.predictors[0]
+        if first.dummies is None or self.restrictions is not None:
+            return 0
+        levels = first.factor.levels
+        others = max(self.basis.shape[1] - levels, 1)
+        return levels if levels**3 > _WORTH_ELIMINATING * self.n_terms * others else 0
+
+    @cached_property
+    def by_level(self) -> ByLevel:
+        return ByLevel(self.predictors, self.basis)
+
+    def eliminated_derivatives(self, theta: Array) -> tuple[float, Array, Arrow]:
+        value, first, second = self._row_derivatives(theta)
+        information = self.by_level.information({pair: -rows for pair, rows in second.items()})
+        return value, self.by_level.gradient(first), information
 
     def term_derivatives(self, theta: Array, basis: Array, rows: Rows = ALL) -> TermDerivatives:
         jet = self.density.jet(*self._inputs(theta[None], rows), 2)
