@@ -8,6 +8,7 @@ from unitlik.adapters.dispatch import attach
 from unitlik.api import contributions
 from unitlik.errors import NoIntervalError, SearchError, UnsupportedFitError
 from unitlik.focus.response import difference, mean, prediction, slope
+from unitlik.focus.survival import median_survival, restricted_mean, survival_at
 from unitlik.focus.terms import term
 from unitlik.imputation.fit import ImputedFit, imputed
 from unitlik.inference.intervals import Interval
@@ -19,6 +20,7 @@ from unitlik.results.contributions import Contributions
 from unitlik.results.fit import Fit
 from unitlik.results.surface import Surface
 from unitlik.standardisation import dose_response, nnt
+from unitlik.survival_fit import survival
 from unitlik.table_plot import plot_table
 from unitlik.trials import CostEffectiveness, cost_effectiveness, icer, incremental_cost, incremental_effect, nmb
 from unitlik.whole_model import anova, table
@@ -47,6 +49,7 @@ __all__ = [
     "incremental_effect",
     "joint",
     "mean",
+    "median_survival",
     "meta",
     "nmb",
     "nnt",
@@ -54,7 +57,10 @@ __all__ = [
     "prediction",
     "replication",
     "report",
+    "restricted_mean",
     "slope",
+    "survival",
+    "survival_at",
     "table",
     "term",
 ]

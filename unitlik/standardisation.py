@@ -22,10 +22,10 @@ from unitlik.focus.response import (
     is_factor,
     levels_of,
     mean,
+    mean_of,
     shown,
     variable_name,
 )
-from unitlik.models.regressions.means import Mean
 from unitlik.numerics.arrays import Array
 from unitlik.results.arguments import By
 from unitlik.results.build import build
@@ -101,7 +101,7 @@ def dose_response(
             return mean({variable: value, **others}, subset=subset, weights=weights, outcome=outcome)
         return Difference(variable, value, reference, bool(ratio), outcome, population, others)
 
-    name = Mean(design.density, outcome).name
+    name = mean_of(design, outcome)[0].name
     name = f"mean {design.response}" if name == "mean" else name
     if reference is None:
         label = f"standardised {name}"
@@ -206,5 +206,5 @@ def nnt(
     request = difference(variable, level, reference, subset=subset, weights=weights, outcome=outcome)
     risk_difference = build(source, request, by=by, penalty=penalty)
     assert isinstance(risk_difference, Contributions)
-    name = Mean(design.density, outcome).name
+    name = mean_of(design, outcome)[0].name
     return NumberNeeded(risk_difference, design.response if name == "mean" else name, event)

@@ -12,9 +12,12 @@ import pandas as pd
 from unitlik.focus.averages import Averaging, MeanOrZero
 from unitlik.focus.base import Focus, FocusRequest
 from unitlik.focus.population import Population
+from unitlik.focus.survival_averages import survival_mean
 from unitlik.likelihood.source import Source
 from unitlik.models.regressions.density import Density
 from unitlik.models.regressions.means import Mean
+from unitlik.models.survival.failure_times import FailureTime, TimeSummary
+from unitlik.models.survival.hazard import RelativeHazard
 from unitlik.numerics.arrays import Array
 from unitlik.numerics.design import Predictor
 from unitlik.numerics.tolerances import ROUNDING
@@ -72,6 +75,15 @@ def design_of(source: Source, call: str) -> Design:
     return source.design
 
 
+def mean_of(design: Design, outcome: Any) -> tuple[Mean, type[Averaging]]:
+    """Return what each row predicts, and the way in which rows are averaged."""
+    if isinstance(design.density, FailureTime | RelativeHazard):
+        return survival_mean(design.density, outcome)
+    if isinstance(outcome, TimeSummary):
+        raise ValueError(f"The {outcome} is a focus of a model fitted with unitlik.survival, which this fit is not.")
+    return MeanOrZero(design.density, outcome), Averaging
+
+
 def shown(value: Any) -> str:
     return f"{value:.6g}" if isinstance(value, float | np.floating) else str(value)
 
@@ -81,10 +93,11 @@ def describe_settings(at: Mapping[str, Any]) -> str:
 
 
 def _average(
-    kind: Any, label: str, mean: Mean, settings: list[list[Predictor]], source: Source, population: Population
+    kind: Any, label: str, outcome: Any, settings: list[list[Predictor]], source: Source, population: Population
 ) -> Focus:
     weights, label = population.row_weights(source.rows, source.design.weights), label + population.describe()
-    recipe = Averaging(kind, label, mean, settings, weights, len(source.likelihood.names))
+    mean, averaging = mean_of(source.design, outcome)
+    recipe = averaging(kind, label, mean, settings, weights, len(source.likelihood.names))
     if kind == "prediction":
         return _within_range(recipe.focus(), source)
     if not any(
@@ -120,13 +133,13 @@ class Prediction(FocusRequest):
         ):
             return source.own_prediction(source, self.row)
         design, likelihood = design_of(source, "prediction"), source.likelihood
-        mean = Mean(design.density, self.outcome)
+        mean, averaging = mean_of(design, self.outcome)
         predictors, values = design.at(self.row, self.offset, self.exposure)
         parts = [f"{name}={shown(value)}" for name, value in values.items()]
         if len(", ".join(parts)) > _LONGEST_LABEL:
             parts = ["the new row", *(part for part in parts if part.startswith(("offset=", "exposure=")))]
         label = f"{mean.name} at {', '.join(parts)}" if parts else mean.name
-        recipe = Averaging("prediction", label, mean, [[], predictors], np.ones(1), len(likelihood.names))
+        recipe = averaging("prediction", label, mean, [[], predictors], np.ones(1), len(likelihood.names))
         return _within_range(recipe.focus(), source)
 
 
@@ -138,9 +151,9 @@ class StandardisedMean(FocusRequest):
 
     def resolve(self, source: Source) -> Focus:
         design = design_of(source, "mean")
-        mean = MeanOrZero(design.density, self.outcome)
+        mean = mean_of(design, self.outcome)[0]
         label = f"standardised {mean.name}{describe_settings(self.at)}" if self.at else f"overall {mean.name}"
-        return _average("prediction", label, mean, [[], design.with_values(self.at)], source, self.population)
+        return _average("prediction", label, self.outcome, [[], design.with_values(self.at)], source, self.population)
 
 
 @dataclass(frozen=True, eq=False)
@@ -151,7 +164,7 @@ class Slope(FocusRequest):
 
     def resolve(self, source: Source) -> Focus:
         design = design_of(source, "slope")
-        mean, column = Mean(design.density, self.outcome), design.column(self.variable)
+        mean, column = mean_of(design, self.outcome)[0], design.column(self.variable)
         if is_factor(design, self.variable):
             raise ValueError(f"{self.variable!r} is a factor, so it has no slope. {self._instead}")
         x = column.to_numpy(float)
@@ -159,7 +172,7 @@ class Slope(FocusRequest):
         here, *near = (design.with_values({self.variable: x + step}) for step in (0, *steps))
         rates = [self._rate(steps, *each) for each in zip(here, *near, strict=True)]
         label = f"average slope {'' if mean.name == 'mean' else f'of {mean.name} '}in {self.variable}"
-        return _average("slope", label, mean, [here, rates], source, self.population)
+        return _average("slope", label, self.outcome, [here, rates], source, self.population)
 
     @property
     def _instead(self) -> str:
@@ -219,11 +232,11 @@ class Difference(FocusRequest):
                 "geometric means, leave ratio out and take the antilog of the estimate and its limits. For the "
                 "ratio of means, fit a GLM with a log link to the response itself."
             )
-        mean, (reference, level) = Mean(design.density, self.outcome), self._compared(design)
+        mean, (reference, level) = mean_of(design, self.outcome)[0], self._compared(design)
         settings = [design.with_values({self.variable: value, **self.at}) for value in (reference, level)]
         kind = "ratio" if self.ratio else "difference"
         label = f"{mean.name} {kind}, {self.variable}: {shown(level)} vs {shown(reference)}{describe_settings(self.at)}"
-        return _average(kind, label, mean, settings, source, self.population)
+        return _average(kind, label, self.outcome, settings, source, self.population)
 
     def _compared(self, design: Design) -> tuple[Any, Any]:
         """Return the reference and the level."""
@@ -264,6 +277,7 @@ def prediction(
         The label says which.
     outcome
         For MNLogit and OrderedModel, the category whose probability is predicted.
+        For :func:`survival`: :func:`survival_at`, :func:`median_survival` or :func:`restricted_mean`.
 
     Examples
     --------
@@ -310,6 +324,7 @@ def mean(
         Each row's weight in the average, in place of any that the fit has: a column, or a value for each row.
     outcome
         For MNLogit and OrderedModel, the category whose probability is averaged.
+        For :func:`survival`: :func:`survival_at`, :func:`median_survival` or :func:`restricted_mean`.
 
     Examples
     --------
@@ -343,6 +358,7 @@ def slope(variable: str, *, subset: Any = None, weights: Any = None, outcome: An
         The population to average over, as for :func:`mean`.
     outcome
         For MNLogit and OrderedModel, the category whose probability is differentiated.
+        For :func:`survival`: :func:`survival_at`, :func:`median_survival` or :func:`restricted_mean`.
 
     Examples
     --------
@@ -380,6 +396,7 @@ def difference(
         The population to average over, as for :func:`mean`.
     outcome
         For MNLogit and OrderedModel, the category whose probability is compared.
+        For :func:`survival`: :func:`survival_at`, :func:`median_survival` or :func:`restricted_mean`.
 
     Examples
     --------

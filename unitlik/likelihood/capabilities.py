@@ -144,6 +144,20 @@ class HasEvents(Protocol):
 
 
 @runtime_checkable
+class HasRiskSets(Protocol):
+    """Its terms are coupled through a baseline hazard that is maximised out, as in Cox's model."""
+
+    def with_baseline_held(self, theta: Array) -> Likelihood:
+        """Return independent terms that have the same maximum, `theta`, with an intercept as a last parameter."""
+
+    def by_event(self) -> tuple[Likelihood, Array, Array]:
+        """Return the same likelihood with a term for each event, and the term and the time of each."""
+
+    def draw_scores(self, theta: Array, direction: Array, rng: np.random.Generator) -> Array:
+        """Return each term's score along a direction in new data, as if the baseline were known."""
+
+
+@runtime_checkable
 class HasResponse(Protocol):
     def with_response(self, y: Array) -> Likelihood:
         """Return the model of other responses, one for each term."""

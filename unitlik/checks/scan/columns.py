@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 
 from unitlik.checks.scan.bins import NotScannedError
+from unitlik.likelihood.capabilities import HasRiskSets
 from unitlik.likelihood.penalty_unit import data_part
-from unitlik.likelihood.risk_sets import HasRiskSets
 from unitlik.likelihood.source import Source
 from unitlik.likelihood.units import aligned, constant_within
 

@@ -13,12 +13,12 @@ from unitlik.likelihood.capabilities import (
     GroupModel,
     HasDesign,
     HasFrequencyWeights,
+    HasRiskSets,
     LinearModel,
     baselines_of,
     traits_of,
 )
 from unitlik.likelihood.penalty_unit import data_part
-from unitlik.likelihood.risk_sets import HasRiskSets
 from unitlik.numerics.arrays import ALL, Array, Rows
 
 

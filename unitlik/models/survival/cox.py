@@ -20,7 +20,7 @@ from unitlik.likelihood.capabilities import GroupModel, Traits
 from unitlik.likelihood.interaction import GroupLayout
 from unitlik.models.regressions.families import Poisson
 from unitlik.models.regressions.regression import Regression
-from unitlik.models.survival.risk_sets import RiskSets
+from unitlik.models.survival.risk_sets import EventSampler, RiskSets
 from unitlik.models.survival.row_derivatives import row_derivatives
 from unitlik.numerics.arrays import ALL, Array, Rows, quiet
 from unitlik.numerics.design import DesignFactors, Predictor, factorise
@@ -147,7 +147,7 @@ class Cox(Likelihood):
     @quiet
     def with_baseline_held(self, theta: Array) -> Likelihood:
         """That is a Poisson regression of the events (Whitehead 1980)."""
-        risk = self.risks(self.within @ theta[:, None])[1]
+        risk = self.relative_risks(theta)
         expected = (risk * self.sets.over_follow_up(1 / self.sets.at_risk(risk)))[:, 0]
         design, start = np.c_[self.design - self.design.mean(axis=0), np.ones(self.n_terms)], np.r_[theta, 0]
         predictor = Predictor(slice(0, len(start)), design, np.log(expected.clip(TINY)) - design @ start)
@@ -181,12 +181,25 @@ class Cox(Likelihood):
             sets = sets.stratified(np.arange(len(rows)) // self.n_terms)
         return replace(self, sets=sets, design=self.design[rows], offset=self.offset[rows])
 
+    def relative_risks(self, theta: Array) -> Array:
+        """Return the rows' relative risks at one parameter vector, as a column."""
+        return self.risks(self.within @ theta[:, None])[1]
+
+    def _sampler(self, theta: Array) -> EventSampler:
+        return self.remembered("sampler", lambda: self.sets.sampler(self.relative_risks(theta)[:, 0]), theta)
+
+    @quiet
+    def draw_scores(self, theta: Array, direction: Array, rng: np.random.Generator) -> Array:
+        def work() -> tuple[Array, Array]:
+            sets, risk, moves = self.sets, self.relative_risks(theta), self.within @ direction[:, None]
+            return moves[:, 0], sets.at_each_time(sets.at_risk(risk * moves) / sets.at_risk(risk))[:, 0]
+
+        moves, means = self.remembered("means", work, theta, direction)
+        return self._sampler(theta).draw_scores(moves, means, rng)
+
     @quiet
     def simulate(self, theta: Array, rng: np.random.Generator) -> Self:
-        def prepare() -> Any:
-            return self.sets.sampler(self.risks(self.within @ theta[:, None])[1][:, 0])
-
-        sampler = self.remembered("sampler", prepare, theta)
+        sampler = self._sampler(theta)
         # The real data had an event, so the draws are conditioned on that too.
         while not len((sets := sampler.draw(rng)).cases):
             pass
@@ -235,7 +248,7 @@ class _ByEvent(Likelihood):
 
     def _moments(self, theta: Array, basis: Array) -> tuple[Array, Array]:
         model, sets, moves = self.model, self.model.sets, self.model.within @ basis
-        risk = model.risks(model.within @ theta[:, None])[1]
+        risk = model.relative_risks(theta)
         totals, weighted = sets.at_risk(risk), risk * moves
         means, variances = sets.at_risk(weighted) / totals, np.empty((self.n_terms, *basis.shape[1:] * 2))
         for place in range(basis.shape[1]):

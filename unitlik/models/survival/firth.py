@@ -48,7 +48,7 @@ class CoxFirthPenalty(Penalty):
     def _gradient(self, theta: Array) -> Array:
         """With u the design whitened by the information, it is half the sum over steps of E[|u - ū|² (x - x̄)]."""
         model, sets, moves = self.likelihood, self.likelihood.sets, self._moves
-        risk = model.risks(model.within @ theta[:, None])[1]
+        risk = model.relative_risks(theta)
         hazard = 1 / sets.at_risk(risk)
         expected, means = risk * sets.over_follow_up(hazard), sets.at_risk(risk * moves) * hazard
         sizes, axes = np.linalg.eigh(np.nan_to_num((moves * expected).T @ moves - means.T @ means))

@@ -99,8 +99,11 @@ class RiskSets:
 
     def at_own_event(self, values: Array) -> Array:
         """Return for each case the mean of the values of the steps at its own time."""
-        means = self._steps.to_times @ values / self._ties[:, None] if self.has_ties else values
-        return means[self.last[self.cases] - 1]
+        return self.at_each_time(values)[self.last[self.cases] - 1]
+
+    def at_each_time(self, values: Array) -> Array:
+        """Return for each time the mean of the values of its steps."""
+        return self._steps.to_times @ values / self._ties[:, None] if self.has_ties else values
 
     def sampler(self, risk: Array) -> "EventSampler":
         # Efron's hazard gives about the observed number of events however heavy the ties are. Breslow's gives too few.
@@ -127,11 +130,24 @@ class EventSampler:
         totals = np.bincount(sets.time_strata, hazard, sets.strata.max() + 1)
         self._cumulative = np.r_[0, np.cumsum(hazard / totals[sets.time_strata])]
         self._sets, self._ends, self._rates = sets, stratum_ends, risk * totals[sets.strata]
+        self._entries = self._cumulative[sets.first]
         self._censoring = Censoring(sets.first, sets.last, ~sets.event, len(hazard))
 
-    def draw(self, rng: np.random.Generator) -> RiskSets:
-        sets, last = self._sets, np.minimum(self._censoring.draw(rng), self._ends)
-        reached = self._cumulative[sets.first] + rng.standard_exponential(len(last)) / self._rates
-        event = reached < self._cumulative[last]
+    def _follow_up(self, rng: np.random.Generator) -> tuple[Array, Array, Array]:
+        """Return each row's new `last` and `event`, and the cumulative hazard at which it leaves."""
+        last = np.minimum(self._censoring.draw(rng), self._ends)
+        reached, censored_at = self._entries + rng.standard_exponential(len(last)) / self._rates, self._cumulative[last]
+        event = reached < censored_at
         last[event] = np.searchsorted(self._cumulative, reached[event], "right")
+        return last, event, np.minimum(reached, censored_at)
+
+    def draw(self, rng: np.random.Generator) -> RiskSets:
+        sets, (last, event, _) = self._sets, self._follow_up(rng)
         return RiskSets(sets.first, last, event, sets.strata, sets.times, sets.time_strata, sets.efron)
+
+    def draw_scores(self, values: Array, means: Array, rng: np.random.Generator) -> Array:
+        """Return new score residuals of the rows' values, given their mean at each time."""
+        (last, event, reached), cumulative = self._follow_up(rng), self._cumulative
+        integrals, final = np.r_[0, np.cumsum(np.diff(cumulative) * means)], means[last - 1]
+        integral = integrals[last] - (cumulative[last] - reached) * final - integrals[self._sets.first]
+        return event * (values - final) - self._rates * (values * (reached - self._entries) - integral)
