@@ -279,7 +279,7 @@ class ModelDesign(Design):
     def _built_together(self, known: pd.DataFrame, table: pd.DataFrame) -> list[Array]:
         try:
             return np.split(build_design(self.spec, pd.concat([known, table]), self.names), [len(known)])
-        except Exception as error:  # the engines raise anything
+        except Exception as error:  # patsy and formulaic can raise any kind of error
             raise ValueError(
                 f"The formula cannot be evaluated at the new values: {str(error).splitlines()[0]} "
                 "Use levels that the fit saw and values within a spline's range, and keep every variable in the data."

@@ -151,7 +151,7 @@ class ModelRows(LiveRows):
         try:
             with warnings.catch_warnings(action="ignore"):
                 return build_design(self._spec, frame, self._names)
-        except Exception:  # the formula may call functions that are gone, and the engines raise anything
+        except Exception:  # the formula may call functions that are gone, with any kind of error
             return None
 
 

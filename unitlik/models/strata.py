@@ -1,4 +1,8 @@
-"""A logistic regression with a dummy for each stratum, as the conditional likelihood that removes them exactly."""
+"""A logistic regression with a dummy for each stratum, as the conditional likelihood that removes them exactly.
+
+A stratum's number of events is sufficient for its dummy, so the likelihood given that number does not hold the dummy
+(Breslow and Day 1980). `conditional` has the formula.
+"""
 
 from contextlib import suppress
 from dataclasses import replace

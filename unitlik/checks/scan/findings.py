@@ -92,7 +92,7 @@ class BestSplit:
         """Return the focus in some disjoint sets of bins, (S, K), with NaN where a set has no information."""
         sums, informative = self.test.sums, self.test.informative(sets * 1.0)
         by_bin = self._model.fitted(np.vstack([sets, 1 - sets.sum(axis=0)]))
-        if self._scores.is_averaged:  # the bins' baselines are no part of it
+        if self._scores.is_averaged:  # centre the bins on the overall average, which their own baselines would shift
             by_bin += sums.centre - sums.shares @ by_bin
         return np.where(informative, by_bin[sets.argmax(axis=1)], np.nan)
 

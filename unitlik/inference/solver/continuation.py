@@ -196,7 +196,7 @@ class Continuation:
 
     def _predict(self, point: Maximum, t: float, constraints: LinearConstraints | None) -> Start:
         """Predict the maximum at t along the tangent at a solved point. If that is poor, try other predictions."""
-        # The frame is huge along infinite parameters, so a projection on a curved level would move only those, and
+        # Standard errors are huge for infinite parameters, so projecting in the frame would move only those, and
         # too far for the solver to recover. The plain basis is used instead.
         at_infinity = point.flat.size and not self.focus.flat_levels
         frame = np.eye(len(point.frame)) if at_infinity else point.frame

@@ -45,7 +45,7 @@ _NO_GAIN, _CONVERGED_GAIN = 1e-9, 1e-8
 # Below this a difference of two values is a worse guide than the gradient.
 _UNCHECKED_GAIN = 1e-5
 
-# Steps, in natural lengths. One that is shorter than `_UNCHECKED_STEP` is taken on the quadratic model's word.
+# Steps, in natural lengths. One shorter than `_UNCHECKED_STEP` is accepted even if rounding hides its gain.
 _CONVERGED_STEP, _UNCHECKED_STEP = 1e-3, 1e-2
 _MIN_STEP, _MIN_RADIUS = 1e-14, 1e-13
 
@@ -204,7 +204,7 @@ class TrustRegion:
             converged = predicted < 5 * noise or (predicted < _CONVERGED_GAIN and (short or idle > 2))
             if not (converged and model.resolved):
                 gain = self._advance(model, noise)
-                # Where the likelihood nears its limit like a power, `RIDGE` ends by keeping every step short.
+                # Near a limit that is approached like a power, the curvature falls below `RIDGE` and steps stall.
                 stalled = gain < _CONVERGED_GAIN and RIDGE * model.lengths.max(initial=0) ** 2 > 1
                 idle = idle + 1 if gain < 10 * noise or stalled else 0
                 if idle < _MAX_IDLE_STEPS:
