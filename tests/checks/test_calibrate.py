@@ -63,7 +63,7 @@ def test_calibration_agrees_with_the_summary_and_the_verdict(crime, logistic):
 
 def answers(c, **options):
     return [
-        c.calibrate(20, rng=5, **options).simulated,
+        c.calibrate(60, rng=5, **options).simulated,
         c.heterogeneity(n_sims=4, rng=5, **options).simulated,
         c.bootstrap(3, 4, rng=5, **options).curves,
         c.leave_one_out([0, 1], **options),
@@ -87,7 +87,7 @@ def test_dask_gives_the_same_answer(logistic):
         joblib.parallel_config(backend="dask"),
     ):
         on_dask = answers(logistic)
-        assert sum(worker.state.executed_count for worker in cluster.workers.values()) >= 30
+        assert sum(worker.state.executed_count for worker in cluster.workers.values()) >= 10  # a task for each batch
     for serial, parallel in zip(answers(logistic), on_dask, strict=True):
         np.testing.assert_allclose(serial, parallel, rtol=1e-12)
 

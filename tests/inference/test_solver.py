@@ -9,7 +9,7 @@ from scipy import optimize, special, stats
 from unitlik.focus.base import LinearFocus
 from unitlik.inference.solver.batch import solve_batch
 from unitlik.inference.solver.bhhh import Bhhh
-from unitlik.inference.solver.modes import find_modes, modes_on_level
+from unitlik.inference.solver.modes import LevelSearch, find_modes, modes_on_levels
 from unitlik.inference.solver.nonsmooth import NonsmoothSearch
 from unitlik.inference.solver.trust_region import TrustRegion
 from unitlik.likelihood.base import Likelihood, Parameter
@@ -77,7 +77,7 @@ def test_several_starts_give_each_mode_once_and_the_best_first():
     expected = np.sort(np.roots([-4, 0, 4, 1 / 4]))[[2, 0]]
     np.testing.assert_allclose([mode.theta[0] for mode in find_modes(likelihood)], expected, atol=1e-5)
     focus, starts = LinearFocus("p1", np.array([0.0, 1.0])), [likelihood.start, *likelihood.starts()]
-    held = modes_on_level(likelihood, focus, 2.0, starts, None)
+    (held,) = modes_on_levels(likelihood, focus, [LevelSearch(2.0, starts, None)])
     np.testing.assert_allclose([mode.theta for mode in held], np.c_[expected, [2, 2]], atol=1e-5)
 
 

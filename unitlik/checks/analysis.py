@@ -45,11 +45,13 @@ class Analysis:
     options: Mapping[str, Any] = field(default_factory=dict)
     """The method's own arguments, such as `prior` or `solve_for`."""
     given_grid: Array | None = None
+    restarts: Array | None = None
+    """Starts for other modes in place of the likelihood's own, for a refit whose numbers are not reported."""
 
     @cached_property
     def profile(self) -> Profile:
         probes = None if self.given_grid is None else self.focus.axis.position(self.given_grid)
-        return Profile(self.source.likelihood, self.focus, probes=probes)
+        return Profile(self.source.likelihood, self.focus, probes=probes, restarts=self.restarts)
 
     @cached_property
     def model_curve(self) -> Curve:

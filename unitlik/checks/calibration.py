@@ -5,7 +5,7 @@ Westfall and Young 1993). The envelope is as in Atkinson (1985), and the line-up
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -17,7 +17,7 @@ from unitlik.checks.analysis import Analysis
 from unitlik.checks.conflict import conflicts
 from unitlik.checks.dropping import for_workers, reanalysed, require_refittable
 from unitlik.checks.outlying import distances_in
-from unitlik.checks.quick_fit import SharedDesign, maximum
+from unitlik.checks.quick_fit import Estimate, batch_size, quick_fit, quick_fits
 from unitlik.checks.replicates import Replicates, monte_carlo_pvalue, tie_level
 from unitlik.checks.set_search import ranked
 from unitlik.checks.simulation import Simulator
@@ -34,7 +34,7 @@ _PANELS = 20
 _LINEUP_STREAM = 2**31 + 1
 _CURVES_PER_PANEL = 60
 
-Measure = Callable[[Likelihood, Focus, Units, SharedDesign | None], Array]
+Measure = Callable[[Likelihood, Focus, Units, Estimate], Array]
 
 
 class ConflictSimulation:
@@ -57,12 +57,15 @@ class ConflictSimulation:
         measure: Measure = conflicts if standing.is_conflict else partial(_distances, standing.measured.scales)
         observed = standing.measured.distances
         if standing.is_conflict:
-            observed = conflicts(analysis.source.likelihood, analysis.focus, units, None)
+            observed = conflicts(
+                analysis.source.likelihood, analysis.focus, units, quick_fit(analysis.source.likelihood)
+            )
         own = None if statistic is None else partial(_own_statistic, statistic, wrap)
         self.statistic = float(observed.max()) if own is None else own(analysis)
-        task = partial(_replicate, for_workers(analysis), simulator, measure, tie_level(observed), own)
+        task = partial(_replicates, for_workers(analysis), simulator, measure, tie_level(observed), own)
         found, reached = [], np.zeros(len(units))
-        for value, highest, bits in replicates.run(task, range(n_sims), "simulations", self.failures):
+        together = batch_size(simulator.likelihood) if simulator.design and own is None else 1
+        for value, highest, bits in replicates.run(task, range(n_sims), "simulations", self.failures, together):
             found.append((value, highest))
             reached += np.unpackbits(bits, count=len(units))
         self.simulated, maxima = np.array(found).T
@@ -129,26 +132,28 @@ def _simulated_analysis(analysis: Analysis, simulator: Simulator, rng: np.random
     return reanalysed(analysis, replace(analysis.source, likelihood=simulator(rng)), analysis.focus, analysis.units)
 
 
-def _distances(
-    scales: Array | None, likelihood: Likelihood, focus: Focus, units: Units, design: SharedDesign | None
-) -> Array:
-    return distances_in(data_part(likelihood), focus, units, maximum(likelihood, design), scales)
+def _distances(scales: Array | None, likelihood: Likelihood, focus: Focus, units: Units, fit: Estimate) -> Array:
+    return distances_in(data_part(likelihood), focus, units, fit, scales)
 
 
-def _replicate(
+def _replicates(
     analysis: Analysis,
     simulator: Simulator,
     measure: Measure,
     levels: Array,
     statistic: Callable[[Analysis], float] | None,
-    rng: np.random.Generator,
-) -> tuple[float, float, Array]:
-    """Return one data set's statistic, its largest distance, and which units reach their real one, as bits."""
-    new = None if statistic is None else _simulated_analysis(analysis, simulator, rng)
-    likelihood = simulator(rng) if new is None else new.source.likelihood
-    heights = measure(likelihood, analysis.focus, analysis.units, simulator.design)
-    highest = float(heights.max())
-    return highest if statistic is None or new is None else statistic(new), highest, np.packbits(heights >= levels)
+    generators: Sequence[np.random.Generator],
+) -> list[tuple[float, float, Array]]:
+    """Return each data set's statistic, its largest distance, and which units reach their real one, as bits."""
+    analyses = [_simulated_analysis(analysis, simulator, rng) for rng in generators] if statistic else []
+    drawn = [each.source.likelihood for each in analyses] or [simulator(rng) for rng in generators]
+    fits = quick_fits(drawn, simulator.design)
+    heights = np.array(
+        [measure(each, analysis.focus, analysis.units, fit) for each, fit in zip(drawn, fits, strict=True)]
+    )
+    highest = heights.max(axis=1).tolist()
+    values = map(statistic, analyses) if statistic else highest
+    return list(zip(values, highest, np.packbits(heights >= levels, axis=1), strict=True))
 
 
 @quiet

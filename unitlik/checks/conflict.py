@@ -7,7 +7,7 @@ so the comparison is fair whatever the model.
 
 import numpy as np
 
-from unitlik.checks.quick_fit import Maximum, SharedDesign, is_bounded, maximum
+from unitlik.checks.quick_fit import Estimate
 from unitlik.checks.unit_table import searches_widely
 from unitlik.focus.base import Focus
 from unitlik.inference.profile import Profile
@@ -22,11 +22,11 @@ _FAR = np.append(0, np.outer([-1, 1], np.geomspace(0.25, 64, 17)))
 _LEAST_VARIANCE, _MOST_VARIANCE = 1e-12, 1e4
 
 
-def _tangent(likelihood: Likelihood, focus: Focus, fit: Maximum, basis: Array, distances: Array) -> Array:
+def _tangent(likelihood: Likelihood, focus: Focus, fit: Estimate, distances: Array) -> Array:
     """Return the parameters at so many standard errors from the estimate."""
     peak = fit.theta
     gradient = focus.gradient(peak[None])[0]
-    spread, along, natural = fit.spread, gradient @ fit.spread, gradient @ basis
+    spread, along, natural = fit.spread, gradient @ fit.spread, gradient @ likelihood.basis
     # An estimate at infinity or on a boundary has no tangent, so the profile itself is used.
     if not _LEAST_VARIANCE < (along @ along) / (natural @ natural) < _MOST_VARIANCE:
         profile = Profile(likelihood, focus)
@@ -42,15 +42,14 @@ def _tangent(likelihood: Likelihood, focus: Focus, fit: Maximum, basis: Array, d
         theta[:, scale] *= (1 + distances**2 / likelihood.counts.sum()) ** (
             1 / likelihood.structure.dispersion_exponent
         )
-    return theta.clip(*likelihood.bounds) if is_bounded(likelihood) else theta
+    return theta.clip(*likelihood.bounds)
 
 
 @quiet
-def conflicts(likelihood: Likelihood, focus: Focus, units: Units, design: SharedDesign | None = None) -> Array:
-    """Fit the likelihood, and return how far each unit's curve rises above its height at the estimate."""
-    basis = likelihood.basis if design is None else design.basis
+def conflicts(likelihood: Likelihood, focus: Focus, units: Units, fit: Estimate) -> Array:
+    """Return how far each unit's curve rises above its height at the estimate."""
     distances = _FAR if searches_widely(likelihood, units) else _NEAR
-    theta = _tangent(likelihood, focus, maximum(likelihood, design), basis, distances)
+    theta = _tangent(likelihood, focus, fit, distances)
     heights, totals = np.empty(len(units)), np.zeros((len(theta), 0 if units.codes is None else len(units)))
     for rows in blocks(likelihood.n_terms, len(theta), 2**17):
         values = likelihood.terms(theta, rows)

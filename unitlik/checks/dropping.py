@@ -136,7 +136,9 @@ def subtracted(analysis: Analysis, dropped: Array) -> Analysis:
     notes = tuple(dict.fromkeys((*analysis.source.notes, note)))
     source = replace(stay.source(likelihood), reported=None, converged=True, alone=None, notes=notes)
     grid = analysis.given_grid
-    return Subtracted(source, path_focus(analysis.focus), stay.units, analysis.method, {}, grid, analysis, stay.terms)
+    return Subtracted(
+        source, path_focus(analysis.focus), stay.units, analysis.method, {}, grid, whole=analysis, terms=stay.terms
+    )
 
 
 def dropped_analysis(analysis: Analysis, dropped: Array, refit: bool) -> Analysis:

@@ -87,18 +87,24 @@ class Goal:
 
 
 class SetSearch:
-    """Searches among the units of one fit. `refit` takes the positions of units to leave out."""
+    """Searches among the units of one fit.
 
-    def __init__(self, refit: Callable[[Array], Refit], whole: Refit) -> None:
+    `refit` takes the positions of units to leave out, and starts for other modes, or None for the model's own.
+    The search follows only the modes that the whole fit has. A set is returned once a full refit bears it out.
+    """
+
+    def __init__(self, refit: Callable[[Array, Array | None], Refit], whole: Refit) -> None:
         assert whole.profile is not None
         self._refit, self.whole, self.step = refit, whole, whole.profile.step
+        modes = np.array([each.theta for each in whole.profile.modes])
+        self._restarts: Array | None = modes if len(modes) > 1 else modes[:0]
         self._known: dict[bytes, Refit | None] = {}
         self.failures: Counter[str] = Counter()
         """Why refits failed. A set that leaves the focus inestimable is one such."""
 
     def _full_refit(self, dropped: Array) -> Refit | None:
         try:
-            fit = self._refit(dropped)
+            fit = self._refit(dropped, self._restarts)
         except (ValueError, SearchError) as error:
             self.failures[str(error)] += 1
             fit = None
@@ -119,6 +125,20 @@ class SetSearch:
     @quiet
     def smallest(self, goal: Goal, limit: int) -> Array | None:
         """Return the smallest set found, of at most `limit` units, whose removal reaches the goal."""
+        found = self._smallest(goal, limit)
+        if found is None or self._restarts is None or self._holds(goal, found):
+            return found
+        self._restarts, self._known = None, {}
+        return self._smallest(goal, limit)
+
+    def _holds(self, goal: Goal, dropped: Array) -> bool:
+        try:
+            fit = self._known[np.sort(dropped).tobytes()] = self._refit(dropped, None)
+        except (ValueError, SearchError):
+            return False
+        return goal.reached(fit, self.step)
+
+    def _smallest(self, goal: Goal, limit: int) -> Array | None:
         path, reached = self._greedy(goal, limit)
         best = self._pruned(goal, path) if reached else None
         needed = goal.distance(self.whole)

@@ -2,6 +2,7 @@
 
 import warnings
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -35,13 +36,16 @@ def _refit(analysis: Analysis, dropped: Array) -> Analysis | float:
         return peak
 
 
-def _numbers(analysis: Analysis, alpha: float, dropped: Any) -> tuple[float, float, float]:
-    """Return the estimate and the ends of the interval without some units."""
-    new = _refit(analysis, np.atleast_1d(dropped))
+def _numbers(new: Analysis | float, whole: Analysis, alpha: float) -> tuple[float, float, float]:
+    """Return a refit's estimate and the ends of its interval."""
     if isinstance(new, Analysis):
         return new.estimate, new.conf_int(alpha).lower, new.conf_int(alpha).upper
-    estimate = float(analysis.focus.axis.value(new))
+    estimate = float(whole.focus.axis.value(new))
     return estimate, estimate, estimate
+
+
+def _numbers_without(analysis: Analysis, alpha: float, unit: int) -> tuple[float, float, float]:
+    return _numbers(_refit(analysis, np.array([unit])), analysis, alpha)
 
 
 @quiet
@@ -71,7 +75,7 @@ def leave_one_out(
             "a shift for every unit: pass the labels of the largest as units=, or group the rows with by=."
         )
     failures = {}
-    outcomes = runner.map(partial(_numbers, for_workers(analysis), alpha), chosen[pending].tolist(), "refits")
+    outcomes = runner.map(partial(_numbers_without, for_workers(analysis), alpha), chosen[pending].tolist(), "refits")
     for outcome, place in zip(outcomes, pending.tolist(), strict=True):
         if isinstance(outcome, Failure):
             failures[place], found[place] = outcome.reason, np.nan
@@ -99,21 +103,35 @@ def _summarised(analysis: Analysis | float, whole: Analysis, null: float, alpha:
     return Refit(curve.peak, root, np.sqrt(2 * analysis.reference.drop(alpha)), analysis.profile, analysis.units)
 
 
-def _search(analysis: Analysis, null: float, alpha: float) -> SetSearch:
-    if analysis.is_flat:
-        raise ValueError(f"These data say nothing about {analysis.focus.label}, so no unit has any influence on it.")
-    portable = for_workers(analysis)
-    return SetSearch(
-        lambda dropped: _summarised(_refit(portable, dropped), analysis, null, alpha),
-        _summarised(analysis, analysis, null, alpha),
-    )
+class _Refits:
+    """Refits without sets of units, counted on a progress bar. Those with the full search for modes are kept."""
 
+    def __init__(self, analysis: Analysis, null: float, alpha: float, bar: Any) -> None:
+        if analysis.is_flat:
+            raise ValueError(
+                f"These data say nothing about {analysis.focus.label}, so no unit has any influence on it."
+            )
+        self.analysis, self.null, self.alpha, self.bar = analysis, null, alpha, bar
+        self._portable, self._kept = for_workers(analysis), dict[bytes, Analysis | float]()
+        self.search = SetSearch(self._summary, _summarised(analysis, analysis, null, alpha))
 
-def _row(analysis: Analysis, dropped: Array | None, alpha: float) -> dict[str, Any]:
-    if dropped is None:
-        return {"n_dropped": np.nan, "units": [], "estimate": np.nan, "lower": np.nan, "upper": np.nan}
-    numbers = dict(zip(("estimate", "lower", "upper"), _numbers(analysis, alpha, dropped), strict=True))
-    return {"n_dropped": len(dropped), "units": analysis.units.labels[np.sort(dropped)].tolist(), **numbers}
+    def _without(self, dropped: Array, restarts: Array | None) -> Analysis | float:
+        self.bar.update()
+        if restarts is not None:
+            return _refit(replace(self._portable, restarts=restarts), dropped)
+        if (key := np.sort(dropped).tobytes()) not in self._kept:
+            self._kept[key] = _refit(self._portable, dropped)
+        return self._kept[key]
+
+    def _summary(self, dropped: Array, restarts: Array | None) -> Refit:
+        return _summarised(self._without(dropped, restarts), self.analysis, self.null, self.alpha)
+
+    def row(self, dropped: Array | None) -> dict[str, Any]:
+        if dropped is None:
+            return {"n_dropped": np.nan, "units": [], "estimate": np.nan, "lower": np.nan, "upper": np.nan}
+        estimate, lower, upper = _numbers(self._without(dropped, None), self.analysis, self.alpha)
+        units = self.analysis.units.labels[np.sort(dropped)].tolist()
+        return {"n_dropped": len(dropped), "units": units, "estimate": estimate, "lower": lower, "upper": upper}
 
 
 def _table(rows: dict[str, dict[str, Any]], sets: dict[str, Array | None], search: SetSearch) -> pd.DataFrame:
@@ -128,15 +146,15 @@ def default_null(analysis: Analysis) -> float:
     return float(analysis.focus.axis.is_log and not isinstance(analysis.focus, ScaleFocus))
 
 
-def fragility(analysis: Analysis, null: Any, alpha: float, max_dropped: int | None) -> pd.DataFrame:
+def fragility(analysis: Analysis, null: Any, alpha: float, max_dropped: int | None, bar: Any) -> pd.DataFrame:
     values = focus_values(default_null(analysis) if null is None else null, "null")
     if len(values) != 1:
         raise ValueError("null must be one value of the focus, such as 0.")
     units, position, shown = analysis.units, float(analysis.to_positions(values)[0]), f"{values[0]:g}"
     limit = len(units) // 2 if max_dropped is None else min(require_count(max_dropped, "max_dropped"), len(units) - 1)
     possible = np.isfinite(position) and np.isfinite(analysis.inferential.pooled(np.array([position]))[0])
-    search = _search(analysis, position if possible else np.nan, alpha)
-    whole = search.whole
+    refits = _Refits(analysis, position if possible else np.nan, alpha, bar)
+    search, whole = refits.search, refits.search.whole
     side = (
         int(np.sign(whole.peak - position))
         if possible and abs(whole.peak - position) > SAME_POSITION * search.step
@@ -158,7 +176,7 @@ def fragility(analysis: Analysis, null: Any, alpha: float, max_dropped: int | No
         # Whatever takes the estimate across the null has also ended its significance on this side.
         sets["significance"] = min((each for each in (sets["significance"], sets["sign"]) if each is not None), key=len)
 
-    rows = {name: _row(analysis, dropped, alpha) for name, dropped in sets.items()}
+    rows = {name: refits.row(dropped) for name, dropped in sets.items()}
     for name, row in rows.items():
         dropped = sets[name]
         if not possible:
@@ -178,14 +196,15 @@ def fragility(analysis: Analysis, null: Any, alpha: float, max_dropped: int | No
     return _table(rows, sets, search)
 
 
-def most_influential(analysis: Analysis, size: int, alpha: float) -> pd.DataFrame:
+def most_influential(analysis: Analysis, size: int, alpha: float, bar: Any) -> pd.DataFrame:
     if require_count(size, "size") >= len(analysis.units):
         raise ValueError(f"size must be less than the number of units, {number(len(analysis.units))}.")
-    search = _search(analysis, np.nan, alpha)
+    refits = _Refits(analysis, np.nan, alpha, bar)
+    search = refits.search
     sets = {"down": search.furthest(-1, size), "up": search.furthest(1, size)}
     if all(each is None for each in sets.values()):
         cause = f" {search.failures.most_common(1)[0][0]}" if search.failures else ""
         raise ValueError(f"No {counted(size, analysis.units.noun)} were found that can be left out.{cause}")
-    table = _table({name: _row(analysis, dropped, alpha) for name, dropped in sets.items()}, sets, search)
+    table = _table({name: refits.row(dropped) for name, dropped in sets.items()}, sets, search)
     table.insert(3, "shift", _shift(table["estimate"].to_numpy(), analysis.estimate))
     return table.sort_values("shift", key=np.abs, ascending=False, kind="stable")

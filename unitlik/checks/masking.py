@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import special
 
-from unitlik.checks.quick_fit import Maximum, maximum
+from unitlik.checks.quick_fit import Estimate, quick_fit
 from unitlik.checks.selection import largest
 from unitlik.errors import SearchError
 from unitlik.likelihood.capabilities import LeftOut, LinearModel
@@ -32,7 +32,7 @@ class Masked(NamedTuple):
 
 
 @quiet
-def masked_rows(likelihood: Any, fit: Maximum, rows: LeftOut, distances: Array) -> Masked | None:
+def masked_rows(likelihood: Any, fit: Estimate, rows: LeftOut, distances: Array) -> Masked | None:
     """Return the set of rows that is furthest out together, if every one of them is out beyond chance."""
     n, rank = len(rows.leverage), rows.directions.shape[1]
     if (likelihood.counts != 1).any():
@@ -77,12 +77,12 @@ def _adjusted(statistic: float, size: int, df: float, n: int) -> float:
     return float(tail * special.comb(n, size) * (_LARGEST_SET - 1) / _SHARE)
 
 
-def _by_deviance(likelihood: Any, fit: Maximum, masked: Masked, rank: int) -> Masked | None:
+def _by_deviance(likelihood: Any, fit: Estimate, masked: Masked, rank: int) -> Masked | None:
     """Pearson's residuals overstate a skewed family's tail, so a refit has the last word."""
     n, size = likelihood.n_terms, len(masked.terms)
     try:
         rest = likelihood.take(np.delete(np.arange(n), masked.terms))
-        theta = maximum(rest).theta
+        theta = quick_fit(rest).theta
     except (ValueError, SearchError):
         return None
     left = rest.residual_sums(theta)[1]

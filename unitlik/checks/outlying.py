@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse, special
 
-from unitlik.checks.quick_fit import Maximum
+from unitlik.checks.quick_fit import Estimate
 from unitlik.checks.replicates import monte_carlo_pvalue
 from unitlik.checks.tolerances import NO_INFORMATION
 from unitlik.focus.base import Focus
@@ -61,7 +61,7 @@ class Pulls(NamedTuple):
 
 
 @quiet
-def outlyingness(likelihood: Likelihood, focus: Focus, units: Units, fit: Maximum, simulate: bool) -> Outlyingness:
+def outlyingness(likelihood: Likelihood, focus: Focus, units: Units, fit: Estimate, simulate: bool) -> Outlyingness:
     """Return the units' distances. Unless asked to `simulate`, only a closed form gives their chance."""
     if (rows := _rows(likelihood, focus, units, fit)) is not None:
         return rows
@@ -80,7 +80,7 @@ def outlyingness(likelihood: Likelihood, focus: Focus, units: Units, fit: Maximu
 
 
 @quiet
-def distances_in(likelihood: Likelihood, focus: Focus, units: Units, fit: Maximum, scales: Array | None) -> Array:
+def distances_in(likelihood: Likelihood, focus: Focus, units: Units, fit: Estimate, scales: Array | None) -> Array:
     """Return the distances in another data set, measured as those with these `scales` were."""
     if (rows := _rows(likelihood, focus, units, fit)) is not None:
         return rows.distances
@@ -88,7 +88,7 @@ def distances_in(likelihood: Likelihood, focus: Focus, units: Units, fit: Maximu
     return _distances(likelihood, focus, units, fit, pulls) if scales is None else np.abs(pulls.scores) * scales
 
 
-def _rows(likelihood: Likelihood, focus: Focus, units: Units, fit: Maximum) -> Outlyingness | None:
+def _rows(likelihood: Likelihood, focus: Focus, units: Units, fit: Estimate) -> Outlyingness | None:
     single = isinstance(likelihood, HasRowTails) and len(units) == likelihood.n_terms
     rows = likelihood.left_out(fit.theta, fit.spread) if single else None  # type: ignore[attr-defined]
     if rows is None:
@@ -123,7 +123,7 @@ def _normal_chance(df: float, tests: int, distance: float) -> float:
     return _any_of(2 * special.stdtr(df, -np.array([distance])), np.array([tests]))
 
 
-def _pulls(likelihood: Likelihood, focus: Focus, units: Units, fit: Maximum) -> Pulls:
+def _pulls(likelihood: Likelihood, focus: Focus, units: Units, fit: Estimate) -> Pulls:
     along = focus.gradient(fit.theta[None])[0] @ fit.spread
     along = np.nan_to_num(along / np.linalg.norm(along))
     scores, moved = np.empty(likelihood.n_terms), np.zeros((len(units), len(along)))
@@ -153,7 +153,7 @@ def _is_normal(likelihood: Likelihood, focus: Focus, units: Units) -> bool:
     return large and units.total(likelihood.counts).min() >= _LARGE_GROUP
 
 
-def _df(likelihood: Likelihood, focus: Focus, fit: Maximum) -> float:
+def _df(likelihood: Likelihood, focus: Focus, fit: Estimate) -> float:
     """Return the degrees of freedom of a dispersion that scales every pull."""
     dispersion = likelihood.structure.dispersion
     return (
@@ -169,7 +169,7 @@ def _scales(units: Units, leverage: Array, variances: Array) -> Array:
     return np.where(judged, (variances * (1 - leverage)) ** -0.5, 0)
 
 
-def _distances(likelihood: Likelihood, focus: Focus, units: Units, fit: Maximum, pulls: Pulls) -> Array:
+def _distances(likelihood: Likelihood, focus: Focus, units: Units, fit: Estimate, pulls: Pulls) -> Array:
     """Return the distances that the observed information gives, with no simulation."""
     normal = _is_normal(likelihood, focus, units)
     variances = pulls.information if normal else np.maximum(pulls.information, 1 / len(units))
@@ -182,7 +182,7 @@ def _distances(likelihood: Likelihood, focus: Focus, units: Units, fit: Maximum,
     return np.sqrt(max(df - 1, 0) * explained / np.maximum(1 - explained, TINY))
 
 
-def _expected(likelihood: Likelihood, focus: Focus, units: Units, fit: Maximum, rng: np.random.Generator) -> Pulls:
+def _expected(likelihood: Likelihood, focus: Focus, units: Units, fit: Estimate, rng: np.random.Generator) -> Pulls:
     """Return the units' expected information. The observed one is largest for just the units that are far out."""
     copies = int(np.clip(_ROWS_FOR_INFORMATION // likelihood.counts.sum(), 1, _COPIES_FOR_INFORMATION))
     terms = np.tile(np.arange(likelihood.n_terms), copies)
@@ -192,7 +192,7 @@ def _expected(likelihood: Likelihood, focus: Focus, units: Units, fit: Maximum, 
     return found._replace(information=found.information / copies, absorbed=found.absorbed / copies**2)
 
 
-def _simulated(likelihood: Likelihood, focus: Focus, units: Units, fit: Maximum, pulls: Pulls) -> Outlyingness:
+def _simulated(likelihood: Likelihood, focus: Focus, units: Units, fit: Estimate, pulls: Pulls) -> Outlyingness:
     # The data give the seed. One seed for all would repeat its Monte Carlo error, and so miss the level, in every fit.
     seed = np.rint(100 * np.sort(np.abs(np.nan_to_num(pulls.scores, posinf=0, neginf=0)))[-8:]) % 2**32
     n_terms, rng = likelihood.n_terms, np.random.default_rng(seed.astype(np.uint32))

@@ -1,29 +1,36 @@
-"""The maximum of a simulated data set's likelihood, by the Newton-Raphson method with no line search.
+"""The maxima of many simulated data sets at once, each to a thousandth of a standard error.
 
-A replicate starts beside its maximum, so a few steps cost a fraction of the general solver, which takes over whenever
-a step fails. The first steps reuse the real fit's Hessian (the chord method). `numerics.batched_newton` is for many
-problems in a few parameters each: on one problem at a time it makes a calibration up to three times slower.
+A replicate starts beside its maximum, so a few steps of `BatchedNewton` find it, the first of them with the real
+fit's curvature. Its other starts are screened in the same way. Any that this leaves in doubt gets the full search.
 """
 
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from scipy import linalg
 
-from unitlik.inference.solver.geometry import in_bounds
+from unitlik.errors import SearchError
+from unitlik.inference.solver.geometry import norms
 from unitlik.inference.solver.modes import find_modes
-from unitlik.likelihood.base import Likelihood
+from unitlik.inference.solver.newton import BatchedNewton, Differentiate
+from unitlik.inference.solver.screening import climbed, sampled
+from unitlik.likelihood.base import Derivatives, Likelihood
 from unitlik.likelihood.capabilities import LinearModel
 from unitlik.numerics.arrays import Array, quiet
 
 # The last Newton decrement, in squared standard errors, may be this times the squared number of terms, within limits.
 _DECREMENT_PER_SQUARED_TERM = 1e-8
 _LEAST_DECREMENT, _MOST_DECREMENT = 1e-5, 1e-2
-# Chord steps end at this decrement, or at 30 times the last one if that is more.
-_CHORD_DECREMENT = 0.03
+_CHORD_STEPS, _MAX_STEPS = 2, 30
+# An estimate whose standard error is this many natural lengths may be on its way to infinity.
+_DOUBTFUL = 30
+# The most terms, and data sets, that are fitted together.
+_TERMS_AT_ONCE, _MOST_AT_ONCE = 2**15, 25
 
 
-class Maximum(NamedTuple):
+class Estimate(NamedTuple):
     theta: Array
     loglik: float
     spread: Array
@@ -31,52 +38,93 @@ class Maximum(NamedTuple):
 
 
 class SharedDesign(NamedTuple):
-    """What simulated data sets can take from the real fit, where they differ from it only in their responses."""
+    """The real fit, from which simulated data sets differ only in their responses."""
 
-    basis: Array
-    spread: Array
+    likelihood: Likelihood
+    frame: Array | None = None
+    """That of its maximum."""
+    has_one_mode: bool = False
+
+
+def batch_size(likelihood: Likelihood) -> int:
+    """Return how many replicates of a likelihood to fit together."""
+    width = max(likelihood.n_terms, len(likelihood.parameters) ** 2 // 8)
+    return int(np.clip(_TERMS_AT_ONCE // width, 1, _MOST_AT_ONCE))
+
+
+def quick_fit(likelihood: Likelihood) -> Estimate:
+    return quick_fits([likelihood])[0]
 
 
 @quiet
-def maximum(likelihood: Likelihood, design: SharedDesign | None = None, steps: int = 8) -> Maximum:
-    """Return a replicate's maximum, to a thousandth of a standard error."""
-    if likelihood.concave:
-        basis, theta, last = likelihood.basis if design is None else design.basis, likelihood.start, -np.inf
-        # With more data, a Newton step from further away lands as close.
-        close = min(max(_DECREMENT_PER_SQUARED_TERM * likelihood.n_terms**2, _LEAST_DECREMENT), _MOST_DECREMENT)
-        bounded = is_bounded(likelihood)
-        if isinstance(likelihood, LinearModel):
-            theta = likelihood.least_squares_estimate()
-        elif design is not None and not bounded:
-            theta = _chord_steps(likelihood, design.spread, max(30 * close, _CHORD_DECREMENT))
-        for _ in range(steps):
-            value, gradient, hessian = likelihood.derivatives(theta[None], basis, 2)
-            root, failed = linalg.lapack.dpotrf(-hessian[0], clean=True)
-            if failed or not value[0] > last:
-                break
-            inverse = linalg.lapack.dtrtri(root)[0]
-            spread, score = basis @ inverse, gradient[0] @ inverse
-            theta, last = theta + spread @ score, value[0]
-            if bounded and not in_bounds(likelihood, theta):
-                break
-            if score @ score < close:
-                return Maximum(theta, last + score @ score / 2, spread)
+def quick_fits(
+    replicates: Sequence[Likelihood], design: SharedDesign | None = None, heights_only: bool = False
+) -> list[Estimate]:
+    """Return each replicate's maximum. With no `design`, the first stands for the real fit.
+
+    If the `heights_only` are wanted, Newton's steps may follow an estimate of a concave likelihood towards infinity.
+    """
+    design = design or SharedDesign(replicates[0])
+    model, frame, _ = design
+    found: dict[int, Estimate] = {}
+    if model.hints.smooth and model.basis.size:
+        differentiate = partial(_one_by_one, replicates)
+        with suppress(SearchError, np.linalg.LinAlgError):
+            near = _nearest_maxima(replicates, model, frame, differentiate, heights_only and model.concave)
+            found = _unbeaten(near, replicates, design, differentiate) if len(model.starts()) else near
+    return [found.get(number) or _searched(each) for number, each in enumerate(replicates)]
+
+
+def _nearest_maxima(
+    replicates: Sequence[Likelihood],
+    model: Likelihood,
+    frame: Array | None,
+    differentiate: Differentiate,
+    any_far: bool,
+) -> dict[int, Estimate]:
+    linear = isinstance(model, LinearModel)
+    starts = [each.least_squares_estimate() if isinstance(each, LinearModel) else each.start for each in replicates]
+    # With more data, a Newton step from further away lands as close.
+    close = np.clip(_DECREMENT_PER_SQUARED_TERM * model.n_terms**2, _LEAST_DECREMENT, _MOST_DECREMENT)
+    newton, found = BatchedNewton(model, frame, safeguarded=True, differentiate=differentiate), {}
+    newton.fresh_hessian, longest = linear or frame is None, np.inf if any_far else _DOUBTFUL * norms(model.basis)
+    for count, steps in enumerate(newton.steps(np.array(starts), _MAX_STEPS), 1):
+        done = steps.plain & (steps.decrement < close) & newton.fresh_hessian
+        theta = steps.theta.clip(*model.bounds)
+        for row, spread in zip(np.flatnonzero(done), newton.spreads(done), strict=True):
+            if (norms(spread) <= longest).all():
+                found[int(steps.which[row])] = Estimate(theta[row], steps.value[row] + steps.decrement[row] / 2, spread)
+        newton.finish(done)
+        newton.fresh_hessian |= count >= _CHORD_STEPS
+    return found
+
+
+def _unbeaten(
+    found: dict[int, Estimate], replicates: Sequence[Likelihood], design: SharedDesign, differentiate: Differentiate
+) -> dict[int, Estimate]:
+    """Return the maxima of those replicates whose other starts all lead there too."""
+    model = design.likelihood
+    doubtful = [number for number, each in found.items() if each.loglik <= replicates[number].hints.unimodal_above]
+    if not doubtful:
+        return found
+    doubtful.sort()
+    starts = [replicates[number].starts() for number in doubtful]
+    first = [sampled(model, len(each), 0) | (not design.has_one_mode) for each in starts]
+    starts = [each[some] for each, some in zip(starts, first, strict=True)]
+    owners = np.repeat(doubtful, list(map(len, starts)))
+    known = [[found[number]] for number in owners]
+    ends = climbed(
+        model, np.concatenate(starts), known, differentiate=lambda which, *at: differentiate(owners[which], *at)
+    )
+    beaten = owners[~ends.known]
+    return {number: each for number, each in found.items() if number not in beaten}
+
+
+def _one_by_one(replicates: Sequence[Likelihood], which: Array, theta: Array, basis: Array, order: int) -> Derivatives:
+    parts = [replicates[number].derivatives(theta[which == number], basis, order) for number in np.unique(which)]
+    return Derivatives(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def _searched(likelihood: Likelihood) -> Estimate:
     mode = find_modes(likelihood)[0]
-    return Maximum(mode.theta, mode.loglik, likelihood.basis @ mode.spread)
-
-
-def is_bounded(likelihood: Likelihood) -> bool:
-    return any(each.lower > -np.inf or each.upper < np.inf for each in likelihood.parameters)
-
-
-def _chord_steps(likelihood: Likelihood, spread: Array, near: float) -> Array:
-    """Go most of the way from the start with the real fit's curvature, which spares two Hessians."""
-    theta = likelihood.start
-    for _ in range(3):
-        score = likelihood.derivatives(theta[None], spread, 1).gradient[0]
-        if not score @ score < 20 + 3 * len(score):
-            break
-        theta = theta + spread @ score
-        if score @ score < near:
-            break
-    return theta
+    return Estimate(mode.theta, mode.loglik, likelihood.basis @ mode.spread)

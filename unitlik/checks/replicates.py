@@ -33,28 +33,47 @@ class Runner:
     n_jobs: int | None = None
     progress: bool = True
 
-    def map(self, task: Callable[[Any], Any], items: Sequence[Any], name: str) -> Iterator[Any]:
-        """Yield `task(item)` in order, or a `Failure` where it raised."""
-        from joblib import Parallel, delayed
+    def bar(self, name: str, total: int | None = None) -> Any:
+        """Return a tqdm progress bar, which shows only once the work has taken two seconds."""
         from tqdm import tqdm
 
-        size = max(-(-len(items) // _CHUNKS), 1)
-        jobs = (delayed(_run_chunk)(task, items[first : first + size]) for first in range(0, len(items), size))
-        with tqdm(
-            total=len(items), desc=name, delay=_SECONDS_BEFORE_BAR, leave=False, disable=not self.progress
-        ) as bar:
+        return tqdm(total=total, desc=name, delay=_SECONDS_BEFORE_BAR, leave=False, disable=not self.progress)
+
+    def map(
+        self, task: Callable[[Any], Any], items: Sequence[Any], name: str, batch_size: int | None = None
+    ) -> Iterator[Any]:
+        """Yield `task(item)` in order, or a `Failure` where it raised.
+
+        With a `batch_size`, the task takes up to so many items, and returns a list.
+        """
+        from joblib import Parallel, delayed
+
+        task, batch_size = (task, batch_size) if batch_size else (partial(_each, task), 1)
+        size = batch_size * max(-(-len(items) // (_CHUNKS * batch_size)), 1)
+        jobs = (delayed(_run_chunk)(task, chunk, batch_size) for chunk in _cut(items, size))
+        with self.bar(name, len(items)) as bar:
             for outcomes in Parallel(self.n_jobs, return_as="generator", batch_size=1)(jobs):
                 bar.update(len(outcomes))
                 yield from outcomes
 
 
-def _run_chunk(task: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+def _cut(items: Sequence[Any], size: int) -> Iterator[Sequence[Any]]:
+    return (items[first : first + size] for first in range(0, len(items), size))
+
+
+def _each(task: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+    return [task(item) for item in items]
+
+
+def _run_chunk(task: Callable[[Sequence[Any]], list[Any]], items: Sequence[Any], batch_size: int) -> list[Any]:
     outcomes = []
-    for item in items:
+    for batch in _cut(items, batch_size):
         try:
-            outcomes.append(task(item))
+            outcomes += task(batch)
         except Exception as error:  # a user's generator may raise anything
-            outcomes.append(Failure(f"{type(error).__name__}: {error}", isinstance(error, ValueError | TypeError)))
+            failure = Failure(f"{type(error).__name__}: {error}", isinstance(error, ValueError | TypeError))
+            # One replicate must not take the rest of its batch with it.
+            outcomes += [failure] if len(batch) == 1 else _run_chunk(task, batch, len(batch) // 2)
     return outcomes
 
 
@@ -69,11 +88,19 @@ class Replicates:
         return _generator(self.entropy, number)
 
     def run(
-        self, task: Callable[[np.random.Generator], Any], numbers: range, name: str, failures: Counter[str]
+        self,
+        task: Callable[[Any], Any],
+        numbers: range,
+        name: str,
+        failures: Counter[str],
+        batch_size: int | None = None,
     ) -> Iterator[Any]:
-        """Yield the results of the replicates that succeed, and count the others in `failures` by reason."""
-        failed = []
-        for outcome in self.runner.map(partial(_seeded, task, self.entropy), numbers, name):
+        """Yield the results of the replicates that succeed, and count the others in `failures` by reason.
+
+        The task takes a replicate's generator or, with a `batch_size`, a list of them.
+        """
+        failed, seeded = [], partial(_seeded, task if batch_size else partial(_each, task), self.entropy)
+        for outcome in self.runner.map(seeded, numbers, name, batch_size or 1):
             if isinstance(outcome, Failure):
                 failed.append(outcome)
             else:
@@ -90,8 +117,8 @@ def _generator(entropy: list[int], number: int) -> np.random.Generator:
     return np.random.default_rng(np.random.SeedSequence(entropy, spawn_key=(number,)))
 
 
-def _seeded(task: Callable[[np.random.Generator], Any], entropy: list[int], number: int) -> Any:
-    return task(_generator(entropy, number))
+def _seeded(task: Callable[[list[np.random.Generator]], list[Any]], entropy: list[int], numbers: range) -> list[Any]:
+    return task([_generator(entropy, number) for number in numbers])
 
 
 def failure_note(failures: Counter[str], total: int, what: str = "replicates", fate: str = "left out") -> str:

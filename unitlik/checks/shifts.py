@@ -8,11 +8,12 @@ import numpy as np
 from unitlik.checks.leave_out import QuadraticExpansion
 from unitlik.errors import SearchError
 from unitlik.focus.averages import Averaging
+from unitlik.focus.base import Focus
 from unitlik.focus.imputations import foci_of
 from unitlik.focus.resolve import check_estimable
 from unitlik.inference.profile import Profile
-from unitlik.inference.solver.modes import find_modes
-from unitlik.inference.solver.trust_region import TrustRegion
+from unitlik.inference.solver.modes import find_modes, modes_of
+from unitlik.inference.solver.trust_region import Maximum, TrustRegion
 from unitlik.likelihood.base import Likelihood
 from unitlik.likelihood.capabilities import LinearModel
 from unitlik.likelihood.penalty_unit import data_part
@@ -91,10 +92,17 @@ def _shared_refit(profile: Profile, units: Units, unit: int, rests: dict[int, Li
         if unit not in rests:
             rests[unit] = profile.likelihood.take(np.flatnonzero(units.of_term != unit))
         check_estimable(profile.focus, rests[unit])
-        new = Profile(rests[unit], profile.focus)
+        return float(profile.focus.axis.value(_peak(rests[unit], profile.focus, modes_of(rests[unit]))))
     except (ValueError, SearchError):
         return np.nan
-    return np.nan if new.is_flat else float(profile.focus.axis.value(new.peak))
+
+
+def _peak(likelihood: Likelihood, focus: Focus, modes: Sequence[Maximum]) -> float:
+    """Return the position of the estimate, or NaN if there is none. Only a maximum at infinity needs a profile."""
+    if not modes[0].flat.size:
+        return float(focus.position(modes[0].theta[None])[0])
+    profile = Profile(likelihood, focus, modes)
+    return np.nan if profile.is_flat else profile.peak
 
 
 def _stepped(profile: Profile, units: Units, of_row: Array, averages: bool) -> Array:
@@ -148,9 +156,6 @@ def _refitted(profile: Profile, terms: Array, rows: Array, stepped: float) -> fl
         # After a short step the same local maximum is the highest, so no others are looked for.
         near = abs(stepped - profile.peak) < _TRUSTED_STEP * profile.step and not profile.mode.flat.size
         modes = [TrustRegion(rest, profile.mode.theta).run()] if near and len(profile.modes) == 1 else find_modes(rest)
-        if not modes[0].flat.size:
-            return float(focus.position(modes[0].theta[None])[0])
-        new = Profile(rest, focus, modes)
+        return _peak(rest, focus, modes)
     except (ValueError, SearchError):
         return np.nan
-    return np.nan if new.is_flat else new.peak

@@ -94,7 +94,8 @@ def make_simulator(analysis: Analysis, simulate: Any, replicates: Replicates, us
             "simulate=, or fit a model with the extra variance in it, such as the negative binomial."
         )
     likelihood.simulate(analysis.profile.peak_theta, replicates.generator(_PRIOR_STREAM))
-    design = SharedDesign(likelihood.basis, likelihood.basis @ analysis.profile.mode.spread)
+    mode = analysis.profile.mode
+    design = SharedDesign(likelihood, None if mode.flat.size else mode.frame, len(analysis.profile.modes) == 1)
     return Simulator(likelihood, parameters, description, design)
 
 

@@ -11,7 +11,7 @@ from unitlik.checks.decisive import Conclusion, conclusion
 from unitlik.checks.dropping import Subtracted
 from unitlik.checks.masking import masked_rows
 from unitlik.checks.outlying import Outlyingness, outlyingness
-from unitlik.checks.quick_fit import Maximum
+from unitlik.checks.quick_fit import Estimate
 from unitlik.checks.reduced import is_quasi
 from unitlik.checks.selection import largest, unit_names
 from unitlik.likelihood.capabilities import HasRowTails
@@ -117,7 +117,7 @@ def _standing(analysis: Analysis) -> Standing:
         return _by_conflict(analysis, "there is no other to compare it with")
     if not np.isfinite(profile.peak):
         return _by_conflict(analysis, "the estimate is infinite")
-    fit = Maximum(profile.peak_theta, mode.loglik, profile.likelihood.basis @ mode.spread[:, mode.flat.shape[1] :])
+    fit = Estimate(profile.peak_theta, mode.loglik, profile.likelihood.basis @ mode.spread[:, mode.flat.shape[1] :])
     untested = _why_untested(analysis)
     measured = outlyingness(likelihood, analysis.focus, units, fit, simulate=not untested)
     distances = measured.distances

@@ -18,7 +18,8 @@ from unitlik.inference.intervals import level_set
 from unitlik.inference.signed_root import signed_root_ends
 from unitlik.inference.solver.continuation import Continuation, start_on_level
 from unitlik.inference.solver.geometry import norms
-from unitlik.inference.solver.modes import BranchFinder, find_modes, modes_of, modes_on_level
+from unitlik.inference.solver.modes import BranchFinder, LevelSearch, find_modes, modes_of, modes_on_levels
+from unitlik.inference.solver.screening import sampled
 from unitlik.inference.solver.trust_region import Maximum, TrustRegion
 from unitlik.likelihood.base import Likelihood, coordinates
 from unitlik.numerics.arrays import Array, quiet, scattered
@@ -50,7 +51,7 @@ class Profile(Curve):
     """The likelihood maximised over everything but the focus.
 
     Pass `modes` if they were found from starts that the likelihood does not know. Positions in `probes` are
-    checked for a higher peak than those that the search finds by itself.
+    checked for a higher peak than those that the search finds by itself. `restarts` replace the likelihood's own.
 
     On one branch, each solved point is a start for the next. Among several, the start decides which branch is
     reached, so they are explored once and every call works on a copy of that state. Results then do not depend
@@ -67,10 +68,12 @@ class Profile(Curve):
         focus: Focus,
         modes: Sequence[Maximum] | None = None,
         probes: Array | None = None,
+        restarts: Array | None = None,
     ) -> None:
         self.likelihood, self.focus = likelihood, focus
-        self._restarts = likelihood.starts()
-        modes = modes_of(likelihood) if modes is None else modes
+        self._own_starts, self._restarts = restarts is None, likelihood.starts() if restarts is None else restarts
+        if modes is None:
+            modes = modes_of(likelihood) if restarts is None else find_modes(likelihood, restarts, own_starts=False)
         for _ in range(10):
             self._start_from(modes)
             higher = self._higher_point(probes)
@@ -221,10 +224,11 @@ class Profile(Curve):
             if centre.flat.size:  # its rays would end so far out that rounding decides the focus
                 theta, basis = self.likelihood.neutral, self.likelihood.basis
             self._finder = BranchFinder(self.focus, theta, basis)
+        positions = []
         for side, wanted in zip((-1, 1), checkpoints, strict=True):
-            for distance in _CHECKPOINTS[self._explored[side] : wanted]:
-                self._look_for_branches(self.anchor + side * distance * self.step)
+            positions += [self.anchor + side * each * self.step for each in _CHECKPOINTS[self._explored[side] : wanted]]
             self._explored[side] = max(self._explored[side], wanted)
+        self._look_for_branches([t for t in positions if self.focus.limits[0] <= t <= self.focus.limits[1]])
 
     def _checkpoints_to(self, t: Array) -> tuple[int, int]:
         """Return how many checkpoints, below the anchor and above it, these positions need or have had."""
@@ -260,10 +264,35 @@ class Profile(Curve):
             self._explorations[checkpoints] = further
         return self._explorations[checkpoints]
 
-    def _look_for_branches(self, t: float) -> None:
-        """Maximise at one position from other starts, and follow any branch that is higher or nearly as high."""
-        if not self.focus.limits[0] <= t <= self.focus.limits[1]:
-            return
+    def _look_for_branches(self, positions: list[float]) -> None:
+        """Maximise at some positions from other starts, and follow any branch that is higher or nearly as high."""
+        levels = list(filter(None, map(self._level_search, positions)))
+        if len(self._branches) == 1 and self.is_regular and not (self.mode.flat.size or self.focus.has_branches):
+            # A branch that rises above a lone maximum's shows best furthest out, so those levels take every start.
+            outermost = (min(positions, default=0), max(positions, default=0))
+            levels = [each if each.t in outermost else self._thinned(each, turn) for turn, each in enumerate(levels)]
+        count = len(self._branches)
+        for level, maxima in zip(levels, modes_on_levels(self.likelihood, self.focus, levels), strict=True):
+            t, known = level.t, level.known
+            if len(self._branches) > count and (newer := self._best(np.array([t]), precise=True)[0]) is not known:
+                # A branch that was found at an earlier position is the highest known here.
+                assert newer is not None
+                others = [each for each in maxima if abs(each.loglik - newer.loglik) > TIE]
+                known, maxima = newer, sorted([newer, *others], key=lambda point: -point.loglik)
+            if maxima == [known]:
+                continue
+            # Close branches may cross between checkpoints, so near the interval each is followed from here.
+            close = len(self._branches) < _MAX_BRANCHES and abs(t - self.anchor) < 4 * self.step
+            rivals = [point for point in maxima[:3] if close and point.loglik > maxima[0].loglik - 1]
+            for point in rivals if len(rivals) > 1 else [point for point in maxima[:1] if point is not known]:
+                self._branches.append(Continuation(self.likelihood, self.focus, point, self.step))
+
+    def _thinned(self, level: LevelSearch, turn: int) -> LevelSearch:
+        starts, first = np.array(level.starts), sampled(self.likelihood, len(level.starts), turn)
+        return level._replace(starts=list(starts[first]), spare=list(starts[~first]))
+
+    def _level_search(self, t: float) -> LevelSearch | None:
+        """Return the starts from which to look for other branches at one position, if there may be any."""
         on_pieces = self._finder.starts(t) if self._finder else []
         if self._finder and self.mode.flat.size:
             # Rays from a mode at infinity miss the branches on which every parameter is finite.
@@ -274,20 +303,13 @@ class Profile(Curve):
             and self.is_regular
             and not self.likelihood.hints.cheap_hessian
         ):
-            return  # the level set shows one piece, and that is being followed
+            return None  # the level set shows one piece, and that is being followed
         known = self._best(np.array([t]), precise=True)[0]
         best = -np.inf if known is None else known.loglik
         restarts: Iterable[Array] = ()
         if len(self._restarts) and not best > self.likelihood.hints.unimodal_above:
-            restarts = self._restarts if known is None else self.likelihood.rivals(known.theta)
-        maxima = modes_on_level(self.likelihood, self.focus, t, [*restarts, *on_pieces], known)
-        if maxima == [known]:
-            return
-        # Close branches may cross between checkpoints, so near the interval each is followed from here.
-        close = len(self._branches) < _MAX_BRANCHES and abs(t - self.anchor) < 4 * self.step
-        rivals = [point for point in maxima[:3] if close and point.loglik > maxima[0].loglik - 1]
-        for point in rivals if len(rivals) > 1 else [point for point in maxima[:1] if point is not known]:
-            self._branches.append(Continuation(self.likelihood, self.focus, point, self.step))
+            restarts = self.likelihood.rivals(known.theta) if known and self._own_starts else self._restarts
+        return LevelSearch(t, [*restarts, *on_pieces], known)
 
     @quiet
     def repair_jump(self, high: float, low: float) -> bool:

@@ -132,7 +132,7 @@ class CheckMethods:
         return influence.leave_one_out(analysis, chosen, alpha, intervals, Runner(n_jobs, progress))
 
     def fragility(
-        self, null: float | None = None, *, alpha: float = 0.05, max_dropped: int | None = None
+        self, null: float | None = None, *, alpha: float = 0.05, max_dropped: int | None = None, progress: bool = True
     ) -> pd.DataFrame:
         """Return the smallest sets found whose removal overturns the conclusion, each confirmed by a refit.
 
@@ -147,6 +147,8 @@ class CheckMethods:
             The value of no effect: by default 0, or 1 for a ratio such as ``"exp(x)"``.
         max_dropped
             The largest set to consider. The default is half of the units.
+        progress
+            Whether a search of over two seconds shows a count of its refits.
 
         Examples
         --------
@@ -156,13 +158,15 @@ class CheckMethods:
         >>> c.fragility().loc["significance", "n_dropped"].item()
         6
         """
-        return influence.fragility(self._refittable(), null, alpha, max_dropped)
+        with Runner(progress=progress).bar("refits") as bar:
+            return influence.fragility(self._refittable(), null, alpha, max_dropped, bar)
 
-    def most_influential(self, size: int, *, alpha: float = 0.05) -> pd.DataFrame:
+    def most_influential(self, size: int, *, alpha: float = 0.05, progress: bool = True) -> pd.DataFrame:
         """Return the sets of `size` units found to move the estimate furthest ``"down"`` and ``"up"``.
 
         The larger move comes first. The columns are `n_dropped`, `units`, and from a refit without them
         `estimate`, `shift`, `lower` and `upper`. The search finds units that mask each other.
+        `progress` is as for :meth:`fragility`.
 
         Examples
         --------
@@ -172,7 +176,8 @@ class CheckMethods:
         >>> best["units"], round(float(best["shift"]), 3)
         ([10, 11, 12], -0.548)
         """
-        return influence.most_influential(self._refittable(), size, alpha)
+        with Runner(progress=progress).bar("refits") as bar:
+            return influence.most_influential(self._refittable(), size, alpha, bar)
 
     def heterogeneity(
         self,

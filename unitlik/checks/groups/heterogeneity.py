@@ -16,6 +16,7 @@ from unitlik.checks.analysis import Analysis
 from unitlik.checks.groups import likelihood_ratio as tests
 from unitlik.checks.groups.bartlett import effective_sample, matters, rough_excess
 from unitlik.checks.groups.effects import GroupEffects
+from unitlik.checks.quick_fit import batch_size
 from unitlik.checks.replicates import Replicates, monte_carlo_pvalue
 from unitlik.checks.simulation import make_simulator
 from unitlik.likelihood.base import Likelihood
@@ -135,9 +136,13 @@ class HeterogeneityTest:
         profiled = traits_of(fits.common).profiled_terms
         added = fits.split.basis[:, :0] if profiled else tests.added_directions(fits)
         added = added if added.size else 0 * fits.split.basis[:, :1]
-        task = partial(tests.statistic_and_control, fits.common, fits.common_mode.theta, fits.layout, fits.codes, added)
+        task = partial(
+            tests.statistics_and_controls, fits.common, fits.common_mode.theta, fits.layout, fits.codes, added
+        )
         for total in _STAGES:
-            found += replicates.run(task, range(self.n_sims, total), "simulations", self.failures)
+            found += replicates.run(
+                task, range(self.n_sims, total), "simulations", self.failures, batch_size(fits.split)
+            )
             (self.simulated, controls), self.n_sims = np.transpose(found), total
             mean, error = tests.controlled_mean(self.simulated, controls)
             # Sparse data lower the mean but not the tail, so the statistic is never scaled up.
@@ -153,24 +158,26 @@ class HeterogeneityTest:
         fits, observed = self._fits, self.statistic
         task, self.reference, scale = self._task(simulate, replicates)
         if not fits.averaged:
-            observed = tests.quick_statistic(fits.common, fits.layout, fits.codes)
-        self.simulated = np.array(list(replicates.run(task, range(n_sims), "simulations", self.failures)))
+            observed = tests.quick_statistics([fits.common], fits.layout, fits.codes)[0]
+        # The user's own data sets may differ in more than their responses.
+        together = 1 if callable(simulate) else batch_size(fits.split)
+        self.simulated = np.array(list(replicates.run(task, range(n_sims), "simulations", self.failures, together)))
         self.n_sims, self.pvalue = n_sims, float(monte_carlo_pvalue(self.simulated, observed / scale))
         self.pvalue_error = float(np.sqrt(self.pvalue * (1 - self.pvalue) / len(self.simulated)))
 
-    def _task(self, simulate: Any, replicates: Replicates) -> tuple[Callable[..., float], str, float]:
-        """Return a replicate, its description, and the part of the variance that its data lack."""
+    def _task(self, simulate: Any, replicates: Replicates) -> tuple[Callable[..., list[float]], str, float]:
+        """Return what runs some replicates, its description, and the part of the variance that their data lack."""
         fits = self._fits
         try:
             simulator = make_simulator(self._analysis, simulate, replicates, use_prior=False)
         except ValueError as error:
             if len(fits.codes) < 2 * len(self._units):
                 raise ValueError(f"The groups are too small for χ² (n_sims=0 uses it all the same). {error}") from error
-            return partial(tests.permuted_statistic, fits.common, fits.layout, fits.codes), "shuffling the groups", 1.0
+            return partial(tests.permuted_statistics, fits.common, fits.layout, fits.codes), "shuffling the groups", 1.0
         draw: tests.Draw = partial(fits.common.simulate, fits.common_mode.theta)
         if simulator.own is not None:
             draw = partial(_with_baselines, fits.with_baselines, simulator)
-        task = partial(tests.simulated_statistic, draw, fits.layout, fits.codes)
+        task = partial(tests.simulated_statistics, draw, fits.layout, fits.codes)
         return task, f"simulation from {simulator.description}", self._scale if simulator.own is None else 1.0
 
 

@@ -1,6 +1,6 @@
 """Is the focus common to the groups? The likelihood ratio against one value for each, in real and simulated data."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from scipy import linalg, special
@@ -8,7 +8,7 @@ from scipy import linalg, special
 from unitlik.checks.groups.equal_foci import best_with_equal_foci
 from unitlik.checks.groups.fits import GroupFits
 from unitlik.checks.groups.split import split_likelihood
-from unitlik.checks.quick_fit import maximum
+from unitlik.checks.quick_fit import quick_fits
 from unitlik.checks.tolerances import NO_INFORMATION
 from unitlik.likelihood.base import Likelihood, coordinates
 from unitlik.likelihood.interaction import GroupLayout
@@ -16,6 +16,7 @@ from unitlik.numerics.arrays import Array, quiet
 from unitlik.numerics.tolerances import NEGLIGIBLE
 
 Draw = Callable[[np.random.Generator], Likelihood]
+Generators = Sequence[np.random.Generator]
 
 
 @quiet
@@ -34,21 +35,23 @@ def tail(statistic: float, df: int, denominator: float) -> float:
     return float(special.fdtrc(df, denominator, statistic / df))
 
 
-def simulated_statistic(draw: Draw, layout: GroupLayout, codes: Array, rng: np.random.Generator) -> float:
-    return quick_statistic(draw(rng), layout, codes)
+def simulated_statistics(draw: Draw, layout: GroupLayout, codes: Array, generators: Generators) -> list[float]:
+    return quick_statistics([draw(rng) for rng in generators], layout, codes)
 
 
-def permuted_statistic(likelihood: Likelihood, layout: GroupLayout, codes: Array, rng: np.random.Generator) -> float:
-    return quick_statistic(likelihood, layout, rng.permutation(codes))
+def permuted_statistics(
+    likelihood: Likelihood, layout: GroupLayout, codes: Array, generators: Generators
+) -> list[float]:
+    return [quick_statistics([likelihood], layout, rng.permutation(codes))[0] for rng in generators]
 
 
 @quiet
-def quick_statistic(likelihood: Likelihood, layout: GroupLayout, codes: Array) -> float:
-    """Return the statistic as replicates compute it. The real data must go the same way to be compared with them."""
-    # Only the log-likelihoods are wanted, so Newton's steps may follow a small group's estimate towards infinity.
-    common = maximum(likelihood, steps=30)
-    apart = maximum(split_likelihood(likelihood, layout, codes, common.theta), steps=30)
-    return max(2 * (apart.loglik - common.loglik), 0.0)
+def quick_statistics(replicates: Sequence[Likelihood], layout: GroupLayout, codes: Array) -> list[float]:
+    """Return the statistics of data sets with one design. The real data must go the same way to be comparable."""
+    common = quick_fits(replicates, heights_only=True)
+    splits = [split_likelihood(each, layout, codes, fit.theta) for each, fit in zip(replicates, common, strict=True)]
+    apart = quick_fits(splits, heights_only=True)
+    return [max(2 * (wider.loglik - fit.loglik), 0.0) for wider, fit in zip(apart, common, strict=True)]
 
 
 @quiet
@@ -67,16 +70,20 @@ def added_directions(fits: GroupFits) -> Array:
 
 
 @quiet
-def statistic_and_control(
-    common: Likelihood, theta: Array, layout: GroupLayout, codes: Array, added: Array, rng: np.random.Generator
-) -> tuple[float, float]:
-    """Return a simulated statistic, and a control variate that follows it closely.
+def statistics_and_controls(
+    common: Likelihood, theta: Array, layout: GroupLayout, codes: Array, added: Array, generators: Generators
+) -> list[tuple[float, float]]:
+    """Return simulated statistics, each with a control variate that follows it closely.
 
     The control is the squared score less the information, whose mean is 0 at the parameters that drew the data.
     """
-    drawn = common.simulate(theta, rng)
-    _, score, hessian = split_likelihood(drawn, layout, codes, theta).derivatives(layout.common(theta)[None], added, 2)
-    return quick_statistic(drawn, layout, codes), float(np.nan_to_num(score[0] @ score[0] + np.trace(hessian[0])))
+    drawn, controls = [common.simulate(theta, rng) for rng in generators], []
+    for each in drawn:
+        _, score, hessian = split_likelihood(each, layout, codes, theta).derivatives(
+            layout.common(theta)[None], added, 2
+        )
+        controls.append(float(np.nan_to_num(score[0] @ score[0] + np.trace(hessian[0]))))
+    return list(zip(quick_statistics(drawn, layout, codes), controls, strict=True))
 
 
 def controlled_mean(statistics: Array, controls: Array) -> tuple[float, float]:

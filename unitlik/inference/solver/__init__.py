@@ -2,8 +2,10 @@
 
 ==================  ==================================================================================
 `trust_region`      One maximum, from one start. Every hard case ends here
-`batch`             Newton's method at many positions of the focus at once, from good starts
-`continuation`      One branch of constrained maxima, each solved from its neighbours by those two
+`newton`            Newton's method on many problems at once: positions, starts or simulated data sets
+`batch`             It at many positions of the focus, from good starts
+`screening`         It from many poor starts, to see which lead anywhere new
+`continuation`      One branch of constrained maxima, each solved from its neighbours
 `modes`             Several starts, for the distinct maxima
 `geometry`          Linear constraints, and projection on a level set of the focus
 `cholesky`          Coordinates for covariance matrices

@@ -58,13 +58,14 @@ class LinkScale(Transform):
         return gradient * self.step_factors(point)
 
     def expand(self, point: Array, basis: Array, order: int) -> list[Expansion]:
-        expansions, moves = [], basis[self.places]
-        for theta, first, second in self.with_derivatives(point).swapaxes(0, 1):
-            steps = norms(self.whole.basis) * first
-            directions = np.concatenate([basis * first[:, None], np.diag(steps)[:, self.places]], axis=1)
-            curvatures = (second / steps)[self.places, None, None] * moves[:, :, None] * moves[:, None, :]
-            expansions.append(Expansion(theta[None], directions, None, curvatures[None]))
-        return expansions
+        theta, first, second = self.with_derivatives(point)
+        # The points share the directions of the slowest, so that the rest of each one's rate is added, not cancelled.
+        least, moves = np.fmin.reduce(first), basis[self.places]
+        steps = norms(self.whole.basis) * least
+        directions = np.concatenate([basis * least[:, None], np.diag(steps)[:, self.places]], axis=1)
+        slopes = ((first - least) / steps)[:, self.places, None] * moves if len(point) > 1 else None
+        curvatures = (second / steps)[:, self.places, None, None] * moves[:, :, None] * moves[:, None, :]
+        return [Expansion(theta, directions, slopes, curvatures)]
 
     def rescale(self, frame: Array, point: Array, power: int) -> Array:
         """Return a frame in the natural coordinates (power 1) or from them (-1), with orthogonal columns."""

@@ -1,7 +1,8 @@
 """Multi-start: the distinct local maxima of a likelihood, with the focus free or held on one level."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from unitlik.errors import SearchError
 from unitlik.focus.base import Focus
 from unitlik.inference.solver.continuation import maximum_from, start_on_level
 from unitlik.inference.solver.geometry import norms, valid_loglik
+from unitlik.inference.solver.screening import Ends, climbed
 from unitlik.inference.solver.trust_region import Maximum, TrustRegion
 from unitlik.likelihood.base import Likelihood, coordinates
 from unitlik.numerics.arrays import Array, quiet, scattered
@@ -21,6 +23,16 @@ _SAME_PLACE = 0.01
 _VALUE_ROUNDING = 1e-13
 
 
+class LevelSearch(NamedTuple):
+    """Where to look for maxima with the focus at t, and one that is known there."""
+
+    t: float
+    starts: Sequence[Array]
+    known: Maximum | None
+    spare: Sequence[Array] = ()
+    """More starts, for if any start on any level leads somewhere new."""
+
+
 def modes_of(likelihood: Likelihood) -> list[Maximum]:
     """Return `find_modes`, searching once for each likelihood however many foci ask."""
     if likelihood._modes is None:
@@ -29,11 +41,12 @@ def modes_of(likelihood: Likelihood) -> list[Maximum]:
 
 
 @quiet
-def find_modes(likelihood: Likelihood, extra_starts: Iterable[Array] = ()) -> list[Maximum]:
-    """Return the distinct local maxima that matter, best first."""
+def find_modes(likelihood: Likelihood, extra_starts: Iterable[Array] = (), own_starts: bool = True) -> list[Maximum]:
+    """Return the distinct local maxima that matter, best first. `own_starts` are the likelihood's further ones."""
     found = [_first_maximum(likelihood)]
-    restarts = () if found[0].loglik > likelihood.hints.unimodal_above else likelihood.starts()
-    for start in [*restarts, *extra_starts]:
+    restarts = likelihood.starts() if own_starts and found[0].loglik <= likelihood.hints.unimodal_above else ()
+    starts = np.reshape([*restarts, *extra_starts], (-1, len(likelihood.start)))
+    for start in _promising(climbed(likelihood, starts, [found] * len(starts)), found):
         if np.isfinite(valid_loglik(likelihood, start)):
             with suppress(SearchError):
                 point = TrustRegion(likelihood, start).run()
@@ -45,16 +58,30 @@ def find_modes(likelihood: Likelihood, extra_starts: Iterable[Array] = ()) -> li
     return [point for point in found if point.loglik >= found[0].loglik - IRRELEVANT_DROP]
 
 
-def modes_on_level(
-    likelihood: Likelihood, focus: Focus, t: float, starts: Iterable[Array], known: Maximum | None
-) -> list[Maximum]:
-    """Return the maxima of distinct heights with the focus at t, best first, with the `known` one among them."""
-    found, frame = [] if known is None else [known], np.eye(likelihood.basis.shape[1])
-    for theta in starts:
-        point = maximum_from(likelihood, focus, t, frame, start_on_level(likelihood, focus, theta, t, frame, None))
-        if point and all(abs(point.loglik - each.loglik) > TIE + ROUNDING * abs(each.loglik) for each in found):
-            found.append(point)
-    return sorted(found, key=lambda point: -point.loglik)
+def modes_on_levels(likelihood: Likelihood, focus: Focus, levels: Sequence[LevelSearch]) -> list[list[Maximum]]:
+    """Return each level's maxima of distinct heights, best first, with the known one among them."""
+    found, frame = [[] if each.known is None else [each.known] for each in levels], np.eye(likelihood.basis.shape[1])
+    level_of = np.repeat(np.arange(len(levels)), [len(each.starts) for each in levels])
+    starts = np.reshape([start for each in levels for start in each.starts], (-1, len(likelihood.start)))
+    t = np.array([each.t for each in levels])[level_of]
+    ends = climbed(likelihood, starts, [found[each] for each in level_of], focus, t)
+    if not ends.known.all() and any(len(each.spare) for each in levels):
+        every = [each._replace(starts=[*each.starts, *each.spare], spare=()) for each in levels]
+        return modes_on_levels(likelihood, focus, every)
+    for number, (level, maxima) in enumerate(zip(levels, found, strict=True)):
+        for theta in _promising(ends.at(level_of == number), maxima):
+            start = start_on_level(likelihood, focus, theta, level.t, frame, None)
+            point = maximum_from(likelihood, focus, level.t, frame, start)
+            if point and all(abs(point.loglik - each.loglik) > TIE + ROUNDING * abs(each.loglik) for each in maxima):
+                maxima.append(point)
+    return [sorted(maxima, key=lambda point: -point.loglik) for maxima in found]
+
+
+def _promising(ends: Ends, found: list[Maximum]) -> Iterator[Array]:
+    """Yield the points worth finishing. The caller adds each one's maximum to `found` before it takes the next."""
+    for row in np.flatnonzero(~ends.known).tolist():
+        if not any(ends.reaches(row, each) for each in found):
+            yield ends.theta[row]
 
 
 def _first_maximum(likelihood: Likelihood) -> Maximum:

@@ -1,0 +1,123 @@
+"""Following many starts at once, to see which of them lead anywhere new.
+
+A start is given up once its quadratic model predicts both the place and the height of a maximum that is known, as
+in the clustering methods of Rinnooy Kan and Timmer (1987). Most end so after a few steps. The rest are for
+`TrustRegion` to finish.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from unitlik.errors import SearchError
+from unitlik.focus.base import Focus
+from unitlik.inference.solver.geometry import project
+from unitlik.inference.solver.link_scale import LinkScale
+from unitlik.inference.solver.newton import BatchedNewton, Differentiate, Steps, batches
+from unitlik.likelihood.base import Derivatives, Likelihood, coordinates
+from unitlik.numerics.arrays import Array
+from unitlik.numerics.tolerances import TIE
+
+ON_ITS_WAY = 0.3
+"""A search within so many standard errors of a known maximum is on its way there."""
+# The share of a step's predicted gain by which it may overshoot the height of a maximum, and still be heading for it.
+_OVERSHOOT = 0.25
+# The Newton decrement at which a search has found its own maximum.
+_SETTLED = 1e-7
+_MAX_STEPS = 30
+# With fewer terms than this for each parameter, maxima can have small basins, and every start is always followed.
+_FEW_TERMS_PER_PARAMETER = 10
+_STARTS_PER_SAMPLED = 3
+
+
+class Peak(Protocol):
+    @property
+    def theta(self) -> Array: ...
+    @property
+    def loglik(self) -> float: ...
+
+
+class Ends(NamedTuple):
+    """Where some starts have led."""
+
+    theta: Array
+    """Beside a maximum, or the start itself if the search did not settle."""
+    loglik: Array
+    """The height of that maximum, or NaN."""
+    known: Array
+    """Whether it is one of those that were known."""
+
+    def at(self, rows: Array) -> "Ends":
+        return Ends(*(each[rows] for each in self))
+
+    def reaches(self, row: int, peak: Peak) -> bool:
+        return bool(abs(self.loglik[row] - peak.loglik) < TIE + 2 * _SETTLED)
+
+
+def sampled(likelihood: Likelihood, count: int, turn: int) -> Array:
+    """Return which of so many starts to follow first, where others have already shown just one maximum.
+
+    Each `turn` takes different ones. The rest are needed only if one of these leads somewhere new.
+    """
+    if count < 2 * _STARTS_PER_SAMPLED or likelihood.n_terms < _FEW_TERMS_PER_PARAMETER * likelihood.basis.shape[1]:
+        return np.ones(count, bool)
+    # A model's trial values come in a short cycle, so a run of starts is more varied than every third.
+    return np.roll(np.arange(count) < count / _STARTS_PER_SAMPLED, turn * (count // _STARTS_PER_SAMPLED))
+
+
+def climbed(
+    likelihood: Likelihood,
+    starts: Array,
+    known: Sequence[Sequence[Peak]],
+    focus: Focus | None = None,
+    t: Array | None = None,
+    differentiate: Differentiate | None = None,
+) -> Ends:
+    """Follow each start, on the level of its own position if there is a focus, given the maxima known to each."""
+    ends = Ends(starts.copy(), np.full(len(starts), np.nan), np.zeros(len(starts), bool))
+    if not (len(starts) and likelihood.hints.smooth and likelihood.basis.size):
+        return ends
+    peaks = np.full((len(starts), max(map(len, known)), starts.shape[1] + 1), np.nan)
+    for row, some in zip(peaks, known, strict=True):
+        row[: len(some)] = np.reshape([[*each.theta, each.loglik] for each in some], (len(some), row.shape[1]))
+    scale = LinkScale(likelihood) if likelihood.hints.transforms else None
+    if scale is not None:
+        likelihood, starts, peaks[..., :-1] = scale.likelihood(), scale.inverse(starts), scale.inverse(peaks[..., :-1])
+        focus = focus and scale.focus(focus, likelihood)
+        differentiate = differentiate and partial(_on_link_scale, scale, differentiate)
+    t = np.zeros(len(starts)) if t is None else t
+    arrived = np.ones(len(starts), bool)
+    if focus is not None:
+        starts, arrived = project(focus, starts, t, likelihood.basis, likelihood.basis)
+    newton = BatchedNewton(likelihood, None, focus, t, True, differentiate)
+    to_basis = coordinates(likelihood, np.eye(starts.shape[1]))
+    for batch in batches(len(starts), likelihood.basis.shape[1]):
+        wanted = np.zeros(len(starts), bool)
+        wanted[batch] = arrived[batch]
+        with suppress(SearchError, np.linalg.LinAlgError):  # the starts that are left go on one at a time
+            for steps in newton.steps(starts, _MAX_STEPS, wanted):
+                heading = _heading_for(newton, steps, peaks[steps.which], to_basis)
+                settled = steps.plain & (steps.decrement < _SETTLED) & ~heading
+                ends.known[steps.which[heading]] = True
+                rows, theta = steps.which[settled], steps.theta[settled].clip(*likelihood.bounds)
+                ends.theta[rows] = theta if scale is None else scale.natural(theta)
+                ends.loglik[rows] = (steps.value + steps.decrement / 2)[settled]
+                newton.finish(heading | settled)
+    return ends
+
+
+def _heading_for(newton: BatchedNewton, steps: Steps, peaks: Array, to_basis: Array) -> Array:
+    """Return which steps end beside one of their peaks, (B, K, p + 1), and predict no greater height."""
+    near = newton.squared_distances((peaks[..., :-1] - steps.theta[:, None]) @ to_basis) < ON_ITS_WAY**2
+    gain, left = steps.decrement[:, None] / 2, peaks[..., -1] - steps.value[:, None]
+    return steps.plain & (near & (left > (1 - _OVERSHOOT) * gain - TIE) & (left < 4 * gain + TIE)).any(axis=1)
+
+
+def _on_link_scale(
+    scale: LinkScale, differentiate: Differentiate, which: Array, point: Array, basis: Array, order: int
+) -> Derivatives:
+    (expansion,) = scale.expand(point, basis, order)
+    return expansion.chain(differentiate(which, expansion.theta, expansion.directions, order), basis.shape[1])
