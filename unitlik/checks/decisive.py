@@ -14,6 +14,7 @@ from unitlik.checks.leave_out import QuadraticExpansion
 from unitlik.checks.selection import largest
 from unitlik.checks.shifts import Average
 from unitlik.errors import SearchError
+from unitlik.likelihood.capabilities import traits_of
 from unitlik.numerics.arrays import Array, quiet
 
 # If more units than this would each change the conclusion, it is borderline and none of them is to blame.
@@ -41,6 +42,7 @@ def null_of(analysis: Analysis) -> float | None:
     focus, null = analysis.focus, default_null(analysis)
     is_spread = set(focus.uses) <= set(analysis.source.likelihood.structure.variance_parameters)
     is_level = isinstance(focus, Average) and focus.recipe.kind not in ("difference", "ratio", "slope")
+    is_level |= traits_of(analysis.source.likelihood).estimates_level and 0 in focus.uses
     possible = focus.limits[0] < focus.axis.position(null) < focus.limits[1]
     return null if possible and not (is_spread or is_level or analysis.is_flat) else None
 

@@ -94,6 +94,11 @@ class Studies(ABC):
         """Whether the likelihood has a corner at no effect, where a search must start if it is to end there."""
         return False
 
+    @property
+    def slopes_at_corner(self) -> Array:
+        """Each study's slope just below and just above no effect, (2, m), if the likelihood `has_corner`."""
+        raise NotImplementedError
+
     def with_round_corners(self) -> Self:
         """Return the studies in a form whose corners Newton's method can find in several dimensions."""
         return self
@@ -228,18 +233,27 @@ class Studies(ABC):
     ) -> tuple[Jet, Array]:
         """Find the joint mode of the standardised effect z and the own parameters, and integrate about it."""
         own, max_step = start
-        free = self.n_own if held is None else 0
+        free, pinned = self.n_own if held is None else 0, np.zeros(len(z), bool)
+        if self.has_corner:
+            # Newton's method cannot settle on a corner, but the slopes on its two sides say if the mode is there.
+            (below, above), corner = tau * self.slopes_at_corner[:, study], -mean / tau
+            pinned = (above < corner) & (corner < below)
+            z = np.where(pinned, corner, z)
 
         def joint(at: Array, which: Array) -> Jet:
             others = at[1:] if held is None else held[:, which]
             jet = self.jet(mean[which] + tau[which] * at[0], others, study[which]).leading(1 + free)
-            return standardised(jet, at[:1], tau[which][None, None])
+            jet = standardised(jet, at[:1], tau[which][None, None])
+            jet.gradient[0, pinned[which]] = 0
+            return jet
 
         max_step_in_z = 3 / np.hypot(1, tau / self.guess[1][study])
         mode, jet, _ = maximise(
             joint, np.r_[z[None], own[:free]], np.r_[max_step_in_z[None], max_step[:free]], ROUGH_MODE, 60
         )
         width = 1 / np.sqrt(np.fmax(-jet.hessian[0, 0], 1))
+        if pinned.any():
+            width[pinned] = 1 / np.hypot(1, np.minimum(below - corner, corner - above)[pinned] / 2)
         if not free:
             own = own if held is None else held
             return self._averaged(mean, tau, own, study, mode[0], width).leading(2), own

@@ -104,14 +104,18 @@ class Risks(Tables):
         return jet._replace(value=jet.value - curvature * gap**2 / 2)
 
     @cached_property
-    def _corner_slopes(self) -> Array:
-        """Return the subgradients at no effect that bring the pooled slope as near to 0 as can be."""
+    def slopes_at_corner(self) -> Array:
         everyone = np.arange(len(self))
         left, right = (
             self._with_corners(np.full(len(self), side), everyone).gradient[0]
             for side in (-10 * _OFF_CORNER, 10 * _OFF_CORNER)
         )
-        left, right = np.where(self.uninformative, 0, [left, right])
+        return np.where(self.uninformative, 0, [left, right])
+
+    @cached_property
+    def _corner_slopes(self) -> Array:
+        """Return the subgradients at no effect that bring the pooled slope as near to 0 as can be."""
+        left, right = self.slopes_at_corner
         return left + (right - left) * np.clip(left.sum() / (left - right).sum(), 0, 1)
 
     def _with_corners(self, effect: Array, study: Array) -> Jet:
