@@ -23,6 +23,8 @@ _CONVERGED, _CONVERGED_IF_CURVED = 1e-11, 1e-15
 _RIDGE, _FLAT = 1e-13, 1e-6
 # The other parameters are left to the general solver if their curvature is below this, since they too may be infinite.
 _LEAST_CURVATURE = 1e-4
+# The longest first step of a level, in standard deviations of one row, and how much longer each later one may be.
+_RADIUS, _GROWTH = 2.0, 1.5
 _VALUE_ROUNDING = 1e-13
 _MAX_STEPS, _MAX_HALVINGS = 60, 15
 
@@ -64,9 +66,10 @@ def _longest_first(directions: Array) -> Array:
 def solve_eliminated(likelihood: Any, theta: Array, focus: Focus | None = None, t: float = np.nan) -> Solution | None:
     """Return the maximum near `theta`, on the level t if there is a focus, or None if the steps do not find one."""
     basis, curved = likelihood.basis, focus is not None and not focus.flat_levels
-    longest = 10 + 3 * np.sqrt(likelihood.n_terms)
+    levels = likelihood.eliminated_levels()
+    radius = _RADIUS * np.sqrt(likelihood.n_terms / levels)
     multiplier, residual, slope, normal = 0.0, 0.0, np.nan, None
-    move, to_beat, halvings = None, -np.inf, 0
+    step, to_beat, halvings = np.zeros(basis.shape[1]), -np.inf, 0
     for _ in range(_MAX_STEPS):
         value, gradient, information = likelihood.eliminated_derivatives(theta)
         if focus is not None:
@@ -74,32 +77,48 @@ def solve_eliminated(likelihood: Any, theta: Array, focus: Focus | None = None, 
             residual, normal = level.residual[0], level.gradient[0] @ basis
         valid = np.isfinite(value + gradient.sum() + information.corner.sum()) and in_bounds(likelihood, theta)
         if not (valid and value - multiplier * residual > to_beat - ROUNDING - _VALUE_ROUNDING * abs(value)):
-            if move is None or (halvings := halvings + 1) > _MAX_HALVINGS:
+            if not step.any() or (halvings := halvings + 1) > _MAX_HALVINGS:
                 return None
-            move = move / 2
-            theta = theta - move
+            step, radius = step / 2, radius / 2
+            theta = theta - basis @ step
             continue
         if information.diagonal.min() < -_RIDGE:
             return None
-        information = replace(information, diagonal=np.maximum(information.diagonal, _RIDGE))
-        flat = np.flatnonzero(information.diagonal < _FLAT)
-        curvatures = np.linalg.eigvalsh(information.schur)
-        if np.abs(curvatures).min(initial=1) < _LEAST_CURVATURE:
+
+        # A level that is far out in a tail has little curvature, so each level's step is damped by itself.
+        radius = max(radius, _GROWTH * np.abs(step[:levels]).max())
+        pull = gradient if normal is None else gradient - multiplier * normal
+        least = np.maximum(np.abs(pull[:levels]) / radius, _RIDGE)
+        information = replace(information, diagonal=np.maximum(information.diagonal, least))
+        if (found := _newton_step(information, gradient, normal, residual)) is None:
             return None
-        step, pull, wrong = information.solve(gradient), gradient.copy(), np.count_nonzero(curvatures < 0)
+        step, multiplier, is_ascent = found
         if normal is not None:
-            across = information.solve(normal)
-            multiplier = (normal @ step + residual) / (normal @ across)
-            step, pull, slope = step - multiplier * across, pull - multiplier * normal, multiplier * level.rate[0]
-            wrong -= normal @ across < 0  # curvature across the level may have either sign
-        if wrong:
-            return None
-        gains = step * information.times(step)
-        move = basis @ step * min(longest / np.abs(step).max(initial=ROUNDING), 1)
+            pull, slope = gradient - multiplier * normal, multiplier * level.rate[0]
+        value -= multiplier * residual
+
+        gains, flat = step * information.times(step), np.flatnonzero(information.diagonal < _FLAT)
         if abs(gains.sum()) < _CONVERGED and not (curved and abs(np.delete(gains, flat).sum()) > _CONVERGED_IF_CURVED):
             # Unless the problem is concave, finite values may be better for a level that has run to infinity.
             if len(flat) and (not likelihood.concave or (curved and (pull * gradient)[flat].min() < 0)):
                 return None
-            return Solution(theta + move, value - multiplier * residual + step @ pull / 2, slope, information, normal)
-        theta, to_beat = theta + move, value - multiplier * residual if curvatures.min(initial=1) > 0 else -np.inf
+            return Solution(theta + basis @ step, value + step @ pull / 2, slope, information, normal)
+        step *= min(radius * np.sqrt(levels) / np.abs(step).max(), 1)
+        theta, to_beat = theta + basis @ step, value if is_ascent else -np.inf
     return None
+
+
+def _newton_step(
+    information: Arrow, gradient: Array, normal: Array | None, residual: float
+) -> tuple[Array, float, bool] | None:
+    """Return the step, its multiplier and whether it must raise the Lagrangian, if the curvature is a maximum's."""
+    curvatures = np.linalg.eigvalsh(information.schur)
+    if np.abs(curvatures).min(initial=1) < _LEAST_CURVATURE:
+        return None
+    step, negative = information.solve(gradient), np.count_nonzero(curvatures < 0)
+    if normal is None:
+        return None if negative else (step, 0.0, True)
+    across = information.solve(normal)
+    multiplier = (normal @ step + residual) / (normal @ across)
+    # The curvature across the focus's level may have either sign.
+    return (step - multiplier * across, multiplier, not negative) if negative == (normal @ across < 0) else None
