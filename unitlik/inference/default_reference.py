@@ -81,9 +81,9 @@ def _model_reference(source: Source, profile: Profile) -> ReferenceDistribution:
 def _variance_reference(likelihood: Likelihood, profile: Profile) -> ReferenceDistribution:
     """Treat a variance between groups as the variance of one normal sample, with an observation for each group."""
     residual = all(likelihood.parameters[each].is_scale for each in profile.focus.uses)
-    if residual or not likelihood.structure.dispersions:
+    if residual or not np.isin(profile.focus.uses, likelihood.structure.dispersions).any():
         return ReferenceDistribution()
-    size, coefficients = likelihood.n_terms, likelihood.basis.shape[1] - len(likelihood.structure.dispersions)
+    size, coefficients = likelihood.n_terms, likelihood.basis.shape[1] - len(likelihood.structure.variance_parameters)
     # Some of the coefficients may be estimated within groups, so they take at most half of the groups.
     df = float(max(size - coefficients, size / 2))
     return ReferenceDistribution(float(size), df, df)
@@ -159,8 +159,8 @@ def _bias_reduced(
     if sandwich.clusters is not None and found.largest_unchecked > _MOST_UNCHECKED:
         refusal = (
             f"The estimate of {name} rests on a single cluster, as when only one is exposed or each has its own "
-            "dummy, so the clustered covariance cannot measure its variance. Use MixedLM, or fit without cov_type "
-            "for an answer about these clusters alone."
+            "dummy, so the clustered covariance cannot measure its variance. Use MixedLM or unitlik.glmm, or fit "
+            "without cov_type for an answer about these clusters alone."
         )
         return replace(reference, refusal=refusal)
     return reference
