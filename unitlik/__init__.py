@@ -10,6 +10,7 @@ from unitlik.errors import NoIntervalError, SearchError, UnsupportedFitError
 from unitlik.focus.response import difference, mean, prediction, slope
 from unitlik.focus.survival import median_survival, restricted_mean, survival_at
 from unitlik.focus.terms import term
+from unitlik.generalised_mixed import GLMMFit, glmm
 from unitlik.imputation.fit import ImputedFit, imputed
 from unitlik.inference.intervals import Interval
 from unitlik.joining.fit import JointFit, joint
@@ -30,6 +31,7 @@ __all__ = [
     "Contributions",
     "CostEffectiveness",
     "Fit",
+    "GLMMFit",
     "ImputedFit",
     "Interval",
     "JointFit",
@@ -43,6 +45,7 @@ __all__ = [
     "difference",
     "dose_response",
     "fit",
+    "glmm",
     "icer",
     "imputed",
     "incremental_cost",

@@ -7,9 +7,22 @@ from unitlik.focus.parser import Node, evaluate, mentions, number, parse
 from unitlik.likelihood.base import Likelihood
 from unitlik.numerics.arrays import Array
 from unitlik.numerics.differences import complex_step
+from unitlik.numerics.dual import ScalarJet
 from unitlik.numerics.links import Link, Log, Logit, Probit
 
-_MONOTONE: dict[str, Link] = {"exp": Log(), "expit": Logit(), "ndtr": Probit()}
+
+class _Odds(Link):
+    domain = (0.0, np.inf)
+
+    def mean(self, eta: Array) -> ScalarJet:
+        rest = 1 / (1 + eta)
+        return np.where(eta < 1, eta * rest, 1 - rest), rest**2, -2 * rest**3
+
+    def predictor(self, mean: Array) -> Array:
+        return np.where((mean < 0) | (mean > 1), np.nan, mean / (1 - mean))
+
+
+_MONOTONE: dict[str, Link] = {"exp": Log(), "expit": Logit(), "ndtr": Probit(), "from_odds": _Odds()}
 _ONE = number(1)
 
 
@@ -61,15 +74,18 @@ def expression_focus(text: str, likelihood: Likelihood, label: str | None = None
         return ScaleFocus(label, int(uses[0]), power)
     axis, inner = _split_axis(node)
     linear = _as_linear(inner, len(names))
-    if linear is None:
-        return ExpressionFocus(label, inner, len(names), axis)
-    if not np.isfinite(linear).all():
+    if linear is not None and not np.isfinite(linear).all():
         raise ValueError(f"The focus {text!r} is not finite: check it for a division by 0.")
-    focus = LinearFocus(label, linear[:-1], linear[-1], axis, uses)
-    if focus.parameter is not None:
+    focus = (
+        ExpressionFocus(label, inner, len(names), axis)
+        if linear is None
+        else LinearFocus(label, linear[:-1], linear[-1], axis, uses)
+    )
+    lower, upper = sorted(axis.sign * end for end in axis.link.domain)
+    if isinstance(focus, LinearFocus) and focus.parameter is not None:
         ends = np.array([bound[focus.parameter] for bound in likelihood.bounds])
-        lower, upper = np.sort(ends * focus.weights[focus.parameter] + focus.offset)
-        focus.limits = lower, upper
+        lower, upper = np.sort(ends * focus.weights[focus.parameter] + focus.offset).clip(lower, upper)
+    focus.limits = lower, upper
     return focus
 
 

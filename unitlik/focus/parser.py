@@ -25,6 +25,7 @@ FUNCTIONS: Mapping[str, Any] = {
     "sqrt": np.sqrt,
     "expit": lambda x: np.where(x.real < 0, np.exp(x) / (1 + np.exp(x)), 1 / (1 + np.exp(-x))),
     "logit": lambda x: np.log(x / (1 - x)),
+    "from_odds": lambda x: x / (1 + x),
     "ndtr": special.ndtr,
     "tanh": np.tanh,
     "sin": np.sin,

@@ -28,9 +28,11 @@ _MOST_ROUNDS = 40
 _LOG_ZERO = -1e300  # finite, so that subtracting it from -inf gives no NaN
 
 # The sizes of the Gauss-Hermite rules on one axis. In one, two and three dimensions they end at these rungs.
-_RUNGS = np.array([3, 5, 7, 10, 14, 20, 28, 40, 56, 80, 112, 160, 224, 320, 448])
+# Odd and even sizes alternate, since two even rules would agree on any step near the mode.
+_RUNGS = np.array([3, 6, 9, 12, 15, 20, 27, 38, 53, 74, 103, 144, 201, 282, 395])
 _LAST_RUNG = (9, 14, 10)
 _USUAL_RUNG = 4
+_FASTEST_GAIN = 300
 _NODES_AT_ONCE = 2**17
 
 # The last two Chebyshev coefficients overstate the error by orders of magnitude where the integrand is smooth.
@@ -191,14 +193,17 @@ def integrate_concave(
     """
     size, count = mode.shape
     rungs = np.full((count, 1), _USUAL_RUNG) if size == 1 else _first_rungs(log_integrand, mode, axes, tolerance)
-    previous, left, too_rough = np.full(count, np.inf), np.ones(count, bool), np.zeros(count, bool)
+    previous, last_gap = np.full(count, np.inf), np.zeros(count)
+    left, too_rough = np.ones(count, bool), np.zeros(count, bool)
     while left.any():
         first = rungs[np.argmax(left)].copy()
         alike, is_last = np.flatnonzero(left & (rungs == first).all(axis=1)), first.max() == _LAST_RUNG[size - 1]
         for which in (alike[some] for some in blocks(len(alike), _RUNGS[first].prod(), _NODES_AT_ONCE)):
             found = integrate_nearly_normal(log_integrand, mode, axes, tuple(_RUNGS[first].tolist()), which)
             gap, previous[which] = np.abs(found.log - previous[which]), found.log
-            rough = gap > tolerance[which]
+            # Two rules may agree by chance, so a gap is not believed to have shrunk faster than it usually can.
+            rough = np.maximum(gap, last_gap[which] / _FASTEST_GAIN) > tolerance[which]
+            last_gap[which] = np.nan_to_num(gap, posinf=0)
             if is_last and size > 1:
                 yield which, found._replace(error=np.where(rough, gap, 0))
             elif not rough.all():

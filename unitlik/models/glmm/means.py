@@ -1,0 +1,79 @@
+"""The mean of a row averaged over the random effects: the population-averaged mean (Zeger, Liang and Albert 1988)."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from unitlik.models.glmm.groups import Groups
+from unitlik.models.glmm.marginal import GroupedData, Marginal
+from unitlik.models.regressions.density import Columns, Density
+from unitlik.numerics.arrays import Array, blocks, quiet
+from unitlik.numerics.batched_newton import Jet
+from unitlik.numerics.dual import Dual
+from unitlik.numerics.links import CLogLog, Link, Log, LogLog
+from unitlik.numerics.quadrature_rules import normal_trapezoid
+
+_FLOOR, _TOLERANCE = 1e-5, 1e-10
+# One trapezoid rule, with this spacing in the logit and this reach in standard deviations, gives a risk to about 1e-13.
+# That serves all but a variance that is wide, or the log of a risk that is rare.
+_SPACING, _REACH, _WIDE, _RARE = 0.7, 7.7, 100.0, -14.0
+_LEAST_VARIANCE = 1e-9
+
+
+class PopulationAveraged(Density):
+    """One row of a group about which nothing is known. Its predictors are x'β, and the variance z'Gz around that."""
+
+    mean_label = "population-averaged mean"
+
+    def __init__(self, conditional: Density) -> None:
+        self.conditional, self.mean_range, self.mean_name = conditional, conditional.mean_range, conditional.mean_name
+
+    @property
+    def coefficient_link(self) -> Link | None:
+        return self.conditional.link
+
+    def log_density(self, data: Columns, predictors: Sequence[Array]) -> Array:
+        raise NotImplementedError("The rows of a group have only a joint density.")
+
+    @quiet
+    def log_expected(self, predictors: Sequence[Array], order: int) -> Dual:
+        eta, variance = np.broadcast_arrays(*predictors)
+        if isinstance(self.conditional.link, Log):
+            return Dual(eta + variance / 2, {0: np.ones(eta.shape), 1: np.full(eta.shape, 0.5)}, {}, order)
+        value, first, second = self._log_risks(eta.ravel(), variance.ravel()).shaped(eta.shape)
+        pairs = {(i, j): second[i, j] for i, j in ((0, 0), (0, 1), (1, 1)) if order > 1}
+        return Dual(value, dict(enumerate(first[: 2 * order])), pairs, order)
+
+    def _log_risks(self, eta: Array, variance: Array) -> Jet:
+        jets, link = Jet.zeros(2, eta.shape), self.conditional.link
+        assert link is not None
+        moderate = np.flatnonzero(variance < _WIDE)
+        for some in (moderate[each] for each in blocks(len(moderate), 64)):
+            jets.put(some, _by_trapezoid(link, eta[some], variance[some]))
+        # A risk is also the likelihood of a group whose one row has an event. That is slower, but never fails.
+        hard, one, only = np.flatnonzero((variance >= _WIDE) | ~(jets.value > _RARE)), np.ones(1), np.zeros(1, int)
+        row = GroupedData(self.conditional, {"y": one}, None, Groups(only), one[None], _FLOOR, _TOLERANCE * one)
+        for some in (hard[each] for each in blocks(len(hard), 8)):
+            marginal = Marginal(row, [eta[some, None]], variance[some, None, None], only)
+            jets.put(some, marginal.jets([np.array([[1.0, 0.0]])], np.array([[[0.0]], [[1.0]]])))
+        return jets
+
+
+def _by_trapezoid(link: Link, eta: Array, variance: Array) -> Jet:
+    """Return the jet of the log risk. Stein's lemma gives its derivatives in the variance from the link's second."""
+    spread = np.sqrt(np.maximum(variance, _LEAST_VARIANCE))
+    # A double exponential needs nodes twice as close as a logistic curve does.
+    density = np.hypot(1, spread.max() * (2 if isinstance(link, CLogLog | LogLog) else 1))
+    z, weights = normal_trapezoid(_REACH / np.ceil(_REACH * density / _SPACING), _REACH)
+    risks, slopes, curvatures = link.mean(eta[:, None] + spread[:, None] * z)
+    curvature, third, fourth = weights * np.array([z**0, z, z * z - 1]) @ curvatures.T / spread ** np.c_[0:3]
+    risk = risks @ weights + curvature / 2 * (variance - spread**2)
+    gradient = np.array([slopes @ weights, curvature / 2]) / risk
+    hessian = np.array([[curvature, third / 2], [third / 2, fourth / 4]]) / risk
+    return Jet(np.log(risk), gradient, hessian - gradient * gradient[:, None])
+
+
+def variance_design(random: Array) -> Array:
+    """Return the design that gives each row's z'Gz from the lower triangle of G."""
+    first, second = np.tril_indices(random.shape[1])
+    return random[:, first] * random[:, second] * np.where(first == second, 1, 2)
