@@ -196,7 +196,7 @@ def test_units_of_measure_row_order_and_direction_do_not_matter(money, health, s
 def test_three_arms_need_a_named_comparison_and_keep_everyone():
     data = pd.concat([TRIAL, simulated_trial(20, 1).assign(arm="other")], ignore_index=True)
     with pytest.raises(ValueError, match=r"3 arms.*treated="):
-        fit(data)
+        fit(data).contributions(nmb(K))
     result = fit(data, treated="new").contributions(nmb(K))
     assert_allclose(result.conf_int(), fit().contributions(nmb(K)).conf_int(), rtol=1e-7)
     assert_allclose(result.at(0).iloc[80:], 0, atol=1e-7)
@@ -276,7 +276,7 @@ def test_a_table_as_people_type_it_gives_the_clean_result():
         ({}, {"effect": "effect ~ cost"}, "baseline covariates"),
         ({}, {"cost_family": "gama"}, "Did you mean 'gamma'"),
         ({}, {"effect_family": "binary"}, "0 or 1"),
-        ({"cost": TRIAL["cost"].where(TRIAL.index != 4, 0)}, {"cost_family": "gamma"}, "above 0.* row 4"),
+        ({"cost": TRIAL["cost"].where(TRIAL.index != 4, -1)}, {"cost_family": "gamma"}, "below 0.* row 4"),
         ({"cost": TRIAL["cost"].astype(object).where(TRIAL.index != 4, "1,200")}, {}, "'1,200' in row 4"),
         ({"arm": TRIAL["arm"].where(TRIAL.index != 4)}, {}, "'arm' is missing in row 4"),
         ({"age": TRIAL["age"].where(TRIAL.index != 4)}, {"cost": "cost ~ age"}, "'age' is missing in row 4"),
@@ -284,7 +284,7 @@ def test_a_table_as_people_type_it_gives_the_clean_result():
         ({"age": TRIAL["age"].astype(object).where(TRIAL.index != 4, "?")}, {"cost": "cost ~ age"}, "number in row 4"),
         ({"site": TRIAL["site"].where(TRIAL.index != 4, "A")}, {"cost": "cost ~ site"}, "only in case"),
         ({"site": TRIAL["arm"]}, {"cost": "cost ~ site"}, "not estimable"),
-        ({"cost": TRIAL["cost"].where(TRIAL["arm"] == "new", 0)}, {}, "all equal"),
+        ({"effect": TRIAL["effect"].where(TRIAL["arm"] == "new", 0.5)}, {}, "all equal"),
         ({"effect": 1 * (TRIAL["cost"] > 4000)}, {}, "separation"),
         ({"arm": "usual"}, {}, "only the arm"),
     ],

@@ -1,6 +1,5 @@
 """GEE with an independence structure, whose equations are a GLM's score (Liang and Zeger 1986)."""
 
-from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,43 +11,10 @@ from unitlik.adapters.formula import mentioned
 from unitlik.adapters.linear import convert_family, regression_source
 from unitlik.adapters.rows import ModelRows
 from unitlik.errors import UnsupportedFitError
-from unitlik.likelihood.base import TermDerivatives
-from unitlik.likelihood.sandwich import Sandwich
+from unitlik.likelihood.sandwich import ClusterSandwich
 from unitlik.likelihood.source import Source
 from unitlik.models.regressions.dispersed import DispersedFamily, PowerVariance
 from unitlik.numerics.arrays import Array, quiet
-
-
-@dataclass(frozen=True, eq=False)
-class GeeSandwich(Sandwich):
-    """Liang and Zeger's sandwich, or if `bias_reduced` Mancl and DeRouen's (2001), times a `factor`."""
-
-    clusters: Array
-    cluster_labels: pd.Index
-    bias_reduced: bool
-    factor: float
-    independent: bool = True
-
-    def degrees_of_freedom(self, n_terms: int) -> float:
-        return len(np.unique(self.clusters)) - 1.0
-
-    def take(self, rows: Array) -> Sandwich:
-        return replace(self, clusters=self.clusters[rows])
-
-    def covariance(self, terms: TermDerivatives, counts: Array) -> tuple[Array, float | None]:
-        if not self.degrees_of_freedom(len(counts)):
-            raise ValueError("Only one cluster is left, so there is no clustered covariance. Drop fewer units.")
-        scores = self._by_cluster(terms.gradients())
-        if self.bias_reduced:
-            # The information of the other clusters. It is singular along a cluster's own parameters.
-            others = np.eye(scores.shape[1]) + self._by_cluster(terms.hessians())
-            scores = (np.linalg.pinv(others, 1e-9, hermitian=True) @ scores[:, :, None])[:, :, 0]
-        return self.factor * scores.T @ scores, np.inf
-
-    def _by_cluster(self, values: Array) -> Array:
-        totals = np.zeros((len(self.cluster_labels), *values.shape[1:]))
-        np.add.at(totals, self.clusters, values)
-        return totals
 
 
 @quiet
@@ -71,7 +37,7 @@ def gee_source(results: Any) -> Source:
     else:
         clusters, labels = _clusters(model, rows)
         fields["robust"] = "clustered" if kind == "robust" else "bias-reduced clustered"
-        fields["sandwich"] = GeeSandwich(clusters, labels, kind == "bias_reduced", factor)
+        fields["sandwich"] = ClusterSandwich(clusters, labels, kind == "bias_reduced", factor)
     if isinstance(family, DispersedFamily):
         fields["scale_is_estimated"] = type(family) is PowerVariance and not fixed
     else:

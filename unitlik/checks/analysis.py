@@ -15,6 +15,7 @@ from unitlik.errors import NoIntervalError
 from unitlik.focus.base import Focus
 from unitlik.inference.curve import Curve
 from unitlik.inference.default_reference import concerns_variances, profile_reference
+from unitlik.inference.fieller import FiellerCurve, contrast_reference
 from unitlik.inference.intervals import Interval, level_set, plotting_range
 from unitlik.inference.methods import make_curve
 from unitlik.inference.profile import Profile
@@ -61,12 +62,20 @@ class Analysis:
     @cached_property
     def model_reference(self) -> ReferenceDistribution:
         """The reference distribution of drops on the model's own scale."""
-        reference = profile_reference(self.source, self.profile)
+        if self._is_pointwise:
+            reference = contrast_reference(self.source, self.profile, self.profile.peak)
+        else:
+            reference = profile_reference(self.source, self.profile)
         if self.method in ("profile", "estimated"):
             return reference
         if concerns_variances(self.profile):
             return replace(reference, observations=np.inf, residual_df=np.inf, df=np.inf)
         return reference.restricted()
+
+    @cached_property
+    def _is_pointwise(self) -> bool:
+        """Whether the focus is a ratio, each of whose values is tested with a variance of its own."""
+        return self.source.has_own_variance and self.focus.contrast_at(0.0) is not None
 
     @cached_property
     def _is_rescaled(self) -> bool:
@@ -94,6 +103,8 @@ class Analysis:
     @cached_property
     def tested(self) -> Curve:
         """The curve whose drops are referred to `reference`."""
+        if self._is_pointwise and self.inferential is self.profile:
+            return rescaled(FiellerCurve(self.source, self.profile, self.model_reference), self.model_reference)
         is_ratio = self.focus.flat_levels and self.focus.may_branch and np.isfinite(self.profile.peak)
         if is_ratio and self.source.robust and self.source.reported and self.inferential is self.profile:
             return rescaled(RobustRatio(self.source, self.profile), self.model_reference)

@@ -38,6 +38,8 @@ class PairAnalysis:
     solve_for: tuple[str | None, str | None] = (None, None)
     size: int = GRID_SIZE
     """The number of values of a focus that has no given grid."""
+    drawn_to: float | None = None
+    """For a pair that is only drawn: the deepest drop in the picture. Its states are only as exact as that needs."""
 
     @property
     def labels(self) -> list[str]:
@@ -120,7 +122,7 @@ class PairAnalysis:
     @property
     def deepest(self) -> float:
         """The drop that a picture shows: somewhat beyond the 95% region."""
-        return max(5.5, 1.8 * self.reference.drop(0.05))
+        return self.drawn_to or max(5.5, 1.8 * self.reference.drop(0.05))
 
     def grid_for(self, drop: float) -> list[Array]:
         """Return each focus's positions: those that were given, or enough to show this drop."""
@@ -146,7 +148,7 @@ class PairAnalysis:
 
     @cached_property
     def states(self) -> Array:
-        return self.surface.on_grid(*self.positions)
+        return self.surface.on_grid(self.positions[0], self.positions[1], self.drawn_to)
 
     def to_positions(self, points: Array, surface: SurfaceProfile) -> Array:
         found = np.array([each.to_positions(values) for each, values in zip(self.margins, points.T, strict=True)]).T

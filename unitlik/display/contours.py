@@ -51,7 +51,7 @@ class ContourPicture:
     warning: str | None = None
 
 
-def _grid(plane: Plane, heights: Array) -> tuple[Array, Array, Array]:
+def contour_grid(plane: Plane, heights: Array) -> tuple[Array, Array, Array]:
     return plane.x, plane.y, np.nan_to_num(heights.T, nan=-1e6, neginf=-1e6)
 
 
@@ -68,7 +68,7 @@ def frame_plane(ax: Axes, plane: Plane, x_limits: Any = None, y_limits: Any = No
 
 def draw_regions(ax: Axes, picture: ContourPicture) -> dict[str, Any]:
     """Draw the nested regions, the estimate and the units, and return their entries for a legend."""
-    grid = _grid(picture.plane, picture.pooled)
+    grid = contour_grid(picture.plane, picture.pooled)
     key: dict[str, Any] = {}
     look: dict[str, Any]
     for depth, (name, drop) in enumerate(reversed(list(picture.levels.items()))):
@@ -116,10 +116,10 @@ def name_dots(ax: Axes, picture: ContourPicture) -> None:
         ax.annotate("", (x, y), picture.plane.estimate, arrowprops=arrow, zorder=5).set_in_layout(False)
         ax.plot(x, y, "o", color=colour, markersize=5.5, zorder=7, gid=f"unit-{name}", scalex=False, scaley=False)
         labels.append((x, Label(f"without {name}", np.full(2, y), colour)))
-    _label_points(ax, labels, [each for each in ax.lines if each.get_gid()])
+    label_points(ax, labels, [each for each in ax.lines if each.get_gid()])
 
 
-def _label_points(ax: Axes, labels: Sequence[tuple[float, Label]], markers: list[Any]) -> None:
+def label_points(ax: Axes, labels: Sequence[tuple[float, Label]], markers: list[Any]) -> None:
     taken = [ax.get_legend(), *(each for each in markers if len(each.get_xdata()) == 1)]
     for x, label in labels:
         before = len(ax.texts)
@@ -130,7 +130,7 @@ def _label_points(ax: Axes, labels: Sequence[tuple[float, Label]], markers: list
 def _outline_units(ax: Axes, picture: ContourPicture) -> None:
     plane, labels = picture.plane, []
     for layer, colour in zip(picture.outlines, style.accents(len(picture.outlines)), strict=True):
-        x, y, heights = _grid(plane, layer.heights)
+        x, y, heights = contour_grid(plane, layer.heights)
         row, column = np.unravel_index(np.argmax(heights), heights.shape)
         cut = heights[row, column] - picture.support
         if heights.min() < cut:
@@ -145,7 +145,7 @@ def _outline_units(ax: Axes, picture: ContourPicture) -> None:
             ax.plot(
                 x[column], y[row], "o", color=colour, markersize=4.5, zorder=5, gid="peak", scalex=False, scaley=False
             )
-    _label_points(ax, labels, list(ax.lines))
+    label_points(ax, labels, list(ax.lines))
 
 
 def draw_contours(picture: ContourPicture, ax: Axes | None = None) -> Axes:
@@ -174,14 +174,14 @@ def draw_panels(plane: Plane, layers: Sequence[Layer], drop: float) -> Figure:
     figure, axes = plt.subplots(
         rows, columns, figsize=size, sharex=True, sharey=True, squeeze=False, layout="constrained"
     )
-    pooled = _grid(plane, layers[-1].heights)
+    pooled = contour_grid(plane, layers[-1].heights)
     near = pooled[2] > -2 * drop
-    highest = max(1.0, *(_grid(plane, each.heights)[2][near].max(initial=0) for each in layers))
+    highest = max(1.0, *(contour_grid(plane, each.heights)[2][near].max(initial=0) for each in layers))
     levels = MaxNLocator(12, symmetric=True).tick_values(-max(highest, drop), max(highest, drop))
     colours = sns.color_palette("vlag", as_cmap=True)
     for ax, layer in zip(axes.flat, layers, strict=False):
         frame_plane(ax, plane._replace(x_label="", y_label=""))
-        grid = _grid(plane, layer.heights)
+        grid = contour_grid(plane, layer.heights)
         filled = ax.contourf(*grid, levels, cmap=colours, extend="both")
         filled.set_gid(f"surface-{layer.name}")
         ax.contour(*pooled, [-drop], colors="black", linewidths=1.0, linestyles="--")

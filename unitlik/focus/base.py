@@ -1,6 +1,7 @@
 """A focus: one smooth function of the parameters, and the axis along which it is searched."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -114,6 +115,14 @@ class Focus(ABC):
         """Return the focus for a fit to some of the rows used. One that averages over the rows changes."""
         return self
 
+    def contrast_at(self, t: float) -> "Focus | None":
+        """Return the focus a - t b, if this one is known to be a ratio a / b. For an infinite t it is b."""
+        return None
+
+    def merged(self, others: Sequence["Focus"]) -> "Focus | None":
+        """Return one focus that is the mean of this and its versions in other imputed data sets, if there is one."""
+        return None
+
     def level(self, theta: Array, t: Array) -> Level:
         return Level(self.position(theta) - t, self.gradient(theta), np.ones(len(theta)))
 
@@ -123,15 +132,25 @@ class Focus(ABC):
 
     def curvature(self, theta: Array, t: float, basis: Array, steps: Array) -> Array:
         """Return the Hessian of `level` along `basis` at one point, given a natural step per parameter."""
-        moving = self.uses[steps[self.uses] > 0]
-        sizes = np.maximum(_DIFFERENCE * steps[moving], _LEAST_DIFFERENCE * np.abs(theta[moving]))
+        return self._differenced(theta[None], np.array([t]), basis, steps)[0]
 
-        def gradient(points: Array) -> Array:
-            return self.level(points, np.full(len(points), t)).gradient
+    def curvatures(self, theta: Array, t: Array, basis: Array, steps: Array) -> Array:
+        """Return `curvature` at each of a batch of points, (B, q, q)."""
+        if self.is_formula:
+            return self._differenced(theta, t, basis, steps)
+        return np.array([self.curvature(point, at, basis, steps) for point, at in zip(theta, t, strict=True)])
 
-        directions = moving[:, None] == np.arange(len(theta))
-        hessian = basis[moving].T @ np.nan_to_num(jacobian(gradient, theta, directions, sizes)) @ basis
-        return (hessian + hessian.T) / 2
+    def _differenced(self, theta: Array, t: Array, basis: Array, steps: Array) -> Array:
+        moving, size = self.uses[steps[self.uses] > 0], theta.shape[1]
+        sizes = np.maximum(_DIFFERENCE * steps[moving], _LEAST_DIFFERENCE * np.abs(theta[:, moving]).max(axis=0))
+
+        def gradients(moves: Array) -> Array:
+            points = (theta + moves[:, None]).reshape(-1, size)
+            return self.level(points, np.tile(t, len(moves))).gradient.reshape(len(moves), *theta.shape)
+
+        rates = jacobian(gradients, np.zeros(size), moving[:, None] == np.arange(size), sizes)
+        hessians = basis[moving].T @ np.nan_to_num(rates).swapaxes(0, 1) @ basis
+        return (hessians + hessians.swapaxes(1, 2)) / 2
 
 
 class LinearFocus(Focus):

@@ -15,6 +15,10 @@ class _OverImputations(Focus):
         taken = [part.take(rows) for part in self.parts]
         return self if all(new is old for new, old in zip(taken, self.parts, strict=True)) else mean_focus(taken)
 
+    def contrast_at(self, t: float) -> Focus | None:
+        contrasts = [each for part in self.parts if (each := part.contrast_at(t)) is not None]
+        return mean_focus(contrasts) if contrasts else None
+
 
 class _LinearMean(_OverImputations, LinearFocus):
     def __init__(self, parts: Sequence[LinearFocus]) -> None:
@@ -33,11 +37,13 @@ class _Mean(_OverImputations):
         self.flat_levels = all(part.flat_levels for part in parts)
         self.may_branch = any(part.may_branch for part in parts)
         self.no_pole, self.connected_levels = first.no_pole, first.connected_levels
+        merged = first.merged(parts[1:])
+        self._summed = parts if merged is None else [merged]
         self._is_quotient = first.may_branch and not first.has_branches
 
     def position(self, theta: Array) -> Array:
         if not self._is_quotient:
-            return np.mean([part.position(theta) for part in self.parts], axis=0)
+            return np.mean([part.position(theta) for part in self._summed], axis=0)
         at_zero = self.level(theta, np.zeros(len(theta)))
         return at_zero.residual / at_zero.rate
 
@@ -46,11 +52,14 @@ class _Mean(_OverImputations):
         return level.gradient / level.rate[:, None]
 
     def level(self, theta: Array, t: Array) -> Level:
-        levels = [part.level(theta, t) for part in self.parts]
+        levels = [part.level(theta, t) for part in self._summed]
         return Level(*(np.mean(each, axis=0) for each in zip(*levels, strict=True)))
 
     def curvature(self, theta: Array, t: float, basis: Array, steps: Array) -> Array:
-        return np.mean([part.curvature(theta, t, basis, steps) for part in self.parts], axis=0)
+        return np.mean([part.curvature(theta, t, basis, steps) for part in self._summed], axis=0)
+
+    def curvatures(self, theta: Array, t: Array, basis: Array, steps: Array) -> Array:
+        return np.mean([part.curvatures(theta, t, basis, steps) for part in self._summed], axis=0)
 
     def check_limit(self, theta: Array, spread: Array, natural: Array) -> None:
         for part in self.parts:

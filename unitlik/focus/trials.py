@@ -4,8 +4,11 @@ Net monetary benefit is k ΔE - ΔC (Stinnett and Mullahy 1998). The ratio ΔC /
 ΔC - t ΔE = 0, as in Fieller's (1954) method.
 """
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Real
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -13,8 +16,9 @@ from unitlik.focus.base import Axis, Focus, FocusRequest, Level, LinearFocus
 from unitlik.likelihood.base import Derivatives
 from unitlik.likelihood.source import Source
 from unitlik.models.product import Part, sum_derivatives
-from unitlik.models.trials.densities import EFFECT_FAMILIES, ExpectedCost, ExpectedEffect
-from unitlik.models.trials.likelihood import Trial, TrialLikelihood
+from unitlik.models.trials.densities import Chance, ExpectedCost
+from unitlik.models.trials.likelihood import TrialLikelihood
+from unitlik.models.trials.trial import Trial
 from unitlik.numerics.arrays import Array
 from unitlik.numerics.links import Log
 
@@ -22,40 +26,46 @@ _SHORT_OF_CERTAIN = 1e-7
 """How near to 1 or -1 a difference in probabilities is followed. No finite logits reach those."""
 _ZERO_INCREMENT = 1e-9
 """In standard deviations of the outcome: an increment this small is rounding error."""
+_DIFFERENCES: "WeakKeyDictionary[Trial, dict[tuple[bool, int], Increment]]" = WeakKeyDictionary()
 
 
 class Increment:
-    """The mean of an outcome if all the patients were in the treated arm, less that if all were controls.
+    """A sum of the means that an outcome would have if all the patients were in one arm, over (arm, sign) pairs.
 
     With `short_of` 1 or -1, it is the distance of a difference in probabilities from that limit, without cancellation.
     """
 
-    def __init__(self, trial: Trial, of_cost: bool, short_of: int = 0) -> None:
+    def __init__(self, trial: Trial, of_cost: bool, arms: Iterable[tuple[int, float]], short_of: int = 0) -> None:
         parameters, places = trial.layout
-        outcome, coefficients = (trial.cost, places.cost) if of_cost else (trial.effect, places.effect)
-        self.weights = np.zeros(len(parameters))
+        outcome = trial.cost if of_cost else trial.effect
+        self.weights, self.offset = np.zeros(len(parameters)), 0.0
         self.parts: list[Part] = []
-        linear = trial.cost_family.is_normal if of_cost else not trial.binary
-        for arm, sign in ((trial.treated, 1.0), (trial.control, -1.0)):
+        linear, intercepts = trial.cost_family.is_normal if of_cost else not trial.binary, []
+        for arm, sign in arms:
+            coefficients = places[arm].cost if of_cost else places[arm].effect
+            intercepts.append(coefficients[:1])
+            if not len(coefficients):
+                self.offset += sign * trial.fixed_cost[arm]
+                continue
             if linear:
-                self.weights[coefficients[arm]] += sign * outcome.designs[arm].mean(axis=0)
+                self.weights[coefficients] += sign * outcome.designs[arm].mean(axis=0)
                 continue
             designs = [trial.cost.designs[arm]] + [trial.effect.designs[arm]] * (not of_cost)
             rows = np.ascontiguousarray(np.concatenate(designs, axis=1))
             _, first, counts = np.unique(rows.view(f"V{rows[0].nbytes}"), return_index=True, return_counts=True)
             distinct = rows[first]
             designs = np.split(distinct, [designs[0].shape[1]], axis=1)[: len(designs)]
-            mean = ExpectedCost() if of_cost else ExpectedEffect(trial.cost_family, EFFECT_FAMILIES["binary"])
-            data = {"y": np.full(len(counts), float(sign != short_of))}
+            mean = ExpectedCost() if of_cost else Chance(trial.density(arm, np.nan, True))
+            data = trial.effect_family.columns(np.full(len(counts), float(sign != short_of)))
             self.parts.append(trial.part(arm, mean, data, designs, (1 if short_of else sign) * counts / counts.sum()))
-        used = [coefficients[trial.treated, :1], np.flatnonzero(self.weights), *(part.places for part in self.parts)]
+        used = [np.concatenate(intercepts)[:1], np.flatnonzero(self.weights), *(part.places for part in self.parts)]
         self.uses = _in_order(used)
         self.rounding = _ZERO_INCREMENT * float(np.nanstd(outcome.values))
         """An increment this small is 0: its sign would depend on the order of the rows."""
 
     def value(self, theta: Array) -> Array:
         means = (part.likelihood.terms(theta[:, part.places]).sum(axis=1) for part in self.parts)
-        return sum(means, theta @ self.weights)
+        return sum(means, theta @ self.weights + self.offset)
 
     def rounded(self, theta: Array) -> Array:
         value = self.value(theta)
@@ -63,15 +73,23 @@ class Increment:
 
     def derivatives(self, theta: Array, basis: Array, order: int) -> Derivatives:
         value, gradient, hessian = sum_derivatives(self.parts, theta, basis, order)
-        return Derivatives(value + theta @ self.weights, gradient + self.weights @ basis, hessian)
+        return Derivatives(value + theta @ self.weights + self.offset, gradient + self.weights @ basis, hessian)
 
 
 def _in_order(places: list[Array]) -> Array:
-    return np.array(list(dict.fromkeys(np.concatenate(places).tolist())))
+    return np.array(list(dict.fromkeys(np.concatenate(places).tolist())), int)
+
+
+def _difference(trial: Trial, of_cost: bool, short_of: int = 0) -> Increment:
+    """Return the treated arm's mean less the control's. Each value of k asks for it, so it is built only once."""
+    known = _DIFFERENCES.setdefault(trial, {})
+    if (of_cost, short_of) not in known:
+        known[of_cost, short_of] = Increment(trial, of_cost, zip(trial.pair, (1.0, -1.0), strict=True), short_of)
+    return known[of_cost, short_of]
 
 
 def _raw_difference(trial: Trial) -> float:
-    treated, control = (np.nanmean(trial.effect.values[trial.arm == arm]) for arm in (trial.treated, trial.control))
+    treated, control = (np.nanmean(trial.effect.values[trial.arm == arm]) for arm in trial.pair)
     return float(treated - control)
 
 
@@ -82,12 +100,20 @@ class _OfTrial(Focus):
     def take(self, rows: Array) -> Focus:
         return self.request.of(self.trial.take(rows))
 
+    def merged(self, others: Sequence[Any]) -> Focus | None:
+        return self.request.of(self.trial.then(tuple(each.trial for each in others)))
+
+
+class _Curved(_OfTrial):
+    def curvature(self, theta: Array, t: float, basis: Array, steps: Array) -> Array:
+        return self.curvatures(theta[None], np.array([t]), basis, steps)[0]
+
 
 class _LinearContrast(_OfTrial, LinearFocus):
     pass
 
 
-class _Contrast(_OfTrial):
+class _Contrast(_Curved):
     """A weighted sum of the increments."""
 
     def __init__(self, label: str, increments: list[tuple[float, Increment]]) -> None:
@@ -107,17 +133,15 @@ class _Contrast(_OfTrial):
             residual, gradient = residual + weight * found.value, gradient + weight * found.gradient
         return Level(residual, gradient, np.ones(len(theta)))
 
-    def curvature(self, theta: Array, t: float, basis: Array, steps: Array) -> Array:
-        return np.sum(
-            [weight * each.derivatives(theta[None], basis, 2).hessian[0] for weight, each in self.increments], 0
-        )
+    def curvatures(self, theta: Array, t: Array, basis: Array, steps: Array) -> Array:
+        return np.sum([weight * each.derivatives(theta, basis, 2).hessian for weight, each in self.increments], axis=0)
 
 
 class _NearCertain(_OfTrial):
     """The difference in chances where one arm all had the effect and the other none: 1 or -1 is at infinity."""
 
     def __init__(self, label: str, trial: Trial, side: int) -> None:
-        self.label, self.gap, self.axis = label, Increment(trial, False, side), Axis(Log(), side, -side)
+        self.label, self.gap, self.axis = label, _difference(trial, False, side), Axis(Log(), side, -side)
         self.uses, opposite = self.gap.uses, float(self.axis.position(-0.999 * side))
         self.limits = (opposite, np.inf) if side > 0 else (-np.inf, opposite)
 
@@ -133,7 +157,7 @@ class _NearCertain(_OfTrial):
         return self.axis.sign * (hessian / gap - np.outer(gradient / gap, gradient / gap))
 
 
-class _Ratio(_OfTrial):
+class _Ratio(_Curved):
     """The ratio is at t where net benefit at k = t is 0, which stays smooth where the effects are equal."""
 
     may_branch = connected_levels = True
@@ -154,9 +178,12 @@ class _Ratio(_OfTrial):
         cost, effect = (each.derivatives(theta, np.eye(theta.shape[1]), 1) for each in (self.cost, self.effect))
         return Level(cost.value - t * effect.value, cost.gradient - t[:, None] * effect.gradient, effect.value)
 
-    def curvature(self, theta: Array, t: float, basis: Array, steps: Array) -> Array:
-        cost, effect = (each.derivatives(theta[None], basis, 2).hessian[0] for each in (self.cost, self.effect))
-        return cost - t * effect
+    def curvatures(self, theta: Array, t: Array, basis: Array, steps: Array) -> Array:
+        cost, effect = (each.derivatives(theta, basis, 2).hessian for each in (self.cost, self.effect))
+        return cost - t[:, None, None] * effect
+
+    def contrast_at(self, t: float) -> Focus:
+        return (incremental_effect() if np.isinf(t) else nmb(t)).of(self.trial)
 
 
 @dataclass(frozen=True)
@@ -178,10 +205,10 @@ class Comparison(FocusRequest):
     def of(self, trial: Trial) -> Focus:
         label = f"{self.name} ({trial.comparison})"
         weighted = ((self.on_effect, False), (self.on_cost, True))
-        increments = [(weight, Increment(trial, of_cost)) for weight, of_cost in weighted if weight]
+        increments = [(weight, _difference(trial, of_cost)) for weight, of_cost in weighted if weight]
         focus: _OfTrial
         if not increments:
-            focus = _Ratio(label, Increment(trial, True), Increment(trial, False))
+            focus = _Ratio(label, _difference(trial, True), _difference(trial, False))
         elif trial.binary and not self.on_cost and abs(side := _raw_difference(trial)) == 1:
             focus = _NearCertain(label, trial, int(side))
         elif any(each.parts for _, each in increments):
@@ -190,7 +217,8 @@ class Comparison(FocusRequest):
                 focus.limits = (-1 + _SHORT_OF_CERTAIN, 1 - _SHORT_OF_CERTAIN)
         else:
             weights = np.sum([weight * each.weights for weight, each in increments], axis=0)
-            focus = _LinearContrast(label, weights, uses=_in_order([each.uses for _, each in increments]))
+            offset = sum(weight * each.offset for weight, each in increments)
+            focus = _LinearContrast(label, weights, offset, uses=_in_order([each.uses for _, each in increments]))
         focus.request, focus.trial = self, trial
         return focus
 

@@ -15,8 +15,12 @@ from unitlik.inference.rubin import own_estimates, pooled_estimates, rubin_refer
 from unitlik.likelihood.source import Source
 from unitlik.likelihood.units import Units
 from unitlik.models.imputations import MeanLikelihood
+from unitlik.models.trials.imputations import MeanTrialLikelihood
+from unitlik.models.trials.likelihood import TrialLikelihood
 from unitlik.numerics.arrays import quiet
 from unitlik.results.fit import Fit
+from unitlik.trials.clusters import clustered
+from unitlik.trials.results import CostEffectiveness
 from unitlik.wording import counted, listing
 
 
@@ -45,6 +49,14 @@ class ImputedFit(Fit):
         return replace(plain, title="Pooled imputations", facts=plain.facts[:2], table=table)
 
 
+class ImputedTrial(CostEffectiveness, ImputedFit):
+    """Cost-effectiveness fits to multiply imputed data, with the tables and pictures of one such fit."""
+
+    def _comparing(self, treated: int, control: int) -> CostEffectiveness:
+        each = [CostEffectiveness(one)._comparing(treated, control).source for one in self.source.imputations]
+        return ImputedTrial(_pooled(each))
+
+
 @quiet
 def imputed(fits: Iterable[Any] | Any) -> ImputedFit:
     """Pool one model's fits to several imputed data sets.
@@ -61,7 +73,8 @@ def imputed(fits: Iterable[Any] | Any) -> ImputedFit:
     Returns
     -------
     ImputedFit
-        With ``params``, ``bse``, ``summary()`` and ``contributions()``.
+        With ``params``, ``bse``, ``summary()`` and ``contributions()``. Pooled fits of
+        :func:`cost_effectiveness` also have all the methods of :class:`CostEffectiveness`.
 
     Examples
     --------
@@ -76,10 +89,12 @@ def imputed(fits: Iterable[Any] | Any) -> ImputedFit:
     if len(fits) < 2:
         raise ValueError("imputed takes a list of two or more fits, one for each imputed data set, or MICE results.")
     sources = [_source(number, each) for number, each in enumerate(fits, 1)]
+    of_trials = all(isinstance(each.likelihood, TrialLikelihood) for each in sources)
+    sources = _with_same_zeros(sources) if of_trials else sources
     for number, each in enumerate(sources[1:], 2):
         if difference := _difference(sources[0], each):
             raise ValueError(f"Fits 1 and {number} are not of one model and the same rows. {difference}")
-    return ImputedFit(_pooled(sources))
+    return (ImputedTrial if of_trials else ImputedFit)(_pooled(sources))
 
 
 def _source(number: int, results: Any) -> Source:
@@ -90,6 +105,23 @@ def _source(number: int, results: Any) -> Source:
     if source.imputations:
         raise ValueError(f"Fit {number} is pooled already. Pass the fits to the imputed data sets themselves.")
     return source
+
+
+def _with_same_zeros(sources: list[Source]) -> list[Source]:
+    """Give a trial's arm a chance of no cost in every imputed data set, if it has costs of 0 in any."""
+    likelihoods: list[Any] = [each.likelihood for each in sources]
+    if len({(each.trial.arms, each.trial.cost_family.name) for each in likelihoods}) > 1:
+        return sources
+    two_part, found = np.any([each.trial.two_part for each in likelihoods], axis=0), []
+    for source, own in zip(sources, likelihoods, strict=True):
+        wanted = two_part & np.isnan(own.trial.fixed_cost)
+        if not np.array_equal(own.trial.two_part, wanted):
+            note = "An arm has costs of 0 in only some imputations, so its logit_any_cost is arbitrary in the others."
+            likelihood = own.of(replace(own.trial, two_part=wanted))
+            source = replace(source, likelihood=likelihood, notes=(*source.notes, note))
+            source = source if source.sandwich is None else clustered(source, source.sandwich)
+        found.append(source)
+    return found
 
 
 def _difference(first: Source, other: Source) -> str:
@@ -135,8 +167,9 @@ def _pooled(sources: Sequence[Source]) -> Source:
     notes = list(dict.fromkeys(note for each in sources for note in each.notes))
     if not first.rows.labels.equals(sources[-1].rows.labels):
         notes.append("The data sets label their rows differently, so rows are matched by position.")
+    mean = MeanTrialLikelihood if isinstance(first.likelihood, TrialLikelihood) else MeanLikelihood
     return Source(
-        MeanLikelihood([each.likelihood for each in sources]),
+        mean([each.likelihood for each in sources]),
         ImputedRows([each.rows for each in sources]),
         f"{first.description}, pooled over {len(sources)} imputations",
         natural_focus=first.natural_focus,
@@ -158,8 +191,9 @@ def _pooled(sources: Sequence[Source]) -> Source:
 
 
 def _regrouped(source: Source, by: Any) -> tuple[Source, Units]:
-    """Joint fits learn from the units whether they share subjects, so each imputation must hear of them."""
-    if isinstance(by, str):
-        source.rows.column(by)  # which refuses an imputed column
+    """Joint fits and trials learn from the units which rows go together, so each imputation must hear of them."""
+    for name in by if isinstance(by, list) and len(by) < len(source.rows.labels) else [by]:
+        if isinstance(name, str):
+            source.rows.column(name)  # which refuses an imputed column
     sources, units = zip(*(each.regroup(each, by) for each in source.imputations if each.regroup), strict=True)
-    return _pooled(sources), units[0]
+    return source if sources == source.imputations else _pooled(sources), units[0]

@@ -6,6 +6,7 @@ from unitlik.inference.curve import Curve
 from unitlik.inference.intervals import level_set
 from unitlik.inference.profile import Profile
 from unitlik.inference.solver.subspace import on_level_set
+from unitlik.inference.surface_grid import grid_states
 from unitlik.likelihood.base import Likelihood, coordinates
 from unitlik.likelihood.wrappers import Reparametrised, Wrapper
 from unitlik.numerics.arrays import Array, quiet
@@ -83,8 +84,18 @@ class SurfaceProfile:
         return states
 
     @quiet
-    def on_grid(self, first: Array, second: Array) -> Array:
-        """Return the states at all pairs of positions. Where they are smooth, a few slices give the rest."""
+    def on_grid(self, first: Array, second: Array, drawn_to: float | None = None) -> Array:
+        """Return the states at all pairs of positions. For a picture, say the deepest drop that it is `drawn_to`."""
+        states = grid_states(self.profiles, (first, second), drawn_to)
+        if states is None:
+            states = self._by_slices(first, second)
+        elif (unsolved := np.argwhere(np.isnan(states[..., -1])).T).size:
+            states[*unsolved] = self.at(np.c_[first[unsolved[0]], second[unsolved[1]]])
+        states[np.outer(first == self.profiles[0].peak, second == self.profiles[1].peak)] = [*self.peak_theta, 0]
+        return states
+
+    def _by_slices(self, first: Array, second: Array) -> Array:
+        """Where the states are smooth, a few slices give the rest."""
         held, moving = (first, second) if self.held == 0 else (second, first)
         solved: dict[float, Array] = {}
 
@@ -105,9 +116,7 @@ class SurfaceProfile:
             if panel.resolved and np.isfinite(panel.values).all():
                 states = np.tensordot(panel.weights(held), solve(panel.nodes), 1)
         states = solve(held) if states is None else states
-        states = states if self.held == 0 else states.swapaxes(0, 1)
-        states[np.outer(first == self.profiles[0].peak, second == self.profiles[1].peak)] = [*self.peak_theta, 0]
-        return states
+        return states if self.held == 0 else states.swapaxes(0, 1)
 
     @quiet
     def outline(self, drop: float, window: list[tuple[float, float]]) -> Array:

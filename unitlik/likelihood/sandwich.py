@@ -1,6 +1,7 @@
 """A fit's robust covariance as a recipe, so that it can be made again from fewer rows."""
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -36,3 +37,36 @@ class Sandwich(ABC):
         """Return the covariance of the sum of some scores, (n, q), which need not be those at a maximum."""
         terms = TermDerivatives(scores[:, None], np.ones((len(scores), 1)), np.ones((len(scores), 1, 1)))
         return self.covariance(terms, counts)[0]
+
+
+@dataclass(frozen=True, eq=False)
+class ClusterSandwich(Sandwich):
+    """Liang and Zeger's sandwich, or if `bias_reduced` Mancl and DeRouen's (2001), times a `factor`."""
+
+    clusters: Array
+    cluster_labels: pd.Index
+    bias_reduced: bool = False
+    factor: float | None = None
+    """None stands for G / (G - 1), with G clusters."""
+    independent: bool = True
+
+    def degrees_of_freedom(self, n_terms: int) -> float:
+        return len(np.unique(self.clusters)) - 1.0
+
+    def take(self, rows: Array) -> Sandwich:
+        return replace(self, clusters=self.clusters[rows])
+
+    def covariance(self, terms: TermDerivatives, counts: Array) -> tuple[Array, float | None]:
+        if not (df := self.degrees_of_freedom(len(counts))):
+            raise ValueError("Only one cluster is left, so there is no clustered covariance. Drop fewer units.")
+        scores = self._by_cluster(terms.gradients())
+        if self.bias_reduced:
+            # The information of the other clusters. It is singular along a cluster's own parameters.
+            others = np.eye(scores.shape[1]) + self._by_cluster(terms.hessians())
+            scores = (np.linalg.pinv(others, 1e-9, hermitian=True) @ scores[:, :, None])[:, :, 0]
+        return (self.factor or 1 + 1 / df) * scores.T @ scores, df
+
+    def _by_cluster(self, values: Array) -> Array:
+        totals = np.zeros((len(self.cluster_labels), *values.shape[1:]))
+        np.add.at(totals, self.clusters, values)
+        return totals

@@ -1,7 +1,7 @@
 """From a trial's table, as people keep it, to the patients that the likelihood reads."""
 
 import unicodedata
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import pandas as pd
 from unitlik.adapters.covariates import Formula
 from unitlik.errors import suggestion
 from unitlik.likelihood.source import DataRows
-from unitlik.models.trials.likelihood import Outcome
+from unitlik.models.trials.trial import Outcome
 from unitlik.numerics.arrays import Array
 from unitlik.tables.cells import blanks, read_numbers, tidy
 from unitlik.tables.table import Table, TableLike, copy_as_frame
@@ -34,6 +34,22 @@ def _key(value: Any) -> str:
         return _spelling(value).casefold()
 
 
+def find_arm(arms: Sequence[str], name: Any, argument: str, other: int | None = None) -> int:
+    """Return the position of the arm that an argument names, which must not be the `other`."""
+    keys = [_key(_TRUTH_VALUES.get(each.casefold(), each)) for each in arms]
+    key = _key(_TRUTH_VALUES.get(str(name).casefold(), name))
+    if key not in keys:
+        raise ValueError(f"{argument}={name!r} is not an arm of the trial. {suggestion(name, arms)}")
+    if keys.index(key) == other:
+        raise ValueError(f"treated and control are both {arms[other]!r}. Name two different arms.")
+    return keys.index(key)
+
+
+def _cluster_key(value: Any) -> str:
+    """Unlike an arm's, a cluster's label is no amount: "1.1" and "1.10" are two practices of one district."""
+    return _spelling(label(value)).casefold()
+
+
 class PatientTable:
     """The user's table. It settles which rows are patients, and keeps notes on what it did with the others."""
 
@@ -43,6 +59,7 @@ class PatientTable:
         cost: Hashable,
         effect: Hashable,
         arm: Hashable,
+        clusters: Sequence[Hashable],
         missing: str,
         namespace: Mapping[str, Any],
     ) -> None:
@@ -50,12 +67,15 @@ class PatientTable:
         self.whole = Table(self.frame)
         self.notes: list[str] = []
         self.arm_name = self._column_name(arm, "arm")
+        self.cluster_names = [self._column_name(name, "cluster") for name in clusters]
         self.formulas: dict[str, Formula] = {}
         self.names = {
             what: self._outcome_name(given, what, namespace) for what, given in [("cost", cost), ("effect", effect)]
         }
         if len({self.arm_name, *self.names.values()}) < 3:
             raise ValueError("cost, effect and arm must be three different columns.")
+        for name in set(self.cluster_names) & set(self.names.values()):
+            raise ValueError(f"cluster={name!r} is an outcome. Name the column that holds each patient's cluster.")
         self.values = {what: self._numbers(name) for what, name in self.names.items()}
         self.covariates = [name for name in self.frame.columns if self._is_covariate(name)]
         self.kept = np.flatnonzero(self._patients(missing))
@@ -125,8 +145,12 @@ class PatientTable:
         if missing == "drop":
             self._note(one, "Left out, with only one of the two outcomes")
             kept &= ~one
-        for name in (self.arm_name, *self.covariates):
+        for name in (self.arm_name, *self.covariates, *self.cluster_names):
             lacking = kept & (no_arm if name == self.arm_name else blanks(self.whole.column(name)))
+            if name in self.cluster_names and lacking.any():
+                # An arm in which no patient has a cluster was not treated in groups.
+                arms = self.whole.column(self.arm_name).astype(object).map(_key).to_numpy()
+                lacking &= pd.Series(arms).isin(arms[kept & ~lacking]).to_numpy()
             if lacking.any() and missing != "drop":
                 raise ValueError(
                     f"{name!r} is missing in {self._where(lacking)}, where an outcome is recorded. "
@@ -146,7 +170,7 @@ class PatientTable:
 
     def _merged(self, name: Hashable, key: Callable[[Any], str]) -> tuple[Array, dict[str, Any]]:
         """Return each patient's level of a column, and each level's commonest label by its key, in order."""
-        codes, typed = pd.factorize(self.rows.column(name))
+        codes, typed = pd.factorize(self.rows.column(name), use_na_sentinel=False)
         forms: dict[str, list[Any]] = {}
         for code in np.argsort(-np.bincount(codes), kind="stable"):
             forms.setdefault(key(typed[code]), []).append(typed[code])
@@ -163,11 +187,23 @@ class PatientTable:
                 f"The column {self.arm_name!r} has {len(forms):,} different values, and a trial may have at most "
                 f"{_MOST_ARMS} arms. Name the column that holds each patient's arm."
             )
-        self.keys, self.levels = list(forms), list(forms.values())
-        self.arms = tuple(f"{each:g}" if isinstance(each, float) else str(each).strip() for each in self.levels)
+        self.levels = list(forms.values())
+        self.arms = tuple(f"{each:.15g}" if isinstance(each, float) else str(each).strip() for each in self.levels)
 
-    def comparison(self, control: Any, treated: Any) -> tuple[int, int]:
-        """Return the control arm and the arm that is compared with it."""
+    def clusters(self) -> tuple[Array, pd.Index]:
+        """Return each patient's cluster and the clusters' labels. A patient who has none is one alone."""
+        merged = [self._merged(name, _cluster_key) for name in self.cluster_names]
+        parts = [np.array(list(forms.values()), object)[codes] for codes, forms in merged]
+        values = parts[0] if len(parts) == 1 else np.array([label(each) for each in zip(*parts, strict=True)], object)
+        alone = np.any([blanks(self.rows.column(name)) for name in self.cluster_names], axis=0)
+        patients = self.rows.labels if self.rows.labels.is_unique else self.kept
+        values[alone] = [f"patient {label(each)}" for each in patients[alone]]
+        codes, labels = pd.factorize(values)
+        name = self.cluster_names[0] if len(parts) == 1 else label(tuple(self.cluster_names))
+        return codes, pd.Index(labels.tolist(), name=name, tupleize_cols=False)
+
+    def comparison(self, control: Any, treated: Any) -> tuple[int, int | None]:
+        """Return the control arm, and the arm that is compared with it unless there is a choice."""
         sizes = listing(
             [f"{name!r} ({size:,})" for name, size in zip(self.arms, np.bincount(self.arm), strict=True)], 12
         )
@@ -175,21 +211,10 @@ class PatientTable:
             raise ValueError(f"The column {self.arm_name!r} has only the arm {sizes}. A comparison needs two.")
         if control is None:
             raise ValueError(f"Say which arm the other is compared with, as control=. The arms are {sizes}.")
-        for argument, name in (("control", control), ("treated", treated)):
-            if name is not None and _key(name) not in self.keys:
-                raise ValueError(
-                    f"{argument}={name!r} is not an arm in {self.arm_name!r}. {suggestion(name, self.arms)}"
-                )
-        first = self.keys.index(_key(control))
-        if treated is None and len(self.arms) > 2:
-            raise ValueError(
-                f"The column {self.arm_name!r} has {len(self.arms)} arms: {sizes}. Name the one to compare with "
-                f"{self.arms[first]!r} as treated=, or correct any label that is misspelt."
-            )
-        second = 1 - first if treated is None else self.keys.index(_key(treated))
-        if first == second:
-            raise ValueError(f"treated and control are both {self.arms[first]!r}. Name two different arms.")
-        return first, second
+        first = find_arm(self.arms, control, "control")
+        if treated is None:
+            return first, 1 - first if len(self.arms) == 2 else None
+        return first, find_arm(self.arms, treated, "treated", first)
 
     def refuse(self, marked: Array, problem: str, way_out: str) -> None:
         """Raise an error if any patient is marked."""

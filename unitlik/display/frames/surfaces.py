@@ -27,7 +27,7 @@ class _SmoothedGrid:
 
     def __init__(self, pair: PairAnalysis, drop: float | None = None) -> None:
         positions = pair.positions if drop is None else pair.grid_for(drop)
-        states = pair.states if drop is None else pair.surface.on_grid(*positions)
+        states = pair.states if drop is None else pair.surface.on_grid(positions[0], positions[1], drop)
         kept = [order[np.isfinite(t[order])] for t in positions for order in [np.unique(t, return_index=True)[1]]]
         self.pair, self.states = pair, states[np.ix_(*kept)]
         self.coarse = self.fine = [t[order] for t, order in zip(positions, kept, strict=True)]

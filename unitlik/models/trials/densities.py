@@ -1,7 +1,8 @@
 """The density of a patient's cost, of the effect given the cost, and of the effect with the cost integrated out.
 
 The predictors are, in order: the cost's linear predictor, its scale, the effect's linear predictor at the
-patient's expected cost, the slope of the effect on cost, and for a continuous effect its standard deviation.
+patient's expected cost, the slope of the effect on cost, and for a continuous effect its standard deviation. A two-part
+cost adds a last one, the logit of the chance of any cost.
 
 Unless both are normal, the cost is integrated out by the trapezoid rule in its normal score, which converges
 geometrically for such smooth integrands (Trefethen and Weideman 2014).
@@ -9,6 +10,7 @@ geometrically for such smooth integrands (Trefethen and Weideman 2014).
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -18,7 +20,7 @@ from unitlik.models.regressions.density import Columns, Density
 from unitlik.models.regressions.dispersed import Gamma, Gaussian, LogNormal
 from unitlik.models.regressions.families import Binomial, Family
 from unitlik.numerics.arrays import Array, blocks
-from unitlik.numerics.dual import Dual, ScalarJet, exp
+from unitlik.numerics.dual import Dual, ScalarJet, exp, logaddexp
 from unitlik.numerics.links import Identity, Log, Logit
 from unitlik.numerics.quadrature_rules import normal_trapezoid
 from unitlik.numerics.tolerances import TINY
@@ -42,7 +44,7 @@ def _gamma_quantile(z: Array, scale: Array) -> Array:
     return np.maximum(values * scale, TINY)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class CostFamily:
     name: str
     density: Gaussian | Gamma
@@ -101,18 +103,38 @@ class CostAndEffect(_Outcomes):
         return effect.of(given_cost, *at[EFFECT_SCALE:]) + cost
 
 
-class EffectAlone(_Outcomes):
-    """An effect, with the cost integrated out over its own distribution."""
+@lru_cache(maxsize=4)
+def _nodes(family: CostFamily, fine: bool, scales: bytes) -> tuple[Array, Array]:
+    """Return standardised costs less their mean, (B, J), and weights (B, J, 6) for the mean and its derivatives.
 
+    Derivatives in the cost's scale are those of its density, with the nodes held still. Gamma quantiles are slow, and
+    a search asks for the value, gradient and curvature at the same scales, so the last few are kept.
+    """
+    # A normal density in the effect can be much narrower than a logistic curve.
+    z, weights = normal_trapezoid(0.04, 8.0) if fine else normal_trapezoid(0.16, 6.4)
+    scale = np.frombuffer(scales)[:, None]
+    cost = family.quantile(z, np.where(scale > 0, scale, np.nan))
+    jet = family.density.jet(family.density.columns(cost), [np.zeros_like(scale), scale], 2)
+    excess, score = cost - family.mean(np.zeros(1))[0], jet.first[1]
+    factors = [np.ones_like(excess), excess, excess**2, score, score * excess, score**2 + jet.second[1, 1]]
+    return excess, np.stack(factors, axis=-1) * weights[:, None]
+
+
+class _FromJet(Density):
     def log_density(self, data: Columns, predictors: Sequence[Array]) -> Array:
         return self.jet(data, predictors, 0).value
+
+
+class EffectAlone(_Outcomes, _FromJet):
+    """An effect, with the cost integrated out over its own distribution."""
 
     def jet(self, data: Columns, predictors: Sequence[Array], order: int) -> Dual:
         if self.cost.is_normal and isinstance(self.effect, Gaussian):
             return self._normal_jet(data, predictors, order)
         log_factor, mean = self._integral(data, predictors, order)
         # Dividing by the density first keeps the derivatives of its log finite where it is tiny.
-        return mean.linear(lambda each: each / mean.value).through((np.log(mean.value) + log_factor, 1.0, -1.0))
+        size = np.maximum(mean.value, TINY)
+        return mean.linear(lambda each: each / size).through((np.log(size) + log_factor, 1.0, -1.0))
 
     def _normal_jet(self, data: Columns, predictors: Sequence[Array], order: int) -> Dual:
         """A normal effect given a normal cost is normal, with the variance sigma² + (slope × the cost's sigma)²."""
@@ -127,7 +149,7 @@ class EffectAlone(_Outcomes):
         at = Dual.variables(predictors, order)
         standard_slope = at[SLOPE] if self.cost.is_normal else at[SLOPE] * exp(at[COST])
         eta, slope = np.broadcast_arrays(predictors[EFFECT], standard_slope.value)
-        excess, weights = self._nodes(predictors[COST_SCALE])
+        excess, weights = _nodes(self.cost, isinstance(self.effect, Gaussian), predictors[COST_SCALE].tobytes())
         pieces, log_factor = [], np.zeros(eta.shape)
         for rows in blocks(eta.shape[1], excess.size):
             given_cost = slope[:, rows, None] * excess[:, None, :]
@@ -148,19 +170,6 @@ class EffectAlone(_Outcomes):
             second |= {(0, 3): sums["s'"][0], (1, 3): sums["s'"][1], (2, 3): sums["s"][3], (3, 3): sums["ss"][0]}
         mean = Dual(sums["f"][0], first, second, order)
         return log_factor, mean.of(at[EFFECT], standard_slope, at[COST_SCALE], *at[EFFECT_SCALE:])
-
-    def _nodes(self, scale: Array) -> tuple[Array, Array]:
-        """Return standardised costs less their mean, (B, J), and weights (B, J, 6) for the mean and its derivatives.
-
-        Derivatives in the cost's scale are those of its density, with the nodes held still.
-        """
-        # A normal density in the effect can be much narrower than a logistic curve.
-        z, weights = normal_trapezoid(0.04, 8.0) if isinstance(self.effect, Gaussian) else normal_trapezoid(0.16, 6.4)
-        cost = self.cost.quantile(z, np.where(scale > 0, scale, np.nan))
-        jet = self.cost.density.jet(self.cost.density.columns(cost), [np.zeros_like(scale), scale], 2)
-        excess, score = cost - self.cost.mean(np.zeros(1))[0], jet.first[1]
-        factors = [np.ones_like(excess), excess, excess**2, score, score * excess, score**2 + jet.second[1, 1]]
-        return excess, np.stack(factors, axis=-1) * weights[:, None]
 
     def _densities(self, y: Array, eta: Array, predictors: Sequence[Array], order: int) -> tuple[Any, dict[str, Array]]:
         """Return the effect's density f at the nodes, with derivatives in its predictor (') and its scale (s)."""
@@ -191,18 +200,60 @@ class EffectAlone(_Outcomes):
         return highest, {key: density * ratio for key, ratio in ratios.items()}
 
 
-class ExpectedEffect(EffectAlone):
-    """Not a density: the probability of a binary effect, whatever the cost. `Regression` then averages it."""
+def _at(density: Density, data: Columns, predictors: Sequence[Dual], order: int) -> Dual:
+    """Return a log-density whose predictors are functions of others."""
+    values = [each.value for each in predictors]
+    if not order:
+        return Dual(density.log_density(data, values), {}, {}, 0)
+    return density.jet(data, values, order).of(*predictors)
+
+
+@dataclass(frozen=True)
+class TwoPart(_FromJet):
+    """A cost that is 0, or else has its family's distribution (Duan et al. 1983), with any effect given the cost."""
+
+    positive: Density | None
+    """The density of the outcomes if the cost is above 0. None where it is known to be 0."""
+    effect: Family | None
+    """None where no effect is recorded."""
+    may_be_zero: bool
+
+    def constant(self, data: Columns) -> Any:
+        density = self.positive or self.effect
+        return 0.0 if density is None else density.constant(data)
 
     def jet(self, data: Columns, predictors: Sequence[Array], order: int) -> Dual:
-        return self._integral(data, predictors, order)[1]
+        *at, logit = Dual.variables(predictors, order)
+        log_none = -logaddexp(Dual(0.0, {}, {}, order), logit)
+        log_any, at_zero = log_none + logit, log_none
+        if self.effect is not None:
+            # The slope is on the cost less its overall mean, and `positive` takes off the mean of those above 0.
+            rise = at[SLOPE] * exp(at[COST])
+            with_no_cost = at[EFFECT] - rise * exp(log_any)
+            at[EFFECT] = with_no_cost + rise
+            if self.may_be_zero:
+                at_zero = log_none + _at(self.effect, data, [with_no_cost, *at[EFFECT_SCALE:]], order)
+        if self.positive is None:
+            return at_zero
+        above_zero = log_any + _at(self.positive, data, at, order)
+        return logaddexp(above_zero, at_zero) if self.may_be_zero else above_zero
 
 
-class ExpectedCost(Density):
-    """Not a density: the mean of a cost with a log link."""
+@dataclass(frozen=True)
+class Chance(_FromJet):
+    """Not a log-density but the probability itself, for `Regression` to average."""
 
-    def log_density(self, data: Columns, predictors: Sequence[Array]) -> Array:
-        return np.exp(predictors[COST])
+    density: Density
 
     def jet(self, data: Columns, predictors: Sequence[Array], order: int) -> Dual:
-        return exp(Dual.variables(predictors, order)[COST])
+        if not order:
+            return Dual(np.exp(self.density.log_density(data, predictors)), {}, {}, 0)
+        return exp(self.density.jet(data, predictors, order))
+
+
+class ExpectedCost(_FromJet):
+    """Not a density: the mean of a cost with a log link. A third predictor is the logit of the chance of any cost."""
+
+    def jet(self, data: Columns, predictors: Sequence[Array], order: int) -> Dual:
+        log_mean, _, *logit = Dual.variables(predictors, order)
+        return exp(log_mean - logaddexp(Dual(0.0, {}, {}, order), -logit[0]) if logit else log_mean)

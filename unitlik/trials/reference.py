@@ -1,0 +1,60 @@
+"""The reference distribution of a trial's intervals: for the arms' estimated variances, and for any clusters."""
+
+from dataclasses import replace
+
+import numpy as np
+from scipy import linalg
+
+from unitlik.inference.default_reference import profile_reference
+from unitlik.inference.profile import Profile
+from unitlik.inference.reference import ReferenceDistribution
+from unitlik.inference.shares import Share, combined_reference
+from unitlik.inference.solver.geometry import norms
+from unitlik.likelihood.source import Source
+from unitlik.models.trials.likelihood import TrialLikelihood
+from unitlik.numerics.tolerances import NEGLIGIBLE, TINY
+
+
+def trial_reference(source: Source, profile: Profile) -> ReferenceDistribution:
+    if source.sandwich is None:
+        return _for_variances(profile)
+    size = _effective_size(profile)
+    return replace(profile_reference(replace(source, own_reference=None), profile), observations=size, residual_df=size)
+
+
+def _for_variances(profile: Profile) -> ReferenceDistribution:
+    """All the foci of a comparison share this one, so that the ICER agrees with net benefit."""
+    likelihood = profile.likelihood
+    assert isinstance(likelihood, TrialLikelihood)
+    trial, arms = likelihood.trial, likelihood.trial.compared
+    if trial.treated is None:
+        own = [[block[0] for block in likelihood.places[arm] if len(block)] for arm in arms]
+        arms = [arm for arm in arms if np.isin(own[arm], profile.focus.uses).any()] or arms
+    sizes = np.where(trial.two_part, np.minimum(likelihood.sizes, likelihood.cost_sizes), likelihood.sizes)[arms]
+    covariates = max(len(trial.cost.covariates), len(trial.effect.covariates))
+    left = np.maximum(sizes - 1 - covariates * sizes / likelihood.sizes.sum(), 1)
+    return combined_reference(
+        [Share(1 / size, ReferenceDistribution(size, df, df)) for size, df in zip(sizes, left, strict=True)]
+    )
+
+
+def _effective_size(profile: Profile) -> float:
+    """Return the size of the one normal sample whose free variance would flatten its profile as much as this one is.
+
+    Few clusters put an interval's ends many of the model's standard errors out, where that matters. With v the
+    variance of the focus as a function of the dispersions, the size is 2 / var(log v).
+    """
+    likelihood, mode = profile.likelihood, profile.mode
+    spread = likelihood.basis @ mode.spread[:, mode.flat.shape[1] :]
+    towards = profile.focus.gradient(mode.theta[None])[0] @ spread
+    towards /= norms(towards)
+    free = spread[
+        [k for k, each in enumerate(likelihood.parameters) if each.is_scale or k in likelihood.structure.dispersions]
+    ]
+    if not (len(free) and np.isfinite(towards).all()):
+        return np.inf
+    free = linalg.orth(free.T / np.maximum(norms(free), TINY), NEGLIGIBLE)
+    free -= np.outer(towards, towards @ free)
+    either_side = mode.theta + np.outer([1, -1], spread @ towards)
+    rates = likelihood.derivatives(either_side, spread @ free, 1).gradient.sum(axis=0)
+    return float(2 / (rates @ rates)) if rates @ rates > NEGLIGIBLE else np.inf
