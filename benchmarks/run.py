@@ -15,6 +15,7 @@ TOPICS = {
     "tables": "The table of coefficients",
     "models": "Other models and response-scale foci",
     "grouped": "Mixed and conditional models",
+    "glmm": "Random effects for binary and count outcomes",
     "own_likelihood": "Your own likelihood",
     "trials": "Cost-effectiveness, joint fits and surfaces",
     "priors": "Integrated and modified likelihoods",

@@ -1,0 +1,98 @@
+"""How often the 95% intervals of `unitlik.glmm` hold the truth with few groups, by default and by plain χ².
+
+Run it as a script: `python benchmarks/glmm_coverage.py [replicates] [design ...]`. The data are simulated.
+"""
+
+import sys
+import warnings
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import statsmodels.api as sm
+from scipy.special import expit
+
+import unitlik
+
+ARM, DOSE, ALPHA = 0.5, 0.3, 0.5
+FAMILIES = {"binary": sm.families.Binomial, "Poisson": sm.families.Poisson, "NB": sm.families.NegativeBinomial}
+
+
+class Design(NamedTuple):
+    """`arm` is given to whole sites, and `dose` varies within them."""
+
+    family: str
+    sites: int
+    sizes: tuple[int, int]
+    foci: tuple[str, ...]
+    spread: float = 0.6
+    slope_spread: float = 0.0
+    baseline: float = -0.5
+
+
+DESIGNS = {
+    "binary-8": Design("binary", 8, (30, 90), ("arm", "dose", "site Var", "risk difference")),
+    "binary-pairs-40": Design("binary", 40, (2, 3), ("arm", "dose", "site Var"), spread=2.0),
+    "binary-rare-10": Design("binary", 10, (30, 90), ("arm", "site Var"), baseline=-3.0),
+    "poisson-6": Design("Poisson", 6, (8, 30), ("arm", "dose", "site Var", "icc", "mean"), baseline=1.0),
+    "negative-binomial-8": Design("NB", 8, (8, 20), ("arm", "dose", "site Var", "alpha"), baseline=1.0),
+    "poisson-slopes-8": Design("Poisson", 8, (8, 20), ("arm", "dose", "dose Var"), slope_spread=0.3, baseline=1.0),
+    "binary-slopes-10": Design("binary", 10, (15, 35), ("dose", "dose Var"), slope_spread=0.6),
+}
+
+
+def draw(design: Design, rng: np.random.Generator) -> pd.DataFrame:
+    site = np.repeat(np.arange(design.sites), rng.integers(*design.sizes, design.sites))
+    data = pd.DataFrame({"site": site, "arm": site % 2, "dose": rng.normal(size=len(site))})
+    intercepts, slopes = rng.normal(0, (design.spread, design.slope_spread), (design.sites, 2))[site].T
+    eta = design.baseline + ARM * data.arm + (DOSE + slopes) * data.dose + intercepts
+    if design.family == "binary":
+        return data.assign(y=rng.binomial(1, expit(eta)))
+    frailty = rng.gamma(1 / ALPHA, ALPHA, len(site)) if design.family == "NB" else 1
+    return data.assign(y=rng.poisson(np.exp(eta) * frailty))
+
+
+def truths(design: Design, data: pd.DataFrame) -> dict[str, tuple[Any, float]]:
+    """Return each focus and its true value. Averages are over the rows that were drawn."""
+    variance, (z, weights) = design.spread**2, np.polynomial.hermite_e.hermegauss(40)
+    control = design.baseline + DOSE * data.dose.to_numpy()
+    risks = [
+        expit(control[:, None] + arm + design.spread * z).mean(axis=0) @ weights / weights.sum() for arm in (0, ARM)
+    ]
+    logs = control + ARM * data.arm + variance / 2
+    odds = np.exp(logs.mean()) * np.expm1(variance)
+    plain = {"arm": ARM, "dose": DOSE, "site Var": variance, "dose Var": design.slope_spread**2, "alpha": ALPHA}
+    return {name: (name, value) for name, value in plain.items()} | {
+        "icc": ("icc", odds / (1 + odds)),
+        "mean": (unitlik.mean(), np.exp(logs).mean()),
+        "risk difference": (unitlik.difference("arm"), risks[1] - risks[0]),
+    }
+
+
+def main(replicates: int, names: list[str]) -> None:
+    warnings.simplefilter("ignore")
+    print("| Design | Focus | χ² | Default | Errors |\n|---|---|--:|--:|--:|")
+    for name in names or DESIGNS:
+        design, held, errors = DESIGNS[name], defaultdict(list), defaultdict(int)
+        for replicate in range(replicates):
+            data = draw(design, np.random.default_rng([1, replicate]))
+            slopes, fit = "~dose" if design.slope_spread else None, None
+            for label in design.foci:
+                focus, truth = truths(design, data)[label]
+                try:
+                    fit = fit or unitlik.glmm(
+                        "y ~ arm + dose", data, slopes, groups="site", family=FAMILIES[design.family]
+                    )
+                    result = fit.contributions(focus)
+                    held[label].append([result.test(truth, rule=rule).pvalue >= 0.05 for rule in ("chi2", None)])
+                except (ValueError, unitlik.SearchError) as error:
+                    print(name, replicate, label, error, file=sys.stderr)
+                    errors[label] += 1
+        for label in design.foci:
+            plain, default = 100 * np.sum(held[label], axis=0) / replicates  # an error counts as a miss
+            print(f"| {name} | {label} | {plain:.1f} | {default:.1f} | {errors[label]} |", flush=True)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]) if sys.argv[1:] else 1000, sys.argv[2:])
