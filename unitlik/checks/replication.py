@@ -33,6 +33,8 @@ _SAFE = 0.3
 _MANY_UNITS = 10
 # The screen passes on anything above this share of the limits, and a table skips it with more parameters than this.
 _SCREEN, _MOST_SCREENED = 0.3, 30
+# With this many observations for each parameter it is so accurate that it can come near to the half that matters.
+_WELL_REPLICATED, _CLOSE_SCREEN = 25, 0.45
 
 
 @quiet
@@ -109,8 +111,11 @@ def distortion(source: Source, profile: Profile) -> Distortion | None:
 
 def is_poorly_replicated(likelihood: Likelihood) -> bool:
     """Return whether there are enough parameters for the profile to be biased."""
-    size = likelihood.effective_observations() if isinstance(likelihood, HasDesign) else likelihood.n_terms
-    return bool(likelihood.basis.shape[1] - 1 >= _SAFE * np.sqrt(size))
+    return bool(likelihood.basis.shape[1] - 1 >= _SAFE * np.sqrt(_observations(likelihood)))
+
+
+def _observations(likelihood: Likelihood) -> float:
+    return likelihood.effective_observations() if isinstance(likelihood, HasDesign) else likelihood.n_terms
 
 
 def may_be_distorted(profiles: Sequence[Profile]) -> Array:
@@ -130,7 +135,8 @@ def may_be_distorted(profiles: Sequence[Profile]) -> Array:
     information = -likelihood.derivatives(mode.theta + tangents @ spread.T, spread, 2).hessian
     variances = (tangents * np.linalg.solve(information, tangents[..., None])[..., 0]).sum(axis=1)
     down, up = np.split((np.linalg.slogdet(information)[1] + np.log(variances)) / 2, 2)
-    return ~(linear & (np.abs(up - down) / 2 < _SCREEN * SHIFT) & (np.abs(up + down) / 2 < _SCREEN * WIDTH))
+    share = _CLOSE_SCREEN if _observations(likelihood) >= _WELL_REPLICATED * len(spread) else _SCREEN
+    return ~(linear & (np.abs(up - down) / 2 < share * SHIFT) & (np.abs(up + down) / 2 < share * WIDTH))
 
 
 def rough_distortion(profile: Profile) -> Distortion | None:

@@ -214,6 +214,7 @@ class _Expected(_FromScores):
     likelihood: GeneralisedLinear
     _kept: Array | None = None
     """Where levels are eliminated, which columns of the likelihood's basis make up this one."""
+    _at_reference: tuple[Array, Arrow] | None = None
 
     def __init__(self, profile: Profile) -> None:
         super().__init__(profile, np.zeros(1))
@@ -242,10 +243,15 @@ class _Expected(_FromScores):
         return super()._finite_directions(held, path, t)
 
     def _derivatives(self, theta: Array) -> tuple[Array, Arrow]:
-        if self._kept is None:
+        if self._kept is not None:
+            _, gradient, information = self.likelihood.eliminated_derivatives(theta)
+            return gradient[self._kept], information.part(self._kept)
+        if not np.array_equal(theta, self.reference):
             return super()._derivatives(theta)
-        _, gradient, information = self.likelihood.eliminated_derivatives(theta)
-        return gradient[self._kept], information.part(self._kept)
+        # The reference is asked about three times, and one Hessian may cost as much as the interval.
+        if self._at_reference is None or len(self._at_reference[0]) != self.basis.shape[1]:
+            self._at_reference = super()._derivatives(theta)
+        return self._at_reference
 
     def _score_rate(self, eta: Array) -> Array:
         """Return the derivative in the response of a row's score."""
