@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+LEAST_PVALUE = 1e-4
+"""A smaller p-value is written only as being below this."""
 _UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
 
@@ -44,7 +46,7 @@ def pvalue_text(pvalue: float) -> str:
     """Write "p = 0.032", or "p < 0.0001"."""
     # Two digits would not show on which side of 0.05 a value near it lies.
     digits = 1 if pvalue < 1e-3 else 3 if 0.0495 < pvalue < 0.0505 and pvalue != 0.05 else 2
-    return "p < 0.0001" if pvalue < 1e-4 else f"p = {pvalue:#.{digits}g}"
+    return f"p < {LEAST_PVALUE}" if pvalue < LEAST_PVALUE else f"p = {pvalue:#.{digits}g}"
 
 
 def interval_text(pieces: Iterable[tuple[float, float]]) -> str:

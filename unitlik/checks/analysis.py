@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
+from unitlik.checks.leave_out import QuadraticExpansion
 from unitlik.checks.replication import Distortion, distortion
 from unitlik.checks.selection import IdenticalCurves
 from unitlik.checks.unit_table import unit_table
@@ -182,9 +183,13 @@ class Analysis:
         return np.where(values == self.estimate, self.curve.peak, self.focus.axis.position(values))
 
     @cached_property
+    def expansion(self) -> QuadraticExpansion:
+        return QuadraticExpansion(self.profile, self.units)
+
+    @cached_property
     def full_table(self) -> pd.DataFrame:
         """A row for each unit, and then one for any separate penalty."""
-        return unit_table(self.curve, self.profile, self.units, self.span, self.source.term_of_row)
+        return unit_table(self.curve, self.expansion, self.span, self.source.term_of_row)
 
     @cached_property
     def table(self) -> pd.DataFrame:

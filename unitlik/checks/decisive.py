@@ -10,19 +10,19 @@ import numpy as np
 from unitlik.checks.analysis import Analysis
 from unitlik.checks.dropping import require_refittable, without
 from unitlik.checks.influence import default_null
-from unitlik.checks.leave_out import QuadraticExpansion
 from unitlik.checks.selection import largest
 from unitlik.checks.shifts import Average
 from unitlik.errors import SearchError
+from unitlik.focus.base import LinearFocus
 from unitlik.likelihood.capabilities import traits_of
-from unitlik.numerics.arrays import Array, quiet
+from unitlik.numerics.arrays import Array, by_blocks, quiet
 
 # If more units than this would each change the conclusion, it is borderline and none of them is to blame.
 MOST_DECISIVE = 2
 # The step's error in the test statistic is taken to be at most this, plus this share of the change.
 _ERROR, _RELATIVE_ERROR = 0.02, 0.4
 # Further than this from the null, in standard errors, the curve need not be followed there.
-_FAR = 8
+_FAR, _NEARER = 8, 5
 
 
 class Conclusion(NamedTuple):
@@ -63,9 +63,11 @@ def conclusion(analysis: Analysis, alpha: float) -> Conclusion | None:
     side = 0 if any(a <= null <= b for a, b in pieces) else int(np.sign(analysis.tested.peak - position))
     critical = analysis.reference.quantile(alpha)
     root, roots = _roots(analysis, position, critical, pieces)
-    # How far past the critical value each removal takes the statistic.
-    past = critical - side * roots if side else np.abs(roots) - critical
-    doubt = past + _ERROR + _RELATIVE_ERROR * np.abs(roots - root)
+    doubt = _ERROR + _RELATIVE_ERROR * np.abs(roots - root)
+    # How far past the critical value each removal takes the statistic. In place, for the sake of a million units.
+    past = np.multiply(roots, -side, out=roots) if side else np.abs(roots, out=roots)
+    past += critical if side else -critical
+    doubt += past
     crowd = bool(np.count_nonzero(past > 0) > MOST_DECISIVE)
     changes: dict[int, tuple[int, float]] = {}
     for unit in largest(doubt, MOST_DECISIVE):
@@ -83,6 +85,17 @@ def pvalue_of(analysis: Analysis, position: float) -> float:
     return analysis.named_reference(None).test(analysis.tested.drop_to_test(position)).pvalue
 
 
+def pvalue_down_to(analysis: Analysis, position: float, least: float) -> float:
+    """Return the p-value, or if that is below `least` any number that is, which may spare a long search."""
+    profile = analysis.profile
+    falls = profile.likelihood.concave and isinstance(analysis.focus, LinearFocus) and analysis.inferential is profile
+    if falls and profile.is_regular and abs(position - profile.peak) > _FAR * profile.step:
+        nearer = pvalue_of(analysis, profile.peak + np.copysign(_NEARER * profile.step, position - profile.peak))
+        if nearer < least:
+            return nearer
+    return pvalue_of(analysis, position)
+
+
 def _roots(analysis: Analysis, null: float, critical: float, pieces: list[tuple[float, float]]) -> tuple[float, Array]:
     """Return the signed root of the test statistic, and roughly what it is without each unit."""
     profile, axis, table = analysis.profile, analysis.focus.axis, analysis.table
@@ -93,13 +106,19 @@ def _roots(analysis: Analysis, null: float, critical: float, pieces: list[tuple[
     if 0 < abs(root) < _FAR:
         root = np.sign(root) * np.sqrt(analysis.reference.statistic(max(analysis.tested.drop_to_test(null), 0)))
         error = (peak - null) / root if 0 < abs(root) < np.inf else error
-    moves = np.nan_to_num(axis.position(axis.value(profile.peak) + table["shift"].to_numpy()) - profile.peak)
+    shifts, value = table["shift"].to_numpy(), axis.value(profile.peak)
+    moves = by_blocks(lambda units: np.nan_to_num(axis.position(value + shifts[units]) - profile.peak), len(shifts))
     if analysis.source.robust is not None or analysis.source.clusters is not None:
-        ratios = 1 - moves**2 / (moves @ moves)
+        whole = moves @ moves
+        variances = whole - moves**2
     else:
-        ratios = QuadraticExpansion(profile, analysis.units).each(linearised=True).variance / profile.standard_error**2
-    ratios = np.where(np.isfinite(ratios) & (ratios > 0), ratios, 1)
-    return (peak - null) / error, (peak + moves - null) / (error * np.sqrt(ratios))
+        variances, whole = analysis.expansion.variances(), profile.standard_error**2
+
+    def roots(units: slice) -> Array:
+        ratios = variances[units] / whole
+        return (peak + moves[units] - null) / (error * np.sqrt(np.where(np.isfinite(ratios) & (ratios > 0), ratios, 1)))
+
+    return (peak - null) / error, by_blocks(roots, len(moves))
 
 
 def _refitted(analysis: Analysis, unit: int, null: float, alpha: float) -> tuple[int, float] | None:

@@ -7,7 +7,7 @@ import numpy as np
 from unitlik.checks import method_notes
 from unitlik.checks.analysis import Analysis
 from unitlik.checks.between_studies import about_disagreement
-from unitlik.checks.decisive import null_of, pvalue_of
+from unitlik.checks.decisive import null_of, pvalue_down_to
 from unitlik.checks.pair import PairAnalysis
 from unitlik.checks.penalty_notes import about_penalty
 from unitlik.checks.plain_words import effect_of, events_by_arm
@@ -21,7 +21,7 @@ from unitlik.inference.solver.geometry import norms
 from unitlik.models.firth import firth_penalty
 from unitlik.numerics.arrays import quiet
 from unitlik.numerics.tolerances import INVOLVED
-from unitlik.wording import counted, interval_text, listing, number, pvalue_text
+from unitlik.wording import LEAST_PVALUE, counted, interval_text, listing, number, pvalue_text
 
 METHOD_NAMES = {
     "estimated": "estimated likelihood",
@@ -80,7 +80,7 @@ def _test_text(analysis: Analysis) -> str:
     null = null_of(analysis)
     if null is not None:
         with suppress(NoIntervalError, SearchError):  # the cautions say why there is no interval
-            pvalue = pvalue_of(analysis, float(analysis.focus.axis.position(null)))
+            pvalue = pvalue_down_to(analysis, float(analysis.focus.axis.position(null)), LEAST_PVALUE)
             return f"{pvalue_text(pvalue).removeprefix('p ').removeprefix('= ')}, against a value of {null:g}"
     return ""
 

@@ -17,7 +17,7 @@ from unitlik.inference.robust import whitening_basis
 from unitlik.inference.solver.geometry import norms
 from unitlik.likelihood.base import TermDerivatives
 from unitlik.likelihood.units import Units
-from unitlik.numerics.arrays import Array, blocks, quiet
+from unitlik.numerics.arrays import Array, blocks, by_blocks, quiet
 
 # Keeps the step finite for a parameter that only the removed unit informs.
 _RIDGE = 1e-11
@@ -55,9 +55,11 @@ class QuadraticExpansion:
     over the rows, which is made only `with_scale`.
     """
 
+    @quiet
     def __init__(self, profile: Profile, units: Units, with_scale: bool = True) -> None:
         self.likelihood, self.focus, self.theta = profile.likelihood, profile.focus, profile.peak_theta
-        self.units, self.basis = units, whitening_basis(profile)
+        self.profile, self.units, self.basis = profile, units, whitening_basis(profile)
+        self._variances: Array | None = None
         self.scale = self.likelihood.structure.dispersion if with_scale else None
         self._position, self._gradient = self.focus.position(self.theta[None]), self.focus.gradient(self.theta[None])[0]
         self._bounded = np.flatnonzero(np.isfinite(self.likelihood.bounds).any(axis=0))
@@ -70,8 +72,10 @@ class QuadraticExpansion:
         if self.scale is None:
             return np.broadcast_to(0.0, (len(self.units), 2))
         likelihood, relative = self.likelihood, (self.theta * (np.arange(len(self.theta)) == self.scale))[:, None]
-        parts = [likelihood.term_derivatives(self.theta, relative, rows) for rows in blocks(likelihood.n_terms)]
-        scores = np.concatenate([part.gradients()[:, 0] for part in parts]) / likelihood.structure.dispersion_exponent
+        relative /= likelihood.structure.dispersion_exponent
+        scores = by_blocks(
+            lambda rows: likelihood.term_derivatives(self.theta, relative, rows).gradients()[:, 0], likelihood.n_terms
+        )
         return np.c_[self.units.total(scores), self.units.total(likelihood.counts)]
 
     def after(self, steps: Steps, scale_sums: Array, linearised: bool = False) -> After:
@@ -96,10 +100,15 @@ class QuadraticExpansion:
 
     def each(self, linearised: bool = False) -> After:
         """Return what follows from removing each unit by itself."""
-        found = np.empty((3, len(self.units)))
+        position, variance, left = (np.empty(len(self.units)) for _ in After._fields)
         for which, steps in self.steps():
-            found[:, which] = self.after(steps, self.scale_sums[which], linearised)
-        return After(*found)
+            position[which], variance[which], left[which] = self.after(steps, self.scale_sums[which], linearised)
+        self._variances = variance
+        return After(position, variance, left)
+
+    def variances(self) -> Array:
+        """Return the focus's variance without each unit, from the last pass if there has been one."""
+        return self.each(linearised=True).variance if self._variances is None else self._variances
 
     def sums(self, rows: Array) -> tuple[Array, Array]:
         """Return the gradient (1, q) and the information (1, q, q) of some terms together."""

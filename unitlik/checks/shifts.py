@@ -35,18 +35,17 @@ class Average(Protocol):
 
 
 @quiet
-def shifts(profile: Profile, units: Units, of_row: Array, conflict: Array) -> Array:
+def shifts(expansion: QuadraticExpansion, term_of_row: Array | None, conflict: Array) -> Array:
     """Return each unit's estimate without it, minus the estimate, or NaN where the others cannot estimate it.
 
     A few units are all refitted. Of many, those with the longest steps are, and the one in most conflict.
     """
+    profile, units = expansion.profile, expansion.units
     if profile.is_flat:
         return np.zeros(len(units))
-    likelihood, focus = profile.likelihood, profile.focus
+    likelihood, focus, of_row = profile.likelihood, profile.focus, units.of_row(term_of_row)
     averages = focus.take(np.arange(len(of_row))) is not focus
-    position = np.full(len(units), profile.peak)
-    if np.isfinite(profile.peak):
-        position = _stepped(profile, units, of_row, averages)
+    position = _stepped(expansion, of_row, averages) if np.isfinite(profile.peak) else np.full(len(units), profile.peak)
     exact = isinstance(likelihood, LinearModel) and not averages
     for unit in () if exact or len(units) == 1 else _to_refit(profile, units, position, conflict):
         position[unit] = _refitted(profile, units.of_term != unit, of_row != unit, position[unit])
@@ -105,9 +104,8 @@ def _peak(likelihood: Likelihood, focus: Focus, modes: Sequence[Maximum]) -> flo
     return np.nan if profile.is_flat else profile.peak
 
 
-def _stepped(profile: Profile, units: Units, of_row: Array, averages: bool) -> Array:
-    focus = profile.focus
-    expansion = QuadraticExpansion(profile, units, with_scale=profile.likelihood.structure.dispersion in focus.uses)
+def _stepped(expansion: QuadraticExpansion, of_row: Array, averages: bool) -> Array:
+    profile, units, focus = expansion.profile, expansion.units, expansion.focus
     # A curved average over the rows would cost a pass over them for each unit.
     costly = averages and not focus.flat_levels and len(units) * profile.likelihood.n_terms > _CHEAP_ROWS
     position = expansion.each(linearised=costly).position

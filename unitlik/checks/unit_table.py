@@ -14,13 +14,13 @@ import numpy as np
 import pandas as pd
 from scipy.optimize import elementwise
 
+from unitlik.checks.leave_out import QuadraticExpansion
 from unitlik.checks.shifts import shift_without_penalty, shifts
 from unitlik.errors import SearchError
 from unitlik.focus.base import LinearFocus
 from unitlik.inference.curve import Curve, unit_blocks, unit_curves
 from unitlik.inference.intervals import level_set
 from unitlik.inference.penalty_curve import with_penalty
-from unitlik.inference.profile import Profile
 from unitlik.likelihood.base import Likelihood
 from unitlik.likelihood.units import Units
 from unitlik.numerics.arrays import Array, quiet
@@ -51,10 +51,11 @@ _JUST_INSIDE = 1e-3
 
 @quiet
 def unit_table(
-    curve: Curve, profile: Profile, units: Units, span: tuple[float, float], term_of_row: Array | None
+    curve: Curve, expansion: QuadraticExpansion, span: tuple[float, float], term_of_row: Array | None
 ) -> pd.DataFrame:
     """Return a row per unit, and a last one for any separate penalty. `span` is the plotted range, in positions."""
-    data_units, (curve, units) = units, with_penalty(curve, units)
+    profile, data_units = expansion.profile, expansion.units
+    curve, units = with_penalty(curve, data_units)
     # Under separation a curved focus has level sets with many branches, and its profile has kinks where they cross.
     branching = bool(profile.mode.flat.size) and not isinstance(curve.focus, LinearFocus)
     panels = _search_panels(curve, units, span, branching)
@@ -83,7 +84,7 @@ def unit_table(
     for t in (peak, lower, upper):
         t[:] = np.where(np.isfinite(t), curve.focus.axis.value(t), np.where(t < 0, least, most))
     names = "n", "pull", "information", "peak", "lower", "upper", "conflict", "shift"
-    shift = shifts(profile, data_units, data_units.of_row(term_of_row), conflict[: len(data_units)])
+    shift = shifts(expansion, term_of_row, conflict[: len(data_units)])
     shift = shift if units is data_units else np.append(shift, shift_without_penalty(profile))
     columns = dict(zip(names, [units.sizes, *shape, shift], strict=True))
     return pd.DataFrame(columns, index=units.labels, copy=False)

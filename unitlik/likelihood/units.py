@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -37,7 +36,7 @@ class Units:
     def __len__(self) -> int:
         return len(self.labels)
 
-    @cached_property
+    @property
     def of_term(self) -> Array:
         return np.arange(len(self)) if self.codes is None else self.codes
 
@@ -68,7 +67,7 @@ def make_units(source: Source, by: Any) -> Units:
     term_of_row, n_terms = source.term_of_row, source.likelihood.n_terms
     if by is None:
         labels = source.rows.labels if source.term_labels is None else source.term_labels
-        sizes = np.ones(n_terms, int) if term_of_row is None else np.bincount(term_of_row, minlength=n_terms)
+        sizes = np.broadcast_to(1, n_terms) if term_of_row is None else np.bincount(term_of_row, minlength=n_terms)
         return Units(labels, None, sizes, source.unit_noun)
     codes, labels = _partition(source.rows, [_grouped(key, term_of_row) for key in _keys(source.rows, by, "by")], "by")
     sizes = np.bincount(codes, minlength=len(labels))

@@ -22,6 +22,14 @@ def blocks(length: int, width: int = 1, elements: int = _CACHE_ELEMENTS) -> Iter
     return (slice(first, min(first + size, length)) for first in range(0, length, size))
 
 
+def by_blocks(function: Callable[[slice], Array], length: int, width: int = 1, elements: int = 2**15) -> Array:
+    """Return one number for each row, from a function of `blocks`, so that its temporary arrays stay small."""
+    found = np.empty(length)
+    for rows in blocks(length, width, elements):
+        found[rows] = function(rows)
+    return found
+
+
 def membership(codes: Array, n_groups: int) -> sparse.csc_array:
     """Return the matrix (groups, n) whose product with rows adds them up within groups."""
     return sparse.csc_array((np.ones(len(codes)), codes, np.arange(len(codes) + 1)), (n_groups, len(codes)))
