@@ -109,7 +109,7 @@ def _roots(analysis: Analysis, null: float, critical: float, pieces: list[tuple[
     shifts, value = table["shift"].to_numpy(), axis.value(profile.peak)
     moves = by_blocks(lambda units: np.nan_to_num(axis.position(value + shifts[units]) - profile.peak), len(shifts))
     if analysis.source.robust is not None or analysis.source.clusters is not None:
-        whole = moves @ moves
+        whole = float(moves @ moves)
         variances = whole - moves**2
     else:
         variances, whole = analysis.expansion.variances(), profile.standard_error**2
