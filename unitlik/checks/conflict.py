@@ -1,5 +1,6 @@
 """What calibration compares where units have no distance, as under separation: their conflicts, with no further fit.
 
+A unit's conflict is how far its curve rises above its height at the estimate.
 The path is the profile's tangent at the estimate, with a free dispersion growing as it does in a linear
 model. For linear models that is the profile itself. Real and simulated data go through the same function,
 so the comparison is fair whatever the model.

@@ -134,7 +134,7 @@ def _standing(analysis: Analysis) -> Standing:
     # A set that adds only one row to those that stand out by themselves is no evidence about that row.
     if masked is None or len(masked.terms) < len(out) + 2:
         return Standing(measured, pvalue, tuple(out))
-    # The set's members lead, since the others were judged by a fit that the set had bent.
+    # The masked rows come first, since the others were judged by a fit that those rows distort.
     distances[units.of_term[masked.terms]] = np.maximum(masked.residuals, np.nextafter(distances.max(), np.inf))
     members = tuple(largest(distances, len(masked.terms)).tolist())
     return Standing(measured, min(masked.pvalue, pvalue), members, are_masked=members[0] not in out)

@@ -27,6 +27,8 @@ from unitlik.numerics.tolerances import NEGLIGIBLE
 
 # With fewer groups, a profile can switch to a branch that does not pass through any local maximum.
 _FEW_GROUPS = 12
+# Matrices of up to this size are factorised by hand.
+_MOST_ELIMINATED = 4
 _NONE = np.empty(0)
 
 
@@ -71,19 +73,13 @@ class _Groups(Stack):
         scale = np.where(n_inner > 0, theta[:, -1:], 1.0)
         misfit = (rest * rest).sum(axis=2) / scale
         covariance = self.covariance(theta, which)
-        sign, log_determinant = np.linalg.slogdet(covariance)
-        valid = (sign > 0) & np.isfinite(log_determinant)
-        covariance[~valid] = np.eye(outer.shape[1])
-        precision = np.linalg.inv(covariance) if order else _NONE
-        weighted = (precision @ residual[..., None] if order else np.linalg.solve(covariance, residual[..., None]))[
-            ..., 0
-        ]
-        distance = (weighted * residual).sum(axis=2)
-        value = -(log_determinant + distance + n_inner * np.log(scale) + misfit) / 2
-        value[~valid | (distance < 0)] = -np.inf
+        value = -(_normal_deviance(covariance, residual) + n_inner * np.log(scale) + misfit) / 2
         if not order:
             return Derivatives(value, _NONE, _NONE)
 
+        covariance[~np.isfinite(value)] = np.eye(outer.shape[1])
+        precision = np.linalg.inv(covariance)
+        weighted = (precision @ residual[..., None])[..., 0]
         parts, on_mean, on_variance = self.parts[which], basis[:p], basis[p:]
         moves, inner_moves = outer[..., :p] @ on_mean, inner[..., :p] @ on_mean
         dv_times = np.swapaxes((parts @ weighted[:, :, None, :, None])[..., 0], 2, 3)
@@ -122,6 +118,24 @@ class _Groups(Stack):
         for rows in (outer, inner):
             rows[..., p] += rows[..., :p] @ (theta[:p] - self.origin)
         return replace(self, outer=outer, inner=inner)
+
+
+def _normal_deviance(covariance: Array, residual: Array) -> Array:
+    """Return log|V| + e'V⁻¹e for matrices (..., r, r) and vectors (..., r), or inf where V is not valid."""
+    size = residual.shape[-1]
+    if size > _MOST_ELIMINATED:
+        sign, log_determinant = np.linalg.slogdet(covariance)
+        valid = (sign > 0) & np.isfinite(log_determinant)
+        weighted = np.linalg.solve(np.where(valid[..., None, None], covariance, np.eye(size)), residual[..., None])
+        distance = (weighted[..., 0] * residual).sum(axis=-1)
+        return np.where(valid & (distance >= 0), log_determinant + distance, np.inf)
+    # LAPACK's cost for each tiny matrix is several times that of Gaussian elimination on whole arrays.
+    rest, left, total = np.moveaxis(covariance, (-2, -1), (0, 1)), np.moveaxis(residual, -1, 0), 0.0
+    for _ in range(size):
+        pivot, ratios = rest[0, 0], rest[1:, 0] / rest[0, 0]
+        total = total + np.log(pivot) + left[0] ** 2 / pivot
+        rest, left = rest[1:, 1:] - ratios[:, None] * rest[0, 1:], left[1:] - ratios * left[0]
+    return np.where(np.isfinite(total), total, np.inf)
 
 
 def stack_groups(groups: Iterable[Group], origin: Array) -> list[_Groups]:

@@ -15,7 +15,7 @@ from unitlik.likelihood.units import aligned, constant_within
 _ROWS_COMPARED = 1000
 
 
-class Columns:
+class ScannedColumns:
     """The columns that the user named, or else all that the fit's data have."""
 
     def __init__(self, source: Source, columns: Any) -> None:

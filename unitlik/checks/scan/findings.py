@@ -12,7 +12,7 @@ from unitlik.checks.dropping import require_model
 from unitlik.checks.scan.bins import Bins, NotScannedError, make_bins
 from unitlik.checks.scan.column_model import ColumnModel
 from unitlik.checks.scan.column_test import ColumnTest
-from unitlik.checks.scan.columns import Columns
+from unitlik.checks.scan.columns import ScannedColumns
 from unitlik.checks.scan.scores import Scores
 from unitlik.checks.scan.sums import term_pulls
 from unitlik.numerics.arrays import Array, quiet
@@ -33,7 +33,7 @@ class ScanFindings:
                 f"The scan cannot tell which rows the {source.robust} covariance takes to be independent. "
                 "Scan one fit by itself, and give it any robust covariance by cov_type=."
             )
-        chosen = Columns(source, columns)
+        chosen = ScannedColumns(source, columns)
         self.analysis, self.scores = analysis, Scores(analysis)
         tests, self.skipped, self.time = [], dict[Hashable, str](), chosen.time
         for name in chosen:
