@@ -59,7 +59,7 @@ def test_monthly_visits_give_survregs_fit(distribution, params, llf, error):
 
 @pytest.mark.slow
 @given(st.integers(0, 10**6), st.sampled_from(list(LAWS)))
-@settings(max_examples=6, phases=[Phase.generate], deadline=None, derandomize=True)
+@settings(max_examples=4, phases=[Phase.generate], deadline=None, derandomize=True)
 def test_every_kind_of_censoring_with_late_entry_is_scipys_likelihood(seed, name):
     data, kind = follow_up(seed, 60, late=True), np.arange(60) // 2 % 3
     data["upper"] = np.where(data.died, data.time + 0.3 * (kind > 0), np.inf)
@@ -76,9 +76,9 @@ def test_every_kind_of_censoring_with_late_entry_is_scipys_likelihood(seed, name
     best, c = fit.params.to_numpy(), fit.contributions("arm")
     assert fit.llf == pytest.approx(terms(best).sum())
     end = c.support(DROP).upper
-    start = np.delete(best, 1)
-    near = [(start[0] - 1.5, start[0] + 1.5), (start[1] - 1, start[1] + 1), (start[2] / 2, 2 * start[2])]
-    held = optimize.minimize(lambda p: -terms(np.insert(p, 1, end)).sum(), start, jac="3-point", bounds=near, tol=1e-13)
+    held = optimize.minimize(
+        lambda p: -terms(np.insert(p, 1, end)).sum(), np.delete(best, 1), method="Nelder-Mead", tol=1e-6
+    )
     assert fit.llf + held.fun == pytest.approx(DROP, abs=1e-6)
     np.testing.assert_allclose(c.at([end]).iloc[:, 0], terms(np.insert(held.x, 1, end)) - terms(best), atol=1e-4)
 

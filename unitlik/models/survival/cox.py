@@ -28,7 +28,7 @@ from unitlik.numerics.interval_sums import totaller
 from unitlik.numerics.links import Log
 from unitlik.numerics.tolerances import TINY
 
-_LARGEST_PREDICTOR = 600  # the sum of many larger exponentials would overflow
+_LARGEST_PREDICTOR = 300
 _ELEMENTS = 2**17
 _MOST_CELLS = 30_000_000
 
@@ -91,11 +91,13 @@ class Cox(Likelihood):
     def risks(self, moves: Array) -> tuple[Array, Array]:
         """Return the rows' predictors and relative risks, (n, B), from the centred design times the coefficients."""
         eta = moves + self._offset
-        if eta.max() > _LARGEST_PREDICTOR:
-            eta -= np.maximum(eta.max(axis=0) - _LARGEST_PREDICTOR, 0)
+        if max(eta.max(), -eta.min()) > _LARGEST_PREDICTOR:
+            # Where a covariate all but ranks the events, the risks span more than a double can hold.
+            eta = eta.astype(np.longdouble)
         return eta, np.exp(eta)
 
-    def _batches(self, count: int, width: int = 1) -> list[slice]:
+    def batches(self, count: int, width: int = 1) -> list[slice]:
+        """Cut `count` points into sets small enough to hold `width` numbers for each row at each."""
         size = max(_ELEMENTS // (self.n_terms * width), 1)
         return [slice(first, first + size) for first in range(0, count, size)]
 
@@ -104,7 +106,7 @@ class Cox(Likelihood):
 
     def _all_terms(self, theta: Array) -> Array:
         sets, terms = self.sets, np.empty((len(theta), self.n_terms))
-        for some in self._batches(len(theta)):
+        for some in self.batches(len(theta)):
             eta, risk = self.risks(self.within @ theta[some].T)
             hazard = 1 / sets.at_risk(risk)
             own = -risk * sets.over_follow_up(hazard)
@@ -121,7 +123,7 @@ class Cox(Likelihood):
         value, gradient = np.empty(batch), np.empty((batch, size))
         hessian = np.empty((batch, size, size) if order > 1 else 0)
         moves = self.within @ basis if order > 1 else basis
-        for some in self._batches(batch, max(size, 1) if order > 1 else 1):
+        for some in self.batches(batch, max(size, 1) if order > 1 else 1):
             eta, risk = self.risks(self.within @ theta[some].T)
             totals = sets.at_risk(risk)
             value[some] = sets.event @ eta - np.log(totals).sum(axis=0) - len(totals)
@@ -129,8 +131,7 @@ class Cox(Likelihood):
                 expected = risk * sets.over_follow_up(1 / totals)
                 gradient[some] = (sets.event - expected.T) @ self.within @ basis
             if order > 1:
-                sums = sets.at_risk((risk[:, :, None] * moves[:, None]).reshape(self.n_terms, -1))
-                means = (sums.reshape(*totals.shape, size) / totals[:, :, None]).swapaxes(0, 1)
+                means = (sets.at_risk(risk[..., None] * moves[:, None]) / totals[..., None]).swapaxes(0, 1)
                 hessian[some] = means.swapaxes(1, 2) @ means - (moves.T * expected.T[:, None]) @ moves
         value[~np.isfinite(value)] = -np.inf
         return Derivatives(value, gradient, hessian)
@@ -148,7 +149,7 @@ class Cox(Likelihood):
     def with_baseline_held(self, theta: Array) -> Likelihood:
         """That is a Poisson regression of the events (Whitehead 1980)."""
         risk = self.relative_risks(theta)
-        expected = (risk * self.sets.over_follow_up(1 / self.sets.at_risk(risk)))[:, 0]
+        expected = (risk * self.sets.over_follow_up(1 / self.sets.at_risk(risk)))[:, 0].astype(float)
         design, start = np.c_[self.design - self.design.mean(axis=0), np.ones(self.n_terms)], np.r_[theta, 0]
         predictor = Predictor(slice(0, len(start)), design, np.log(expected.clip(TINY)) - design @ start)
         family, parameters = Poisson(Log()), (*self.parameters, Parameter("baseline"))
@@ -186,7 +187,9 @@ class Cox(Likelihood):
         return self.risks(self.within @ theta[:, None])[1]
 
     def _sampler(self, theta: Array) -> EventSampler:
-        return self.remembered("sampler", lambda: self.sets.sampler(self.relative_risks(theta)[:, 0]), theta)
+        return self.remembered(
+            "sampler", lambda: self.sets.sampler(self.relative_risks(theta)[:, 0].astype(float)), theta
+        )
 
     @quiet
     def draw_scores(self, theta: Array, direction: Array, rng: np.random.Generator) -> Array:
@@ -254,4 +257,4 @@ class _ByEvent(Likelihood):
         for place in range(basis.shape[1]):
             products = sets.at_risk(weighted * moves[:, [place]]) / totals
             variances[:, place] = sets.at_own_event(products - means * means[:, [place]])
-        return moves[sets.cases] - sets.at_own_event(means), variances
+        return moves[sets.cases] - sets.at_own_event(means).astype(float), variances

@@ -35,28 +35,32 @@ class CoxFirthPenalty(Penalty):
 
     def derivatives(self, theta: Array, basis: Array, order: int) -> Derivatives:
         def gradients(points: Array) -> Array:
-            return np.array([self._gradient(point) for point in points]) @ basis
+            parts = self.likelihood.batches(len(points), self._moves.shape[1])
+            return np.concatenate([self._gradients(points[some]) for some in parts]) @ basis
 
         size = basis.shape[1]
         hessian = np.zeros((len(theta), size, size) if order > 1 else 0)
         # In a large model the penalty's curvature is costly, and slight beside the data's.
         if order > 1 and self._moves.size * size <= _MOST_HESSIAN_PRODUCTS:
-            hessian = np.array([jacobian(gradients, point, basis.T, _STEP) for point in theta])
+
+            def moved(steps: Array) -> Array:
+                return gradients((theta + steps[:, None]).reshape(-1, theta.shape[1])).reshape(len(steps), -1, size)
+
+            hessian = jacobian(moved, np.zeros(theta.shape[1]), basis.T, _STEP).swapaxes(0, 1)
             hessian = (hessian + hessian.swapaxes(1, 2)) / 2
         return Derivatives(self.value(theta), gradients(theta), hessian)
 
-    def _gradient(self, theta: Array) -> Array:
+    def _gradients(self, theta: Array) -> Array:
         """With u the design whitened by the information, it is half the sum over steps of E[|u - ū|² (x - x̄)]."""
         model, sets, moves = self.likelihood, self.likelihood.sets, self._moves
-        risk = model.relative_risks(theta)
-        hazard = 1 / sets.at_risk(risk)
-        expected, means = risk * sets.over_follow_up(hazard), sets.at_risk(risk * moves) * hazard
-        sizes, axes = np.linalg.eigh(np.nan_to_num((moves * expected).T @ moves - means.T @ means))
-        whitening = axes / np.sqrt(sizes)
-        u, centres = moves @ whitening, means @ whitening
-        squares = np.square(u).sum(axis=1, keepdims=True)
+        information = -model.derivatives(theta, model.basis, 2).hessian
+        sizes, axes = np.linalg.eigh(np.nan_to_num(information))
+        u = (moves @ (axes / np.sqrt(sizes)[:, None])).swapaxes(0, 1)
+        risk = model.risks(model.within @ theta.T)[1]
+        hazard, squares = 1 / sets.at_risk(risk), np.square(u).sum(axis=2)
+        centres = sets.at_risk(risk[..., None] * u) * hazard[..., None]
         # Each step's E|u|² - 2|ū|² multiplies its x̄, which is itself a sum over its risk set.
-        of_step = sets.at_risk(risk * squares) * hazard - 2 * np.square(centres).sum(axis=1, keepdims=True)
-        crossed = (u * sets.over_follow_up(hazard * centres)).sum(axis=1, keepdims=True)
-        weights = expected * squares - risk * (2 * crossed + sets.over_follow_up(hazard * of_step))
-        return weights[:, 0] @ model.within / 2
+        of_step = sets.at_risk(risk * squares) * hazard - 2 * np.square(centres).sum(axis=2)
+        crossed = (u * sets.over_follow_up(hazard[..., None] * centres)).sum(axis=2)
+        weights = sets.over_follow_up(hazard) * squares - 2 * crossed - sets.over_follow_up(hazard * of_step)
+        return (risk * weights).astype(float).T @ model.within / 2

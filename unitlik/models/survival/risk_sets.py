@@ -19,7 +19,7 @@ class RiskSets:
     """The distinct event times, in order within strata, and for each row those at which it is at risk.
 
     Row i is at risk at `times[first[i] : last[i]]`, and any event of its own is at the last of them. Times that have
-    no event are left out on the way in. Values are columns: (n, m) for the rows, and (D, m) for the D steps.
+    no event are left out on the way in. Values are (n, m, ...) for the rows, and (D, m, ...) for the D steps.
     """
 
     def __init__(
@@ -80,6 +80,8 @@ class RiskSets:
 
     def at_risk(self, values: Array, efron: bool = False) -> Array:
         """Return for each step the sum of the values of the rows at risk. `efron` overrides Breslow's rule."""
+        if values.ndim > 2:
+            return self.at_risk(values.reshape(len(values), -1)).reshape(len(self.cases), *values.shape[1:])
         sums = self._sums.covering(values)
         if not self.has_ties:
             return sums
@@ -90,6 +92,8 @@ class RiskSets:
 
     def over_follow_up(self, values: Array) -> Array:
         """Return for each row the sum of the values of the steps at which it is at risk."""
+        if values.ndim > 2:
+            return self.over_follow_up(values.reshape(len(values), -1)).reshape(len(self.last), *values.shape[1:])
         if not self.has_ties:
             return self._sums.within(values)
         sums = self._sums.within(self._steps.to_times @ values)

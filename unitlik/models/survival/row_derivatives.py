@@ -11,7 +11,6 @@ import numpy as np
 from unitlik.likelihood.base import TermDerivatives
 from unitlik.models.survival.risk_sets import RiskSets
 from unitlik.numerics.arrays import Array
-from unitlik.numerics.tolerances import TINY
 
 _LEAST_VARIANCE = 1e-2
 """Of the steps' numbers over a row's follow-up. A row that spans one step has no trend."""
@@ -24,7 +23,7 @@ def row_derivatives(sets: RiskSets, risk: Array, moves: Array) -> TermDerivative
     cumulative = sets.over_follow_up(hazard)
 
     def average(values: Array) -> Array:
-        return sets.over_follow_up(hazard * values) / np.maximum(cumulative, TINY)
+        return sets.over_follow_up(hazard * values) / np.where(cumulative > 0, cumulative, 1)
 
     centre, middle = moves - (mean := average(means)), average(step)
     spread = np.sqrt(np.abs(average(step * step) - middle * middle) + _LEAST_VARIANCE)
@@ -32,5 +31,5 @@ def row_derivatives(sets: RiskSets, risk: Array, moves: Array) -> TermDerivative
     design, information = np.zeros((len(risk), 3, moves.shape[1])), np.zeros((len(risk), 3, 3))
     design[sets.cases, 0] = moves[sets.cases] - sets.at_own_event(means)
     design[:, 1], design[:, 2] = centre - trend, centre + trend
-    information[:, 1, 1] = information[:, 2, 2] = half = (risk * cumulative)[:, 0] / 2
+    information[:, 1, 1] = information[:, 2, 2] = half = (risk * cumulative)[:, 0].astype(float) / 2
     return TermDerivatives(design, np.column_stack([sets.event, -half, -half]), information)
