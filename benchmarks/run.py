@@ -16,6 +16,7 @@ TOPICS = {
     "models": "Other models and response-scale foci",
     "grouped": "Mixed and conditional models",
     "glmm": "Random effects for binary and count outcomes",
+    "survival": "Survival",
     "own_likelihood": "Your own likelihood",
     "trials": "Cost-effectiveness, joint fits and surfaces",
     "priors": "Integrated and modified likelihoods",

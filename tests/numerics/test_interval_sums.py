@@ -6,7 +6,7 @@ from unitlik.numerics.interval_sums import IntervalSums
 
 
 @given(st.integers(0, 10**6), st.integers(1, 70), st.floats(0, 1))
-@settings(max_examples=60, deadline=None, derandomize=True)
+@settings(max_examples=60)
 def test_sums_keep_their_digits_over_any_range(seed, size, share_uncut):
     rng = np.random.default_rng(seed)
     first, last = np.sort(rng.integers(size + 1, size=(2, 30)), axis=0)

@@ -73,8 +73,7 @@ class ColumnModel:
     def _bends(self) -> Array:
         scores, n_bins, focus = self.scores, len(self.bins), self.scores.analysis.focus
         refusal = NotScannedError("is the exposure, or all but fixes it")
-        has_one_predictor = scores.n_baselines == scores.terms.score.shape[1] == 1
-        if focus.parameter is None or not has_one_predictor or self.bins.n_ordered != n_bins:
+        if focus.parameter is None or scores.n_baselines != 1 or self.bins.n_ordered != n_bins:
             raise refusal
         # In the fit's own directions: a rise of 1 in the slope, and one in the baseline.
         basis, reach = scores.basis[:, : scores.size], np.fmax(norms(scores.basis), TINY)[:, None]

@@ -59,7 +59,10 @@ class Scores:
         moves = [
             each / norms(coordinates(self.likelihood, each)) for each, kept in zip(levels, own, strict=True) if kept
         ]
-        self.basis = np.column_stack([model.to_fit.T @ basis, *moves, *moves])
+        # A baseline hazard is one of the fit's own parameters, though it is not in its basis.
+        shared = moves if isinstance(data_part(fitted), HasRiskSets) else []
+        self.towards, self.size = np.r_[self.towards, np.zeros(len(shared))], self.size + len(shared)
+        self.basis = np.column_stack([model.to_fit.T @ basis, *shared, *moves, *moves])
         self.n_baselines = len(moves)
         self._is_variance = bool(np.isin(focus.uses, fitted.structure.variance_parameters).all())
         self.terms = self.derivatives(self.theta, ALL)
@@ -96,6 +99,6 @@ def _model_to_scan(fitted: Likelihood, theta: Array, by_event: bool) -> tuple[Gr
     if not isinstance(data, HasRiskSets):
         return model_to_compare(fitted, codes, np.zeros(size)), np.empty(0), ALL
     if not by_event:
-        return GroupModel(data.with_baseline_held(theta), codes, np.eye(size, size + 1)), np.empty(0), ALL
+        return GroupModel(data.with_baseline_held(theta), codes, np.eye(size, size + 1, 1)), np.empty(0), ALL
     events, cases, times = data.by_event()
     return GroupModel(events, codes[cases], np.eye(size)), times, cases

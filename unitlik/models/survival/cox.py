@@ -150,9 +150,9 @@ class Cox(Likelihood):
         """That is a Poisson regression of the events (Whitehead 1980)."""
         risk = self.relative_risks(theta)
         expected = (risk * self.sets.over_follow_up(1 / self.sets.at_risk(risk)))[:, 0].astype(float)
-        design, start = np.c_[self.design - self.design.mean(axis=0), np.ones(self.n_terms)], np.r_[theta, 0]
+        design, start = np.c_[np.ones(self.n_terms), self.design - self.design.mean(axis=0)], np.r_[0, theta]
         predictor = Predictor(slice(0, len(start)), design, np.log(expected.clip(TINY)) - design @ start)
-        family, parameters = Poisson(Log()), (*self.parameters, Parameter("baseline"))
+        family, parameters = Poisson(Log()), (Parameter("baseline"), *self.parameters)
         return Regression(family, family.columns(self.sets.event.astype(float)), [predictor], parameters, start)
 
     def by_event(self) -> tuple[Likelihood, Array, Array]:

@@ -13,6 +13,7 @@ from unitlik.numerics.differences import jacobian
 _STEP = 1e-3  # standard errors
 _MODERATE = 10.0  # in the linear predictor
 _MOST_HESSIAN_PRODUCTS = 2e5
+_EVENTS_PER_PARAMETER_FOR_RESTARTS = 5
 
 
 class CoxFirthPenalty(Penalty):
@@ -27,6 +28,14 @@ class CoxFirthPenalty(Penalty):
         model = self.likelihood
         # The data's own maximum may be at infinity, where the penalty is not finite.
         return model.start if np.abs(model.within @ model.start).max() < _MODERATE else model.neutral
+
+    def starts(self) -> Array:
+        """The penalty is not concave, so with few events a second maximum may lie towards the data's own."""
+        model = self.likelihood
+        if model.effective_observations() > _EVENTS_PER_PARAMETER_FOR_RESTARTS * model.basis.shape[1]:
+            return super().starts()
+        reach = max(np.abs(model.within @ model.start).max() / _MODERATE, 1)
+        return np.array([model.neutral, model.start / reach])
 
     def value(self, theta: Array) -> Array:
         information = -self.likelihood.derivatives(theta, self.likelihood.basis, 2).hessian
