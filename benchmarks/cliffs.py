@@ -65,7 +65,7 @@ def rows(seed: int = 0) -> Iterator[Row]:
     for n in (50, 440, 450):
         yield row("Zero-inflated NB", n, "interval", lambda c: c.conf_int(), 2, seed)
     yield row("Zero-inflated NB", 300, "summary()", lambda c: c.summary(), 5, seed)
-    yield row("Zero-inflated NB", 300, "fragility()", lambda c: c.fragility(), 50, seed)
+    yield row("Zero-inflated NB", 300, "fragility()", lambda c: c.fragility(progress=False), 50, seed)
     for kind, n in (("NB", 1000), ("Multinomial", 1000), ("Zero-inflated NB", 300), ("Random slopes", 1000)):
         yield row(kind, n, "calibrate(199)", lambda c: c.calibrate(199, progress=False), 60, seed)
     yield sleep_study()

@@ -16,25 +16,21 @@ import pandas as pd
 from unitlik.checks.analysis import Analysis
 from unitlik.checks.conflict import conflicts
 from unitlik.checks.dropping import for_workers, reanalysed, require_refittable
-from unitlik.checks.outlying import distances_in
+from unitlik.checks.outlying import Outlyingness, distances_in
 from unitlik.checks.quick_fit import Estimate, batch_size, quick_fit, quick_fits
 from unitlik.checks.replicates import Replicates, monte_carlo_pvalue, tie_level
 from unitlik.checks.set_search import ranked
 from unitlik.checks.simulation import Simulator
-from unitlik.checks.verdict import standing_of
-from unitlik.focus.base import Focus
+from unitlik.checks.verdict import Standing, standing_of
 from unitlik.inference.curve import unit_blocks
 from unitlik.likelihood.base import Likelihood
 from unitlik.likelihood.penalty_unit import data_part
-from unitlik.likelihood.units import Units
 from unitlik.numerics.arrays import Array, quiet
 
 _ENVELOPE_SIMS = (39, 199)
 _PANELS = 20
 _LINEUP_STREAM = 2**31 + 1
 _CURVES_PER_PANEL = 60
-
-Measure = Callable[[Likelihood, Focus, Units, Estimate], Array]
 
 
 class ConflictSimulation:
@@ -54,15 +50,14 @@ class ConflictSimulation:
         self.failures: Counter[str] = Counter()
         units = analysis.units
         standing = standing_of(analysis)
-        measure: Measure = conflicts if standing.is_conflict else partial(_distances, standing.measured.scales)
-        observed = standing.measured.distances
+        observed, real = standing.measured.distances, analysis.source.likelihood
         if standing.is_conflict:
-            observed = conflicts(
-                analysis.source.likelihood, analysis.focus, units, quick_fit(analysis.source.likelihood)
-            )
+            observed = conflicts(real, analysis.focus, units, quick_fit(real))
+        # Workers need only the way in which the distances were measured.
+        standing = standing._replace(measured=Outlyingness(observed[:0], scales=standing.measured.scales))
         own = None if statistic is None else partial(_own_statistic, statistic, wrap)
         self.statistic = float(observed.max()) if own is None else own(analysis)
-        task = partial(_replicates, for_workers(analysis), simulator, measure, tie_level(observed), own)
+        task = partial(_replicates, for_workers(analysis), simulator, standing, tie_level(observed), own)
         found, reached = [], np.zeros(len(units))
         together = batch_size(simulator.likelihood) if simulator.design and own is None else 1
         for value, highest, bits in replicates.run(task, range(n_sims), "simulations", self.failures, together):
@@ -132,14 +127,18 @@ def _simulated_analysis(analysis: Analysis, simulator: Simulator, rng: np.random
     return reanalysed(analysis, replace(analysis.source, likelihood=simulator(rng)), analysis.focus, analysis.units)
 
 
-def _distances(scales: Array | None, likelihood: Likelihood, focus: Focus, units: Units, fit: Estimate) -> Array:
-    return distances_in(data_part(likelihood), focus, units, fit, scales)
+def _distances(standing: Standing, analysis: Analysis, drawn: Sequence[Likelihood], fits: Sequence[Estimate]) -> Array:
+    """Return each data set's distances, by the measure that the verdict on the real one used."""
+    focus, units = analysis.focus, analysis.units
+    if standing.is_conflict:
+        return np.array([conflicts(each, focus, units, fit) for each, fit in zip(drawn, fits, strict=True)])
+    return np.array(distances_in(list(map(data_part, drawn)), focus, units, fits, standing.measured.scales))
 
 
 def _replicates(
     analysis: Analysis,
     simulator: Simulator,
-    measure: Measure,
+    standing: Standing,
     levels: Array,
     statistic: Callable[[Analysis], float] | None,
     generators: Sequence[np.random.Generator],
@@ -147,10 +146,7 @@ def _replicates(
     """Return each data set's statistic, its largest distance, and which units reach their real one, as bits."""
     analyses = [_simulated_analysis(analysis, simulator, rng) for rng in generators] if statistic else []
     drawn = [each.source.likelihood for each in analyses] or [simulator(rng) for rng in generators]
-    fits = quick_fits(drawn, simulator.design)
-    heights = np.array(
-        [measure(each, analysis.focus, analysis.units, fit) for each, fit in zip(drawn, fits, strict=True)]
-    )
+    heights = _distances(standing, analysis, drawn, quick_fits(drawn, simulator.design))
     highest = heights.max(axis=1).tolist()
     values = map(statistic, analyses) if statistic else highest
     return list(zip(values, highest, np.packbits(heights >= levels, axis=1), strict=True))

@@ -7,7 +7,7 @@ Approximations only propose sets, and refits decide. A greedy search removes the
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -25,19 +25,34 @@ from unitlik.numerics.arrays import Array, quiet
 _TRIED_PER_SIZE = 4
 _MOST_PRUNED = 25
 _MOST_FAILURES = 20
+# After so many proposed sets that go less than half of the way, one more ends the tries at its size.
+_MOST_WIDE_MISSES = 8
 
 
-class Refit(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Refit:
     """A fit to some of the units, in positions on the focus's axis."""
 
     peak: float
-    root: float
-    """The signed root of twice the drop at the null: positive if the peak is above it."""
-    critical: float
-    """The size of root beyond which the null is rejected."""
+    test: Callable[[], tuple[float, float]]
+    """Gives `root` and `critical`. It costs a further maximisation, so it is called only if they are wanted."""
     profile: Profile | None
     """None for a perfect fit, which has an estimate but no likelihood."""
     units: Units
+
+    @cached_property
+    def _tested(self) -> tuple[float, float]:
+        return self.test()
+
+    @property
+    def root(self) -> float:
+        """The signed root of twice the drop at the null: positive if the peak is above it."""
+        return self._tested[0]
+
+    @property
+    def critical(self) -> float:
+        """The size of root beyond which the null is rejected."""
+        return self._tested[1]
 
     @property
     def expandable(self) -> bool:
@@ -66,6 +81,12 @@ class Goal:
         """Return roughly how many standard errors remain to go."""
         return float(-self.direction * fit.root - self.end * fit.critical)
 
+    def share_left(self, fit: Refit, whole: Refit) -> float:
+        """Return the share of the way from the whole fit that remains to go."""
+        if self.end == 0:
+            return float(np.divide(self.null - fit.peak, self.null - whole.peak))
+        return float(np.divide(self.distance(fit), self.distance(whole)))
+
     def merit(self, fit: Refit, after: After) -> Array:
         """Return how many standard errors some removals would gain."""
         assert fit.profile is not None
@@ -86,6 +107,11 @@ class Goal:
         return -self.direction * np.sign(towards - profile.peak) * favour / np.fmax(abs(fit.root), 1)
 
 
+class Outcome(NamedTuple):
+    reached: bool = False
+    share_left: float = np.nan
+
+
 class SetSearch:
     """Searches among the units of one fit.
 
@@ -98,29 +124,32 @@ class SetSearch:
         self._refit, self.whole, self.step = refit, whole, whole.profile.step
         modes = np.array([each.theta for each in whole.profile.modes])
         self._restarts: Array | None = modes if len(modes) > 1 else modes[:0]
-        self._known: dict[bytes, Refit | None] = {}
-        self.failures: Counter[str] = Counter()
-        """Why refits failed. A set that leaves the focus inestimable is one such."""
+        self._outcomes: dict[tuple[Goal, bytes], Outcome] = {}
+        self._failures: dict[bytes, str] = {}
 
-    def _full_refit(self, dropped: Array) -> Refit | None:
+    @property
+    def failures(self) -> Counter[str]:
+        """Why refits failed. A set that leaves the focus inestimable is one such."""
+        return Counter(self._failures.values())
+
+    def _without(self, dropped: Array, tested: bool) -> Refit | None:
+        """Return the fit without some units, with its test worked out if it will be `tested`, or None if that fails."""
         try:
             fit = self._refit(dropped, self._restarts)
+            _ = tested and fit.root
         except (ValueError, SearchError) as error:
-            self.failures[str(error)] += 1
-            fit = None
-        self._known[np.sort(dropped).tobytes()] = fit and fit._replace(profile=None, units=self.whole.units)
+            self._failures[np.sort(dropped).tobytes()] = str(error)
+            return None
         return fit
 
-    def refit(self, dropped: Array) -> Refit | None:
-        """Return the numbers of the fit without some units, or None if it fails. No set is fitted twice."""
-        key = np.sort(dropped).tobytes()
-        if key not in self._known:
-            self._full_refit(dropped)
-        return self._known[key]
-
-    def _overturns(self, goal: Goal, dropped: Array) -> bool:
-        fit = self.refit(dropped)
-        return fit is not None and goal.reached(fit, self.step)
+    def _outcome(self, goal: Goal, dropped: Array) -> Outcome:
+        if (key := (goal, np.sort(dropped).tobytes())) not in self._outcomes:
+            fit = self._without(dropped, tested=goal.end != 0)
+            found = (
+                Outcome() if fit is None else Outcome(goal.reached(fit, self.step), goal.share_left(fit, self.whole))
+            )
+            self._outcomes[key] = found
+        return self._outcomes[key]
 
     @quiet
     def smallest(self, goal: Goal, limit: int) -> Array | None:
@@ -128,25 +157,28 @@ class SetSearch:
         found = self._smallest(goal, limit)
         if found is None or self._restarts is None or self._holds(goal, found):
             return found
-        self._restarts, self._known = None, {}
+        self._restarts, self._outcomes = None, {}
         return self._smallest(goal, limit)
 
     def _holds(self, goal: Goal, dropped: Array) -> bool:
         try:
-            fit = self._known[np.sort(dropped).tobytes()] = self._refit(dropped, None)
+            return goal.reached(self._refit(dropped, None), self.step)
         except (ValueError, SearchError):
             return False
-        return goal.reached(fit, self.step)
 
     def _smallest(self, goal: Goal, limit: int) -> Array | None:
         path, reached = self._greedy(goal, limit)
         best = self._pruned(goal, path) if reached else None
-        needed = goal.distance(self.whole)
+        needed, wide_misses = goal.distance(self.whole), 0
         for sets, merits in self._promising(goal, limit if best is None else len(best) - 1):
             # The expansion understates what a removal does, so half of the way is worth a refit.
             for dropped in sets[merits > 0.5 * needed][:_TRIED_PER_SIZE]:
-                if self._overturns(goal, dropped):
+                outcome = self._outcome(goal, dropped)
+                if outcome.reached:
                     return self._pruned(goal, dropped)
+                wide_misses += outcome.share_left > 0.5
+                if outcome.share_left > 0.5 and wide_misses > _MOST_WIDE_MISSES:
+                    break
         return best
 
     @quiet
@@ -161,7 +193,8 @@ class SetSearch:
             assert self.whole.profile is not None
             leverage = QuadraticExpansion(self.whole.profile, self.whole.units, with_scale=False).each(linearised=True)
             candidates.append(ranked(leverage.variance, size))
-        fits = [(self.refit(each), each) for each in candidates if len(each) == size]
+        distinct = {np.sort(each).tobytes(): each for each in candidates if len(each) == size}
+        fits = ((self._without(each, tested=False), each) for each in distinct.values())
         moved = [(direction * fit.peak, each) for fit, each in fits if fit is not None]
         return max(moved, key=lambda pair: pair[0], default=(0, None))[1]
 
@@ -183,7 +216,7 @@ class SetSearch:
             block = self._block(goal.distance(fit), merits[order], limit)
             while len(order) and n_failed < _MOST_FAILURES:
                 trial = np.r_[dropped, remaining[order[:block]]]
-                new = self._full_refit(trial)
+                new = self._without(trial, tested=True)
                 if new is not None and goal.reached(new, self.step):
                     return self._shortest(goal, trial, len(dropped)), True
                 if new is not None and (new.profile is not None or len(trial) == limit):
@@ -211,12 +244,12 @@ class SetSearch:
         enough = len(path)
         while enough - too_few > 1:
             middle = (too_few + enough) // 2
-            too_few, enough = (too_few, middle) if self._overturns(goal, path[:middle]) else (middle, enough)
+            too_few, enough = (too_few, middle) if self._outcome(goal, path[:middle]).reached else (middle, enough)
         return path[:enough]
 
     def _pruned(self, goal: Goal, dropped: Array) -> Array:
         """Put back each unit that the goal turns out not to need."""
         for unit in dropped[:-1] if len(dropped) <= _MOST_PRUNED else ():
-            if self._overturns(goal, dropped[dropped != unit]):
+            if self._outcome(goal, dropped[dropped != unit]).reached:
                 dropped = dropped[dropped != unit]
         return dropped

@@ -92,15 +92,19 @@ def leave_one_out(
     return table
 
 
-@quiet
 def _summarised(analysis: Analysis | float, whole: Analysis, null: float, alpha: float) -> Refit:
-    if not isinstance(analysis, Analysis):
-        on_null = abs(analysis - null) < SAME_POSITION * whole.profile.step
-        return Refit(analysis, 0.0 if on_null else np.sign(analysis - null) * np.inf, 1.0, None, whole.units)
+    if isinstance(analysis, Analysis):
+        return Refit(analysis.tested.peak, partial(_test, analysis, null, alpha), analysis.profile, analysis.units)
+    on_null = abs(analysis - null) < SAME_POSITION * whole.profile.step
+    return Refit(analysis, lambda: (0.0 if on_null else np.sign(analysis - null) * np.inf, 1.0), None, whole.units)
+
+
+@quiet
+def _test(analysis: Analysis, null: float, alpha: float) -> tuple[float, float]:
     curve, root = analysis.tested, np.nan
     if not np.isnan(null):
         root = np.sign(curve.peak - null) * np.sqrt(max(-2 * curve.pooled(np.array([null]))[0], 0))
-    return Refit(curve.peak, root, np.sqrt(2 * analysis.reference.drop(alpha)), analysis.profile, analysis.units)
+    return root, np.sqrt(2 * analysis.reference.drop(alpha))
 
 
 class _Refits:
@@ -113,7 +117,7 @@ class _Refits:
             )
         self.analysis, self.null, self.alpha, self.bar = analysis, null, alpha, bar
         self._portable, self._kept = for_workers(analysis), dict[bytes, Analysis | float]()
-        self.search = SetSearch(self._summary, _summarised(analysis, analysis, null, alpha))
+        self.search = SetSearch(self.refit, _summarised(analysis, analysis, null, alpha))
 
     def _without(self, dropped: Array, restarts: Array | None) -> Analysis | float:
         self.bar.update()
@@ -123,7 +127,7 @@ class _Refits:
             self._kept[key] = _refit(self._portable, dropped)
         return self._kept[key]
 
-    def _summary(self, dropped: Array, restarts: Array | None) -> Refit:
+    def refit(self, dropped: Array, restarts: Array | None) -> Refit:
         return _summarised(self._without(dropped, restarts), self.analysis, self.null, self.alpha)
 
     def row(self, dropped: Array | None) -> dict[str, Any]:
@@ -188,7 +192,7 @@ def fragility(analysis: Analysis, null: Any, alpha: float, max_dropped: int | No
             note += f" {counted(search.failures.total(), 'refit')} failed." * bool(search.failures)
         elif name == "sign":
             note = f"The estimate falls below {shown}." if side > 0 else f"The estimate rises above {shown}."
-        elif significant and (fit := search.refit(dropped)) and abs(fit.root) <= fit.critical:
+        elif significant and abs((fit := refits.refit(dropped, None)).root) <= fit.critical:
             note = f"The interval now includes {shown}."
         else:
             note = f"The interval now excludes {shown}{' from the other side' * bool(significant)}."

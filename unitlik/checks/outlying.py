@@ -6,9 +6,10 @@ The units are nearly independent, so their tail probabilities combine as in Šid
 where it declares them, and otherwise come from one batch of simulated responses, with no refit.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +20,15 @@ from unitlik.checks.replicates import monte_carlo_pvalue
 from unitlik.checks.tolerances import NO_INFORMATION
 from unitlik.focus.base import Focus
 from unitlik.likelihood.base import Likelihood
-from unitlik.likelihood.capabilities import HasDesign, HasRowTails, LeftOut, LinearModel
+from unitlik.likelihood.capabilities import (
+    HasDesign,
+    HasRiskSets,
+    HasRowTails,
+    LeftOut,
+    LinearModel,
+    paired,
+    term_scores_of,
+)
 from unitlik.likelihood.units import Units
 from unitlik.numerics.arrays import Array, blocks, quiet
 from unitlik.numerics.tolerances import TINY
@@ -33,6 +42,8 @@ _SIMULATIONS, _SIMULATED_ROWS = (399, 199, 99, 39), 50_000
 _COPIES_FOR_INFORMATION, _ROWS_FOR_INFORMATION = 50, 10_000
 # With this many observations, or events, in the average group and rows in the smallest, pulls are normal.
 _LARGE_GROUP = 100
+# With more rows, estimating a baseline hazard hardly changes their scores.
+_KNOWN_BASELINE = 5_000
 
 
 class Outlyingness(NamedTuple):
@@ -80,12 +91,19 @@ def outlyingness(likelihood: Likelihood, focus: Focus, units: Units, fit: Estima
 
 
 @quiet
-def distances_in(likelihood: Likelihood, focus: Focus, units: Units, fit: Estimate, scales: Array | None) -> Array:
-    """Return the distances in another data set, measured as those with these `scales` were."""
-    if (rows := _rows(likelihood, focus, units, fit)) is not None:
-        return rows.distances
-    pulls = _pulls(likelihood, focus, units, fit)
-    return _distances(likelihood, focus, units, fit, pulls) if scales is None else np.abs(pulls.scores) * scales
+def distances_in(
+    replicates: Sequence[Likelihood], focus: Focus, units: Units, fits: Sequence[Estimate], scales: Array | None
+) -> list[Array]:
+    """Return the distances in other data sets of one design, measured as those with these `scales` were."""
+    pairs = list(zip(replicates, fits, strict=True))
+    if scales is None:
+        return [outlyingness(each, focus, units, fit, simulate=False).distances for each, fit in pairs]
+    directions = [np.matmul(*_tangent(each, focus, fit)) for each, fit in pairs]
+    if (together := paired(replicates[0], replicates)) is not None:
+        scores = together.term_scores(np.array([fit.theta for fit in fits]), np.array(directions))
+    else:
+        scores = [term_scores_of(each, fit.theta, along) for (each, fit), along in zip(pairs, directions, strict=True)]
+    return [np.abs(units.total(each)) * scales for each in scores]
 
 
 def _rows(likelihood: Likelihood, focus: Focus, units: Units, fit: Estimate) -> Outlyingness | None:
@@ -123,13 +141,18 @@ def _normal_chance(df: float, tests: int, distance: float) -> float:
     return _any_of(2 * special.stdtr(df, -np.array([distance])), np.array([tests]))
 
 
-def _pulls(likelihood: Likelihood, focus: Focus, units: Units, fit: Estimate) -> Pulls:
+def _tangent(likelihood: Likelihood, focus: Focus, fit: Estimate) -> tuple[Array, Array]:
+    """Return the fit's spread with any free dispersion held still, and the profile's direction along it."""
     along = focus.gradient(fit.theta[None])[0] @ fit.spread
-    along = np.nan_to_num(along / np.linalg.norm(along))
-    scores, moved = np.empty(likelihood.n_terms), np.zeros((len(units), len(along)))
-    dispersion, spread = likelihood.structure.dispersion, fit.spread
+    dispersion, spread, length = likelihood.structure.dispersion, fit.spread, np.sqrt(along @ along)
     if dispersion is not None and dispersion not in focus.uses:
         spread = spread * (np.arange(len(spread)) != dispersion)[:, None]
+    return spread, along / length if 0 < length < np.inf else np.zeros(len(along))
+
+
+def _pulls(likelihood: Likelihood, focus: Focus, units: Units, fit: Estimate) -> Pulls:
+    spread, along = _tangent(likelihood, focus, fit)
+    scores, moved = np.empty(likelihood.n_terms), np.zeros((len(units), len(along)))
     for rows in blocks(likelihood.n_terms, len(along)):
         terms = likelihood.term_derivatives(fit.theta, spread, rows)
         loadings = terms.design @ along
@@ -192,6 +215,18 @@ def _expected(likelihood: Likelihood, focus: Focus, units: Units, fit: Estimate,
     return found._replace(information=found.information / copies, absorbed=found.absorbed / copies**2)
 
 
+def _drawn_scores(
+    likelihood: Likelihood, fit: Estimate, direction: Array, copies: int, rng: np.random.Generator
+) -> Iterator[Array]:
+    """Yield the terms' scores in one new data set after another. They are drawn so many copies at a time."""
+    while isinstance(likelihood, HasRiskSets) and likelihood.n_terms > _KNOWN_BASELINE:
+        yield likelihood.draw_scores(fit.theta, direction, rng)
+    stacked = likelihood if copies == 1 else likelihood.take(np.tile(np.arange(likelihood.n_terms), copies))
+    while True:
+        scores = term_scores_of(stacked.simulate(fit.theta, rng), fit.theta, direction)
+        yield from np.nan_to_num(scores).reshape(copies, likelihood.n_terms)
+
+
 def _simulated(likelihood: Likelihood, focus: Focus, units: Units, fit: Estimate, pulls: Pulls) -> Outlyingness:
     # The data give the seed. One seed for all would repeat its Monte Carlo error, and so miss the level, in every fit.
     seed = np.rint(100 * np.sort(np.abs(np.nan_to_num(pulls.scores, posinf=0, neginf=0)))[-8:]) % 2**32
@@ -199,12 +234,8 @@ def _simulated(likelihood: Likelihood, focus: Focus, units: Units, fit: Estimate
     size = max(n_terms, min(likelihood.counts.sum(), 20 * n_terms))
     n_sims = next((each for each in _SIMULATIONS if each * size <= _SIMULATED_ROWS), _SIMULATIONS[-1])
     copies = int(np.clip(_SIMULATED_ROWS // size, 1, n_sims))
-    stacked = likelihood if copies == 1 else likelihood.take(np.tile(np.arange(n_terms), copies))
-    draws: list[Array] = []
-    while len(draws) < n_sims:
-        scores = stacked.simulate(fit.theta, rng).term_derivatives(fit.theta, pulls.direction[:, None]).gradients()
-        draws += [units.total(each) for each in np.nan_to_num(scores).reshape(copies, n_terms)]
-    drawn = np.array(draws[:n_sims])
+    scores = _drawn_scores(likelihood, fit, pulls.direction, copies, rng)
+    drawn = np.array([units.total(each) for each in islice(scores, n_sims)])
     expected, variances = _expected(likelihood, focus, units, fit, rng), np.mean(drawn**2, axis=0)
     # The information is the steadier estimate, but is not the variance where a term maximises parameters of its own.
     variances = np.where(np.abs(expected.information / variances - 1) < 0.5, expected.information, variances)

@@ -12,12 +12,13 @@ from typing import NamedTuple
 import numpy as np
 
 from unitlik.errors import SearchError
+from unitlik.inference.solver.elimination import eliminated_levels
 from unitlik.inference.solver.geometry import norms
 from unitlik.inference.solver.modes import find_modes
 from unitlik.inference.solver.newton import BatchedNewton, Differentiate
 from unitlik.inference.solver.screening import climbed, sampled
 from unitlik.likelihood.base import Derivatives, Likelihood
-from unitlik.likelihood.capabilities import LinearModel
+from unitlik.likelihood.capabilities import HasPairing, LinearModel, paired
 from unitlik.numerics.arrays import Array, quiet
 
 # The last Newton decrement, in squared standard errors, may be this times the squared number of terms, within limits.
@@ -26,8 +27,8 @@ _LEAST_DECREMENT, _MOST_DECREMENT = 1e-5, 1e-2
 _CHORD_STEPS, _MAX_STEPS = 2, 30
 # An estimate whose standard error is this many natural lengths may be on its way to infinity.
 _DOUBTFUL = 30
-# The most terms, and data sets, that are fitted together.
-_TERMS_AT_ONCE, _MOST_AT_ONCE = 2**15, 25
+# The most terms and data sets that are fitted together. Unpaired ones share only the solver's own work.
+_TERMS_AT_ONCE, _MOST_PAIRED, _MOST_UNPAIRED = 2**15, 25, 8
 
 
 class Estimate(NamedTuple):
@@ -49,7 +50,8 @@ class SharedDesign(NamedTuple):
 def batch_size(likelihood: Likelihood) -> int:
     """Return how many replicates of a likelihood to fit together."""
     width = max(likelihood.n_terms, len(likelihood.parameters) ** 2 // 8)
-    return int(np.clip(_TERMS_AT_ONCE // width, 1, _MOST_AT_ONCE))
+    most = _MOST_PAIRED if isinstance(likelihood, HasPairing) else _MOST_UNPAIRED
+    return int(np.clip(_TERMS_AT_ONCE // width, 1, most))
 
 
 def quick_fit(likelihood: Likelihood) -> Estimate:
@@ -67,8 +69,9 @@ def quick_fits(
     design = design or SharedDesign(replicates[0])
     model, frame, _ = design
     found: dict[int, Estimate] = {}
-    if model.hints.smooth and model.basis.size:
-        differentiate = partial(_one_by_one, replicates)
+    # The general solver eliminates a large factor's levels, which is quicker than any batch of dense Hessians.
+    if model.hints.smooth and model.basis.size and not eliminated_levels(model):
+        differentiate = partial(_derivatives, replicates)
         with suppress(SearchError, np.linalg.LinAlgError):
             near = _nearest_maxima(replicates, model, frame, differentiate, heights_only and model.concave)
             found = _unbeaten(near, replicates, design, differentiate) if len(model.starts()) else near
@@ -120,7 +123,9 @@ def _unbeaten(
     return {number: each for number, each in found.items() if number not in beaten}
 
 
-def _one_by_one(replicates: Sequence[Likelihood], which: Array, theta: Array, basis: Array, order: int) -> Derivatives:
+def _derivatives(replicates: Sequence[Likelihood], which: Array, theta: Array, basis: Array, order: int) -> Derivatives:
+    if (together := paired(replicates[0], [replicates[number] for number in which])) is not None:
+        return together.derivatives(theta, basis, order)
     parts = [replicates[number].derivatives(theta[which == number], basis, order) for number in np.unique(which)]
     return Derivatives(*map(np.concatenate, zip(*parts, strict=True)))
 

@@ -1,7 +1,8 @@
 """The profile likelihood: at each position t of the focus, the maximum of l(θ) over all θ with the focus at t.
 
-The maxima are followed by continuation from the estimate. If the likelihood may have several modes, or a level set
-several pieces, other branches are looked for at a few distances, and the profile is the highest branch at each t.
+The maxima are followed by continuation from the estimate, and an interval's ends by Newton's method, much as in Venzon
+and Moolgavkar (1988). If the likelihood may have several modes, or a level set several pieces, other branches are
+looked for at a few distances, and the profile is the highest branch at each t.
 """
 
 import copy
@@ -29,6 +30,10 @@ from unitlik.numerics.tolerances import TIE
 # Where, in steps from the anchor, to look for a higher branch than the one being followed.
 _CHECKPOINTS = (1.0, 2.0, 3.5, 6.0, 12.0, 30.0, 100.0)
 _MAX_BRANCHES = 6
+# Checkpoints within so many steps are near the interval.
+_NEAR = 4
+# One further out that is this far below the peak is beyond every interval and picture.
+_REMOTE_DROP = 10
 ROUNDING = 1e-9
 """The error in an estimate, in standard errors."""
 # The drops at which a profile with several branches is checked for jumps: a 95% interval's, and a picture's.
@@ -268,9 +273,7 @@ class Profile(Curve):
         """Maximise at some positions from other starts, and follow any branch that is higher or nearly as high."""
         levels = list(filter(None, map(self._level_search, positions)))
         if len(self._branches) == 1 and self.is_regular and not (self.mode.flat.size or self.focus.has_branches):
-            # A branch that rises above a lone maximum's shows best furthest out, so those levels take every start.
-            outermost = (min(positions, default=0), max(positions, default=0))
-            levels = [each if each.t in outermost else self._thinned(each, turn) for turn, each in enumerate(levels)]
+            levels = [self._thinned(each, turn, positions) for turn, each in enumerate(levels)]
         count = len(self._branches)
         for level, maxima in zip(levels, modes_on_levels(self.likelihood, self.focus, levels), strict=True):
             t, known = level.t, level.known
@@ -282,12 +285,18 @@ class Profile(Curve):
             if maxima == [known]:
                 continue
             # Close branches may cross between checkpoints, so near the interval each is followed from here.
-            close = len(self._branches) < _MAX_BRANCHES and abs(t - self.anchor) < 4 * self.step
+            close = len(self._branches) < _MAX_BRANCHES and abs(t - self.anchor) < _NEAR * self.step
             rivals = [point for point in maxima[:3] if close and point.loglik > maxima[0].loglik - 1]
             for point in rivals if len(rivals) > 1 else [point for point in maxima[:1] if point is not known]:
                 self._branches.append(Continuation(self.likelihood, self.focus, point, self.step))
 
-    def _thinned(self, level: LevelSearch, turn: int) -> LevelSearch:
+    def _thinned(self, level: LevelSearch, turn: int, positions: list[float]) -> LevelSearch:
+        """Hold some starts back. A branch that rises above a lone maximum's shows best furthest out, so not there."""
+        remote = level.known is not None and level.known.loglik < self.top - _REMOTE_DROP
+        if level.t in (min(positions), max(positions)) and not (
+            remote and abs(level.t - self.anchor) > _NEAR * self.step
+        ):
+            return level
         starts, first = np.array(level.starts), sampled(self.likelihood, len(level.starts), turn)
         return level._replace(starts=list(starts[first]), spare=list(starts[~first]))
 

@@ -4,8 +4,8 @@ All of it is optional: every check has a general way for a model that declares n
 by having its members. Wrappers take up none, since they change what the declarations describe.
 """
 
-from collections.abc import Callable, Mapping
-from typing import NamedTuple, Protocol, runtime_checkable
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -161,6 +161,33 @@ class HasRiskSets(Protocol):
 class HasResponse(Protocol):
     def with_response(self, y: Array) -> Likelihood:
         """Return the model of other responses, one for each term."""
+
+
+@runtime_checkable
+class HasPairing(Protocol):
+    """It can serve many simulated data sets in one pass over the rows."""
+
+    def paired_with(self, replicates: Sequence[Any]) -> Any:
+        """Return a model that takes the k-th point of a batch to the k-th of its replicates, or None if it cannot.
+
+        They must differ from it only in their responses. Only `derivatives` and `term_scores` may be asked of it.
+        """
+
+    def term_scores(self, theta: Array, directions: Array) -> Array:
+        """Return the terms' slopes, (B, n), at each point along a direction of its own, (B, p)."""
+
+
+def paired(model: Likelihood, replicates: Sequence[Likelihood]) -> Any:
+    """Return `paired_with`, or None. Least squares is quicker from each data set's sufficient statistics."""
+    can_pair = len(replicates) > 1 and isinstance(model, HasPairing) and not isinstance(model, LinearModel)
+    return model.paired_with(replicates) if can_pair else None  # type: ignore[attr-defined]
+
+
+def term_scores_of(likelihood: Likelihood, theta: Array, direction: Array) -> Array:
+    """Return the terms' slopes, (n,), at one point along one direction."""
+    if isinstance(likelihood, HasPairing):
+        return likelihood.term_scores(theta[None], direction[None])[0]
+    return likelihood.term_derivatives(theta, direction[:, None]).gradients()[:, 0]
 
 
 @runtime_checkable

@@ -125,8 +125,12 @@ class Logit(Link):
         return special.logit(mean)
 
     def log_tails(self, eta: Array) -> tuple[ScalarJet, ScalarJet]:
-        mean, rest = special.expit(eta), special.expit(-eta)
-        return (special.log_expit(eta), rest, -mean * rest), (special.log_expit(-eta), -mean, -mean * rest)
+        # One exponential serves both tails.
+        odds, above = np.exp(-np.abs(eta)), eta > 0
+        larger, log_larger = 1 / (1 + odds), -np.log1p(odds)
+        smaller = odds * larger
+        mean, rest, curvature = np.where(above, larger, smaller), np.where(above, smaller, larger), -smaller * larger
+        return (log_larger + np.minimum(eta, 0), rest, curvature), (log_larger - np.maximum(eta, 0), -mean, curvature)
 
 
 class SymmetricLink(Link):

@@ -130,7 +130,7 @@ class HeterogeneityTest:
         self.reference += f" with Bartlett's factor {bartlett:.2f}"
 
     def _simulate_mean(self, replicates: Replicates) -> None:
-        """Take Bartlett's factor from simulated data (Rocke 1989), which needs far fewer than a tail does."""
+        """Take Bartlett's factor from simulated data, which needs far fewer than a tail does."""
         fits, found = self._fits, list[tuple[float, float]]()
         # A term that maximises parameters of its own is no true likelihood, so its control would be biased.
         profiled = traits_of(fits.common).profiled_terms

@@ -17,15 +17,19 @@ from unitlik.numerics.links import CLogLog, Link, Logit, LogLog, Probit
 
 class Categorical(CompoundDensity):
     mean_range = (0.0, 1.0)
+    takes_many_responses = True
 
     def _shares(self, data: Columns) -> Array:
         counts = np.bincount(data["y"], minlength=len(self.outcomes)) + 0.5
         return counts / counts.sum()
 
     def sample(self, data: Columns, predictors: Sequence[Array], repeats: Array, rng: np.random.Generator) -> Columns:
-        batch = [each[None] for each in predictors]
-        chances = [self.log_density({"y": np.full(len(repeats), y)}, batch)[0] for y in range(len(self.outcomes) - 1)]
-        return {"y": (np.cumsum(np.exp(chances), axis=0) < rng.random(len(repeats))).sum(axis=0)}
+        return {"y": (np.cumsum(self._chances(predictors), axis=0) < rng.random(len(repeats))).sum(axis=0)}
+
+    def _chances(self, predictors: Sequence[Array]) -> Array:
+        """Return the rows' chances of each category but the last, from predictors (n,)."""
+        y = np.indices((len(self.outcomes) - 1, len(predictors[0])))[0]
+        return np.exp(self.log_density({"y": y}, [np.broadcast_to(each, y.shape) for each in predictors]))
 
 
 class Multinomial(Categorical):
@@ -53,6 +57,9 @@ class Multinomial(Categorical):
         first = dict(enumerate(np.where(observed[1:], rest, -chance)))
         pairs = combinations_with_replacement(range(len(chance) if order > 1 else 0), 2)
         return Dual(value, first, {(i, j): chance[i] * (-rest[i] if i == j else chance[j]) for i, j in pairs}, order)
+
+    def _chances(self, predictors: Sequence[Array]) -> Array:
+        return special.softmax([np.zeros(len(predictors[0])), *predictors], axis=0)[:-1]
 
     def neutral_predictor(self, data: Columns, index: int) -> Array:
         shares = self._shares(data)
@@ -96,7 +103,8 @@ class Ordered(Categorical):
         eta, first_cut, *log_gaps = predictors[0], *(each[:, :1] for each in predictors[1:])
         gaps = [np.exp(np.minimum(each, 100)) for each in log_gaps]
         cuts = np.cumsum(np.concatenate([first_cut, *gaps], axis=1), axis=1)
-        ends = [cuts.take(each, axis=1, mode="clip") - eta for each in (y - 1, y)]
+        firsts = last * np.arange(len(cuts))[:, None]
+        ends = [cuts.take(firsts + each.clip(0, last - 1)) - eta for each in (y - 1, y)]
         between = self._between(Dual.variables(ends, order), y == 0, y == last)
         if not order:
             return between

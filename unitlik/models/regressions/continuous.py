@@ -25,6 +25,7 @@ class Beta(CompoundDensity, ContinuousDensity):
     mean_range = (0.0, 1.0)
     restarts = 3
     shapes = (1,)
+    takes_many_responses = True
 
     def __init__(self, link: Link, precision_link: Link) -> None:
         self.link, self.precision_link = link, precision_link
@@ -78,6 +79,7 @@ class StudentT(CompoundDensity, ContinuousDensity):
 
     link = Identity()
     mean_range = (-np.inf, np.inf)
+    takes_many_responses = True
 
     def __init__(self, spread: float, known_df: float | None = None) -> None:
         self.spread, self.known_df = spread, known_df

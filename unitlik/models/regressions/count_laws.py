@@ -125,6 +125,8 @@ class NegativeBinomialLaw(CountLaw):
 
     def log_kernel(self, y: Array, at: Sequence[Dual]) -> Dual:
         eta, alpha = at
+        if self.power == 2 and eta.order:
+            return _log_rising(y, alpha) + _nb2_rest(y, eta.value, alpha.value, eta.order).of(eta, alpha)
         excess = _times_mean(alpha, eta, self.power - 1)
         rising = _log_rising(y, _times_mean(alpha, eta, self.power - 2))
         return rising + (eta - log1p(excess)) * y - exp(eta) * log1p_ratio(excess)
@@ -143,9 +145,25 @@ class NegativeBinomialLaw(CountLaw):
         return rng.poisson(mean * spread * rng.gamma(1 / spread))
 
 
+def _nb2_rest(y: Array, eta: Array, alpha: Array, order: int) -> Dual:
+    """The commonest kernel less its rising factorial, differentiated by hand, which takes half the time."""
+    mean = np.exp(eta)
+    ratio = log1p_ratio(Dual.variables([alpha * mean], order)[0])
+    shrink = 1 / (1 + alpha * mean)
+    damped, on_eta = mean * shrink, (y - mean) * shrink
+    value = (eta - np.log1p(alpha * mean)) * y - mean * ratio.value
+    first = {0: on_eta, 1: -y * damped - mean * ratio.first[0] * mean}
+    if order < 2:
+        return Dual(value, first, {}, order)
+    on_alpha = y * damped * damped - mean * ratio.second[0, 0] * mean * mean
+    return Dual(
+        value, first, {(0, 0): -damped * shrink * (1 + alpha * y), (0, 1): -on_eta * damped, (1, 1): on_alpha}, 2
+    )
+
+
 def _log_rising(y: Array, spread: Dual) -> Dual:
     """Return the sum of log(1 + j × spread) for j below y, which need not be a whole number."""
-    if np.shape(spread.value)[-1] == 1 and y.ndim == 1 and y.max() < len(y) and ((whole := y.astype(int)) == y).all():
+    if np.shape(spread.value)[-1] == 1 and max(y.max(), 1) < y.shape[-1] and ((whole := y.astype(int)) == y).all():
         # All rows share the spread, so each count needs working out only once.
         steps = log1p(spread * np.maximum(np.arange(-1.0, whole.max()), 0))
         return steps.linear(_running_total_at(whole))
@@ -155,7 +173,14 @@ def _log_rising(y: Array, spread: Dual) -> Dual:
 
 
 def _running_total_at(places: Array) -> Callable[[Array], Array]:
-    return lambda steps: np.cumsum(steps, axis=-1).take(places, axis=-1)
+    def totals(steps: Array) -> Array:
+        running = np.cumsum(steps, axis=-1)
+        if places.ndim == 1:
+            return running.take(places, axis=-1)
+        # Each point of the batch has its own counts.
+        return running.take(places + np.arange(0, running.size, running.shape[-1])[:, None])
+
+    return totals
 
 
 @dataclass(frozen=True)

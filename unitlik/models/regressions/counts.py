@@ -29,6 +29,7 @@ class CountDensity(CompoundDensity):
     """The first predictors are a law's log mean and its shapes. Any others model the zeros."""
 
     mean_name = "rate"
+    takes_many_responses = True
 
     def __init__(self, law: CountLaw, y: Array) -> None:
         self.law, self.size = law, 1 + len(law.shapes)

@@ -29,6 +29,8 @@ class Density(ABC):
     """Whether the maximum is unique in any design, at each value of any coefficient."""
     is_linear_normal = False
     """Whether the response is normal, and the first predictor is its mean."""
+    takes_many_responses = False
+    """Whether the data may be (B, n) too, with other responses for each point of the batch."""
     link: Link | None = None
     """The link from the first predictor to the mean, if that predictor alone gives the mean."""
     mean_range: tuple[float, float] = (0.0, np.inf)
@@ -81,6 +83,10 @@ class Density(ABC):
         steps = [self.difference_step(index, each) for index, each in enumerate(predictors)]
         value, first, second = partial_differences(lambda at: self.log_density(data, at), predictors, steps, order)
         return Dual(value, dict(enumerate(first)), second, order)
+
+    def partials(self, data: Columns, predictors: Sequence[Array], order: int, moving: Sequence[int]) -> Dual:
+        """Return `jet`, perhaps less a part that none of the `moving` predictors changes."""
+        return self.jet(data, predictors, order)
 
     def level_predictors(self, count: int) -> Sequence[int]:
         """Return which of the `count` predictors set the level of the response, and so differ between groups."""

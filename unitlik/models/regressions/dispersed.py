@@ -68,6 +68,12 @@ class DispersedFamily(Family):
         second = {(0, 0): k * curvature, (0, 1): rate * score, (1, 1): own}
         return Dual(fit + rest[0], {0: score, 1: rate * in_log_k}, second, order)
 
+    def partials(self, data: Columns, predictors: Sequence[Array], order: int, moving: Sequence[int]) -> Dual:
+        if 1 in moving:
+            return self.jet(data, predictors, order)
+        # The normaliser is left out. Tweedie's is a costly series.
+        return super().jet(data, predictors, order) * self._precision(data, predictors)
+
     def typical_information(self, data: Columns, predictors: Sequence[Array]) -> Sequence[float]:
         k = float(np.mean(self._precision(data, predictors)))
         on_mean = k * super().typical_information(data, predictors)[0]

@@ -43,6 +43,7 @@ class Family(Density):
     response: str = "0 or more"
     has_tails = False
     is_discrete = False
+    takes_many_responses = True
 
     def __init__(self, link: Link) -> None:
         self.link = link

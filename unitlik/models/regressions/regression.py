@@ -5,6 +5,7 @@ Xₐ' diag(∂²ℓ/∂ηₐ∂ηₑ) Xₑ, as for vector generalised linear mod
 """
 
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
@@ -27,6 +28,7 @@ from unitlik.models.regressions.density import Columns, Density
 from unitlik.numerics.arrays import ALL, Array, Rows, blocks, quiet, scattered
 from unitlik.numerics.arrow import Arrow
 from unitlik.numerics.design import WIDE, Predictor, hessian_along
+from unitlik.numerics.dual import Dual
 from unitlik.numerics.levels import ByLevel
 from unitlik.numerics.tolerances import TINY
 
@@ -82,7 +84,7 @@ class Regression(Likelihood):
         return linear
 
     def _inputs(self, theta: Array, rows: Rows) -> tuple[Columns, list[Array]]:
-        data = {name: column[rows] for name, column in self.data.items()}
+        data = {name: column[..., rows] for name, column in self.data.items()}
         return data, [predictor(theta, rows) for predictor in self.predictors]
 
     def _weighted(self, values: Any, rows: Rows, shape: tuple[int, ...] | None = None) -> Array:
@@ -148,11 +150,28 @@ class Regression(Likelihood):
         information = self.by_level.information({pair: -rows for pair, rows in second.items()})
         return value, self.by_level.gradient(first), information
 
-    def term_derivatives(self, theta: Array, basis: Array, rows: Rows = ALL) -> TermDerivatives:
-        jet = self.density.jet(*self._inputs(theta[None], rows), 2)
-        shape = jet.value.shape
-        # A predictor that the basis does not move would only make every small matrix larger.
+    def _partials(self, theta: Array, basis: Array, rows: Rows, order: int) -> tuple[list[int], Dual]:
+        """Return the predictors that a basis moves, and the rows' derivatives in them."""
         moving = [i for i, predictor in enumerate(self.predictors) if basis[predictor.slots].any()]
+        return moving, self.density.partials(*self._inputs(theta, rows), order, moving)
+
+    def term_scores(self, theta: Array, directions: Array) -> Array:
+        moving, jet = self._partials(theta, directions.T, ALL, 1)
+        scores = sum(jet.first.get(i, 0.0) * self.predictors[i].along(directions.T, ALL).T for i in moving)
+        return self._weighted(scores, ALL, (len(theta), self.n_terms))
+
+    def paired_with(self, replicates: Sequence[Self]) -> Self | None:
+        alike = all(each.data.keys() == replicates[0].data.keys() for each in replicates)
+        if not (alike and self.density.takes_many_responses and len(self.parameters) < WIDE):
+            return None
+        paired = copy(self)
+        paired.data = {name: np.array([each.data[name] for each in replicates]) for name in replicates[0].data}
+        return paired
+
+    def term_derivatives(self, theta: Array, basis: Array, rows: Rows = ALL) -> TermDerivatives:
+        # A predictor that the basis does not move would only make every small matrix larger.
+        moving, jet = self._partials(theta[None], basis, rows, 2)
+        shape = jet.value.shape
         design = np.empty((shape[1], len(moving), basis.shape[1]))
         score, information = np.empty(design.shape[:2]), np.empty((shape[1], len(moving), len(moving)))
         for a, i in enumerate(moving):
@@ -333,6 +352,10 @@ def _cross_product(left: Array, weights: Array, right: Array) -> Array:
     if left is right and left.size > 20_000 and weights.max() <= 0:
         # A symmetric product takes half the work.
         return np.array([-(scaled @ scaled.T) for scaled in left.T * np.sqrt(-weights)[:, None, :]])
+    if len(weights) > left.shape[1]:
+        # For many points it pays to multiply the columns in pairs once.
+        pairs = (left.T[:, None] * right.T).reshape(-1, len(left))
+        return (weights @ pairs.T).reshape(len(weights), left.shape[1], right.shape[1])
     return (left.T * weights[:, None, :]) @ right
 
 

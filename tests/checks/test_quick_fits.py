@@ -1,0 +1,84 @@
+"""Replicates that are fitted together, against fits of each by itself."""
+
+from collections import Counter
+
+import model_oracle
+import numpy as np
+import pytest
+import statsmodels.api as sm
+from numpy.testing import assert_allclose
+
+from unitlik.api import source_of
+from unitlik.checks.quick_fit import SharedDesign, quick_fits
+from unitlik.checks.replicates import Replicates, Runner
+from unitlik.inference.solver.modes import find_modes
+from unitlik.likelihood.capabilities import paired
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+FAMILIES = {
+    "probit": sm.families.Binomial(sm.families.links.Probit()),
+    "poisson": sm.families.Poisson(),
+    "gamma": sm.families.Gamma(sm.families.links.Log()),
+    "tweedie": sm.families.Tweedie(var_power=1.5),
+}
+
+
+def likelihood_of(kind, n=80):
+    rng = np.random.default_rng(1)
+    X = np.c_[np.ones(n), rng.normal(size=n), rng.exponential(size=n)]
+    eta = X @ [0.5, 0.4, -0.2]
+    if kind in FAMILIES:
+        y = {"probit": 1.0 * (eta + rng.normal(size=n) > 0), "gamma": rng.gamma(2, np.exp(eta))}
+        return source_of(sm.GLM(y.get(kind, rng.poisson(np.exp(eta))), X, FAMILIES[kind]).fit()).likelihood
+    model = model_oracle.KINDS[kind].model(model_oracle.KINDS[kind].draw(rng, eta), X)
+    return source_of(model_oracle.quietly(lambda: model.fit(disp=0, method="bfgs", maxiter=10))).likelihood
+
+
+def replicates_of(likelihood, count):
+    theta = find_modes(likelihood)[0].theta
+    return [likelihood.simulate(theta, np.random.default_rng(seed)) for seed in range(count)]
+
+
+@pytest.mark.parametrize("kind", [*model_oracle.KINDS, *FAMILIES])
+def test_paired_replicates_have_the_derivatives_of_each_alone(kind):
+    likelihood = likelihood_of(kind, 40)
+    drawn = [likelihood.simulate(likelihood.neutral, np.random.default_rng(seed)) for seed in range(12)]
+    basis, rng = likelihood.basis, np.random.default_rng(0)
+    theta, directions = likelihood.neutral + 0.05 * rng.normal(size=(2, 12, basis.shape[1])) @ basis.T
+    together = paired(likelihood, drawn)
+    found, scores = together.derivatives(theta, basis, 2), together.term_scores(theta, directions)
+    for row, each in enumerate(drawn):
+        for part, alone in zip(found, each.derivatives(theta[[row]], basis, 2), strict=True):
+            assert_allclose(part[row], alone[0], rtol=1e-6, atol=1e-6)
+        below, above = each.terms(theta[row] + np.outer([-1e-6, 1e-6], directions[row]))
+        assert_allclose(scores[row], (above - below) / 2e-6, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["nb2", "zinb", "mnlogit", "ordered logit", "t", "gamma"])
+def test_quick_fits_are_the_maxima_that_the_full_search_finds(kind):
+    likelihood = likelihood_of(kind)
+    drawn = replicates_of(likelihood, 8)
+    for each, fit in zip(drawn, quick_fits(drawn, SharedDesign(likelihood, None, True)), strict=True):
+        mode = find_modes(each)[0]
+        assert fit.loglik == pytest.approx(mode.loglik, abs=1e-4)
+        if not mode.flat.size:
+            spread = each.basis @ mode.spread
+            errors = np.linalg.norm(spread, axis=1)
+            assert (np.abs(fit.theta - mode.theta) <= 1e-3 * errors + 1e-9).all()
+            assert_allclose(np.linalg.norm(fit.spread, axis=1), errors, rtol=0.02, atol=1e-6)
+
+
+def test_a_replicate_that_fails_leaves_the_rest_of_its_batch():
+    def draws(generators):
+        values = [rng.random() for rng in generators]
+        if min(values) < 0.1:
+            raise ValueError("too small")
+        return values
+
+    replicates, failures = Replicates(0, Runner(progress=False)), Counter()
+    every = np.array([replicates.generator(number).random() for number in range(60)])
+    with pytest.warns(UserWarning, match="too small"):
+        found = list(replicates.run(draws, range(60), "draws", failures, batch_size=25))
+    assert found == every[every >= 0.1].tolist()
+    assert failures.total() == (every < 0.1).sum() > 0
