@@ -31,7 +31,7 @@ _LOG_ZERO = -1e300  # finite, so that subtracting it from -inf gives no NaN
 # Odd and even sizes alternate, since two even rules would agree on any step near the mode.
 _RUNGS = np.array([3, 6, 9, 12, 15, 20, 27, 38, 53, 74, 103, 144, 201, 282, 395])
 _LAST_RUNG = (9, 14, 10)
-_USUAL_RUNG = 4
+_LAST_USUAL_RUNG = 4
 _FASTEST_GAIN = 300
 _NODES_AT_ONCE = 2**17
 
@@ -192,7 +192,9 @@ def integrate_concave(
     Yield some of the problems at a time, with their integrals.
     """
     size, count = mode.shape
-    rungs = np.full((count, 1), _USUAL_RUNG) if size == 1 else _first_rungs(log_integrand, mode, axes, tolerance)
+    # A rule gives about one digit for every two nodes, if the integrand is fairly near to normal.
+    usual = int(np.searchsorted(_RUNGS, -1.6 * np.log10(tolerance.min())).clip(1, _LAST_USUAL_RUNG))
+    rungs = np.full((count, 1), usual) if size == 1 else _first_rungs(log_integrand, mode, axes, tolerance, usual + 3)
     previous, last_gap = np.full(count, np.inf), np.zeros(count)
     left, too_rough = np.ones(count, bool), np.zeros(count, bool)
     while left.any():
@@ -224,17 +226,19 @@ def _chosen(found: Integrals, kept: Array) -> Integrals:
     return Integrals(log[kept], refined[kept], owner[: kept.sum()], nodes[:, kept], weights[kept], jets.at(kept))
 
 
-def _first_rungs(log_integrand: Callable[[Array, Array], Jet], mode: Array, axes: Array, tolerance: Array) -> Array:
+def _first_rungs(
+    log_integrand: Callable[[Array, Array], Jet], mode: Array, axes: Array, tolerance: Array, count: int
+) -> Array:
     """Return the smallest rule, (E, d), that suffices along each axis through the mode. Easy axes stay cheap."""
-    rules = [gauss_hermite_product((each,)) for each in _RUNGS[: _USUAL_RUNG + 4].tolist()]
+    rules = [gauss_hermite_product((each,)) for each in _RUNGS[:count].tolist()]
     y, log_weights = (np.concatenate(each, axis=-1) for each in zip(*rules, strict=True))
     x = mode[..., None, None] + axes.swapaxes(1, 2)[..., None] * y
-    size, count = mode.shape
-    logs = log_integrand(x.reshape(size, count, -1), np.arange(count)).value.reshape(count, size, -1) + log_weights
+    logs = log_integrand(x.reshape(*mode.shape, -1), np.arange(mode.shape[1])).value
+    logs = logs.reshape(*mode.shape[::-1], -1) + log_weights
     heights = np.nan_to_num(np.exp(logs - logs.max(axis=2, keepdims=True)))
-    totals = np.add.reduceat(heights, np.r_[0, np.cumsum(_RUNGS[: len(rules) - 1])], axis=2)
+    totals = np.add.reduceat(heights, np.r_[0, np.cumsum(_RUNGS[: count - 1])], axis=2)
     rough = np.abs(totals / totals[..., -1:] - 1) > tolerance[:, None, None]
-    return (rough * np.arange(1, len(rules) + 1)).max(axis=2)
+    return (rough * np.arange(1, count + 1)).max(axis=2)
 
 
 def integrate_intervals(

@@ -7,7 +7,7 @@ import numpy as np
 
 from unitlik.likelihood.base import Parameter
 from unitlik.models.glmm.groups import Groups
-from unitlik.models.glmm.likelihood import GeneralisedMixed
+from unitlik.models.glmm.likelihood import GeneralisedMixed, tolerance_for
 from unitlik.models.glmm.means import variance_design
 from unitlik.models.regressions.glm import unused_name
 from unitlik.models.regressions.regression import Regression
@@ -17,9 +17,6 @@ from unitlik.numerics.tolerances import ROUNDING
 
 ACCURACY = 1e-6
 """Of the whole log-likelihood."""
-_FINER_RULE_GAIN = 5
-"""The finer of two rules is at least this many times closer to the integral than they are to each other."""
-_LOOSEST_TOLERANCE = 3e-8
 # With fewer than many groups the fit tries several starts. With few and unequal ones, so does each profile.
 _MANY_GROUPS, _FEW_GROUPS, _UNEQUAL = 30, 12, 4
 _INFINITE_VARIANCE = 1e5
@@ -41,7 +38,7 @@ def mixed_model(fixed: Regression, random: Array, names: Sequence[str], codes: A
             derived[f"{pair} Corr"] = f"`{pair} Cov` / sqrt(`{own[column]}` * `{own[row]}`)"
     derived[unused_name("icc", taken)] = _intraclass_correlation(fixed, random, variances)
     groups = Groups(codes)
-    tolerance = min(_FINER_RULE_GAIN * ACCURACY / len(groups), _LOOSEST_TOLERANCE)
+    tolerance = tolerance_for(ACCURACY, len(groups))
     model = GeneralisedMixed(fixed, random, groups, tuple(variances), np.empty(0), tolerance, derived)
     return replace(model, start=model.neutral, may_be_bimodal=len(groups) < _MANY_GROUPS)
 

@@ -24,8 +24,9 @@ from unitlik.likelihood.base import (
 )
 from unitlik.likelihood.capabilities import GroupModel, HasEvents
 from unitlik.likelihood.interaction import GroupLayout
+from unitlik.models.glmm.conditional import GroupedRows
 from unitlik.models.glmm.groups import Groups
-from unitlik.models.glmm.marginal import GroupedData, Marginal
+from unitlik.models.glmm.marginal import Accuracy, Marginal
 from unitlik.models.glmm.working import WorkingInformation, working_information
 from unitlik.models.random_effects import has_valid_variances
 from unitlik.models.regressions.families import Family
@@ -127,14 +128,21 @@ class GeneralisedMixed(Likelihood):
         return np.linalg.cholesky(square + ROUNDING * np.diag(diagonal)).T
 
     @cached_property
-    def _data(self) -> GroupedData:
-        fixed, codes, loadings = self.fixed, self.groups.codes, self.random @ np.linalg.inv(self._scaling)
-        floor = _FLOOR / max(np.bincount(codes, self.typical_information * (loadings**2).sum(axis=1)).max(), 1)
-        y, weights = fixed.data["y"], 1 if fixed.weights is None else fixed.weights
-        rounding = _DENSITY_ROUNDING * np.bincount(codes, weights * (1 + y * np.log1p(y)))
-        return GroupedData(
-            fixed.density, fixed.data, fixed.weights, self.groups, loadings, floor, self.tolerance + rounding
+    def _rows(self) -> GroupedRows:
+        fixed = self.fixed
+        return GroupedRows(
+            fixed.density, fixed.data, fixed.weights, self.groups, self.random @ np.linalg.inv(self._scaling)
         )
+
+    @cached_property
+    def _accuracy(self) -> Accuracy:
+        rows, codes = self._rows, self.groups.codes
+        floor = _FLOOR / max(np.bincount(codes, self.typical_information * (rows.loadings**2).sum(axis=1)).max(), 1)
+        sizes = (1 + rows.data["y"] * np.log1p(rows.data["y"])) * (1 if rows.weights is None else rows.weights)
+        return Accuracy(floor, self.tolerance + _DENSITY_ROUNDING * np.bincount(codes, sizes))
+
+    def roughly(self, error: float) -> Self:
+        return replace(self, tolerance=max(tolerance_for(error, self.n_terms), self.tolerance))
 
     def _scaled(self, theta: Array) -> Array:
         """Return the covariances, (B, d, d), of the effects Tu."""
@@ -145,7 +153,7 @@ class GeneralisedMixed(Likelihood):
         key, recent = theta.tobytes() + chosen.tobytes(), self._recent
         if recent is None or recent[0] != key:
             predictors = [each(theta, ALL) for each in self.fixed.predictors]
-            self._recent = recent = key, Marginal(self._data, predictors, self._scaled(theta), chosen)
+            self._recent = recent = key, Marginal(self._rows, predictors, self._scaled(theta), chosen, self._accuracy)
         return recent[1]
 
     def _marginals(self, theta: Array, rows: Rows) -> Iterator[tuple[Array, slice, Marginal]]:
@@ -218,7 +226,7 @@ class GeneralisedMixed(Likelihood):
         patterns = (self.slots == np.array(self.structure.dispersions)[:, None, None]).astype(float)
         design, covariance = fixed.predictors[0].along(self._on_mean, ALL), self._scaled(theta[None])[0]
         return working_information(
-            self.groups, weights, design, self._data.loadings, covariance, patterns, bool(self.structure.shapes)
+            self.groups, weights, design, self._rows.loadings, covariance, patterns, bool(self.structure.shapes)
         )
 
     @cached_property
@@ -273,7 +281,7 @@ class GeneralisedMixed(Likelihood):
     def simulate(self, theta: Array, rng: np.random.Generator) -> Self:
         sizes, turn = np.linalg.eigh(self._scaled(theta[None])[0])
         effects = rng.standard_normal((self.n_terms, len(sizes))) @ (turn * np.sqrt(sizes.clip(0))).T
-        shift, (mean, *others) = (self._data.loadings * effects[self.groups.codes]).sum(axis=1), self.fixed.predictors
+        shift, (mean, *others) = (self._rows.loadings * effects[self.groups.codes]).sum(axis=1), self.fixed.predictors
         mean = replace(mean, offset=shift if mean.offset is None else shift + mean.offset)
         drawn = replace(self.fixed, predictors=[mean, *others]).simulate(theta[: len(self.fixed.start)], rng)
         return replace(self, fixed=replace(drawn, predictors=self.fixed.predictors), start=theta)
@@ -315,6 +323,12 @@ class GeneralisedMixed(Likelihood):
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_recent": None}
+
+
+def tolerance_for(error: float, n_groups: int) -> float:
+    """Return how closely two rules must agree on each group, for the whole log-likelihood to be within `error`."""
+    # The finer rule is several times closer to the integral than to the other, and the groups' errors partly cancel.
+    return error * min(5 / n_groups, 0.03)
 
 
 def require_accuracy(error: float, most: float) -> None:

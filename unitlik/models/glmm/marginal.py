@@ -5,18 +5,16 @@ effects. That density has no derivatives where the covariance is singular. So a 
 it, and a Taylor series leads back: a variance of 0, or a correlation of ±1, is then an ordinary point.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from unitlik.models.glmm.groups import Groups, Run
+from unitlik.models.glmm.conditional import GroupedRows
 from unitlik.models.random_effects import covariance_derivatives, integrate_effects, marginal_jet, standardised
-from unitlik.models.regressions.density import Columns, Density
 from unitlik.numerics.arrays import Array
 from unitlik.numerics.batched_newton import Jet, maximise
-from unitlik.numerics.dual import Dual
 from unitlik.numerics.quadrature import Integrals
 
 _ROUGH_MODE = 1e-3
@@ -25,15 +23,7 @@ _FIRST_STEP = 2.0
 """How far the first step towards a mode may move a linear predictor."""
 
 
-class GroupedData(NamedTuple):
-    """What the integrals need of the data."""
-
-    density: Density
-    data: Columns
-    weights: Array | None
-    groups: Groups
-    loadings: Array
-    """(n, d): the random effects' design, with columns of about unit size."""
+class Accuracy(NamedTuple):
     floor: float
     """The least variance that is integrated over."""
     tolerance: Array
@@ -41,63 +31,41 @@ class GroupedData(NamedTuple):
 
 
 class Marginal:
-    """A problem for each pair of a parameter vector and a chosen group, in that order.
+    """A problem for each pair of a parameter vector and a `chosen` group, in that order.
 
-    `predictors` are each (B, n), or (B, 1) if all rows share one. The effects add to the first, and have the
-    `covariance` (B, d, d).
+    `predictors` are as `Conditional` takes them, and the effects have the `covariance` (B, d, d).
     """
 
-    def __init__(self, rows: GroupedData, predictors: Sequence[Array], covariance: Array, chosen: Array) -> None:
-        self.rows, self.predictors = rows, predictors
+    def __init__(
+        self, rows: GroupedRows, predictors: Sequence[Array], covariance: Array, chosen: Array, accuracy: Accuracy
+    ) -> None:
         self.group, self.point = np.tile(chosen, len(covariance)), np.repeat(np.arange(len(covariance)), len(chosen))
-        sizes, turn = np.linalg.eigh(covariance)
-        raised = np.maximum(sizes, rows.floor)
+        self.conditional, self.tolerance = rows.kind(rows, predictors, self.group, self.point), accuracy.tolerance
+        sizes, turn = _eigh(covariance)
+        raised = np.maximum(sizes, accuracy.floor)
         self.root = (turn * np.sqrt(raised)[:, None]).transpose(1, 2, 0)[..., self.point]
         self.true_root = turn * np.sqrt(sizes.clip(0))[:, None]
         self._inverse_root = (turn / np.sqrt(raised)[:, None]).swapaxes(1, 2)
         self._way_back = (sizes / raised - 1)[..., None] * np.eye(sizes.shape[1])
 
-    def _densities(self, effects: Array, which: Array, order: int, width: int = 1) -> Iterator[tuple[Run, Dual]]:
-        """Yield the rows' weighted log-densities, (rows, K), at the effects (d, P, K) of the problems `which`."""
-        rows, points = self.rows, self.point[which]
-        for run in rows.groups.runs(self.group[which], max(effects.shape[2], width)):
-            point = points[run.groups][run.owner]
-            eta, *others = (each[point, run.rows if each.shape[1] > 1 else 0][:, None] for each in self.predictors)
-            for effect, loading in zip(effects[:, run.groups], rows.loadings[run.rows].T, strict=True):
-                eta = effect.take(run.owner, axis=0) * loading[:, None] + eta
-            data = {name: column[run.rows, None] for name, column in rows.data.items()}
-            if order:
-                jet = rows.density.jet(data, [eta, *others], order)
-            else:
-                jet = Dual(rows.density.log_density(data, [eta, *others]), {}, {}, 0)
-            yield run, jet if rows.weights is None else jet * rows.weights[run.rows, None]
-
     def _values(self, effects: Array, which: Array) -> Jet:
-        total = Jet.zeros(0, effects.shape[1:])
-        for run, jet in self._densities(effects, which, 0):
-            total.value[run.groups] += run.total(jet.value)
-        return total
+        return Jet.zeros(0, effects.shape[1:])._replace(value=self.conditional.values(effects, which))
 
     def _joint(self, z: Array, which: Array) -> Jet:
-        root, total = self.root[..., which], Jet.zeros(len(z), which.shape)
-        for run, jet in self._densities((root * z).sum(axis=1)[..., None], which, 2, 4):
-            loadings = self.rows.loadings[run.rows]
-            total.value[run.groups] += run.total(jet.value[:, 0])
-            total.gradient[:, run.groups] += run.total(jet.first[0] * loadings).T
-            total.hessian[..., run.groups] += run.total((jet.second[0, 0] * loadings)[..., None] * loadings[:, None]).T
-        return standardised(total, z, root)
+        root = self.root[..., which]
+        return standardised(self.conditional.jet((root * z).sum(axis=1), which), z, root)
 
     def modes(self, tolerance: float = _ROUGH_MODE) -> tuple[Array, Array]:
         """Return the modes in z, (d, E), and roots of the covariances there, (d, d, E). NaN marks a failed search."""
         max_step = _FIRST_STEP / np.linalg.norm(self.root, axis=0)
         z, jet, converged = maximise(self._joint, np.zeros(max_step.shape), max_step, tolerance)
         found = converged & np.isfinite(jet.value + jet.hessian.sum(axis=(0, 1)))
-        sizes, turn = np.linalg.eigh(np.where(found, -jet.hessian, 0).T)
+        sizes, turn = _eigh(np.where(found, -jet.hessian, 0).T)
         return np.where(found, z, np.nan), (turn / np.sqrt(np.maximum(sizes, 1))[:, None]).transpose(1, 2, 0)
 
     @cached_property
     def integrals(self) -> list[tuple[Array, Integrals]]:
-        return list(integrate_effects(self._values, self.root, *self.modes(), self.rows.tolerance[self.group]))
+        return list(integrate_effects(self._values, self.root, *self.modes(), self.tolerance[self.group]))
 
     def errors(self) -> Array:
         """Return each integral's error, where that is above its tolerance, and else 0."""
@@ -136,7 +104,7 @@ class Marginal:
         best = np.take_along_axis(found.nodes, found.weights.argmax(axis=1)[None, :, None], axis=2)
         z, count = np.where(found.weights > 0, found.nodes, best), len(score)
         effects = (self.root[..., problems, None] * z).sum(axis=1)
-        for run, jet in self._densities(effects, problems, 2, count):
+        for run, jet in self.conditional.densities(effects, problems, 2, count):
             weights, groups = found.weights[run.groups].take(run.owner, axis=0), len(run.firsts)
             along = [each[run.rows] if len(each) > 1 else each.repeat(len(run.rows), axis=0) for each in moves]
             crossings = [run.crossing(each) for each in along]
@@ -146,3 +114,8 @@ class Marginal:
                 expected = np.einsum("nk,nk->n", second, weights)[:, None]
                 part = (crossings[i] @ (expected * along[j])).reshape(groups, count, count)
                 curvature[..., run.groups] += (part if i == j else part + part.swapaxes(1, 2)).T
+
+
+def _eigh(matrices: Array) -> tuple[Array, Array]:
+    """LAPACK would take longer over a matrix of one entry than the whole integral does."""
+    return (matrices[:, 0], np.ones(matrices.shape)) if matrices.shape[1] == 1 else np.linalg.eigh(matrices)

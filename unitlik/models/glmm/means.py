@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from unitlik.models.glmm.conditional import GroupedRows
 from unitlik.models.glmm.groups import Groups
-from unitlik.models.glmm.marginal import GroupedData, Marginal
+from unitlik.models.glmm.marginal import Accuracy, Marginal
 from unitlik.models.regressions.density import Columns, Density
 from unitlik.numerics.arrays import Array, blocks, quiet
 from unitlik.numerics.batched_newton import Jet
@@ -13,7 +14,7 @@ from unitlik.numerics.dual import Dual
 from unitlik.numerics.links import CLogLog, Link, Log, LogLog
 from unitlik.numerics.quadrature_rules import normal_trapezoid
 
-_FLOOR, _TOLERANCE = 1e-5, 1e-10
+_ACCURACY = Accuracy(1e-4, np.array([1e-10]))
 # One trapezoid rule, with this spacing in the logit and this reach in standard deviations, gives a risk to about 1e-13.
 # That serves all but a variance that is wide, or the log of a risk that is rare.
 _SPACING, _REACH, _WIDE, _RARE = 0.7, 7.7, 100.0, -14.0
@@ -52,9 +53,9 @@ class PopulationAveraged(Density):
             jets.put(some, _by_trapezoid(link, eta[some], variance[some]))
         # A risk is also the likelihood of a group whose one row has an event. That is slower, but never fails.
         hard, one, only = np.flatnonzero((variance >= _WIDE) | ~(jets.value > _RARE)), np.ones(1), np.zeros(1, int)
-        row = GroupedData(self.conditional, {"y": one}, None, Groups(only), one[None], _FLOOR, _TOLERANCE * one)
         for some in (hard[each] for each in blocks(len(hard), 8)):
-            marginal = Marginal(row, [eta[some, None]], variance[some, None, None], only)
+            row = GroupedRows(self.conditional, {"y": one}, None, Groups(only), one[None])
+            marginal = Marginal(row, [eta[some, None]], variance[some, None, None], only, _ACCURACY)
             jets.put(some, marginal.jets([np.array([[1.0, 0.0]])], np.array([[[0.0]], [[1.0]]])))
         return jets
 
