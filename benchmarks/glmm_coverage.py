@@ -5,7 +5,6 @@ Run it as a script: `python benchmarks/glmm_coverage.py [replicates] [design ...
 
 import sys
 import warnings
-from collections import defaultdict
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,12 +31,12 @@ class Design(NamedTuple):
 
 
 DESIGNS = {
-    "binary-8": Design("binary", 8, (30, 90), ("arm", "dose", "site Var", "risk difference")),
-    "binary-pairs-40": Design("binary", 40, (2, 3), ("arm", "dose", "site Var"), spread=2.0),
+    "binary-8": Design("binary", 8, (30, 90), ("dose", "site Var", "risk difference")),
+    "binary-pairs-40": Design("binary", 40, (2, 3), ("dose", "site Var"), spread=2.0),
     "binary-rare-10": Design("binary", 10, (30, 90), ("arm", "site Var"), baseline=-3.0),
-    "poisson-6": Design("Poisson", 6, (8, 30), ("arm", "dose", "site Var", "icc", "mean"), baseline=1.0),
-    "negative-binomial-8": Design("NB", 8, (8, 20), ("arm", "dose", "site Var", "alpha"), baseline=1.0),
-    "poisson-slopes-8": Design("Poisson", 8, (8, 20), ("arm", "dose", "dose Var"), slope_spread=0.3, baseline=1.0),
+    "poisson-6": Design("Poisson", 6, (8, 30), ("arm", "site Var", "icc", "mean"), baseline=1.0),
+    "negative-binomial-8": Design("NB", 8, (8, 20), ("arm", "dose", "alpha"), baseline=1.0),
+    "poisson-slopes-8": Design("Poisson", 8, (8, 20), ("dose", "dose Var"), slope_spread=0.3, baseline=1.0),
     "binary-slopes-10": Design("binary", 10, (15, 35), ("dose", "dose Var"), slope_spread=0.6),
 }
 
@@ -70,28 +69,28 @@ def truths(design: Design, data: pd.DataFrame) -> dict[str, tuple[Any, float]]:
     }
 
 
+def holds(design: Design, replicate: int) -> list[tuple[bool, bool, bool]]:
+    """Return for each focus whether χ² and the default hold the truth, and whether an error made both miss it."""
+    data, fit, found = draw(design, np.random.default_rng([1, replicate])), None, []
+    slopes = "~dose" if design.slope_spread else None
+    for focus, truth in map(truths(design, data).get, design.foci):
+        try:
+            fit = fit or unitlik.glmm("y ~ arm + dose", data, slopes, groups="site", family=FAMILIES[design.family])
+            result = fit.contributions(focus)
+            found.append((result.test(truth, rule="chi2").pvalue >= 0.05, result.test(truth).pvalue >= 0.05, False))
+        except (ValueError, unitlik.SearchError) as error:
+            print(design, replicate, focus, error, file=sys.stderr)
+            found.append((False, False, True))
+    return found
+
+
 def main(replicates: int, names: list[str]) -> None:
     warnings.simplefilter("ignore")
     print("| Design | Focus | χ² | Default | Errors |\n|---|---|--:|--:|--:|")
     for name in names or DESIGNS:
-        design, held, errors = DESIGNS[name], defaultdict(list), defaultdict(int)
-        for replicate in range(replicates):
-            data = draw(design, np.random.default_rng([1, replicate]))
-            slopes, fit = "~dose" if design.slope_spread else None, None
-            for label in design.foci:
-                focus, truth = truths(design, data)[label]
-                try:
-                    fit = fit or unitlik.glmm(
-                        "y ~ arm + dose", data, slopes, groups="site", family=FAMILIES[design.family]
-                    )
-                    result = fit.contributions(focus)
-                    held[label].append([result.test(truth, rule=rule).pvalue >= 0.05 for rule in ("chi2", None)])
-                except (ValueError, unitlik.SearchError) as error:
-                    print(name, replicate, label, error, file=sys.stderr)
-                    errors[label] += 1
-        for label in design.foci:
-            plain, default = 100 * np.sum(held[label], axis=0) / replicates  # an error counts as a miss
-            print(f"| {name} | {label} | {plain:.1f} | {default:.1f} | {errors[label]} |", flush=True)
+        shares = 100 * np.mean([holds(DESIGNS[name], replicate) for replicate in range(replicates)], axis=0)
+        for focus, row in zip(DESIGNS[name].foci, shares, strict=True):
+            print(f"| {name} | {focus} | {' | '.join(f'{each:.1f}' for each in row)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -6,12 +6,11 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
-from unitlik.adapters.glmm import ONE_GROUPING, checked_offset, glmm_source
+from unitlik.adapters.glmm import ONE_GROUPING, checked_offset, glmm_source, row_values
 from unitlik.adapters.own_formula import plain_frame
 from unitlik.errors import UnsupportedFitError
 from unitlik.inference.solver.modes import modes_of
 from unitlik.likelihood.source import DataRows, Source
-from unitlik.likelihood.units import aligned
 from unitlik.models.glmm.build import ACCURACY, centred
 from unitlik.models.glmm.likelihood import GeneralisedMixed, require_accuracy
 from unitlik.models.glmm.means import PopulationAveraged, variance_design
@@ -107,8 +106,7 @@ class GLMMFit(Fit):
             if value is None and name in self._columns and (value := self._columns[name]) not in frame.columns:
                 raise ValueError(f"The fit has {name}=, so the new rows need that too. Pass {name}= to predict().")
             if value is not None:
-                is_number = name != "groups" and isinstance(value, int | float | np.number)
-                values[name] = aligned(rows, np.full(len(frame), value) if is_number else value, name)
+                values[name] = row_values(rows, value, name)
         columns = [*map(rows.column, design.variables), *values.values()]
         complete = np.logical_and.reduce([np.ones(len(frame), bool), *(each.notna() for each in columns)])
         fixed, random = design.matrices(frame[complete])

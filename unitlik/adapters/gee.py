@@ -9,6 +9,7 @@ from statsmodels.genmod.cov_struct import Independence
 from unitlik.adapters.common import total_offset, weights_of
 from unitlik.adapters.formula import mentioned
 from unitlik.adapters.linear import convert_family, regression_source
+from unitlik.adapters.refusals import mixed_model_call
 from unitlik.adapters.rows import ModelRows
 from unitlik.errors import UnsupportedFitError
 from unitlik.likelihood.sandwich import ClusterSandwich
@@ -49,10 +50,11 @@ def gee_source(results: Any) -> Source:
 
 def _check_servable(model: Any) -> None:
     if type(model.cov_struct) is not Independence:
+        groups = ModelRows(model, missing=_missing_rows(model)).name_of(pd.Series(model.groups))
         raise UnsupportedFitError(
             f"GEE with the {type(model.cov_struct).__name__} structure solves estimating equations, and has no "
             "likelihood. Fit with cov_struct=Independence(), whose robust covariance allows for any correlation "
-            "within clusters, or use MixedLM."
+            f"within clusters, or use {mixed_model_call(model, groups)}."
         )
     if model.constraint is not None:
         raise UnsupportedFitError('This GEE fit has a constraint. Use GLM.fit_constrained with cov_type="cluster".')

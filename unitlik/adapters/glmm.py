@@ -1,6 +1,7 @@
 """From the formulas, the family and the data of a generalised linear mixed model to its likelihood."""
 
 import re
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -51,7 +52,7 @@ def glmm_source(
         )
     everything = DataRows(frame.index, frame)
     by_row["groups"] = _one_grouping(by_row["groups"], len(frame))
-    values = {name: aligned(everything, each, name) for name, each in by_row.items() if each is not None}
+    values = {name: row_values(everything, each, name) for name, each in by_row.items() if each is not None}
     chosen = _chosen(everything, subset)
     usable = np.logical_and.reduce([chosen, *(each.notna().to_numpy() for each in values.values())])
     left = sides_of(formula)[0]
@@ -86,6 +87,12 @@ def glmm_source(
         unit_noun="group",
         design=MixedDesign(model, slopes[0] if slopes else None, likelihood),
     )
+
+
+def row_values(rows: DataRows, given: Any, name: str) -> pd.Series:
+    """Return the groups, the offset or the exposure of each row. One number serves for all."""
+    is_number = isinstance(given, Real) and name != "groups"
+    return aligned(rows, np.full(len(rows.labels), given) if is_number else given, name)
 
 
 def _kinds_of_effect(slopes: list[Any]) -> list[str]:
@@ -128,6 +135,8 @@ def _formulas(formula: Any, re_formula: Any) -> list[str]:
             call = f"groups={groups!r}" + f", re_formula='~{effects}'" * (effects != "1")
             raise ValueError(f"glmm() does not read lme4's {terms[0][0]}. Leave it out, and pass {call}.")
     slopes = (re_formula or "1").rpartition("~")[2].strip()
+    if {sides_of(formula)[1].replace(" ", ""), slopes.replace(" ", "")} & {"0", "-1", ""}:
+        raise ValueError("formula and re_formula each need a term. Keep the intercept, as in 'event ~ 1'.")
     return [formula] + [f"{left} ~ {slopes}"] * (slopes != "1")
 
 
@@ -148,7 +157,8 @@ def _models(
     formulas: list[str], frame: pd.DataFrame, responses: list[pd.Series], usable: Array
 ) -> tuple[list[Any], Array]:
     """Return a model of each formula on the rows that all of them can use, and the positions of those rows."""
-    variables = [name for each in formulas for name in mentioned(sides_of(each)[1], frame.columns)]
+    # A response such as I(status == "dead") has a value even where its variable has none.
+    variables = [name for each in formulas for side in sides_of(each) for name in mentioned(side, frame.columns)]
     columns = [*responses, *map(DataRows(frame.index, frame).column, variables)]
     complete = np.logical_and.reduce([usable, *(each.notna().to_numpy() for each in columns)])
     while True:
@@ -266,6 +276,14 @@ def _check_effects(fixed: Regression, random: Array, names: list[str], codes: Ar
     if isinstance(fixed.density, Binomial) and np.bincount(codes, trials).max() < 2:
         raise ValueError("Each group has one binary outcome, so a variance between groups has no meaning. Use smf.glm.")
     if size == 1 and random.any():
+        design, n_groups = fixed.predictors[0].design, codes.max() + 1
+        if design is not None and n_groups <= design.shape[1]:
+            both = np.c_[design, np.eye(n_groups)[codes] * random]
+            if len(factorise(both, None).root) == len(fixed.predictors[0].factor.root):
+                raise ValueError(
+                    "The formula gives each group its own coefficient, which leaves nothing for the random effect. "
+                    "Take the groups out of the formula, or with so few groups use smf.glm."
+                )
         return
     # G shows only in z'Gw, for the rows z and w of one group. A group's first row stands for each z.
     firsts = random[np.unique(codes, return_index=True)[1]][codes]

@@ -19,7 +19,7 @@ from unitlik.numerics.links import Logit
 
 
 class GroupedRows:
-    """The data of a regression, in groups. `loadings`, (n, d), are the effects' design, in columns of about unit size."""
+    """The data of a regression, in groups. `loadings`, (n, d), are the effects' design, scaled to unit size."""
 
     def __init__(self, density: Density, data: Columns, weights: Array | None, groups: Groups, loadings: Array) -> None:
         self.density, self.data, self.weights, self.groups, self.loadings = density, data, weights, groups, loadings
