@@ -41,7 +41,7 @@ class ReferenceDistribution:
     floor: float = 0.0
     """No test is more significant than by the χ² reference with this ratio."""
     origin: str = ""
-    """Whose degrees of freedom these are, for the summary."""
+    """Whose degrees of freedom or ratio these are, for the summary."""
     refusal: str = ""
     """Why no interval or test can be given, if none can."""
     numerator_df: int = 1
@@ -97,7 +97,8 @@ class ReferenceDistribution:
 
     def describe(self) -> str:
         if self.df == np.inf:
-            return f"chi-squared({self.numerator_df})"
+            bartlett = f" with Bartlett's factor {self.ratio:.2f}" * (self.origin == "Bartlett")
+            return f"chi-squared({self.numerator_df}){bartlett}"
         return f"F({self.numerator_df}, {round(self.df, 1):.10g})" + f" ({self.origin})" * bool(self.origin)
 
 

@@ -1,6 +1,6 @@
 """The efficient scores for a change of the focus, summed in each bin (Zeileis and Hornik 2007), and their spread."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -75,7 +75,7 @@ def bin_sums(model: ColumnModel) -> BinSums:
     # A contrast may lie between clusters or within them, and the lower of the two spreads is a floor for both.
     squares = squares if clusters is None else min(squares, float(totals @ totals))
     moved = 0.0 if scores.is_averaged else towards @ (model.moves[0, : scores.size] + step)
-    return BinSums(
+    sums = BinSums(
         np.einsum("bq,bqk->k", swept.gradients, contrasts),
         information,
         float(squares * variance),
@@ -86,6 +86,9 @@ def bin_sums(model: ColumnModel) -> BinSums:
         float(scores.analysis.profile.peak + moved),
         sizes,
     )
+    # Given its risk set, an event's variance is known. Its squared residual would grow with the very change sought.
+    is_known = len(scores.times) > 0 and clusters is None
+    return replace(sums, scale=1.0, sandwich=information, parts=None) if is_known else sums
 
 
 @quiet
