@@ -183,6 +183,18 @@ def test_the_lineup_hides_the_real_data_among_19(crime):
     assert np.argmax([ax.lines[-1].get_ydata().max() for ax in axes]) + 1 == calibration.lineup_position
 
 
+def test_the_bootstrap_of_unequal_clusters_keeps_the_variance_ratio():
+    rng, grid = np.random.default_rng(0), [0.5, 1.0, 1.5]
+    x, groups = rng.normal(size=40), np.repeat(np.arange(6), [2, 3, 5, 7, 10, 13])
+    model = sm.OLS(x + rng.normal(size=40) + rng.normal(size=6)[groups] * x, sm.add_constant(x))
+    plain = model.fit().contributions("x1", by=groups, grid=grid)
+    clustered = model.fit(cov_type="cluster", cov_kwds={"groups": groups}).contributions("x1", grid=grid)
+    assert clustered.variance_ratio > 2
+    np.testing.assert_allclose(
+        clustered.bootstrap(2, 9).curves * clustered.variance_ratio, plain.bootstrap(2, 9).curves
+    )
+
+
 def test_the_bootstrap_resamples_the_others_and_keeps_the_unit():
     x, y = np.array([0.0, 1, 2, 5]), np.array([0.3, 0.7, 2.9, 3.0])
     results = sm.OLS(y, sm.add_constant(x)).fit(cov_type="fixed scale", cov_kwds={"scale": 1.0})

@@ -33,13 +33,14 @@ def resampled_curves(analysis: Analysis, unit: int, n_sims: int, replicates: Rep
     t = np.r_[analysis.positions, peak if np.isfinite(peak) else np.clip(peak, *analysis.span)]
     original = unit_curves(analysis.curve, analysis.units, t, np.array([unit]))[:, 0]
     task = partial(_resampled_curve, for_workers(analysis), unit, t)
-    curves = np.array(list(replicates.run(task, range(n_sims), "resamples", failures)))
+    # The fit's robust covariance describes the real data alone, so every resample keeps its variance ratio.
+    curves = np.array(list(replicates.run(task, range(n_sims), "resamples", failures))) / analysis.variance_ratio
     return ResampledCurves(original[:-1], (curves - curves[:, -1:] + original[-1])[:, :-1], failures)
 
 
 @quiet
 def _resampled_curve(analysis: Analysis, unit: int, t: Array, rng: np.random.Generator) -> Array:
-    """Return the unit's curve when it is fitted with a resample of the other units."""
+    """Return the unit's curve, on the model's own scale, when it is fitted with a resample of the other units."""
     units = analysis.units
     times = np.insert(np.bincount(rng.integers(len(units) - 1, size=len(units) - 1), minlength=len(units) - 1), unit, 1)
     terms = np.repeat(np.arange(len(units.of_term)), times[units.of_term])
@@ -48,7 +49,7 @@ def _resampled_curve(analysis: Analysis, unit: int, t: Array, rng: np.random.Gen
     likelihood = source.likelihood.take(terms)
     focus = analysis.focus.take(np.repeat(np.arange(len(unit_of_row)), times[unit_of_row]))
     check_estimable(focus, likelihood)
-    curve = replace(analysis, source=replace(source, likelihood=likelihood), focus=focus).curve
+    curve = replace(analysis, source=replace(source, likelihood=likelihood), focus=focus).model_curve
     own = np.flatnonzero(units.of_term[terms] == unit)
 
     def exact(at: Array) -> Array:
