@@ -8,6 +8,7 @@ import pandas as pd
 
 from unitlik.likelihood.base import TermDerivatives
 from unitlik.numerics.arrays import Array
+from unitlik.numerics.tolerances import NEGLIGIBLE
 
 
 class Sandwich(ABC):
@@ -63,7 +64,7 @@ class ClusterSandwich(Sandwich):
         if self.bias_reduced:
             # The information of the other clusters. It is singular along a cluster's own parameters.
             others = np.eye(scores.shape[1]) + self._by_cluster(terms.hessians())
-            scores = (np.linalg.pinv(others, 1e-9, hermitian=True) @ scores[:, :, None])[:, :, 0]
+            scores = (np.linalg.pinv(others, NEGLIGIBLE, hermitian=True) @ scores[:, :, None])[:, :, 0]
         return (self.factor or 1 + 1 / df) * scores.T @ scores, df
 
     def _by_cluster(self, values: Array) -> Array:

@@ -21,6 +21,11 @@ from unitlik.likelihood.capabilities import (
 from unitlik.likelihood.penalty_unit import data_part
 from unitlik.numerics.arrays import ALL, Array, Rows
 
+# A focus whose standard error is below this share of its step is held by a boundary.
+_LEAST_ERROR = 1e-6
+# A sum below this share of the sizes of its parts is 0.
+_CANCELLED = 1e-7
+
 
 class Scores:
     """`basis` has `size` directions that whiten the information, and then twice the baselines: levels and slopes.
@@ -38,7 +43,9 @@ class Scores:
         basis, gradient = whole if is_spread else whitening_basis(profile), focus.gradient(profile.peak_theta[None])[0]
         self.towards, self.size = gradient @ basis, basis.shape[1]
         if not (
-            np.isfinite(profile.peak) and not profile.is_flat and 1e-6 * profile.step < norms(self.towards) < np.inf
+            np.isfinite(profile.peak)
+            and not profile.is_flat
+            and _LEAST_ERROR * profile.step < norms(self.towards) < np.inf
         ):
             raise ValueError(
                 f"The estimate of {focus.label} is infinite, undetermined or at a limit of its range, so its scores "
@@ -46,7 +53,7 @@ class Scores:
             )
 
         def reads(baseline: Array) -> bool:
-            return bool(abs(gradient @ baseline) > 1e-7 * np.abs(gradient) @ np.abs(baseline))
+            return bool(abs(gradient @ baseline) > _CANCELLED * np.abs(gradient) @ np.abs(baseline))
 
         levels = baselines_of(self.likelihood, focus.uses if model.likelihood is fitted else np.arange(0))
         in_fit = [model.to_fit @ each for each in levels]
@@ -72,7 +79,7 @@ class Scores:
         self.clusters = None if clusters is None else pd.factorize(clusters[chosen])[0]
         self.repeats = fitted.repeats if isinstance(fitted, HasFrequencyWeights) and clusters is None else None
         self.n_observations = float(self.likelihood.n_terms if self.repeats is None else self.repeats.sum())
-        if isinstance(fitted, HasDesign):  # a few events inform no more than about four rows each
+        if isinstance(fitted, HasDesign):  # where events are rare, each is worth about four rows
             self.n_observations = min(self.n_observations, 4 * fitted.effective_observations())
 
     def derivatives(self, theta: Array, rows: Rows) -> TermDerivatives:
@@ -80,7 +87,7 @@ class Scores:
         terms = terms._replace(design=np.require(terms.design, requirements=["C", "W", "O"]))
         if not self._is_variance:
             return terms
-        # A term's information on a variance is negative where its residual is small, so the terms share theirs.
+        # A term's information on a variance is negative where its residual is small, so each takes the average.
         counts, total = self.likelihood.counts[rows], terms.information.sum(axis=0)
         if np.linalg.eigvalsh(total)[0] < -NO_INFORMATION * np.abs(total).max():
             total = terms.score.T @ terms.score
