@@ -17,7 +17,7 @@ from unitlik.numerics.arrays import Array
 def is_least_squares(likelihood: Likelihood, focus: Focus) -> bool:
     """Return whether the focus is linear in the coefficients of a normal linear model."""
     linear = isinstance(focus, LinearFocus) and likelihood.structure.dispersion not in focus.uses
-    return linear and isinstance(likelihood, LinearModel)
+    return linear and issubclass(type(likelihood), LinearModel)  # unlike isinstance, this is cached
 
 
 class LeastSquaresPath:
