@@ -44,15 +44,16 @@ def null_value(analysis: Analysis) -> float:
 def group_counts(analysis: Analysis) -> pd.DataFrame:
     """Return each unit's counts, in columns (arm, "events") and (arm, "total"), as far as the model has them."""
     units, likelihood = analysis.units, data_part(analysis.source.likelihood)
-    if analysis.source.term_of_row is not None:
+    found, term_of_row = likelihood.events() if isinstance(likelihood, HasEvents) else None, analysis.source.term_of_row
+    if found is None and term_of_row is not None:
         return pd.DataFrame({("", "total"): units.sizes})
-    by_term = {"total": likelihood.counts}
-    if isinstance(likelihood, HasEvents) and (found := likelihood.events()) is not None:
+    by_row, of_row = {"total": likelihood.counts}, units.of_row(term_of_row)
+    if found is not None:
         events, totals, are_trials = found
-        by_term = {"events": events} | ({"total": totals} if are_trials else {})
-    arms = _arms(analysis) or {"": np.ones(likelihood.n_terms, bool)}
+        by_row = {"events": events} | ({"total": totals} if are_trials else {})
+    arms = _arms(analysis) or {"": np.ones(len(of_row), bool)}
     return pd.DataFrame(
-        {(arm, name): units.total(counts * rows) for arm, rows in arms.items() for name, counts in by_term.items()}
+        {(arm, name): np.bincount(of_row, each * rows) for arm, rows in arms.items() for name, each in by_row.items()}
     )
 
 

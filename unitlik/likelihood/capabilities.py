@@ -140,7 +140,7 @@ class HasRowTails(Protocol):
 @runtime_checkable
 class HasEvents(Protocol):
     def events(self) -> tuple[Array, Array, bool] | None:
-        """Return each term's events, its trials or else its rows, and whether they are trials. None for no counts."""
+        """Return each row's events, its trials or else its repeats, and whether they are trials. None for no counts."""
 
 
 @runtime_checkable
