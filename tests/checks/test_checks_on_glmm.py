@@ -56,7 +56,7 @@ def test_simulated_groups_have_the_models_moments():
 
 
 @pytest.mark.slow
-def test_the_checks_find_a_planted_group_and_a_planted_column(tmp_path):
+def test_the_checks_find_a_planted_group_and_a_planted_column():
     rng, odd = np.random.default_rng(0), DATA.g == 4
     fit = glmm(data=DATA.assign(y=np.where(odd, rng.poisson(np.exp(2.2 - 0.5 * DATA.x)), DATA.y)))
     c = fit.contributions("x")
@@ -76,3 +76,12 @@ def test_a_prior_gives_the_posterior_of_a_grid():
     log_prior = stats.gamma.logpdf(spreads**2, 2, scale=0.5) + np.log(spreads)
     logs = [[terms([each, 0, spread**2], data, "logit", 0.2).sum() for spread in spreads] for each in at]
     np.testing.assert_allclose(np.diff(c.at(at).sum()), np.diff(special.logsumexp(logs + log_prior, axis=1)), atol=2e-3)
+
+
+@pytest.mark.slow
+def test_the_districts(run_vignette):
+    found = run_vignette("11_districts.py")
+    assert found["odds_ratio"].verdict.units == found["odds_ratio"].verdict.decisive == []
+    assert found["between"].pvalue < 0.01
+    assert found["slopes"].cov_re.iloc[0, 1] < 0
+    assert np.ptp(np.log(tuple(found["typical"].conf_int()))) > np.ptp(np.log(tuple(found["odds_ratio"].conf_int())))

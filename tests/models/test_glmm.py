@@ -99,7 +99,7 @@ def test_the_estimate_and_the_interval_are_the_oracles_maxima(family, size, spac
     assert fit.llf == pytest.approx(loglik(theta), abs=1e-6)
     assert np.abs(slopes(loglik, theta, np.eye(len(theta)))).max() < 1e-4
     end = c.support(DROP).upper
-    there = fit.contributions("x", grid=[c.estimate, end]).path[fit.params.index].to_numpy()[1]
+    there = np.insert(fit.contributions("x", grid=[c.estimate, end]).path.to_numpy()[1], 1, end)
     assert fit.llf - loglik(there) == pytest.approx(DROP, abs=1e-5)
     assert np.abs(np.delete(slopes(loglik, there, np.eye(len(theta))), 1)).max() < 1e-4
     curves = terms(there, data, family, spacing) - terms(theta, data, family, spacing)
@@ -179,7 +179,9 @@ def test_a_large_variance_with_two_rows_to_a_group():
     fit = fitted(data)
     assert fit.params["g Var"] > 15
     assert fit.llf == pytest.approx(terms(fit.params.to_numpy(), data, "logit", 0.02).sum(), abs=1e-6)
-    assert np.abs(slopes(lambda at: terms(at, data, "logit", 0.02).sum(), fit.params.to_numpy(), np.eye(3))).max() < 1e-4
+    assert (
+        np.abs(slopes(lambda at: terms(at, data, "logit", 0.02).sum(), fit.params.to_numpy(), np.eye(3))).max() < 1e-4
+    )
 
 
 @pytest.mark.slow
@@ -274,7 +276,10 @@ def test_the_working_information_matches_dense_matrices():
 
     rng = np.random.default_rng(0)
     codes, weights, (x, z) = np.arange(12) % 3, rng.uniform(1, 3, 12), rng.normal(size=(2, 12, 2))
-    patterns, covariance = np.array([[[1, 0], [0, 0]], [[0, 1], [1, 0]], [[0, 0], [0, 1.0]]]), np.array([[2, 1], [1, 1.0]])
+    patterns, covariance = (
+        np.array([[[1, 0], [0, 0]], [[0, 1], [1, 0]], [[0, 0], [0, 1.0]]]),
+        np.array([[2, 1], [1, 1.0]]),
+    )
     same = codes == codes[:, None]
     inverse = np.linalg.inv(z @ covariance @ z.T * same + np.diag(1 / weights))
     changes = inverse @ np.array([np.eye(12), *(z @ patterns @ z.T * same)])

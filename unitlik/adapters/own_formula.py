@@ -21,7 +21,10 @@ def plain_frame(data: Any) -> pd.DataFrame:
     frame = data.copy()
     for place, (_, column) in enumerate(data.items()):
         kind = column.dtype
-        if pd.api.types.is_object_dtype(kind) and pd.api.types.infer_dtype(column) in ("floating", "mixed-integer-float"):
+        if pd.api.types.is_object_dtype(kind) and pd.api.types.infer_dtype(column) in (
+            "floating",
+            "mixed-integer-float",
+        ):
             frame.isetitem(place, pd.to_numeric(column))  # or else each value would be a level
         elif not isinstance(kind, np.dtype | pd.CategoricalDtype) and kind.kind in "fiubOU":
             if kind.kind in "fiu" or (kind.kind == "b" and not column.hasnans):
