@@ -22,6 +22,8 @@ PLATEAU = 60
 """This far from its rough estimate, on a log scale, a likelihood that peaks at infinity has reached its limit."""
 ROUGH_MODE = 1e-3
 """The Newton decrement that is close enough for centring a quadrature rule."""
+_ONE_STEP_AWAY = 1.0
+"""That from which one more step, unchecked, is close enough for an integral that is split at its breaks."""
 _CONVERGED = 1e-8
 """The Newton decrement for maximising an integral, which is itself less precise than a closed form."""
 _CLEARLY_HIGHER = 1e-9
@@ -248,15 +250,17 @@ class Studies(ABC):
             return jet
 
         max_step_in_z = 3 / np.hypot(1, tau / self.guess[1][study])
+        tolerance = ROUGH_MODE if self.breaks is None else _ONE_STEP_AWAY
         mode, jet, _ = maximise(
-            joint, np.r_[z[None], own[:free]], np.r_[max_step_in_z[None], max_step[:free]], ROUGH_MODE, 60
+            joint, np.r_[z[None], own[:free]], np.r_[max_step_in_z[None], max_step[:free]], tolerance, 60
         )
         width = 1 / np.sqrt(np.fmax(-jet.hessian[0, 0], 1))
         if pinned.any():
             width[pinned] = 1 / np.hypot(1, np.minimum(below - corner, corner - above)[pinned] / 2)
         if not free:
             own = own if held is None else held
-            return self._averaged(mean, tau, own, study, mode[0], width).leading(2), own
+            centre = mode[0] + np.nan_to_num(jet.gradient[0] * width**2).clip(-width, width)
+            return self._averaged(mean, tau, own, study, centre, width).leading(2), own
         # The mode in z follows the own parameters as they move.
         drift = np.nan_to_num(jet.hessian[0, 1:] * width**2)
 

@@ -39,7 +39,7 @@ _SAME_TAU = 1e-3
 _PROBLEMS_AT_ONCE = 1024
 _SCANNED_STUDIES = 30
 _SCANNED_TAUS = 9
-_REMEMBERED_TERMS = 200_000
+_REMEMBERED_POINTS, _REMEMBERED_TERMS = 4096, 100_000
 _NEGLIGIBLE_DROP = 30.0
 """A start this far below the best in log-likelihood is not tried."""
 
@@ -99,7 +99,7 @@ class MetaAnalysis(Likelihood):
         if key not in recent:
             if len(theta) > 1:
                 return self.solve(theta)[0]
-            if len(recent) >= min(64, _REMEMBERED_TERMS // self.n_terms):
+            if len(recent) >= min(_REMEMBERED_POINTS, _REMEMBERED_TERMS // self.n_terms):
                 self._recent = recent = {}
             recent[key] = self.solve(theta)[0]
         return recent[key]

@@ -29,7 +29,12 @@ _CORNER_ERROR = 1e-6
 
 
 def _over(count: Array, chance: Array) -> Array:
-    return np.where(count > 0, count / chance, 0)
+    """Return a count over its chance, which is 0 for no count even at no chance."""
+    return count / (chance + (count == 0))
+
+
+def _binomial(events: Array, total: Array, risk: Array) -> Array:
+    return events * np.log(risk + (events == 0)) + (total - events) * np.log1p(-risk * (events < total))
 
 
 def _by_arm(effect: Array, higher: list[Array], lower: list[Array]) -> Array:
@@ -124,17 +129,15 @@ class Risks(Tables):
         risk = self.treated_risk(base, effect)
         valid = (np.abs(risk - 0.5) < 0.5 + _AT_BOUND) & (np.abs(base - 0.5) <= 0.5)
         risk = np.clip(risk, 0, 1)
-        value = special.xlogy(treated, risk) + special.xlog1py(n_treated - treated, -risk)
-        value += special.xlogy(control, base) + special.xlog1py(n_control - control, -base)
+        value = _binomial(treated, n_treated, risk) + _binomial(control, n_control, base)
         slope, curvature, at_bound = self._arm(treated, n_treated, risk)
         if self.held_risk is None:
             base_slope, base_curvature, base_at_bound = self._arm(control, n_control, base)
             both = curvature + base_curvature
             # At the maximum the two arms' slopes cancel, and the flatter arm's is the more accurate.
             slope = np.where(at_bound | (~base_at_bound & (base_curvature > curvature)), -base_slope, slope)
-            curvature = np.select(
-                [at_bound, base_at_bound, both < 0], [base_curvature, curvature, curvature * base_curvature / both], 0
-            )
+            inside = np.where(both < 0, curvature * base_curvature / both, 0)
+            curvature = np.where(at_bound, base_curvature, np.where(base_at_bound, curvature, inside))
         return Jet.scalar(np.where(valid, value, -np.inf), slope, curvature)
 
     def holding(self, effect: Array) -> Self:
@@ -270,15 +273,17 @@ class RiskDifferences(Risks):
         b = (effect * (n_treated + 2 * n_control) - total - events) / (3 * total)
         c = (events + effect * (effect * n_control - total - 2 * control)) / total
         radius = np.sqrt(np.maximum(b**2 - c / 3, TINY))
-        cosine = np.nan_to_num((b**3 - b * c / 2 + control * effect * (1 - effect) / (2 * total)) / radius**3)
-        risk = np.clip(2 * radius * np.cos((np.pi + np.arccos(np.clip(cosine, -1, 1))) / 3) - b, lowest, highest)
+        cosine = (b * (b**2 - c / 2) + control * effect * (1 - effect) / (2 * total)) / radius / radius**2
+        risk = (2 * radius * np.cos((np.pi + np.arccos(cosine.clip(-1, 1))) / 3) - b).clip(lowest, highest)
         one, other = self._arm(treated, n_treated, risk + effect), self._arm(control, n_control, risk)
-        risk = np.clip(risk - np.nan_to_num((one[0] + other[0]) / (one[1] + other[1])), lowest, highest)
+        step = (one[0] + other[0]) / (one[1] + other[1])
+        risk = (risk - np.where(np.isnan(step), 0, step)).clip(lowest, highest)
         beyond = [side * (effect - self.breaks[study, place]) >= 0 for place, side in enumerate((-1, 1, 1, -1))]
         return np.where(beyond[0] | beyond[1], lowest, np.where(beyond[2] | beyond[3], highest, risk))
 
     def _arm(self, events: Array, total: Array, risk: Array) -> tuple[Array, Array, Array]:
-        failures, risk = total - events, np.clip(risk, 0, 1)
+        failures, risk = total - events, risk.clip(0, 1)
         at_bound = ((events == 0) & (risk == 0)) | ((failures == 0) & (risk > 1 - _AT_BOUND / 10))
-        slope = _over(events, risk) - _over(failures, 1 - risk)
-        return slope, -_over(events, risk**2) - _over(failures, (1 - risk) ** 2), at_bound
+        chance, other = risk + (events == 0), 1 - risk + (failures == 0)
+        up, down = events / chance, failures / other
+        return up - down, -up / chance - down / other, at_bound
