@@ -202,11 +202,15 @@ class Columns:
 
     def counts(self, arm: str = "") -> tuple[Array, Array]:
         """Return one arm's events and totals."""
-        columns = [self.require(f"{arm}_{each}".lstrip("_")) for each in ("events", "total")]
-        events, totals = self.table.counts(columns[0], 0), self.table.counts(columns[1], 1)
-        self.table.refuse(
-            events > totals, columns[0], lambda row: f"is above the total, {totals[row]:.0f}. Correct one"
-        )
+        table, prefix = self.table, f"{arm}_" * bool(arm)
+        events = table.counts(column := self.require(f"{prefix}events"), 0)
+        others = self._find(f"{prefix}nonevents")
+        if others is not None and (others.is_named or self.find(f"{prefix}total") is None):
+            totals = events + table.counts(others.cells, 0)
+            table.refuse(totals == 0, column, "and the non-events are both 0. Correct one, or leave the study out")
+            return events, totals
+        totals = table.counts(self.require(f"{prefix}total"), 1)
+        table.refuse(events > totals, column, lambda row: f"is above the total, {totals[row]:.0f}. Correct one")
         return events, totals
 
     def warn_of_unread(self, keywords: Mapping[str, str]) -> None:

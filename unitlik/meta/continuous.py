@@ -50,6 +50,7 @@ def summaries(
     n: Hashable | None = None,
     mean: Hashable | None = None,
     sd: Hashable | None = None,
+    se: Hashable | None = None,
     min: Hashable | None = None,
     q1: Hashable | None = None,
     median: Hashable | None = None,
@@ -98,9 +99,9 @@ def summaries(
         For a chance that depends on the effect, see :meth:`MetaFit.with_reporting`.
     control
         The label of the control arm, unless it is "control", "placebo", "comparator" or 0.
-    arm, n, mean, sd, min, q1, median, q3, max
+    arm, n, mean, sd, se, min, q1, median, q3, max
         The columns, if their headings do not say so. For arms side by side give pairs, with the treated arm
-        first: ``mean=("m1", "m2")``.
+        first: ``mean=("m1", "m2")``. The standard error of a mean, `se`, stands in for a missing `sd`.
 
     Returns
     -------
@@ -125,7 +126,7 @@ def summaries(
     study_table = read_studies(data, study, None, check_totals)
     names = dict(zip(("n", *SUMMARIES), (n, mean, sd, min, q1, median, q3, max), strict=True))
     taken = [f"{prefix}{name}" for name in statistics for prefix in ("", "treated_", "control_")]
-    columns = Columns(study_table, by_arm(names, study_table), taken, moderators)
+    columns = Columns(study_table, by_arm(names | {"se": se}, study_table), taken, moderators)
     study_table, table, treated, families = arm_rows = read_arms(columns, arm, control, family, statistics)
     on_log_scale = _on_log_scale(scale, families)
     of_means = not any(

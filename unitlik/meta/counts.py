@@ -95,6 +95,8 @@ def two_by_two(
     treated_total: Hashable | None = None,
     control_events: Hashable | None = None,
     control_total: Hashable | None = None,
+    treated_nonevents: Hashable | None = None,
+    control_nonevents: Hashable | None = None,
     check_totals: bool = True,
 ) -> MetaFit:
     """Pool two-by-two tables by their exact likelihoods, with no continuity correction.
@@ -115,6 +117,8 @@ def two_by_two(
         is its log, and the measure's name is a focus too.
     treated_events, treated_total, control_events, control_total
         The columns of counts, if their headings do not say so. One column may hold an arm, as in "12/50".
+    treated_nonevents, control_nonevents
+        In place of the totals, the columns of those who had no event.
 
     Returns
     -------
@@ -142,6 +146,7 @@ def two_by_two(
         raise ValueError("cluster takes the conditional odds ratio or the risk ratio. Choose one of those.")
     study_table = read_studies(data, study, cluster, check_totals)
     names = dict(zip(_CELLS, (treated_events, treated_total, control_events, control_total), strict=True))
+    names |= {"treated_nonevents": treated_nonevents, "control_nonevents": control_nonevents}
     columns = Columns(study_table, names)
     counts = (*columns.counts("treated"), *columns.counts("control"))
     study_table.require_one_row_each()

@@ -95,6 +95,7 @@ def standardised_differences(
     n: Hashable | None = None,
     mean: Hashable | None = None,
     sd: Hashable | None = None,
+    se: Hashable | None = None,
     d: Hashable | None = None,
     g: Hashable | None = None,
     check_totals: bool = True,
@@ -110,7 +111,7 @@ def standardised_differences(
         ``treated_n``, ``control_n`` and either ``d`` or ``g``.
     effects, moderators, cluster, within, study, check_totals
         As for :func:`estimates`.
-    control, arm, n, mean, sd
+    control, arm, n, mean, sd, se
         As for :func:`summaries`.
     d, g
         The column of Cohen's d, or of Hedges's g, which is d with its bias removed.
@@ -133,7 +134,7 @@ def standardised_differences(
     {'effect': 0.72}
     """
     study_table = read_studies(data, study, cluster, check_totals)
-    names = by_arm({"n": n, "mean": mean, "sd": sd}, study_table)
+    names = by_arm({"n": n, "mean": mean, "sd": sd, "se": se}, study_table)
     columns = Columns(study_table, names | {"d": d, "g": g}, moderators=moderators)
     ready = [key for key, name in {"d": d, "g": g}.items() if name is not None]
     if not ready and not columns.has_arms("mean") and columns.find("mean") is None:

@@ -19,6 +19,7 @@ _RATIOS = {
 _QUANTITIES = {
     "n": "n, total, sample size, samplesize, size, participants, patients, subjects",
     "events": "events, event, cases",
+    "nonevents": "nonevents, non events, non event, non cases, noncases",
     "time": "time, person time, person years, patient years, person months, person days, patient days, py, pyears",
     "mean": "mean, means, average, avg",
     "sd": "sd, s d, sds, std, stdev, stddev, stdv, st dev, std dev, stand dev, standard dev, std deviation, "

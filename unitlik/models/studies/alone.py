@@ -12,6 +12,8 @@ _PEAK_CONVERGED = 1e-15
 """The Newton decrement at a study's own peak."""
 _END_CONVERGED = 1e-10
 """The error in log-likelihood at an end of a study's own interval."""
+_LEVEL = 1e-3
+"""A curve is level if doubling the distance changes its height above the cut by less than this share."""
 
 
 @quiet
@@ -58,13 +60,16 @@ def own_intervals(studies: Studies, drop: float | Array) -> tuple[Array, Array, 
     ends = []
     for side, limit in zip((-1, 1), studies.effect_range, strict=True):
         end, outside = np.full(len(peak), limit), np.full(len(peak), np.nan)
-        open_ = informative[peak[informative] != limit]
+        open_, last = informative[peak[informative] != limit], np.full(len(peak), np.inf)
         for doubling in range(30):
             if not len(open_):
                 break
             trial = np.clip(inside[open_] + side * error[open_] * 2.0 ** (doubling + 1), *studies.effect_range)
-            crossed = excess(trial, open_) < 0
-            outside[open_[crossed]], open_ = trial[crossed], open_[~crossed]
+            above = excess(trial, open_)
+            # A curve that has fallen and then levels off, as a ratio of uncertain means does, has no end.
+            level = (np.abs(above - last[open_]) < _LEVEL * above) & (above < 0.9 * (height - cut)[open_])
+            outside[open_[above < 0]], last[open_] = trial[above < 0], above
+            open_ = open_[(above >= 0) & ~level]
         closed = np.flatnonzero(~np.isnan(outside))
         if len(closed):
             bracket = np.sort([inside[closed], outside[closed]], axis=0)
