@@ -77,7 +77,9 @@ def test_a_random_effect_averages_the_density(kind):
     z = np.linspace(-6, 6, 241)
 
     def loglik(mean, tau):
-        return np.log(integrate.trapezoid([density(mean + tau * each) * stats.norm.pdf(each) for each in z], z, axis=0)).sum()
+        return np.log(
+            integrate.trapezoid([density(mean + tau * each) * stats.norm.pdf(each) for each in z], z, axis=0)
+        ).sum()
 
     assert fit.params["tau"] > 0.1 and fit.llf == pytest.approx(loglik(*fit.params), abs=1e-6)
     assert loglik(*fit.params + 0.02) < fit.llf > loglik(*fit.params - 0.02)
@@ -140,7 +142,9 @@ def test_drawn_estimates_follow_the_density(kind):
 def test_every_form_of_a_standardised_difference_agrees():
     expected, df = meta.standardised_differences(ARMS, effects="random").params, SIZES.sum(axis=0) - 2
     unbiased = np.exp(special.gammaln(df / 2) - special.gammaln((df - 1) / 2)) / np.sqrt(df / 2)
-    halves = [ARMS.filter(like=arm).set_axis(["n", "mean", "sd"], axis=1).assign(arm=arm) for arm in ("control", "treated")]
+    halves = [
+        ARMS.filter(like=arm).set_axis(["n", "mean", "sd"], axis=1).assign(arm=arm) for arm in ("control", "treated")
+    ]
     sizes = ARMS.filter(like="_n")
     for data in (
         sizes.assign(d=T / ROOT),

@@ -40,11 +40,16 @@ COUNTS = "study,treated_events,treated_total,control_events,control_total\n" + R
         ("Study,Intervention,Placebo\n" + FRACTIONS.replace("30 / 1200", '"30/1,200"'), {}),
         ("study,treated_events,control_events\n" + FRACTIONS, {}),
         ("Study,Stent,Surgery\n" + FRACTIONS, {"treated_events": "Stent", "control_events": "Surgery"}),
-        ("study,treated events,treated non-events,control events,control non-events\nA,12,38,20,32\nB,30,1170,45,1135\nC,4,86,17,71", {}),
+        (
+            "study,treated events,treated non-events,control events,control non-events\nA,12,38,20,32\nB,30,1170,45,1135\nC,4,86,17,71",
+            {},
+        ),
     ],
 )
 def test_counts_in_any_layout(text, options):
-    pd.testing.assert_frame_equal(common(meta.two_by_two, text, **options).table(), common(meta.two_by_two, COUNTS).table())
+    pd.testing.assert_frame_equal(
+        common(meta.two_by_two, text, **options).table(), common(meta.two_by_two, COUNTS).table()
+    )
 
 
 LONG = """study,arm,n,mean,sd,q1,median,q3
@@ -59,25 +64,51 @@ WIDE = "A,25,12.9,2.5,,16,10.2,2,\nB,21,,,11 (8-13.5),17,,,9.5 [−1 to 12]\n"
 @pytest.mark.parametrize(
     ("text", "options"),
     [
-        ("Study," + ",".join(f"{a} {b}" for a in ("Treated", "Control") for b in ("N", "Mean", "SD", "Median (IQR)")) + "\n" + WIDE, {}),
+        (
+            "Study,"
+            + ",".join(f"{a} {b}" for a in ("Treated", "Control") for b in ("N", "Mean", "SD", "Median (IQR)"))
+            + "\n"
+            + WIDE,
+            {},
+        ),
         ("Study or Subgroup" + ",Total,Mean,SD,Median (IQR)" * 2 + "\n" + WIDE, {}),
         (
             "study,a,b,c,median (IQR) drug,d,e,f,median (IQR) sham\n" + WIDE,
-            {"n": ("a", "d"), "mean": ("b", "e"), "sd": ("c", "f"), "median": ("median (IQR) drug", "median (IQR) sham")},
+            {
+                "n": ("a", "d"),
+                "mean": ("b", "e"),
+                "sd": ("c", "f"),
+                "median": ("median (IQR) drug", "median (IQR) sham"),
+            },
         ),
-        ("Study,Arm,N,Mean,Median (IQR)\nA,treated,25,12.9 ± 2.5,\nA,control,16,10.2+/-2,NR\nB,treated,21,,11 (8–13.5)\nB,control,17,,9.5 (-1; 12)", {}),
-        ("Study,Arm,N,Mean (SEM),Median\nA,treated,25,12.9 (0.5),\nA,control,16,10.2 ± 0.5,\nB,treated,21,,11 (IQR 8-13.5)\nB,control,17,,9.5 (IQR: -1-12)", {}),
-        ("Study,Arm,Sample size,Mean,Std Dev,Median,IQR\nA,treated,25,12.9,2.5,,\nA,control,16,10.2,2,,\nB,treated,21,,,11,8 to 13.5\nB,control,17,,,9.5,-1 to 12", {}),
+        (
+            "Study,Arm,N,Mean,Median (IQR)\nA,treated,25,12.9 ± 2.5,\nA,control,16,10.2+/-2,NR\nB,treated,21,,11 (8–13.5)\nB,control,17,,9.5 (-1; 12)",
+            {},
+        ),
+        (
+            "Study,Arm,N,Mean (SEM),Median\nA,treated,25,12.9 (0.5),\nA,control,16,10.2 ± 0.5,\nB,treated,21,,11 (IQR 8-13.5)\nB,control,17,,9.5 (IQR: -1-12)",
+            {},
+        ),
+        (
+            "Study,Arm,Sample size,Mean,Std Dev,Median,IQR\nA,treated,25,12.9,2.5,,\nA,control,16,10.2,2,,\nB,treated,21,,,11,8 to 13.5\nB,control,17,,,9.5,-1 to 12",
+            {},
+        ),
     ],
 )
 def test_summaries_in_any_layout(text, options):
     found, expected = common(meta.summaries, text, **options), common(meta.summaries, LONG)
-    assert found.llf == pytest.approx(expected.llf) and found.params["effect"] == pytest.approx(expected.params["effect"])
+    assert found.llf == pytest.approx(expected.llf) and found.params["effect"] == pytest.approx(
+        expected.params["effect"]
+    )
     pd.testing.assert_frame_equal(found.arms, expected.arms)
 
 
 def test_arms_side_by_side_keep_their_other_columns():
-    data = read("Study or Subgroup" + ",Total,Mean,SD" * 2 + ",site\nA,25,12.9,2.5,16,10.2,2,x\nB,21,11,3,17,9,3,y\nC,30,8,3,31,9,3,x")
+    data = read(
+        "Study or Subgroup"
+        + ",Total,Mean,SD" * 2
+        + ",site\nA,25,12.9,2.5,16,10.2,2,x\nB,21,11,3,17,9,3,y\nC,30,8,3,31,9,3,x"
+    )
     fit = meta.summaries(data, effects="common")
     assert fit.contributions(by="site").units["n"].to_dict() == {"x": 4, "y": 2}
     assert fit.table().loc["B"].iloc[:6].tolist() == [21, 11, 3, 17, 9, 3]
@@ -127,7 +158,11 @@ def test_any_three_numbers_come_back(hundredths, form):
         (meta.summaries, "study,n,median\nA,20,5 (3-8)", r"'A'.*does not say what they are.*Median \(IQR\)"),
         (meta.summaries, "study,n,median (IQR)\nA,20,5 (3)", "does not hold the median, q1 and q3"),
         (meta.summaries, "study,n,mean (sd),Average\nA,20,5 (3),6", "both seem to hold the mean"),
-        (meta.summaries, "study,n1,mean1,sd1,n2,mean2,sd2\nA,20,5,3,20,6,3", r"n=\('treated', 'control'\).*'n1' or 'n2'"),
+        (
+            meta.summaries,
+            "study,n1,mean1,sd1,n2,mean2,sd2\nA,20,5,3,20,6,3",
+            r"n=\('treated', 'control'\).*'n1' or 'n2'",
+        ),
         (meta.two_by_two, "study,events,total,events,total\n" + ROWS, "treated_events=.*does not make that sure"),
         (meta.two_by_two, "Study,Treated,Control\nA,12/50,20\nB,3/40,5/41", "'Control': the cell '20'"),
         (meta.two_by_two, "Study,Treated,Control\nA,62/50,20/52", "above the total"),

@@ -35,7 +35,9 @@ def _known(names: Iterable[Any]) -> int:
 
 
 def misplaced_header(frame: pd.DataFrame) -> str:
-    """Return what to do if the header is among the first rows of the table, and else nothing."""
+    """Return what to do if the header is among the first rows of the table or all in one cell, and else nothing."""
+    if frame.shape[1] == 1 and (separator := re.search(r"[;\t|]", str(frame.columns[0]))):
+        return f"It has one column, with all the headings in it. Read the file with sep={separator[0]!r}."
     top = frame.head(_ROWS_SEARCHED)
     # Below a title with no separators in it, pandas takes all but the last column for the index.
     rows = zip(top.index.to_flat_index(), top.to_numpy(object).tolist(), strict=True)
@@ -45,8 +47,8 @@ def misplaced_header(frame: pd.DataFrame) -> str:
             break
         if _known(cells) < 2:
             continue
-        if place == 0 and any(read_heading(name).arm == "control" for name in frame.columns):
-            return "Its header has two rows, with the arms above their columns. Read the file with header=[0, 1]."
+        if place == 0 and sum(not _is_unnamed(name) for name in frame.columns) > 1:
+            return "Its header has two rows. Read the file with header=[0, 1] if the first names the arms, or else header=1."
         return (
             f"A title or note stands above its header, which is the row that begins {str(cells[0])[:40]!r}. "
             f"Read the file with header={place + 1}, or delete the lines above the header."

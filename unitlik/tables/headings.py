@@ -88,7 +88,7 @@ def read_heading(name: Any) -> Heading:
 
 @lru_cache(maxsize=1024)
 def _read(text: str) -> Heading:
-    text = re.sub(r"(?<![^\W_])n ?/ ?N(?![^\W_])", "events/total", text)
+    text = re.sub(r"(?<![^\W_])n ?/ ?N(?![^\W_])", "events/total", text, flags=re.IGNORECASE)
     text = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text).casefold()
     text = re.sub(r"^(log|ln)(?=[orh]r\b)", r"\1 ", re.sub(r"\bn ?\( ?% ?\)", "events (%)", text))
     level = _LEVEL.search(text)

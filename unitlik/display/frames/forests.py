@@ -146,7 +146,7 @@ def _weighted(lines: pd.DataFrame, analysis: Analysis) -> pd.DataFrame:
 def _heterogeneity(title: str, analysis: Analysis, subgroups: Mapping[str, Analysis | None]) -> list[str]:
     """Return a sentence with I², overall and in each subgroup, and for a common effect the test."""
     between, *inside = (
-        fit and between_studies_of(fit.profile.likelihood, fit.profile.mode.theta)
+        None if fit is None else between_studies_of(fit.profile.likelihood, fit.profile.mode.theta)
         for fit in (analysis, *subgroups.values())
     )
     if between is None or np.isnan(between.i_squared):

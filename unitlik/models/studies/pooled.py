@@ -29,6 +29,7 @@ from unitlik.models.studies.base import Studies
 from unitlik.numerics.arrays import ALL, Array, Rows, blocks, quiet
 from unitlik.numerics.batched_newton import Jet
 from unitlik.numerics.design import DesignFactors, Predictor, factorise
+from unitlik.numerics.tolerances import NEGLIGIBLE
 
 _UNINFORMATIVE_WEIGHT = 1e-3
 """The relative weight of a study with a flat likelihood in starting values. Above 0, it keeps the design's rank."""
@@ -152,7 +153,8 @@ class MetaAnalysis(Likelihood):
     @cached_property
     def _level(self) -> Array:
         """The coefficients that come closest to an effect of 1 in every study."""
-        return Predictor(ALL, self.design).closest(np.ones(self.n_terms))
+        level = Predictor(ALL, self.design).closest(np.ones(self.n_terms))
+        return np.where(np.abs(level * self.design).max(axis=0) > NEGLIGIBLE, level, 0)
 
     @quiet
     def between_studies(self, theta: Array) -> BetweenStudies:
