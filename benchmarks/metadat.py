@@ -90,7 +90,8 @@ def clustered(single: Analysis, cluster: str, within: str = "random", moderator:
     """metafor's multilevel model takes the normal estimates that its single-level model made."""
     effects = single.metafor.replace("rma.glmm(model = 'UM.FS', coding = 1, ", "rma(").replace("'ML'", "'EE'")
     random = f"~ 1 | {cluster}" + " / row" * (within == "random")
-    code = f"{{e <- {effects}; rma.mv(c(e$yi), e$vi, mods = ~ {moderator or 1}, random = {random}, sparse = TRUE, {method('random')})}}"
+    model = f"mods = ~ {moderator or 1}, random = {random}, sparse = TRUE, {method('random')}"
+    code = f"{{e <- {effects}; rma.mv(c(e$yi), e$vi, {model})}}"
     options = {key: value for key, value in single.options.items() if key != "conditional"} | {"within": within}
     columns = single.columns | {"cluster": cluster} | ({"moderators": moderator} if moderator else {})
     return Analysis(single.entry, columns, options, code, single.entry is meta.estimates, single.rows)

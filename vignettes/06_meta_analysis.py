@@ -50,15 +50,9 @@ print(c.summary())
 
 # %%
 # Each line is one trial, and the lines add up to the dashed curve. They share the spread between
-# trials, tau, so none of them is that trial's own evidence. The forest plot shows each trial alone. An
-# arrow marks a trial that cannot rule out an odds ratio of 0, and the one that is "not estimable" had
-# no infections.
+# trials, tau, so none of them is that trial's own evidence. The forest plot at the end shows each alone.
 
 ax = c.plot()
-
-# %%
-
-ax = c.plot_forest()
 
 # %%
 # Adding 0.5 to the tables with an empty cell, and treating each log odds ratio as normal, hides both a
@@ -150,3 +144,25 @@ scenarios = {"mildly selective": keener_if_short(2), "strongly selective": keene
 sensitivity = lognormal.sensitivity(scenarios, "median")
 print(sensitivity.round(2))
 ax = lognormal.plot_sensitivity(scenarios, "median")
+
+# %%
+# For the journal
+# ---------------
+# Back to the catheters. A review reports the pooled odds ratio, I², and the range for the effect in a new
+# trial. That range crosses 1, though the interval for the mean does not.
+
+print(exact.summary())
+
+# %%
+# The funnel plot looks for results that went unpublished. Its test is on the trials' sizes, since the
+# standard error of an odds ratio depends on the odds ratio itself.
+
+ax = exact.plot_funnel()
+
+# %%
+# Last come the table and the figure, which ``table.to_csv`` and ``ax.figure.savefig`` write out. An arrow
+# marks a trial that cannot rule out an odds ratio of 0, and the one that is "not estimable" had no infections.
+
+table = exact.table(overall=True)
+print(table.round(3).to_string())
+ax = exact.plot_forest()

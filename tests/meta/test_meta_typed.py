@@ -41,7 +41,8 @@ COUNTS = "study,treated_events,treated_total,control_events,control_total\n" + R
         ("study,treated_events,control_events\n" + FRACTIONS, {}),
         ("Study,Stent,Surgery\n" + FRACTIONS, {"treated_events": "Stent", "control_events": "Surgery"}),
         (
-            "study,treated events,treated non-events,control events,control non-events\nA,12,38,20,32\nB,30,1170,45,1135\nC,4,86,17,71",
+            "study,treated events,treated non-events,control events,control non-events\n"
+            "A,12,38,20,32\nB,30,1170,45,1135\nC,4,86,17,71",
             {},
         ),
     ],
@@ -82,15 +83,18 @@ WIDE = "A,25,12.9,2.5,,16,10.2,2,\nB,21,,,11 (8-13.5),17,,,9.5 [−1 to 12]\n"
             },
         ),
         (
-            "Study,Arm,N,Mean,Median (IQR)\nA,treated,25,12.9 ± 2.5,\nA,control,16,10.2+/-2,NR\nB,treated,21,,11 (8–13.5)\nB,control,17,,9.5 (-1; 12)",
+            "Study,Arm,N,Mean,Median (IQR)\nA,treated,25,12.9 ± 2.5,\nA,control,16,10.2+/-2,NR\n"
+            "B,treated,21,,11 (8–13.5)\nB,control,17,,9.5 (-1; 12)",
             {},
         ),
         (
-            "Study,Arm,N,Mean (SEM),Median\nA,treated,25,12.9 (0.5),\nA,control,16,10.2 ± 0.5,\nB,treated,21,,11 (IQR 8-13.5)\nB,control,17,,9.5 (IQR: -1-12)",
+            "Study,Arm,N,Mean (SEM),Median\nA,treated,25,12.9 (0.5),\nA,control,16,10.2 ± 0.5,\n"
+            "B,treated,21,,11 (IQR 8-13.5)\nB,control,17,,9.5 (IQR: -1-12)",
             {},
         ),
         (
-            "Study,Arm,Sample size,Mean,Std Dev,Median,IQR\nA,treated,25,12.9,2.5,,\nA,control,16,10.2,2,,\nB,treated,21,,,11,8 to 13.5\nB,control,17,,,9.5,-1 to 12",
+            "Study,Arm,Sample size,Mean,Std Dev,Median,IQR\nA,treated,25,12.9,2.5,,\nA,control,16,10.2,2,,\n"
+            "B,treated,21,,,11,8 to 13.5\nB,control,17,,,9.5,-1 to 12",
             {},
         ),
     ],

@@ -48,7 +48,7 @@ def misplaced_header(frame: pd.DataFrame) -> str:
         if _known(cells) < 2:
             continue
         if place == 0 and sum(not _is_unnamed(name) for name in frame.columns) > 1:
-            return "Its header has two rows. Read the file with header=[0, 1] if the first names the arms, or else header=1."
+            return "Its header has two rows. Read it with header=[0, 1] if the first names the arms, or else header=1."
         return (
             f"A title or note stands above its header, which is the row that begins {str(cells[0])[:40]!r}. "
             f"Read the file with header={place + 1}, or delete the lines above the header."
