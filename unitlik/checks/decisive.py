@@ -1,6 +1,6 @@
 """Whether the conclusion turns on one unit: whether leaving it out moves an end of the interval across the null.
 
-One Newton step for each unit finds the few that might. Only those are refitted.
+One Newton step for each unit (Pregibon 1981) finds the few that might. Only those are refitted.
 """
 
 from typing import NamedTuple

@@ -33,8 +33,8 @@ from unitlik.likelihood.units import Units
 from unitlik.numerics.arrays import Array, blocks, quiet
 from unitlik.numerics.tolerances import TINY
 
-# A row that cannot move the focus keeps this part of its weight, and one with no leverage this part of the average.
-# So a gross outlier is found even where it leaves the estimate alone.
+# A row's squared weight is its leverage odds, times 0.4 if it cannot move the focus, plus 0.05 of the mean leverage.
+# Neither is 0, so a gross outlier is found even where it leaves the estimate alone.
 _OFF_FOCUS_PART, _EQUAL_PART = 0.4, 0.05
 _MOST_LEVERAGE = 1 - 1e-6
 # The numbers of simulated data sets, each of which has a p-value of exactly 0.05, and the observations in them all.
@@ -117,7 +117,7 @@ def _rows(likelihood: Likelihood, focus: Focus, units: Units, fit: Estimate) -> 
     for some in blocks(len(counts), len(along)):
         loadings = rows.loadings(some)
         squared_cosines[some] = (loadings @ along) ** 2 / np.einsum("nq,nq->n", loadings, loadings) / (along @ along)
-    # A row has its full weight if it points at the focus at least half as much as the average direction does.
+    # A random direction has a squared cosine of 1 / q with the focus's. A row with half of that gets its full weight.
     on_focus = np.minimum(2 * len(along) * np.nan_to_num(squared_cosines), 1)
     weights = np.sqrt(
         odds * (_OFF_FOCUS_PART + (1 - _OFF_FOCUS_PART) * on_focus) + _EQUAL_PART * len(along) / counts.sum()
