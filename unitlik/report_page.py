@@ -3,6 +3,7 @@
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from unitlik.display.frames.forest_lines import estimate_texts, pvalue_cell
 from unitlik.display.svg import inline_svg
 from unitlik.errors import SearchError
 from unitlik.likelihood.penalty_unit import data_part
+from unitlik.numerics.arrays import by_blocks
 from unitlik.report_sections import Section, headline, section
 from unitlik.results.contributions import Contributions
 from unitlik.wording import counted, label, listing, plural, pvalue_text
@@ -260,8 +262,8 @@ def _largest_residual(analysis: Analysis) -> tuple[float, list[Any]]:
     standing, units = standing_of(analysis), analysis.units
     if standing.untested or (rows := standing.measured.rows) is None:
         return np.nan, []
-    sizes = np.abs(rows.residuals)
-    chances = rows.tail(np.full(len(sizes), sizes.max()))
+    sizes = np.abs(by_blocks(lambda some: rows.at(some).residuals, len(units)))
+    chances = by_blocks(partial(rows.tail, sizes.max()), len(units))
     return float(np.nansum(data_part(analysis.source.likelihood).counts * chances)), units.labels[
         units.of_term[[sizes.argmax()]]
     ].tolist()

@@ -36,11 +36,12 @@ def regression_source(
     model = results.model
     if np.ndim(model.endog) != 1:
         raise UnsupportedFitError("This fit has several responses. Fit each by itself, and use unitlik.joint.")
+    names = [str(name) for name in model.exog_names]  # first, since statsmodels may copy the design to make them up
     likelihood = glm(
         family,
         own_copy(model.endog),
         own_copy(model.exog),
-        [str(name) for name in model.exog_names],
+        names,
         start=own_copy(results.params),
         restrictions=restrictions_of(results),
         **arrays,

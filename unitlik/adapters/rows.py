@@ -53,7 +53,7 @@ class ModelRows(LiveRows):
         """A fit from arrays has only the columns of its design."""
         if self._original is not None:
             return super().variables()
-        design = pd.DataFrame(self._exog, columns=self._names)
+        design = pd.DataFrame(self._exog, columns=self._names, copy=False)
         return super().variables() | {name: column for name, column in design.items() if np.ptp(column) > 0}
 
     def __getstate__(self) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 One Newton step for each unit (Pregibon 1981) finds the few that might. Only those are refitted.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from unitlik.checks.shifts import Average
 from unitlik.errors import SearchError
 from unitlik.focus.base import LinearFocus
 from unitlik.likelihood.capabilities import traits_of
-from unitlik.numerics.arrays import Array, by_blocks, quiet
+from unitlik.numerics.arrays import Array, blocks, quiet
 
 # If more units than this would each change the conclusion, it is borderline and none of them is to blame.
 MOST_DECISIVE = 2
@@ -63,12 +64,14 @@ def conclusion(analysis: Analysis, alpha: float) -> Conclusion | None:
     side = 0 if any(a <= null <= b for a, b in pieces) else int(np.sign(analysis.tested.peak - position))
     critical = analysis.reference.quantile(alpha)
     root, roots = _roots(analysis, position, critical, pieces)
-    doubt = _ERROR + _RELATIVE_ERROR * np.abs(roots - root)
-    # How far past the critical value each removal takes the statistic. In place, for the sake of a million units.
-    past = np.multiply(roots, -side, out=roots) if side else np.abs(roots, out=roots)
-    past += critical if side else -critical
-    doubt += past
-    crowd = bool(np.count_nonzero(past > 0) > MOST_DECISIVE)
+    doubt, crossing = np.empty(len(analysis.units)), 0
+    for some in blocks(len(doubt)):
+        without_each = roots(some)
+        # How far past the critical value each removal takes the statistic.
+        past = critical - side * without_each if side else np.abs(without_each) - critical
+        doubt[some] = past + _ERROR + _RELATIVE_ERROR * np.abs(without_each - root)
+        crossing += int(np.count_nonzero(past > 0))
+    crowd = crossing > MOST_DECISIVE
     changes: dict[int, tuple[int, float]] = {}
     for unit in largest(doubt, MOST_DECISIVE):
         if not doubt[unit] > 0 or (crowd and changes):
@@ -96,8 +99,10 @@ def pvalue_down_to(analysis: Analysis, position: float, least: float) -> float:
     return pvalue_of(analysis, position)
 
 
-def _roots(analysis: Analysis, null: float, critical: float, pieces: list[tuple[float, float]]) -> tuple[float, Array]:
-    """Return the signed root of the test statistic, and roughly what it is without each unit."""
+def _roots(
+    analysis: Analysis, null: float, critical: float, pieces: list[tuple[float, float]]
+) -> tuple[float, Callable[[slice], Array]]:
+    """Return the signed root of the test statistic, and what gives it roughly without each of some units."""
     profile, axis, table = analysis.profile, analysis.focus.axis, analysis.table
     peak = analysis.tested.peak
     end = float(axis.position(pieces[0][0] if peak > null else pieces[-1][1]))
@@ -107,18 +112,21 @@ def _roots(analysis: Analysis, null: float, critical: float, pieces: list[tuple[
         root = np.sign(root) * np.sqrt(analysis.reference.statistic(max(analysis.tested.drop_to_test(null), 0)))
         error = (peak - null) / root if 0 < abs(root) < np.inf else error
     shifts, value = table["shift"].to_numpy(), axis.value(profile.peak)
-    moves = by_blocks(lambda units: np.nan_to_num(axis.position(value + shifts[units]) - profile.peak), len(shifts))
+
+    def moves(units: slice) -> Array:
+        return np.nan_to_num(axis.position(value + shifts[units]) - profile.peak)
+
     if analysis.source.robust is not None or analysis.source.clusters is not None:
-        whole = float(moves @ moves)
-        variances = whole - moves**2
+        squares = moves(slice(None)) ** 2
+        variances, whole = squares.sum() - squares, float(squares.sum())
     else:
         variances, whole = analysis.expansion.variances(), profile.standard_error**2
 
     def roots(units: slice) -> Array:
         ratios = variances[units] / whole
-        return (peak + moves[units] - null) / (error * np.sqrt(np.where(np.isfinite(ratios) & (ratios > 0), ratios, 1)))
+        return (peak + moves(units) - null) / (error * np.sqrt(np.where(np.isfinite(ratios) & (ratios > 0), ratios, 1)))
 
-    return (peak - null) / error, by_blocks(roots, len(moves))
+    return (peak - null) / error, roots
 
 
 def _refitted(analysis: Analysis, unit: int, null: float, alpha: float) -> tuple[int, float] | None:

@@ -59,6 +59,7 @@ class QuadraticExpansion:
     def __init__(self, profile: Profile, units: Units, with_scale: bool = True) -> None:
         self.likelihood, self.focus, self.theta = profile.likelihood, profile.focus, profile.peak_theta
         self.profile, self.units, self.basis = profile, units, whitening_basis(profile)
+        self._observations = self.likelihood.counts.sum()
         self._variances: Array | None = None
         self.scale = self.likelihood.structure.dispersion if with_scale else None
         self._position, self._gradient = self.focus.position(self.theta[None]), self.focus.gradient(self.theta[None])[0]
@@ -87,7 +88,7 @@ class QuadraticExpansion:
         stepped, left = self.theta[places] + steps.moves @ self.basis[places].T, np.ones(len(steps.gains))
         moved = stepped.copy()
         if self.scale is not None:
-            remaining = likelihood.counts.sum() - scale_sums[:, 1]
+            remaining = self._observations - scale_sums[:, 1]
             left = np.maximum(1 - 2 * (scale_sums[:, 0] + steps.gains) / remaining, 0)
             moved[:, places == self.scale] *= left[:, None] ** (1 / likelihood.structure.dispersion_exponent)
         moved = np.clip(moved, *(bound[places] for bound in likelihood.bounds))

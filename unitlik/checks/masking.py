@@ -38,36 +38,35 @@ def masked_rows(likelihood: Any, fit: Estimate, rows: LeftOut, distances: Array)
     if (likelihood.counts != 1).any():
         return None
     has_scale = likelihood.structure.dispersion is not None
-    pearson = rows.pearson
-    total, best = pearson @ pearson, None
-    for members in _candidates(rows, distances, min(_LARGEST_SET, (n - rank) // 3)):
-        size, loadings = len(members), rows.loadings(members)
+    total, best = likelihood.residual_sums(fit.theta)[0] if has_scale else np.nan, None
+    pool = np.union1d(largest(rows.leverage, _POOL), largest(distances, _POOL))
+    all_loadings, all_pearson = rows.loadings(pool), rows.at(pool).pearson
+    for members in _candidates(all_loadings, all_pearson, distances[pool], min(_LARGEST_SET, (n - rank) // 3)):
+        size, loadings, pearson = len(members), all_loadings[members], all_pearson[members]
         others = np.eye(size) - loadings @ loadings.T
         if np.linalg.det(others) < _LEAST_LEFT:
             continue
         inverse = np.linalg.inv(others)
-        errors = inverse @ pearson[members]
-        drop, df = errors @ pearson[members], n - rank - size if has_scale else np.inf
+        errors = inverse @ pearson
+        drop, df = errors @ pearson, n - rank - size if has_scale else np.inf
         scale = max(total - drop, _LEAST_LEFT * total) / df if has_scale else 1.0
         residuals = np.abs(errors) / np.sqrt(np.diag(inverse) * scale)
         pvalue = _adjusted(drop / scale, size, df, n)
         if 2 * n * special.stdtr(df, -residuals.min()) < _MEMBER_LEVEL and (best is None or pvalue < best.pvalue):
-            best = Masked(members, pvalue, residuals)
+            best = Masked(pool[members], pvalue, residuals)
     if best is None or best.pvalue > _MEMBER_LEVEL:
         return None
     return best if isinstance(likelihood, LinearModel) else _by_deviance(likelihood, fit, best, rank)
 
 
-def _candidates(rows: LeftOut, distances: Array, most: int) -> list[Array]:
+def _candidates(loadings: Array, pearson: Array, distances: Array, most: int) -> list[Array]:
     if most < 2:
         return []
-    pool = np.union1d(largest(rows.leverage, _POOL), largest(distances, _POOL))
-    loadings = rows.loadings(pool)
-    moves = loadings * rows.pearson[pool, None]
+    moves = loadings * pearson[:, None]
     orders = [largest(distances, most)]
-    for seed in np.union1d(largest(rows.leverage[pool], _SEEDS), largest(distances[pool], _SEEDS)):
-        orders.append(pool[largest(moves @ moves[seed], most)])
-        orders.append(pool[largest(loadings @ loadings[seed], most)])
+    for seed in np.union1d(largest((loadings**2).sum(axis=1), _SEEDS), largest(distances, _SEEDS)):
+        orders.append(largest(moves @ moves[seed], most))
+        orders.append(largest(loadings @ loadings[seed], most))
     sets = {tuple(sorted(order[:size].tolist())) for order in orders for size in range(2, most + 1)}
     return [np.array(each) for each in sorted(sets)]
 

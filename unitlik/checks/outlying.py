@@ -6,14 +6,14 @@ The units are nearly independent, so their tail probabilities combine as in Šid
 where it declares them, and otherwise come from one batch of simulated responses, with no refit.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import sparse, special
+from scipy import special
 
 from unitlik.checks.quick_fit import Estimate
 from unitlik.checks.replicates import monte_carlo_pvalue
@@ -22,6 +22,7 @@ from unitlik.focus.base import Focus
 from unitlik.likelihood.base import Likelihood
 from unitlik.likelihood.capabilities import (
     HasDesign,
+    HasLinearScores,
     HasRiskSets,
     HasRowTails,
     LeftOut,
@@ -30,7 +31,7 @@ from unitlik.likelihood.capabilities import (
     term_scores_of,
 )
 from unitlik.likelihood.units import Units
-from unitlik.numerics.arrays import Array, blocks, quiet
+from unitlik.numerics.arrays import Array, blocks, membership, quiet
 from unitlik.numerics.tolerances import TINY
 
 # A row's squared weight is its leverage odds, times 0.4 if it cannot move the focus, plus 0.05 of the mean leverage.
@@ -44,6 +45,7 @@ _COPIES_FOR_INFORMATION, _ROWS_FOR_INFORMATION = 50, 10_000
 _LARGE_GROUP = 100
 # With more rows, estimating a baseline hazard hardly changes their scores.
 _KNOWN_BASELINE = 5_000
+_ELEMENTS = 2**16
 
 
 class Outlyingness(NamedTuple):
@@ -111,34 +113,32 @@ def _rows(likelihood: Likelihood, focus: Focus, units: Units, fit: Estimate) -> 
     rows = likelihood.left_out(fit.theta, fit.spread) if single else None  # type: ignore[attr-defined]
     if rows is None:
         return None
-    counts, odds = likelihood.counts, rows.leverage / (1 - rows.leverage)
-    along = focus.gradient(fit.theta[None])[0] @ rows.directions
-    squared_cosines = np.empty(len(counts))
-    for some in blocks(len(counts), len(along)):
-        loadings = rows.loadings(some)
-        squared_cosines[some] = (loadings @ along) ** 2 / np.einsum("nq,nq->n", loadings, loadings) / (along @ along)
-    # A random direction has a squared cosine of 1 / q with the focus's. A row with half of that gets its full weight.
-    on_focus = np.minimum(2 * len(along) * np.nan_to_num(squared_cosines), 1)
-    weights = np.sqrt(
-        odds * (_OFF_FOCUS_PART + (1 - _OFF_FOCUS_PART) * on_focus) + _EQUAL_PART * len(along) / counts.sum()
-    )
-    if likelihood.structure.dispersion in focus.uses or not len(along):
-        weights = np.ones(len(counts))
-    weights /= np.sqrt(np.average(weights**2, weights=counts))
-    return Outlyingness(
-        units.total(weights * np.abs(rows.residuals)),
-        lambda distance: _any_of(rows.tail(distance / weights), counts),
-        rows=rows,
-    )
+    counts, rank = likelihood.counts, rows.directions.shape[1]
+    equal = likelihood.structure.dispersion in focus.uses or not rank
+    weights, distances = rows.alignments(focus.gradient(fit.theta[None])[0]), np.empty(len(counts))
+    least = _EQUAL_PART * rank / counts.sum()
+    for some in blocks(len(counts)):
+        found = rows.at(some)
+        # A random direction has a squared cosine of 1 / q with the focus's. Half of that earns the full weight.
+        share = _OFF_FOCUS_PART + (1 - _OFF_FOCUS_PART) * np.minimum(2 * rank * weights[some], 1)
+        weights[some], distances[some] = 1 if equal else np.sqrt(found.odds * share + least), np.abs(found.residuals)
+    weights /= np.sqrt(np.einsum("n,n,n", weights, weights, counts) / counts.sum())
+    distances *= weights
+
+    def chance(distance: float) -> float:
+        return _any_of((rows.tail(distance / weights[some], some), counts[some]) for some in blocks(len(counts)))
+
+    return Outlyingness(units.total(distances), chance, rows=rows)
 
 
 @quiet
-def _any_of(chances: Array, counts: Array) -> float:
-    return float(-np.expm1(special.xlog1py(counts, -chances).sum())) + 0.0
+def _any_of(tests: Iterable[tuple[Any, Any]]) -> float:
+    """Return the chance that any of some independent events occurs, from their chances and their numbers."""
+    return float(-np.expm1(sum(special.xlog1py(counts, -chances).sum() for chances, counts in tests))) + 0.0
 
 
 def _normal_chance(df: float, tests: int, distance: float) -> float:
-    return _any_of(2 * special.stdtr(df, -np.array([distance])), np.array([tests]))
+    return _any_of([(2 * special.stdtr(df, -distance), tests)])
 
 
 def _tangent(likelihood: Likelihood, focus: Focus, fit: Estimate) -> tuple[Array, Array]:
@@ -153,7 +153,8 @@ def _tangent(likelihood: Likelihood, focus: Focus, fit: Estimate) -> tuple[Array
 def _pulls(likelihood: Likelihood, focus: Focus, units: Units, fit: Estimate) -> Pulls:
     spread, along = _tangent(likelihood, focus, fit)
     scores, moved = np.empty(likelihood.n_terms), np.zeros((len(units), len(along)))
-    for rows in blocks(likelihood.n_terms, len(along)):
+    # A block of rows is added to every group, so it has at least as many rows as there are groups.
+    for rows in blocks(likelihood.n_terms, len(along), max(_ELEMENTS, 0 if units.codes is None else moved.size)):
         terms = likelihood.term_derivatives(fit.theta, spread, rows)
         loadings = terms.design @ along
         scores[rows] = np.einsum("nk,nk->n", terms.score, loadings)
@@ -161,12 +162,8 @@ def _pulls(likelihood: Likelihood, focus: Focus, units: Units, fit: Estimate) ->
         if units.codes is None:
             moved[rows] = own
         else:
-            moved += _membership(units.codes[rows], len(units)) @ own
+            moved += membership(units.codes[rows], len(units)) @ own
     return Pulls(spread @ along, units.total(scores), moved @ along, np.einsum("mq,mq->m", moved, moved))
-
-
-def _membership(codes: Array, n_units: int) -> sparse.csc_array:
-    return sparse.csc_array((np.ones(len(codes)), codes, np.arange(len(codes) + 1)), (n_units, len(codes)))
 
 
 def _is_normal(likelihood: Likelihood, focus: Focus, units: Units) -> bool:
@@ -208,10 +205,10 @@ def _distances(likelihood: Likelihood, focus: Focus, units: Units, fit: Estimate
 def _expected(likelihood: Likelihood, focus: Focus, units: Units, fit: Estimate, rng: np.random.Generator) -> Pulls:
     """Return the units' expected information. The observed one is largest for just the units that are far out."""
     copies = int(np.clip(_ROWS_FOR_INFORMATION // likelihood.counts.sum(), 1, _COPIES_FOR_INFORMATION))
-    terms = np.tile(np.arange(likelihood.n_terms), copies)
-    found = _pulls(
-        likelihood.take(terms).simulate(fit.theta, rng), focus, replace(units, codes=units.of_term[terms]), fit
-    )
+    if copies > 1:
+        terms = np.tile(np.arange(likelihood.n_terms), copies)
+        likelihood, units = likelihood.take(terms), replace(units, codes=units.of_term[terms])
+    found = _pulls(likelihood.simulate(fit.theta, rng), focus, units, fit)
     return found._replace(information=found.information / copies, absorbed=found.absorbed / copies**2)
 
 
@@ -221,6 +218,8 @@ def _drawn_scores(
     """Yield the terms' scores in one new data set after another. They are drawn so many copies at a time."""
     while isinstance(likelihood, HasRiskSets) and likelihood.n_terms > _KNOWN_BASELINE:
         yield likelihood.draw_scores(fit.theta, direction, rng)
+    if copies == 1 and isinstance(likelihood, HasLinearScores):
+        yield from likelihood.score_draws(fit.theta, direction, rng) or ()
     stacked = likelihood if copies == 1 else likelihood.take(np.tile(np.arange(likelihood.n_terms), copies))
     while True:
         scores = term_scores_of(stacked.simulate(fit.theta, rng), fit.theta, direction)

@@ -111,9 +111,12 @@ def events_by_arm(analysis: Analysis, variable: pd.Series | None) -> str:
 
     if variable is None or len(variable) != len(events):
         return written(slice(None))
-    codes, levels = pd.factorize(variable, sort=True)
-    if len(levels) > (2 if variable.dtype.kind == "f" else _MOST_ARMS):
+    # The first rows rule out a measurement, whose many values would be slow to sort.
+    if any(
+        some.nunique() > (2 if variable.dtype.kind == "f" else _MOST_ARMS) for some in (variable.head(99), variable)
+    ):
         return written(slice(None))
+    codes, levels = pd.factorize(variable, sort=True)
     arms = [(codes == code, level) for code, level in enumerate(levels)]
     return "; ".join(
         f"{written(rows)} with {variable.name} = {label(level)}" for rows, level in arms if totals[rows].any()

@@ -34,10 +34,12 @@ def with_unique_labels(units: Units) -> Units:
 
 def largest(values: Array, count: int) -> Array:
     """Return the positions of the largest values, largest first and in their own order among ties."""
-    values = np.fmax(values, -np.inf)
-    cut = np.partition(values, -count)[-count] if count < len(values) else -np.inf
-    candidates = np.flatnonzero(values >= cut)
-    return candidates[np.argsort(-values[candidates], kind="stable")][:count]
+    cut = -np.inf
+    if count < len(values):
+        (parted := np.fmax(values, -np.inf)).partition(-count)
+        cut = parted[-count]
+    candidates = np.flatnonzero(values >= cut) if cut > -np.inf else np.arange(len(values))
+    return candidates[np.argsort(-np.fmax(values[candidates], -np.inf), kind="stable")][:count]
 
 
 class IdenticalCurves:

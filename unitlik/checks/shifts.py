@@ -18,7 +18,7 @@ from unitlik.likelihood.base import Likelihood
 from unitlik.likelihood.capabilities import LinearModel
 from unitlik.likelihood.penalty_unit import data_part
 from unitlik.likelihood.units import Units
-from unitlik.numerics.arrays import ALL, Array, quiet
+from unitlik.numerics.arrays import ALL, Array, by_blocks, quiet
 
 _FEW_UNITS = 40
 _MOST_REFITS = 10
@@ -49,7 +49,11 @@ def shifts(expansion: QuadraticExpansion, term_of_row: Array | None, conflict: A
     exact = isinstance(likelihood, LinearModel) and not averages
     for unit in () if exact or len(units) == 1 else _to_refit(profile, units, position, conflict):
         position[unit] = _refitted(profile, units.of_term != unit, of_row != unit, position[unit])
-    return np.where(position == profile.peak, 0.0, focus.axis.value(position) - focus.axis.value(profile.peak))
+    estimate = focus.axis.value(profile.peak)
+    return by_blocks(
+        lambda some: np.where(position[some] == profile.peak, 0.0, focus.axis.value(position[some]) - estimate),
+        len(units),
+    )
 
 
 @quiet
@@ -136,7 +140,7 @@ def _to_refit(profile: Profile, units: Units, position: Array, conflict: Array) 
     n_terms = profile.likelihood.n_terms
     if len(units) <= _FEW_UNITS and len(units) * n_terms <= _CHEAP_ROWS:
         return np.arange(len(units))
-    lengths = np.nan_to_num(np.abs(position - profile.peak) / profile.step)
+    lengths = by_blocks(lambda some: np.nan_to_num(np.abs(position[some] - profile.peak) / profile.step), len(units))
     # A long step can have any sign and size, and at a boundary so can a short one.
     long = np.flatnonzero(lengths > _TRUSTED_STEP * profile.is_regular)
     longest = long[np.argsort(-lengths[long])[:_MOST_REFITS]]

@@ -92,9 +92,9 @@ def _about_a_row(analysis: Analysis, unit: int) -> str:
     rows = standing.measured.rows
     term = int(np.argmax(units.of_term == unit))
     # The fit without a masked row still holds the other outliers, so its prediction would mislead.
-    if rows is None or not rows.residuals[term] or standing.are_masked:
+    if rows is None or standing.are_masked or not (found := rows.at(np.array([term]))).residuals[0]:
         return sentence
-    observed, expected = rows.observed[term], rows.expected[term]
+    observed, expected = found.observed[0], found.expected[0]
     if traits_of(data_part(analysis.source.likelihood)).binomial:
         seen = {0: "it had no event", 1: "it had the event"}.get(observed, f"it had {observed:.1%}")
         return f"{sentence} The other rows give it a risk of about {_percent(expected)}, and {seen}."
@@ -102,17 +102,15 @@ def _about_a_row(analysis: Analysis, unit: int) -> str:
 
 
 def _about_information(units: Units, share: Array) -> str:
-    ranked = np.sort(share)[::-1]
-    tied = share >= ranked[0] * (1 - _SAME_SHARE)
+    most = share.max()
+    tied = share >= most * (1 - _SAME_SHARE)
     if tied.all():
-        return f"Every {units.noun} is equally informative, with {_percent(ranked[0])} of the information."
-    half = int(np.argmax(np.cumsum(ranked) >= 0.5 * (1 - _SAME_SHARE))) + 1
-    if units.noun == "row" and ranked[0] < _LARGE_SHARE:
+        return f"Every {units.noun} is equally informative, with {_percent(most)} of the information."
+    if units.noun == "row" and most < _LARGE_SHARE:
         return ""
+    half = int(np.argmax(np.cumsum(np.sort(share)[::-1]) >= 0.5 * (1 - _SAME_SHARE))) + 1
     top = unit_names(units.labels[tied], units.noun)
-    sentence = (
-        f"Most informative: {top}, {'each ' * bool(tied.sum() > 1)}with {_percent(ranked[0])} of the information."
-    )
+    sentence = f"Most informative: {top}, {'each ' * bool(tied.sum() > 1)}with {_percent(most)} of the information."
     return sentence + (f" Half of it comes from {counted(half, units.noun)}." if half > 1 else "")
 
 

@@ -89,8 +89,7 @@ def judgement_of(analysis: Analysis, alpha: float = LEVEL) -> Judgement:
     known = vars(analysis).setdefault("judgements", {})
     if alpha not in known:
         asked = not analysis.is_flat and len(analysis.units) > 1
-        found = conclusion(analysis, alpha) if asked else None
-        known[alpha] = Judgement(standing_of(analysis), found)
+        known[alpha] = Judgement(standing_of(analysis), conclusion(analysis, alpha) if asked else None)
     return known[alpha]
 
 

@@ -4,7 +4,7 @@ All of it is optional: every check has a general way for a model that declares n
 by having its members. Wrappers take up none, since they change what the declarations describe.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
@@ -110,22 +110,36 @@ class HasResidualScale(Protocol):
         """Return Pearson's statistic and the deviance, (2,). Over the residual df, each estimates the scale."""
 
 
-class LeftOut(NamedTuple):
-    """Each observation beside what the fit without it predicts. One that the others cannot predict has residual 0."""
+class Predictions(NamedTuple):
+    """Observations beside what the fit without each predicts. One that the others cannot predict has residual 0."""
 
     residuals: Array
     """Studentised: over their standard deviations, which allow for the error of the prediction."""
     pearson: Array
     """Pearson's residuals from the whole fit, in units of the dispersion if that is known."""
-    leverage: Array
-    loadings: Callable[[Rows], Array]
-    """Gives for some rows (m, r), the derivatives of their standardised means along `directions`."""
-    directions: Array
-    """(p, r): moves of the parameters that whiten the expected information, up to a factor."""
+    odds: Array
+    """The variance of the prediction over that of the response."""
     observed: Array
     expected: Array
-    tail: Callable[[Array], Array]
-    """Gives each observation's chance of a residual of some size or more, on either side."""
+
+
+class LeftOut(Protocol):
+    """Each observation beside the fit without it. On large data, ask about a block of rows at a time."""
+
+    leverage: Array
+    directions: Array
+    """(p, r): moves of the parameters that whiten the expected information, up to a factor."""
+
+    def at(self, rows: Rows) -> Predictions: ...
+
+    def loadings(self, rows: Rows) -> Array:
+        """Return the derivatives, (m, r), of some rows' standardised means along `directions`."""
+
+    def alignments(self, gradient: Array) -> Array:
+        """Return the squared cosine between each row's loadings and a gradient in the parameters."""
+
+    def tail(self, sizes: Array | float, rows: Rows) -> Array:
+        """Return some rows' chances of residuals of these sizes or more, on either side."""
 
 
 @runtime_checkable
@@ -135,6 +149,12 @@ class HasRowTails(Protocol):
 
     def has_possible_responses(self) -> bool:
         """Return whether the distribution can give these responses, as a Poisson cannot give 2.5."""
+
+
+@runtime_checkable
+class HasLinearScores(Protocol):
+    def score_draws(self, theta: Array, direction: Array, rng: np.random.Generator) -> Iterator[Array] | None:
+        """Return the terms' slopes along a direction in one simulated data set after another, if that is quicker."""
 
 
 @runtime_checkable

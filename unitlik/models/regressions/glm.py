@@ -1,8 +1,10 @@
 """Generalised linear models: from arrays to a likelihood, with closed forms for least squares."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from copy import copy
 from dataclasses import replace
 from functools import cached_property
+from itertools import count
 from typing import Any, Self
 
 import numpy as np
@@ -13,9 +15,9 @@ from unitlik.likelihood.interaction import GroupLayout
 from unitlik.models.regressions.cordeiro import cordeiro_terms
 from unitlik.models.regressions.dispersed import DispersedFamily, Gamma, Gaussian, PowerVariance
 from unitlik.models.regressions.families import Binomial, Family, Poisson
-from unitlik.models.regressions.left_out import left_out
+from unitlik.models.regressions.left_out import LeftOutRows
 from unitlik.models.regressions.regression import Regression
-from unitlik.numerics.arrays import ALL, Array, quiet
+from unitlik.numerics.arrays import ALL, Array, blocks, quiet
 from unitlik.numerics.design import Predictor
 from unitlik.numerics.links import Identity
 
@@ -121,24 +123,39 @@ class GeneralisedLinear(Regression):
         return self._weighted(np.ones(self.n_terms), ALL) if self.traits.binomial else None
 
     def residual_sums(self, theta: Array) -> Array:
-        family, data, eta = self.density, self.data, self.predictors[0](theta[None], ALL)[0]
-        mean, deviances = family.link.mean(eta)[0], -2 * family.valid_kernel(data, eta, 0)[0]
-        misfits = np.array([(data["y"] - mean) ** 2 / family.variance(mean), deviances]) * data.get("precision", 1.0)
+        family, sums = self.density, np.zeros(2)
+        for rows in blocks(self.n_terms):
+            data, ((eta,), *_) = self._inputs(theta[None], rows)
+            mean, deviances = family.link.mean(eta)[0], -2 * family.valid_kernel(data, eta, 0)[0]
+            misfits = np.array([(data["y"] - mean) ** 2 / family.variance(mean), deviances])
+            sums += np.nansum(self._weighted(misfits * data.get("precision", 1.0), rows), axis=1)
         known_scale = family.known_scale if isinstance(family, DispersedFamily) else None
-        return np.nansum(self._weighted(misfits, ALL), axis=1) / (known_scale or 1.0)
+        return sums / (known_scale or 1.0)
+
+    @quiet
+    def score_draws(self, theta: Array, direction: Array, rng: np.random.Generator) -> Iterator[Array] | None:
+        """A row's score is a multiple of its residual, so the means and the multiples are worked out once."""
+        if self.dispersion is not None and direction[self.dispersion]:
+            return None
+        (eta,), *others = self._inputs(theta[None], ALL)[1]
+        mean, on_means = self.density.link.mean(eta)[0], copy(self.density)
+        halved = replace(self, data=self.density.columns(**{**self.data, "y": mean / 2}))
+        rates = np.nan_to_num(halved.term_scores(theta[None], direction[None])[0] / (-mean / 2))
+        on_means.link, predictors = Identity(), [mean, *(np.broadcast_to(each[0], len(mean)) for each in others)]
+        return (rates * (on_means.sample(self.data, predictors, self.counts, rng)["y"] - mean) for _ in count())
 
     def left_out(self, theta: Array, basis: Array) -> LeftOut | None:
-        return left_out(self, self.density, theta, basis)
+        return LeftOutRows(self, theta, basis) if self.density.has_tails else None
 
     def has_possible_responses(self) -> bool:
         trials = self.data.get("trials", np.ones(1))
         whole = [self.data["y"] * trials, *[trials] * self.traits.binomial] if self.density.is_discrete else []
-        return all(np.allclose(each, np.rint(each)) for each in whole)
+        return all(map(_are_whole, whole))
 
     def events(self) -> tuple[Array, Array, bool] | None:
-        trials = self._weighted(np.ones(self.n_terms), ALL)
+        trials = self.counts if self.weights is None else self.weights
         events = trials * self.data["y"]
-        if not (self.density.is_discrete and self.has_possible_responses() and np.allclose(events, np.rint(events))):
+        if not (self.density.is_discrete and self.has_possible_responses() and _are_whole(events)):
             return None
         return events, trials if self.traits.binomial else self.counts, self.traits.binomial
 
@@ -230,6 +247,10 @@ class LeastSquares(GeneralisedLinear):
 
     def least_squares_estimate(self) -> Array:
         return self.with_best_dispersion().start
+
+
+def _are_whole(values: Array) -> bool:
+    return all(np.allclose(values[rows], np.rint(values[rows])) for rows in blocks(len(values)))
 
 
 def check_response(family: Family, y: Array) -> None:

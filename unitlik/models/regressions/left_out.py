@@ -1,19 +1,21 @@
 """Each row of a GLM beside the fit without it, from one step of Fisher scoring (Pregibon 1981; Williams 1987).
 
 For least squares the step is exact, and the tail probabilities are those of the externally studentised residuals.
+Only the leverages are kept. All else is worked out for a block of rows when it is asked for.
 """
 
-from dataclasses import dataclass
-from functools import partial
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from scipy import special
+from scipy import linalg, special
 
-from unitlik.likelihood.capabilities import LeftOut
+from unitlik.likelihood.capabilities import Predictions
 from unitlik.models.regressions.dispersed import DispersedFamily
-from unitlik.models.regressions.families import Family
-from unitlik.models.regressions.regression import Regression
-from unitlik.numerics.arrays import ALL, Array, Rows, blocks, quiet
+from unitlik.numerics.arrays import ALL, Array, Rows, by_blocks, quiet
+
+if TYPE_CHECKING:
+    from unitlik.models.regressions.glm import GeneralisedLinear
 
 # A row with more leverage than this fits itself, so the others predict nothing about it.
 _OWN_FIT = 1 - 1e-7
@@ -28,107 +30,153 @@ _TIED_SHARE = 0.8
 # A tail below this share of the largest is not worth widening, if the estimates add less than this to the variance.
 _SLIGHT, _WELL_KNOWN = 1e-4, 1e-3
 _LEAST_TAIL, _MOST_TAIL = 1e-300, 1 - 1e-15
+# With no more rows than this, their predictions are kept too.
+_FEW_ROWS = 2**15
+_ELEMENTS = 2**17
 
 
-@quiet
-def left_out(model: Regression, family: Family, theta: Array, basis: Array) -> LeftOut | None:
-    """Return what the other rows predict for each, or None if the family's tails have no closed form."""
-    if not family.has_tails:
-        return None
-    y, counts = model.data["y"], model.counts
-    precision = np.broadcast_to(model.data.get("precision", model.data.get("trials", 1.0)), y.shape)
-    eta = model.predictors[0](theta[None], ALL)[0]
-    mean, slope, _ = family.link.mean(eta)
-    weights = _weights(family, eta) * precision * (counts > 0)
-    # In blocks, so that no second copy of the design is held.
-    runs = list(blocks(len(y), basis.shape[1]))
-    directions = _whitened(basis, model.predictors[0].information(weights * counts, basis))
-    loadings = partial(_weighted_rows, model, weights, directions)
-    leverage = np.concatenate([np.einsum("nq,nq->n", each, each) for each in map(loadings, runs)])
-    judged = (leverage < _OWN_FIT) & (weights > 0)
-    leverage = np.where(judged, leverage, 0)
+class _Predictive(NamedTuple):
+    """Some rows' distributions, given the other rows."""
 
-    odds = leverage / (1 - leverage)
-    moved = eta - odds * (y - mean) / slope
-    expected = family.link.mean(moved)[0]
-    moved = np.where(judged & (expected > family.mean_range[0]) & (expected < family.mean_range[1]), moved, eta)
-    expected = family.link.mean(moved)[0]
-    # An odd outcome raises its own row's weight in the fit, and must not be counted twice.
-    odds = np.where(judged, odds * _weights(family, moved) * precision / weights, 0)
-    kept, leverage = 1 - leverage, odds / (1 + odds)
-    pearson, df = np.where(judged, (y - mean) * np.sqrt(precision / family.variance(mean)), 0), np.inf
-    if model.dispersion is not None:
-        df = counts.sum() - directions.shape[1] - 1
-        deviances = -2 * family.valid_kernel(model.data, eta, 0)[0] * precision
-        left = np.maximum(1 - deviances / kept / (counts @ deviances), _LEAST_DEVIANCE_LEFT)
-        precision = precision * df / (theta[model.dispersion] ** model.dispersion_exponent * left * counts.sum())
-    elif isinstance(family, DispersedFamily) and family.known_scale:
-        precision, pearson = precision / family.known_scale, pearson / family.known_scale**0.5
-    spread = np.sqrt(family.variance(expected) / precision)
-    judged &= (spread > 0) & (df > 0)
-    residuals = np.where(judged, (y - expected) / spread * np.sqrt(1 - leverage), 0)
-    error = np.sqrt(odds / (_weights(family, moved) * precision))
-    near = np.sort([family.link.mean(moved + side * error)[0] for side in (-1, 1)], axis=0)
-    tails = _Tails(family, expected, near, spread / np.sqrt(1 - leverage), precision, odds, df, judged)
-    loadings = partial(_weighted_rows, model, weights * judged, directions)
-    return LeftOut(residuals, pearson, leverage, loadings, directions, y, expected, tails)
-
-
-def _whitened(basis: Array, information: Array) -> Array:
-    """Return combinations of `basis` that whiten the information, leaving out the directions that have none."""
-    values, vectors = np.linalg.eigh(information)
-    informed = values > _NO_INFORMATION * values.max(initial=0)
-    return basis @ vectors[:, informed] / np.sqrt(values[informed])
-
-
-def _weighted_rows(model: Regression, weights: Array, basis: Array, rows: Rows) -> Array:
-    return model.predictors[0].along(basis, rows) * np.sqrt(weights[rows])[:, None]
-
-
-def _weights(family: Family, eta: Array) -> Array:
-    mean, slope, _ = family.link.mean(eta)
-    return np.nan_to_num(slope**2 / family.variance(mean), posinf=0)
-
-
-@dataclass(frozen=True, eq=False)
-class _Tails:
-    """Each row's predictive distribution, given the other rows."""
-
-    family: Family
+    predictor: Array
     mean: Array
-    near: Array
-    """(2, n): the means one standard error below and above."""
     spread: Array
+    """The standard deviation of the response less its prediction."""
     precision: Array
     odds: Array
     """The variance of the estimated mean over that of the response."""
-    df: float
     judged: Array
+    pearson: Array
+
+
+class LeftOutRows:
+    """What the other rows predict for each. It is a `LeftOut`, for a family that `has_tails`."""
 
     @quiet
-    def __call__(self, size: Array) -> Array:
-        """Return the chances of studentised residuals of these sizes or more, on either side."""
-        total, (least, most) = np.zeros(len(self.mean)), self.family.mean_range
+    def __init__(self, model: "GeneralisedLinear", theta: Array, basis: Array) -> None:
+        self.model, self.family, self.theta, mean = model, model.density, theta, model.predictors[0]
+        weights = by_blocks(self._fitted_weights, model.n_terms)
+        self.directions = _whitened(basis, mean.information(weights * model.counts, basis))
+
+        def leverage(rows: slice) -> Array:
+            moves = mean.along(self.directions, rows)
+            return weights[rows] * np.einsum("nq,nq->n", moves, moves)
+
+        self.leverage = by_blocks(leverage, model.n_terms, basis.shape[1], _ELEMENTS)
+        self._fit_themselves = ~(self.leverage < _OWN_FIT)
+        self.leverage[self._fit_themselves] = 0
+        self.df = np.inf
+        if model.dispersion is not None:
+            self._observations, self._deviance = model.counts.sum(), model.residual_sums(theta)[1]
+            self.df = self._observations - self.directions.shape[1] - 1
+
+    def _weights(self, eta: Array) -> Array:
+        mean, slope, _ = self.family.link.mean(eta)
+        weights = slope**2 / self.family.variance(mean)
+        return np.where(np.isfinite(weights), weights, 0)
+
+    def _precision(self, rows: Rows) -> Array:
+        data = self.model.data
+        return data.get("precision", data.get("trials", np.broadcast_to(1.0, self.model.n_terms)))[rows]
+
+    def _eta(self, rows: Rows) -> Array:
+        return self.model.predictors[0](self.theta[None], rows)[0]
+
+    def _fitted_weights(self, rows: Rows, eta: Array | None = None) -> Array:
+        weights = self._weights(self._eta(rows) if eta is None else eta)
+        return weights * self._precision(rows) * (self.model.counts[rows] > 0)
+
+    @cached_property
+    def _whole(self) -> _Predictive:
+        return self._predict(ALL)
+
+    def _predictive(self, rows: Rows) -> _Predictive:
+        few = self.model.n_terms <= _FEW_ROWS
+        return _Predictive(*(each[rows] for each in self._whole)) if few else self._predict(rows)
+
+    def _predict(self, rows: Rows) -> _Predictive:
+        model, family, eta = self.model, self.family, self._eta(rows)
+        y, precision, weights = model.data["y"][rows], self._precision(rows), self._fitted_weights(rows, eta)
+        mean, slope, _ = family.link.mean(eta)
+        kept = 1 - self.leverage[rows]
+        judged, odds = ~self._fit_themselves[rows] & (weights > 0), self.leverage[rows] / kept
+        moved = eta - odds * (y - mean) / slope
+        expected = family.link.mean(moved)[0]
+        inside = judged & (expected > family.mean_range[0]) & (expected < family.mean_range[1])
+        moved = np.where(inside, moved, eta)
+        expected = family.link.mean(moved)[0]
+        # An odd outcome raises its own row's weight in the fit, and must not be counted twice.
+        odds = np.where(judged, odds * self._weights(moved) * precision / weights, 0)
+        pearson = np.where(judged, (y - mean) * np.sqrt(precision / family.variance(mean)), 0)
+        if model.dispersion is not None:
+            data = {name: column[rows] for name, column in model.data.items()}
+            deviances = -2 * family.valid_kernel(data, eta, 0)[0] * precision
+            left = np.maximum(1 - deviances / kept / self._deviance, _LEAST_DEVIANCE_LEFT)
+            scale = self.theta[model.dispersion] ** model.dispersion_exponent
+            precision = precision * self.df / (scale * left * self._observations)
+        elif isinstance(family, DispersedFamily) and family.known_scale:
+            precision, pearson = precision / family.known_scale, pearson / family.known_scale**0.5
+        spread = np.sqrt(family.variance(expected) / precision * (1 + odds))
+        return _Predictive(moved, expected, spread, precision, odds, judged & (spread > 0) & (self.df > 0), pearson)
+
+    @quiet
+    def at(self, rows: Rows) -> Predictions:
+        found, y = self._predictive(rows), self.model.data["y"][rows]
+        residuals = np.where(found.judged, (y - found.mean) / found.spread, 0)
+        return Predictions(residuals, found.pearson, found.odds, y, found.mean)
+
+    @quiet
+    def loadings(self, rows: Rows) -> Array:
+        weights = self._fitted_weights(rows) * self._predictive(rows).judged
+        return self.model.predictors[0].along(self.directions, rows) * np.sqrt(weights)[:, None]
+
+    @quiet
+    def alignments(self, gradient: Array) -> Array:
+        along = gradient @ self.directions
+        towards = (self.directions @ along / np.sqrt(along @ along))[:, None]
+
+        def squared_cosines(rows: slice) -> Array:
+            moves = self.model.predictors[0].along(towards, rows)[:, 0]
+            found = self._fitted_weights(rows) * moves**2 / self.leverage[rows]
+            return np.where(np.isfinite(found), found, 0)
+
+        return by_blocks(squared_cosines, self.model.n_terms)
+
+    @quiet
+    def tail(self, sizes: Array | float, rows: Rows) -> Array:
+        found, (least, most) = self._predictive(rows), self.family.mean_range
+        total = np.zeros(len(found.mean))
         for side in (-1, 1):
-            within, beyond = (self.mean + side * size * self.spread * (1 + step) for step in (-_TIE, _TIE))
-            rows = np.flatnonzero(self.judged & (within > least) & (within < most))
-            total[rows] += self._one_side(within, rows, side)
+            within, beyond = (found.mean + side * sizes * found.spread * (1 + step) for step in (-_TIE, _TIE))
+            some = np.flatnonzero(found.judged & (within > least) & (within < most))
+            total[some] += self._one_side(found, within, some, side)
             if self.family.is_discrete:
-                tied = rows[(np.floor(within * self.precision) != np.floor(beyond * self.precision))[rows]]
-                total[tied] += (1 - _TIED_SHARE) * (
-                    self._one_side(beyond, tied, side) - self._one_side(within, tied, side)
-                )
+                tied = some[np.floor((within * found.precision)[some]) != np.floor((beyond * found.precision)[some])]
+                whole, strict = (self._one_side(found, ends, tied, side) for ends in (within, beyond))
+                total[tied] += (1 - _TIED_SHARE) * (strict - whole)
         return np.clip(total, 0, 1)
 
-    def _one_side(self, ends: Array, rows: Array, side: int) -> Array:
+    def _one_side(self, found: _Predictive, ends: Array, some: Array, side: int) -> Array:
         """Average the tail over the error of the mean: exactly, if its normal score is linear in the predictor."""
-        tail = self.family.tail(ends[rows], self.mean[rows], self.precision[rows], side)
-        slight = (tail < _SLIGHT * tail.max(initial=0)) & (self.odds[rows] + 1 / self.df < _WELL_KNOWN)
-        rows = rows[~slight]
-        moved = self.family.tail(ends[rows], self.near[max(side, 0), rows], self.precision[rows], side)
+        tail = self.family.tail(ends[some], found.mean[some], found.precision[some], side)
+        slight = (tail < _SLIGHT * tail.max(initial=0)) & (found.odds[some] + 1 / self.df < _WELL_KNOWN)
+        some = some[~slight]
+        predictor, precision, odds = found.predictor[some], found.precision[some], found.odds[some]
+        error = np.sqrt(odds / (self._weights(predictor) * precision))
+        # The mean that is one standard error nearer to the end.
+        near = self.family.link.mean(predictor + (side if self.family.link.increasing else -side) * error)[0]
+        moved = self.family.tail(ends[some], near, precision, side)
         score, nearer = (special.ndtri(np.clip(each, _LEAST_TAIL, _MOST_TAIL)) for each in (tail[~slight], moved))
         # The change is unknown where the link leaves the family's range, or the tail underflows.
         known = np.isfinite(nearer) & (score > special.ndtri(_LEAST_TAIL))
-        score /= np.sqrt(1 + np.where(known, (nearer - score) ** 2, self.odds[rows]))
+        score /= np.sqrt(1 + np.where(known, (nearer - score) ** 2, odds))
         tail[~slight] = special.ndtr(score) if np.isinf(self.df) else special.stdtr(self.df, score)
         return tail
+
+
+def _whitened(basis: Array, information: Array) -> Array:
+    """Return combinations of `basis` that whiten the information, by a pivoted Cholesky factor of what it has."""
+    if not information.any():
+        return basis[:, :0]
+    root, order, rank, _ = linalg.lapack.dpstrf(information, _NO_INFORMATION * information.diagonal().max())
+    return linalg.blas.dtrsm(1.0, root[:rank, :rank], basis.take(order[:rank] - 1, axis=1).T, trans_a=1).T

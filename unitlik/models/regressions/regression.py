@@ -71,7 +71,7 @@ class Regression(Likelihood):
 
     @cached_property
     def counts(self) -> Array:
-        return np.ones(self.n_terms) if self.repeats is None else self.repeats
+        return np.broadcast_to(1.0, self.n_terms) if self.repeats is None else self.repeats
 
     @property
     @quiet
