@@ -15,7 +15,7 @@ from scipy import special, stats
 import unitlik
 from unitlik.api import source_of
 from unitlik.inference.solver import trust_region
-from unitlik.inference.solver.elimination import eliminated_levels
+from unitlik.likelihood.capabilities import eliminated_levels
 from unitlik.numerics import design
 from unitlik.numerics.arrow import Arrow
 from unitlik.numerics.design import Predictor, factorise

@@ -16,10 +16,9 @@ from unitlik.inference.curve import Curve
 from unitlik.inference.default_reference import concerns_variances
 from unitlik.inference.modified import Modified, adjustment_for
 from unitlik.inference.profile import Profile
-from unitlik.inference.solver.elimination import eliminated_levels
 from unitlik.inference.solver.geometry import norms
 from unitlik.likelihood.base import Likelihood
-from unitlik.likelihood.capabilities import HasDesign, traits_of
+from unitlik.likelihood.capabilities import HasDesign, eliminated_levels, traits_of
 from unitlik.likelihood.source import Source
 from unitlik.likelihood.units import Units
 from unitlik.numerics.arrays import Array, quiet

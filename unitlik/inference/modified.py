@@ -16,11 +16,10 @@ from scipy import linalg
 from unitlik.inference.adjusted import Adjusted, Peak
 from unitlik.inference.profile import Profile
 from unitlik.inference.restricted import RemlPenalty, reml_penalty
-from unitlik.inference.solver.elimination import eliminated_levels
 from unitlik.inference.solver.geometry import complement, norms
 from unitlik.inference.solver.least_squares import is_least_squares
 from unitlik.likelihood.base import Likelihood
-from unitlik.likelihood.capabilities import HasFrequencyWeights, traits_of
+from unitlik.likelihood.capabilities import HasFrequencyWeights, eliminated_levels, traits_of
 from unitlik.likelihood.wrappers import Penalised, Subset
 from unitlik.models.regressions.glm import GeneralisedLinear
 from unitlik.numerics.arrays import ALL, Array, blocks, quiet

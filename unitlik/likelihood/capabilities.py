@@ -4,7 +4,7 @@ All of it is optional: every check has a general way for a model that declares n
 by having its members. Wrappers take up none, since they change what the declarations describe.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
@@ -13,6 +13,7 @@ from unitlik.likelihood.base import Likelihood, VarianceComponents
 from unitlik.likelihood.interaction import GroupLayout
 from unitlik.likelihood.wrappers import Penalised, Wrapper
 from unitlik.numerics.arrays import Array, Rows
+from unitlik.numerics.arrow import Arrow
 
 _INTERCEPTS = ("intercept", "const", "baseline")
 
@@ -93,6 +94,22 @@ class LinearModel(Protocol):
 
     def least_squares_estimate(self) -> Array:
         """Return the maximum, (p,), or a valid point if the coefficients are constrained."""
+
+
+@runtime_checkable
+class HasLevels(Protocol):
+    """A model with a large factor. The first columns of its `basis` each move the terms of one level alone."""
+
+    def eliminated_levels(self) -> int:
+        """Return how many such columns are worth eliminating, which may be 0."""
+
+    def eliminated_derivatives(self, theta: Array) -> tuple[float, Array, Arrow]:
+        """Return the value, the gradient and the information along `basis` at one point, (p,)."""
+
+
+def eliminated_levels(likelihood: Likelihood) -> int:
+    # Solvers ask often, and unlike isinstance this is cached.
+    return likelihood.eliminated_levels() if issubclass(type(likelihood), HasLevels) else 0  # type: ignore[attr-defined]
 
 
 @runtime_checkable

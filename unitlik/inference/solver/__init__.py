@@ -5,6 +5,8 @@
 `newton`            Newton's method on many problems at once: positions, starts or simulated data sets
 `batch`             It at many positions of the focus, from good starts
 `screening`         It from many poor starts, to see which lead anywhere new
+`elimination`       Newton's method with a large factor's levels swept out
+`least_squares`     The closed form for a linear focus in a normal linear model
 `continuation`      One branch of constrained maxima, each solved from its neighbours
 `modes`             Several starts, for the distinct maxima
 `geometry`          Linear constraints, and projection on a level set of the focus

@@ -15,13 +15,14 @@ from unitlik.errors import SearchError
 from unitlik.focus.base import Focus
 from unitlik.inference.solver.batch import solve_batch
 from unitlik.inference.solver.cholesky import CholeskyParametrisation
-from unitlik.inference.solver.elimination import eliminated_levels, solve_eliminated
+from unitlik.inference.solver.elimination import solve_eliminated
 from unitlik.inference.solver.geometry import LinearConstraints, project, valid_loglik
 from unitlik.inference.solver.least_squares import LeastSquaresPath, is_least_squares
 from unitlik.inference.solver.link_scale import LinkScale
 from unitlik.inference.solver.nonsmooth import NonsmoothSearch
 from unitlik.inference.solver.trust_region import Maximum, TrustRegion
 from unitlik.likelihood.base import Likelihood
+from unitlik.likelihood.capabilities import eliminated_levels
 from unitlik.numerics.arrays import Array
 
 _MAX_FAILURES, _MAX_STEPS = 30, 1000

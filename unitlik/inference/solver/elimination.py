@@ -1,18 +1,18 @@
 """Newton's method with a factor's levels eliminated, for a regression with hundreds of dummies.
 
 Each row has one level, so the information on the levels is diagonal, and a step needs only a system as large as the
-other parameters (Prentice and Gloeckler 1978). On a level of the focus the step is that of `batch`. A step is halved
+other parameters (Prentice and Gloeckler 1978). On a level of the focus the step is that of `newton`. A step is halved
 until it raises the Lagrangian. Whatever is not settled so, such as a maximum on a bound, is left to `TrustRegion`.
 """
 
 from dataclasses import replace
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from unitlik.focus.base import Focus
 from unitlik.inference.solver.geometry import in_bounds, without_direction
-from unitlik.likelihood.base import Likelihood
+from unitlik.likelihood.capabilities import eliminated_levels
 from unitlik.numerics.arrays import Array, quiet
 from unitlik.numerics.arrow import Arrow
 from unitlik.numerics.tolerances import ROUNDING
@@ -27,21 +27,6 @@ _LEAST_CURVATURE = 1e-4
 _RADIUS, _GROWTH = 2.0, 1.5
 _VALUE_ROUNDING = 1e-13
 _MAX_STEPS, _MAX_HALVINGS = 60, 15
-
-
-@runtime_checkable
-class HasLevels(Protocol):
-    """A model with a large factor. The first columns of its `basis` each move the terms of one level alone."""
-
-    def eliminated_levels(self) -> int:
-        """Return how many such columns are worth eliminating, which may be 0."""
-
-    def eliminated_derivatives(self, theta: Array) -> tuple[float, Array, Arrow]:
-        """Return the value, the gradient and the information along `basis` at one point, (p,)."""
-
-
-def eliminated_levels(likelihood: Likelihood) -> int:
-    return likelihood.eliminated_levels() if isinstance(likelihood, HasLevels) else 0
 
 
 class Solution(NamedTuple):
@@ -66,7 +51,7 @@ def _longest_first(directions: Array) -> Array:
 def solve_eliminated(likelihood: Any, theta: Array, focus: Focus | None = None, t: float = np.nan) -> Solution | None:
     """Return the maximum near `theta`, on the level t if there is a focus, or None if the steps do not find one."""
     basis, curved = likelihood.basis, focus is not None and not focus.flat_levels
-    levels = likelihood.eliminated_levels()
+    levels = eliminated_levels(likelihood)
     radius = _RADIUS * np.sqrt(likelihood.n_terms / levels)
     multiplier, residual, slope, normal = 0.0, 0.0, np.nan, None
     step, to_beat, halvings = np.zeros(basis.shape[1]), -np.inf, 0

@@ -19,11 +19,12 @@ import numpy as np
 from unitlik.errors import SearchError
 from unitlik.focus.base import Focus
 from unitlik.inference.solver.cholesky import CholeskyParametrisation
-from unitlik.inference.solver.elimination import eliminated_levels, solve_eliminated
+from unitlik.inference.solver.elimination import solve_eliminated
 from unitlik.inference.solver.geometry import LinearConstraints, complement, in_bounds, norms, project
 from unitlik.inference.solver.link_scale import LinkScale
 from unitlik.inference.solver.nonsmooth import NonsmoothSearch
 from unitlik.likelihood.base import Likelihood, coordinates
+from unitlik.likelihood.capabilities import eliminated_levels
 from unitlik.numerics.arrays import Array
 from unitlik.numerics.tolerances import NEGLIGIBLE, ROUNDING, TIE
 
