@@ -257,6 +257,7 @@ class TrialLikelihood(Product):
             start[np.r_[self.places[arm].cost_scale, self.places[arm].effect_scale]] *= 5
         return found
 
+    @quiet
     def rivals(self, theta: Array) -> Array:
         """Return the points with about the same increments as `theta`, at which only one arm has left its estimates."""
         trial, found = self.trial, self.starts()
