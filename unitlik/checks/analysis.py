@@ -16,7 +16,7 @@ from unitlik.errors import NoIntervalError
 from unitlik.focus.base import Focus
 from unitlik.inference.curve import Curve
 from unitlik.inference.default_reference import concerns_variances, profile_reference
-from unitlik.inference.fieller import FiellerCurve, contrast_reference
+from unitlik.inference.fieller import FiellerCurve, ratio_reference
 from unitlik.inference.intervals import Interval, level_set, plotting_range
 from unitlik.inference.methods import make_curve
 from unitlik.inference.profile import Profile
@@ -64,7 +64,7 @@ class Analysis:
     def model_reference(self) -> ReferenceDistribution:
         """The reference distribution of drops on the model's own scale."""
         if self._is_pointwise:
-            reference = contrast_reference(self.source, self.profile, self.profile.peak)
+            reference = ratio_reference(self.source, self.profile)
         else:
             reference = profile_reference(self.source, self.profile)
         if self.method in ("profile", "estimated"):

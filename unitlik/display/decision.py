@@ -128,7 +128,7 @@ def draw_arms_net_benefit(table: pd.DataFrame, alpha: float, marked: float | Non
 
 
 def draw_arms_acceptability(curves: pd.DataFrame, marked: float | None, ax: Axes | None) -> Axes:
-    ax, lines = _arms_against_k(ax, curves, "confidence that the arm has the highest net benefit", marked)
+    ax, lines = _arms_against_k(ax, curves, "confidence that the arm is the best value", marked)
     ax.set_ylim(-0.01, 1.01)
     ax.set_yticks(np.linspace(0, 1, 5))
     key = {}
@@ -137,7 +137,7 @@ def draw_arms_acceptability(curves: pd.DataFrame, marked: float | None, ax: Axes
         if marked is not None:
             height = float(np.interp(marked, curve.index, curve))
             _dot(ax, marked, height, line.get_color())
-            name += f": {height:.2f} at {_amount(marked)}"
+            name += f" ({height:.2f})"
         key[name] = line
     add_key(ax, key)
     return ax

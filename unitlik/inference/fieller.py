@@ -3,6 +3,8 @@
 Each value t is another hypothesis, a - t b = 0, with its own robust variance and degrees of freedom.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
 from unitlik.inference.curve import Curve
@@ -21,6 +23,13 @@ def contrast_reference(source: Source, profile: Profile, t: float) -> ReferenceD
     contrast = profile.focus.contrast_at(t)
     assert contrast is not None
     return profile_reference(source, Profile(profile.likelihood, contrast, profile.modes))
+
+
+def ratio_reference(source: Source, profile: Profile) -> ReferenceDistribution:
+    """Return the reference by which the ratio's curves are drawn: that of the test at its estimate."""
+    reference = contrast_reference(source, profile, profile.peak)
+    note = "Each value of the ratio is tested with its own variance, so the curve's height at the limits may differ."
+    return replace(reference, notes=(*reference.notes, note))
 
 
 class FiellerCurve(Curve):

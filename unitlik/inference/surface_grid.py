@@ -82,16 +82,16 @@ class _Grid:
             chosen = [t[own[max(number - rounds + len(own), 0)]] for t, own in zip(values, choices, strict=True)]
             errors = self._refine(before, chosen)
             before, heights = chosen, self.states[..., -1]
-            if np.isinf(heights).mean() > _MOST_UNSOLVED:
+            # A point above the peak means that the estimate is not the maximum, which the slices know how to say.
+            if np.isinf(heights).mean() > _MOST_UNSOLVED or heights.max() > self.mode.loglik + 10 * TIE:
                 return None
             shown = errors[heights > self.lowest]
             if np.isfinite(heights).all() and shown.size > 0 and shown.max() < self.tolerance:
                 self.states = _interpolated(chosen, self.states, values, _DEGREE)
                 break
-        self.states[..., -1] -= self.mode.loglik
-        # A point above the peak means that the estimate is not the maximum, which the slices know how to say.
-        self.states[~(np.abs(self.states[..., -1]) < np.inf)] = np.nan
-        return None if (self.states[..., -1] > 10 * TIE).any() else self.states
+        self.states[..., -1] = np.minimum(self.states[..., -1] - self.mode.loglik, 0)
+        self.states[np.isinf(self.states[..., -1])] = np.nan
+        return self.states
 
     def _refine(self, before: Sequence[Array] | None, values: Sequence[Array]) -> Array:
         """Solve a finer grid, and return how far each of its states is from what the one before predicted."""

@@ -56,14 +56,18 @@ class LinearProfiles:
         self.tangents = self.weights @ spread @ spread.T / self.errors[:, None] ** 2
         self.bends = np.zeros(self.tangents.shape)
 
+    def _levels(self, which: Array, away: Array) -> Focus:
+        """Return the focus whose position i is where profile `which[i]` is `away[i]` from its peak."""
+        return _Hyperplanes(self.weights[which], self.weights[which] @ self.mode.theta + away)
+
     def _solve(self, which: Array, away: Array) -> Array:
         """Return the drop and the slope of some profiles, at some distances from their peaks."""
         straight = self.mode.theta + away[:, None] * self.tangents[which]
-        planes = _Hyperplanes(self.weights[which], self.weights[which] @ self.mode.theta + away)
+        levels = self._levels(which, away)
         starts, numbers = straight + away[:, None] ** 2 * self.bends[which], np.arange(len(away), dtype=float)
         drops, slopes = np.full((2, len(away)), np.nan)
         last_gain = _LAST_GAIN * (self.likelihood.n_terms >= _LARGE)
-        for number, point in solve_batch(self.likelihood, planes, numbers, starts, self.mode, False, last_gain).items():
+        for number, point in solve_batch(self.likelihood, levels, numbers, starts, self.mode, False, last_gain).items():
             row = int(number)
             drops[row], slopes[row] = self.mode.loglik - point.loglik, point.slope
             if abs(away[row]) > self.errors[which[row]]:

@@ -1,6 +1,6 @@
 """A fitted trial, with the tables and pictures that health economists expect of it."""
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import combinations
@@ -9,21 +9,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
-from tqdm import tqdm
 
 from unitlik.checks.analysis import focus_values
 from unitlik.display.text import Summary
-from unitlik.focus.resolve import resolve_focus
 from unitlik.focus.trials import Comparison, Increment, icer, incremental_cost, incremental_effect, nmb
-from unitlik.inference.default_reference import profile_reference
 from unitlik.inference.intervals import Interval
-from unitlik.inference.profile import Profile
 from unitlik.models.trials.trial import Trial
 from unitlik.numerics.arrays import Array, quiet
 from unitlik.results.fit import Fit
 from unitlik.trials.arm_table import ArmRow, as_numbers, as_text, estimate_text
-from unitlik.trials.arms import EFFICIENT, Contest, Difference, frontier
+from unitlik.trials.arms import EFFICIENT, Contest, frontier
 from unitlik.trials.clusters import clusters_per_arm
+from unitlik.trials.net_benefit import NetBenefits, with_bar
 from unitlik.trials.patient_table import find_arm
 from unitlik.wording import counted, interval_text, listing, number
 
@@ -32,6 +29,8 @@ if TYPE_CHECKING:
 
 _MOST_VALUES = 10_000
 _MOST_ARMS_DRAWN = 8
+_UNSEEN = 1e-3
+"""An error in a confidence that a picture cannot show."""
 _LIMITS = ["estimate", "lower", "upper"]
 
 
@@ -84,13 +83,9 @@ class CostEffectiveness(Fit):
         description = self.source.description.replace(f", {self.comparison}:", f", {likelihood.trial.comparison}:", 1)
         return CostEffectiveness(replace(self.source, likelihood=likelihood, description=description))
 
-    def _difference(self, k: float) -> Difference:
-        profile = Profile(self.source.likelihood, resolve_focus(nmb(k), self.source))
-        return Difference(profile, profile_reference(self.source, profile))
-
-    def _contest(self, k: float) -> Contest:
-        pairs = combinations(range(len(self._trial.arms)), 2)
-        return Contest({pair: self._pair(*pair)._difference(k) for pair in pairs})
+    def _contest(self, k: Array) -> Contest:
+        pairs = with_bar(list(combinations(range(len(self._trial.arms)), 2)), "pairs of arms")
+        return Contest({pair: NetBenefits(self._pair(*pair).source, k) for pair in pairs})
 
     @cached_property
     def _means(self) -> tuple[Array, Array]:
@@ -135,8 +130,8 @@ class CostEffectiveness(Fit):
         base = trial.control if base is None and len(trial.arms) == 2 else base
         rows = self._rows(alpha, base, worth is not None and worth < 0)
         if worth is not None:
-            contest = self._contest(worth)
-            (rivals, limits), chances = contest.against_best_other(alpha), contest.chances_of_best()
+            contest = self._contest(np.array([worth]))
+            ((rivals,), (limits,)), (chances,) = contest.against_best_other(alpha), contest.chances_of_best()
             for arm, row in rows.items():
                 row.best_other, row.confidence = trial.arms[rivals[arm]], chances[arm]
                 row.net_benefit = limits[arm, 0], Interval([tuple(limits[arm, 1:])], ("crossed", "crossed"))
@@ -147,7 +142,7 @@ class CostEffectiveness(Fit):
         trial, (costs, effects), sandwich = self._trial, self._means, self._sources[0].sandwich
         order, status = frontier(costs, -effects if is_harm else effects)
         sizes, rows, before = np.bincount(trial.arm).tolist(), {}, base
-        for arm in _with_bar(order if base is None else np.r_[base, order[order != base]], "arms"):
+        for arm in with_bar((order if base is None else np.r_[base, order[order != base]]).tolist(), "arms"):
             clusters = sandwich and int(clusters_per_arm(trial, sandwich.clusters)[arm])
             row = rows[arm] = ArmRow(trial.arms[arm], sizes[arm], clusters, costs[arm], effects[arm], status[arm])
             if before is not None and before != arm:
@@ -185,26 +180,28 @@ class CostEffectiveness(Fit):
         """
         index, arms = self._thresholds(k), pd.Index(self._trial.arms, name="arm")
         if self._trial.treated is not None:
-            found = map(self._difference, _with_bar(index, "values of k"))
-            rows = [(each.profile.peak, *each.interval(alpha)) for each in found]
-            return pd.DataFrame(rows, index, pd.Index(_LIMITS, name=self.comparison))
-        contests = [self._contest(each).against_best_other(alpha) for each in _with_bar(index, "values of k")]
-        rivals, limits = map(np.concatenate, zip(*contests, strict=True))
-        return pd.DataFrame(limits, pd.MultiIndex.from_product([index, arms]), _LIMITS).assign(best_other=arms[rivals])
+            found = NetBenefits(self.source, index.to_numpy())
+            columns = pd.Index(_LIMITS, name=self.comparison)
+            return pd.DataFrame(np.c_[found.estimates, found.intervals(alpha)], index, columns)
+        rivals, limits = self._contest(index.to_numpy()).against_best_other(alpha)
+        table = pd.DataFrame(limits.reshape(-1, 3), pd.MultiIndex.from_product([index, arms]), _LIMITS)
+        return table.assign(best_other=arms[rivals.ravel()])
 
-    @quiet
     def acceptability(self, k: ArrayLike | None = None) -> Any:
         """Return a Series of the confidence that net benefit is above 0 at each k: 1 minus the one-sided p-value.
 
         If no one comparison was chosen, it is a table of the confidence that each arm is the best.
         """
-        index = self._thresholds(k)
-        values = _with_bar(index, "values of k")
+        return self._acceptability(self._thresholds(k), 0.0)
+
+    @quiet
+    def _acceptability(self, k: pd.Index, error: float) -> Any:
         if self._trial.treated is not None:
-            confidence = [self._difference(each).confidence for each in values]
-            return pd.Series(confidence, index, name=f"acceptability ({self.comparison})")
-        chances = [self._contest(each).chances_of_best() for each in values]
-        return pd.DataFrame(chances, index, pd.Index(self._trial.arms, name="arm"))
+            confidence = NetBenefits(self.source, k.to_numpy()).confidences(error)
+            return pd.Series(confidence, k, name=f"acceptability ({self.comparison})")
+        return pd.DataFrame(
+            self._contest(k.to_numpy()).chances_of_best(error), k, pd.Index(self._trial.arms, name="arm")
+        )
 
     def _drawn_range(self, k: ArrayLike | None, size: int) -> tuple[Array, float | None]:
         """Return the values of k to draw, and the one to mark."""
@@ -243,9 +240,10 @@ class CostEffectiveness(Fit):
         from unitlik.display.decision import draw_acceptability, draw_arms_acceptability
 
         values, marked = self._drawn_range(k, 81)
+        curves = self._acceptability(self._thresholds(values), _UNSEEN)
         if self._trial.treated is None:
-            return draw_arms_acceptability(self.acceptability(values), marked, ax)
-        return draw_acceptability(self.acceptability(values), self.comparison, marked, ax)
+            return draw_arms_acceptability(curves, marked, ax)
+        return draw_acceptability(curves, self.comparison, marked, ax)
 
     def plot_plane(
         self,
@@ -341,7 +339,3 @@ class CostEffectiveness(Fit):
             f"Dominance goes by the estimates, with more effect taken as better. The ICERs have {100 * (1 - alpha):g}% "
             "intervals. table(k) adds net benefit, and compare() gives one arm against another."
         ]
-
-
-def _with_bar(values: Any, name: str) -> Iterator[Any]:
-    return iter(tqdm(values.tolist(), name, delay=2, leave=False))

@@ -74,7 +74,7 @@ def _chosen(pair: PairAnalysis, wanted: Any) -> Array:
 @quiet
 def contour_picture(pair: PairAnalysis, alpha: float, highlight: Any, with_units: bool = True) -> ContourPicture:
     units, shaded = pair.margins[0].units, pair.reference.drop(alpha)
-    outlined = with_units and 1 < len(units) <= _FEW_GROUPS and units.sizes.mean() > 1
+    outlined = with_units and pair.drawn_to is None and 1 < len(units) <= _FEW_GROUPS and units.sizes.mean() > 1
     # Each of m like groups has a support √m times as wide as the pooled one.
     drop = max(1.5 * shaded, pair.deepest, 6.0 * len(units) * outlined)
     grid = _SmoothedGrid(pair, None if drop == pair.deepest else drop)

@@ -188,10 +188,9 @@ class BatchedNewton:
             normal = normal @ basis
             multiplier = (gradient * normal).sum(axis=1) / (normal * normal).sum(axis=1)
         if self.fresh_hessian:
-            if focus is not None and not focus.flat_levels:
-                steps = norms(self.likelihood.basis)
-                for row in np.flatnonzero(finite):
-                    hessian[row] -= multiplier[row] * focus.curvature(theta[row], t[row], basis, steps)
+            if focus is not None and not focus.flat_levels and finite.any():
+                bends = focus.curvatures(theta[finite], t[finite], basis, norms(self.likelihood.basis))
+                hessian[finite] -= multiplier[finite, None, None] * bends
             fixed = [normal] * bool(focus) + self._binding(gradient - multiplier[:, None] * normal)
             information = _stiffened(np.diag(_RIDGE * self._lengths**2) - hessian, fixed)
             finite &= np.isfinite(information.sum(axis=(1, 2)))
