@@ -62,7 +62,7 @@ OF_RESULT = {
     "most_influential(3)": lambda c: c.most_influential(3, progress=False),
     "scan": lambda c: c.scan(),
     "calibrate(19)": lambda c: c.calibrate(19, rng=0, progress=False),
-    "bootstrap(19)": lambda c: c.bootstrap(19, rng=0, progress=False),
+    "bootstrap(19)": lambda c: c.bootstrap(c.units.index[0], 19, rng=0, progress=False),
 }
 
 

@@ -8,6 +8,8 @@ import numpy as np
 import pandas as pd
 
 from unitlik.checks.analysis import Analysis
+from unitlik.checks.leave_out import QuadraticExpansion
+from unitlik.checks.shifts import shifts
 from unitlik.errors import NoIntervalError
 from unitlik.focus.base import LinearFocus
 from unitlik.inference.curve import unit_blocks
@@ -167,8 +169,8 @@ class PairAnalysis:
 
     @cached_property
     @quiet
-    def full_table(self) -> pd.DataFrame:
-        """A row for each unit, and then one for any separate penalty."""
+    def conflict(self) -> Array:
+        """Each unit's highest point near the region, and then any separate penalty's."""
         # With many units each one's surface is nearly a plane, so a coarse grid finds its highest point.
         stride = max(self.size // 13, 1) if self.surface.likelihood.n_terms > 5000 else 1
         states = self.states[::stride, ::stride]
@@ -177,9 +179,24 @@ class PairAnalysis:
         conflict = np.zeros(len(units))
         for which, values in unit_blocks(surfaces, units, shown.positions):
             conflict[which] = values.max(axis=0, initial=0)
+        return conflict
+
+    @property
+    def shifts(self) -> Array:
+        """How far the estimates move without each unit, (m, 2)."""
+        if self.drawn_to is None:
+            return self.table.iloc[:, -2:].to_numpy()
+        # The margins' own tables would also follow each unit's curve to its peak, which is slow in a small sample.
+        expansions = (QuadraticExpansion(each.profile, each.units) for each in self.margins)
+        return np.transpose([shifts(each, self.margins[0].source.term_of_row, self.conflict) for each in expansions])
+
+    @cached_property
+    def full_table(self) -> pd.DataFrame:
+        """A row for each unit, and then one for any separate penalty."""
+        units = with_penalty(self.margins[0].profile, self.margins[0].units)[1]
         own = {
             f"{name}[{each.focus.label}]": each.full_table[name].to_numpy()
             for name in ("pull", "shift")
             for each in self.margins
         }
-        return pd.DataFrame({"n": units.sizes, "conflict": conflict, **own}, index=units.labels)
+        return pd.DataFrame({"n": units.sizes, "conflict": self.conflict, **own}, index=units.labels)

@@ -1,12 +1,12 @@
 """Choosing among several arms: the efficiency frontier, and each arm's net benefit against the best of the others."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 from scipy import special, stats
 
 from unitlik.numerics.arrays import Array
-from unitlik.trials.net_benefit import NetBenefits
+from unitlik.trials.net_benefit import NetBenefits, with_bar
 
 EFFICIENT, DOMINATED, EXTENDED = "efficient", "dominated", "extendedly dominated"
 # A normal score beyond this is a chance of 0 or 1 to the last digit, and the error allowed in a chance.
@@ -40,9 +40,12 @@ class Contest:
     def __init__(self, differences: Mapping[tuple[int, int], NetBenefits]) -> None:
         self.differences, self.size = differences, 1 + max(map(max, differences))
 
+    def _pairs(self) -> Iterable[tuple[tuple[int, int], NetBenefits]]:
+        return with_bar(list(self.differences.items()), "pairs of arms")
+
     def _table(self, of_pair: Callable[[NetBenefits], Array], mirrored: float, diagonal: float) -> Array:
         """Return a number for each k, arm and other arm."""
-        found = {pair: of_pair(each) for pair, each in self.differences.items()}
+        found = {pair: of_pair(each) for pair, each in self._pairs()}
         values = np.full((len(next(iter(found.values()))), self.size, self.size), diagonal)
         for (arm, other), own in found.items():
             values[:, arm, other], values[:, other, arm] = own, mirrored * own
@@ -57,12 +60,12 @@ class Contest:
         """
         estimates = self._table(lambda each: each.estimates, -1, np.inf)
         lower, upper = np.full((2, *estimates.shape), np.inf)
-        for (arm, other), each in self.differences.items():
+        for (arm, other), each in self._pairs():
             lower[:, arm, other], upper[:, arm, other] = limits = each.intervals(alpha).T
             upper[:, other, arm], lower[:, other, arm] = -limits
         counts = lower < upper.min(axis=2, keepdims=True)
         rivals = counts.sum(axis=2)
-        for (first, second), each in self.differences.items():
+        for (first, second), each in self._pairs():
             for arm, other, sign in ((first, second, 1), (second, first, -1)):
                 if (some := counts[:, arm, other] & (rivals[:, arm] > 1)).any():
                     upper[some, arm, other] = (sign * each.intervals(alpha / rivals[some, arm], some)).max(axis=1)

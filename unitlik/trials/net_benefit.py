@@ -101,7 +101,7 @@ class NetBenefits:
             reference, drop = self._references[place], drops[place]
             # Another ridge can be no higher than where the one ridge ends.
             settled = drop < self._one_ridge or (
-                drop < np.inf and reference.test(self._one_ridge).pvalue < 2 * max(error, ROUNDING**2)
+                drop < np.inf and reference.test(self._one_ridge).pvalue < 2 * max(error, ROUNDING)
             )
             tails[place] = reference.test(drop if settled else -self._profiles[place].pooled(np.zeros(1))[0]).pvalue / 2
         return np.where(self.estimates > 0, 1 - tails, tails)

@@ -62,7 +62,7 @@ def _name(units: Units, unit: Any) -> str:
 
 def _chosen(pair: PairAnalysis, wanted: Any) -> Array:
     if wanted is None:
-        conflict = pair.table["conflict"].to_numpy()
+        conflict = pair.conflict[: len(pair.margins[0].units)]
         top = largest(conflict, 3)
         return top[conflict[top] > max(0.3 * conflict[top[0]], NO_CONFLICT)]
     chosen = pair.margins[0].units.find(wanted)
@@ -89,7 +89,7 @@ def contour_picture(pair: PairAnalysis, alpha: float, highlight: Any, with_units
         return ContourPicture(grid.plane, grid.pooled, levels, outlines=layers, support=SUPPORT, warning=warning)
     if not with_units:
         return ContourPicture(grid.plane, grid.pooled, levels, warning=warning)
-    moves = pair.table.iloc[:, -2:].to_numpy()
+    moves = pair.shifts
     named, dots = _chosen(pair, highlight), moves + grid.plane.estimate
     distances = np.hypot(*(moves / [each.profile.step for each in pair.margins]).T)
     furthest = largest(distances, _MOST_DOTS)
