@@ -1,4 +1,4 @@
-"""How often a trial's 95% intervals hold the true value, in small simulated trials.
+"""How often a trial's 95% intervals hold the true value in small simulated trials, and its verdict errs.
 
 Run `python benchmarks/trials_coverage.py [replicates] [words in the designs' names]`.
 """
@@ -12,6 +12,7 @@ from scipy import special
 
 import unitlik
 from unitlik import icer, incremental_cost, nmb
+from unitlik.checks.verdict import standing_of
 
 K = 20_000
 
@@ -77,6 +78,17 @@ def best_other(rng, gaps, n=15):
     return {"first arm": held[0], "arm that looks best": held[table["estimate"].argmax()]}
 
 
+def false_alarms(rng, n, family, shares=(0, 0), by=None):
+    """How often the verdict names a unit when the model is right, which should be 5%."""
+    new = np.arange(n) % 2
+    cost = (3000 + 1000 * new) * (rng.normal(1, 0.3, n) if family == "normal" else rng.gamma(1.5, 1 / 1.5, n))
+    cost *= rng.random(n) >= np.array(shares)[new]
+    data = pd.DataFrame({"arm": new, "site": np.arange(n) // 2 % 6, "cost": cost})
+    data["effect"] = rng.normal(0.6 + 0.1 * new - 2e-5 * cost, 0.15)
+    fit = unitlik.cost_effectiveness(data, control=0, cost_family=family)
+    return {"false alarms": standing_of(fit.contributions(nmb(K), by=by)._analysis).pvalue <= 0.05}
+
+
 def _filled(data, rng, groups):
     """Impute each missing effect from its cost, by a Bayesian normal regression in each arm."""
     data = data.copy()
@@ -118,6 +130,10 @@ DESIGNS = {
     "imputed: 40 patients": partial(imputed, n_clusters=8, mean_size=5, icc=0),
     "imputed: 200 patients": partial(imputed, n_clusters=40, mean_size=5, icc=0),
     "imputed: 10 clusters": partial(imputed, n_clusters=10, mean_size=20, icc=0.1, cluster="site"),
+    "verdict: 120 patients, normal": partial(false_alarms, n=120, family="normal"),
+    "verdict: 30 patients, normal": partial(false_alarms, n=30, family="normal"),
+    "verdict: 120 patients, two-part gamma": partial(false_alarms, n=120, family="gamma", shares=(0.3, 0.1)),
+    "verdict: 6 sites of 20, normal": partial(false_alarms, n=120, family="normal", by="site"),
 }
 
 

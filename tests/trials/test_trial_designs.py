@@ -112,7 +112,28 @@ def test_cluster_labels_as_people_type_them():
     for options, message in [({"cluster": "site"}, "'site' is missing in row 4"), ({"cluster": "cost"}, "an outcome")]:
         with pytest.raises(ValueError, match=message):
             fit(gap, **options)
+    with pytest.raises(ValueError, match="'site' is empty"):
+        fit(CLUSTERED.assign(site=" "), cluster="site")
+    assert "'Wrad 1.0'" in str(
+        fit(CLUSTERED.assign(site=typed.mask(typed.index == 1, "Wrad 1.0")), cluster="site").summary()
+    )
     assert "169 patients" in str(fit(gap, cluster="site", missing="drop").summary())
+
+
+def test_a_formula_finds_its_columns_in_any_case_and_spacing():
+    data, formulas = simulated_trial(), {"cost": "cost ~ arm * age", "effect": "effect ~ np.log(age) + site"}
+    typed = data.rename(columns=lambda name: f" {name.upper()}")
+    assert_allclose(fit(typed, **formulas).params, fit(data, **formulas).params)
+
+
+@pytest.mark.parametrize(("size", "options"), [(12, {}), (30, {"cost_family": "gamma"})])
+@pytest.mark.slow
+def test_many_values_of_k_at_once_are_each_ones_own(size, options):
+    found, k = fit(simulated_trial(size), **options), [-K, 0, 5000, K, 10 * K]
+    alone = [found.contributions(nmb(each)) for each in k]
+    assert_allclose(found.net_benefit(k)[["lower", "upper"]], [each.conf_int() for each in alone], rtol=1e-6)
+    tails = 0.5 - np.abs(found.acceptability(k) - 0.5)
+    assert_allclose(tails, [each.test(0).pvalue / 2 for each in alone], rtol=1e-5)
 
 
 def with_zeros():

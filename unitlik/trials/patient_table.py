@@ -17,6 +17,8 @@ from unitlik.tables.table import Table, TableLike, copy_as_frame
 from unitlik.wording import counted, label, listing
 
 _MOST_ARMS = 20
+_LARGE_CLUSTER = 5
+"""Beside clusters of this size, one of a single patient may be a slip."""
 _TRUTH_VALUES = {"true": 1.0, "false": 0.0}
 MISSING = ("use", "drop", "raise")
 
@@ -69,6 +71,8 @@ class PatientTable:
         self.arm_name = self._column_name(arm, "arm")
         self.cluster_names = [self._column_name(name, "cluster") for name in clusters]
         self.formulas: dict[str, Formula] = {}
+        self.columns_of: dict[str, dict[str, Hashable]] = {}
+        """For each formula, the column behind each of its variables, in whatever case and spacing it has."""
         self.names = {
             what: self._outcome_name(given, what, namespace) for what, given in [("cost", cost), ("effect", effect)]
         }
@@ -100,12 +104,17 @@ class PatientTable:
                 f"The {what} formula must have one plain column on its left, as in '{what} ~ age', as arms are "
                 "compared on the original scale. For skewed costs, use cost_family='gamma' or 'lognormal'."
             )
-        for name in formula.variables & formula.factors:
-            self.whole.column(name)
+        self.columns_of[what] = {
+            name: self._column_name(name, what)
+            for name in sorted(formula.variables)
+            if name in self.frame.columns
+            or name in formula.factors
+            or (name not in namespace and self.whole.find(name, required=False) is not None)
+        }
         return self._column_name(formula.outcome, what)
 
     def _is_covariate(self, name: Hashable) -> bool:
-        used = [what for what, formula in self.formulas.items() if name in formula.variables]
+        used = [what for what, columns in self.columns_of.items() if name in columns.values()]
         if used and name in self.names.values():
             raise ValueError(
                 f"The {used[0]} formula has the outcome {name!r} on its right, where only baseline covariates belong. "
@@ -148,6 +157,8 @@ class PatientTable:
         for name in (self.arm_name, *self.covariates, *self.cluster_names):
             lacking = kept & (no_arm if name == self.arm_name else blanks(self.whole.column(name)))
             if name in self.cluster_names and lacking.any():
+                if (lacking == kept).all():
+                    raise ValueError(f"The column {name!r} is empty, so it gives no clusters. Leave cluster= out.")
                 # An arm in which no patient has a cluster was not treated in groups.
                 arms = self.whole.column(self.arm_name).astype(object).map(_key).to_numpy()
                 lacking &= pd.Series(arms).isin(arms[kept & ~lacking]).to_numpy()
@@ -199,6 +210,11 @@ class PatientTable:
         patients = self.rows.labels if self.rows.labels.is_unique else self.kept
         values[alone] = [f"patient {label(each)}" for each in patients[alone]]
         codes, labels = pd.factorize(values)
+        if ungrouped := [self.arms[each] for each in np.unique(self.arm[alone])]:
+            self.notes.append(f"The patients in {listing(ungrouped)} have no cluster, and are taken as independent.")
+        sizes = np.bincount(codes)[codes][~alone]
+        if np.median(sizes) >= _LARGE_CLUSTER and (lone := [repr(label(each)) for each in values[~alone][sizes == 1]]):
+            self.notes.append(f"Check the spelling of each cluster that has only one patient: {listing(lone)}.")
         name = self.cluster_names[0] if len(parts) == 1 else label(tuple(self.cluster_names))
         return codes, pd.Index(labels.tolist(), name=name, tupleize_cols=False)
 
@@ -228,19 +244,29 @@ class PatientTable:
         formula = self.formulas.get(what)
         if formula is None or not formula.factors:
             return Outcome(values, np.ones((*shape, 1)), ())
-        frame = pd.DataFrame({name: self._covariate(name, formula) for name in self.covariates}, range(shape[1]))
+        of_arm = [name for name, column in self.columns_of[what].items() if column == self.arm_name]
+        covariates = {
+            name: self._covariate(column, name in formula.factors)
+            for name, column in self.columns_of[what].items()
+            if name not in of_arm
+        }
+        frame = pd.DataFrame(covariates, range(shape[1]))
 
         def in_arms(arm: Array) -> pd.DataFrame:
             version = frame.copy()
-            version[self.arm_name] = self._arm_column(arm, control)
+            for name in of_arm:
+                version[name] = self._arm_column(arm, control)
             return version
 
         own = in_arms(self.arm)
-        by_arm = self.arm_name in formula.variables
         designs, names = formula.designs(
-            own, [in_arms(np.full(shape[1], a)) if by_arm else own for a in range(shape[0])]
+            own, [in_arms(np.full(shape[1], a)) if of_arm else own for a in range(shape[0])]
         )
-        self.refuse(~np.isfinite(designs.sum(axis=(0, 2))), f"The {what} formula is not finite", "Check its functions.")
+        self.refuse(
+            ~np.isfinite(designs.sum(axis=(0, 2))),
+            f"The {what} formula is not finite",
+            "Check its columns and functions.",
+        )
         # Centred in each arm, an arm's intercept is its marginal mean, and terms in the arm alone vanish.
         varying = np.flatnonzero(np.ptp(designs, axis=1).any(axis=0))
         centred = designs[:, :, varying] - designs[:, :, varying].mean(axis=1, keepdims=True)
@@ -253,7 +279,8 @@ class PatientTable:
         levels = pd.Index(self.levels if numeric else self.arms, dtype=object)
         return pd.Categorical(levels[arm], levels[np.argsort(np.arange(len(levels)) != control, kind="stable")])
 
-    def _covariate(self, name: Hashable, formula: Formula) -> Any:
+    def _covariate(self, name: Hashable, is_bare: bool) -> Any:
+        """Return a covariate's values. A bare one is a term by itself, and so must plainly be numbers or labels."""
         column = self.rows.column(name)
         if isinstance(column.dtype, pd.CategoricalDtype):
             return column.cat.remove_unused_categories().array
@@ -263,14 +290,14 @@ class PatientTable:
         numbers, is_text = read_numbers(column)
         if is_text.any():
             # A few words among many numbers are slips, not the levels of a factor.
-            if name in formula.factors and is_text.mean() < 0.5 and len(set(numbers[~is_text])) > 2:
+            if is_bare and is_text.mean() < 0.5 and len(set(numbers[~is_text])) > 2:
                 self.refuse(
                     is_text,
                     f"The covariate {name!r} is not a number",
                     f"Correct or empty those cells. If it holds labels, write C({name}) in the formula.",
                 )
             return self._text_covariate(name) if pd.api.types.infer_dtype(values) == "string" else values
-        if name in formula.factors and any(isinstance(each, str) for each in values) and len(set(numbers)) > 2:
+        if is_bare and any(isinstance(each, str) for each in values) and len(set(numbers)) > 2:
             raise ValueError(
                 f"The covariate {name!r} holds numbers as text, which may be amounts or labels. "
                 f"Convert it with pandas.to_numeric, or write C({name}) in the formula."
