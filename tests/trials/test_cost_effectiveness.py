@@ -336,6 +336,8 @@ def test_vignette(run_vignette):
     assert seen["outlying"].units["conflict"].idxmax() == 70
     assert_allclose(seen["benefit"].conf_int(), seen["clean"].conf_int())
     assert seen["extra_cost"].units["conflict"].idxmax() == 60
+    means = seen["practices"].groupby("arm")["cost"].mean().sort_values()
+    assert_allclose(seen["paper"]["Mean cost"].astype(float), means, atol=0.5)
 
 
 @pytest.mark.parametrize(("control", "side"), [("usual", 1), ("new", -1)])

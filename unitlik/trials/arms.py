@@ -69,8 +69,8 @@ class Contest:
             for arm, other, sign in ((first, second, 1), (second, first, -1)):
                 if (some := counts[:, arm, other] & (rivals[:, arm] > 1)).any():
                     upper[some, arm, other] = (sign * each.intervals(alpha / rivals[some, arm], some)).max(axis=1)
-        limits = [each.min(axis=2) for each in (estimates, lower, np.where(counts, upper, np.inf))]
-        return estimates.argmin(axis=2), np.stack(limits, axis=-1)
+        least = [each.min(axis=2) for each in (estimates, lower, np.where(counts, upper, np.inf))]
+        return estimates.argmin(axis=2), np.stack(least, axis=-1)
 
     def chances_of_best(self, error: float = 0.0) -> Array:
         """Return the confidence that each arm is the best, (k, arms): its pairs' own, with their correlations."""

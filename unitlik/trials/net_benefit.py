@@ -50,7 +50,10 @@ class _Levels(Focus):
 class _Together(LinearProfiles):
     def __init__(self, profiles: Sequence[Profile], k: Array) -> None:
         super().__init__(profiles)
-        self._ends, self._shares = [profiles[k.argmin()].focus, profiles[k.argmax()].focus], (k - k.min()) / np.ptp(k)
+        self._ends, self._shares = (
+            [profiles[int(k.argmin())].focus, profiles[int(k.argmax())].focus],
+            (k - k.min()) / np.ptp(k),
+        )
 
     def _levels(self, which: Array, away: Array) -> Focus:
         return _Levels(self._ends, self._shares[which], self.peaks[which] + away)
