@@ -49,7 +49,7 @@ def row(kind: str, n: int, name: str, call: Callable[[Any], object], target: flo
     return Row(f"{kind} {name}", f"{n:,} × {COVARIATES + 1}", cost, "its fit", seconds(fit, 0.3), target)
 
 
-def sleep_study() -> Row:
+def sleep_study(focus: str) -> Row:
     cases = json.loads((Path(__file__).parents[1] / "tests/data/grouped.json").read_text())
     data = pd.DataFrame(next(case["data"] for case in cases if case["kind"] == "mixedlm"))
 
@@ -57,8 +57,8 @@ def sleep_study() -> Row:
         return silently(smf.mixedlm("Reaction ~ Days", data, groups="Subject", re_formula="~Days").fit)
 
     results = fit()
-    cost = seconds(lambda: results.contributions("Days").heterogeneity(progress=False).summary(), 0.5)
-    return Row("heterogeneity()", "sleepstudy", cost, "its fit", seconds(fit, 0.3), 30)
+    cost = seconds(lambda: results.contributions(focus).heterogeneity(progress=False).summary(), 0.5)
+    return Row(f"heterogeneity() of {focus}", "sleepstudy", cost, "its fit", seconds(fit, 0.3), 30)
 
 
 def rows(seed: int = 0) -> Iterator[Row]:
@@ -68,4 +68,4 @@ def rows(seed: int = 0) -> Iterator[Row]:
     yield row("Zero-inflated NB", 300, "fragility()", lambda c: c.fragility(progress=False), 50, seed)
     for kind, n in (("NB", 1000), ("Multinomial", 1000), ("Zero-inflated NB", 300), ("Random slopes", 1000)):
         yield row(kind, n, "calibrate(199)", lambda c: c.calibrate(199, progress=False), 60, seed)
-    yield sleep_study()
+    yield from map(sleep_study, ("Days", "scale"))

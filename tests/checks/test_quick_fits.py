@@ -1,11 +1,15 @@
 """Replicates that are fitted together, against fits of each by itself."""
 
+import json
 from collections import Counter
+from pathlib import Path
 
 import model_oracle
 import numpy as np
+import pandas as pd
 import pytest
 import statsmodels.api as sm
+import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose
 
 from unitlik.api import source_of
@@ -15,6 +19,7 @@ from unitlik.inference.solver.modes import find_modes
 from unitlik.likelihood.capabilities import paired
 
 pytestmark = pytest.mark.filterwarnings("ignore")
+GROUPED = Path(__file__).parents[1] / "data" / "grouped.json"
 FAMILIES = {
     "probit": sm.families.Binomial(sm.families.links.Probit()),
     "poisson": sm.families.Poisson(),
@@ -82,3 +87,23 @@ def test_a_replicate_that_fails_leaves_the_rest_of_its_batch():
         found = list(replicates.run(draws, range(60), "draws", failures, batch_size=25))
     assert found == every[every >= 0.1].tolist()
     assert failures.total() == (every < 0.1).sum() > 0
+
+
+def sleep_study():
+    data = pd.DataFrame(
+        next(each["data"] for each in json.loads(GROUPED.read_text("utf-8")) if each["kind"] == "mixedlm")
+    )
+    return smf.mixedlm("Reaction ~ Days", data, groups="Subject", re_formula="~Days").fit()
+
+
+@pytest.mark.slow
+def test_subjects_own_residual_variances_agree_with_nlme():
+    # anova() of lme(Reaction ~ Days, random = ~Days | Subject, method = "ML"), without and with
+    # weights = varIdent(form = ~1 | Subject).
+    result = sleep_study().contributions("scale").heterogeneity(n_sims=0)
+    assert (result.statistic, result.df) == (pytest.approx(77.3645, abs=2e-3), 17)
+
+
+def test_one_group_has_no_variance_between_groups():
+    with pytest.raises(ValueError, match="how the groups differ"):
+        sleep_study().contributions("Days Var").heterogeneity()

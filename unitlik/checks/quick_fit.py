@@ -16,7 +16,7 @@ from unitlik.inference.solver.elimination import eliminated_levels
 from unitlik.inference.solver.geometry import norms
 from unitlik.inference.solver.modes import find_modes
 from unitlik.inference.solver.newton import BatchedNewton, Differentiate
-from unitlik.inference.solver.screening import climbed, sampled
+from unitlik.inference.solver.screening import AMPLE, STARTS_PER_SAMPLED, climbed
 from unitlik.likelihood.base import Derivatives, Likelihood
 from unitlik.likelihood.capabilities import HasPairing, LinearModel, paired
 from unitlik.numerics.arrays import Array, quiet
@@ -66,16 +66,21 @@ def quick_fits(
 
     If the `heights_only` are wanted, Newton's steps may follow an estimate of a concave likelihood towards infinity.
     """
-    design = design or SharedDesign(replicates[0])
-    model, frame, _ = design
+    model, frame, has_one_mode = design or SharedDesign(replicates[0])
+    # Ample data that are drawn from a model with one maximum seldom have another, so a few starts are a check enough.
+    few_starts = has_one_mode and model.counts.sum() >= AMPLE * model.basis.shape[1]
+    starts = [each.starts() for each in replicates] if len(model.starts()) else [model.starts()] * len(replicates)
+    starts = [each[: len(each) // STARTS_PER_SAMPLED] for each in starts] if few_starts else starts
     found: dict[int, Estimate] = {}
     # The general solver eliminates a large factor's levels, which is quicker than any batch of dense Hessians.
     if model.hints.smooth and model.basis.size and not eliminated_levels(model):
         differentiate = partial(_derivatives, replicates)
         with suppress(SearchError, np.linalg.LinAlgError):
             near = _nearest_maxima(replicates, model, frame, differentiate, heights_only and model.concave)
-            found = _unbeaten(near, replicates, design, differentiate) if len(model.starts()) else near
-    return [found.get(number) or _searched(each) for number, each in enumerate(replicates)]
+            for number in _in_doubt(near, replicates, starts, model, differentiate):
+                del near[number]
+            found = near
+    return [found.get(k) or _searched(each, len(starts[k]) > 0) for k, each in enumerate(replicates)]
 
 
 def _nearest_maxima(
@@ -102,25 +107,21 @@ def _nearest_maxima(
     return found
 
 
-def _unbeaten(
-    found: dict[int, Estimate], replicates: Sequence[Likelihood], design: SharedDesign, differentiate: Differentiate
-) -> dict[int, Estimate]:
-    """Return the maxima of those replicates whose other starts all lead there too."""
-    model = design.likelihood
-    doubtful = [number for number, each in found.items() if each.loglik <= replicates[number].hints.unimodal_above]
-    if not doubtful:
-        return found
-    doubtful.sort()
-    starts = [replicates[number].starts() for number in doubtful]
-    first = [sampled(model, len(each), 0) | (not design.has_one_mode) for each in starts]
-    starts = [each[some] for each, some in zip(starts, first, strict=True)]
-    owners = np.repeat(doubtful, list(map(len, starts)))
-    known = [[found[number]] for number in owners]
-    ends = climbed(
-        model, np.concatenate(starts), known, differentiate=lambda which, *at: differentiate(owners[which], *at)
-    )
-    beaten = owners[~ends.known]
-    return {number: each for number, each in found.items() if number not in beaten}
+def _in_doubt(
+    found: dict[int, Estimate],
+    replicates: Sequence[Likelihood],
+    starts: Sequence[Array],
+    model: Likelihood,
+    differentiate: Differentiate,
+) -> set[int]:
+    """Return the replicates with a start that does not lead to the maximum that was found."""
+    numbers = [k for k in sorted(found) if len(starts[k]) and found[k].loglik <= replicates[k].hints.unimodal_above]
+    if not numbers:
+        return set()
+    owners = np.repeat(numbers, [len(starts[k]) for k in numbers])
+    points, known = np.concatenate([starts[k] for k in numbers]), [[found[k]] for k in owners]
+    ends = climbed(model, points, known, differentiate=lambda which, *at: differentiate(owners[which], *at))
+    return set(owners[~ends.known].tolist())
 
 
 def _derivatives(replicates: Sequence[Likelihood], which: Array, theta: Array, basis: Array, order: int) -> Derivatives:
@@ -130,6 +131,6 @@ def _derivatives(replicates: Sequence[Likelihood], which: Array, theta: Array, b
     return Derivatives(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-def _searched(likelihood: Likelihood) -> Estimate:
-    mode = find_modes(likelihood)[0]
+def _searched(likelihood: Likelihood, own_starts: bool) -> Estimate:
+    mode = find_modes(likelihood, own_starts=own_starts)[0]
     return Estimate(mode.theta, mode.loglik, likelihood.basis @ mode.spread)

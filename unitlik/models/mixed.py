@@ -64,13 +64,13 @@ class _Groups(Stack):
     def covariance(self, theta: Array, which: Rows) -> Array:
         size = self.outer.shape[1]
         padding = np.eye(size) * (np.arange(size) >= self.n_outer[which, None, None])
-        return np.tensordot(theta[:, len(self.origin) :], self.parts[which], (1, 1)) + padding
+        return _combined(theta[..., len(self.origin) :], self.parts[which], 1) + padding
 
     def jet(self, theta: Array, which: Rows, basis: Array, order: int, summed: bool) -> Derivatives:
         p, outer, inner, n_inner = len(self.origin), self.outer[which], self.inner[which], self.n_inner[which]
-        to_residual = np.c_[self.origin - theta[:, :p], np.ones(len(theta))]
-        residual, rest = (np.tensordot(to_residual, rows, (1, 2)) for rows in (outer, inner))
-        scale = np.where(n_inner > 0, theta[:, -1:], 1.0)
+        to_residual = np.concatenate([self.origin - theta[..., :p], np.ones((*theta.shape[:-1], 1))], axis=-1)
+        residual, rest = (_combined(to_residual, rows, 2) for rows in (outer, inner))
+        scale = np.where(n_inner > 0, theta[..., -1].reshape(len(theta), -1), 1.0)
         misfit = (rest * rest).sum(axis=2) / scale
         covariance = self.covariance(theta, which)
         value = -(_normal_deviance(covariance, residual) + n_inner * np.log(scale) + misfit) / 2
@@ -118,6 +118,13 @@ class _Groups(Stack):
         for rows in (outer, inner):
             rows[..., p] += rows[..., :p] @ (theta[:p] - self.origin)
         return replace(self, outer=outer, inner=inner)
+
+
+def _combined(weights: Array, arrays: Array, axis: int) -> Array:
+    """Sum the groups' arrays (m, ...) over an axis, with weights (B, k), or (B, m, k) if each group has its own."""
+    if weights.ndim == 2:
+        return np.tensordot(weights, arrays, (1, axis))
+    return np.einsum("bmk,m...k->bm...", weights, np.moveaxis(arrays, axis, -1))
 
 
 def _normal_deviance(covariance: Array, residual: Array) -> Array:
@@ -193,6 +200,16 @@ class Mixed(Stacked):
     @quiet
     def derivatives(self, theta: Array, basis: Array, order: int) -> Derivatives:
         found = super().derivatives(theta, basis, order)
+        return found._replace(value=np.where(has_valid_variances(self, theta), found.value, -np.inf))
+
+    @quiet
+    def at_own_points(self, theta: Array, order: int) -> Derivatives:
+        size = self.basis.shape[1] * bool(order)
+        found = Derivatives(*(np.zeros((self.n_terms, *[size] * rank)) for rank in range(3)))
+        for stack in self.stacks:
+            jet = stack.jet(theta[None, stack.members], ALL, self.basis, order, False)
+            for whole, part in zip(found[: order + 1], jet, strict=False):
+                whole[stack.members] = part[0]
         return found._replace(value=np.where(has_valid_variances(self, theta), found.value, -np.inf))
 
     def _whitened(self, theta: Array) -> Iterator[tuple[Array, Array, Array, float]]:
@@ -320,17 +337,21 @@ class Mixed(Stacked):
         if codes.max() + 1 != self.n_terms or direction[self.n_fixed :].any():
             return None
         own = np.array([direction, *baselines_of(self, np.arange(0))]).T[: self.n_fixed]
-        return self._least_squares(codes, self._not_absorbed(own))
+        return self._least_squares(codes, self.start * np.r_[np.ones(self.n_fixed), self._left_by(own)])
 
-    def _not_absorbed(self, own: Array) -> Array:
-        """Return the fit's parameters, with 0 for the variances that a group's own coefficients, (p, k), absorb."""
+    def has_random_baselines(self) -> bool:
+        levels = baselines_of(self, np.arange(0))
+        return bool(levels) and not self._left_by(np.transpose(levels)[: self.n_fixed]).all()
+
+    def _left_by(self, own: Array) -> Array:
+        """Return which variance parameters still matter once each group has its own coefficients, (p, k)."""
         left = whole = np.zeros(len(self.moderate))
         for stack in self.stacks:
             rows = np.concatenate([stack.outer, stack.inner], axis=1)[..., :-1] @ own
             rest = (np.eye(rows.shape[1]) - rows @ np.linalg.pinv(rows, NEGLIGIBLE))[:, None, :, : stack.outer.shape[1]]
             left = left + np.abs(rest @ stack.parts @ rest.swapaxes(2, 3)).sum(axis=(0, 2, 3))
             whole = whole + np.abs(stack.parts).sum(axis=(0, 2, 3))
-        return self.start * np.r_[np.ones(self.n_fixed), left[:-1] > NEGLIGIBLE * whole[:-1], 1]
+        return np.r_[left[:-1] > NEGLIGIBLE * whole[:-1], True]
 
     def _least_squares(self, codes: Array, theta: Array) -> GroupModel:
         """Return the model as generalised least squares, at these variances. Rows of 0 keep each group's size."""

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from functools import cached_property
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from unitlik.checks.groups.split import GroupFocus, split_likelihood
 from unitlik.checks.tolerances import NO_INFORMATION
 from unitlik.errors import SearchError
 from unitlik.focus.resolve import check_estimable
+from unitlik.inference.default_reference import concerns_variances
 from unitlik.inference.profile import Profile
 from unitlik.inference.solver.geometry import norms
 from unitlik.inference.solver.modes import find_modes, modes_of
@@ -19,10 +21,24 @@ from unitlik.likelihood.interaction import GroupLayout
 from unitlik.likelihood.units import Units
 from unitlik.numerics.arrays import Array, quiet
 from unitlik.numerics.tolerances import ROUNDING, TINY
+from unitlik.wording import plural
 
 MOST_GROUPS = 200
 # The groups' values of the focus are the same if they are within this many standard errors.
 _SAME_FOCUS = 1e-6
+
+
+@runtime_checkable
+class HasRandomBaselines(Protocol):
+    def has_random_baselines(self) -> bool:
+        """Return whether each term has a random intercept."""
+
+
+def _has_baselines(profile: Profile, units: Units) -> bool:
+    """To compare a model's own groups on a variance, a random intercept serves as each one's baseline."""
+    likelihood = profile.likelihood
+    on_variance = len(units) == likelihood.n_terms and concerns_variances(profile)
+    return on_variance and isinstance(likelihood, HasRandomBaselines) and likelihood.has_random_baselines()
 
 
 class GroupFits:
@@ -38,9 +54,17 @@ class GroupFits:
                 f"Effects within groups need 2 to {MOST_GROUPS} groups, but there are {len(units):,} units. "
                 "Name the groups with by=, or use calibrate() to ask whether any one unit stands out."
             )
+        likelihood, uses = profile.likelihood, profile.focus.uses
+        between = [each for each in likelihood.structure.dispersions if not likelihood.parameters[each].is_scale]
+        if len(units) == likelihood.n_terms and np.isin(uses, between).all():
+            raise ValueError(
+                f"{profile.focus.label} describes how the {plural(units.noun)} differ, so no single one has a "
+                f"value of its own. Name sets of {plural(units.noun)} with by=, such as the arms of a trial."
+            )
         self.profile, self.units, self._direction = profile, units, focus_direction(profile)
         levels = baselines_of(profile.likelihood, profile.focus.uses)
-        self._levels = [each for each in levels if not is_level(profile.focus, each)]
+        needed = [] if _has_baselines(profile, units) else levels
+        self._levels = [each for each in needed if not is_level(profile.focus, each)]
         self._adds_intercept = not levels
         self.terms, self.present = np.arange(profile.likelihood.n_terms), np.arange(len(units))
         """The fit's terms that take part, and their groups."""

@@ -1,6 +1,7 @@
 """Is the focus common to the groups? The likelihood ratio against one value for each, in real and simulated data."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from scipy import linalg, special
@@ -8,8 +9,9 @@ from scipy import linalg, special
 from unitlik.checks.groups.equal_foci import best_with_equal_foci
 from unitlik.checks.groups.fits import GroupFits
 from unitlik.checks.groups.split import split_likelihood
-from unitlik.checks.quick_fit import quick_fits
+from unitlik.checks.quick_fit import SharedDesign, quick_fits
 from unitlik.checks.tolerances import NO_INFORMATION
+from unitlik.inference.solver.modes import modes_of
 from unitlik.likelihood.base import Likelihood, coordinates
 from unitlik.likelihood.interaction import GroupLayout
 from unitlik.numerics.arrays import Array, quiet
@@ -35,23 +37,47 @@ def tail(statistic: float, df: int, denominator: float) -> float:
     return float(special.fdtrc(df, denominator, statistic / df))
 
 
-def simulated_statistics(draw: Draw, layout: GroupLayout, codes: Array, generators: Generators) -> list[float]:
-    return quick_statistics([draw(rng) for rng in generators], layout, codes)
+class Comparison(NamedTuple):
+    """How replicates are split into groups, and whether the real data's common model has only one maximum."""
 
+    layout: GroupLayout
+    codes: Array
+    has_one_mode: bool
 
-def permuted_statistics(
-    likelihood: Likelihood, layout: GroupLayout, codes: Array, generators: Generators
-) -> list[float]:
-    return [quick_statistics([likelihood], layout, rng.permutation(codes))[0] for rng in generators]
+    @classmethod
+    def of(cls, fits: GroupFits) -> "Comparison":
+        return cls(fits.layout, fits.codes, len(modes_of(fits.common)) == 1)
 
+    def split(self, likelihood: Likelihood, theta: Array) -> Likelihood:
+        return split_likelihood(likelihood, self.layout, self.codes, theta)
 
-@quiet
-def quick_statistics(replicates: Sequence[Likelihood], layout: GroupLayout, codes: Array) -> list[float]:
-    """Return the statistics of data sets with one design. The real data must go the same way to be comparable."""
-    common = quick_fits(replicates, heights_only=True)
-    splits = [split_likelihood(each, layout, codes, fit.theta) for each, fit in zip(replicates, common, strict=True)]
-    apart = quick_fits(splits, heights_only=True)
-    return [max(2 * (wider.loglik - fit.loglik), 0.0) for wider, fit in zip(apart, common, strict=True)]
+    @quiet
+    def statistics(self, replicates: Sequence[Likelihood]) -> list[float]:
+        """Return those of data sets with one design. The real data must go the same way to be compared with them."""
+        common = quick_fits(replicates, SharedDesign(replicates[0], None, self.has_one_mode), heights_only=True)
+        splits = [self.split(each, fit.theta) for each, fit in zip(replicates, common, strict=True)]
+        apart = quick_fits(splits, SharedDesign(splits[0], None, self.has_one_mode), heights_only=True)
+        return [max(2 * (wider.loglik - fit.loglik), 0.0) for wider, fit in zip(apart, common, strict=True)]
+
+    def simulated(self, draw: Draw, generators: Generators) -> list[float]:
+        return self.statistics([draw(rng) for rng in generators])
+
+    def permuted(self, likelihood: Likelihood, generators: Generators) -> list[float]:
+        return [self._replace(codes=rng.permutation(self.codes)).statistics([likelihood])[0] for rng in generators]
+
+    @quiet
+    def with_controls(
+        self, common: Likelihood, theta: Array, added: Array, generators: Generators
+    ) -> list[tuple[float, float]]:
+        """Return simulated statistics, each with a control variate that follows it closely.
+
+        The control is the squared score less the information, whose mean is 0 at the parameters that drew the data.
+        """
+        drawn, controls = [common.simulate(theta, rng) for rng in generators], []
+        for each in drawn:
+            _, score, hessian = self.split(each, theta).derivatives(self.layout.common(theta)[None], added, 2)
+            controls.append(float(np.nan_to_num(score[0] @ score[0] + np.trace(hessian[0]))))
+        return list(zip(self.statistics(drawn), controls, strict=True))
 
 
 @quiet
@@ -67,23 +93,6 @@ def added_directions(fits: GroupFits) -> Array:
         @ added
         @ (vectors[:, eigenvalues > NO_INFORMATION] / np.sqrt(eigenvalues[eigenvalues > NO_INFORMATION]))
     )
-
-
-@quiet
-def statistics_and_controls(
-    common: Likelihood, theta: Array, layout: GroupLayout, codes: Array, added: Array, generators: Generators
-) -> list[tuple[float, float]]:
-    """Return simulated statistics, each with a control variate that follows it closely.
-
-    The control is the squared score less the information, whose mean is 0 at the parameters that drew the data.
-    """
-    drawn, controls = [common.simulate(theta, rng) for rng in generators], []
-    for each in drawn:
-        _, score, hessian = split_likelihood(each, layout, codes, theta).derivatives(
-            layout.common(theta)[None], added, 2
-        )
-        controls.append(float(np.nan_to_num(score[0] @ score[0] + np.trace(hessian[0]))))
-    return list(zip(quick_statistics(drawn, layout, codes), controls, strict=True))
 
 
 def controlled_mean(statistics: Array, controls: Array) -> tuple[float, float]:

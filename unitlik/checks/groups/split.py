@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from copy import copy
 from functools import cached_property
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
@@ -26,6 +27,12 @@ from unitlik.numerics.arrays import ALL, Array, Rows
 _ON_BOUND = 1e-8
 
 
+@runtime_checkable
+class HasOwnPoints(Protocol):
+    def at_own_points(self, theta: Array, order: int) -> Derivatives:
+        """Return each term at its own row of `theta`, (n, p), with its derivatives along `basis` up to `order`."""
+
+
 def split_likelihood(whole: Likelihood, layout: GroupLayout, codes: Array, theta: Array) -> Likelihood:
     """Return the split likelihood of terms in these groups, started from the whole's `theta`."""
     # A design with the interaction in it keeps the model's own speed, and shows which groups are aliased.
@@ -41,11 +48,11 @@ class Split(Likelihood):
         self.n_terms, self.counts = whole.n_terms, whole.counts
         self.parameters, self.start = layout.parameters(whole), layout.common(theta)
         self.members = [np.flatnonzero(codes == group) for group in range(layout.n_groups)]
-        self.maps = [layout.to_group(group) for group in range(layout.n_groups)]
+        self.maps = np.array([layout.to_group(group) for group in range(layout.n_groups)])
         self.models: Sequence[Likelihood] = [whole] * layout.n_groups
         """Where each group's terms are read. They differ only in simulated data."""
         if isinstance(whole, Split):
-            self.models, self.maps = whole.models, [a @ b for a, b in zip(whole.maps, self.maps, strict=True)]
+            self.models, self.maps = whole.models, whole.maps @ self.maps
         self.concave = whole.concave and (
             whole.structure.dispersion is None or not layout.direction[whole.structure.dispersion]
         )
@@ -56,6 +63,8 @@ class Split(Likelihood):
             dispersion_exponent=whole.structure.dispersion_exponent,
             dispersions=dispersions,
         )
+        if all(place in shared for slots in whole.covariances for place in slots.flat):
+            self.covariances = tuple(np.vectorize(shared.get)(slots) for slots in whole.covariances)
         self.hints = SearchHints(
             transforms={shared[at]: link for at, link in whole.hints.transforms.items() if at in shared}
         )
@@ -81,13 +90,33 @@ class Split(Likelihood):
     def neutral(self) -> Array:
         return self.layout.common(self.whole.neutral)
 
-    def _of_group(self, theta: Array, group: int) -> tuple[Array, Array]:
+    def _of_group(self, theta: Array, group: int | slice) -> tuple[Array, Array]:
         """Return a group's parameters, kept within their bounds, and whether they were so but for rounding."""
-        own, model = theta @ self.maps[group].T, self.models[0]
+        own, model = theta @ self.maps[group].swapaxes(-1, -2), self.models[0]
         inside = np.clip(own, *model.bounds)
         return inside, (np.abs(own - inside) <= _ON_BOUND * norms(model.basis)).all(axis=-1)
 
+    @property
+    def _in_one_pass(self) -> bool:
+        first = self.models[0]
+        return isinstance(first, HasOwnPoints) and all(each is first for each in self.models)
+
+    def _all_terms(self, theta: Array, order: int) -> Derivatives:
+        """Return every term at one point, with derivatives along the model's basis, from one call of the model."""
+        (own, valid), model = self._of_group(theta, ALL), self.models[0]
+        assert isinstance(model, HasOwnPoints)
+        found = model.at_own_points(own[self.codes], order)
+        return found._replace(value=np.where(valid[self.codes], found.value, -np.inf))
+
+    def _summed(self, theta: Array, chains: Array, order: int) -> tuple[float, Array, Array]:
+        (value, gradient, hessian), flat = self._all_terms(theta, order), chains.reshape(-1, chains.shape[2])
+        members = 1.0 * (self.codes == np.arange(len(chains))[:, None])
+        curvature = flat.T @ (np.tensordot(members, hessian, 1) @ chains).reshape(flat.shape)
+        return np.nan_to_num(value.sum(), nan=-np.inf, neginf=-np.inf), (members @ gradient).ravel() @ flat, curvature
+
     def terms(self, theta: Array, rows: Rows = ALL) -> Array:
+        if self._in_one_pass and len(theta) < len(self.maps):
+            return np.reshape([self._all_terms(point, 0).value for point in theta], (-1, self.n_terms))[:, rows]
         chosen = np.arange(self.n_terms)[rows]
         values = np.empty((len(theta), len(chosen)))
         for group in np.unique(self.codes[chosen]):
@@ -97,15 +126,17 @@ class Split(Likelihood):
         return values
 
     @cached_property
-    def _chains(self) -> list[Array]:
+    def _chains(self) -> Array:
         """For each group, the matrix that turns a move of the parameters into steps along the model's basis."""
         steps = coordinates(self.models[0], np.eye(len(self.maps[0]))).T
-        return [steps @ each for each in self.maps]
+        return steps @ self.maps
 
     def _group_derivatives(self, theta: Array, group: int, rows: Array) -> TermDerivatives:
         return self.models[group].term_derivatives(self._of_group(theta, group)[0], self.models[0].basis, rows)
 
     def derivatives(self, theta: Array, basis: Array, order: int) -> Derivatives:
+        if self._in_one_pass:
+            return Derivatives.stack(self._summed(point, self._chains @ basis, order) for point in theta)
         size = basis.shape[1]
         gradient, hessian = np.zeros((len(theta), size)), np.zeros((len(theta), size, size))
         for group, rows in enumerate(self.members):

@@ -11,6 +11,7 @@ import numpy as np
 
 from unitlik.inference.bayes.slices import Slice
 from unitlik.inference.solver.geometry import norms
+from unitlik.inference.solver.multistart import MultiStart
 from unitlik.numerics.arrays import Array
 from unitlik.numerics.cubature import LaplaceApproximation
 from unitlik.numerics.differences import first_difference, second_difference
@@ -24,6 +25,7 @@ _SINGULAR = 1e-13  # the least eigenvalue of the scaled Hessian
 _NO_GAIN = 1e-8  # in the log density
 _LOG_ROUNDING = 1e-13  # the relative rounding error of a log density
 _STALLED = 1e-3  # the share of its predicted gain below which a step has stalled
+_SAME_HEIGHT = 1e-3  # in the log density
 _NEGLIGIBLE_MODE = 14  # a mode whose log mass is this far below the best one's is left out
 
 
@@ -126,9 +128,13 @@ def with_measured_widths(piece: Slice, mode: LocalMode) -> LaplaceApproximation:
     return LaplaceApproximation(laplace.centre + laplace.root @ shifts, laplace.root * scales, laplace.height)
 
 
+def _overlaps(mode: LocalMode, higher: LocalMode) -> bool:
+    return not higher.laplace.squared_distances(mode.laplace.centre[None])[0] > 1
+
+
 def local_modes(piece: Slice, groups: list[Array], steps: Array) -> list[LocalMode]:
     """Maximise from the best of each group of starts, and return the distinct modes that matter, best first."""
-    found: list[LocalMode] = []
+    search = MultiStart[LocalMode](lambda mode: mode.laplace.height, _overlaps, _SAME_HEIGHT)
     for group in groups:
         starts = piece.enter(group[np.isfinite(group).all(axis=1)])
         heights = piece.log_density(starts)
@@ -137,9 +143,9 @@ def local_modes(piece: Slice, groups: list[Array], steps: Array) -> list[LocalMo
         # Starts that share the best one's kept coordinates lie on other branches, which have their own modes.
         best = starts[np.argmax(heights), piece.kept]
         branches = np.flatnonzero((starts[:, piece.kept] == best).all(axis=1) & (heights > heights.max() - 30))
-        for start in branches[np.unique(starts[branches], axis=0, return_index=True)[1]][:3]:
-            mode = _newton_mode(piece, starts[start], heights[start], steps)
-            if all(other.laplace.squared_distances(mode.laplace.centre[None])[0] > 1 for other in found):
-                found.append(mode)
-    found.sort(key=lambda mode: -mode.laplace.log_mass)
+        chosen = branches[np.unique(starts[branches], axis=0, return_index=True)[1]][:3]
+        search.follow(
+            zip(starts[chosen], heights[chosen], strict=True), lambda at: _newton_mode(piece, at[0], at[1], steps)
+        )
+    found = sorted(search.distinct(np.inf), key=lambda mode: -mode.laplace.log_mass)
     return [mode for mode in found if mode.laplace.log_mass > found[0].laplace.log_mass - _NEGLIGIBLE_MODE]

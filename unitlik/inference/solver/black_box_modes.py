@@ -1,12 +1,13 @@
-"""Multi-start for a black box: finding the maxima of a likelihood about which nothing is known.
+"""The starts of `MultiStart` for a black box: a likelihood about which nothing is known.
 
 Starts are the user's, then scattered points that beat their nearest neighbours (topographical search; Törn and
 Viitanen 1992), then the peaks along each parameter's axis. Each is followed by `Bhhh`, and only one that leads
-somewhere new is finished. `modes.py` does this job for models that give their own starts and derivatives.
+somewhere new is finished.
 """
 
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from scipy import spatial, special, stats
@@ -15,7 +16,8 @@ from unitlik.errors import SearchError
 from unitlik.inference.solver.bhhh import Bhhh, BhhhResult, Unbounded
 from unitlik.inference.solver.black_box_scale import MANY_PARAMETERS, SAME_VALUE, at_maximum, start_loglik
 from unitlik.inference.solver.geometry import norms, valid_loglik
-from unitlik.inference.solver.modes import IRRELEVANT_DROP
+from unitlik.inference.solver.multistart import IRRELEVANT_DROP, MultiStart
+from unitlik.inference.solver.screening import ON_ITS_WAY
 from unitlik.likelihood.base import Likelihood, Parameter
 from unitlik.models.black_box import BlackBox
 from unitlik.models.limits import continued
@@ -25,8 +27,6 @@ from unitlik.numerics.arrays import Array, quiet, scattered
 AFFORDABLE = 20_000
 _FEW_ROWS_PER_PARAMETER = 15
 _SCATTERED_STARTS = 8  # and one more for each parameter
-# A search within so many standard errors of a known maximum is on its way there.
-_KNOWN = 0.3
 # A maximum on a bound, with standard errors below this share of the first one's, has collapsed onto one row.
 _COLLAPSED = 1e-3
 # A smaller rise along an axis is rounding.
@@ -46,32 +46,25 @@ def set_up(initial: BlackBox, given: Array) -> tuple[BlackBox, list[BlackBox], b
     size = len(initial.start)
     initial, first = _first_search(initial)
     bhhh = Bhhh(initial.function, initial.bounds)
-    found: list[BlackBox] = []
-    failure = None
-    for start, result in [(initial.start, first), *((start, bhhh.run(start)) for start in given)]:
-        try:
-            found.append(at_maximum(replace(initial, moderate=start), result))
-        except SearchError as error:
-            failure = failure or error
+    maxima = MultiStart(start_loglik, _no_valley, SAME_VALUE)
+    maxima.follow([initial.start], lambda start: at_maximum(replace(initial, moderate=start), first))
+    maxima.follow(given, lambda start: at_maximum(replace(initial, moderate=start), bhhh.run(start)))
+    found, climb = maxima.found, partial(_new_maximum, initial, maxima)
     suspect = not found or found[0].expansion is None
     search = size <= MANY_PARAMETERS and initial.n_terms * size <= AFFORDABLE * (50 if suspect else 1)
     spread_out = given
     if search or (found and found[0].sparsity is not None):
         spread_out = _scattered_starts(found[0] if found else initial)
-    for start in spread_out if search else ():
-        with suppress(SearchError):
-            _try_start(initial, start, found)
+    maxima.follow(spread_out if search else (), climb)
     if not found:
-        raise failure or AssertionError
+        raise maxima.failure or AssertionError
     for _ in range(3 * search):
         # Moving one parameter at a time finds what scattering them all does not, such as a better change point.
         highest = max(found, key=start_loglik)
-        for start in _axis_starts(highest):
-            with suppress(SearchError):
-                _try_start(initial, start, found)
-        if max(map(start_loglik, found)) < start_loglik(highest) + SAME_VALUE:
+        maxima.follow(_axis_starts(highest), climb)
+        if maxima.top < start_loglik(highest) + SAME_VALUE:
             break
-    best, *others = _distinct(found)
+    best, *others = maxima.distinct()
     restarts = [each.start for each in others]
     if initial.n_terms < _FEW_ROWS_PER_PARAMETER * size and size > 1 and best.hints.smooth is None:
         # In a small sample, a branch of the profile that has no mode of its own can rise above the main one.
@@ -98,17 +91,6 @@ def _first_search(initial: BlackBox) -> tuple[BlackBox, BhhhResult]:
     return replace(initial, function=function), Bhhh(function, initial.bounds).run(initial.start)
 
 
-def _distinct(found: list[BlackBox]) -> list[BlackBox]:
-    """Return the maxima that matter and that valleys separate, best first."""
-    heights = np.array([start_loglik(each) for each in found])
-    # Of maxima that tie, as when a mixture's labels switch, the one reached from the user's start is meant.
-    kept = [found[int(np.argmax(heights > heights.max() - SAME_VALUE))]]
-    for place in np.argsort(-heights):
-        if heights[place] > heights.max() - IRRELEVANT_DROP and all(_apart(found[place], each) for each in kept):
-            kept.append(found[place])
-    return kept
-
-
 def _with_scales(likelihood: BlackBox) -> tuple[Parameter, ...]:
     """Mark as scales the positive parameters at both of whose ends the likelihood falls without limit."""
     parameters = list(likelihood.parameters)
@@ -126,25 +108,24 @@ def _reached(theta: Array, found: list[BlackBox], distance: float) -> bool:
     return any(norms(each.coordinates(theta - each.start)) < distance for each in found)
 
 
-def _apart(lower: BlackBox, higher: BlackBox) -> bool:
-    """Return whether a valley lies between two maxima, which may be two places on one plateau."""
+def _no_valley(lower: BlackBox, higher: BlackBox) -> bool:
+    """Return whether no valley lies between two maxima, as when they are two places on one plateau."""
     between = lower.loglik(lower.start + np.outer([0.1, 0.5], higher.start - lower.start))
-    return bool(between.min() < start_loglik(lower) - SAME_VALUE)
+    return not (between.min() < start_loglik(lower) - SAME_VALUE)
 
 
-def _try_start(initial: BlackBox, start: Array, found: list[BlackBox]) -> None:
-    """Add the maximum that a start leads to, if it is new and may matter."""
-    result = Bhhh(initial.function, initial.bounds, lambda theta: _reached(theta, found, _KNOWN)).run(start)
-    top = max(map(start_loglik, found), default=-np.inf)
+def _new_maximum(initial: BlackBox, maxima: MultiStart[BlackBox], start: Array) -> BlackBox | None:
+    """Return the maximum that a start leads to, if it is new and may matter."""
+    found, top = maxima.found, maxima.top
+    result = Bhhh(initial.function, initial.bounds, lambda theta: _reached(theta, found, ON_ITS_WAY)).run(start)
     # A search that did not converge is on its way to a limit, which matters only if it is higher.
     matters = result.whitening is not None and result.loglik > top - IRRELEVANT_DROP
-    if not (result.loglik > top + SAME_VALUE or (matters and not _reached(result.theta, found, _KNOWN))):
-        return
+    if not (result.loglik > top + SAME_VALUE or (matters and not _reached(result.theta, found, ON_ITS_WAY))):
+        return None
     other = at_maximum(replace(initial, moderate=start), result)
     # A component that shrinks onto one row has no maximum: it is only stopped by a bound such as 1e-6.
     on_bound = (other.start == np.array(other.bounds)).any()
-    if not (found and on_bound and (other.steps < _COLLAPSED * found[0].steps).any()):
-        found.append(other)
+    return None if found and on_bound and (other.steps < _COLLAPSED * found[0].steps).any() else other
 
 
 def _around(likelihood: Likelihood, shares: Array, spread: Array, uniform: Array) -> Array:

@@ -1,7 +1,11 @@
-"""Multi-start: the distinct local maxima of a likelihood, with the focus free or held on one level."""
+"""The distinct local maxima of a model's likelihood, with the focus free or held on some levels.
+
+The model's own starts are screened together, and `TrustRegion` finishes those that may lead somewhere new.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,14 +14,13 @@ from unitlik.errors import SearchError
 from unitlik.focus.base import Focus
 from unitlik.inference.solver.continuation import maximum_from, start_on_level
 from unitlik.inference.solver.geometry import norms, valid_loglik
+from unitlik.inference.solver.multistart import MultiStart
 from unitlik.inference.solver.screening import Ends, climbed
 from unitlik.inference.solver.trust_region import Maximum, TrustRegion
 from unitlik.likelihood.base import Likelihood, coordinates
 from unitlik.numerics.arrays import Array, quiet, scattered
 from unitlik.numerics.tolerances import ROUNDING, TIE, TINY
 
-# A mode this far below the best cannot reach any curve that is drawn or any interval.
-IRRELEVANT_DROP = 50
 # Maxima of one height are the same if they are within so many standard errors.
 _SAME_PLACE = 0.01
 _VALUE_ROUNDING = 1e-13
@@ -43,42 +46,42 @@ def modes_of(likelihood: Likelihood) -> list[Maximum]:
 @quiet
 def find_modes(likelihood: Likelihood, extra_starts: Iterable[Array] = (), own_starts: bool = True) -> list[Maximum]:
     """Return the distinct local maxima that matter, best first. `own_starts` are the likelihood's further ones."""
-    found = [_first_maximum(likelihood)]
-    restarts = likelihood.starts() if own_starts and found[0].loglik <= likelihood.hints.unimodal_above else ()
+    first = _first_maximum(likelihood)
+    restarts = likelihood.starts() if own_starts and first.loglik <= likelihood.hints.unimodal_above else ()
     starts = np.reshape([*restarts, *extra_starts], (-1, len(likelihood.start)))
-    for start in _promising(climbed(likelihood, starts, [found] * len(starts)), found):
-        if np.isfinite(valid_loglik(likelihood, start)):
-            with suppress(SearchError):
-                point = TrustRegion(likelihood, start).run()
-                if not any(_same(likelihood, point, other) for other in found):
-                    found.append(point)
-    # Of maxima that tie, such as a mixture's with its labels switched, the one nearest to the start leads.
-    best = max(point.loglik for point in found)
-    found.sort(key=lambda point: -point.loglik if point.loglik < best - TIE / 100 else -np.inf)
-    return [point for point in found if point.loglik >= found[0].loglik - IRRELEVANT_DROP]
+    search = MultiStart(_height, partial(_same, likelihood), TIE / 100, [first])
+    promising = _promising(climbed(likelihood, starts, [[first]] * len(starts)), search.found)
+    search.follow(promising, partial(_maximum_if_valid, likelihood))
+    return search.distinct()
 
 
 def modes_on_levels(likelihood: Likelihood, focus: Focus, levels: Sequence[LevelSearch]) -> list[list[Maximum]]:
     """Return each level's maxima of distinct heights, best first, with the known one among them."""
-    found, frame = [[] if each.known is None else [each.known] for each in levels], np.eye(likelihood.basis.shape[1])
+    searches = [MultiStart(_height, _same_height, TIE, [each.known] if each.known else []) for each in levels]
     level_of = np.repeat(np.arange(len(levels)), [len(each.starts) for each in levels])
     starts = np.reshape([start for each in levels for start in each.starts], (-1, len(likelihood.start)))
     t = np.array([each.t for each in levels])[level_of]
-    ends = climbed(likelihood, starts, [found[each] for each in level_of], focus, t)
+    ends = climbed(likelihood, starts, [searches[each].found for each in level_of], focus, t)
     if not ends.known.all() and any(len(each.spare) for each in levels):
         every = [each._replace(starts=[*each.starts, *each.spare], spare=()) for each in levels]
         return modes_on_levels(likelihood, focus, every)
-    for number, (level, maxima) in enumerate(zip(levels, found, strict=True)):
-        for theta in _promising(ends.at(level_of == number), maxima):
-            start = start_on_level(likelihood, focus, theta, level.t, frame, None)
-            point = maximum_from(likelihood, focus, level.t, frame, start)
-            if point and all(abs(point.loglik - each.loglik) > TIE + ROUNDING * abs(each.loglik) for each in maxima):
-                maxima.append(point)
-    return [sorted(maxima, key=lambda point: -point.loglik) for maxima in found]
+    for number, (level, search) in enumerate(zip(levels, searches, strict=True)):
+        promising = _promising(ends.at(level_of == number), search.found)
+        search.follow(promising, partial(_maximum_on_level, likelihood, focus, level.t))
+    return [search.distinct(np.inf) for search in searches]
+
+
+def _maximum_if_valid(likelihood: Likelihood, start: Array) -> Maximum | None:
+    return TrustRegion(likelihood, start).run() if np.isfinite(valid_loglik(likelihood, start)) else None
+
+
+def _maximum_on_level(likelihood: Likelihood, focus: Focus, t: float, theta: Array) -> Maximum | None:
+    frame = np.eye(likelihood.basis.shape[1])
+    return maximum_from(likelihood, focus, t, frame, start_on_level(likelihood, focus, theta, t, frame, None))
 
 
 def _promising(ends: Ends, found: list[Maximum]) -> Iterator[Array]:
-    """Yield the points worth finishing. The caller adds each one's maximum to `found` before it takes the next."""
+    """Yield the points worth finishing, judging each by what has been `found` when its turn comes."""
     for row in np.flatnonzero(~ends.known).tolist():
         if not any(ends.reaches(row, each) for each in found):
             yield ends.theta[row]
@@ -97,6 +100,14 @@ def _first_maximum(likelihood: Likelihood) -> Maximum:
             again = TrustRegion(likelihood, likelihood.neutral).run()
             return again if again.loglik > point.loglik - TIE else point
     return point
+
+
+def _height(point: Maximum) -> float:
+    return point.loglik
+
+
+def _same_height(point: Maximum, other: Maximum) -> bool:
+    return abs(point.loglik - other.loglik) <= TIE + ROUNDING * abs(other.loglik)
 
 
 def _same(likelihood: Likelihood, point: Maximum, other: Maximum) -> bool:

@@ -35,6 +35,8 @@ _DAMPINGS = np.r_[0, 0.5 ** np.arange(14, -1, -1)]
 _GROW = 0.7
 # The least share of itself that a step leaves of a scale parameter.
 _SCALE_KEPT = 0.1
+# A search that leaves the valid parameters so many times is at a curved edge, where only `TrustRegion` can go on.
+_MOST_INVALID = 4
 _MAX_ELEMENTS = 2**24
 _NO_POSITIONS = np.empty(0)
 
@@ -124,7 +126,7 @@ class BatchedNewton:
         self._trial, self._which, self._models = starts, np.arange(count), None
         # A longer first step tends to leave a start's own basin, and costs more steps than it saves.
         self._radius = np.full(count, 3 + np.sqrt(self.likelihood.n_terms))
-        self._length, self._predicted = np.zeros(count), np.full(count, np.inf)
+        self._length, self._predicted, self._invalid = np.zeros(count), np.full(count, np.inf), np.zeros(count)
         self._keep(in_bounds(self.likelihood, starts) & (True if wanted is None else wanted))
         for _ in range(most):
             if not self._safeguarded:
@@ -172,6 +174,8 @@ class BatchedNewton:
             length, grows = self._length[which], gain > _GROW * self._predicted[which]
             self._radius[which] = np.where(good, np.maximum(self._radius[which], 2 * length * grows), length / 4)
             self._models = new if good.all() else new.or_else(~good, old)
+            self._invalid[which] += ~np.isfinite(new.value)
+            self._keep(self._invalid[which] < _MOST_INVALID)
 
     def _expand(self) -> _Quadratics:
         """Return the models at the trial points. The value is NaN where there is none."""

@@ -28,9 +28,9 @@ _OVERSHOOT = 0.25
 # The Newton decrement at which a search has found its own maximum.
 _SETTLED = 1e-7
 _MAX_STEPS = 30
-# With fewer terms than this for each parameter, maxima can have small basins, and every start is always followed.
-_FEW_TERMS_PER_PARAMETER = 10
-_STARTS_PER_SAMPLED = 3
+AMPLE = 10
+"""With fewer observations than this for each parameter, maxima can have small basins, so every start is followed."""
+STARTS_PER_SAMPLED = 3
 
 
 class Peak(Protocol):
@@ -62,10 +62,10 @@ def sampled(likelihood: Likelihood, count: int, turn: int) -> Array:
 
     Each `turn` takes different ones. The rest are needed only if one of these leads somewhere new.
     """
-    if count < 2 * _STARTS_PER_SAMPLED or likelihood.n_terms < _FEW_TERMS_PER_PARAMETER * likelihood.basis.shape[1]:
+    if count < 2 * STARTS_PER_SAMPLED or likelihood.n_terms < AMPLE * likelihood.basis.shape[1]:
         return np.ones(count, bool)
     # A model's trial values come in a short cycle, so a run of starts is more varied than every third.
-    return np.roll(np.arange(count) < count / _STARTS_PER_SAMPLED, turn * (count // _STARTS_PER_SAMPLED))
+    return np.roll(np.arange(count) < count / STARTS_PER_SAMPLED, turn * (count // STARTS_PER_SAMPLED))
 
 
 def climbed(
