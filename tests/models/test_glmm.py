@@ -87,7 +87,7 @@ def test_the_slope_at_a_variance_of_0_is_the_score_test():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("family", "size", "spacing"), [("nb", 1, 0.1), ("logit", 2, 0.28)])
+@pytest.mark.parametrize(("family", "size", "spacing"), [("nb", 1, 0.1), ("logit", 2, 0.15)])
 def test_the_estimate_and_the_interval_are_the_oracles_maxima(family, size, spacing):
     data = simulated(family, 12, 10, (1.0, 0.9)[:size], seed=1)
     fit = fitted(data, family, size)

@@ -308,8 +308,10 @@ class GeneralisedMixed(Likelihood):
     def group_model(self, codes: Array, direction: Array) -> GroupModel | None:
         """To compare its own groups on a coefficient, remove the random effects that their own values replace."""
         size, mean = len(self.fixed.start), self.fixed.predictors[0]
-        if codes.max() + 1 != self.n_terms or direction[size:].any():
+        if codes.max() + 1 != self.n_terms:
             return None
+        if direction[self.slots].any():
+            raise ValueError("a variance between groups has no value within one.")
         own = mean.along(np.array([direction, *self.baselines(np.arange(0))]).T, ALL)
         kept = np.array([factorise(np.c_[own, each], None).root.shape[0] for each in self.random.T])
         kept = kept > factorise(own, None).root.shape[0]
