@@ -19,7 +19,7 @@ def events_of(status: Any) -> Array:
     raise ValueError(
         f"The status has the values {listing([label(each) for each in levels], 6)}, but it must be 1 or True for an "
         "event, and 0 or False for a censored time. Say which value is the event, as in "
-        f"status=(data[{name!r}] == {_plain(levels[-1])!r}), after removing rows whose status is missing."
+        f"status=(data[{name!r}] == {_plain(levels[-1])!r}).astype(int), after removing rows whose status is missing."
     )
 
 
