@@ -98,6 +98,19 @@ def test_an_arm_with_no_events_has_one_limit_and_a_finite_firth_estimate(late):
     assert firth.units.index[-1] == "penalty"
 
 
+def test_few_events_for_each_coefficient_widen_the_interval():
+    data = follow_up(12, 24).assign(z=np.cos(np.arange(24)), w=np.sin(np.arange(24)))
+    c, brute = (
+        phreg(data, "time ~ arm + x + z + w").contributions("arm"),
+        BruteCox(data, columns=("arm", "x", "z", "w")),
+    )
+    factor = data.died.sum() / (data.died.sum() - 3)
+    drops = [brute.drop(end) for end in (c.conf_int().lower, c.conf_int(rule="chi2").lower)]
+    assert drops == pytest.approx([factor * DROP, DROP], abs=1e-5)
+    assert c.test(c.conf_int().upper).pvalue == pytest.approx(0.05)
+    assert f"Bartlett's factor {factor:.2f}" in " ".join(str(c.summary()).split())
+
+
 def test_refits_rebuild_the_risk_sets():
     data = follow_up(5, 30, ties=True, late=True)
     c = phreg(data).contributions("arm")

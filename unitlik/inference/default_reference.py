@@ -4,6 +4,7 @@ It allows for estimated variances, and for the robust covariance or quasi-likeli
 """
 
 from dataclasses import replace
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
@@ -24,6 +25,14 @@ _SINGULAR_RATIO = 3.0
 _NO_VARIANCE = 1e-6
 # A weaker link than this between an infinite estimate and the finite ones is none.
 _UNLINKED = 1e-3
+# With a smaller Bartlett factor, the plain χ² interval covers about 94% or more.
+_LEAST_FACTOR = 1.1
+
+
+@runtime_checkable
+class HasBartlettFactor(Protocol):
+    def bartlett_factor(self, uses: Array) -> float:
+        """Return the mean of the likelihood ratio for a focus of these parameters, beyond what F allows for."""
 
 
 @quiet
@@ -33,7 +42,7 @@ def profile_reference(source: Source, profile: Profile) -> ReferenceDistribution
         return source.own_reference(source, profile)
     reference = _model_reference(source, profile)
     if source.robust is None and source.clusters is None:
-        return _with_scale(reference, source, profile)
+        return _with_bartlett(_with_scale(reference, source, profile), profile)
     if source.reported and (profile.focus.uses >= len(source.reported.params)).all():
         return reference  # the covariance says nothing of a dispersion
     if not 0 < profile.standard_error < np.inf or (profile.mode.flat.size and profile.peak != profile.anchor):
@@ -106,6 +115,17 @@ def _with_scale(reference: ReferenceDistribution, source: Source, profile: Profi
     df = min(reference.df, residual_df(source)) if source.scale_is_estimated else reference.df
     return replace(
         reference, df=df, ratio=source.quasi_scale * pearson_excess(profile), variance_ratio=source.quasi_scale
+    )
+
+
+def _with_bartlett(reference: ReferenceDistribution, profile: Profile) -> ReferenceDistribution:
+    """Divide the likelihood ratio by its mean in a small sample, if the model knows that (Bartlett 1937)."""
+    likelihood = profile.likelihood
+    if not (isinstance(likelihood, HasBartlettFactor) and np.isfinite(profile.peak)):
+        return reference
+    factor = likelihood.bartlett_factor(profile.focus.uses)
+    return (
+        reference if factor < _LEAST_FACTOR else replace(reference, ratio=reference.ratio * factor, origin="Bartlett")
     )
 
 

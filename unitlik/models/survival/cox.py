@@ -225,6 +225,11 @@ class Cox(Likelihood):
     def effective_observations(self) -> float:
         return float(len(self.sets.cases))
 
+    def bartlett_factor(self, uses: Array) -> float:
+        """With D events and k other coefficients it is near D / (D - k) in simulations. One alone does no harm."""
+        events, others = len(self.sets.cases), self.basis.shape[1] - 1
+        return events / max(events - others, events / 3) if others > 1 else 1.0
+
     def design_columns(self) -> Mapping[int, Array]:
         return dict(enumerate(self.design.T))
 

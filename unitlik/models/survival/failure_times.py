@@ -160,3 +160,10 @@ class FailureTimes(Compound):
 
     def effective_observations(self) -> float:
         return float(np.isfinite(self.data["upper"]).sum())
+
+    def bartlett_factor(self, uses: Array) -> float:
+        """The scale takes that of a normal linear model's variance, with p coefficients and a row for each event."""
+        if not set(uses) <= set(self.structure.shapes):
+            return 1.0
+        p = self.basis.shape[1] - 1
+        return 1 + (3 * p * p + 6 * p + 2) / (6 * self.effective_observations())
