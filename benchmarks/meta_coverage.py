@@ -127,15 +127,14 @@ SMALL_STUDIES = {
 
 def covers(fit: meta.MetaFit, spread: float) -> list[float]:
     """Return whether the mean is covered, and the chances that our prediction interval and the usual one cover."""
-    found = [fit.contributions("effect").test(MEAN).pvalue > 0.05, np.nan, np.nan, np.nan]
+    ends = fit.table("effect", overall=True)[["lower", "upper"]]
+    has_mean = ends.at["Overall", "lower"] < MEAN < ends.at["Overall", "upper"]
     if not spread:
-        return [*found[:3], "disagree" in str(fit.summary())]
+        return [has_mean, np.nan, np.nan, "disagree" in str(fit.summary())]
     count, mean = fit.source.likelihood.n_terms, fit.params["effect"]
     usual = np.array(fit.prediction_interval("effect", rule="chi2")) - mean
     usual = mean + usual * stats.t.ppf(0.975, count - 2) / stats.norm.ppf(0.975)
-    for place, ends in (1, fit.prediction_interval("effect")), (2, usual):
-        found[place] = np.ptp(stats.norm.cdf(ends, MEAN, spread))
-    return found
+    return [has_mean, *(np.ptp(stats.norm.cdf(each, MEAN, spread)) for each in (ends.iloc[-1], usual)), np.nan]
 
 
 def false_alarms(fit: meta.MetaFit) -> list[float]:

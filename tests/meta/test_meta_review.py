@@ -155,6 +155,11 @@ def test_the_table():
     np.testing.assert_allclose(ends, [fit.contributions("risk_ratio").conf_int(), fit.prediction_interval()])
 
 
+def test_an_outlying_study_of_means_keeps_its_weight():
+    data = {"n": [10, 10, 10], "mean": [0, 0.1, 9], "sd": [1, 1, 1]}
+    np.testing.assert_allclose(meta.summaries(data, effects="common").table()["weight"], 1 / 3)
+
+
 def test_a_ratio_of_two_tiny_arms_has_no_end():
     data = {"treated": ["172.4 ± 23.7"], "treated n": [2], "control": ["44.93 ± 11.845"], "control n": [2]}
     assert meta.summaries(data, effects="common", scale="log").table().loc[0, "upper"] == np.inf

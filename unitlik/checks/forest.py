@@ -74,15 +74,11 @@ def _arms(analysis: Analysis) -> dict[str, Array]:
 
 @quiet
 def study_weights(likelihood: Likelihood, mode: Maximum) -> Array:
-    """Return each study's share of the curvature as all the effects rise together, or NaN at an infinite maximum.
-
-    For normal estimates these are the inverse-variance weights, 1 / (se² + τ²). A curve that bends up has none.
-    """
+    """Return each study's share of the information, or NaN at an infinite maximum."""
     between = between_studies_of(likelihood, mode.theta)
     if between is None or mode.flat.size:
         return np.full(likelihood.n_terms, np.nan)
-    information = np.fmax(-likelihood.term_derivatives(mode.theta, between.together[:, None]).hessians()[:, 0, 0], 0)
-    return information / information.sum() + 0.0
+    return between.information / between.information.sum()
 
 
 def per_unit(analysis: Analysis, key: Any, argument: str) -> tuple[Array, pd.Index]:

@@ -300,6 +300,8 @@ def frozen_at(likelihood: Likelihood, theta: Array) -> Likelihood:
 class BetweenStudies(NamedTuple):
     """How the studies of a meta-analysis differ."""
 
+    information: Array
+    """What each term says about its studies' mean effect. Their weights are in proportion."""
     i_squared: float
     typical_variance: float
     """That of one study's estimate."""

@@ -3,7 +3,6 @@
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -65,6 +64,7 @@ class MetaFit(Fit):
     ) -> None:
         super().__init__(replace(source, alone=self._own_effects, own_prediction=self._prediction))
         self._reports, self._measure, self._moderators = reports, measure, moderators
+        self._shared: dict[str | None, Contributions] = {}
 
     def _with_source(self, source: Source) -> Self:
         return type(self)(source, self._reports, self._measure, self._moderators)
@@ -137,11 +137,13 @@ class MetaFit(Fit):
         return prediction_interval(self._reported(focus)._analysis, alpha, rule)
 
     def _reported(self, focus: FocusLike | None) -> Contributions:
-        return self._on_reported_scale if focus is None else self.contributions(focus)
-
-    @cached_property
-    def _on_reported_scale(self) -> Contributions:
-        return self.contributions(None if self._is_moderated else self._measure.reported)
+        """Return the contributions to a focus, by default the reported one. The table and plots share them."""
+        focus = self._measure.reported if focus is None and not self._is_moderated else focus
+        if not isinstance(focus, str | None):
+            return self.contributions(focus)
+        if focus not in self._shared:
+            self._shared[focus] = self.contributions(focus)
+        return self._shared[focus]
 
     def _scale(self, focus: FocusLike | None) -> Focus:
         """Return a focus as a function of one study's effect, which is its first parameter."""
@@ -259,7 +261,7 @@ class MetaFit(Fit):
         """Return the parameters, and what a review reports: the pooled effect, I² and the prediction interval."""
         summary, facts = super().summary(), []
         if not self._is_moderated:
-            analysis, name = self._on_reported_scale._analysis, self._measure.reported.replace("_", " ").capitalize()
+            analysis, name = self._reported(None)._analysis, self._measure.reported.replace("_", " ").capitalize()
             if (pieces := analysis.pieces(0.05)) and not analysis.is_flat:
                 facts.append((name, f"{number(analysis.estimate)}, 95% interval {interval_text(pieces)}"))
             with suppress(NoIntervalError):
@@ -289,7 +291,7 @@ class MetaFit(Fit):
             raise TypeError("With moderators, kind needs a focus. Pass focus=, or leave it out.")
         choices, scale = Choices(**options), self._scale(focus)
         studies = self._for_forest(self._own_table(scale, choices.alpha))
-        return plot_fitted(self._on_reported_scale._analysis, studies, scale, choices, ax)
+        return plot_fitted(self._reported(None)._analysis, studies, scale, choices, ax)
 
     @quiet
     def plot_funnel(

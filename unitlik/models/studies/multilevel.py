@@ -27,7 +27,7 @@ from unitlik.likelihood.interaction import GroupLayout
 from unitlik.models.random_effects import average_over_effect, standardised
 from unitlik.models.studies.base import ROUGH_MODE, Studies
 from unitlik.models.studies.pooled import TAU_NEAR_ZERO, MetaAnalysis
-from unitlik.numerics.arrays import ALL, Array, Rows, quiet
+from unitlik.numerics.arrays import ALL, Array, Rows, blocks, quiet
 from unitlik.numerics.batched_newton import Jet, maximise
 from unitlik.numerics.design import Predictor
 
@@ -36,6 +36,7 @@ _RULE_ERROR = 1e-7
 """In a paper's term. The smallest Gauss-Hermite rule that is this close to the next is used."""
 _SCANNED_TAUS = 9
 _REMEMBERED_POINTS = 64
+_EFFECTS_AT_ONCE = 2048
 _NEGLIGIBLE_DROP = 5.0
 
 
@@ -74,11 +75,16 @@ class Multilevel(Likelihood):
         return self._order[(self._firsts[papers] - np.cumsum(sizes) + sizes)[owner] + np.arange(len(owner))], owner
 
     def conditional(self, theta: Array, papers: Array, shift: Array) -> Jet:
-        """Return papers' jets in (shift, *coefficients, tau_within), if all their effects are shifted: (P, K)."""
+        """Return papers' jets in (shift, *coefficients, tau_within), if all their effects are shifted: (P, K).
+
+        `theta`, (P, p), has a point for each of the `papers`.
+        """
         rows, owner = self._members(papers)
         design, starts = self.design[rows], np.searchsorted(owner, np.arange(len(papers)))
-        mean = (design @ theta[: self.width])[:, None] + shift[owner]
-        jet = self.within.at_effects(mean.ravel(), np.full(mean.size, theta[-1]), rows.repeat(shift.shape[1]))[0]
+        mean = (design * theta[owner, : self.width]).sum(axis=1)[:, None] + shift[owner]
+        jet = self.within.at_effects(mean.ravel(), *(each.repeat(shift.shape[1]) for each in (theta[owner, -1], rows)))[
+            0
+        ]
         value, gradient, hessian = jet.shaped(mean.shape)
         # Each coordinate acts through an effect's mean, with a loading, or is tau_within itself.
         loadings = np.c_[np.ones(len(rows)), design, np.ones((len(rows), len(gradient) - 1))].T[:, :, None]
@@ -88,21 +94,21 @@ class Multilevel(Likelihood):
 
     @quiet
     def _solve(self, theta: Array, papers: Array, nodes: int | None) -> Jet:
-        """Return the papers' jets in the parameters, at one point."""
-        tau = np.full(len(papers), theta[self.width])
-        weights = self.within.weights(self._tau_within(theta))
-        residuals = self.studies.guess[0] - self.design @ theta[: self.width]
-        precision = 1 + tau**2 * self.by_paper(weights)[papers]
+        """Return the jets in the parameters of a flat batch of papers, each at its own point."""
+        (rows, owner), (estimate, error), tau = self._members(papers), self.studies.guess, theta[:, self.width]
+        weights = ~self.studies.uninformative[rows] / (error[rows] ** 2 + self.within.is_random * theta[owner, -1] ** 2)
+        residuals = estimate[rows] - (self.design[rows] * theta[owner, : self.width]).sum(axis=1)
+        precision = 1 + tau**2 * np.bincount(owner, weights)
 
         def joint(z: Array, which: Array) -> Jet:
-            jet = self.conditional(theta, papers[which], (tau[which] * z).T).leading(1)
+            jet = self.conditional(theta[which], papers[which], (tau[which] * z).T).leading(1)
             return standardised(Jet(*(each[..., 0] for each in jet)), z, tau[which][None, None])
 
-        start = tau * self.by_paper(weights * residuals)[papers] / precision
+        start = tau * np.bincount(owner, weights * residuals) / precision
         mode, jet, _ = maximise(joint, start[None], 3 * precision[None] ** -0.5, ROUGH_MODE, 60)
         width = np.fmax(-jet.hessian[0, 0], 1) ** -0.5
         value, gradient, hessian = average_over_effect(
-            lambda shift, which: self.conditional(theta, papers[which], shift),
+            lambda shift, which: self.conditional(theta[which], papers[which], shift),
             0 * tau,
             tau,
             mode[0] + jet.gradient[0] * width**2,
@@ -119,28 +125,33 @@ class Multilevel(Likelihood):
         """How many nodes the integral over z needs where it is hardest, or None for the adaptive rule."""
         theta, everyone = self.start.copy(), np.arange(self.n_terms)
         theta[self.width :] = [2 * np.hypot(theta[self.width], self._taus[1]), theta[-1] / 2][: len(theta) - self.width]
-        values = ((nodes, self._solve(theta, everyone, nodes).value) for nodes in _RULES)
+        values = ((nodes, self._solve(np.tile(theta, (self.n_terms, 1)), everyone, nodes).value) for nodes in _RULES)
         return next((nodes for (nodes, a), (_, b) in pairwise(values) if np.abs(a - b).max() < _RULE_ERROR), None)
 
-    def _jet(self, theta: Array, rows: Rows = ALL) -> Jet:
+    def _jets(self, theta: Array, rows: Rows = ALL) -> Jet:
+        """Return the jets, (B, n). Solvers ask for one point's value and then for its derivatives."""
         papers, key = np.arange(self.n_terms)[rows], theta.tobytes()
-        if key not in self._recent:
-            if len(papers) < self.n_terms:
-                return self._solve(theta, papers, self._nodes)
-            if len(self._recent) >= _REMEMBERED_POINTS:
-                self._recent = {}
-            self._recent[key] = self._solve(theta, np.arange(self.n_terms), self._nodes)
-        return self._recent[key].at(papers)
+        is_kept = len(theta) == 1 and np.array_equal(papers, np.arange(self.n_terms))
+        if is_kept and key in self._recent:
+            return self._recent[key]
+        points, owners = theta.repeat(len(papers), axis=0), np.tile(papers, len(theta))
+        jet = Jet.zeros(theta.shape[1], owners.shape)
+        for some in blocks(len(owners), len(self.codes) // self.n_terms, _EFFECTS_AT_ONCE):
+            jet.put(some, self._solve(points[some], owners[some], self._nodes))
+        jet = jet.shaped((len(theta), len(papers)))
+        if is_kept:
+            self._recent = {**self._recent, key: jet} if len(self._recent) < _REMEMBERED_POINTS else {key: jet}
+        return jet
 
     def terms(self, theta: Array, rows: Rows = ALL) -> Array:
-        return np.reshape([self._jet(each, rows).value for each in theta], (len(theta), -1))
+        return self._jets(theta, rows).value.copy()
 
     def derivatives(self, theta: Array, basis: Array, order: int) -> Derivatives:
-        totals = ([part.sum(axis=-1) for part in self._jet(each)] for each in theta)
-        return Derivatives.stack((np.fmax(v, -np.inf), g @ basis, basis.T @ h @ basis) for v, g, h in totals)
+        value, gradient, hessian = (part.sum(axis=-1).T for part in self._jets(theta))
+        return Derivatives(np.fmax(value, -np.inf), gradient @ basis, basis.T @ hessian @ basis)
 
     def term_derivatives(self, theta: Array, basis: Array, rows: Rows = ALL) -> TermDerivatives:
-        _, gradient, hessian = self._jet(theta, rows)
+        _, gradient, hessian = self._jets(theta[None], rows).at(np.array(0))
         return TermDerivatives.dense(gradient.T @ basis, basis.T @ hessian.T @ basis)
 
     def by_paper(self, per_effect: Array) -> Array:
@@ -225,7 +236,7 @@ class Multilevel(Likelihood):
         squares, cubes = self.by_paper(weights**2), self.by_paper(weights**3)
         cross, inner = kept**2 @ squares, np.sum(squares - 2 * shrink * cubes + (shrink * squares) ** 2)
         traces = np.array([[np.sum((kept * total) ** 2), cross], [cross, inner]])[:size, :size]
-        _, gradient, hessian = (part.sum(axis=-1) for part in self._jet(theta))
+        _, gradient, hessian = (part.sum(axis=(-2, -1)) for part in self._jets(theta[None]))
         near_zero = taus < TAU_NEAR_ZERO * self.basis[-size:, -size:].diagonal()
         score = np.where(near_zero, hessian.diagonal()[-size:], gradient[-size:] / np.where(near_zero, 1, taus)) / 2
         slopes = -np.array([summed.T @ summed, solved.T @ solved])[:size]
@@ -234,8 +245,9 @@ class Multilevel(Likelihood):
     def between_studies(self, theta: Array) -> BetweenStudies:
         single, total = self.within.between_studies(np.delete(theta, self.width)), np.sum(theta[self.width :] ** 2)
         counts = (self.n_terms, len(self.codes) - self.n_terms)[: len(theta) - self.width]
-        variance = single.typical_variance
-        return BetweenStudies(total / (total + variance), variance, np.r_[single.together, 0], counts)
+        variance, together = single.typical_variance, np.r_[single.together, 0]
+        information = np.abs(np.einsum("i,ijn,j->n", together, self._jets(theta[None]).hessian[:, :, 0], together))
+        return BetweenStudies(information, total / (total + variance), variance, together, counts)
 
     def linear_parameters(self) -> Array:
         return np.r_[self.within.linear_parameters(), False]
@@ -279,7 +291,7 @@ class Papers(Studies):
     tau_within: float
 
     def jet(self, effect: Array, own: Array, study: Array) -> Jet:
-        theta = np.r_[np.zeros(self.fit.width), self.tau_within]
+        theta = np.tile(np.r_[np.zeros(self.fit.width), self.tau_within], (len(study), 1))
         return Jet(*(each[..., 0] for each in self.fit.conditional(theta, study, effect[:, None]).leading(1)))
 
     def mean(self, per_effect: Array) -> Array:

@@ -165,13 +165,17 @@ class MetaAnalysis(Likelihood):
         df = len(weights) - round(np.sum(leverage))
         variance = df / np.sum(weights * (1 - leverage)) if df else np.nan
         together = np.r_[self._level * np.allclose(self.design @ self._level, 1), [0] * self.is_random]
+        # A curve with heavy tails bends up far from its peak, which says nothing of the study's weight.
+        curvature = self._jets(theta[None]).hessian[0, 0, 0]
+        information = np.abs(curvature) if self.studies.concave else self.weights(theta[-1] * self.is_random)
+        found = BetweenStudies(information, np.nan, variance, together)
         if self.is_random:
-            return BetweenStudies(theta[-1] ** 2 / (theta[-1] ** 2 + variance), variance, together, (len(weights),))
+            return found._replace(i_squared=theta[-1] ** 2 / (theta[-1] ** 2 + variance), counts=(len(weights),))
         if not df:
-            return BetweenStudies(np.nan, variance, together)
+            return found
         ratio, cautious = self._disagreement(theta)
         test = ratio, df, float(special.chdtrc(df, cautious))
-        return BetweenStudies(1 - df / max(cautious, df), variance, together, disagreement=test)
+        return found._replace(i_squared=1 - df / max(cautious, df), disagreement=test)
 
     def _disagreement(self, theta: Array) -> tuple[float, float]:
         """Return the likelihood ratio against an effect for each study, and a version that is not above χ².
@@ -298,7 +302,8 @@ class MetaAnalysis(Likelihood):
     @quiet
     def simulate(self, theta: Array, rng: np.random.Generator) -> Self:
         effects = rng.normal(self.design @ theta[: self.width], theta[-1] if self.is_random else 0)
-        return replace(self, studies=self.studies.draw(effects, self.solve(theta[None])[1][:, 0], rng), held=None)
+        own = self.solve(theta[None])[1][:, 0] if self.studies.n_own else np.empty((0, self.n_terms))
+        return replace(self, studies=self.studies.draw(effects, own, rng), held=None)
 
     @property
     def traits(self) -> Traits:
