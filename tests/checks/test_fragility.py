@@ -11,7 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import special, stats
 
-import unitlik  # noqa: F401
+from unitlik.checks.dropping import without
+from unitlik.checks.fragility import Goal, Refit, SetSearch
 
 PENA = pd.DataFrame({"x": [*range(1, 11), 17, 17, 17], "y": [*range(1, 11), 25, 25, 25]})
 
@@ -115,3 +116,30 @@ def test_no_set_is_said_in_words():
 def test_a_bad_size_is_refused(size):
     with pytest.raises(ValueError, match="size must be"):
         smf.ols("y ~ x", PENA).fit().contributions("x").most_influential(size)
+
+
+@pytest.mark.parametrize("progress", [True, False])
+def test_a_slow_search_counts_its_refits(progress, monkeypatch, capsys):
+    monkeypatch.setattr("unitlik.numerics.progress._SECONDS_BEFORE_BAR", 0)
+    crime = sm.datasets.statecrime.load_pandas().data
+    c = smf.ols("murder ~ poverty", crime).fit().contributions("poverty")
+    for call in (
+        lambda: c.fragility(max_dropped=2, progress=progress),
+        lambda: c.most_influential(1, progress=progress),
+    ):
+        call()
+        assert ("refits" in capsys.readouterr().err) == progress
+
+
+def test_a_set_that_only_the_quick_refits_accept_is_not_returned():
+    crime = sm.datasets.statecrime.load_pandas().data
+    analysis = smf.ols("murder ~ poverty", crime).fit().contributions("poverty")._analysis
+    whole = Refit(analysis.profile.peak, lambda: (5.0, 2.0), analysis.profile, analysis.units)
+
+    def refit(dropped, restarts):
+        """Any one unit seems to change the sign, but the full search needs three."""
+        flipped = len(dropped) >= (3 if restarts is None else 1)
+        rest = without(analysis, dropped)
+        return Refit(-1.0 if flipped else whole.peak, whole.test, rest.profile, rest.units)
+
+    assert len(SetSearch(refit, whole).smallest(Goal(-1, 0, 0.0), 10)) == 3

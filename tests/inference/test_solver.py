@@ -11,6 +11,7 @@ from unitlik.inference.solver.batch import solve_batch
 from unitlik.inference.solver.bhhh import Bhhh
 from unitlik.inference.solver.modes import LevelSearch, find_modes, modes_on_levels
 from unitlik.inference.solver.nonsmooth import NonsmoothSearch
+from unitlik.inference.solver.screening import climbed
 from unitlik.inference.solver.trust_region import TrustRegion
 from unitlik.likelihood.base import Likelihood, Parameter
 
@@ -93,3 +94,23 @@ def test_bhhh_comes_near_the_maximum_from_a_poor_start():
     bounds = np.array([-np.inf, 0]), np.full(2, np.inf)
     found = Bhhh(lambda theta: stats.norm.logpdf(y, *theta), bounds).run(np.array([0.0, 1.0]))
     np.testing.assert_allclose(found.theta, [y.mean(), y.std()], atol=0.01)
+
+
+@quickly
+@seeds
+def test_safeguarded_steps_reach_the_bounded_maximum_from_far_away(seed):
+    X, y, likelihood = least_squares(seed, lower=0.0)
+    starts = likelihood.start * np.random.default_rng(seed).uniform(0, 20, (5, 3))
+    ends = climbed(likelihood, starts, [[]] * 5)
+    settled = np.isfinite(ends.loglik)
+    assert settled.sum() >= 4
+    for theta in ends.theta[settled]:
+        np.testing.assert_allclose(X @ theta, X @ optimize.nnls(X, y)[0], atol=1e-3)
+
+
+def test_screening_gives_up_only_the_starts_that_head_for_a_known_maximum():
+    likelihood = Toy(lambda theta: np.array([-((theta[0] ** 2 - 1) ** 2) + theta[0] / 100, -(theta[1] ** 2)]), [-1, 0])
+    starts = np.c_[[-3, -0.4, 0.4, 1.2, 3], [2, -1, 1, 0, -2]]
+    ends = climbed(likelihood, starts, [[TrustRegion(likelihood, likelihood.start).run()]] * 5)
+    assert ends.known.tolist() == [True, True, False, False, False]
+    np.testing.assert_allclose(ends.theta[2:, 0], np.roots([-4, 0, 4, 1 / 100]).max(), atol=1e-4)

@@ -7,18 +7,17 @@ fit's curvature. Its other starts are screened in the same way. Any that this le
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from unitlik.errors import SearchError
-from unitlik.inference.solver.elimination import eliminated_levels
 from unitlik.inference.solver.geometry import norms
 from unitlik.inference.solver.modes import find_modes
 from unitlik.inference.solver.newton import BatchedNewton, Differentiate
 from unitlik.inference.solver.screening import AMPLE, STARTS_PER_SAMPLED, climbed
 from unitlik.likelihood.base import Derivatives, Likelihood
-from unitlik.likelihood.capabilities import HasPairing, LinearModel, paired
+from unitlik.likelihood.capabilities import HasPairing, LinearModel, eliminated_levels, paired
 from unitlik.numerics.arrays import Array, quiet
 
 # The last Newton decrement, in squared standard errors, may be this times the squared number of terms, within limits.
@@ -91,7 +90,7 @@ def _nearest_maxima(
     any_far: bool,
 ) -> dict[int, Estimate]:
     linear = isinstance(model, LinearModel)
-    starts = [each.least_squares_estimate() if isinstance(each, LinearModel) else each.start for each in replicates]
+    starts = [cast(LinearModel, each).least_squares_estimate() if linear else each.start for each in replicates]
     # With more data, a Newton step from further away lands as close.
     close = np.clip(_DECREMENT_PER_SQUARED_TERM * model.n_terms**2, _LEAST_DECREMENT, _MOST_DECREMENT)
     newton, found = BatchedNewton(model, frame, safeguarded=True, differentiate=differentiate), {}

@@ -11,10 +11,10 @@ import numpy as np
 
 from unitlik.errors import SearchError
 from unitlik.numerics.arrays import Array
+from unitlik.numerics.progress import with_bar
 
 # Enough chunks to keep workers busy and the bar moving, and few enough that the data are seldom sent.
 _CHUNKS = 24
-_SECONDS_BEFORE_BAR = 2
 # Statistics this close are tied, since replicates are fitted only to a thousandth of a standard error.
 _RELATIVE_TIE, _ABSOLUTE_TIE = 3e-4, 1e-6
 
@@ -33,12 +33,6 @@ class Runner:
     n_jobs: int | None = None
     progress: bool = True
 
-    def bar(self, name: str, total: int | None = None) -> Any:
-        """Return a tqdm progress bar, which shows only once the work has taken two seconds."""
-        from tqdm import tqdm
-
-        return tqdm(total=total, desc=name, delay=_SECONDS_BEFORE_BAR, leave=False, disable=not self.progress)
-
     def map(
         self, task: Callable[[Any], Any], items: Sequence[Any], name: str, batch_size: int | None = None
     ) -> Iterator[Any]:
@@ -51,7 +45,7 @@ class Runner:
         task, batch_size = (task, batch_size) if batch_size else (partial(_each, task), 1)
         size = batch_size * max(-(-len(items) // (_CHUNKS * batch_size)), 1)
         jobs = (delayed(_run_chunk)(task, chunk, batch_size) for chunk in _cut(items, size))
-        with self.bar(name, len(items)) as bar:
+        with with_bar(None, name, len(items), self.progress) as bar:
             for outcomes in Parallel(self.n_jobs, return_as="generator", batch_size=1)(jobs):
                 bar.update(len(outcomes))
                 yield from outcomes

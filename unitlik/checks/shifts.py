@@ -12,6 +12,7 @@ from unitlik.focus.base import Focus
 from unitlik.focus.imputations import foci_of
 from unitlik.focus.resolve import check_estimable
 from unitlik.inference.profile import Profile
+from unitlik.inference.solver.geometry import norms
 from unitlik.inference.solver.modes import find_modes, modes_of
 from unitlik.inference.solver.trust_region import Maximum, TrustRegion
 from unitlik.likelihood.base import Likelihood
@@ -19,12 +20,14 @@ from unitlik.likelihood.capabilities import LinearModel
 from unitlik.likelihood.penalty_unit import data_part
 from unitlik.likelihood.units import Units
 from unitlik.numerics.arrays import ALL, Array, by_blocks, quiet
+from unitlik.numerics.progress import with_bar
 
 _FEW_UNITS = 40
 _MOST_REFITS = 10
 _CANDIDATES = 3
 _CHEAP_ROWS = 500_000  # in all the refits together
 _TRUSTED_STEP = 0.5  # standard errors
+_LIKE_ERROR = 3  # the factor within which a refit's standard error is like the whole fit's
 
 
 @runtime_checkable
@@ -47,8 +50,9 @@ def shifts(expansion: QuadraticExpansion, term_of_row: Array | None, conflict: A
     averages = focus.take(np.arange(len(of_row))) is not focus
     position = _stepped(expansion, of_row, averages) if np.isfinite(profile.peak) else np.full(len(units), profile.peak)
     exact = isinstance(likelihood, LinearModel) and not averages
-    for unit in () if exact or len(units) == 1 else _to_refit(profile, units, position, conflict):
-        position[unit] = _refitted(profile, units.of_term != unit, of_row != unit, position[unit])
+    if not exact and len(units) > 1:
+        for unit in with_bar(_to_refit(profile, units, position, conflict), "refits"):
+            position[unit] = _refitted(profile, units.of_term != unit, of_row != unit, position[unit])
     estimate = focus.axis.value(profile.peak)
     return by_blocks(
         lambda some: np.where(position[some] == profile.peak, 0.0, focus.axis.value(position[some]) - estimate),
@@ -78,7 +82,7 @@ def largest_shifts(profiles: Sequence[Profile], units: Units) -> tuple[Array, Ar
     few = len(units) <= _FEW_UNITS and len(units) * likelihood.n_terms <= _CHEAP_ROWS
     few |= not likelihood.concave and len(units) * likelihood.n_terms <= _CHEAP_ROWS
     rests: dict[int, Likelihood] = {}
-    for profile, row in zip(profiles, steps, strict=True):
+    for profile, row in zip(with_bar(profiles, "shifts"), steps, strict=True):
         rough = few or not profile.is_regular or np.abs(row).max() > _TRUSTED_STEP * profile.step
         if rough and len(units) > 1 and not isinstance(likelihood, LinearModel):
             for unit in np.argsort(-np.abs(row))[:_CANDIDATES]:
@@ -95,17 +99,24 @@ def _shared_refit(profile: Profile, units: Units, unit: int, rests: dict[int, Li
         if unit not in rests:
             rests[unit] = profile.likelihood.take(np.flatnonzero(units.of_term != unit))
         check_estimable(profile.focus, rests[unit])
-        return float(profile.focus.axis.value(_peak(rests[unit], profile.focus, modes_of(rests[unit]))))
+        return float(profile.focus.axis.value(_peak(profile, rests[unit], profile.focus, modes_of(rests[unit]))))
     except (ValueError, SearchError):
         return np.nan
 
 
-def _peak(likelihood: Likelihood, focus: Focus, modes: Sequence[Maximum]) -> float:
-    """Return the position of the estimate, or NaN if there is none. Only a maximum at infinity needs a profile."""
-    if not modes[0].flat.size:
-        return float(focus.position(modes[0].theta[None])[0])
-    profile = Profile(likelihood, focus, modes)
-    return np.nan if profile.is_flat else profile.peak
+def _peak(whole: Profile, rest: Likelihood, focus: Focus, modes: Sequence[Maximum]) -> float:
+    """Return the position of a refit's estimate, or NaN if there is none.
+
+    A profile is needed only where parameters are infinite, and the focus may be so too.
+    """
+    mode = modes[0]
+    if mode.flat.size:
+        error = norms(focus.gradient(mode.theta[None])[0] @ rest.basis @ mode.spread)
+        as_before = whole.is_regular and mode.flat.shape == whole.mode.flat.shape
+        if not (as_before and whole.step / _LIKE_ERROR < error < whole.step * _LIKE_ERROR):
+            profile = Profile(rest, focus, modes)
+            return np.nan if profile.is_flat else profile.peak
+    return float(focus.position(mode.theta[None])[0])
 
 
 def _stepped(expansion: QuadraticExpansion, of_row: Array, averages: bool) -> Array:
@@ -158,6 +169,6 @@ def _refitted(profile: Profile, terms: Array, rows: Array, stepped: float) -> fl
         # After a short step the same local maximum is the highest, so no others are looked for.
         near = abs(stepped - profile.peak) < _TRUSTED_STEP * profile.step and not profile.mode.flat.size
         modes = [TrustRegion(rest, profile.mode.theta).run()] if near and len(profile.modes) == 1 else find_modes(rest)
-        return _peak(rest, focus, modes)
+        return _peak(profile, rest, focus, modes)
     except (ValueError, SearchError):
         return np.nan

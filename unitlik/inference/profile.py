@@ -13,8 +13,9 @@ from dataclasses import replace
 import numpy as np
 
 from unitlik.errors import SearchError
-from unitlik.focus.base import Focus
+from unitlik.focus.base import Focus, LinearFocus
 from unitlik.inference.curve import Curve
+from unitlik.inference.direct_ends import direct_ends
 from unitlik.inference.intervals import level_set
 from unitlik.inference.signed_root import signed_root_ends
 from unitlik.inference.solver.continuation import Continuation, start_on_level
@@ -435,5 +436,10 @@ class Profile(Curve):
             return np.transpose([(np.nan,) * 2 if at is None else (self.top - at.loglik, at.slope) for at in points])
 
         targets = np.sqrt(2 * drop) * np.array([-1.0, 1.0])
-        lower, upper = self.peak + signed_root_ends(solve, targets, np.full(2, self.step), self.likelihood)
+        away = np.full(2, np.nan)
+        if isinstance(self.focus, LinearFocus):
+            away = direct_ends(self.likelihood, self.mode, np.tile(self.focus.weights, (2, 1)), targets)
+        if np.isnan(away).any():
+            away = signed_root_ends(solve, targets, np.full(2, self.step), self.likelihood)
+        lower, upper = self.peak + away
         return None if np.isnan(lower + upper) else (lower, upper)

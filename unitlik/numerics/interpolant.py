@@ -8,10 +8,10 @@ As there, the last coefficients of f(x) ≈ Σ cₖ Tₖ(x) estimate a panel's e
 from collections.abc import Callable
 
 import numpy as np
-from tqdm import tqdm
 
 from unitlik.numerics.arrays import Array
 from unitlik.numerics.chebyshev import Panel, coefficient_sizes, nodes
+from unitlik.numerics.progress import with_bar
 from unitlik.numerics.ranges import Range
 from unitlik.numerics.tolerances import TINY
 
@@ -60,7 +60,7 @@ class Interpolant:
     def exact(self, t: Array) -> Array:
         """Return the function itself, (len(t), columns)."""
         new = [each for each in dict.fromkeys(t.tolist()) if each not in self._known]
-        for each in tqdm(new, self.label, delay=1.5, leave=False, unit="value") if len(new) > 1 else new:
+        for each in with_bar(new, self.label) if len(new) > 1 else new:
             self._known[each] = self.function(each)
         return np.array([self._known[each] for each in t.tolist()])
 

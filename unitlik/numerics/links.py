@@ -116,8 +116,10 @@ class NegativeBinomialLink(Link):
 
 
 class Logit(Link):
+    @quiet
     def mean(self, eta: Array) -> ScalarJet:
-        mean, rest = special.expit(eta), special.expit(-eta)
+        against = np.exp(-eta)
+        mean, rest = 1 / (1 + against), 1 / (1 + 1 / against)
         slope = mean * rest
         return mean, slope, slope * (rest - mean)
 

@@ -24,6 +24,7 @@ from unitlik.checks.scan.findings import ScanFindings
 from unitlik.checks.selection import unit_names
 from unitlik.checks.simulation import make_simulator
 from unitlik.likelihood.units import make_units
+from unitlik.numerics.progress import with_bar
 from unitlik.results.arguments import By
 from unitlik.results.bootstrap import Bootstrap
 from unitlik.results.calibration import Calibration
@@ -158,7 +159,7 @@ class CheckMethods:
         >>> c.fragility().loc["significance", "n_dropped"].item()
         6
         """
-        with Runner(progress=progress).bar("refits") as bar:
+        with with_bar(None, "refits", shown=progress) as bar:
             return influence.fragility(self._refittable(), null, alpha, max_dropped, bar)
 
     def most_influential(self, size: int, *, alpha: float = 0.05, progress: bool = True) -> pd.DataFrame:
@@ -176,7 +177,7 @@ class CheckMethods:
         >>> best["units"], round(float(best["shift"]), 3)
         ([10, 11, 12], -0.548)
         """
-        with Runner(progress=progress).bar("refits") as bar:
+        with with_bar(None, "refits", shown=progress) as bar:
             return influence.most_influential(self._refittable(), size, alpha, bar)
 
     def heterogeneity(

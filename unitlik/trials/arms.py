@@ -6,7 +6,8 @@ import numpy as np
 from scipy import special, stats
 
 from unitlik.numerics.arrays import Array
-from unitlik.trials.net_benefit import NetBenefits, with_bar
+from unitlik.numerics.progress import with_bar
+from unitlik.trials.net_benefit import NetBenefits
 
 EFFICIENT, DOMINATED, EXTENDED = "efficient", "dominated", "extendedly dominated"
 # A normal score beyond this is a chance of 0 or 1 to the last digit, and the error allowed in a chance.

@@ -1,10 +1,8 @@
 """One comparison's net benefit at many values of k, solved in the same passes over the patients."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
-from tqdm import tqdm
 
 from unitlik.errors import NoIntervalError
 from unitlik.focus.base import Focus, Level
@@ -16,11 +14,8 @@ from unitlik.inference.profile import Profile
 from unitlik.inference.together import LinearProfiles
 from unitlik.likelihood.source import Source
 from unitlik.numerics.arrays import ALL, Array, Rows
+from unitlik.numerics.progress import with_bar
 from unitlik.numerics.tolerances import ROUNDING
-
-
-def with_bar(values: Sequence[Any], name: str) -> Iterable[Any]:
-    return tqdm(values, name, delay=2, leave=False)
 
 
 class _Levels(Focus):

@@ -16,11 +16,12 @@ from unitlik.focus.trials import Comparison, Increment, icer, incremental_cost, 
 from unitlik.inference.intervals import Interval
 from unitlik.models.trials.trial import Trial
 from unitlik.numerics.arrays import Array, quiet
+from unitlik.numerics.progress import with_bar
 from unitlik.results.fit import Fit
 from unitlik.trials.arm_table import ArmRow, as_numbers, as_text, estimate_text
 from unitlik.trials.arms import EFFICIENT, Contest, frontier
 from unitlik.trials.clusters import clusters_per_arm
-from unitlik.trials.net_benefit import NetBenefits, with_bar
+from unitlik.trials.net_benefit import NetBenefits
 from unitlik.trials.patient_table import find_arm
 from unitlik.wording import counted, interval_text, listing, number
 
