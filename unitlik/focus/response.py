@@ -182,15 +182,18 @@ class Slope(FocusRequest):
         """Differentiate a design by the parabola through each row and its two neighbours."""
         if here.design is None:
             return here
-        changes = np.array([each.design - here.design for each in near])
+        moved = np.any([(each.design != here.design).any(axis=0) for each in near], axis=0)
+        changes = np.array([each.design[:, moved] - here.design[:, moved] for each in near])
         (first, second), (a, b) = changes / steps[:, :, None], steps[:, :, None]
-        size = np.abs(here.design).max(axis=0)
+        size = np.abs(here.design[:, moved]).max(axis=0)
         jumps = np.abs(changes).max(axis=0) > _JUMP_SHARE * size + _LEAST_JUMP
         # A term such as sqrt(x) at x = 0 shows itself by a one-sided slope that grows as the step shrinks.
         vertical = (a * b > 0) & (np.abs(changes[0]) > _STEEP_SHARE * size) & (np.abs(first) > 1.05 * np.abs(second))
         if (jumps | vertical).any():
             raise ValueError(f"A term jumps, or is infinitely steep, at a value of {self.variable!r}. {self._instead}")
-        return Predictor(here.slots, first + (first - second) * (a / (b - a)))
+        rates = np.zeros(here.design.shape)
+        rates[:, moved] = first + (first - second) * (a / (b - a))
+        return Predictor(here.slots, rates)
 
 
 def _steps(x: Array) -> Array:

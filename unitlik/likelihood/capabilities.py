@@ -106,6 +106,9 @@ class HasLevels(Protocol):
     def eliminated_derivatives(self, theta: Array) -> tuple[float, Array, Arrow]:
         """Return the value, the gradient and the information along `basis` at one point, (p,)."""
 
+    def level_totals(self, theta: Array) -> Array:
+        """Return the sum of each level's terms, which is 0 where its outcomes are certain."""
+
 
 def eliminated_levels(likelihood: Likelihood) -> int:
     # Solvers ask often, and unlike isinstance this is cached.

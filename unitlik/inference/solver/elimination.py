@@ -15,7 +15,7 @@ from unitlik.inference.solver.geometry import in_bounds, without_direction
 from unitlik.likelihood.capabilities import eliminated_levels
 from unitlik.numerics.arrays import Array, quiet
 from unitlik.numerics.arrow import Arrow
-from unitlik.numerics.tolerances import ROUNDING
+from unitlik.numerics.tolerances import ROUNDING, TIE
 
 # The Newton decrement at which to stop. The curvature of a curved level is left out, so there convergence is linear.
 _CONVERGED, _CONVERGED_IF_CURVED = 1e-11, 1e-15
@@ -67,25 +67,24 @@ def solve_eliminated(likelihood: Any, theta: Array, focus: Focus | None = None, 
             step, radius = step / 2, radius / 2
             theta = theta - basis @ step
             continue
-        if information.diagonal.min() < -_RIDGE:
-            return None
 
         # A level that is far out in a tail has little curvature, so each level's step is damped by itself.
         radius = max(radius, _GROWTH * np.abs(step[:levels]).max())
         pull = gradient if normal is None else gradient - multiplier * normal
         least = np.maximum(np.abs(pull[:levels]) / radius, _RIDGE)
-        information = replace(information, diagonal=np.maximum(information.diagonal, least))
-        if (found := _newton_step(information, gradient, normal, residual)) is None:
-            return None
-        step, multiplier, is_ascent = found
+        wrong_sign = information.diagonal.min() < -_RIDGE
+        information = replace(information, diagonal=np.maximum(np.abs(information.diagonal), least))
+        step, multiplier, is_ascent, is_plain = _newton_step(information, gradient, normal, residual)
         if normal is not None:
             pull, slope = gradient - multiplier * normal, multiplier * level.rate[0]
         value -= multiplier * residual
 
         gains, flat = step * information.times(step), np.flatnonzero(information.diagonal < _FLAT)
         if abs(gains.sum()) < _CONVERGED and not (curved and abs(np.delete(gains, flat).sum()) > _CONVERGED_IF_CURVED):
-            # Unless the problem is concave, finite values may be better for a level that has run to infinity.
-            if len(flat) and (not likelihood.concave or (curved and (pull * gradient)[flat].min() < 0)):
+            # A level stays at infinity only if the focus does not pull it back, and no finite value can fit better.
+            returns = curved and (pull * gradient)[flat].min(initial=0) < 0
+            doubtful = not likelihood.concave and np.abs(likelihood.level_totals(theta)[flat]).max(initial=0) > TIE
+            if returns or doubtful or wrong_sign or not is_plain:
                 return None
             return Solution(theta + basis @ step, value + step @ pull / 2, slope, information, normal)
         step *= min(radius * np.sqrt(levels) / np.abs(step).max(), 1)
@@ -95,15 +94,23 @@ def solve_eliminated(likelihood: Any, theta: Array, focus: Focus | None = None, 
 
 def _newton_step(
     information: Arrow, gradient: Array, normal: Array | None, residual: float
-) -> tuple[Array, float, bool] | None:
-    """Return the step, its multiplier and whether it must raise the Lagrangian, if the curvature is a maximum's."""
-    curvatures = np.linalg.eigvalsh(information.schur)
-    if np.abs(curvatures).min(initial=1) < _LEAST_CURVATURE:
-        return None
-    step, negative = information.solve(gradient), np.count_nonzero(curvatures < 0)
-    if normal is None:
-        return None if negative else (step, 0.0, True)
-    across = information.solve(normal)
-    multiplier = (normal @ step + residual) / (normal @ across)
+) -> tuple[Array, float, bool, bool]:
+    """Return the step, its multiplier, whether it must raise the Lagrangian, and whether it is Newton's own.
+
+    Unless the curvature is that of a maximum, it is first made positive.
+    """
+    curvatures, axes = np.linalg.eigh(information.schur)
+    negative, is_plain = np.count_nonzero(curvatures < 0), np.abs(curvatures).min(initial=1) > _LEAST_CURVATURE
     # The curvature across the focus's level may have either sign.
-    return (step - multiplier * across, multiplier, not negative) if negative == (normal @ across < 0) else None
+    is_plain = is_plain and (
+        not negative or (negative == 1 and normal is not None and normal @ information.solve(normal) < 0)
+    )
+    if not is_plain:
+        raised = np.maximum(np.abs(curvatures), _LEAST_CURVATURE) - curvatures
+        information = replace(information, corner=information.corner + axes * raised @ axes.T)
+    step, multiplier = information.solve(gradient), 0.0
+    if normal is not None:
+        across = information.solve(normal)
+        multiplier = (normal @ step + residual) / (normal @ across)
+        step -= multiplier * across
+    return step, multiplier, not (is_plain and negative), is_plain

@@ -18,6 +18,7 @@ from unitlik.inference.solver.geometry import project
 from unitlik.inference.solver.link_scale import LinkScale
 from unitlik.inference.solver.newton import BatchedNewton, Differentiate, Steps, batches
 from unitlik.likelihood.base import Derivatives, Likelihood, coordinates
+from unitlik.likelihood.capabilities import eliminated_levels
 from unitlik.numerics.arrays import Array
 from unitlik.numerics.tolerances import TIE
 
@@ -80,6 +81,8 @@ def climbed(
     ends = Ends(starts.copy(), np.full(len(starts), np.nan), np.zeros(len(starts), bool))
     if not (len(starts) and likelihood.hints.smooth and likelihood.basis.size):
         return ends
+    if eliminated_levels(likelihood) and differentiate is None:
+        return ends  # a whole search by elimination costs less than one dense step
     peaks = np.full((len(starts), max(map(len, known)), starts.shape[1] + 1), np.nan)
     for row, some in zip(peaks, known, strict=True):
         row[: len(some)] = np.reshape([[*each.theta, each.loglik] for each in some], (len(some), row.shape[1]))

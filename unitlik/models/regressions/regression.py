@@ -150,6 +150,9 @@ class Regression(Likelihood):
         information = self.by_level.information({pair: -rows for pair, rows in second.items()})
         return value, self.by_level.gradient(first), information
 
+    def level_totals(self, theta: Array) -> Array:
+        return self.by_level.members @ self.terms(theta[None])[0]
+
     def _partials(self, theta: Array, basis: Array, rows: Rows, order: int) -> tuple[list[int], Dual]:
         """Return the predictors that a basis moves, and the rows' derivatives in them."""
         moving = [i for i, predictor in enumerate(self.predictors) if basis[predictor.slots].any()]
