@@ -37,7 +37,7 @@ def panel() -> pd.DataFrame:
         count=rng.poisson(3 * np.exp(eta)),
         event=(rng.random(len(site)) < special.expit(eta)) * some * 1.0,
         rare=rng.poisson(3 * np.exp(eta)) * some,
-        spread=rng.poisson(rng.gamma(1.5, 6 * np.exp(eta))) + 1,
+        spread=rng.poisson(rng.gamma(1.5, 6 * np.exp(eta))) * some,
         size=np.sqrt(site),
         listed=pd.Categorical(site, [*range(LEVELS), 97, 98]),
     )
