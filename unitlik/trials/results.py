@@ -240,7 +240,7 @@ class CostEffectiveness(Fit):
         """Draw the cost-effectiveness acceptability curve, or each arm's. `k` is as for :meth:`plot_net_benefit`."""
         from unitlik.display.decision import draw_acceptability, draw_arms_acceptability
 
-        values, marked = self._drawn_range(k, 81)
+        values, marked = self._drawn_range(k, 41 if self.source.has_own_variance else 81)
         curves = self._acceptability(self._thresholds(values), _UNSEEN)
         if self._trial.treated is None:
             return draw_arms_acceptability(curves, marked, ax)

@@ -26,6 +26,8 @@ from unitlik.numerics.quadrature_rules import normal_trapezoid
 from unitlik.numerics.tolerances import TINY
 
 COST, COST_SCALE, EFFECT, SLOPE, EFFECT_SCALE = range(5)
+# With more rows than this it pays to thin the nodes, as far as changes a logit by less than this.
+_FEW_ROWS, _THINNING_ERROR = 30, 2e-10
 
 
 def _normal_quantile(z: Array, sigma: Array) -> Array:
@@ -120,6 +122,20 @@ def _nodes(family: CostFamily, fine: bool, scales: bytes) -> tuple[Array, Array]
     return excess, np.stack(factors, axis=-1) * weights[:, None]
 
 
+def _thinned(excess: Array, weights: Array, eta: Array, slope: Array) -> tuple[Array, Array]:
+    """Return every second, third or fourth node, if that averages a few logistic curves of the steepest slope as exactly."""
+    steepest = np.take_along_axis(slope, np.abs(slope).argmax(axis=1)[:, None], axis=1)
+    levels = np.linspace(eta.min(axis=1) - 0.5, eta.max(axis=1) + 0.5, 6, axis=1)
+    chances = special.expit(levels[:, :, None] + (steepest * excess)[:, None])
+    exact = chances @ weights[..., :1]
+    for step in (4, 3, 2):
+        some = slice(excess.shape[1] // 2 % step, None, step)
+        fewer = weights[:, some] / weights[:, some, :1].sum(axis=1, keepdims=True)
+        if (np.abs(chances[..., some] @ fewer[..., :1] - exact) <= _THINNING_ERROR * exact * (1 - exact)).all():
+            return excess[:, some], fewer
+    return excess, weights
+
+
 class _FromJet(Density):
     def log_density(self, data: Columns, predictors: Sequence[Array]) -> Array:
         return self.jet(data, predictors, 0).value
@@ -150,6 +166,8 @@ class EffectAlone(_Outcomes, _FromJet):
         standard_slope = at[SLOPE] if self.cost.is_normal else at[SLOPE] * exp(at[COST])
         eta, slope = np.broadcast_arrays(predictors[EFFECT], standard_slope.value)
         excess, weights = _nodes(self.cost, isinstance(self.effect, Gaussian), predictors[COST_SCALE].tobytes())
+        if isinstance(self.effect, Binomial) and eta.shape[1] > _FEW_ROWS:
+            excess, weights = _thinned(excess, weights, eta, slope)
         pieces, log_factor = [], np.zeros(eta.shape)
         for rows in blocks(eta.shape[1], excess.size):
             given_cost = slope[:, rows, None] * excess[:, None, :]
