@@ -90,9 +90,28 @@ def surface_rows():
         yield surface_row("logistic", size, logistic, ("x0", "x1"))
         if n == 2000:
             yield surface_row("logistic, two curved foci", size, logistic, ("x0 + x1 ** 3", "exp(x1) + x2"))
+        if n == 200:
+            yield surface_row("logistic, two products", size, logistic, ("x0 * x1", "x2 * x3"))
     for name, options in {"normal": {}, "gamma, binary": {"cost_family": "gamma", "effect": "ok"}}.items():
         fit = unitlik.cost_effectiveness(trial(1000), control="usual", **options)
         yield surface_row(f"the plane, {name}", "1,000 patients", fit, (incremental_effect(), incremental_cost()))
+
+
+def plane_rows():
+    """Each picture is of a new fit, so that nothing is kept from the call before."""
+
+    def plane(data, **options):
+        return timed(
+            lambda: plt.close(unitlik.cost_effectiveness(data, control="usual", **options).plot_plane(K).figure)
+        )
+
+    baseline = "normal costs, 1,000 patients", plane(trial(1000, 3))
+    models = {"normal": {}, "gamma costs": {"cost_family": "gamma"}}
+    models["gamma costs, covariates"] = {"cost_family": "gamma", "cost": "cost ~ age", "effect": "effect ~ age"}
+    models["gamma costs, binary effect"] = {"cost_family": "gamma", "effect": "ok"}
+    for name, options in models.items():
+        for n in (46, 1000) if options else (46,):
+            yield Row(f"plot_plane(): {name}", f"{n:,} patients", plane(trial(n, 3), **options), *baseline, 3)
 
 
 def joint_rows(n):
@@ -119,6 +138,7 @@ def rows():
     for n in (1000, 10_000):
         yield from net_benefit_rows(n)
         yield from joint_rows(n)
+    yield from plane_rows()
     yield from surface_rows()
 
 

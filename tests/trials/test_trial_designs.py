@@ -88,6 +88,13 @@ def test_groups_that_each_lie_in_one_arm_are_clusters_unless_the_user_says_not()
     assert_allclose(interval(CLUSTERED.index % 3, cluster="site"), interval("site"))
 
 
+def test_a_group_in_one_arm_has_no_effect_of_its_own():
+    with pytest.raises(ValueError, match="none holds both arms"):
+        fit(CLUSTERED, cluster="site").contributions(nmb(K)).heterogeneity()
+    groups = fit(CLUSTERED).contributions(nmb(K), by=(CLUSTERED["site"] + 3) // 4).heterogeneity(n_sims=0).groups
+    assert groups["estimate"].isna().tolist() == [True, False, False, True]
+
+
 def test_an_arm_that_was_not_treated_in_groups_has_independent_patients():
     treated = CLUSTERED["arm"] == "new"
     data = CLUSTERED.assign(
@@ -334,6 +341,8 @@ def test_compare_is_the_fit_with_those_arms_named():
     compared, named = fit(ARMS).compare("D", "b"), fit(ARMS, treated="d", control="b")
     assert repr(compared) == repr(named)
     assert_allclose(compared.contributions(nmb(K)).at(0), named.contributions(nmb(K)).at(0), atol=1e-9)
+    by_parameters = fit(ARMS).contributions("cost[d] - cost[b]").conf_int()
+    assert_allclose(by_parameters, compared.contributions(incremental_cost()).conf_int())
     for arms, message in [(("usual",), "two different arms"), (("e", "a"), "not an arm")]:
         with pytest.raises(ValueError, match=message):
             fit(ARMS).compare(*arms)

@@ -87,6 +87,8 @@ class Focus(ABC):
     """Whether each level set is known to be connected, so that even a focus with a pole needs no more starts."""
     is_formula: bool = False
     """Whether it is known to read only the parameters, and so to be cheap however many rows there are."""
+    has_contrast: bool = True
+    """False if it compares two kinds of row, and was taken for rows that lack one of them."""
 
     @property
     def has_branches(self) -> bool:

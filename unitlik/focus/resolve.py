@@ -47,6 +47,8 @@ def check_estimable(focus: Focus, likelihood: Likelihood) -> None:
     """Refuse a focus that the data cannot determine, or that cannot vary."""
     if not len(focus.uses):
         raise ValueError(f"The focus {focus.label!r} depends on no parameter. Name one that the fit estimates.")
+    if not focus.has_contrast:
+        raise ValueError(f"The focus {focus.label!r} is not estimable: the rows lack one side of its comparison.")
     basis, aliased = likelihood.basis, likelihood.aliased
     if not aliased.size and basis.shape[0] == basis.shape[1]:
         return

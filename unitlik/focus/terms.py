@@ -88,6 +88,8 @@ def bare_term(text: str, source: Source) -> ModelTerm | None:
     likelihood = source.likelihood
     if text.strip() in (*likelihood.names, *likelihood.structure.derived):
         return None
+    if "]" in text and any(name.endswith("]") and name in text for name in likelihood.names):
+        return None  # an expression in levels, such as g[T.b] - g[T.c]
     term = find_term(text, source)
     # "age" does not stand for np.log(age), but it does for the levels of C(age) or the columns of bs(age).
     has_levels = term is not None and all(

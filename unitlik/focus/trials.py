@@ -220,6 +220,7 @@ class Comparison(FocusRequest):
             offset = sum(weight * each.offset for weight, each in increments)
             focus = _LinearContrast(label, weights, offset, uses=_in_order([each.uses for _, each in increments]))
         focus.request, focus.trial = self, trial
+        focus.has_contrast = all((trial.arm == arm).any() for arm in trial.pair)
         return focus
 
 

@@ -107,7 +107,9 @@ class CostEffectiveness(Fit):
         if (request == incremental_cost() and not np.isnan(extra)) or (request == icer() and extra == 0):
             return extra, Interval([(extra, extra)], ("boundary", "boundary"))
         found = self.contributions(request)
-        return found.estimate, found.conf_int(alpha)
+        means = {incremental_cost(): self._means[0], incremental_effect(): self._means[1]}.get(request)
+        is_tie = means is not None and np.ptp(means[self._trial.compared]) == 0
+        return 0.0 if is_tie else found.estimate, found.conf_int(alpha)
 
     @quiet
     def table(

@@ -10,7 +10,7 @@ from scipy import stats
 from unitlik.checks.analysis import Analysis
 from unitlik.checks.groups.bartlett import closed_form_excess, matters
 from unitlik.checks.groups.baselines import knows_baselines
-from unitlik.checks.groups.fits import GroupFits
+from unitlik.checks.groups.fits import MOST_GROUPS, GroupFits
 from unitlik.checks.groups.robust import RobustFoci
 from unitlik.checks.reduced import is_quasi, refreshed
 from unitlik.inference.intervals import Interval, level_set
@@ -34,6 +34,13 @@ class GroupEffects:
             raise ValueError(
                 "heterogeneity() and effects within groups cannot serve pooled imputations. Put the interaction in "
                 "the imputation model and in the formula, and ask for its coefficients."
+            )
+        of_row = units.of_row(source.term_of_row)
+        foci = (analysis.focus.take(np.flatnonzero(of_row == each)) for each in range(len(units)))
+        if len(units) <= MOST_GROUPS and not any(focus.has_contrast for focus in foci):
+            raise ValueError(
+                f"No {units.noun} can estimate {analysis.focus.label} for itself, as none holds both arms. "
+                "Choose groups that do, with by=."
             )
         self.fits = GroupFits(analysis.profile, units, source.term_of_row)
         self.is_robust = source.robust is not None or source.clusters is not None

@@ -123,7 +123,7 @@ def _nodes(family: CostFamily, fine: bool, scales: bytes) -> tuple[Array, Array]
 
 
 def _thinned(excess: Array, weights: Array, eta: Array, slope: Array) -> tuple[Array, Array]:
-    """Return every second, third or fourth node, if that averages a few logistic curves of the steepest slope as exactly."""
+    """Return one node in two, three or four, if that averages a few of the steepest logistic curves as exactly."""
     steepest = np.take_along_axis(slope, np.abs(slope).argmax(axis=1)[:, None], axis=1)
     levels = np.linspace(eta.min(axis=1) - 0.5, eta.max(axis=1) + 0.5, 6, axis=1)
     chances = special.expit(levels[:, :, None] + (steepest * excess)[:, None])
