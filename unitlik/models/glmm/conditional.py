@@ -10,12 +10,15 @@ from functools import cached_property
 import numpy as np
 
 from unitlik.models.glmm.groups import Groups, Run
+from unitlik.models.regressions.count_laws import NegativeBinomialLaw
+from unitlik.models.regressions.counts import Counts
 from unitlik.models.regressions.density import Columns, Density
-from unitlik.models.regressions.families import Poisson
+from unitlik.models.regressions.families import FixedNegativeBinomial, Poisson
 from unitlik.numerics.arrays import Array
 from unitlik.numerics.batched_newton import Jet
-from unitlik.numerics.dual import Dual
-from unitlik.numerics.links import Logit
+from unitlik.numerics.dual import Dual, ScalarJet
+from unitlik.numerics.links import Log, Logit
+from unitlik.numerics.tolerances import HUGE
 
 
 class GroupedRows:
@@ -24,7 +27,9 @@ class GroupedRows:
     def __init__(self, density: Density, data: Columns, weights: Array | None, groups: Groups, loadings: Array) -> None:
         self.density, self.data, self.weights, self.groups, self.loadings = density, data, weights, groups, loadings
         self.kind = Conditional
-        if weights is None and loadings.shape[1] == 1 and np.ptp(loadings) == 0:
+        if isinstance(density, Counts) and density.law == NegativeBinomialLaw(2.0):
+            self.kind = _NegativeBinomial
+        elif weights is None and loadings.shape[1] == 1 and np.ptp(loadings) == 0:
             if type(density) is Poisson:
                 self.kind = _PoissonIntercepts
             elif isinstance(density.link, Logit) and np.isin(data["y"], (0, 1)).all():
@@ -47,36 +52,59 @@ class Conditional:
         for run in self.rows.groups.runs(self.group[which], width):
             yield run, points[run.groups][run.owner]
 
-    def densities(self, effects: Array, which: Array, order: int, width: int = 1) -> Iterator[tuple[Run, Dual]]:
-        """Yield the rows' weighted log-densities, (rows, K), at effects (d, P, K)."""
-        rows = self.rows
+    def _inputs(self, effects: Array, which: Array, width: int) -> Iterator[tuple[Run, Array, Columns, list[Array]]]:
+        """Yield some rows, their points, their data and their predictors, (rows, K), at effects (d, P, K)."""
         for run, point in self._runs(which, max(effects.shape[2], width)):
             eta, *others = (each[point, run.rows if each.shape[1] > 1 else 0][:, None] for each in self.predictors)
-            for effect, loading in zip(effects[:, run.groups], rows.loadings[run.rows].T, strict=True):
+            for effect, loading in zip(effects[:, run.groups], self.rows.loadings[run.rows].T, strict=True):
                 eta = effect.take(run.owner, axis=0) * loading[:, None] + eta
-            data = {name: column[run.rows, None] for name, column in rows.data.items()}
-            if order:
-                jet = rows.density.jet(data, [eta, *others], order)
-            else:
-                jet = Dual(rows.density.log_density(data, [eta, *others]), {}, {}, 0)
-            yield run, jet if rows.weights is None else jet * rows.weights[run.rows, None]
+            yield run, point, {name: column[run.rows, None] for name, column in self.rows.data.items()}, [eta, *others]
+
+    def densities(self, effects: Array, which: Array, order: int, width: int = 1) -> Iterator[tuple[Run, Dual]]:
+        """Yield the rows' weighted log-densities, (rows, K), with their derivatives in every predictor."""
+        density, weights = self.rows.density, self.rows.weights
+        for run, _, data, at in self._inputs(effects, which, width):
+            jet = density.jet(data, at, order) if order else Dual(density.log_density(data, at), {}, {}, 0)
+            yield run, jet if weights is None else jet * weights[run.rows, None]
+
+    def _in_effects(self, effects: Array, which: Array, order: int) -> Iterator[tuple[Run, Dual]]:
+        """Yield the same, where only the derivatives in the first predictor are needed."""
+        return self.densities(effects, which, order)
 
     def values(self, effects: Array, which: Array) -> Array:
         """Return the log-likelihoods, (P, K), at effects (d, P, K)."""
         total = np.zeros(effects.shape[1:])
-        for run, jet in self.densities(effects, which, 0):
+        for run, jet in self._in_effects(effects, which, 0):
             total[run.groups] += run.total(jet.value)
         return total
 
     def jet(self, effects: Array, which: Array) -> Jet:
         """Return the jets in the effects, (d, P)."""
         total = Jet.zeros(len(effects), which.shape)
-        for run, jet in self.densities(effects[..., None], which, 2, 2):
+        for run, jet in self._in_effects(effects[..., None], which, 2):
             loadings = self.rows.loadings[run.rows]
             total.value[run.groups] += run.total(jet.value[:, 0])
             total.gradient[:, run.groups] += run.total(jet.first[0] * loadings).T
             total.hessian[..., run.groups] += run.total((jet.second[0, 0] * loadings)[..., None] * loadings[:, None]).T
         return total
+
+
+class _NegativeBinomial(Conditional):
+    """The gamma functions do not depend on the effects, so each row's are worked out once."""
+
+    def _kernel(self, y: Array, eta: Array, alpha: Array, order: int) -> ScalarJet:
+        family = FixedNegativeBinomial(Log(), np.maximum(alpha, 1 / HUGE))  # type: ignore[arg-type]
+        return family.kernel({"y": y, "saturated": np.zeros(1)}, eta, order)
+
+    @cached_property
+    def _constants(self) -> Array:
+        data, at = self.rows.data, [np.zeros(self.predictors[1].shape), self.predictors[1]]
+        return self.rows.density.log_density(data, at) - self._kernel(data["y"], at[0], at[1], 0)[0]
+
+    def _in_effects(self, effects: Array, which: Array, order: int) -> Iterator[tuple[Run, Dual]]:
+        for run, point, data, (eta, alpha) in self._inputs(effects, which, 1):
+            value, first, second = self._kernel(data["y"], eta, alpha, order)
+            yield run, Dual(value + self._constants[point, run.rows][:, None], {0: first}, {(0, 0): second}, order)
 
 
 class _PoissonIntercepts(Conditional):

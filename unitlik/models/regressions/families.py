@@ -262,7 +262,11 @@ class FixedNegativeBinomial(Poisson):
         spread = 1 + alpha * mean
         rest = -(y + 1 / alpha) * np.log1p(alpha * mean) - data["saturated"]
         if isinstance(self.link, Log):
-            return y * eta + rest, (y - mean) / spread, -(1 + alpha * y) * (mean / spread) / spread
+            return (
+                y * eta + rest,
+                order and (y - mean) / spread,
+                order > 1 and -(1 + alpha * y) * (mean / spread) / spread,
+            )
         ratio = (1 + alpha * y) / spread
         in_mean = (
             times(y, np.log(mean)) + rest,
