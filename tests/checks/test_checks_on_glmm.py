@@ -47,6 +47,18 @@ def test_heterogeneity_between_sets_of_groups_is_an_interaction():
     assert found.statistic == pytest.approx(2 * (glmm("y ~ x * arm").llf - glmm("y ~ x + arm").llf), abs=1e-5)
 
 
+def test_a_variance_has_no_value_within_one_group():
+    with pytest.raises(ValueError, match="no value within one"):
+        glmm().contributions("g Var").heterogeneity()
+
+
+def test_a_forest_plot_counts_each_groups_events():
+    data = DATA[DATA.g < 4]
+    ax = glmm(data=data).contributions("x").plot_forest()
+    shown = {text.get_text() for each in ax.figure.axes for text in each.texts}
+    assert {str(count) for count in data.groupby("g").y.sum()} <= shown
+
+
 def test_simulated_groups_have_the_models_moments():
     model, theta = glmm("y ~ 1").source.likelihood, np.array([1.0, 0.5])
     drawn = model.take(np.tile(np.arange(30), 200)).simulate(theta, np.random.default_rng(0))

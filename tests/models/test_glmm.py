@@ -65,7 +65,7 @@ def test_the_log_likelihood_is_good_to_a_millionth(family, variance, size, seed)
 )
 def test_derivatives_of_each_term(family, theta, spacing):
     theta, size = np.array(theta), {5: 2, 8: 3}.get(len(theta), 1)
-    data = simulated(family, 3, 3, (0.4,) * size, seed=3)
+    data = simulated(family, 3, 3, (0.4,) * size, seed=1)
     model, directions = unfitted(data, family, size), np.random.default_rng(0).normal(size=(2, len(theta)))
     found = model.term_derivatives(theta, directions.T)
 

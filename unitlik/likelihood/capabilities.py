@@ -285,6 +285,12 @@ class HasConstant(Protocol):
 
 
 @runtime_checkable
+class HasRoughForm(Protocol):
+    def roughly(self, error: float) -> Likelihood:
+        """Return a quicker form of a likelihood that is itself an integral, with a total that is good to `error`."""
+
+
+@runtime_checkable
 class HasInnerMaxima(Protocol):
     def frozen(self, theta: Array) -> Likelihood:
         """Return the likelihood with whatever it maximises inside its terms held at its value for `theta`, (p,)."""

@@ -22,7 +22,7 @@ from unitlik.inference.bayes.space import Space
 from unitlik.inference.intervals import Pieces
 from unitlik.inference.profile import Profile
 from unitlik.inference.solver.geometry import in_bounds
-from unitlik.likelihood.capabilities import frozen_at
+from unitlik.likelihood.capabilities import HasRoughForm, frozen_at
 from unitlik.numerics.arrays import Array, quiet
 from unitlik.numerics.cubature import MOST_FOR_QUADRATURE
 from unitlik.numerics.interpolant import ERROR, VALUE, Interpolant
@@ -31,6 +31,7 @@ from unitlik.numerics.tolerances import TIE
 
 MOST_PARAMETERS = 300
 _IMPROPER_WIDTH = 1e8  # in standard errors: a wider credible interval shows that the posterior is improper
+_LIKELIHOOD_ERROR = 1e-4  # in the log: less than that of the integral over the parameters
 _INWARDS = 1e-9  # the share of its distance by which a position is moved off the end of a panel
 
 
@@ -47,7 +48,8 @@ class Integrated(Adjusted, CurveWithPrior):
                 'integrated. Run a sampler and pass its draws=, or use method="modified".'
             )
         self.prior = Prior(prior, likelihood, self.focus)
-        self._space = space = Space.of(self.prior, likelihood)
+        rough = likelihood.roughly(_LIKELIHOOD_ERROR) if isinstance(likelihood, HasRoughForm) else likelihood
+        self._space = space = Space.of(self.prior, rough)
         check_proper(space, profile)
         self.implied = ImpliedPrior(space, profile)
         self._marginal = marginal = MarginalDensity(space, self.focus, self._modes(), self.implied.held, profile.path)
