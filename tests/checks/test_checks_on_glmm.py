@@ -48,7 +48,7 @@ def test_heterogeneity_between_sets_of_groups_is_an_interaction():
 
 
 def test_a_variance_has_no_value_within_one_group():
-    with pytest.raises(ValueError, match="no value within one"):
+    with pytest.raises(ValueError, match="no single one has a value"):
         glmm().contributions("g Var").heterogeneity()
 
 

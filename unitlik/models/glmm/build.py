@@ -19,7 +19,7 @@ ACCURACY = 1e-6
 """Of the whole log-likelihood."""
 # With fewer than many groups the fit tries several starts. With few and unequal ones, so does each profile.
 _MANY_GROUPS, _FEW_GROUPS, _UNEQUAL = 30, 12, 4
-_INFINITE_VARIANCE = 1e5
+_INFINITE_VARIANCE = 1e5  # on the scale of the link
 LATENT_VARIANCES: dict[type, float] = {Logit: np.pi**2 / 3, Probit: 1.0, CLogLog: np.pi**2 / 6, LogLog: np.pi**2 / 6}
 """The variance of the error whose distribution function is the inverse link."""
 

@@ -26,7 +26,7 @@ from unitlik.likelihood.capabilities import GroupModel, HasEvents
 from unitlik.likelihood.interaction import GroupLayout
 from unitlik.models.glmm.conditional import GroupedRows
 from unitlik.models.glmm.groups import Groups
-from unitlik.models.glmm.marginal import Accuracy, Marginal
+from unitlik.models.glmm.marginal import ROUGH_MODE, Accuracy, Marginal
 from unitlik.models.glmm.working import WorkingInformation, working_information
 from unitlik.models.random_effects import has_valid_variances
 from unitlik.models.regressions.families import Family
@@ -41,6 +41,7 @@ from unitlik.numerics.tolerances import NEGLIGIBLE, ROUNDING
 _FLOOR = 2e-4
 """A variance is raised to this over the most information in a group. The Taylor series back errs by its cube."""
 _DENSITY_ROUNDING = 2e-15
+"""The rounding in a row's log-density, as a share of its largest part. No rule can get below it."""
 _WORST_ERROR = 1e-3
 """A search may pass through points whose integrals are this far out. The estimate itself is held to much more."""
 _MODERATE = 0.5
@@ -50,6 +51,7 @@ _LEAST_WEIGHT = 1e-4
 # How many groups and rows are worked on at once, for one, two and three effects.
 _GROUPS_AT_ONCE, _ROWS_AT_ONCE = (8192, 2048, 256), 2**21
 _PRECISE_MODE = 1e-14
+"""The Newton decrement for predicted effects that are shown."""
 
 
 @dataclass(frozen=True)
@@ -215,7 +217,7 @@ class GeneralisedMixed(Likelihood):
         """Return the information along the regression's own basis, and in the entries of the covariance of Tu."""
         fixed, link = self.fixed, self.fixed.density.link
         assert link is not None
-        effects = np.nan_to_num(self.predicted_effects(theta, 1e-3)[0])
+        effects = np.nan_to_num(self.predicted_effects(theta, ROUGH_MODE)[0])
         eta = fixed.predictors[0](theta[None], ALL)[0] + (self.random * effects[self.groups.codes]).sum(axis=1)
         mean, slope, _ = link.mean(eta)
         if isinstance(fixed.density, Family):
@@ -308,10 +310,8 @@ class GeneralisedMixed(Likelihood):
     def group_model(self, codes: Array, direction: Array) -> GroupModel | None:
         """To compare its own groups on a coefficient, remove the random effects that their own values replace."""
         size, mean = len(self.fixed.start), self.fixed.predictors[0]
-        if codes.max() + 1 != self.n_terms:
+        if codes.max() + 1 != self.n_terms or direction[self.slots].any():
             return None
-        if direction[self.slots].any():
-            raise ValueError("a variance between groups has no value within one.")
         own = mean.along(np.array([direction, *self.baselines(np.arange(0))]).T, ALL)
         kept = np.array([factorise(np.c_[own, each], None).root.shape[0] for each in self.random.T])
         kept = kept > factorise(own, None).root.shape[0]

@@ -17,7 +17,7 @@ from unitlik.numerics.arrays import Array
 from unitlik.numerics.batched_newton import Jet, maximise
 from unitlik.numerics.quadrature import Integrals
 
-_ROUGH_MODE = 1e-3
+ROUGH_MODE = 1e-3
 """The Newton decrement that is close enough for centring a quadrature rule."""
 _FIRST_STEP = 2.0
 """How far the first step towards a mode may move a linear predictor."""
@@ -45,6 +45,7 @@ class Marginal:
         raised = np.maximum(sizes, accuracy.floor)
         self.root = (turn * np.sqrt(raised)[:, None]).transpose(1, 2, 0)[..., self.point]
         self.true_root = turn * np.sqrt(sizes.clip(0))[:, None]
+        """(B, d, d): the root with no variance raised."""
         self._inverse_root = (turn / np.sqrt(raised)[:, None]).swapaxes(1, 2)
         self._way_back = (sizes / raised - 1)[..., None] * np.eye(sizes.shape[1])
 
@@ -55,7 +56,7 @@ class Marginal:
         root = self.root[..., which]
         return standardised(self.conditional.jet((root * z).sum(axis=1), which), z, root)
 
-    def modes(self, tolerance: float = _ROUGH_MODE) -> tuple[Array, Array]:
+    def modes(self, tolerance: float = ROUGH_MODE) -> tuple[Array, Array]:
         """Return the modes in z, (d, E), and roots of the covariances there, (d, d, E). NaN marks a failed search."""
         max_step = _FIRST_STEP / np.linalg.norm(self.root, axis=0)
         z, jet, converged = maximise(self._joint, np.zeros(max_step.shape), max_step, tolerance)
