@@ -12,6 +12,7 @@ from harness import Row
 
 TOPICS = {
     "regression": "OLS and GLM",
+    "wide": "Hundreds of dummies",
     "tables": "The table of coefficients",
     "models": "Other models and response-scale foci",
     "grouped": "Mixed and conditional models",

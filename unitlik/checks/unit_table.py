@@ -174,6 +174,8 @@ def _next_edge(curve: Curve, panels: list[Panel], side: int, widest: float) -> f
         return None
     further = curve.anchor + side * curve.step * min(max(4 * distance, 4), widest)
     further = float(np.clip(further, *curve.focus.limits))
+    if further in curve.focus.limits and not curve.focus.flat_levels:
+        further = edge + 0.75 * (further - edge)  # a risk difference reaches ±1 only as coefficients run to infinity
     # Go only as far as the likelihood stays above -deepest, and stop once that adds little.
     for _ in range(5):
         if side * (further - edge) < 0.1 * curve.step:

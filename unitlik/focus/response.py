@@ -182,8 +182,9 @@ class Slope(FocusRequest):
         """Differentiate a design by the parabola through each row and its two neighbours."""
         if here.design is None:
             return here
-        moved = np.any([(each.design != here.design).any(axis=0) for each in near], axis=0)
-        changes = np.array([each.design[:, moved] - here.design[:, moved] for each in near])
+        designs = [np.asarray(each.design) for each in near]
+        moved = np.any([(each != here.design).any(axis=0) for each in designs], axis=0)
+        changes = np.array([each[:, moved] - here.design[:, moved] for each in designs])
         (first, second), (a, b) = changes / steps[:, :, None], steps[:, :, None]
         size = np.abs(here.design[:, moved]).max(axis=0)
         jumps = np.abs(changes).max(axis=0) > _JUMP_SHARE * size + _LEAST_JUMP

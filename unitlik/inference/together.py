@@ -8,7 +8,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from unitlik.focus.base import Focus, Level
+from unitlik.focus.base import Focus, Level, LinearFocus
+from unitlik.inference.direct_ends import direct_ends
 from unitlik.inference.profile import Profile
 from unitlik.inference.signed_root import signed_root_ends
 from unitlik.inference.solver.batch import solve_batch
@@ -51,6 +52,7 @@ class LinearProfiles:
         self.likelihood, self.mode = profiles[0].likelihood, profiles[0].mode
         self.peaks, self.errors = np.array([(each.peak, each.step) for each in profiles]).T
         self.weights = np.concatenate([each.focus.gradient(self.mode.theta[None]) for each in profiles])
+        self._are_linear = all(isinstance(each.focus, LinearFocus) for each in profiles)
         spread = self.likelihood.basis @ self.mode.spread
         # Each path is taken for a parabola, whose bend is learnt from the points that have been solved.
         self.tangents = self.weights @ spread @ spread.T / self.errors[:, None] ** 2
@@ -79,8 +81,15 @@ class LinearProfiles:
         """Return the positions, (m, 2), at which each profile has dropped by its own amount."""
         which = np.repeat(np.arange(len(drops)), 2)
         targets = np.sqrt(2 * drops[which]) * np.tile([-1.0, 1.0], len(drops))
-        away = signed_root_ends(
-            lambda some, at: self._solve(which[some], at), targets, self.errors[which], self.likelihood
+        away = np.full(len(which), np.nan)
+        if self._are_linear:
+            away = direct_ends(self.likelihood, self.mode, self.weights[which], targets)
+        left = np.isnan(away)
+        away[left] = signed_root_ends(
+            lambda some, at: self._solve(which[left][some], at),
+            targets[left],
+            self.errors[which[left]],
+            self.likelihood,
         )
         return (self.peaks[which] + away).reshape(-1, 2)
 

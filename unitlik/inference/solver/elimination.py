@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unitlik.focus.base import Focus
-from unitlik.inference.solver.geometry import in_bounds, without_direction
+from unitlik.inference.solver.geometry import in_bounds, norms, without_direction
 from unitlik.likelihood.capabilities import eliminated_levels
 from unitlik.numerics.arrays import Array, quiet
 from unitlik.numerics.arrow import Arrow
@@ -25,6 +25,8 @@ _RIDGE, _FLAT = 1e-13, 1e-6
 _LEAST_CURVATURE = 1e-4
 # The longest first step of a level, in standard deviations of one row, and how much longer each later one may be.
 _RADIUS, _GROWTH = 2.0, 1.5
+# A flat direction can close a long gap to the focus's level at no predicted cost, so the gap must be below this.
+_NEAR_LEVEL = 1e-4
 _VALUE_ROUNDING = 1e-13
 _MAX_STEPS, _MAX_HALVINGS = 60, 15
 
@@ -80,7 +82,8 @@ def solve_eliminated(likelihood: Any, theta: Array, focus: Focus | None = None, 
         value -= multiplier * residual
 
         gains, flat = step * information.times(step), np.flatnonzero(information.diagonal < _FLAT)
-        if abs(gains.sum()) < _CONVERGED and not (curved and abs(np.delete(gains, flat).sum()) > _CONVERGED_IF_CURVED):
+        settled = abs(gains.sum()) < _CONVERGED and (normal is None or abs(residual) < _NEAR_LEVEL * norms(normal))
+        if settled and not (curved and abs(np.delete(gains, flat).sum()) > _CONVERGED_IF_CURVED):
             # A level stays at infinity only if the focus does not pull it back, and no finite value can fit better.
             returns = curved and (pull * gradient)[flat].min(initial=0) < 0
             doubtful = not likelihood.concave and np.abs(likelihood.level_totals(theta)[flat]).max(initial=0) > TIE
@@ -100,11 +103,9 @@ def _newton_step(
     Unless the curvature is that of a maximum, it is first made positive.
     """
     curvatures, axes = np.linalg.eigh(information.schur)
-    negative, is_plain = np.count_nonzero(curvatures < 0), np.abs(curvatures).min(initial=1) > _LEAST_CURVATURE
-    # The curvature across the focus's level may have either sign.
-    is_plain = is_plain and (
-        not negative or (negative == 1 and normal is not None and normal @ information.solve(normal) < 0)
-    )
+    negative, is_plain = np.count_nonzero(curvatures < 0), bool(np.abs(curvatures).min(initial=1) > _LEAST_CURVATURE)
+    if is_plain and negative:  # only the curvature across the focus's level may have either sign
+        is_plain = bool(negative == 1 and normal is not None and normal @ information.solve(normal) < 0)
     if not is_plain:
         raised = np.maximum(np.abs(curvatures), _LEAST_CURVATURE) - curvatures
         information = replace(information, corner=information.corner + axes * raised @ axes.T)
