@@ -26,7 +26,9 @@ def assert_same(fit, other):
 
 def test_a_messy_frame_gives_the_clean_fit():
     messy = DATA.assign(g="é" + DATA.g.astype(str), y=DATA.y == 1).convert_dtypes()
-    messy = pd.concat([messy[:3].assign(g=pd.NA), messy, messy[:2].assign(x=pd.NA), messy[:1].assign(y=pd.NA)])
+    messy = messy.iloc[[0, 1, 2, *range(120), 0, 1, 0]].astype({"x": object})
+    for name, rows in (("g", slice(3)), ("x", slice(123, 125)), ("y", 125)):
+        messy.iloc[rows, messy.columns.get_loc(name)] = pd.NA
     before, fit = messy.copy(), glmm(data=messy)
     assert_same(fit, glmm())
     pd.testing.assert_frame_equal(messy, before)

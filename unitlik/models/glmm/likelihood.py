@@ -24,7 +24,7 @@ from unitlik.likelihood.base import (
 )
 from unitlik.likelihood.capabilities import GroupModel, HasEvents
 from unitlik.likelihood.interaction import GroupLayout
-from unitlik.models.glmm.conditional import GroupedRows
+from unitlik.models.glmm.given_effects import GroupedRows
 from unitlik.models.glmm.groups import Groups
 from unitlik.models.glmm.marginal import ROUGH_MODE, Accuracy, Marginal
 from unitlik.models.glmm.working import WorkingInformation, working_information

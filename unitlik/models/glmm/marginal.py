@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from unitlik.models.glmm.conditional import GroupedRows
+from unitlik.models.glmm.given_effects import GroupedRows
 from unitlik.models.random_effects import covariance_derivatives, integrate_effects, marginal_jet, standardised
 from unitlik.numerics.arrays import Array
 from unitlik.numerics.batched_newton import Jet, maximise
@@ -33,7 +33,7 @@ class Accuracy(NamedTuple):
 class Marginal:
     """A problem for each pair of a parameter vector and a `chosen` group, in that order.
 
-    `predictors` are as `Conditional` takes them, and the effects have the `covariance` (B, d, d).
+    `predictors` are as `GivenEffects` takes them, and the effects have the `covariance` (B, d, d).
     """
 
     def __init__(

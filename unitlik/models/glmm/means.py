@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from unitlik.models.glmm.conditional import GroupedRows
+from unitlik.models.glmm.given_effects import GroupedRows
 from unitlik.models.glmm.groups import Groups
 from unitlik.models.glmm.marginal import Accuracy, Marginal
 from unitlik.models.regressions.density import Columns, Density

@@ -26,9 +26,9 @@ class GroupedRows:
 
     def __init__(self, density: Density, data: Columns, weights: Array | None, groups: Groups, loadings: Array) -> None:
         self.density, self.data, self.weights, self.groups, self.loadings = density, data, weights, groups, loadings
-        self.kind = Conditional
+        self.kind = GivenEffects
         if isinstance(density, Counts) and density.law == NegativeBinomialLaw(2.0):
-            self.kind = _NegativeBinomial
+            self.kind = _NegativeBinomialRows
         elif weights is None and loadings.shape[1] == 1 and np.ptp(loadings) == 0:
             if type(density) is Poisson:
                 self.kind = _PoissonIntercepts
@@ -36,7 +36,7 @@ class GroupedRows:
                 self.kind = _LogisticIntercepts
 
 
-class Conditional:
+class GivenEffects:
     """Problem e is for the rows of `group[e]`, with row `point[e]` of each of the `predictors`.
 
     A predictor is (B, n), or (B, 1) if all rows share it. The effects add to the first. Methods take the effects of the
@@ -89,7 +89,7 @@ class Conditional:
         return total
 
 
-class _NegativeBinomial(Conditional):
+class _NegativeBinomialRows(GivenEffects):
     """The gamma functions do not depend on the effects, so each row's are worked out once."""
 
     def _kernel(self, y: Array, eta: Array, alpha: Array, order: int) -> ScalarJet:
@@ -107,7 +107,7 @@ class _NegativeBinomial(Conditional):
             yield run, Dual(value + self._constants[point, run.rows][:, None], {0: first}, {(0, 0): second}, order)
 
 
-class _PoissonIntercepts(Conditional):
+class _PoissonIntercepts(GivenEffects):
     """With Y events where M are expected, a shift u in the log rate adds Yu - M (exp u - 1)."""
 
     @cached_property
@@ -129,7 +129,7 @@ class _PoissonIntercepts(Conditional):
         return Jet.scalar(value, loading * (events - expected), -(loading**2) * expected)
 
 
-class _LogisticIntercepts(Conditional):
+class _LogisticIntercepts(GivenEffects):
     """The likelihood is 1 / Π (1 + odds against the outcome). Where that product overflows, the general way serves."""
 
     @cached_property
