@@ -107,7 +107,7 @@ class Goal:
         return -self.direction * np.sign(towards - profile.peak) * favour / np.fmax(abs(fit.root), 1)
 
 
-class Outcome(NamedTuple):
+class RemovalResult(NamedTuple):
     reached: bool = False
     share_left: float = np.nan
 
@@ -124,7 +124,7 @@ class SetSearch:
         self._refit, self.whole, self.step = refit, whole, whole.profile.step
         modes = np.array([each.theta for each in whole.profile.modes])
         self._restarts: Array | None = modes if len(modes) > 1 else modes[:0]
-        self._outcomes: dict[tuple[Goal, bytes], Outcome] = {}
+        self._results: dict[tuple[Goal, bytes], RemovalResult] = {}
         self._failures: dict[bytes, str] = {}
 
     @property
@@ -142,14 +142,16 @@ class SetSearch:
             return None
         return fit
 
-    def _outcome(self, goal: Goal, dropped: Array) -> Outcome:
-        if (key := (goal, np.sort(dropped).tobytes())) not in self._outcomes:
+    def _result(self, goal: Goal, dropped: Array) -> RemovalResult:
+        if (key := (goal, np.sort(dropped).tobytes())) not in self._results:
             fit = self._without(dropped, tested=goal.end != 0)
             found = (
-                Outcome() if fit is None else Outcome(goal.reached(fit, self.step), goal.share_left(fit, self.whole))
+                RemovalResult()
+                if fit is None
+                else RemovalResult(goal.reached(fit, self.step), goal.share_left(fit, self.whole))
             )
-            self._outcomes[key] = found
-        return self._outcomes[key]
+            self._results[key] = found
+        return self._results[key]
 
     @quiet
     def smallest(self, goal: Goal, limit: int) -> Array | None:
@@ -157,7 +159,7 @@ class SetSearch:
         found = self._smallest(goal, limit)
         if found is None or self._restarts is None or self._holds(goal, found):
             return found
-        self._restarts, self._outcomes = None, {}
+        self._restarts, self._results = None, {}
         return self._smallest(goal, limit)
 
     def _holds(self, goal: Goal, dropped: Array) -> bool:
@@ -173,11 +175,11 @@ class SetSearch:
         for sets, merits in self._promising(goal, limit if best is None else len(best) - 1):
             # The expansion understates what a removal does, so half of the way is worth a refit.
             for dropped in sets[merits > 0.5 * needed][:_TRIED_PER_SIZE]:
-                outcome = self._outcome(goal, dropped)
-                if outcome.reached:
+                result = self._result(goal, dropped)
+                if result.reached:
                     return self._pruned(goal, dropped)
-                wide_misses += outcome.share_left > 0.5
-                if outcome.share_left > 0.5 and wide_misses > _MOST_WIDE_MISSES:
+                wide_misses += result.share_left > 0.5
+                if result.share_left > 0.5 and wide_misses > _MOST_WIDE_MISSES:
                     break
         return best
 
@@ -244,12 +246,12 @@ class SetSearch:
         enough = len(path)
         while enough - too_few > 1:
             middle = (too_few + enough) // 2
-            too_few, enough = (too_few, middle) if self._outcome(goal, path[:middle]).reached else (middle, enough)
+            too_few, enough = (too_few, middle) if self._result(goal, path[:middle]).reached else (middle, enough)
         return path[:enough]
 
     def _pruned(self, goal: Goal, dropped: Array) -> Array:
         """Put back each unit that the goal turns out not to need."""
         for unit in dropped[:-1] if len(dropped) <= _MOST_PRUNED else ():
-            if self._outcome(goal, dropped[dropped != unit]).reached:
+            if self._result(goal, dropped[dropped != unit]).reached:
                 dropped = dropped[dropped != unit]
         return dropped

@@ -136,7 +136,7 @@ class HeterogeneityTest:
         profiled = traits_of(fits.common).profiled_terms
         added = fits.split.basis[:, :0] if profiled else tests.added_directions(fits)
         added = added if added.size else 0 * fits.split.basis[:, :1]
-        task = partial(tests.Comparison.of(fits).with_controls, fits.common, fits.common_mode.theta, added)
+        task = partial(tests.GroupComparison.of(fits).with_controls, fits.common, fits.common_mode.theta, added)
         for total in _STAGES:
             found += replicates.run(
                 task, range(self.n_sims, total), "simulations", self.failures, batch_size(fits.split)
@@ -156,7 +156,7 @@ class HeterogeneityTest:
         fits, observed = self._fits, self.statistic
         task, self.reference, scale = self._task(simulate, replicates)
         if not fits.averaged:
-            observed = tests.Comparison.of(fits).statistics([fits.common])[0]
+            observed = tests.GroupComparison.of(fits).statistics([fits.common])[0]
         # The user's own data sets may differ in more than their responses.
         together = 1 if callable(simulate) else batch_size(fits.split)
         self.simulated = np.array(list(replicates.run(task, range(n_sims), "simulations", self.failures, together)))
@@ -171,11 +171,11 @@ class HeterogeneityTest:
         except ValueError as error:
             if len(fits.codes) < 2 * len(self._units):
                 raise ValueError(f"The groups are too small for χ² (n_sims=0 uses it all the same). {error}") from error
-            return partial(tests.Comparison.of(fits).permuted, fits.common), "shuffling the groups", 1.0
+            return partial(tests.GroupComparison.of(fits).permuted, fits.common), "shuffling the groups", 1.0
         draw: tests.Draw = partial(fits.common.simulate, fits.common_mode.theta)
         if simulator.own is not None:
             draw = partial(_with_baselines, fits.with_baselines, simulator)
-        task = partial(tests.Comparison.of(fits).simulated, draw)
+        task = partial(tests.GroupComparison.of(fits).simulated, draw)
         return task, f"simulation from {simulator.description}", self._scale if simulator.own is None else 1.0
 
 

@@ -37,7 +37,7 @@ def tail(statistic: float, df: int, denominator: float) -> float:
     return float(special.fdtrc(df, denominator, statistic / df))
 
 
-class Comparison(NamedTuple):
+class GroupComparison(NamedTuple):
     """How replicates are split into groups, and whether the real data's common model has only one maximum."""
 
     layout: GroupLayout
@@ -45,7 +45,7 @@ class Comparison(NamedTuple):
     has_one_mode: bool
 
     @classmethod
-    def of(cls, fits: GroupFits) -> "Comparison":
+    def of(cls, fits: GroupFits) -> "GroupComparison":
         return cls(fits.layout, fits.codes, len(modes_of(fits.common)) == 1)
 
     def split(self, likelihood: Likelihood, theta: Array) -> Likelihood:

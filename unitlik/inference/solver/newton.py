@@ -19,7 +19,7 @@ from unitlik.inference.solver.geometry import in_bounds, norms, project
 from unitlik.inference.solver.trust_region import FLAT
 from unitlik.likelihood.base import Derivatives, Likelihood
 from unitlik.numerics.arrays import Array
-from unitlik.numerics.tolerances import ROUNDING, TINY
+from unitlik.numerics.tolerances import HUGE, ROUNDING, TINY
 
 # Along a direction that runs to infinity, a gradient below this is rounding and is not followed.
 _GRADIENT_ROUNDING = 1e-11
@@ -44,7 +44,7 @@ Differentiate = Callable[[Array, Array, Array, int], Derivatives]
 """`Likelihood.derivatives`, after a first argument that says which problem each point belongs to."""
 
 
-class Steps(NamedTuple):
+class NewtonSteps(NamedTuple):
     """One step of each problem that is not finished. Vectors are along the solver's `basis`."""
 
     which: Array
@@ -98,8 +98,8 @@ def batches(count: int, size: int) -> Iterator[slice]:
 class BatchedNewton:
     """Maximises from each row of `starts`, on the level of its position `t` if there is a focus.
 
-    `frame` is that of a maximum nearby, if one is known. Unless it is `safeguarded`, a problem
-    that needs the safeguards is dropped. Pass `differentiate` if the problems differ in their data.
+    `frame` is that of a maximum nearby, if one is known. Unless it is `safeguarded`, a problem that needs the
+    safeguards is dropped. Pass `differentiate` if the problems differ in their data.
     """
 
     _models: _Quadratics | None
@@ -120,7 +120,7 @@ class BatchedNewton:
         """Whether the next step works out the curvature again. The caller may change it at any time."""
         self._safeguarded = safeguarded
 
-    def steps(self, starts: Array, most: int, wanted: Array | None = None) -> Iterator[Steps]:
+    def steps(self, starts: Array, most: int, wanted: Array | None = None) -> Iterator[NewtonSteps]:
         """Yield up to so many steps from the starts that are `wanted`. Call `finish` between them."""
         count = len(starts)
         self._trial, self._which, self._models = starts, np.arange(count), None
@@ -138,7 +138,7 @@ class BatchedNewton:
             yield self._step()
 
     def finish(self, done: Array) -> None:
-        """Take no more steps in the problems that are marked, in the order of the last `Steps`."""
+        """Take no more steps in the problems that are marked, in the order of the last step."""
         self._keep(~done)
 
     def spreads(self, rows: Array) -> Array:
@@ -218,7 +218,7 @@ class BatchedNewton:
         binds = ((self._trial <= lower) & (outward < 0)) | ((self._trial >= upper) & (outward > 0))
         return [binds[:, place, None] * self.basis[place] for place in np.flatnonzero(binds.any(axis=0))]
 
-    def _step(self) -> Steps:
+    def _step(self) -> NewtonSteps:
         models, which = self._models, self._which
         assert models is not None
         curvatures, plain = models.curvatures, _definite(models.curvatures)
@@ -238,7 +238,7 @@ class BatchedNewton:
         theta = self._trial = models.theta + models.from_axes(step * self._scales) @ self.basis.T
         if self._safeguarded:
             self._aim(models, step, gradient)
-        return Steps(which, theta, models.value, (step * step).sum(axis=1), multiplier * models.rate, plain)
+        return NewtonSteps(which, theta, models.value, (step * step).sum(axis=1), multiplier * models.rate, plain)
 
     def _damped(self, models: _Quadratics) -> tuple[Array, Array]:
         """Return positive curvatures that keep each step within its radius, and which had to be raised for that."""
@@ -265,7 +265,7 @@ class BatchedNewton:
                 free = free * ((excess != 0) & (norms(free) > _SINGULAR * norms(normal)))[:, None]
                 size = np.maximum(norms(free), TINY)[:, None]
                 self._held.append(free / size)
-                step = step - self._held[-1] * np.clip(excess[:, None] / size, -1 / TINY, 1 / TINY)
+                step = step - self._held[-1] * (excess[:, None] / size).clip(-HUGE, HUGE)
         return step
 
     def _aim(self, models: _Quadratics, step: Array, gradient: Array) -> None:

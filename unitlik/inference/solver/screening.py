@@ -16,7 +16,7 @@ from unitlik.errors import SearchError
 from unitlik.focus.base import Focus
 from unitlik.inference.solver.geometry import project
 from unitlik.inference.solver.link_scale import LinkScale
-from unitlik.inference.solver.newton import BatchedNewton, Differentiate, Steps, batches
+from unitlik.inference.solver.newton import BatchedNewton, Differentiate, NewtonSteps, batches
 from unitlik.likelihood.base import Derivatives, Likelihood, coordinates
 from unitlik.likelihood.capabilities import eliminated_levels
 from unitlik.numerics.arrays import Array
@@ -34,7 +34,7 @@ AMPLE = 10
 STARTS_PER_SAMPLED = 3
 
 
-class Peak(Protocol):
+class HasPeak(Protocol):
     @property
     def theta(self) -> Array: ...
     @property
@@ -54,7 +54,7 @@ class Ends(NamedTuple):
     def at(self, rows: Array) -> "Ends":
         return Ends(*(each[rows] for each in self))
 
-    def reaches(self, row: int, peak: Peak) -> bool:
+    def reaches(self, row: int, peak: HasPeak) -> bool:
         return bool(abs(self.loglik[row] - peak.loglik) < TIE + 2 * _SETTLED)
 
 
@@ -72,7 +72,7 @@ def sampled(likelihood: Likelihood, count: int, turn: int) -> Array:
 def climbed(
     likelihood: Likelihood,
     starts: Array,
-    known: Sequence[Sequence[Peak]],
+    known: Sequence[Sequence[HasPeak]],
     focus: Focus | None = None,
     t: Array | None = None,
     differentiate: Differentiate | None = None,
@@ -112,7 +112,7 @@ def climbed(
     return ends
 
 
-def _heading_for(newton: BatchedNewton, steps: Steps, peaks: Array, to_basis: Array) -> Array:
+def _heading_for(newton: BatchedNewton, steps: NewtonSteps, peaks: Array, to_basis: Array) -> Array:
     """Return which steps end beside one of their peaks, (B, K, p + 1), and predict no greater height."""
     near = newton.squared_distances((peaks[..., :-1] - steps.theta[:, None]) @ to_basis) < ON_ITS_WAY**2
     gain, left = steps.decrement[:, None] / 2, peaks[..., -1] - steps.value[:, None]

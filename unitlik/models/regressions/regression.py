@@ -97,7 +97,8 @@ class Regression(Likelihood):
 
     def derivatives(self, theta: Array, basis: Array, order: int) -> Derivatives:
         batch, size = len(theta), basis.shape[1]
-        if order > 1 and size >= WIDE and self.n_terms * size >= _MANY_CELLS:
+        is_paired = self.data["y"].ndim > 1
+        if order > 1 and size >= WIDE and self.n_terms * size >= _MANY_CELLS and not is_paired:
             return Derivatives.stack(self._wide_derivatives(point, basis) for point in theta)
         value, gradient = np.zeros(batch), np.zeros(theta.shape)
         hessian = np.zeros((batch, size, size) if order > 1 else 0)
