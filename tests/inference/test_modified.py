@@ -1,6 +1,7 @@
 """The modified likelihood against REML, exact kernels and formulas written out, and the replication check."""
 
 import numpy as np
+import oracle
 import pandas as pd
 import pytest
 import statsmodels.api as sm
@@ -151,6 +152,13 @@ def test_matched_pairs_are_flagged_with_direction_size_and_repair():
     assert "too high" in c.plot().get_title(loc="left")
     # With no effect the estimate is right, but near 0 the profile's is 2 to the modified one's 4/3.
     assert "factor of about 1.5" in words(pairs(10, 10).contributions("x", method="profile"))
+
+
+def test_a_small_fit_with_another_link_is_not_screened_out():
+    fit = oracle.random_problem(3).fit()  # ten rows with a cloglog link
+    profile, modified = (fit.contributions("x1", method=each).conf_int() for each in ("profile", "modified"))
+    assert np.ptp(list(profile)) > 1.3 * np.ptp(list(modified))
+    assert fit.contributions("x1").method == "modified"
 
 
 def test_a_variance_is_flagged_and_an_exact_interval_is_defended(data):

@@ -123,6 +123,9 @@ def may_be_distorted(profiles: Sequence[Profile]) -> Array:
     if not is_poorly_replicated(likelihood):
         return np.zeros(len(profiles), bool)
     plain = likelihood.concave and traits_of(likelihood).linear_scores and likelihood.structure.dispersion is None
+    # With another link the screen leaves out a term, which in a small sample can be most of the adjustment.
+    well_replicated = _observations(likelihood) >= _WELL_REPLICATED * len(mode.spread)
+    plain = plain and (traits_of(likelihood).canonical or well_replicated)
     too_many = len(profiles) > 1 and len(mode.spread) > _MOST_SCREENED
     linear = np.array([each.focus.flat_levels for each in profiles])
     # Where a factor is eliminated, the profile itself is cheaper than this screen.
@@ -134,7 +137,7 @@ def may_be_distorted(profiles: Sequence[Profile]) -> Array:
     information = -likelihood.derivatives(mode.theta + tangents @ spread.T, spread, 2).hessian
     variances = (tangents * np.linalg.solve(information, tangents[..., None])[..., 0]).sum(axis=1)
     down, up = np.split((np.linalg.slogdet(information)[1] + np.log(variances)) / 2, 2)
-    share = _CLOSE_SCREEN if _observations(likelihood) >= _WELL_REPLICATED * len(spread) else _SCREEN
+    share = _CLOSE_SCREEN if well_replicated else _SCREEN
     return ~(linear & (np.abs(up - down) / 2 < share * SHIFT) & (np.abs(up + down) / 2 < share * WIDTH))
 
 

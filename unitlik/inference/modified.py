@@ -217,9 +217,7 @@ class _Expected(_FromScores):
 
     def __init__(self, profile: Profile) -> None:
         super().__init__(profile, np.zeros(1))
-        family = self.likelihood.density
-        trial = self._score_rate(family.link.predictor(np.array([0.2, 0.5, 0.7])))
-        self.is_canonical = bool(np.ptp(trial) < NEGLIGIBLE * np.abs(trial).max())
+        family, self.is_canonical = self.likelihood.density, self.likelihood.traits.canonical
         if not self.basis.size:
             return
         if self.is_canonical:

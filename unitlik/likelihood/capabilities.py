@@ -37,6 +37,8 @@ class Traits(NamedTuple):
     """It is a regression of successes in trials."""
     linear_scores: bool = False
     """It is a GLM whose predictor may take any value, so the covariances of its scores have a closed form."""
+    canonical: bool = False
+    """It is a GLM with its family's canonical link, so the observed information is the expected."""
 
 
 @runtime_checkable

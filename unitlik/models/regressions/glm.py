@@ -20,6 +20,7 @@ from unitlik.models.regressions.regression import Regression
 from unitlik.numerics.arrays import ALL, Array, blocks, quiet
 from unitlik.numerics.design import Predictor
 from unitlik.numerics.links import Identity
+from unitlik.numerics.tolerances import NEGLIGIBLE
 
 _PERFECT_FIT = 1e-15
 """A deviance below this share of Σ y² / V(y) is rounding error."""
@@ -81,11 +82,17 @@ class GeneralisedLinear(Regression):
     def take(self, rows: Array) -> Self:
         return super().take(rows).with_best_dispersion()
 
-    @property
+    @cached_property
+    @quiet
     def traits(self) -> Traits:
         quasi, binomial = type(self.density) is PowerVariance, isinstance(self.density, Binomial)
         unbounded = bool(np.isinf(self.density.valid).all())
-        return Traits(separates_baselines=True, quasi=quasi, binomial=binomial, linear_scores=unbounded)
+        means, slopes, _ = self.density.link.mean(self.density.link.predictor(np.array([0.2, 0.5, 0.7])))
+        rates = slopes / self.density.variance(means)
+        canonical = bool(np.ptp(rates) < NEGLIGIBLE * np.abs(rates).max())
+        return Traits(
+            separates_baselines=True, quasi=quasi, binomial=binomial, linear_scores=unbounded, canonical=canonical
+        )
 
     def with_response(self, y: Array) -> Self:
         check_response(self.density, y)
