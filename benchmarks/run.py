@@ -24,6 +24,7 @@ TOPICS = {
     "meta_analysis": "Meta-analysis",
     "firth": "Firth's penalty and multiple imputation",
     "checks": "Checks",
+    "cliffs": "Small fits and simulations",
     "scan": "The scan",
     "reports": "The report",
 }
