@@ -17,7 +17,7 @@ from unitlik.likelihood.source import DataRows, Source
 from unitlik.likelihood.units import aligned
 from unitlik.models.regressions.compound import Block, compound
 from unitlik.models.regressions.glm import unused_name
-from unitlik.models.survival.distributions import ExtremeValue, Logistic, Normal
+from unitlik.models.survival.distributions import StandardExtremeValue, StandardLogistic, StandardNormal
 from unitlik.models.survival.failure_times import FailureTime, FailureTimes, time_columns
 from unitlik.models.survival.follow_up import check_entries, events_of, require
 from unitlik.numerics.arrays import Array, quiet
@@ -25,7 +25,12 @@ from unitlik.results.fit import Fit
 from unitlik.tables.cells import blanks, choose, read_numbers
 from unitlik.wording import counted, listing
 
-_ERRORS = {"weibull": ExtremeValue(), "exponential": ExtremeValue(), "lognormal": Normal(), "loglogistic": Logistic()}
+_ERRORS = {
+    "weibull": StandardExtremeValue(),
+    "exponential": StandardExtremeValue(),
+    "lognormal": StandardNormal(),
+    "loglogistic": StandardLogistic(),
+}
 _SPELLINGS = {f"log{mark}{name}": f"log{name}" for mark in "-_" for name in ("normal", "logistic")}
 _NOT_A_TIME = re.compile(r"(?:\w+\.)?(?:log(?:2|10|1p)?|Surv)\(")
 

@@ -14,6 +14,8 @@ from unitlik.inference.reference import ReferenceDistribution
 from unitlik.inference.robust import RobustVariance, pearson_excess, reported_variance, whitening_basis
 from unitlik.inference.satterthwaite import cluster_variance, components_reference
 from unitlik.likelihood.base import Likelihood
+from unitlik.likelihood.capabilities import HasRiskSets
+from unitlik.likelihood.penalty_unit import data_part
 from unitlik.likelihood.source import Source
 from unitlik.numerics.arrays import Array, blocks, quiet
 
@@ -173,6 +175,9 @@ def _bias_reduced(
     if not (sandwich.independent and tangent.any()):
         return replace(reference, df=min(reference.df, sandwich.degrees_of_freedom(profile.likelihood.n_terms)))
     found = cluster_variance(profile.likelihood, profile.mode.theta, basis, tangent, sandwich.clusters)
+    if isinstance(data_part(profile.likelihood), HasRiskSets):
+        # The baseline hazard takes a share of each cluster's residual, as an intercept does, but is no parameter here.
+        found = found._replace(ratio=found.ratio * (1 + 1 / found.df), df=max(found.df - 1, 1))
     reference = replace(reference, ratio=float(np.fmax(reference.ratio, factor * found.ratio + rest)))
     if found.df < reference.df:
         reference = replace(reference, df=found.df, origin="Satterthwaite")

@@ -39,7 +39,7 @@ class ErrorDistribution(ABC):
     def with_log_survival(self, log_survival: Array) -> Array: ...
 
 
-class ExtremeValue(ErrorDistribution):
+class StandardExtremeValue(ErrorDistribution):
     name, link = "Weibull", CLogLog()
 
     def log_density(self, z: Array) -> ScalarJet:
@@ -62,7 +62,7 @@ class ExtremeValue(ErrorDistribution):
         return gammaln(scale + 1.0)
 
 
-class Normal(ErrorDistribution):
+class StandardNormal(ErrorDistribution):
     name, link = "lognormal", Probit()
 
     def log_density(self, z: Array) -> ScalarJet:
@@ -82,7 +82,7 @@ class Normal(ErrorDistribution):
         return scale * scale * 0.5
 
 
-class Logistic(ErrorDistribution):
+class StandardLogistic(ErrorDistribution):
     name, link = "log-logistic", Logit()
 
     def log_density(self, z: Array) -> ScalarJet:
