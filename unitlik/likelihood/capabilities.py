@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
-from unitlik.likelihood.base import Likelihood, VarianceComponents
+from unitlik.likelihood.base import Derivatives, Likelihood, VarianceComponents
 from unitlik.likelihood.interaction import GroupLayout
 from unitlik.likelihood.wrappers import Penalised, Wrapper
 from unitlik.numerics.arrays import Array, Rows
@@ -82,6 +82,18 @@ class HasGroupModel(Protocol):
 
         It may add an intercept, or remove the random effects that the groups' own values replace.
         """
+
+
+@runtime_checkable
+class HasOwnPoints(Protocol):
+    def at_own_points(self, theta: Array, order: int) -> Derivatives:
+        """Return each term at its own row of `theta`, (n, p), with its derivatives along `basis` up to `order`."""
+
+
+@runtime_checkable
+class HasRandomBaselines(Protocol):
+    def has_random_baselines(self) -> bool:
+        """Return whether each term has a random intercept."""
 
 
 @runtime_checkable

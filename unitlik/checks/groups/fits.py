@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 from functools import cached_property
-from typing import Protocol, runtime_checkable
 
 import numpy as np
 
@@ -16,7 +15,7 @@ from unitlik.inference.profile import Profile
 from unitlik.inference.solver.geometry import norms
 from unitlik.inference.solver.modes import find_modes, modes_of
 from unitlik.likelihood.base import Likelihood, coordinates
-from unitlik.likelihood.capabilities import GroupModel, baselines_of, traits_of
+from unitlik.likelihood.capabilities import GroupModel, HasRandomBaselines, baselines_of, traits_of
 from unitlik.likelihood.interaction import GroupLayout
 from unitlik.likelihood.units import Units
 from unitlik.numerics.arrays import Array, quiet
@@ -26,12 +25,6 @@ from unitlik.wording import plural
 MOST_GROUPS = 200
 # The groups' values of the focus are the same if they are within this many standard errors.
 _SAME_FOCUS = 1e-6
-
-
-@runtime_checkable
-class HasRandomBaselines(Protocol):
-    def has_random_baselines(self) -> bool:
-        """Return whether each term has a random intercept."""
 
 
 def _has_baselines(profile: Profile, units: Units) -> bool:

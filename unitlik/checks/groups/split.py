@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from copy import copy
 from functools import cached_property
-from typing import Protocol, runtime_checkable
 
 import numpy as np
 
@@ -19,18 +18,12 @@ from unitlik.likelihood.base import (
     TermDerivatives,
     coordinates,
 )
-from unitlik.likelihood.capabilities import HasInteraction
+from unitlik.likelihood.capabilities import HasInteraction, HasOwnPoints
 from unitlik.likelihood.interaction import GroupLayout
 from unitlik.numerics.arrays import ALL, Array, Rows
 
 # A parameter that is out of bounds by less than this many standard errors is on the bound.
 _ON_BOUND = 1e-8
-
-
-@runtime_checkable
-class HasOwnPoints(Protocol):
-    def at_own_points(self, theta: Array, order: int) -> Derivatives:
-        """Return each term at its own row of `theta`, (n, p), with its derivatives along `basis` up to `order`."""
 
 
 def split_likelihood(whole: Likelihood, layout: GroupLayout, codes: Array, theta: Array) -> Likelihood:
