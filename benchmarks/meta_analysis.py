@@ -72,9 +72,25 @@ def beside_metafor() -> Iterator[Row]:
         )
 
 
+def risk_difference() -> Row:
+    """The 18 catheter trials of Niel-Weise and others (2007). One has no events, which puts a corner in its curve."""
+    cells = [[0, 1, 2, 0, 5, 1, 1, 1, 1, 1, 0, 0, 3, 6, 0, 0, 1, 4]]
+    cells += [[116, 44, 208, 130, 151, 98, 174, 74, 97, 113, 66, 70, 188, 187, 118, 252, 345, 64]]
+    cells += [[3, 3, 9, 7, 6, 4, 3, 2, 19, 2, 7, 1, 5, 11, 0, 1, 3, 1]]
+    cells += [[117, 35, 195, 136, 157, 139, 177, 39, 103, 122, 64, 58, 175, 180, 105, 262, 362, 69]]
+    data = dict(zip(["treated_events", "treated_total", "control_events", "control_total"], cells, strict=True))
+
+    def summary(measure: str) -> str:
+        return str(meta.two_by_two(data, effects="random", measure=measure).contributions().summary())
+
+    odds, difference = (seconds(partial(summary, measure)) for measure in ("odds_ratio", "risk_difference"))
+    return Row("meta.two_by_two, random risk difference, with summary", "18 studies", difference, "odds ratio", odds, 5)
+
+
 def rows() -> Iterator[Row]:
     if all(map(r_has, ("metafor", "lme4", "numDeriv", "BiasedUrn"))):
         yield from beside_metafor()
+    yield risk_difference()
     risks = dict.fromkeys(["control_risk", "treated_risk"], stats.beta(0.5, 0.5))
     treated = {"events": "treated_events", "total": "treated_total"}
     calls: list[tuple[str, Any, Any, int, dict[str, Any]]] = [
