@@ -45,7 +45,7 @@ def draw_funnel(funnel: Funnel, ax: Axes | None = None) -> Axes:
         ax.plot(*outline, linestyle="--", label=f"{funnel.level} with heterogeneity", gid="spread", **look)
     ax.axvline(float(shown(0.0)), linestyle=":", label="pooled", gid="pooled", **look)
     offsets = points["effect"] - funnel.centre
-    points = points.assign(x=shown(offsets.clip(-reach, reach)))
+    points = points.assign(x=shown(offsets.clip(-0.97 * reach, 0.97 * reach)))
     points["colour"] = [style.accents(1)[0] if named else style.ink() for named in points["named"]]
     for marker, some in ("o", np.isfinite(offsets)), ("<", offsets == -np.inf), (">", offsets == np.inf):
         if some.any():

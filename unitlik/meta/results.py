@@ -193,7 +193,7 @@ class MetaFit(Fit):
         if self._is_moderated:
             raise ValueError("With moderators there is no overall effect. Leave overall out.")
         analysis, counts = self._reported(focus)._analysis, counts_of(table).columns
-        pooled = {"Overall": {**table[[*counts, "weight"]].sum(), **pooled_effect(analysis, alpha)}}
+        pooled = {"Overall": {**table[[*counts, "weight"]].sum(min_count=1), **pooled_effect(analysis, alpha)}}
         with suppress(NoIntervalError):
             pooled["Prediction interval"] = dict(
                 zip(("lower", "upper"), prediction_interval(analysis, alpha), strict=True)
