@@ -179,6 +179,7 @@ def limits(level=0.95):
         (np.exp(limits()), {"ratio": True}, np.exp(MEAN)),
         (np.exp(limits()).set_axis(["HR", "LCL", "UCL"], axis=1), {}, np.exp(MEAN)),
         ({"log[Hazard Ratio]": LOGS, "SE": ERRORS}, {}, np.exp(MEAN)),
+        ({"HR": np.exp(LOGS), "SE": ERRORS}, {"ratio": True, "se": "SE"}, np.exp(MEAN)),
         ({"O-E": LOGS / ERRORS**2, "Variance": ERRORS**-2}, {}, np.exp(MEAN)),
     ],
 )
@@ -195,6 +196,7 @@ def test_confidence_limits(data, options, estimate):
         (meta.estimates, limits().assign(estimate=np.exp(LOGS)), {}, "outside its limits"),
         (meta.estimates, limits().rename(columns={"lower": "upper", "upper": "lower"}), {}, "below the upper"),
         (meta.estimates, {"OR": np.exp(LOGS), "SE": ERRORS}, {}, "need confidence limits"),
+        (meta.estimates, {"OR": np.exp(LOGS), "SE": ERRORS}, {"se": "SE"}, "pass ratio=True and"),
         (meta.correlations, PAIRS.assign(r=PAIRS.r * 100), {}, "between -1 and 1"),
         (meta.correlations, PAIRS.assign(n=3), {}, "4 or more"),
         (meta.rates, RATES.assign(control_time=0), {}, "'control_time'.*above 0"),

@@ -116,7 +116,9 @@ def _read(columns: Columns, named: list[str], ratio: bool | None, level: float |
     # Spreads that the user named are the only ones read. A ratio's standard error may or may not be its log's.
     given = None
     for key in ("se", "variance"):
-        is_wanted = np.isnan(errors).any() and (key in named or not (named or are_ratios))
+        is_wanted = np.isnan(errors).any() and (
+            (key in named and ratio is True) if are_ratios else key in named or not named
+        )
         if is_wanted and (found := columns.find(key)) is not None:
             given, errors = found, _filled(errors, table.positive(found, False) ** (1 if key == "se" else 0.5))
     if are_ratios and given is not None:
@@ -132,7 +134,8 @@ def _read(columns: Columns, named: list[str], ratio: bool | None, level: float |
         if are_ratios:
             raise ValueError(
                 f"Column {column.name!r} holds ratios, which need confidence limits. Name them with lower= and upper=, "
-                "or name the standard error of their logs with se=. If these are not ratios, pass ratio=False."
+                "or pass ratio=True and name the standard error of their logs with se=. If these are not ratios, pass "
+                "ratio=False."
             )
         given = columns.require("se", way_out)
     table.refuse(np.isnan(errors), given, "is missing. Fill it in, or leave the study out")

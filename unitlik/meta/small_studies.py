@@ -69,7 +69,9 @@ def small_study_test(source: Source, pooled: MetaAnalysis | Multilevel, scale: A
     design = np.c_[pooled.design, (scale - scale.min()) / (np.ptp(scale) or 1)]
     rank, count = np.linalg.matrix_rank(design[informative]), min(pooled.n_terms, int(informative.sum()))
     if count <= rank or studies.all_one_sided:
-        raise ValueError(f"The small-study test needs {counted(max(rank, 2) + 1, 'study')} or more with a finite estimate.")
+        raise ValueError(
+            f"The small-study test needs {counted(max(rank, 2) + 1, 'study')} or more with a finite estimate."
+        )
     if rank == np.linalg.matrix_rank(pooled.design[informative]):
         raise ValueError(f"The studies do not differ in {regressor}, apart from any moderators, so there is no test.")
     if not pooled.structure.dispersions:
