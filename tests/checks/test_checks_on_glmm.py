@@ -59,6 +59,11 @@ def test_a_forest_plot_counts_each_groups_events():
     assert {str(count) for count in data.groupby("g").y.sum()} <= shown
 
 
+def test_a_prior_with_random_slopes_is_refused():
+    with pytest.raises(ValueError, match=r"random slopes.*draws="):
+        glmm(re_formula="~x").contributions("x", prior={"x": stats.norm()})
+
+
 def test_simulated_groups_have_the_models_moments():
     model, theta = glmm("y ~ 1").source.likelihood, np.array([1.0, 0.5])
     drawn = model.take(np.tile(np.arange(30), 200)).simulate(theta, np.random.default_rng(0))

@@ -144,6 +144,12 @@ class GeneralisedMixed(Likelihood):
         return Accuracy(floor, self.tolerance + _DENSITY_ROUNDING * np.bincount(codes, sizes))
 
     def roughly(self, error: float) -> Self:
+        """Return the form that a posterior is integrated from. With several effects, even that takes many minutes."""
+        if self.covariances:
+            raise ValueError(
+                "A prior, or an integrated likelihood, is too slow for a GLMM with correlated random slopes. "
+                "Run a sampler and pass its draws=, or fit one random effect."
+            )
         return replace(self, tolerance=max(tolerance_for(error, self.n_terms), self.tolerance))
 
     def _scaled(self, theta: Array) -> Array:
