@@ -4,7 +4,6 @@ It allows for estimated variances, and for the robust covariance or quasi-likeli
 """
 
 from dataclasses import replace
-from typing import Protocol, runtime_checkable
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from unitlik.inference.reference import ReferenceDistribution
 from unitlik.inference.robust import RobustVariance, pearson_excess, reported_variance, whitening_basis
 from unitlik.inference.satterthwaite import cluster_variance, components_reference
 from unitlik.likelihood.base import Likelihood
-from unitlik.likelihood.capabilities import HasRiskSets
+from unitlik.likelihood.capabilities import HasBartlettFactor, HasRiskSets
 from unitlik.likelihood.penalty_unit import data_part
 from unitlik.likelihood.source import Source
 from unitlik.numerics.arrays import Array, blocks, quiet
@@ -29,12 +28,6 @@ _NO_VARIANCE = 1e-6
 _UNLINKED = 1e-3
 # With a smaller Bartlett factor, the plain χ² interval covers about 94% or more.
 _LEAST_FACTOR = 1.1
-
-
-@runtime_checkable
-class HasBartlettFactor(Protocol):
-    def bartlett_factor(self, uses: Array) -> float:
-        """Return the mean of the likelihood ratio for a focus of these parameters, beyond what F allows for."""
 
 
 @quiet

@@ -139,6 +139,12 @@ class HasBartlettTerms(Protocol):
 
 
 @runtime_checkable
+class HasBartlettFactor(Protocol):
+    def bartlett_factor(self, uses: Array) -> float:
+        """Return the mean of the likelihood ratio for a focus of these parameters, beyond what F allows for."""
+
+
+@runtime_checkable
 class HasResidualScale(Protocol):
     def residual_sums(self, theta: Array) -> Array:
         """Return Pearson's statistic and the deviance, (2,). Over the residual df, each estimates the scale."""
@@ -202,7 +208,7 @@ class HasRiskSets(Protocol):
     """Its terms are coupled through a baseline hazard that is maximised out, as in Cox's model."""
 
     def with_baseline_held(self, theta: Array) -> Likelihood:
-        """Return independent terms that have the same maximum, `theta`, with an intercept as a last parameter."""
+        """Return independent terms that have the same maximum, `theta`, with an intercept as a first parameter."""
 
     def by_event(self) -> tuple[Likelihood, Array, Array]:
         """Return the same likelihood with a term for each event, and the term and the time of each."""
