@@ -98,7 +98,7 @@ def test_a_group_in_one_arm_has_no_effect_of_its_own():
 def test_an_arm_that_was_not_treated_in_groups_has_independent_patients():
     treated = CLUSTERED["arm"] == "new"
     data = CLUSTERED.assign(
-        group=CLUSTERED["site"].where(treated), site=CLUSTERED["site"].where(treated, -1 - CLUSTERED.index)
+        group=CLUSTERED["site"].where(treated), site=CLUSTERED["site"].where(treated, -1 - np.arange(170))
     )
     expected = fit(data, cluster="site").contributions(nmb(K)).conf_int()
     assert_allclose(fit(data, cluster="group").contributions(nmb(K)).conf_int(), expected)

@@ -65,9 +65,7 @@ class NetBenefits:
             if reference.refusal:
                 raise NoIntervalError(reference.refusal)
         self.estimates = np.array([each.peak for each in self._profiles])
-        self.variances = np.array([each.step for each in self._profiles]) ** 2 * [
-            each.ratio for each in self._references
-        ]
+        self.variances = np.array([a.step**2 * b.ratio for a, b in zip(self._profiles, self._references, strict=True)])
         self._k, self._one_ridge = k, profile.top - likelihood.hints.unimodal_above
 
     def _together(self, places: Array) -> _Together | None:
@@ -90,16 +88,14 @@ class NetBenefits:
 
     def confidences(self, error: float = 0.0) -> Array:
         """Return 1 minus the one-sided p-value against a net benefit of 0 or less, to within `error`."""
-        together = self._together(np.arange(len(self._k)))
-        drops = (
-            np.full(len(self._k), np.nan) if together is None else together.drops_at_zero(np.zeros(len(self._k), bool))
-        )
-        tails = np.empty(len(drops))
-        for place in with_bar(range(len(drops)), "values of k"):
+        size = len(self._k)
+        together, tails = self._together(np.arange(size)), np.empty(size)
+        drops = np.full(size, np.nan) if together is None else together.drops_at_zero(np.zeros(size, bool))
+        for place in with_bar(range(size), "values of k"):
             reference, drop = self._references[place], drops[place]
-            # Another ridge can be no higher than where the one ridge ends.
-            settled = drop < self._one_ridge or (
-                drop < np.inf and reference.test(self._one_ridge).pvalue < 2 * max(error, ROUNDING)
-            )
-            tails[place] = reference.test(drop if settled else -self._profiles[place].pooled(np.zeros(1))[0]).pvalue / 2
+            # Another ridge can be no higher than where the one ridge ends, so past that the p-value has a bound.
+            is_remote = drop < np.inf and reference.test(self._one_ridge).pvalue < 2 * max(error, ROUNDING)
+            if not (drop < self._one_ridge or is_remote):
+                drop = -self._profiles[place].pooled(np.zeros(1))[0]
+            tails[place] = reference.test(drop).pvalue / 2
         return np.where(self.estimates > 0, 1 - tails, tails)
