@@ -83,6 +83,7 @@ def test_equal_papers_take_the_t_interval_of_their_means():
     assert tuple(fit.contributions().conf_int()) == pytest.approx(tuple(expected), rel=1e-5)
 
 
+@pytest.mark.slow
 @settings(max_examples=6, derandomize=True, deadline=None)
 @given(st.integers(0, 10**6), st.sampled_from([0, 0.3]), st.sampled_from([0, 0.3]))
 def test_the_highest_maximum_is_found(seed, tau, tau_within):

@@ -76,6 +76,7 @@ def by_brute_force(design, y, se, new):
     return lambda end: np.average(stats.norm.cdf(end, beta @ new, spread), weights=chances)
 
 
+@pytest.mark.slow
 @settings(max_examples=8, derandomize=True, deadline=None)
 @given(st.integers(0, 10**6), st.sampled_from([4, 7, 60]), st.sampled_from([0, 0.2, 3]), st.sampled_from([0.05, 0.2]))
 def test_the_prediction_interval_averages_over_tau(seed, k, tau, alpha):
