@@ -12,7 +12,6 @@ import statsmodels.formula.api as smf
 from scipy import special, stats
 
 import unitlik  # noqa: F401
-from unitlik.checks import replicates
 
 FALSE_ALARMS = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "false_alarms.py"))
 
@@ -155,7 +154,7 @@ def test_a_quasi_likelihood_is_not_simulated_as_poisson():
 def test_only_long_runs_show_a_bar(crime, capsys, monkeypatch):
     c = crime.contributions("poverty")
     c.calibrate(5)
-    monkeypatch.setattr(replicates, "_SECONDS_BEFORE_BAR", 0)
+    monkeypatch.setattr("unitlik.numerics.progress._SECONDS_BEFORE_BAR", 0)
     c.calibrate(5, progress=False)
     assert capsys.readouterr().err == ""
     c.calibrate(5)
