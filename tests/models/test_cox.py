@@ -179,9 +179,17 @@ def test_simulated_data_follow_the_fitted_hazards_and_the_observed_censoring():
     variances = BruteCox(data).information(likelihood.start).diagonal()
     assert np.abs(scores.mean(axis=0) / np.sqrt(variances)).max() < 0.25
     np.testing.assert_allclose(scores.var(axis=0), variances, rtol=0.3)
-    quick = np.array([likelihood.draw_scores(likelihood.start, np.eye(2)[1], rng).sum() for _ in range(300)])
-    assert (quick.mean() / variances[1] ** 0.5, quick.var() / variances[1]) == pytest.approx((0, 1), abs=0.25)
     assert all((each.sets.last <= likelihood.sets.last)[data.died == 0].all() for each in drawn[:5])
+
+
+@pytest.mark.parametrize("late", [False, True])
+def test_scores_drawn_in_large_data_are_like_those_of_simulated_data(late):
+    likelihood = source_of(phreg(follow_up(13, 400, late=late, strata=2, effect=1.0))).likelihood
+    large, theta, rng = likelihood.take(np.arange(40_000) // 100), likelihood.start, np.random.default_rng(0)
+    quick = next(large.score_draws(theta, np.array([0.0, 1.0]), rng))
+    full = large.simulate(theta, rng).term_derivatives(theta, np.array([[0.0], [1.0]])).gradients()[:, 0]
+    assert abs(quick.mean()) < 4 * quick.std() / 200
+    np.testing.assert_allclose(*(np.quantile(each, [0.01, 0.1, 0.9, 0.99]) for each in (quick, full)), rtol=0.1)
 
 
 def test_missing_values_and_odd_labels_give_the_clean_result():

@@ -22,16 +22,15 @@ from unitlik.focus.base import Focus
 from unitlik.likelihood.base import Likelihood
 from unitlik.likelihood.capabilities import (
     HasDesign,
-    HasLinearScores,
-    HasRiskSets,
     HasRowTails,
+    HasScoreDraws,
     LeftOut,
     LinearModel,
     paired,
     term_scores_of,
 )
 from unitlik.likelihood.units import Units
-from unitlik.numerics.arrays import Array, blocks, membership, quiet
+from unitlik.numerics.arrays import ALL, Array, blocks, membership, quiet
 from unitlik.numerics.tolerances import TINY
 
 # A row's squared weight is its leverage odds, times 0.4 if it cannot move the focus, plus 0.05 of the mean leverage.
@@ -43,8 +42,8 @@ _SIMULATIONS, _SIMULATED_ROWS = (399, 199, 99, 39), 50_000
 _COPIES_FOR_INFORMATION, _ROWS_FOR_INFORMATION = 50, 10_000
 # With this many observations, or events, in the average group and rows in the smallest, pulls are normal.
 _LARGE_GROUP = 100
-# With more rows, estimating a baseline hazard hardly changes their scores.
-_KNOWN_BASELINE = 5_000
+# With more terms than this, a model may draw its scores as if the rest were known, and a slight leverage is none.
+_MANY_TERMS, _SLIGHT_LEVERAGE = 5_000, 1e-3
 _ELEMENTS = 2**16
 
 
@@ -216,9 +215,7 @@ def _drawn_scores(
     likelihood: Likelihood, fit: Estimate, direction: Array, copies: int, rng: np.random.Generator
 ) -> Iterator[Array]:
     """Yield the terms' scores in one new data set after another. They are drawn so many copies at a time."""
-    while isinstance(likelihood, HasRiskSets) and likelihood.n_terms > _KNOWN_BASELINE:
-        yield likelihood.draw_scores(fit.theta, direction, rng)
-    if copies == 1 and isinstance(likelihood, HasLinearScores):
+    if likelihood.n_terms > _MANY_TERMS and isinstance(likelihood, HasScoreDraws):
         yield from likelihood.score_draws(fit.theta, direction, rng) or ()
     stacked = likelihood if copies == 1 else likelihood.take(np.tile(np.arange(likelihood.n_terms), copies))
     while True:
@@ -235,13 +232,20 @@ def _simulated(likelihood: Likelihood, focus: Focus, units: Units, fit: Estimate
     copies = int(np.clip(_SIMULATED_ROWS // size, 1, n_sims))
     scores = _drawn_scores(likelihood, fit, pulls.direction, copies, rng)
     drawn = np.array([units.total(each) for each in islice(scores, n_sims)])
-    expected, variances = _expected(likelihood, focus, units, fit, rng), np.mean(drawn**2, axis=0)
+    # A row's information sets only its leverage, which among very many is slight whether expected or observed.
+    many_rows = units.noun == "row" and len(units) > _MANY_TERMS
+    expected = pulls if many_rows else _expected(likelihood, focus, units, fit, rng)
+    variances = np.einsum("sm,sm->m", drawn, drawn) / n_sims
     # The information is the steadier estimate, but is not the variance where a term maximises parameters of its own.
     variances = np.where(np.abs(expected.information / variances - 1) < 0.5, expected.information, variances)
     leverage = expected.leverage(variances)
     scales = _scales(units, leverage, variances)
     # A refit would take back a share of the unit's own pull, and add the error of all the others.
-    drawn = drawn * (1 - leverage) + rng.standard_normal(drawn.shape) * np.sqrt(variances * leverage * (1 - leverage))
+    refitted = np.flatnonzero(leverage > _SLIGHT_LEVERAGE) if many_rows else ALL
+    errors = np.sqrt(variances * leverage * (1 - leverage))[refitted]
+    drawn[:, refitted] = (
+        drawn[:, refitted] * (1 - leverage[refitted]) + rng.standard_normal((n_sims, len(errors))) * errors
+    )
     furthest = np.abs(drawn * scales)[:, : 1 if len(units) == 2 else None].max(axis=1)
     return Outlyingness(
         np.nan_to_num(np.abs(pulls.scores) * scales),

@@ -192,9 +192,9 @@ class HasRowTails(Protocol):
 
 
 @runtime_checkable
-class HasLinearScores(Protocol):
+class HasScoreDraws(Protocol):
     def score_draws(self, theta: Array, direction: Array, rng: np.random.Generator) -> Iterator[Array] | None:
-        """Return the terms' slopes along a direction in one simulated data set after another, if that is quicker."""
+        """For large data: return the terms' slopes along a direction in one simulated data set after another."""
 
 
 @runtime_checkable
@@ -212,9 +212,6 @@ class HasRiskSets(Protocol):
 
     def by_event(self) -> tuple[Likelihood, Array, Array]:
         """Return the same likelihood with a term for each event, and the term and the time of each."""
-
-    def draw_scores(self, theta: Array, direction: Array, rng: np.random.Generator) -> Array:
-        """Return each term's score along a direction in new data, as if the baseline were known."""
 
 
 @runtime_checkable

@@ -8,7 +8,7 @@ while row j is at risk (Breslow 1974). A row's term is its full log-likelihood t
 The terms add up to the partial likelihood less the number of events, and a term's gradient is its score residual.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -29,7 +29,7 @@ from unitlik.numerics.links import Log
 from unitlik.numerics.tolerances import TINY
 
 _LARGEST_PREDICTOR = 300
-_ELEMENTS = 2**17
+_ELEMENTS = 2**19
 _MOST_CELLS = 30_000_000
 
 
@@ -192,13 +192,11 @@ class Cox(Likelihood):
         )
 
     @quiet
-    def draw_scores(self, theta: Array, direction: Array, rng: np.random.Generator) -> Array:
-        def work() -> tuple[Array, Array]:
-            sets, risk, moves = self.sets, self.relative_risks(theta), self.within @ direction[:, None]
-            return moves[:, 0], sets.at_each_time(sets.at_risk(risk * moves) / sets.at_risk(risk))[:, 0]
-
-        moves, means = self.remembered("means", work, theta, direction)
-        return self._sampler(theta).draw_scores(moves, means, rng)
+    def score_draws(self, theta: Array, direction: Array, rng: np.random.Generator) -> Iterator[Array]:
+        """They take the baseline hazard as known, which in large data hardly changes them."""
+        sets, risk, moves = self.sets, self.relative_risks(theta), self.within @ direction[:, None]
+        means = sets.at_each_time(sets.at_risk(risk * moves) / sets.at_risk(risk))[:, 0].astype(float)
+        return self._sampler(theta).score_draws(moves[:, 0], means, rng)
 
     @quiet
     def simulate(self, theta: Array, rng: np.random.Generator) -> Self:

@@ -4,6 +4,7 @@ A row is at risk over (entry, exit]. Each event is one step. Under Efron's (1977
 count 1 - k/d in steps k = 0 … d - 1. Under Breslow's (1974) they count in full in each.
 """
 
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Self
 
@@ -137,21 +138,31 @@ class EventSampler:
         self._entries = self._cumulative[sets.first]
         self._censoring = Censoring(sets.first, sets.last, ~sets.event, len(hazard))
 
-    def _follow_up(self, rng: np.random.Generator) -> tuple[Array, Array, Array]:
-        """Return each row's new `last` and `event`, and the cumulative hazard at which it leaves."""
-        last = np.minimum(self._censoring.draw(rng), self._ends)
-        reached, censored_at = self._entries + rng.standard_exponential(len(last)) / self._rates, self._cumulative[last]
-        event = reached < censored_at
-        last[event] = np.searchsorted(self._cumulative, reached[event], "right")
-        return last, event, np.minimum(reached, censored_at)
+    def _censored_at(self, rng: np.random.Generator) -> Array:
+        return np.minimum(self._censoring.draw(rng), self._ends)
+
+    def _events(self, limits: Array, rng: np.random.Generator) -> tuple[Array, Array, Array]:
+        """Return the rows that fail below their `limits`, and for each its cumulative hazard and its new `last`."""
+        reached = self._entries + rng.standard_exponential(len(limits)) / self._rates
+        cases = np.flatnonzero(reached < limits)
+        return cases, reached[cases], np.searchsorted(self._cumulative, reached[cases], "right")
 
     def draw(self, rng: np.random.Generator) -> RiskSets:
-        sets, (last, event, _) = self._sets, self._follow_up(rng)
+        sets, last = self._sets, self._censored_at(rng)
+        cases, _, times = self._events(self._cumulative[last], rng)
+        event = np.zeros(len(last), bool)
+        event[cases], last[cases] = True, times
         return RiskSets(sets.first, last, event, sets.strata, sets.times, sets.time_strata, sets.efron)
 
-    def draw_scores(self, values: Array, means: Array, rng: np.random.Generator) -> Array:
-        """Return new score residuals of the rows' values, given their mean at each time."""
-        (last, event, reached), cumulative = self._follow_up(rng), self._cumulative
-        integrals, final = np.r_[0, np.cumsum(np.diff(cumulative) * means)], means[last - 1]
-        integral = integrals[last] - (cumulative[last] - reached) * final - integrals[self._sets.first]
-        return event * (values - final) - self._rates * (values * (reached - self._entries) - integral)
+    def score_draws(self, values: Array, means: Array, rng: np.random.Generator) -> Iterator[Array]:
+        """Yield new score residuals of the rows' values, given their mean at each time. Censoring is drawn once."""
+        cumulative, rates, last = self._cumulative, self._rates, self._censored_at(rng)
+        integrals, limits = np.r_[0, np.cumsum(np.diff(cumulative) * means)], cumulative[last]
+        at_entry = values * self._entries - integrals[self._sets.first]
+        censored = rates * (at_entry - values * limits + integrals[last])
+        intercepts = integrals[1:] - cumulative[1:] * means
+        while True:
+            (cases, reached, times), scores = self._events(limits, rng), censored.copy()
+            departure, times = values[cases] - means[times - 1], times - 1
+            scores[cases] = departure + rates[cases] * (at_entry[cases] - departure * reached + intercepts[times])
+            yield scores

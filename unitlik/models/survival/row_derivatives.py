@@ -21,9 +21,10 @@ def row_derivatives(sets: RiskSets, risk: Array, moves: Array) -> TermDerivative
     hazard = 1 / sets.at_risk(risk)
     means, step = sets.at_risk(risk * moves) * hazard, np.arange(len(hazard))[:, None]
     cumulative = sets.over_follow_up(hazard)
+    inverse = 1 / np.where(cumulative > 0, cumulative, 1)
 
     def average(values: Array) -> Array:
-        return sets.over_follow_up(hazard * values) / np.where(cumulative > 0, cumulative, 1)
+        return sets.over_follow_up(hazard * values) * inverse
 
     centre, middle = moves - (mean := average(means)), average(step)
     spread = np.sqrt(np.abs(average(step * step) - middle * middle) + _LEAST_VARIANCE)
