@@ -218,7 +218,7 @@ class Likelihood(ABC):
         return TermDerivatives.dense(score.T, np.moveaxis(hessian, -1, 0))
 
     def take(self, rows: Array) -> "Likelihood":
-        """Return the likelihood of the terms at these positions, which may repeat."""
+        """Return the likelihood of the terms at these positions, which may repeat. Whole copies are independent."""
         from unitlik.likelihood.wrappers import Subset  # which is itself a Likelihood
 
         return Subset(self, rows)

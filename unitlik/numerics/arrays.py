@@ -31,8 +31,9 @@ def by_blocks(function: Callable[[slice], Array], length: int, width: int = 1, e
 
 
 def membership(codes: Array, n_groups: int) -> sparse.csc_array:
-    """Return the matrix (groups, n) whose product with rows adds them up within groups."""
-    return sparse.csc_array((np.ones(len(codes)), codes, np.arange(len(codes) + 1)), (n_groups, len(codes)))
+    """Return the matrix (groups, n) whose product with rows adds them up within groups. `codes` is (n,) or (n, k)."""
+    starts = np.arange(len(codes) + 1) * int(np.prod(codes.shape[1:]))
+    return sparse.csc_array((np.ones(codes.size), codes.ravel(), starts), (n_groups, len(codes)))
 
 
 @lru_cache(64)

@@ -7,9 +7,8 @@ at most log₂ of the longest for each point of the grid.
 """
 
 import numpy as np
-from scipy import sparse
 
-from unitlik.numerics.arrays import Array
+from unitlik.numerics.arrays import Array, membership
 
 
 class IntervalSums:
@@ -40,7 +39,10 @@ class IntervalSums:
             self._stacks.append((slice(n_cells, n_cells + reached.size), reached.shape))
             n_cells += reached.size
         cells = np.column_stack([np.where(length > 0, origins[run] + length - 1, 0) for run, length in halves])
-        self._to_cells, self._to_points = totaller(cells, n_cells), totaller(np.concatenate(points), size + 1)[:size]
+        self._to_cells, self._to_points = (
+            membership(cells, n_cells),
+            membership(np.concatenate(points), size + 1)[:size],
+        )
         self._from_cells, self._from_points = self._to_cells.T, self._to_points.T
 
     def covering(self, values: Array) -> Array:
@@ -56,9 +58,3 @@ class IntervalSums:
             runs = cells[some].reshape(*shape, -1)[:, ::direction]
             np.cumsum(runs, axis=1, out=runs)
         return cells
-
-
-def totaller(codes: Array, size: int) -> sparse.csc_array:
-    """Return the matrix, (size, n), that adds each of n rows to the totals that its codes, (n,) or (n, k), name."""
-    starts = np.arange(len(codes) + 1) * int(np.prod(codes.shape[1:]))
-    return sparse.csc_array((np.ones(codes.size), codes.ravel(), starts), (size, len(codes)))

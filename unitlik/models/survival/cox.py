@@ -22,9 +22,8 @@ from unitlik.models.regressions.families import Poisson
 from unitlik.models.regressions.regression import Regression
 from unitlik.models.survival.risk_sets import EventSampler, RiskSets
 from unitlik.models.survival.row_derivatives import row_derivatives
-from unitlik.numerics.arrays import ALL, Array, Rows, quiet
+from unitlik.numerics.arrays import ALL, Array, Rows, membership, quiet
 from unitlik.numerics.design import DesignFactors, Predictor, factorise
-from unitlik.numerics.interval_sums import totaller
 from unitlik.numerics.links import Log
 from unitlik.numerics.tolerances import TINY
 
@@ -70,7 +69,7 @@ class Cox(Likelihood):
     def centred(self, values: Array) -> Array:
         """Subtract the mean of the cases with which each row is compared. No term changes, and less cancels."""
         components, cases = self.sets.components, self.sets.cases
-        total = totaller(components[cases], components.max() + 1)
+        total = membership(components[cases], components.max() + 1)
         means = total @ values[cases] / np.maximum(total.sum(axis=1), 1)[:, None]
         centred = values - means[components]
         centred[components == 0] = 0

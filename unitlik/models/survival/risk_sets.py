@@ -12,8 +12,8 @@ import numpy as np
 import pandas as pd
 
 from unitlik.models.survival.censoring import Censoring
-from unitlik.numerics.arrays import Array
-from unitlik.numerics.interval_sums import IntervalSums, totaller
+from unitlik.numerics.arrays import Array, membership
+from unitlik.numerics.interval_sums import IntervalSums
 
 
 class RiskSets:
@@ -124,7 +124,7 @@ class _Steps:
         self.time = np.repeat(np.arange(len(ties)), ties)
         self.gone = ((np.arange(len(self.time)) - (np.cumsum(ties) - ties)[self.time]) / ties[self.time])[:, None]
         """The share of the tied cases that has left before each step."""
-        self.to_times, self.cases_to_times = totaller(self.time, len(ties)), totaller(time_of_case, len(ties))
+        self.to_times, self.cases_to_times = membership(self.time, len(ties)), membership(time_of_case, len(ties))
 
 
 class EventSampler:
