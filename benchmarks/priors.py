@@ -1,6 +1,7 @@
 """Integrated and modified likelihoods, draws, and the replication check."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -9,6 +10,7 @@ from harness import Row, seconds
 from scipy import special, stats
 
 import unitlik
+from unitlik.checks.method_notes import cautions
 
 PRIOR_SD = 2.5
 
@@ -63,7 +65,7 @@ def logistic_rows(n: int, p: int) -> Iterator[Row]:
         yield Row(name, size, seconds(call, 0.3), "GLM.fit", fit)
     # With the warning worked out beforehand, the rest of the summary is the yardstick.
     fresh = [results.contributions("x1") for _ in range(5)]
-    check = min(seconds(each._method_notes, 0) for each in fresh)
+    check = min(seconds(partial(cautions, each._analysis), 0) for each in fresh)
     yield Row("replication warning", size, check, "summary()", min(seconds(each.summary, 0) for each in fresh))
 
 
