@@ -53,7 +53,7 @@ def as_numbers(rows: Sequence[ArmRow]) -> pd.DataFrame:
             numbers = np.array([(np.nan,) * 3 if cell is None else (cell[0], *cell[1]) for cell in cells])
             table |= dict(zip((name, f"{name}_lower", f"{name}_upper"), numbers.T, strict=True))
         else:
-            table[name] = cells
+            table[name] = [np.nan if cell is None else cell for cell in cells]
     return pd.DataFrame(table, index)
 
 
