@@ -178,3 +178,34 @@ def test_groups_tables_and_pictures():
 def test_bad_input_names_its_cause(foci, options, message):
     with pytest.raises(ValueError, match=message):
         OLS.contributions(foci, **options)
+
+
+def test_a_far_point_takes_the_higher_of_two_ridges():
+    # Simulated. At this point either arm's costs may take the strain.
+    costs = [
+        np.array([921, 1304, 3457, 1725, 1691, 2711, 288, 572, 130, 2199, 3880, 960, 4069, 2644, 1950]),
+        np.array([4949, 3432, 6943, 3419, 6733, 5254, 11587, 2086, 10981]),
+    ]
+    effects = [
+        np.array(
+            [0.678, 0.264, 0.74, 0.715, 0.576, 0.61, 0.875, 0.567, 0.593, 0.771, 0.668, 0.575, 0.433, 0.76, 0.649]
+        ),
+        np.array([0.499, 0.409, 0.387, 0.483, 0.685, 0.792, 0.324, 0.562, 0.434]),
+    ]
+    arm = np.repeat(["usual", "new"], [len(each) for each in costs])
+    data = pd.DataFrame({"arm": arm, "cost": np.concatenate(costs), "effect": np.concatenate(effects)})
+    point, shapes = (-0.434, 1821), np.geomspace(0.2, 20, 300)[:, None, None]
+
+    def heights(arm, mean_cost, mean_effect):
+        """An arm's log-likelihood at each pair of means, with the rest maximised by a grid and by least squares."""
+        gamma = stats.gamma.logpdf(costs[arm], shapes, scale=mean_cost[:, None] / shapes).sum(axis=2).max(axis=0)
+        x, y = costs[arm] - mean_cost[:, None], effects[arm] - mean_effect[:, None]
+        squares = (y * y).sum(axis=1) - (x @ y.T) ** 2 / (x * x).sum(axis=1)[:, None]
+        return gamma[:, None] - len(costs[arm]) / 2 * np.log(squares)
+
+    mean_cost, mean_effect = np.linspace(500, 8000, 300), np.linspace(0.2, 1.2, 400)
+    top = sum(heights(arm, mean_cost, mean_effect).max() for arm in (0, 1))
+    held = (heights(0, mean_cost, mean_effect) + heights(1, mean_cost + point[1], mean_effect + point[0])).max()
+    fit = unitlik.cost_effectiveness(data, control="usual", cost_family="gamma")
+    surface = fit.contributions((incremental_effect(), incremental_cost()))
+    assert surface.at(point).sum().item() == pytest.approx(held - top, abs=0.01)

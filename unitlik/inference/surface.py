@@ -6,7 +6,7 @@ from unitlik.inference.curve import Curve
 from unitlik.inference.intervals import level_set
 from unitlik.inference.profile import Profile
 from unitlik.inference.solver.subspace import on_level_set
-from unitlik.inference.surface_grid import grid_states
+from unitlik.inference.surface_grid import grid_states, restarted
 from unitlik.likelihood.base import Likelihood, coordinates
 from unitlik.likelihood.wrappers import Reparametrised, Wrapper
 from unitlik.numerics.arrays import Array, quiet
@@ -81,6 +81,8 @@ class SurfaceProfile:
         held, codes = np.unique(points[rest, self.held], return_inverse=True)
         for code, profile in enumerate(self._slices_at(held)):
             states[rest[codes == code]] = self._states(profile, points[rest[codes == code], 1 - self.held])
+        # A slice follows the ridges through its own peak, and far from there another may be higher.
+        states[rest] = restarted(self.profiles, points[rest], states[rest])
         return states
 
     @quiet

@@ -34,15 +34,31 @@ def grid_states(profiles: Sequence[Profile], positions: Sequence[Array], drawn_t
     Return None where slices are quicker, or where only their solver will do.
     """
     likelihood = profiles[0].likelihood
-    plain = likelihood.hints.smooth and not (likelihood.covariances or likelihood.hints.transforms)
-    regular = all(each.is_regular and not each.mode.flat.size and len(each.modes) == 1 for each in profiles)
     curved = not all(each.focus.flat_levels for each in profiles)
     slow_by_slices = curved or (likelihood.hints.cheap_hessian and len(likelihood.starts()))
-    if not (plain and regular and slow_by_slices and np.isfinite(np.concatenate(positions)).all()):
+    if not (_suits_newton(profiles) and slow_by_slices and np.isfinite(np.concatenate(positions)).all()):
         return None
     values, places = zip(*(np.unique(t, return_inverse=True) for t in positions), strict=True)
     states = _Grid(profiles, drawn_to).solve(values)
     return None if states is None else states[np.ix_(*places)]
+
+
+def restarted(profiles: Sequence[Profile], points: Array, states: Array) -> Array:
+    """Return the states at some points, (m, 2), raised wherever the likelihood's other starts lead higher."""
+    solved = np.flatnonzero(np.isfinite(states[:, -1] + points.sum(axis=1)))
+    if not (_suits_newton(profiles) and len(profiles[0].likelihood.starts()) and len(solved)):
+        return states
+    raised = states.copy()
+    raised[solved] = _Grid(profiles, None).restarted(points[solved], states[solved])
+    return raised
+
+
+def _suits_newton(profiles: Sequence[Profile]) -> bool:
+    likelihood = profiles[0].likelihood
+    plain = likelihood.hints.smooth and not (likelihood.covariances or likelihood.hints.transforms)
+    return bool(plain) and all(
+        each.is_regular and not each.mode.flat.size and len(each.modes) == 1 for each in profiles
+    )
 
 
 def _nested(size: int) -> list[Array]:
@@ -92,6 +108,13 @@ class _Grid:
         self.states[..., -1] = np.minimum(self.states[..., -1] - self.mode.loglik, 0)
         self.states[np.isinf(self.states[..., -1])] = np.nan
         return self.states
+
+    def restarted(self, points: Array, states: Array) -> Array:
+        """Take scattered points as a grid of one column, and try the other starts at each."""
+        top = np.r_[np.zeros(len(self.mode.theta)), self.mode.loglik]
+        self.points, self.states = points[:, None], (states + top)[:, None]
+        raised = self._restart(np.argwhere(np.ones((len(points), 1))))
+        return np.where(raised, self.states[:, 0] - top, states)
 
     def _refine(self, before: Sequence[Array] | None, values: Sequence[Array]) -> Array:
         """Solve a finer grid, and return how far each of its states is from what the one before predicted."""
