@@ -15,7 +15,7 @@ from unitlik.errors import SearchError
 from unitlik.inference.solver.geometry import norms
 from unitlik.inference.solver.modes import find_modes
 from unitlik.inference.solver.newton import BatchedNewton, Differentiate
-from unitlik.inference.solver.screening import AMPLE, STARTS_PER_SAMPLED, climbed
+from unitlik.inference.solver.screening import AMPLE, STARTS_PER_SAMPLED, climbed, peaks_of
 from unitlik.likelihood.base import Derivatives, Likelihood
 from unitlik.likelihood.capabilities import HasPairing, LinearModel, eliminated_levels, paired
 from unitlik.numerics.arrays import Array, quiet
@@ -118,7 +118,8 @@ def _in_doubt(
     if not numbers:
         return set()
     owners = np.repeat(numbers, [len(starts[k]) for k in numbers])
-    points, known = np.concatenate([starts[k] for k in numbers]), [[found[k]] for k in owners]
+    points = np.concatenate([starts[k] for k in numbers])
+    known = peaks_of([[found[k]] for k in owners], points.shape[1])
     ends = climbed(model, points, known, differentiate=lambda which, *at: differentiate(owners[which], *at))
     return set(owners[~ends.known].tolist())
 

@@ -11,8 +11,10 @@ import numpy as np
 from scipy.interpolate import make_interp_spline
 
 from unitlik.inference.profile import Profile
+from unitlik.inference.solver.geometry import norms
 from unitlik.inference.solver.modes import BranchFinder
-from unitlik.inference.solver.two_levels import TwoLevels
+from unitlik.inference.solver.screening import climbed
+from unitlik.likelihood.base import coordinates
 from unitlik.numerics.arrays import Array
 from unitlik.numerics.tolerances import TIE
 
@@ -55,7 +57,7 @@ def restarted(profiles: Sequence[Profile], points: Array, states: Array) -> Arra
 
 def _suits_newton(profiles: Sequence[Profile]) -> bool:
     likelihood = profiles[0].likelihood
-    plain = likelihood.hints.smooth and not (likelihood.covariances or likelihood.hints.transforms)
+    plain = likelihood.hints.smooth and not likelihood.covariances
     return bool(plain) and all(
         each.is_regular and not each.mode.flat.size and len(each.modes) == 1 for each in profiles
     )
@@ -84,10 +86,11 @@ class _Grid:
     def __init__(self, profiles: Sequence[Profile], drawn_to: float | None) -> None:
         self.likelihood, self.mode = profiles[0].likelihood, profiles[0].mode
         self.foci = [each.focus for each in profiles]
-        last_step, self.tolerance = _EXACT if drawn_to is None else _DRAWN
+        self.last_step, self.tolerance = _EXACT if drawn_to is None else _DRAWN
         self.lowest = -np.inf if drawn_to is None else self.mode.loglik - drawn_to
         """A picture's contours are all well above this."""
-        self.solver = TwoLevels(self.likelihood, self.foci, self.mode.frame, last_step)
+        steps = coordinates(self.likelihood, np.eye(len(self.mode.theta)))
+        self.to_standard_errors = np.linalg.solve(self.mode.frame, steps.T).T
         self.has_branches = any(focus.has_branches for focus in self.foci)
         self.has_rivals = len(self.likelihood.starts()) > 0
 
@@ -131,7 +134,7 @@ class _Grid:
 
         def errors() -> Array:
             apart = self.states - predicted
-            return np.hypot(self.solver.distances(apart[..., :-1]), apart[..., -1])
+            return np.hypot(norms(apart[..., :-1] @ self.to_standard_errors), apart[..., -1])
 
         changed = errors() > _UNLIKE
         if max(map(len, values)) <= _RESTARTED:
@@ -144,8 +147,9 @@ class _Grid:
         raised = np.zeros(self.points.shape[:2], bool)
         if len(places):
             known = self.states[*places.T]
-            known[np.isinf(known[:, -1]), :-1] = np.nan
-            found = self.solver.maxima(starts, self.points[*places.T], known[:, :-1])
+            peaks, t = np.where(np.isinf(known[:, -1:]), np.nan, known)[:, None], self.points[*places.T]
+            ends = climbed(self.likelihood, starts, peaks, self.foci, t, None, self.mode.frame, 2 * self.last_step**2)
+            found = np.c_[ends.theta, ends.loglik]
             higher = np.flatnonzero(found[:, -1] > known[:, -1] + TIE / 100)
             for row in higher[np.argsort(found[higher, -1])]:
                 self.states[*places[row]], raised[*places[row]] = found[row], True
@@ -158,7 +162,8 @@ class _Grid:
 
     def _restart(self, places: Array) -> Array:
         theta, starts = self.mode.theta, []
-        finders = [BranchFinder(focus, theta, self.solver.basis) for focus in self.foci if self.has_branches]
+        basis = self.likelihood.basis @ self.mode.frame
+        finders = [BranchFinder(focus, theta, basis) for focus in self.foci if self.has_branches]
         for place in places[self._in_doubt()[*places.T]]:
             state = self.states[*place]
             found = [*self.likelihood.rivals(state[:-1] if np.isfinite(state[-1]) else theta)] * self.has_rivals

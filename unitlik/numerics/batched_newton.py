@@ -81,13 +81,13 @@ def eliminate(jet: Jet, kept: int) -> Jet:
     return Jet(value, gradient, hessian)
 
 
-def _newton_step(gradient: Array, hessian: Array) -> Array:
-    """Return Newton steps, with every pivot given the sign that it has at a maximum."""
+def newton_step(gradient: Array, hessian: Array) -> Array:
+    """Return -H⁻¹g for (d, E) and (d, d, E), with every pivot given the sign that it has at a maximum."""
     pivot = np.abs(hessian[0, 0]) + 1 / HUGE
     if len(gradient) == 1:
         return gradient / pivot
     ratio = hessian[0, 1:] / pivot
-    rest = _newton_step(gradient[1:] + ratio * gradient[0], hessian[1:, 1:] + ratio * hessian[1:, 0][:, None])
+    rest = newton_step(gradient[1:] + ratio * gradient[0], hessian[1:, 1:] + ratio * hessian[1:, 0][:, None])
     return np.concatenate([[gradient[0] / pivot + (ratio * rest).sum(axis=0)], rest])
 
 
@@ -108,7 +108,7 @@ def maximise(
     radius, converged = np.ones(len(active)), np.ones(len(active), bool)
     for _ in range(steps):
         gradient = best.gradient[-size:, active]
-        step = _newton_step(gradient, best.hessian[-size:, -size:, active])
+        step = newton_step(gradient, best.hessian[-size:, -size:, active])
         decrement, noise = (step * gradient).sum(axis=0), _VALUE_NOISE * np.abs(best.value[active])
         unfinished = (decrement > tolerance + _SHARE_OF_NOISE * noise) & (radius[active] > ROUNDING)
         if not unfinished.any():

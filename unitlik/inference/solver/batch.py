@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from unitlik.focus.base import Focus
-from unitlik.inference.solver.geometry import ON_LEVEL, in_bounds, project
+from unitlik.inference.solver.geometry import in_bounds
 from unitlik.inference.solver.newton import BatchedNewton, batches
 from unitlik.inference.solver.trust_region import Maximum
 from unitlik.likelihood.base import Likelihood
@@ -20,8 +20,6 @@ _PRECISE = 5e-9
 _ROUGH = 3e-8
 # With a fresh Hessian, a Newton decrement below this leaves a negligible error after its step.
 _CONVERGED_DECREMENT = 2e-10
-# The steps also close in on a curved level, so a start need only be this many natural lengths from it.
-_NEAR_LEVEL = 0.05
 _MAX_STEPS = 16
 
 
@@ -41,11 +39,10 @@ def solve_batch(
 def _solve(
     likelihood: Likelihood, focus: Focus, t: Array, starts: Array, near: Maximum, precise: bool, last_gain: float
 ) -> dict[float, Maximum]:
-    newton, solved = BatchedNewton(likelihood, near.frame, focus, t), {}
-    tolerance = ON_LEVEL if focus.flat_levels else _NEAR_LEVEL
-    starts, arrived = project(focus, starts, t, newton.basis, likelihood.basis, tolerance=tolerance)
+    newton, solved = BatchedNewton(likelihood, near.frame, [focus], t[:, None]), {}
+    starts, arrived = newton.near_levels(starts, np.arange(len(t)))
     lengths = np.full(len(t), np.nan)
-    for which, theta, value, decrement, slope, _ in newton.steps(starts, _MAX_STEPS, arrived):
+    for which, theta, value, decrement, slopes, _ in newton.steps(starts, _MAX_STEPS, arrived):
         fresh, length, last = newton.fresh_hessian, np.sqrt(decrement), lengths[which]
         # The chord method converges linearly, so the ratio of the last two steps tells what is left.
         rate = np.fmin(length / last, 1.0)
@@ -54,7 +51,7 @@ def _solve(
         rough |= (decrement < 2 * last_gain) & (np.isnan(last) | (rate < 0.2))
         done = (exact if precise else rough) & in_bounds(likelihood, theta)
         for row in np.flatnonzero(done):
-            found = {"theta": theta[row], "loglik": value[row] + decrement[row] / 2, "slope": slope[row]}
+            found = {"theta": theta[row], "loglik": value[row] + decrement[row] / 2, "slope": slopes[row, 0]}
             solved[t[which[row]]] = replace(near, t=t[which[row]], precise=bool(exact[row]), **found)
         newton.finish(done)
         slow = (length > 0.2 * last) & ~done

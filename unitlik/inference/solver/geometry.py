@@ -1,15 +1,18 @@
 """Keeping parameters within their linear constraints, and on a level of the focus. Nothing here reads the data.
 
 The constraints that bind and the shortest move back inside them both come from non-negative least squares (Lawson and
-Hanson 1974). A point reaches a level g(θ) = 0 by damped Gauss-Newton steps, -g ∇g / |∇g|².
+Hanson 1974). A point reaches levels g(θ) = 0, with gradients A, by damped Gauss-Newton steps, -A'(AA')⁻¹g.
 """
+
+from collections.abc import Sequence
 
 import numpy as np
 from scipy import optimize
 
-from unitlik.focus.base import Focus
+from unitlik.focus.base import Focus, Level
 from unitlik.likelihood.base import Likelihood
 from unitlik.numerics.arrays import Array
+from unitlik.numerics.batched_newton import newton_step
 from unitlik.numerics.tolerances import TINY
 
 # The slack, in natural lengths, that counts as none.
@@ -123,8 +126,26 @@ def _least_distance(normals: Array, needed: Array) -> Array | None:
     return np.linalg.lstsq(system[:-1, active].T, system[-1, active] * scale, rcond=None)[0]
 
 
+def levels(foci: Sequence[Focus], theta: Array, t: Array) -> Level:
+    """Return `level` for k foci at positions (B, k). Each part has the foci as its second axis."""
+    each = [focus.level(theta, own) for focus, own in zip(foci, t.T, strict=True)]
+    return Level(*(np.array(part).swapaxes(0, 1) for part in zip(*each, strict=True)))
+
+
+def multipliers(normals: Array, pulls: Array) -> Array:
+    """Return the λ, (B, k), that solve A A' λ = `pulls` for normals A, (B, k, q)."""
+    if pulls.shape[1] == 1:
+        return pulls / (normals * normals).sum(axis=2)
+    return newton_step(pulls.T, -(normals @ normals.swapaxes(1, 2)).T).T
+
+
+def combined(weights: Array, normals: Array) -> Array:
+    """Return λ'A, (B, q)."""
+    return (weights[:, None, :] @ normals)[:, 0]
+
+
 def project(
-    focus: Focus,
+    held: Focus | Sequence[Focus],
     theta: Array,
     t: Array,
     basis: Array,
@@ -133,54 +154,53 @@ def project(
     keep: float = 0.0,
     tolerance: float = ON_LEVEL,
 ) -> tuple[Array, Array]:
-    """Move each point the shortest way, as `basis` measures it, to where the focus is at its position t.
+    """Move each point the shortest way, as `basis` measures it, to where a focus, or each of k, is at its position t.
 
     Return the points and whether each got there, to `tolerance` in natural lengths.
     With `constraints`, each keeps the share `keep` of its slack.
     """
-    theta, level = theta.copy(), focus.level(theta, t)
-    residual, gradient = level.residual, level.gradient
+    foci, t = ([held], t[:, None]) if isinstance(held, Focus) else (held, t)
+    is_flat = all(focus.flat_levels for focus in foci)
+    theta, (residual, gradient, _) = theta.copy(), levels(foci, theta, t)
     stuck = np.zeros(len(theta), bool)
     for _ in range(_MAX_PROJECTION_STEPS):
-        scale, rounding = norms(gradient @ natural), _LEVEL_ROUNDING * np.abs(gradient * theta).sum(axis=1)
-        if not focus.flat_levels:  # a point so far out that rounding hides the level is not on it
+        scale, rounding = norms(gradient @ natural), _LEVEL_ROUNDING * np.abs(gradient * theta[:, None]).sum(axis=2)
+        if not is_flat:  # a point so far out that rounding hides the level is not on it
             rounding = np.minimum(rounding, _MAX_ROUNDING * scale)
-        moving = np.flatnonzero(~stuck & ~(np.abs(residual) <= tolerance * scale + rounding))
+        moving = np.flatnonzero(~(stuck | (np.abs(residual) <= tolerance * scale + rounding).all(axis=1)))
         if not len(moving):
             break
-        normal = gradient[moving] @ basis
-        steps = (normal * (-residual[moving] / (normal * normal).sum(axis=1))[:, None]) @ basis.T
+        normals = gradient[moving] @ basis
+        steps = -combined(multipliers(normals, residual[moving]), normals) @ basis.T
         if constraints is not None:
             for place, row in enumerate(moving):
-                steps[place] = _inside(constraints, theta[row], steps[place], normal[place], basis, keep)
+                steps[place] = _inside(constraints, theta[row], steps[place], normals[place], basis, keep)
         for halving in range(_MAX_HALVINGS):
             trial = theta[moving] + steps
             trial = trial if constraints is None else constraints.snap(trial)
-            level = focus.level(trial, t[moving])
-            closer = np.abs(level.residual) < np.abs(residual[moving]) * (1 - 0.1 / 2**halving)
+            level = levels(foci, trial, t[moving])
+            now, before = (np.abs(each / scale[moving]).sum(axis=1) for each in (level.residual, residual[moving]))
+            closer = now < before * (1 - 0.1 / 2**halving)
             done = moving[closer]
-            theta[done], residual[done], gradient[done] = (
-                trial[closer],
-                level.residual[closer],
-                level.gradient[closer],
-            )
+            theta[done], residual[done], gradient[done] = trial[closer], level.residual[closer], level.gradient[closer]
             moving, steps = moving[~closer], steps[~closer] / 2
-            if not len(moving) or focus.flat_levels:
+            if not len(moving) or is_flat:
                 break
         stuck[moving] = True
     else:
-        return theta, np.abs(residual) <= tolerance * scale + rounding
-    arrived = np.abs(residual) <= max(tolerance, _NEAR_LEVEL) * scale + 10 * rounding
-    theta[arrived] = focus.snap(theta[arrived], t[arrived])
+        return theta, (np.abs(residual) <= tolerance * scale + rounding).all(axis=1)
+    arrived = (np.abs(residual) <= max(tolerance, _NEAR_LEVEL) * scale + 10 * rounding).all(axis=1)
+    for focus, own in zip(foci, t[arrived].T, strict=True):
+        theta[arrived] = focus.snap(theta[arrived], own)
     return theta, arrived
 
 
 def _inside(
-    constraints: LinearConstraints, theta: Array, step: Array, normal: Array, basis: Array, keep: float
+    constraints: LinearConstraints, theta: Array, step: Array, normals: Array, basis: Array, keep: float
 ) -> Array:
     """Bend a step within its level of the focus so that it respects the constraints; NaN if it cannot."""
     if not np.isfinite(step).all():
         return step
-    directions = basis @ complement(normal[None])
+    directions = basis @ complement(normals)
     move = constraints.correction(theta + step, directions, keep * np.maximum(constraints.slack(theta), 0))
     return step + (np.nan if move is None else directions @ move)

@@ -15,7 +15,7 @@ from unitlik.focus.base import Focus
 from unitlik.inference.solver.continuation import maximum_from, start_on_level
 from unitlik.inference.solver.geometry import norms, valid_loglik
 from unitlik.inference.solver.multistart import MultiStart
-from unitlik.inference.solver.screening import Ends, climbed
+from unitlik.inference.solver.screening import Ends, climbed, peaks_of
 from unitlik.inference.solver.trust_region import Maximum, TrustRegion
 from unitlik.likelihood.base import Likelihood, coordinates
 from unitlik.numerics.arrays import Array, quiet, scattered
@@ -50,7 +50,8 @@ def find_modes(likelihood: Likelihood, extra_starts: Iterable[Array] = (), own_s
     restarts = likelihood.starts() if own_starts and first.loglik <= likelihood.hints.unimodal_above else ()
     starts = np.reshape([*restarts, *extra_starts], (-1, len(likelihood.start)))
     search = MultiStart(_height, partial(_same, likelihood), TIE / 100, [first])
-    promising = _promising(climbed(likelihood, starts, [[first]] * len(starts)), search.found)
+    ends = climbed(likelihood, starts, peaks_of([[first]] * len(starts), len(first.theta)))
+    promising = _promising(ends, search.found)
     search.follow(promising, partial(_maximum_if_valid, likelihood))
     return search.distinct()
 
@@ -61,7 +62,8 @@ def modes_on_levels(likelihood: Likelihood, focus: Focus, levels: Sequence[Level
     level_of = np.repeat(np.arange(len(levels)), [len(each.starts) for each in levels])
     starts = np.reshape([start for each in levels for start in each.starts], (-1, len(likelihood.start)))
     t = np.array([each.t for each in levels])[level_of]
-    ends = climbed(likelihood, starts, [searches[each].found for each in level_of], focus, t)
+    peaks = peaks_of([search.found for search in searches], len(likelihood.start))[level_of]
+    ends = climbed(likelihood, starts, peaks, [focus], t[:, None])
     if not ends.known.all() and any(len(each.spare) for each in levels):
         every = [each._replace(starts=[*each.starts, *each.spare], spare=()) for each in levels]
         return modes_on_levels(likelihood, focus, every)

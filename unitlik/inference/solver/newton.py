@@ -1,21 +1,21 @@
 """Newton's method on many maximisations of one model at once, with one pass over the rows for each step.
 
-With gradient g, inverse information C, and a level with normal a and residual r, the step is C (g - λa), where the
-Lagrange multiplier is λ = (a'Cg + r) / a'Ca (sequential quadratic programming; Nocedal and Wright 2006). C may be kept
-from an earlier point (the chord method).
+With gradient g, inverse information C, and held foci whose levels have normals A and residuals r, the step is
+C (g - A'λ), where the Lagrange multipliers solve ACA'λ = ACg + r (sequential quadratic programming; Nocedal and Wright
+2006). C may be kept from an earlier point (the chord method).
 
 From poor starts it is safeguarded: curvatures are made positive, steps are damped to a trust radius (Levenberg 1944)
 and held at the parameters' bounds, and one that loses is taken back. The caller says when a problem is finished, and
 leaves to `TrustRegion` any that is not.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from unitlik.focus.base import Focus
-from unitlik.inference.solver.geometry import in_bounds, norms, project
+from unitlik.inference.solver.geometry import ON_LEVEL, combined, in_bounds, levels, multipliers, norms, project
 from unitlik.inference.solver.trust_region import FLAT
 from unitlik.likelihood.base import Derivatives, Likelihood
 from unitlik.numerics.arrays import Array
@@ -38,7 +38,9 @@ _SCALE_KEPT = 0.1
 # A search that leaves the valid parameters so many times is at a curved edge, where only `TrustRegion` can go on.
 _MOST_INVALID = 4
 _MAX_ELEMENTS = 2**24
-_NO_POSITIONS = np.empty(0)
+# The steps also close in on a curved level, so a trial point need only be this many natural lengths from it.
+_NEAR_LEVEL = 0.02
+_NO_POSITIONS = np.empty((0, 0))
 
 Differentiate = Callable[[Array, Array, Array, int], Derivatives]
 """`Likelihood.derivatives`, after a first argument that says which problem each point belongs to."""
@@ -54,8 +56,8 @@ class NewtonSteps(NamedTuple):
     """The log-likelihood where it begins."""
     decrement: Array
     """The squared length of the step in standard errors, which is twice the gain that a plain one predicts."""
-    slope: Array
-    """The derivative of the maximum in the focus's position."""
+    slopes: Array
+    """(B, k): the derivatives of the maximum in the positions of the foci."""
     plain: Array
     """Whether it is Newton's own step, undamped and with the curvature of a maximum."""
 
@@ -66,9 +68,10 @@ class _Quadratics(NamedTuple):
     theta: Array
     value: Array
     gradient: Array
-    normal: Array
-    residual: Array
-    rate: Array
+    normals: Array
+    """(B, k, q), for k held foci."""
+    residuals: Array
+    rates: Array
     curvatures: Array
     axes: Array
     """(B, q, q), or (B, 0, 0) while the curvature is taken to be 1 along the basis."""
@@ -85,6 +88,18 @@ class _Quadratics(NamedTuple):
     def onto_axes(self, vectors: Array) -> Array:
         return (vectors[:, None, :] @ self.axes)[:, 0] if self.axes.size else vectors
 
+    def whitened_normals(self, scales: Array) -> Array:
+        """Return the normals along the axes, each axis times its scale."""
+        return (self.normals @ self.axes if self.axes.size else self.normals) * scales[:, None, :]
+
+    def multipliers(self, curvatures: Array) -> Array:
+        """Return the Lagrange multipliers, (B, k), of the steps that these positive curvatures give."""
+        if not self.residuals.size:
+            return self.residuals
+        scales = curvatures**-0.5
+        normals, gradient = self.whitened_normals(scales), self.onto_axes(self.gradient) * scales
+        return multipliers(normals, (normals * gradient[:, None, :]).sum(axis=2) + self.residuals)
+
     def from_axes(self, vectors: Array) -> Array:
         return (self.axes @ vectors[:, :, None])[:, :, 0] if self.axes.size else vectors
 
@@ -96,7 +111,7 @@ def batches(count: int, size: int) -> Iterator[slice]:
 
 
 class BatchedNewton:
-    """Maximises from each row of `starts`, on the level of its position `t` if there is a focus.
+    """Maximises from each row of `starts`, with any k `foci` held at its row of positions `t`, (B, k).
 
     `frame` is that of a maximum nearby, if one is known. Unless it is `safeguarded`, a problem that needs the
     safeguards is dropped. Pass `differentiate` if the problems differ in their data.
@@ -108,12 +123,12 @@ class BatchedNewton:
         self,
         likelihood: Likelihood,
         frame: Array | None = None,
-        focus: Focus | None = None,
+        foci: Sequence[Focus] = (),
         t: Array = _NO_POSITIONS,
         safeguarded: bool = False,
         differentiate: Differentiate | None = None,
     ) -> None:
-        self.likelihood, self.focus, self.t = likelihood, focus, t
+        self.likelihood, self.foci, self.t = likelihood, foci, t
         self.basis, self._lengths = _framed(likelihood, frame)
         self.differentiate = differentiate or (lambda _, *arguments: likelihood.derivatives(*arguments))
         self.fresh_hessian = frame is None or likelihood.hints.cheap_hessian
@@ -136,6 +151,11 @@ class BatchedNewton:
             if not len(self._which):
                 return
             yield self._step()
+
+    def near_levels(self, theta: Array, which: Array) -> tuple[Array, Array]:
+        """Return some problems' points brought close to their levels, and which of them got there."""
+        tolerance = ON_LEVEL if all(focus.flat_levels for focus in self.foci) else _NEAR_LEVEL
+        return project(self.foci, theta, self.t[which], self.basis, self.likelihood.basis, tolerance=tolerance)
 
     def finish(self, done: Array) -> None:
         """Take no more steps in the problems that are marked, in the order of the last step."""
@@ -179,23 +199,25 @@ class BatchedNewton:
 
     def _expand(self) -> _Quadratics:
         """Return the models at the trial points. The value is NaN where there is none."""
-        theta, basis, focus = self._trial, self.basis, self.focus
+        theta, basis = self._trial, self.basis
         value, gradient, hessian = self.differentiate(self._which, theta, basis, 2 if self.fresh_hessian else 1)
         if self._lengths.max(initial=0) > FLAT:
             rounding = np.where(self._lengths > FLAT, _GRADIENT_ROUNDING * self._lengths, 0)
             gradient = np.where(np.abs(gradient) < rounding, 0, gradient)
         finite = np.isfinite(value + gradient.sum(axis=1))
-        normal, residual, rate, multiplier = 0 * gradient, *np.zeros((3, len(theta)))
-        if focus is not None:
-            t = self.t[self._which]
-            residual, normal, rate = focus.level(theta, t)
-            normal = normal @ basis
-            multiplier = (gradient * normal).sum(axis=1) / (normal * normal).sum(axis=1)
+        residuals, normals, rates = np.empty((len(theta), 0)), gradient[:, None][:, :0], np.empty((len(theta), 0))
+        if self.foci:
+            residuals, normals, rates = levels(self.foci, theta, self.t[self._which])
+            normals = normals @ basis
         if self.fresh_hessian:
-            if focus is not None and not focus.flat_levels and finite.any():
-                bends = focus.curvatures(theta[finite], t[finite], basis, norms(self.likelihood.basis))
-                hessian[finite] -= multiplier[finite, None, None] * bends
-            fixed = [normal] * bool(focus) + self._binding(gradient - multiplier[:, None] * normal)
+            pulls = (normals * gradient[:, None, :]).sum(axis=2)
+            weights = multipliers(normals, pulls) if self.foci else pulls
+            for place, focus in enumerate(self.foci):
+                if not focus.flat_levels and finite.any():
+                    t = self.t[self._which[finite], place]
+                    bends = focus.curvatures(theta[finite], t, basis, norms(self.likelihood.basis))
+                    hessian[finite] -= weights[finite, place, None, None] * bends
+            fixed = _orthonormal(normals) + self._binding(gradient - combined(weights, normals))
             information = _stiffened(np.diag(_RIDGE * self._lengths**2) - hessian, fixed)
             finite &= np.isfinite(information.sum(axis=(1, 2)))
             information[~finite] = np.eye(basis.shape[1])
@@ -204,11 +226,10 @@ class BatchedNewton:
             curvatures, axes = np.ones(gradient.shape), np.empty((len(theta), 0, 0))
         else:
             curvatures, axes = self._models.curvatures, self._models.axes
-        models = _Quadratics(theta, np.where(finite, value, np.nan), gradient, normal, residual, rate, curvatures, axes)
-        if focus is None:
-            return models
+        value = np.where(finite, value, np.nan)
+        models = _Quadratics(theta, value, gradient, normals, residuals, rates, curvatures, axes)
         # A step leaves a curved level a little, and the next one returns to it. This is the value back on it.
-        return models._replace(value=models.value - _multiplier(models, np.abs(curvatures)) * residual)
+        return models._replace(value=value - (models.multipliers(np.abs(curvatures)) * residuals).sum(axis=1))
 
     def _binding(self, gradient: Array) -> list[Array]:
         """Return the normals of the bounds that hold some problems, with 0 for the others."""
@@ -226,27 +247,23 @@ class BatchedNewton:
             curvatures, damped = self._damped(models)
             plain &= ~damped
         # In these coordinates the curvature is 1, so the free step is the gradient.
-        self._scales, self._held = curvatures**-0.5, []
-        step = gradient = models.onto_axes(models.gradient) * self._scales
-        multiplier = np.zeros(len(which))
-        if self.focus is not None:
-            multiplier, normal = _multiplier(models, curvatures), models.onto_axes(models.normal) * self._scales
-            step = gradient = gradient - multiplier[:, None] * normal
-            self._held.append(normal / norms(normal)[:, None])
+        self._scales = curvatures**-0.5
+        weights, normals = models.multipliers(curvatures), models.whitened_normals(self._scales)
+        step = gradient = models.onto_axes(models.gradient) * self._scales - combined(weights, normals)
+        self._held = _orthonormal(normals)
         if self._safeguarded:
             step = self._within_bounds(models, step)
         theta = self._trial = models.theta + models.from_axes(step * self._scales) @ self.basis.T
         if self._safeguarded:
             self._aim(models, step, gradient)
-        return NewtonSteps(which, theta, models.value, (step * step).sum(axis=1), multiplier * models.rate, plain)
+        return NewtonSteps(which, theta, models.value, (step * step).sum(axis=1), weights * models.rates, plain)
 
     def _damped(self, models: _Quadratics) -> tuple[Array, Array]:
         """Return positive curvatures that keep each step within its radius, and which had to be raised for that."""
         curvatures = np.abs(models.curvatures)
         curvatures = np.maximum(curvatures, _SINGULAR * curvatures.max(axis=1, keepdims=True))
-        gradient, radius = models.gradient, self._radius[self._which]
-        if self.focus is not None:
-            gradient = gradient - _multiplier(models, curvatures)[:, None] * models.normal
+        radius = self._radius[self._which]
+        gradient = models.gradient - combined(models.multipliers(curvatures), models.normals)
         dampings = np.outer(norms(gradient) / radius, _DAMPINGS)
         lengths = norms(models.onto_axes(gradient)[:, None] / (curvatures[:, None] + dampings[:, :, None]))
         first = np.argmax(lengths <= radius[:, None], axis=1)
@@ -261,7 +278,7 @@ class BatchedNewton:
             least = _SCALE_KEPT * now if self.likelihood.parameters[place].is_scale else lower[place]
             end = now + (normal * step).sum(axis=1)
             if (excess := end - np.clip(end, least, upper[place])).any():
-                free = normal - sum(unit * (unit * normal).sum(axis=1, keepdims=True) for unit in self._held)
+                free = _apart_from(normal, self._held)
                 free = free * ((excess != 0) & (norms(free) > _SINGULAR * norms(normal)))[:, None]
                 size = np.maximum(norms(free), TINY)[:, None]
                 self._held.append(free / size)
@@ -277,8 +294,8 @@ class BatchedNewton:
         trial = np.clip(trial, lower, upper)
         self._length[which] = norms(step * self._scales)
         self._predicted[which] = (step * (gradient - step / 2)).sum(axis=1)
-        if self.focus is not None:
-            trial, arrived = project(self.focus, trial, self.t[which], self.basis, natural)
+        if self.foci:
+            trial, arrived = self.near_levels(trial, which)
             lost = ~(arrived & in_bounds(self.likelihood, trial))
             trial[lost], self._radius[which[lost]] = models.theta[lost], self._length[which[lost]] / 4
             self._predicted[which[lost]] = np.inf
@@ -294,10 +311,17 @@ def _framed(likelihood: Likelihood, frame: Array | None) -> tuple[Array, Array]:
     return likelihood.basis @ frame * shrink, lengths * shrink
 
 
-def _multiplier(models: _Quadratics, curvatures: Array) -> Array:
-    normal = models.onto_axes(models.normal)
-    across = normal / curvatures
-    return ((across * models.onto_axes(models.gradient)).sum(axis=1) + models.residual) / (across * normal).sum(axis=1)
+def _orthonormal(normals: Array) -> list[Array]:
+    """Return k orthonormal vectors, each (B, q), that span some normals (Gram-Schmidt)."""
+    units: list[Array] = []
+    for normal in normals.swapaxes(0, 1):
+        free = _apart_from(normal, units)
+        units.append(free / norms(free)[:, None])
+    return units
+
+
+def _apart_from(vectors: Array, units: list[Array]) -> Array:
+    return vectors - sum(unit * (unit * vectors).sum(axis=1, keepdims=True) for unit in units)
 
 
 def _definite(curvatures: Array) -> Array:

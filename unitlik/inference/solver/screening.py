@@ -14,7 +14,6 @@ import numpy as np
 
 from unitlik.errors import SearchError
 from unitlik.focus.base import Focus
-from unitlik.inference.solver.geometry import project
 from unitlik.inference.solver.link_scale import LinkScale
 from unitlik.inference.solver.newton import BatchedNewton, Differentiate, NewtonSteps, batches
 from unitlik.likelihood.base import Derivatives, Likelihood, coordinates
@@ -69,41 +68,53 @@ def sampled(likelihood: Likelihood, count: int, turn: int) -> Array:
     return np.roll(np.arange(count) < count / STARTS_PER_SAMPLED, turn * (count // STARTS_PER_SAMPLED))
 
 
+def peaks_of(known: Sequence[Sequence[HasPeak]], size: int) -> Array:
+    """Return the parameters and height of each start's known maxima, (B, K, p + 1), padded with NaN."""
+    peaks = np.full((len(known), max(map(len, known), default=0), size + 1), np.nan)
+    for row, some in zip(peaks, known, strict=True):
+        row[: len(some)] = np.reshape([[*each.theta, each.loglik] for each in some], (len(some), size + 1))
+    return peaks
+
+
 def climbed(
     likelihood: Likelihood,
     starts: Array,
-    known: Sequence[Sequence[HasPeak]],
-    focus: Focus | None = None,
+    peaks: Array,
+    foci: Sequence[Focus] = (),
     t: Array | None = None,
     differentiate: Differentiate | None = None,
+    frame: Array | None = None,
+    settled_at: float = _SETTLED,
 ) -> Ends:
-    """Follow each start, on the level of its own position if there is a focus, given the maxima known to each."""
+    """Follow each start, given the `peaks_of` the maxima known to it, with any `foci` held at its row of `t`.
+
+    `frame` is that of a maximum nearby. A search ends at a Newton decrement below `settled_at`.
+    """
     ends = Ends(starts.copy(), np.full(len(starts), np.nan), np.zeros(len(starts), bool))
     if not (len(starts) and likelihood.hints.smooth and likelihood.basis.size):
         return ends
-    if eliminated_levels(likelihood) and differentiate is None:
+    if eliminated_levels(likelihood) and differentiate is None and len(foci) < 2:
         return ends  # a whole search by elimination costs less than one dense step
-    peaks = np.full((len(starts), max(map(len, known)), starts.shape[1] + 1), np.nan)
-    for row, some in zip(peaks, known, strict=True):
-        row[: len(some)] = np.reshape([[*each.theta, each.loglik] for each in some], (len(some), row.shape[1]))
     scale = LinkScale(likelihood) if likelihood.hints.transforms else None
     if scale is not None:
-        likelihood, starts, peaks[..., :-1] = scale.likelihood(), scale.inverse(starts), scale.inverse(peaks[..., :-1])
-        focus = focus and scale.focus(focus, likelihood)
+        likelihood, starts, frame = scale.likelihood(), scale.inverse(starts), None
+        peaks = np.concatenate([scale.inverse(peaks[..., :-1]), peaks[..., -1:]], axis=-1)
+        foci = [scale.focus(focus, likelihood) for focus in foci]
         differentiate = differentiate and partial(_on_link_scale, scale, differentiate)
-    t = np.zeros(len(starts)) if t is None else t
-    arrived = np.ones(len(starts), bool)
-    if focus is not None:
-        starts, arrived = project(focus, starts, t, likelihood.basis, likelihood.basis)
-    newton = BatchedNewton(likelihood, None, focus, t, True, differentiate)
+    t = np.empty((len(starts), 0)) if t is None else t
+    newton = BatchedNewton(likelihood, frame, foci, t, True, differentiate)
+    newton.fresh_hessian, arrived = True, np.ones(len(starts), bool)
+    if foci:
+        starts, arrived = newton.near_levels(starts, np.arange(len(starts)))
     to_basis = coordinates(likelihood, np.eye(starts.shape[1]))
+    to_basis = to_basis if frame is None else np.linalg.solve(frame, to_basis.T).T
     for batch in batches(len(starts), likelihood.basis.shape[1]):
         wanted = np.zeros(len(starts), bool)
         wanted[batch] = arrived[batch]
         with suppress(SearchError, np.linalg.LinAlgError):  # the starts that are left go on one at a time
             for steps in newton.steps(starts, _MAX_STEPS, wanted):
                 heading = _heading_for(newton, steps, peaks[steps.which], to_basis)
-                settled = steps.plain & (steps.decrement < _SETTLED) & ~heading
+                settled = steps.plain & (steps.decrement < settled_at) & ~heading
                 ends.known[steps.which[heading]] = True
                 rows, theta = steps.which[settled], steps.theta[settled].clip(*likelihood.bounds)
                 ends.theta[rows] = theta if scale is None else scale.natural(theta)
