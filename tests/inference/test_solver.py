@@ -101,7 +101,7 @@ def test_bhhh_comes_near_the_maximum_from_a_poor_start():
 def test_safeguarded_steps_reach_the_bounded_maximum_from_far_away(seed):
     X, y, likelihood = least_squares(seed, lower=0.0)
     starts = likelihood.start * np.random.default_rng(seed).uniform(0, 20, (5, 3))
-    ends = climbed(likelihood, starts, np.empty((5, 0, starts.shape[1] + 1)))
+    ends = climbed(likelihood, starts)
     settled = np.isfinite(ends.loglik)
     assert settled.sum() >= 4
     for theta in ends.theta[settled]:
@@ -111,6 +111,8 @@ def test_safeguarded_steps_reach_the_bounded_maximum_from_far_away(seed):
 def test_screening_gives_up_only_the_starts_that_head_for_a_known_maximum():
     likelihood = Toy(lambda theta: np.array([-((theta[0] ** 2 - 1) ** 2) + theta[0] / 100, -(theta[1] ** 2)]), [-1, 0])
     starts = np.c_[[-3, -0.4, 0.4, 1.2, 3], [2, -1, 1, 0, -2]]
-    ends = climbed(likelihood, starts, peaks_of([[TrustRegion(likelihood, likelihood.start).run()]] * 5, starts.shape[1]))
+    ends = climbed(
+        likelihood, starts, peaks_of([[TrustRegion(likelihood, likelihood.start).run()]] * 5, starts.shape[1])
+    )
     assert ends.known.tolist() == [True, True, False, False, False]
     np.testing.assert_allclose(ends.theta[2:, 0], np.roots([-4, 0, 4, 1 / 100]).max(), atol=1e-4)

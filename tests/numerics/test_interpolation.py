@@ -18,7 +18,7 @@ seeded = settings(max_examples=30, deadline=None, derandomize=True, database=Non
 
 def test_the_coefficients_of_the_exponential_are_bessel_functions():
     expected = special.iv(np.arange(17), 1) * np.r_[1, np.full(16, 2)]
-    assert_allclose(chebyshev.coefficient_sizes(np.exp(chebyshev.unit_nodes(17))), expected, atol=1e-14)
+    assert_allclose(chebyshev.to_coefficients(17) @ np.exp(chebyshev.unit_nodes(17)), expected, atol=1e-14)
 
 
 @seeded

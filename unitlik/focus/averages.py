@@ -15,8 +15,8 @@ import numpy as np
 from unitlik.focus.base import Axis, Focus, Level, LinearFocus
 from unitlik.likelihood.base import Derivatives
 from unitlik.models.regressions.means import Mean
-from unitlik.numerics.arrays import ALL, Array
-from unitlik.numerics.design import Predictor, hessian_along
+from unitlik.numerics.arrays import ALL, Array, blocks
+from unitlik.numerics.design import Predictor, hessian_along, hessians_along, is_wide
 from unitlik.numerics.differences import first_difference
 from unitlik.numerics.dual import Dual
 from unitlik.numerics.links import Identity, Log
@@ -188,7 +188,7 @@ class _Curved(_Averaged):
 
     @abstractmethod
     def expand(self, theta: Array, order: int, basis: Array) -> Derivatives:
-        """Return the position, its gradient in the parameters, and for one point its Hessian along `basis`."""
+        """Return the position, its gradient in the parameters, and its Hessian along `basis`."""
 
     def _in_batches(self, theta: Array, order: int) -> tuple[Array, Array]:
         size, no_basis = max(2**16 // len(self.shares), 1), np.empty((theta.shape[1], 0))
@@ -208,17 +208,26 @@ class _Curved(_Averaged):
         value, gradient = self._in_batches(theta, 1)
         return Level(value - t, gradient, np.ones(len(theta)))
 
-    def curvature(self, theta: Array, t: float, basis: Array, steps: Array) -> Array:
-        return np.nan_to_num(self.expand(theta[None], 2, basis).hessian)
+    def curvatures(self, theta: Array, t: Array, basis: Array, steps: Array) -> Array:
+        width = len(self.shares) * basis.shape[1]
+        return np.nan_to_num(
+            np.concatenate([self.expand(theta[some], 2, basis).hessian for some in blocks(len(t), width, 2**19)])
+        )
 
     def _total(self, rows: Dual, predictors: Sequence[Predictor], basis: Array) -> Derivatives:
         """Average rows that are functions of the predictors, and carry their derivatives to the parameters."""
-        gradient, hessian = np.zeros((len(rows.value), len(basis))), np.zeros((basis.shape[1],) * 2)
+        count, size = len(rows.value), basis.shape[1]
+        gradient, hessian = np.zeros((count, len(basis))), np.zeros((count, size, size))
         for index, first in rows.first.items():
             gradient[:, predictors[index].slots] += predictors[index].summed(np.atleast_2d(first * self.shares), ALL)
         if basis.size:
-            second = {pair: np.ravel(each * self.shares) for pair, each in rows.second.items()}
-            hessian = hessian_along(predictors, second, basis)
+            shape = count, len(self.shares)
+            second = {pair: np.broadcast_to(each * self.shares, shape) for pair, each in rows.second.items()}
+            if is_wide(len(self.shares), size):
+                for row in range(count):
+                    hessian[row] = hessian_along(predictors, {pair: each[row] for pair, each in second.items()}, basis)
+            else:
+                hessian += hessians_along(predictors, second, basis)
         return Derivatives(rows.value @ self.shares, gradient, hessian)
 
     def _plain_average(self, setting: Sequence[Predictor], theta: Array, order: int, basis: Array) -> Derivatives:
@@ -231,8 +240,9 @@ class _Curved(_Averaged):
         scaled = np.exp(logs.value - largest)
         value, gradient, hessian = self._total(logs.through((scaled, scaled, scaled)), setting, basis)
         gradient /= value[:, None]
-        along = gradient[0] @ basis
-        return Derivatives(largest[:, 0] + np.log(value), gradient, hessian / value[0] - np.outer(along, along))
+        along = gradient @ basis
+        hessian = hessian / value[:, None, None] - along[:, :, None] * along[:, None, :]
+        return Derivatives(largest[:, 0] + np.log(value), gradient, hessian)
 
 
 def _minus(left: Derivatives, right: Derivatives) -> Derivatives:

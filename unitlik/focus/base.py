@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, final
 
 import numpy as np
 
@@ -132,15 +132,16 @@ class Focus(ABC):
         """Remove the rounding error from points on their level sets, if the focus is a parameter."""
         return theta
 
-    def curvature(self, theta: Array, t: float, basis: Array, steps: Array) -> Array:
-        """Return the Hessian of `level` along `basis` at one point, given a natural step per parameter."""
-        return self._differenced(theta[None], np.array([t]), basis, steps)[0]
-
     def curvatures(self, theta: Array, t: Array, basis: Array, steps: Array) -> Array:
-        """Return `curvature` at each of a batch of points, (B, q, q)."""
-        if self.is_formula:
-            return self._differenced(theta, t, basis, steps)
-        return np.array([self.curvature(point, at, basis, steps) for point, at in zip(theta, t, strict=True)])
+        """Return the Hessians of `level` along `basis`, (B, q, q), given a natural step per parameter."""
+        # A focus that reads the rows holds an array of them for every difference.
+        parts = [slice(None)] if self.is_formula else [slice(row, row + 1) for row in range(len(t))]
+        return np.concatenate([self._differenced(theta[some], t[some], basis, steps) for some in parts])
+
+    @final
+    def curvature(self, theta: Array, t: float, basis: Array, steps: Array) -> Array:
+        """Return `curvatures` at one point."""
+        return self.curvatures(theta[None], np.array([t]), basis, steps)[0]
 
     def _differenced(self, theta: Array, t: Array, basis: Array, steps: Array) -> Array:
         moving, size = self.uses[steps[self.uses] > 0], theta.shape[1]

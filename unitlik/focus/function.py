@@ -78,6 +78,6 @@ class FunctionFocus(Focus):
             gradient[:, place] = first_difference(function(theta - move), function(theta + move), move[:, place])
         return gradient
 
-    def curvature(self, theta: Array, t: float, basis: Array, steps: Array) -> Array:
+    def curvatures(self, theta: Array, t: Array, basis: Array, steps: Array) -> Array:
         # The gradient is itself a difference, so differencing it again needs longer steps.
-        return super().curvature(theta, t, basis, 30 * steps)
+        return super().curvatures(theta, t, basis, 30 * steps)

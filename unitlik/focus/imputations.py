@@ -55,9 +55,6 @@ class _Mean(_OverImputations):
         levels = [part.level(theta, t) for part in self._summed]
         return Level(*(np.mean(each, axis=0) for each in zip(*levels, strict=True)))
 
-    def curvature(self, theta: Array, t: float, basis: Array, steps: Array) -> Array:
-        return np.mean([part.curvature(theta, t, basis, steps) for part in self._summed], axis=0)
-
     def curvatures(self, theta: Array, t: Array, basis: Array, steps: Array) -> Array:
         return np.mean([part.curvatures(theta, t, basis, steps) for part in self._summed], axis=0)
 

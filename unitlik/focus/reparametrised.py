@@ -15,9 +15,7 @@ class ReparametrisedFocus(Focus):
         self.whole, self.likelihood, self.transform = whole, likelihood, likelihood.transform
         self.label, self.axis, self.limits = whole.label, whole.axis, whole.limits
         self.may_branch, self.connected_levels = whole.may_branch, whole.connected_levels
-        untouched = set(nonlinear.tolist()).isdisjoint(whole.uses.tolist())
-        self.uses = whole.uses if untouched else np.union1d(whole.uses, nonlinear)
-        self.flat_levels = whole.flat_levels and untouched
+        self.uses = np.union1d(whole.uses, nonlinear)
 
     def _natural(self, theta: Array) -> tuple[Array, Array]:
         return self.likelihood.evaluable(self.transform.natural(theta))
@@ -34,12 +32,20 @@ class ReparametrisedFocus(Focus):
         residual, gradient, rate = self.whole.level(natural, t)
         return Level(np.where(missing, np.nan, residual), self.transform.pull_back(theta, gradient), rate)
 
-    def curvature(self, theta: Array, t: float, basis: Array, steps: Array) -> Array:
-        (expansion,) = self.transform.expand(theta[None], basis, 2)
-        natural, directions = self.likelihood.evaluable(expansion.theta)[0], expansion.directions
-        residual, gradient, _ = self.whole.level(natural, np.array([t]))
-        hessian = np.zeros((directions.shape[1],) * 2)
-        if not self.whole.flat_levels:
-            steps = np.linalg.norm(self.likelihood.whole.basis, axis=1) * self.transform.step_factors(theta)
-            hessian = self.whole.curvature(natural[0], t, directions, steps)
-        return expansion.chain(Derivatives(residual, gradient @ directions, hessian[None]), basis.shape[1]).hessian[0]
+    def curvatures(self, theta: Array, t: Array, basis: Array, steps: Array) -> Array:
+        whole = self.whole
+        steps = np.linalg.norm(self.likelihood.whole.basis, axis=1) * np.fmin.reduce(self.transform.step_factors(theta))
+
+        def of_level(natural: Array, directions: Array, _: int) -> Derivatives:
+            residual, gradient, _rate = whole.level(natural, t)
+            flat = np.zeros((len(t), *[directions.shape[1]] * 2))
+            hessians = flat if whole.flat_levels else whole.curvatures(natural, t, directions, steps)
+            return Derivatives(residual, gradient @ directions, hessians)
+
+        return self.likelihood.carried(of_level, theta, basis, 2).hessian
+
+
+def reparametrised(focus: Focus, likelihood: Reparametrised, nonlinear: Array) -> Focus:
+    """Return the focus in a likelihood's new coordinates. One that reads none of the `nonlinear` is as it was."""
+    is_changed = not set(nonlinear.tolist()).isdisjoint(focus.uses.tolist())
+    return ReparametrisedFocus(focus, likelihood, nonlinear) if is_changed else focus

@@ -104,16 +104,11 @@ class _OfTrial(Focus):
         return self.request.of(self.trial.then(tuple(each.trial for each in others)))
 
 
-class _Curved(_OfTrial):
-    def curvature(self, theta: Array, t: float, basis: Array, steps: Array) -> Array:
-        return self.curvatures(theta[None], np.array([t]), basis, steps)[0]
-
-
 class _LinearContrast(_OfTrial, LinearFocus):
     pass
 
 
-class _Contrast(_Curved):
+class _Contrast(_OfTrial):
     """A weighted sum of the increments."""
 
     def __init__(self, label: str, increments: list[tuple[float, Increment]]) -> None:
@@ -152,12 +147,13 @@ class _NearCertain(_OfTrial):
         gap = self.gap.derivatives(theta, np.eye(theta.shape[1]), 1)
         return self.axis.sign * gap.gradient / gap.value[:, None]
 
-    def curvature(self, theta: Array, t: float, basis: Array, steps: Array) -> Array:
-        gap, gradient, hessian = (each[0] for each in self.gap.derivatives(theta[None], basis, 2))
-        return self.axis.sign * (hessian / gap - np.outer(gradient / gap, gradient / gap))
+    def curvatures(self, theta: Array, t: Array, basis: Array, steps: Array) -> Array:
+        gap, gradient, hessian = self.gap.derivatives(theta, basis, 2)
+        relative = gradient / gap[:, None]
+        return self.axis.sign * (hessian / gap[:, None, None] - relative[:, :, None] * relative[:, None, :])
 
 
-class _Ratio(_Curved):
+class _Ratio(_OfTrial):
     """The ratio is at t where net benefit at k = t is 0, which stays smooth where the effects are equal."""
 
     may_branch = connected_levels = True

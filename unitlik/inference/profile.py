@@ -359,10 +359,7 @@ class Profile(Curve):
     def _envelope(self, t: Array, precise: bool) -> list[Maximum | None]:
         """Return the same, after looking for other branches if there may be any."""
         if self._several_branches and len(t):
-            # Where positions cannot be solved in a batch, each is solved and remembered alone.
-            return [
-                point for some in (t[:, None] if self.mode.flat.size else [t]) for point in self._solve_on_copy(some)
-            ]
+            return self._solve_on_copy(t)
         points = self._best(t, precise)
         lowest = min((-np.inf if point is None else point.loglik for point in points), default=np.inf)
         if not self.focus.has_branches and (not len(self._restarts) or lowest > self.likelihood.hints.unimodal_above):

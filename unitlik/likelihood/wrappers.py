@@ -5,6 +5,7 @@ reparametrisation write a `Transform`, and to add a penalty write a `Penalty`. N
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -159,13 +160,13 @@ class Transform:
         """Return gradients in the natural parameters, (B, p), as gradients in the new coordinates."""
         return gradient
 
-    def expand(self, point: Array, basis: Array, order: int) -> list[Expansion]:
-        """Return the expansions at the points, in order. Points that share their directions may share one."""
-        return [Expansion(point, basis)]
+    def expand(self, point: Array, basis: Array, order: int) -> Expansion:
+        """Return the expansion at the points, whose directions they all share."""
+        return Expansion(point, basis)
 
-    def step_factors(self, point: Array) -> Array | float:
-        """Return the factors by which finite differences in the natural parameters must grow at one point, (p,)."""
-        return 1.0
+    def step_factors(self, point: Array) -> Array:
+        """Return the factors by which finite differences in the natural parameters must grow at the points."""
+        return np.ones(point.shape)
 
 
 class Reparametrised(Wrapper):
@@ -216,15 +217,19 @@ class Reparametrised(Wrapper):
         return np.where(missing, -np.inf, self.whole.loglik(natural))
 
     def derivatives(self, theta: Array, basis: Array, order: int) -> Derivatives:
-        parts = []
-        for expansion in self.transform.expand(theta, basis, order):
-            natural, missing = self.evaluable(expansion.theta)
-            found = expansion.chain(self.whole.derivatives(natural, expansion.directions, order), basis.shape[1])
-            parts.append(found._replace(value=np.where(missing, -np.inf, found.value)))
-        return parts[0] if len(parts) == 1 else Derivatives(*map(np.concatenate, zip(*parts, strict=True)))
+        return self.carried(self.whole.derivatives, theta, basis, order)
+
+    def carried(
+        self, natural: Callable[[Array, Array, int], Derivatives], point: Array, basis: Array, order: int
+    ) -> Derivatives:
+        """Return the derivatives in these coordinates of a function that gives its own in the natural ones."""
+        expansion = self.transform.expand(point, basis, order)
+        theta, missing = self.evaluable(expansion.theta)
+        found = expansion.chain(natural(theta, expansion.directions, order), basis.shape[1])
+        return found._replace(value=np.where(missing, -np.inf, found.value))
 
     def term_derivatives(self, theta: Array, basis: Array, rows: Rows = ALL) -> TermDerivatives:
-        (expansion,) = self.transform.expand(theta[None], basis, 2)
+        expansion = self.transform.expand(theta[None], basis, 2)
         terms = self.whole.term_derivatives(expansion.theta[0], expansion.directions, rows)
         if expansion.directions.shape == basis.shape:
             return terms

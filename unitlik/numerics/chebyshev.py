@@ -12,7 +12,7 @@ import numpy as np
 from numpy.polynomial import chebyshev
 
 from unitlik.numerics.arrays import Array
-from unitlik.numerics.tolerances import ROUNDING
+from unitlik.numerics.tolerances import ROUNDING, TINY
 
 
 @cache
@@ -28,9 +28,15 @@ def to_coefficients(size: int) -> Array:
     return np.linalg.inv(chebyshev.chebvander(unit_nodes(size), size - 1))
 
 
-def coefficient_sizes(values: Array) -> Array:
-    """Return the absolute Chebyshev coefficients of values (K, ...) at the nodes."""
-    return np.abs(np.tensordot(to_coefficients(len(values)), values, 1))
+def decay(values: Array) -> tuple[float, float]:
+    """Return the size of the last Chebyshev coefficients of values (K, ...) at the nodes, and of those half way."""
+    sizes, middle = np.abs(np.tensordot(to_coefficients(len(values)), values, 1)), len(values) // 2
+    return sizes[-2:].max(initial=0), sizes[middle - 1 : middle + 1].max(initial=0) + TINY
+
+
+def is_worth_doubling(tail: float, earlier: float, allowed: float) -> bool:
+    """Twice the nodes would shrink the tail to about tail² / earlier. If that is far too much, halve the panel."""
+    return tail**2 <= 30 * allowed * earlier
 
 
 def basis_with_derivatives(x: Array, size: int) -> Array:
@@ -81,18 +87,23 @@ def approximate(
 
     A panel that misses the tolerance is halved up to `splits` times, and then kept as not resolved.
     """
-    values = np.empty(0)
-    for size in sizes:
-        points = nodes(lower, upper, size)
-        if len(values):
-            values = np.insert(values, np.arange(1, len(values)), function(points[1::2]), axis=0)
-        else:
-            values = function(points)
-        tail = coefficient_sizes(values)[-2:].max(initial=0)
-        if tail < tolerance + ROUNDING * np.abs(values).max(initial=0):
-            return [Panel(points, values, True)]
-    if not splits:
-        return [Panel(points, values, False)]
-    middle = points[size // 2]
-    halves = (lower, middle), (middle, upper)
-    return [panel for a, b in halves for panel in approximate(function, a, b, tolerance, splits - 1, sizes)]
+    known: dict[float, Array] = {}
+    panels: list[Panel] = []
+    # All the panels that are still open are evaluated in one call, since the function may solve them as a batch.
+    waiting = [(nodes(lower, upper, sizes[0]), splits)]
+    while waiting:
+        if new := sorted({x for points, _ in waiting for x in points.tolist()} - known.keys()):
+            known.update(zip(new, function(np.array(new)), strict=True))
+        current, waiting = waiting, []
+        for points, left in current:
+            values, size = np.array([known[x] for x in points.tolist()]), len(points)
+            tail, earlier = decay(values)
+            allowed = tolerance + ROUNDING * np.abs(values).max(initial=0)
+            if tail < allowed or (size == sizes[-1] and not left):
+                panels.append(Panel(points, values, bool(tail < allowed)))
+            elif size < sizes[-1] and (size == sizes[0] or not left or is_worth_doubling(tail, earlier, allowed)):
+                waiting.append((nodes(points[0], points[-1], 2 * size - 1), left))
+            else:
+                ends = points[[0, size // 2, -1]]
+                waiting += [(nodes(*ends[half : half + 2], sizes[0]), left - 1) for half in (0, 1)]
+    return sorted(panels, key=lambda panel: panel.nodes[0])

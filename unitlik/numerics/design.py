@@ -23,7 +23,9 @@ _WELL_CONDITIONED = 300
 _ALIASED = 1e-11
 WIDE = 32
 """With this many columns, it is quicker to form X'WX and then change its basis than to change that of every row."""
-# That is done only if it magnifies the rounding errors by less than this.
+# From this many rows times columns, a Hessian's arithmetic outweighs the cost of taking each point by itself.
+_MANY_CELLS = 20_000
+# X'WX is formed first only if it magnifies the rounding errors by less than this.
 _MOST_CANCELLATION = 1e5
 
 
@@ -241,3 +243,37 @@ def hessian_along(predictors: Sequence[Predictor], second: Mapping[tuple[int, in
             part = predictors[i].cross(weights, predictors[j], basis)
             hessian += part + part.T
     return hessian
+
+
+def is_wide(length: int, width: int) -> bool:
+    """Return whether `hessian_along` at one point after another is quicker than `hessians_along`."""
+    return width >= WIDE and length * width >= _MANY_CELLS
+
+
+def hessians_along(
+    predictors: Sequence[Predictor], second: Mapping[tuple[int, int], Array], basis: Array, rows: Rows = ALL
+) -> Array:
+    """Return the same at a batch of points, (B, q, q), from some rows' second derivatives, each (B, n)."""
+    # Whitening the rows first keeps the digits that forming X'WX would lose.
+    moves, hessians = [predictor.along(basis, rows) for predictor in predictors], np.zeros((1, *[basis.shape[1]] * 2))
+    for (i, j), weights in second.items():
+        part = _cross_product(moves[i], weights, moves[j])
+        hessians = hessians + (part if i == j else part + part.transpose(0, 2, 1))
+    return hessians
+
+
+def _cross_product(left: Array, weights: Array, right: Array) -> Array:
+    """Return left' diag(w) right for each w in a batch. A side with one row is the same for all rows."""
+    if len(right) == 1:
+        summed = weights.sum(axis=1, keepdims=True) * left if len(left) == 1 else weights @ left
+        return summed[:, :, None] * right
+    if len(left) == 1:
+        return _cross_product(right, weights, left).transpose(0, 2, 1)
+    if left is right and left.size > 20_000 and weights.max() <= 0:
+        # A symmetric product takes half the work.
+        return np.array([-(scaled @ scaled.T) for scaled in left.T * np.sqrt(-weights)[:, None, :]])
+    if len(weights) > left.shape[1]:
+        # For many points it pays to multiply the columns in pairs once.
+        pairs = (left.T[:, None] * right.T).reshape(-1, len(left))
+        return (weights @ pairs.T).reshape(len(weights), left.shape[1], right.shape[1])
+    return (left.T * weights[:, None, :]) @ right

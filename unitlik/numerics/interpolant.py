@@ -10,10 +10,9 @@ from collections.abc import Callable
 import numpy as np
 
 from unitlik.numerics.arrays import Array
-from unitlik.numerics.chebyshev import Panel, coefficient_sizes, nodes
+from unitlik.numerics.chebyshev import Panel, decay, is_worth_doubling, nodes
 from unitlik.numerics.progress import with_bar
 from unitlik.numerics.ranges import Range
-from unitlik.numerics.tolerances import TINY
 
 VALUE, ERROR, TOLERANCE = range(3)
 # The middle panel spans this many steps on each side of the centre, and is the unit of the coordinate x.
@@ -91,9 +90,8 @@ class Interpolant:
             values = self.exact(self._position(points))
             if not np.isfinite(values[:, VALUE]).all():
                 break
-            coefficients = coefficient_sizes(values[:, VALUE])
-            tail, earlier = coefficients[-2:].max(), coefficients[size // 2 - 1 : size // 2 + 1].max() + TINY
-            noise = np.median(values[:, ERROR]) + _VALUE_ROUNDING * coefficients[0]
+            tail, earlier = decay(values[:, VALUE])
+            noise = np.median(values[:, ERROR]) + _VALUE_ROUNDING * abs(values[:, VALUE].mean())
             # A panel that has been halved many times surrounds a cusp, and is short enough to allow more error.
             allowed = values[:, TOLERANCE].min() * 2 ** max(depth - 4, 0)
             # Where coefficients decay slowly, as at a cusp, the many that are left out add up.
@@ -101,7 +99,7 @@ class Interpolant:
             values[:, ERROR] = np.hypot(values[:, ERROR], tail)
             if truncation < allowed or tail < noise:
                 return Panel(points, values, True)
-            # Doubling the nodes would shrink the tail to about tail² / earlier. If that is not enough, halve the panel.
-            if (size > 9 or depth > 1) and tail**2 > (allowed + noise) * earlier * 30 / 2 ** (depth * (size > 9)):
+            wanted = (allowed + noise) / 2 ** (depth * (size > 9))
+            if (size > 9 or depth > 1) and not is_worth_doubling(tail, earlier, wanted):
                 break
         return Panel(points, values, False)

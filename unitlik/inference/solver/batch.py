@@ -11,6 +11,7 @@ import numpy as np
 from unitlik.focus.base import Focus
 from unitlik.inference.solver.geometry import in_bounds
 from unitlik.inference.solver.newton import BatchedNewton, batches
+from unitlik.inference.solver.screening import climbed
 from unitlik.inference.solver.trust_region import Maximum
 from unitlik.likelihood.base import Likelihood
 from unitlik.numerics.arrays import Array
@@ -42,7 +43,7 @@ def _solve(
     newton, solved = BatchedNewton(likelihood, near.frame, [focus], t[:, None]), {}
     starts, arrived = newton.near_levels(starts, np.arange(len(t)))
     lengths = np.full(len(t), np.nan)
-    for which, theta, value, decrement, slopes, _ in newton.steps(starts, _MAX_STEPS, arrived):
+    for which, theta, value, decrement, slopes, *_ in newton.steps(starts, _MAX_STEPS, arrived):
         fresh, length, last = newton.fresh_hessian, np.sqrt(decrement), lengths[which]
         # The chord method converges linearly, so the ratio of the last two steps tells what is left.
         rate = np.fmin(length / last, 1.0)
@@ -58,3 +59,14 @@ def _solve(
         newton.fresh_hessian = likelihood.hints.cheap_hessian or (not fresh and bool(slow.any()))
         lengths[which] = length
     return solved
+
+
+def solve_safeguarded(
+    likelihood: Likelihood, focus: Focus, t: Array, starts: Array, near: Maximum
+) -> dict[float, Maximum]:
+    """Return the constrained maxima at those positions where safeguarded steps find them."""
+    ends = climbed(likelihood, starts, None, [focus], t[:, None], settled_at=_CONVERGED_DECREMENT)
+    return {
+        t[row]: replace(near, t=t[row], theta=ends.theta[row], loglik=ends.loglik[row], slope=ends.slopes[row, 0])
+        for row in np.flatnonzero(np.isfinite(ends.loglik))
+    }

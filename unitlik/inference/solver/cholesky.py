@@ -12,7 +12,7 @@ import numpy as np
 from scipy import linalg
 
 from unitlik.focus.base import Focus
-from unitlik.focus.reparametrised import ReparametrisedFocus
+from unitlik.focus.reparametrised import reparametrised
 from unitlik.focus.variances import CorrelationFocus
 from unitlik.inference.solver.geometry import complement, norms
 from unitlik.likelihood.base import Likelihood, Parameter, coordinates
@@ -23,44 +23,70 @@ from unitlik.numerics.arrays import Array
 _VANISHING = 1e-6
 # A column of exactly 0 is stationary whatever the data, so a search starts this many natural steps from it.
 _OFF_ZERO = 1e-3
-# The share of the variances that is added to a singular matrix, so that it can be factorised.
-_JITTER = 1e-8
 
 
 @dataclass(frozen=True, eq=False)
 class _Factor:
+    """F = `axes` L, where L is lower triangular."""
+
     slots: Array
     """(k, k): the position of each entry of the matrix among the parameters."""
-    moves: Array
-    """(e, k, k): what each of the factor's e coordinates adds to it."""
-    start: Array
-    pivots: Array
-    """(e,): which coordinates make the matrix singular when they are 0."""
+    axes: Array
+    correlation: float | None = None
+    """If given, the first two coordinates are the spreads of a pair with this correlation."""
+
+    @cached_property
+    def _cells(self) -> Array:
+        """(2, e): the row and the column in L of each of the factor's e coordinates."""
+        return np.delete(np.tril_indices(len(self.slots)), [] if self.correlation is None else [1], axis=1)
+
+    @cached_property
+    def moves(self) -> Array:
+        """(e, k, k): what each coordinate adds to F."""
+        unit, (rows, columns) = np.eye(len(self.slots)), self._cells
+        moves = unit[rows, :, None] * unit[columns, None, :]
+        if self.correlation is not None:
+            moves[1, 1, :2] = self.correlation, np.sqrt(1 - self.correlation**2)
+        return self.axes @ moves
+
+    @cached_property
+    def pivots(self) -> Array:
+        """(e,): which coordinates make the matrix singular when they are 0."""
+        return self._cells[0] == self._cells[1]
 
     @cached_property
     def places(self) -> Array:
         """The positions that the coordinates take over."""
         return self.slots[np.tril_indices(len(self.slots))][: len(self.moves)]
 
+    def root(self, point: Array) -> Array:
+        """Return F, (B, k, k)."""
+        size = len(self.slots)
+        return (point[:, self.places] @ self.moves.reshape(len(self.moves), size * size)).reshape(
+            len(point), size, size
+        )
+
+    def coordinates(self, theta: Array) -> Array:
+        """Return those of natural parameters, (B, e). Unlike Cholesky's own method, QR takes singular matrices."""
+        inverse = np.linalg.inv(self.axes)
+        matrices = inverse @ np.nan_to_num(theta[:, self.slots]) @ inverse.T
+        sizes, vectors = np.linalg.eigh(matrices)
+        lower = np.linalg.qr((vectors * np.sqrt(np.abs(sizes))[:, None, :]).swapaxes(1, 2), mode="r").swapaxes(1, 2)
+        lower = lower * np.where(np.diagonal(lower, axis1=1, axis2=2) < 0, -1, 1)[:, None, :]
+        if self.correlation is not None:
+            lower[:, 1, 1] = np.sqrt(matrices[:, 1, 1])
+        return lower[:, *self._cells]
+
 
 def _free_factor(slots: Array, theta: Array, moderate: Array) -> _Factor:
-    """Return a triangular factor on the matrix's own axes, longest first, so that its last columns vanish first."""
-    sizes, axes = (each[..., ::-1] for each in linalg.eigh(theta[slots], moderate[slots]))
-    rows, columns = np.tril_indices(len(slots))
-    moves = (moderate[slots] @ axes).T[rows, :, None] * np.eye(len(slots))[columns, None, :]
-    return _Factor(slots, moves, np.diag(np.sqrt(np.abs(sizes)))[rows, columns], rows == columns)
+    """Return a factor on the matrix's own axes, longest first, so that its last columns vanish first."""
+    return _Factor(slots, moderate[slots] @ linalg.eigh(theta[slots], moderate[slots])[1][:, ::-1])
 
 
-def _correlated_factor(slots: Array, theta: Array, moderate: Array, pair: Array, correlation: float) -> _Factor:
-    """Return a Cholesky factor whose first two coordinates are the spreads of a pair with this correlation."""
+def _correlated_factor(slots: Array, moderate: Array, pair: Array, correlation: float) -> _Factor:
     order = np.argsort(~np.isin(slots.diagonal(), pair), kind="stable")
-    slots, unit = slots[np.ix_(order, order)], np.eye(len(slots))
-    rows, columns = (np.delete(each, 1) for each in np.tril_indices(len(slots)))
-    moves = unit[rows, :, None] * unit[columns, None, :]
-    moves[1, 1, :2] = correlation, np.sqrt(1 - correlation**2)
-    start = np.linalg.cholesky(theta[slots] + _JITTER * np.diag((theta + moderate)[slots.diagonal()]))[rows, columns]
-    start[1] = np.sqrt(theta[slots[1, 1]])
-    return _Factor(slots, moves, start, rows == columns)
+    slots = slots[np.ix_(order, order)]
+    return _Factor(slots, np.diag(np.sqrt(moderate[slots.diagonal()])), correlation)
 
 
 class CholeskyParametrisation(Transform):
@@ -69,14 +95,21 @@ class CholeskyParametrisation(Transform):
     If the focus at t holds a variance at 0 or fixes a correlation, that is built into the factor, and `focus` is None.
     """
 
-    def __init__(self, whole: Likelihood, theta: Array, focus: Focus | None, t: float) -> None:
+    def __init__(
+        self,
+        whole: Likelihood,
+        theta: Array,
+        focus: Focus | None = None,
+        t: float = np.nan,
+        off_zero: float = _OFF_ZERO,
+    ) -> None:
         self.whole = whole
         self.entries = np.unique(np.concatenate([slots.ravel() for slots in whole.covariances]))
         built_in, self._singular, self._factors = False, False, []
         parameters = [Parameter(p.name) if place in self.entries else p for place, p in enumerate(whole.parameters)]
         for slots in whole.covariances:
             if isinstance(focus, CorrelationFocus) and focus.slots[0, 0] in slots:
-                factor = _correlated_factor(slots, theta, whole.neutral, focus.slots.diagonal(), t)
+                factor = _correlated_factor(slots, whole.neutral, focus.slots.diagonal(), t)
                 built_in, self._singular = True, abs(t) == 1
                 for place in factor.places[:2]:
                     parameters[place] = Parameter(parameters[place].name, lower=0.0)
@@ -86,65 +119,81 @@ class CholeskyParametrisation(Transform):
                 if not kept.all():
                     built_in, self._singular = True, True
             self._factors.append(factor)
-        self.start = theta.copy()
+        # The natural length of a change in the entries is that of its product with this.
+        self._metric = np.linalg.qr(coordinates(whole, np.eye(len(theta))[self.entries]).T, mode="r")
+        from_zero = [self._lengths(each, each.moves @ each.moves.swapaxes(1, 2) / 2) ** -0.5 for each in self._factors]
+        self._least = [
+            np.where(each.pivots, off_zero * steps, -np.inf)
+            for each, steps in zip(self._factors, from_zero, strict=True)
+        ]
+        self.start = self.inverse(theta[None])[0]
         others = whole.basis @ complement(whole.basis[self.entries])
-        self.start[self.entries], others[self.entries] = 0, 0
-        self.basis = np.concatenate([others, *map(self._place, self._factors)], axis=1)
+        others[self.entries] = 0
+        self.basis = np.concatenate([others, *map(self._steps, self._factors, from_zero)], axis=1)
         changes = {"parameters": tuple(parameters), "hints": replace(whole.hints, transforms={}), "covariances": ()}
         self.likelihood = Reparametrised(whole, self, start=self.start, basis=self.basis, concave=False, **changes)
-        self.focus = None if focus is None or built_in else ReparametrisedFocus(focus, self.likelihood, self.entries)
+        self.focus = None if focus is None or built_in else reparametrised(focus, self.likelihood, self.entries)
 
-    def _place(self, factor: _Factor) -> Array:
-        """Put a factor's coordinates in `start`, and return their natural steps."""
-        moves, places = factor.moves, factor.places
+    def _lengths(self, factor: _Factor, halves: Array) -> Array:
+        """Return the natural lengths of the changes H + H' in a factor's matrix."""
+        return norms(self._in_entries(factor, halves) @ self._metric.T)
 
-        def lengths(changes: Array) -> Array:
-            full = np.zeros((len(changes), len(self.start)))
-            full[:, factor.slots] = changes + np.swapaxes(changes, 1, 2)
-            return norms(coordinates(self.whole, full))
+    def _in_entries(self, factor: _Factor, halves: Array) -> Array:
+        """Return the changes H + H' in a factor's matrix, for H (..., k, k), as changes in all the entries."""
+        changes = np.zeros((*halves.shape[:-2], len(self.entries)))
+        changes[..., np.searchsorted(self.entries, factor.slots)] = halves + halves.swapaxes(-1, -2)
+        return changes
 
-        from_zero = lengths(moves @ np.swapaxes(moves, 1, 2) / 2) ** -0.5
-        self.start[places] = np.where(factor.pivots, np.maximum(factor.start, _OFF_ZERO * from_zero), factor.start)
-        steps = np.zeros((len(self.start), len(places)))
-        steps[places] = np.diag(1 / (lengths(moves @ np.tensordot(self.start[places], moves, 1).T) + 1 / from_zero))
+    def _steps(self, factor: _Factor, from_zero: Array) -> Array:
+        """Return the natural steps of a factor's coordinates at the start."""
+        steps = np.zeros((len(self.start), len(factor.places)))
+        rates = self._lengths(factor, factor.moves @ factor.root(self.start[None])[0].T)
+        steps[factor.places] = np.diag(1 / (rates + 1 / from_zero))
         return steps
 
     def inverse(self, theta: Array) -> Array:
-        # The factors suit only the neighbourhood of their own start.
-        return np.full(theta.shape, np.nan)
+        point = theta.copy()
+        point[:, self.entries] = 0
+        for factor, least in zip(self._factors, self._least, strict=True):
+            point[:, factor.places] = np.maximum(factor.coordinates(theta), least)
+        return point
 
     def natural(self, point: Array) -> Array:
         natural = point.copy()
         natural[:, self.entries] = 0
         for factor in self._factors:
-            root = np.tensordot(point[:, factor.places], factor.moves, 1)
-            natural[:, factor.slots] = root @ np.swapaxes(root, 1, 2)
+            root = factor.root(point)
+            natural[:, factor.slots] = root @ root.swapaxes(1, 2)
         return natural
 
-    def jacobian(self, theta: Array) -> Array:
-        """Return the derivatives, (p, p), of the natural parameters at one point."""
-        jacobian = np.eye(len(theta))
-        jacobian[self.entries] = 0
+    def jacobians(self, point: Array) -> Array:
+        """Return the derivatives, (B, p, p), of the natural parameters."""
+        jacobians = np.tile(np.eye(point.shape[1]), (len(point), 1, 1))
+        jacobians[:, self.entries] = 0
         for factor in self._factors:
-            change = factor.moves @ np.tensordot(theta[factor.places], factor.moves, 1).T
-            jacobian[factor.slots[..., None], factor.places] = np.moveaxis(change + np.swapaxes(change, 1, 2), 0, -1)
-        return jacobian
+            changes = self._in_entries(factor, factor.moves @ factor.root(point).swapaxes(1, 2)[:, None])
+            jacobians[:, self.entries[:, None], factor.places] = changes.swapaxes(1, 2)
+        return jacobians
 
     def pull_back(self, point: Array, gradient: Array) -> Array:
-        return np.array([row @ self.jacobian(each) for row, each in zip(gradient, point, strict=True)])
+        return (gradient[:, None, :] @ self.jacobians(point))[:, 0]
 
-    def expand(self, point: Array, basis: Array, order: int) -> list[Expansion]:
+    @cached_property
+    def _whitened_entries(self) -> Array:
+        """Directions, (p, m), that move the entries alone by about a standard error."""
+        return np.eye(len(self.start))[:, self.entries] @ np.linalg.inv(self._metric)
+
+    def expand(self, point: Array, basis: Array, order: int) -> Expansion:
+        others = basis.copy()
+        others[self.entries] = 0
+        slopes = self._metric @ self.jacobians(point)[:, self.entries] @ basis
         # F F' is quadratic in the coordinates, so its second derivatives are the same everywhere.
-        curvatures = np.zeros((1, len(self.entries), basis.shape[1], basis.shape[1]))
+        curvatures = np.zeros((basis.shape[1], basis.shape[1], len(self.entries)))
         for factor in self._factors:
-            moves = np.tensordot(basis[factor.places].T, factor.moves, 1)
-            products = np.einsum("aik,bjk->ijab", moves, moves)
-            curvatures[0, np.searchsorted(self.entries, factor.slots)] = products + products.swapaxes(0, 1)
-        entries = np.eye(len(basis))[:, self.entries]
-        return [
-            Expansion(theta[None], np.concatenate([self.jacobian(each) @ basis, entries], axis=1), None, curvatures)
-            for each, theta in zip(point, self.natural(point), strict=True)
-        ]
+            moves = factor.root(basis.T)
+            curvatures += self._in_entries(factor, moves[:, None] @ moves.swapaxes(1, 2))
+        directions = np.concatenate([others, self._whitened_entries], axis=1)
+        return Expansion(self.natural(point), directions, slopes, (curvatures @ self._metric.T).T[None])
 
     def snapped(self, theta: Array) -> tuple[Array, bool]:
         """Return one point with its vanishing columns at exactly 0, and whether a matrix is singular there."""

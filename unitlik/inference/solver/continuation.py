@@ -7,13 +7,14 @@ The step along the focus doubles after a success, and is quartered after a failu
 import copy
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from unitlik.errors import SearchError
 from unitlik.focus.base import Focus
-from unitlik.inference.solver.batch import solve_batch
+from unitlik.inference.solver.batch import solve_batch, solve_safeguarded
 from unitlik.inference.solver.cholesky import CholeskyParametrisation
 from unitlik.inference.solver.elimination import solve_eliminated
 from unitlik.inference.solver.geometry import LinearConstraints, project, valid_loglik
@@ -123,22 +124,30 @@ class Continuation:
         if self._exact is not None and len(pending):
             self.known |= self._exact.solve(pending)
             pending = pending[[each not in self.known for each in pending.tolist()]]
-        may_batch = np.full(len(pending), self.batched)
+        may_batch, may_guard = np.full(len(pending), self.batched), np.full(len(pending), self._has_only_bounds)
         while len(pending):
             sources, starts = self._interpolated_starts(pending)
             gaps = np.abs(pending - sources)
-            batch = may_batch & (gaps <= self._max_step(sources))
-            if batch.any():
+            near = gaps <= self._max_step(sources)
+            if (batch := may_batch & near).any():
                 self.known |= self._by_newton(pending[batch], starts[batch], precise)
                 may_batch &= ~batch
+            elif (batch := may_guard & near).sum() > 1:
+                self.known |= solve_safeguarded(self.likelihood, self.focus, pending[batch], starts[batch], self.origin)
+                may_guard &= ~batch
             else:
                 nearest = np.argmin(gaps)
                 self._continue_to(self.known[sources[nearest]], pending[nearest])
             left = [self._wanted(each, precise) for each in pending.tolist()]
-            pending, may_batch = pending[left], may_batch[left]
+            pending, may_batch, may_guard = pending[left], may_batch[left], may_guard[left]
         if self.may_jump:
             self._solve_dips_again(t[np.isfinite(t)])
         return [self.known.get(each) for each in t.tolist()]
+
+    @cached_property
+    def _has_only_bounds(self) -> bool:
+        """Safeguarded steps keep to the parameters' own ranges, but know of no other linear constraints."""
+        return len(self.likelihood.inequalities.limits) <= np.isfinite(self.likelihood.bounds).sum()
 
     def _by_newton(self, t: Array, starts: Array, precise: bool) -> dict[float, Maximum]:
         """Return the maxima that plain steps find from good starts."""

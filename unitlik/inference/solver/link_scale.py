@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from unitlik.focus.base import Focus, Level
-from unitlik.focus.reparametrised import ReparametrisedFocus
+from unitlik.focus.reparametrised import ReparametrisedFocus, reparametrised
 from unitlik.inference.solver.geometry import norms
 from unitlik.likelihood.base import Likelihood
 from unitlik.likelihood.wrappers import Expansion, Reparametrised, Transform
@@ -33,7 +33,7 @@ class LinkScale(Transform):
     def focus(self, focus: Focus, likelihood: Reparametrised) -> Focus:
         if focus.flat_levels and len(focus.uses) == 1 and focus.uses[0] in self.links:
             return _LinkedParameter(focus, likelihood, self)
-        return ReparametrisedFocus(focus, likelihood, self.places)
+        return reparametrised(focus, likelihood, self.places)
 
     def with_derivatives(self, point: Array) -> Array:
         """Return the natural parameters, stacked with their first and second derivatives."""
@@ -57,7 +57,7 @@ class LinkScale(Transform):
     def pull_back(self, point: Array, gradient: Array) -> Array:
         return gradient * self.step_factors(point)
 
-    def expand(self, point: Array, basis: Array, order: int) -> list[Expansion]:
+    def expand(self, point: Array, basis: Array, order: int) -> Expansion:
         theta, first, second = self.with_derivatives(point)
         # The points share the directions of the slowest, so that the rest of each one's rate is added, not cancelled.
         least, moves = np.fmin.reduce(first), basis[self.places]
@@ -65,7 +65,7 @@ class LinkScale(Transform):
         directions = np.concatenate([basis * least[:, None], np.diag(steps)[:, self.places]], axis=1)
         slopes = ((first - least) / steps)[:, self.places, None] * moves if len(point) > 1 else None
         curvatures = (second / steps)[:, self.places, None, None] * moves[:, :, None] * moves[:, None, :]
-        return [Expansion(theta, directions, slopes, curvatures)]
+        return Expansion(theta, directions, slopes, curvatures)
 
     def rescale(self, frame: Array, point: Array, power: int) -> Array:
         """Return a frame in the natural coordinates (power 1) or from them (-1), with orthogonal columns."""

@@ -60,6 +60,8 @@ class NewtonSteps(NamedTuple):
     """(B, k): the derivatives of the maximum in the positions of the foci."""
     plain: Array
     """Whether it is Newton's own step, undamped and with the curvature of a maximum."""
+    flat: Array
+    """Whether it is undamped, with no curvature to speak of in some direction and that of a maximum in the rest."""
 
 
 class _Quadratics(NamedTuple):
@@ -161,6 +163,15 @@ class BatchedNewton:
         """Take no more steps in the problems that are marked, in the order of the last step."""
         self._keep(~done)
 
+    def flat_directions(self, row: int) -> Array:
+        """Return those of one of the last steps, (q, k)."""
+        assert self._models is not None
+        return self._models.axes[row][:, self._models.curvatures[row] < FLAT**-2]
+
+    def jump(self, row: int, theta: Array) -> None:
+        """Replace one of the last steps by a move to a higher point on the same levels."""
+        self._trial[row] = theta
+
     def spreads(self, rows: Array) -> Array:
         """Return directions, (m, p, q), that whiten the information within the constraints of some last steps."""
         assert self._models is not None
@@ -243,9 +254,10 @@ class BatchedNewton:
         models, which = self._models, self._which
         assert models is not None
         curvatures, plain = models.curvatures, _definite(models.curvatures)
+        flat = np.abs(curvatures[:, 0]) < FLAT**-2
         if self._safeguarded:
             curvatures, damped = self._damped(models)
-            plain &= ~damped
+            plain, flat = plain & ~damped, flat & ~damped
         # In these coordinates the curvature is 1, so the free step is the gradient.
         self._scales = curvatures**-0.5
         weights, normals = models.multipliers(curvatures), models.whitened_normals(self._scales)
@@ -256,7 +268,7 @@ class BatchedNewton:
         theta = self._trial = models.theta + models.from_axes(step * self._scales) @ self.basis.T
         if self._safeguarded:
             self._aim(models, step, gradient)
-        return NewtonSteps(which, theta, models.value, (step * step).sum(axis=1), weights * models.rates, plain)
+        return NewtonSteps(which, theta, models.value, (step * step).sum(axis=1), weights * models.rates, plain, flat)
 
     def _damped(self, models: _Quadratics) -> tuple[Array, Array]:
         """Return positive curvatures that keep each step within its radius, and which had to be raised for that."""

@@ -14,12 +14,17 @@ import numpy as np
 
 from unitlik.errors import SearchError
 from unitlik.focus.base import Focus
+from unitlik.focus.reparametrised import reparametrised
+from unitlik.inference.solver.cholesky import CholeskyParametrisation
+from unitlik.inference.solver.geometry import in_bounds, project
 from unitlik.inference.solver.link_scale import LinkScale
 from unitlik.inference.solver.newton import BatchedNewton, Differentiate, NewtonSteps, batches
+from unitlik.inference.solver.trust_region import NO_GAIN, steps_back
 from unitlik.likelihood.base import Derivatives, Likelihood, coordinates
 from unitlik.likelihood.capabilities import eliminated_levels
+from unitlik.likelihood.wrappers import Reparametrised, Transform
 from unitlik.numerics.arrays import Array
-from unitlik.numerics.tolerances import TIE
+from unitlik.numerics.tolerances import ROUNDING, TIE
 
 ON_ITS_WAY = 0.3
 """A search within so many standard errors of a known maximum is on its way there."""
@@ -27,7 +32,9 @@ ON_ITS_WAY = 0.3
 _OVERSHOOT = 0.25
 # The Newton decrement at which a search has found its own maximum.
 _SETTLED = 1e-7
-_MAX_STEPS = 30
+_MAX_STEPS = 40
+# A factor's column of 0 is a saddle that Newton's steps leave slowly, so starts are so many natural steps from it.
+_OFF_ZERO = 0.1
 AMPLE = 10
 """With fewer observations than this for each parameter, maxima can have small basins, so every start is followed."""
 STARTS_PER_SAMPLED = 3
@@ -49,6 +56,8 @@ class Ends(NamedTuple):
     """The height of that maximum, or NaN."""
     known: Array
     """Whether it is one of those that were known."""
+    slopes: Array
+    """The derivatives of the height in the positions of the held foci."""
 
     def at(self, rows: Array) -> "Ends":
         return Ends(*(each[rows] for each in self))
@@ -79,7 +88,7 @@ def peaks_of(known: Sequence[Sequence[HasPeak]], size: int) -> Array:
 def climbed(
     likelihood: Likelihood,
     starts: Array,
-    peaks: Array,
+    peaks: Array | None = None,
     foci: Sequence[Focus] = (),
     t: Array | None = None,
     differentiate: Differentiate | None = None,
@@ -90,37 +99,81 @@ def climbed(
 
     `frame` is that of a maximum nearby. A search ends at a Newton decrement below `settled_at`.
     """
-    ends = Ends(starts.copy(), np.full(len(starts), np.nan), np.zeros(len(starts), bool))
-    if not (len(starts) and likelihood.hints.smooth and likelihood.basis.size):
+    count, size = starts.shape
+    ends = Ends(starts.copy(), np.full(count, np.nan), np.zeros(count, bool), np.full((count, len(foci)), np.nan))
+    if not (count and likelihood.hints.smooth and likelihood.basis.size):
         return ends
     if eliminated_levels(likelihood) and differentiate is None and len(foci) < 2:
         return ends  # a whole search by elimination costs less than one dense step
-    scale = LinkScale(likelihood) if likelihood.hints.transforms else None
-    if scale is not None:
-        likelihood, starts, frame = scale.likelihood(), scale.inverse(starts), None
-        peaks = np.concatenate([scale.inverse(peaks[..., :-1]), peaks[..., -1:]], axis=-1)
-        foci = [scale.focus(focus, likelihood) for focus in foci]
-        differentiate = differentiate and partial(_on_link_scale, scale, differentiate)
-    t = np.empty((len(starts), 0)) if t is None else t
-    newton = BatchedNewton(likelihood, frame, foci, t, True, differentiate)
-    newton.fresh_hessian, arrived = True, np.ones(len(starts), bool)
+    peaks = np.empty((count, 0, size + 1)) if peaks is None else peaks
+    # A factor with no curvature may be at a saddle, and other data have no `loglik` here to test a way back with.
+    may_be_infinite = not likelihood.covariances and differentiate is None
+    known = peaks[np.isfinite(peaks[..., -1])][:, :-1]
+    inner, foci = _in_search_coordinates(likelihood, foci, known[0] if len(known) else starts[count // 2])
+    transform = Transform() if inner is None else inner.transform
+    if inner is not None:
+        places = transform.inverse(peaks[..., :-1].reshape(-1, size)).reshape(peaks[..., :-1].shape)
+        likelihood, starts, frame = inner, transform.inverse(starts), None
+        peaks = np.concatenate([places, peaks[..., -1:]], axis=-1)
+        differentiate = differentiate and partial(_carried, inner, differentiate)
+    newton = BatchedNewton(likelihood, frame, foci, np.empty((count, 0)) if t is None else t, True, differentiate)
+    newton.fresh_hessian, arrived = True, np.ones(count, bool)
     if foci:
-        starts, arrived = newton.near_levels(starts, np.arange(len(starts)))
-    to_basis = coordinates(likelihood, np.eye(starts.shape[1]))
+        starts, arrived = newton.near_levels(starts, np.arange(count))
+    to_basis = coordinates(likelihood, np.eye(size))
     to_basis = to_basis if frame is None else np.linalg.solve(frame, to_basis.T).T
-    for batch in batches(len(starts), likelihood.basis.shape[1]):
-        wanted = np.zeros(len(starts), bool)
+    for batch in batches(count, likelihood.basis.shape[1]):
+        wanted = np.zeros(count, bool)
         wanted[batch] = arrived[batch]
         with suppress(SearchError, np.linalg.LinAlgError):  # the starts that are left go on one at a time
             for steps in newton.steps(starts, _MAX_STEPS, wanted):
-                heading = _heading_for(newton, steps, peaks[steps.which], to_basis)
-                settled = steps.plain & (steps.decrement < settled_at) & ~heading
+                heading, close = _heading_for(newton, steps, peaks[steps.which], to_basis), steps.decrement < settled_at
+                settled = close & steps.plain & ~steps.flat & ~heading
+                if may_be_infinite and (infinite := close & steps.flat & ~heading).any():
+                    settled[infinite] = _stay_infinite(newton, steps, np.flatnonzero(infinite), to_basis)
                 ends.known[steps.which[heading]] = True
-                rows, theta = steps.which[settled], steps.theta[settled].clip(*likelihood.bounds)
-                ends.theta[rows] = theta if scale is None else scale.natural(theta)
-                ends.loglik[rows] = (steps.value + steps.decrement / 2)[settled]
+                if settled.any():
+                    rows = steps.which[settled]
+                    ends.theta[rows] = transform.natural(steps.theta[settled].clip(*likelihood.bounds))
+                    ends.loglik[rows] = (steps.value + steps.decrement / 2)[settled]
+                    ends.slopes[rows] = steps.slopes[settled]
                 newton.finish(heading | settled)
     return ends
+
+
+def _in_search_coordinates(
+    likelihood: Likelihood, foci: Sequence[Focus], near: Array
+) -> tuple[Reparametrised | None, Sequence[Focus]]:
+    if likelihood.covariances:
+        cholesky = CholeskyParametrisation(likelihood, near, off_zero=_OFF_ZERO)
+        return cholesky.likelihood, [reparametrised(focus, cholesky.likelihood, cholesky.entries) for focus in foci]
+    if not likelihood.hints.transforms:
+        return None, foci
+    scale = LinkScale(likelihood)
+    inner = scale.likelihood()
+    return inner, [scale.focus(focus, inner) for focus in foci]
+
+
+def _stay_infinite(newton: BatchedNewton, steps: NewtonSteps, rows: Array, to_basis: Array) -> Array:
+    """Return which of some searches gain nothing by coming back from infinity, and bring the others back."""
+    likelihood, stay = newton.likelihood, np.ones(len(rows), bool)
+    if likelihood.concave and all(focus.flat_levels for focus in newton.foci):
+        return stay
+    ways_back = (likelihood.neutral - steps.theta[rows]) @ to_basis
+    moves = [steps_back(newton.flat_directions(row), way) for row, way in zip(rows, ways_back, strict=True)]
+    owners = np.repeat(rows, [len(each) for each in moves])
+    trials, valid = steps.theta[owners] + np.concatenate(moves) @ newton.basis.T, np.ones(len(owners), bool)
+    if newton.foci:
+        trials, valid = project(newton.foci, trials, newton.t[steps.which[owners]], newton.basis, likelihood.basis)
+    valid &= in_bounds(likelihood, trials)
+    heights = np.full(len(owners), -np.inf)
+    heights[valid] = likelihood.loglik(trials[valid]) if valid.any() else 0
+    for place, row in enumerate(rows):
+        best, here = np.argmax(np.where(owners == row, heights, -np.inf)), steps.value[row] + steps.decrement[row]
+        if owners[best] == row and heights[best] > here + NO_GAIN + ROUNDING * abs(here):
+            stay[place] = False
+            newton.jump(row, trials[best])
+    return stay
 
 
 def _heading_for(newton: BatchedNewton, steps: NewtonSteps, peaks: Array, to_basis: Array) -> Array:
@@ -130,8 +183,7 @@ def _heading_for(newton: BatchedNewton, steps: NewtonSteps, peaks: Array, to_bas
     return steps.plain & (near & (left > (1 - _OVERSHOOT) * gain - TIE) & (left < 4 * gain + TIE)).any(axis=1)
 
 
-def _on_link_scale(
-    scale: LinkScale, differentiate: Differentiate, which: Array, point: Array, basis: Array, order: int
+def _carried(
+    inner: Reparametrised, differentiate: Differentiate, which: Array, point: Array, basis: Array, order: int
 ) -> Derivatives:
-    (expansion,) = scale.expand(point, basis, order)
-    return expansion.chain(differentiate(which, expansion.theta, expansion.directions, order), basis.shape[1])
+    return inner.carried(partial(differentiate, which), point, basis, order)

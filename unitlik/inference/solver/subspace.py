@@ -107,14 +107,14 @@ class _Projection(_Hyperplane):
         normals = self._projected(point)[1]
         return gradient - (gradient @ self.direction) / (normals @ self.direction) * normals
 
-    def expand(self, point: Array, basis: Array, order: int) -> list[Expansion]:
+    def expand(self, point: Array, basis: Array, order: int) -> Expansion:
         (theta, normals), directions = self._projected(point), np.c_[basis, self.direction]
         normals = (normals @ directions)[:, None, :]
         expansion = Expansion(theta, directions, -normals[..., :-1] / normals[..., -1:])
         if order < 2:
-            return [expansion]
+            return expansion
         hessians, steps = np.zeros((len(theta), *[directions.shape[1]] * 2)), norms(self.whole.basis)
-        for row in np.flatnonzero(~np.isnan(theta[:, 0])):
-            hessians[row] = self.held.curvature(theta[row], self.t, directions, steps)
+        if (valid := ~np.isnan(theta[:, 0])).any():
+            hessians[valid] = self.held.curvatures(theta[valid], np.full(valid.sum(), self.t), directions, steps)
         curvatures = -expansion.along_tangents(hessians, basis.shape[1]) / normals[..., -1:]
-        return [expansion._replace(curvatures=curvatures[:, None])]
+        return expansion._replace(curvatures=curvatures[:, None])

@@ -42,7 +42,7 @@ _MAX_CURVATURE = 1e5
 
 # Gains in the log-likelihood. Its rounding error is this share of its size.
 _VALUE_ROUNDING = 2e-15
-_NO_GAIN, _CONVERGED_GAIN = 1e-9, 1e-8
+NO_GAIN, _CONVERGED_GAIN = 1e-9, 1e-8
 # Below this a difference of two values is a worse guide than the gradient.
 _UNCHECKED_GAIN = 1e-5
 
@@ -163,7 +163,7 @@ class TrustRegion:
         found = TrustRegion(cholesky.likelihood, cholesky.start, cholesky.focus, self.t).run()
         inside, singular = cholesky.snapped(found.theta)
         self.theta, focus = cholesky.natural(inside[None])[0], self.focus
-        moves = coordinates(self.likelihood, (cholesky.jacobian(inside) @ cholesky.basis @ found.spread).T).T
+        moves = coordinates(self.likelihood, (cholesky.jacobians(inside[None])[0] @ cholesky.basis @ found.spread).T).T
         directions, lengths, _ = np.linalg.svd(moves, full_matrices=False)
         spread = (directions * lengths)[:, lengths > NEGLIGIBLE]
         self.focus = None if cholesky.focus is None else focus
@@ -322,7 +322,7 @@ class TrustRegion:
         if gain > _GROW * predicted - noise or below_rounding:
             self.radius = max(self.radius, 4 * length)
         # A gain above the prediction marks an exponential tail, where Newton steps are too short.
-        for factor in (2, 4, 8, 16) if gain > _LENGTHEN * predicted > _NO_GAIN else ():
+        for factor in (2, 4, 8, 16) if gain > _LENGTHEN * predicted > NO_GAIN else ():
             further, more = self._try(factor * step)
             if not more > gain + 10 * noise:
                 break
@@ -336,7 +336,7 @@ class TrustRegion:
             return False
         steps = list(self._escape_steps(model))
         theta, gain = self._try(*steps) if steps else (self.theta, 0.0)
-        if gain < _NO_GAIN + 1000 * noise:
+        if gain < NO_GAIN + 1000 * noise:
             return False
         self.theta, self.frame, self.radius = theta, np.eye(len(self.frame)), max(self.radius, 1.0)
         return True
@@ -347,6 +347,10 @@ class TrustRegion:
             yield from np.outer([1, -1, 0.05, -0.05], direction / norms(direction))
         flat = (model.directions / model.lengths)[:, model.lengths > FLAT]
         if flat.size:
-            way_back = coordinates(self.likelihood, self.likelihood.neutral - self.theta)
-            for some in [flat, *(flat.T[:, :, None] if 1 < flat.shape[1] <= 6 else ())]:
-                yield from np.outer([0.5, 0.7, 0.85, 0.93, 0.98, 1], some @ (way_back @ some))
+            yield from steps_back(flat, coordinates(self.likelihood, self.likelihood.neutral - self.theta))
+
+
+def steps_back(flat: Array, way_back: Array) -> Array:
+    """Return steps from infinity towards a moderate point, along all the `flat` directions and along each."""
+    choices = [flat, *(flat.T[:, :, None] if 1 < flat.shape[1] <= 6 else ())]
+    return np.concatenate([np.outer([0.5, 0.7, 0.85, 0.93, 0.98, 1], some @ (way_back @ some)) for some in choices])

@@ -27,7 +27,7 @@ from unitlik.likelihood.interaction import GroupLayout
 from unitlik.models.regressions.density import Columns, Density
 from unitlik.numerics.arrays import ALL, Array, Rows, blocks, quiet, scattered
 from unitlik.numerics.arrow import Arrow
-from unitlik.numerics.design import WIDE, Predictor, hessian_along
+from unitlik.numerics.design import WIDE, Predictor, hessian_along, hessians_along, is_wide
 from unitlik.numerics.dual import Dual
 from unitlik.numerics.levels import ByLevel
 from unitlik.numerics.tolerances import TINY
@@ -39,8 +39,6 @@ _ROWS_PER_PARAMETER_FOR_RESTARTS = 40
 # Eliminating a factor pays once the cube of its levels is this many times the numbers in the other columns.
 _WORTH_ELIMINATING = 50
 _MOST_INTERACTION_CELLS = 30_000_000
-# From this many rows times parameters, a Hessian's arithmetic outweighs the cost of taking each point by itself.
-_MANY_CELLS = 20_000
 # A design spans the constant if it fits a column of 1 this closely, and smaller parts of that fit are rounding.
 _SPANNED, _NO_PART = 1e-6, 1e-7
 
@@ -98,7 +96,7 @@ class Regression(Likelihood):
     def derivatives(self, theta: Array, basis: Array, order: int) -> Derivatives:
         batch, size = len(theta), basis.shape[1]
         is_paired = self.data["y"].ndim > 1
-        if order > 1 and size >= WIDE and self.n_terms * size >= _MANY_CELLS and not is_paired:
+        if order > 1 and is_wide(self.n_terms, size) and not is_paired:
             return Derivatives.stack(self._wide_derivatives(point, basis) for point in theta)
         value, gradient = np.zeros(batch), np.zeros(theta.shape)
         hessian = np.zeros((batch, size, size) if order > 1 else 0)
@@ -111,11 +109,8 @@ class Regression(Likelihood):
                 predictor = self.predictors[index]
                 gradient[:, predictor.slots] += predictor.summed(self._weighted(first, rows, shape), rows)
             if order > 1:
-                # Whitening the rows first keeps the digits that forming X'WX would lose.
-                moves = [predictor.along(basis, rows) for predictor in self.predictors]
-                for (i, j), second in jet.second.items():
-                    part = _cross_product(moves[i], self._weighted(second, rows, shape), moves[j])
-                    hessian += part if i == j else part + part.transpose(0, 2, 1)
+                second = {pair: self._weighted(each, rows, shape) for pair, each in jet.second.items()}
+                hessian += hessians_along(self.predictors, second, basis, rows)
         value[np.isnan(value)] = -np.inf
         return Derivatives(value, gradient @ basis, hessian)
 
@@ -344,23 +339,6 @@ class Regression(Likelihood):
         if mean.design is None or len(others) != (self.dispersion is not None):
             return {}
         return dict(enumerate(mean.design.T, mean.slots.start))
-
-
-def _cross_product(left: Array, weights: Array, right: Array) -> Array:
-    """Return left' diag(w) right for each w in a batch. A side with one row is the same for all rows."""
-    if len(right) == 1:
-        summed = weights.sum(axis=1, keepdims=True) * left if len(left) == 1 else weights @ left
-        return summed[:, :, None] * right
-    if len(left) == 1:
-        return _cross_product(right, weights, left).transpose(0, 2, 1)
-    if left is right and left.size > 20_000 and weights.max() <= 0:
-        # A symmetric product takes half the work.
-        return np.array([-(scaled @ scaled.T) for scaled in left.T * np.sqrt(-weights)[:, None, :]])
-    if len(weights) > left.shape[1]:
-        # For many points it pays to multiply the columns in pairs once.
-        pairs = (left.T[:, None] * right.T).reshape(-1, len(left))
-        return (weights @ pairs.T).reshape(len(weights), left.shape[1], right.shape[1])
-    return (left.T * weights[:, None, :]) @ right
 
 
 def _intercept(predictor: Predictor) -> Array | None:
