@@ -49,7 +49,7 @@ def _tangent(likelihood: Likelihood, focus: Focus, fit: Estimate, distances: Arr
 @quiet
 def conflicts(likelihood: Likelihood, focus: Focus, units: Units, fit: Estimate) -> Array:
     """Return how far each unit's curve rises above its height at the estimate."""
-    distances = _FAR if searches_widely(likelihood, units) else _NEAR
+    distances = _FAR if searches_widely(likelihood, focus, units) else _NEAR
     theta = _tangent(likelihood, focus, fit, distances)
     heights, totals = np.empty(len(units)), np.zeros((len(theta), 0 if units.codes is None else len(units)))
     for rows in blocks(likelihood.n_terms, len(theta), 2**17):

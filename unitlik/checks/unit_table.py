@@ -17,7 +17,7 @@ from scipy.optimize import elementwise
 from unitlik.checks.leave_out import QuadraticExpansion
 from unitlik.checks.shifts import shift_without_penalty, shifts
 from unitlik.errors import SearchError
-from unitlik.focus.base import LinearFocus
+from unitlik.focus.base import Focus, LinearFocus
 from unitlik.inference.curve import Curve, unit_blocks, unit_curves
 from unitlik.inference.intervals import level_set
 from unitlik.inference.penalty_curve import with_penalty
@@ -119,9 +119,10 @@ def _stencil(curve: Curve, span: tuple[float, float]) -> tuple[Array, Array]:
     return stencil, stencil_weights(seen)[1:3]
 
 
-def searches_widely(likelihood: Likelihood, units: Units) -> bool:
+def searches_widely(likelihood: Likelihood, focus: Focus, units: Units) -> bool:
     """Return whether the units are few and strong enough to be followed to their own peaks."""
-    if units.noun == "row" and likelihood.structure.dispersion is None:
+    is_single = units.noun == "row" or (units.noun == "patient" and not focus.flat_levels)
+    if is_single and likelihood.structure.dispersion is None:
         # Far from the estimate a multimodal likelihood has many local maxima, which take too long to follow.
         return len(units) <= _FEW_COUNTS and not len(likelihood.starts())
     return len(units) <= FEW_UNITS
@@ -132,7 +133,7 @@ def _search_panels(curve: Curve, units: Units, span: tuple[float, float], branch
     # No polynomial fits a curve with kinks, so refining would only spend costly searches.
     has_kinks = branching or curve.likelihood.hints.smooth is False
     effort: dict[str, Any] = {"splits": 0, "sizes": (17,)} if has_kinks else {"splits": 3}
-    if branching or not searches_widely(curve.likelihood, units):
+    if branching or not searches_widely(curve.likelihood, curve.focus, units):
         return approximate(curve.pooled, *span, _POOLED_ERROR, **effort)
 
     def cover(lower: float, upper: float) -> list[Panel]:
@@ -141,10 +142,15 @@ def _search_panels(curve: Curve, units: Units, span: tuple[float, float], branch
     panels = cover(*_first_range(curve, len(units), span))
     # Each of m like units has a support 2√m standard errors wide. Further out, other local maxima are slow to follow.
     widest = _WIDEST if curve.likelihood.concave else min(4 + 7 * np.sqrt(len(units)), _WIDEST)
+    deepest = _WIDEST**2 / 2
+    if not (curve.likelihood.concave or curve.focus.flat_levels or curve.focus.is_formula):
+        # An average over rows gets far out only as the rows' means near their limits, where every search is slow.
+        widest = min(4 + 3 * np.sqrt(len(units)), _WIDEST)
+        deepest = min(widest**2, deepest)
     for side in (-1, 1):
         # The range searched ends where the path can no longer be followed, far outside any interval.
         with suppress(SearchError):
-            while (edge := _next_edge(curve, panels, side, widest)) is not None:
+            while (edge := _next_edge(curve, panels, side, widest, deepest)) is not None:
                 inner = panels[0].nodes[0] if side < 0 else panels[-1].nodes[-1]
                 panels = cover(edge, inner) + panels if side < 0 else panels + cover(inner, edge)
     return panels
@@ -162,14 +168,13 @@ def _first_range(curve: Curve, count: int, span: tuple[float, float]) -> tuple[f
     return span
 
 
-def _next_edge(curve: Curve, panels: list[Panel], side: int, widest: float) -> float | None:
+def _next_edge(curve: Curve, panels: list[Panel], side: int, widest: float, deepest: float) -> float | None:
     """Return how far to search next on one side, or None if every support has ended or nothing is left."""
     outer = panels[0] if side < 0 else panels[-1]
     edge, at_edge = outer.nodes[0 if side < 0 else -1], outer.values[0 if side < 0 else -1]
     highest = np.max([panel.values.max(axis=0) for panel in panels], axis=0)
     still_open = (at_edge > highest - SUPPORT) & (np.ptp(outer.values, axis=0) > _LEVEL)
     distance = side * (edge - curve.anchor) / curve.step
-    deepest = _WIDEST**2 / 2
     if not still_open.any() or distance > 0.9 * widest or at_edge.sum() < -deepest / 2:
         return None
     further = curve.anchor + side * curve.step * min(max(4 * distance, 4), widest)

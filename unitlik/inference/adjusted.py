@@ -11,6 +11,7 @@ from unitlik.errors import SearchError
 from unitlik.inference.curve import Curve, Terms
 from unitlik.inference.profile import Profile
 from unitlik.numerics.arrays import Array, Rows, quiet
+from unitlik.numerics.chebyshev import approximate
 from unitlik.numerics.ranges import Range
 from unitlik.numerics.tolerances import HUGE, TIE
 
@@ -80,13 +81,17 @@ def find_peak(
 
 def _refine(function: Callable[[Array], Array], around: Array, best: float, height: float) -> tuple[float, float]:
     width = around[-1] - around[0]
+    # A profile is solved more quickly at many positions together than at each in turn.
+    panel = approximate(function, around[0], around[-1], TIE, splits=0, sizes=(9, 17))[0]
+    searched = panel if panel.resolved else function
     found = optimize.minimize_scalar(
-        lambda x: -np.fmax(function(np.array([best + width * x]))[0], -HUGE),
+        lambda x: -np.fmax(searched(np.array([best + width * x]))[0], -HUGE),
         bounds=(around[[0, -1]] - best) / width,
         method="bounded",
         options={"xatol": _PEAK_ERROR},
     )
-    return max((float(height), float(best)), (float(-found.fun), float(best + width * found.x)))
+    position = float(best + width * found.x)
+    return max((float(height), float(best)), (float(np.fmax(function(np.array([position]))[0], -HUGE)), position))
 
 
 class Adjusted(Curve):

@@ -8,6 +8,7 @@ It is the same in any parametrisation. It gives REML for a variance, and +½ log
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from contextlib import suppress
 
 import numpy as np
@@ -50,7 +51,7 @@ class Modified(Adjusted):
     def __init__(self, profile: Profile) -> None:
         super().__init__(profile)
         self._adjustment = adjustment_for(profile)
-        self._table = Interpolant(self._column, Range(*self.focus.limits), profile.anchor, profile.step, "Modifying")
+        self._table = Interpolant(self._columns, Range(*self.focus.limits), profile.anchor, profile.step, "Modifying")
         self._restricted, peak = None, None
         if isinstance(self._adjustment, _Reml):
             # REML also moves the other variances, so the restricted likelihood gets a profile of its own.
@@ -80,8 +81,8 @@ class Modified(Adjusted):
         moving = np.abs(profile.terms(around)(ALL)).max(axis=0) > _CONSTANT_TERM
         return counts * moving if moving.any() else counts
 
-    def _column(self, t: float) -> Array:
-        return np.array([self._adjustment(np.array([t]))[0], 0.0, self._adjustment.tolerance])
+    def _columns(self, t: Array) -> Iterator[Array]:
+        return (np.array([value, 0.0, self._adjustment.tolerance]) for value in self._adjustment.along(t))
 
     def _height(self, t: Array) -> Array:
         if self._restricted is not None:
@@ -106,10 +107,11 @@ class Adjustment(ABC):
         self.profile, self.focus = profile, profile.focus
 
     def __call__(self, t: Array) -> Array:
-        theta = self.profile.path(t)
-        return np.array(
-            [self.at(*each) if np.isfinite(each[0]).all() else np.nan for each in zip(theta, t, strict=True)]
-        )
+        return np.array(list(self.along(t)))
+
+    def along(self, t: Array) -> Iterator[float]:
+        for theta, position in zip(self.profile.path(t), t, strict=True):
+            yield self.at(theta, position) if np.isfinite(theta).all() else np.nan
 
     @abstractmethod
     def at(self, theta: Array, t: float) -> float:

@@ -21,6 +21,7 @@ from unitlik.inference.signed_root import signed_root_ends
 from unitlik.inference.solver.continuation import Continuation, start_on_level
 from unitlik.inference.solver.geometry import norms
 from unitlik.inference.solver.modes import BranchFinder, LevelSearch, find_modes, modes_of, modes_on_levels
+from unitlik.inference.solver.multistart import IRRELEVANT_DROP
 from unitlik.inference.solver.screening import sampled
 from unitlik.inference.solver.trust_region import Maximum, TrustRegion
 from unitlik.likelihood.base import Likelihood, coordinates
@@ -51,6 +52,8 @@ _AT_ZERO, _INFINITE, _DISTANT = 1e-6, 1e6, 1e3
 _PATH_ERROR = 1e-7
 # Below this share of the estimate, a standard error is too small for Newton's method on the interval's ends.
 _SMALLEST_ERROR = 1e-9
+# A bound does not hold the focus if it leaves this share of the focus's standard error.
+_FREE = 0.5
 
 
 class Profile(Curve):
@@ -293,10 +296,7 @@ class Profile(Curve):
 
     def _thinned(self, level: LevelSearch, turn: int, positions: list[float]) -> LevelSearch:
         """Hold some starts back. A branch that rises above a lone maximum's shows best furthest out, so not there."""
-        remote = level.known is not None and level.known.loglik < self.top - _REMOTE_DROP
-        if level.t in (min(positions), max(positions)) and not (
-            remote and abs(level.t - self.anchor) > _NEAR * self.step
-        ):
+        if level.t in (min(positions), max(positions)) and not level.is_remote:
             return level
         starts, first = np.array(level.starts), sampled(self.likelihood, len(level.starts), turn)
         return level._replace(starts=list(starts[first]), spare=list(starts[~first]))
@@ -316,10 +316,12 @@ class Profile(Curve):
             return None  # the level set shows one piece, and that is being followed
         known = self._best(np.array([t]), precise=True)[0]
         best = -np.inf if known is None else known.loglik
+        is_remote = known is not None and best < self.top - _REMOTE_DROP and abs(t - self.anchor) > _NEAR * self.step
+        is_irrelevant = is_remote and best < self.top - IRRELEVANT_DROP
         restarts: Iterable[Array] = ()
-        if len(self._restarts) and not best > self.likelihood.hints.unimodal_above:
+        if len(self._restarts) and not (best > self.likelihood.hints.unimodal_above or is_irrelevant):
             restarts = self.likelihood.rivals(known.theta) if known and self._own_starts else self._restarts
-        return LevelSearch(t, [*restarts, *on_pieces], known)
+        return LevelSearch(t, [*restarts, *on_pieces], known, is_remote=is_remote)
 
     @quiet
     def repair_jump(self, high: float, low: float) -> bool:
@@ -425,7 +427,11 @@ class Profile(Curve):
 
     @quiet
     def quick_ends(self, drop: float) -> tuple[float, float] | None:
-        if not self.is_regular or self.other_peaks or not self.step > _SMALLEST_ERROR * abs(self.peak):
+        # Where only other parameters are on a bound, the focus still has a standard error.
+        is_free = self.mode.on_boundary and not self.mode.flat.size and self.standard_error > _FREE * self.step
+        if not (self.is_regular or (is_free and self.focus.flat_levels and self.peak == self.anchor)):
+            return None
+        if self.other_peaks or not self.step > _SMALLEST_ERROR * abs(self.peak):
             return None
 
         def solve(_: Array, away: Array) -> Array:
@@ -433,10 +439,10 @@ class Profile(Curve):
             return np.transpose([(np.nan,) * 2 if at is None else (self.top - at.loglik, at.slope) for at in points])
 
         targets = np.sqrt(2 * drop) * np.array([-1.0, 1.0])
-        away = np.full(2, np.nan)
-        if isinstance(self.focus, LinearFocus):
+        away, error = np.full(2, np.nan), self.step if self.is_regular else self.standard_error
+        if self.is_regular and isinstance(self.focus, LinearFocus):
             away = direct_ends(self.likelihood, self.mode, np.tile(self.focus.weights, (2, 1)), targets)
         if np.isnan(away).any():
-            away = signed_root_ends(solve, targets, np.full(2, self.step), self.likelihood)
+            away = signed_root_ends(solve, targets, np.full(2, error), self.likelihood, self.mode.on_boundary)
         lower, upper = self.peak + away
         return None if np.isnan(lower + upper) else (lower, upper)

@@ -7,6 +7,7 @@ estimate the error, and a panel on which they have not decayed gets more points 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from itertools import pairwise
 
 import numpy as np
 from numpy.polynomial import chebyshev
@@ -99,11 +100,12 @@ def approximate(
             values, size = np.array([known[x] for x in points.tolist()]), len(points)
             tail, earlier = decay(values)
             allowed = tolerance + ROUNDING * np.abs(values).max(initial=0)
-            if tail < allowed or (size == sizes[-1] and not left):
-                panels.append(Panel(points, values, bool(tail < allowed)))
-            elif size < sizes[-1] and (size == sizes[0] or not left or is_worth_doubling(tail, earlier, allowed)):
+            # A panel that is left unresolved after its last halving is still used, so it gets every node.
+            doubles = size == sizes[0] or is_worth_doubling(tail, earlier, allowed) or splits > left == 0
+            if not tail < allowed and size < sizes[-1] and doubles:
                 waiting.append((nodes(points[0], points[-1], 2 * size - 1), left))
+            elif tail < allowed or not left:
+                panels.append(Panel(points, values, bool(tail < allowed)))
             else:
-                ends = points[[0, size // 2, -1]]
-                waiting += [(nodes(*ends[half : half + 2], sizes[0]), left - 1) for half in (0, 1)]
+                waiting += [(nodes(a, b, sizes[0]), left - 1) for a, b in pairwise(points[[0, size // 2, -1]])]
     return sorted(panels, key=lambda panel: panel.nodes[0])

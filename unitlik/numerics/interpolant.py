@@ -5,7 +5,7 @@ panels that are asked for are built, and the function says at each point how acc
 As there, the last coefficients of f(x) ≈ Σ cₖ Tₖ(x) estimate a panel's error (Trefethen 2013).
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -26,13 +26,15 @@ _VALUE_ROUNDING = 1e-13  # the relative rounding error of the function
 
 
 class Interpolant:
-    """Interpolates `function`, which returns its value, its error, the error that is allowed, and anything else.
+    """Interpolates `function`, which yields for each position its value, its error, the error allowed, and any more.
 
     The panels are fixed in advance and filled when first needed, so no answer depends on what was
     asked before. Only the value is checked; the other columns are carried along.
     """
 
-    def __init__(self, function: Callable[[float], Array], limits: Range, centre: float, step: float, label: str):
+    def __init__(
+        self, function: Callable[[Array], Iterable[Array]], limits: Range, centre: float, step: float, label: str
+    ):
         self.function, self.limits, self.label = function, limits, label
         centre = limits.inside(centre, step)
         self.centre, self._unit = float(limits.free(centre)), _MIDDLE * limits.free_step(centre, step)
@@ -58,9 +60,8 @@ class Interpolant:
 
     def exact(self, t: Array) -> Array:
         """Return the function itself, (len(t), columns)."""
-        new = [each for each in dict.fromkeys(t.tolist()) if each not in self._known]
-        for each in with_bar(new, self.label) if len(new) > 1 else new:
-            self._known[each] = self.function(each)
+        if new := [each for each in dict.fromkeys(t.tolist()) if each not in self._known]:
+            self._known.update(zip(new, with_bar(self.function(np.array(new)), self.label, len(new)), strict=True))
         return np.array([self._known[each] for each in t.tolist()])
 
     def _interpolate(self, x: Array, lower: float, upper: float, depth: int) -> Array:

@@ -4,7 +4,7 @@ At each position the level set's modes are found, and cubature is centred on the
 (Naylor and Smith 1982). `slices` has the integrand.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -129,6 +129,12 @@ class MarginalDensity:
     def _laplace(self, piece: Slice, found: list[LocalMode]) -> float:
         log_jacobian = piece.log_derivative(found[0].u[None])[0] if isinstance(piece, LevelSet) else 0.0
         return found[0].laplace.log_mass - (log_jacobian if np.isfinite(log_jacobian) else 0)
+
+    def along(self, t: Array) -> Iterator[Array]:
+        if self.path is not None and self.space.likelihood is not None and not self.space.likelihood.concave:
+            with suppress(SearchError):
+                self.path(t)  # the profile solves many positions together more quickly, and remembers them
+        return map(self, t.tolist())
 
     def __call__(self, t: float) -> Array:
         pieces = self._pieces(t)

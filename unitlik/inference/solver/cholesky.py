@@ -71,7 +71,7 @@ class _Factor:
         inverse = np.linalg.inv(self.axes)
         matrices = inverse @ np.nan_to_num(theta[:, self.slots]) @ inverse.T
         sizes, vectors = np.linalg.eigh(matrices)
-        lower = np.linalg.qr((vectors * np.sqrt(np.abs(sizes))[:, None, :]).swapaxes(1, 2), mode="r").swapaxes(1, 2)
+        lower = np.linalg.qr((vectors * np.sqrt(np.abs(sizes))[:, None, :]).swapaxes(1, 2)).R.swapaxes(1, 2)
         lower = lower * np.where(np.diagonal(lower, axis1=1, axis2=2) < 0, -1, 1)[:, None, :]
         if self.correlation is not None:
             lower[:, 1, 1] = np.sqrt(matrices[:, 1, 1])
@@ -120,7 +120,7 @@ class CholeskyParametrisation(Transform):
                     built_in, self._singular = True, True
             self._factors.append(factor)
         # The natural length of a change in the entries is that of its product with this.
-        self._metric = np.linalg.qr(coordinates(whole, np.eye(len(theta))[self.entries]).T, mode="r")
+        self._metric = np.linalg.qr(coordinates(whole, np.eye(len(theta))[self.entries]).T).R
         from_zero = [self._lengths(each, each.moves @ each.moves.swapaxes(1, 2) / 2) ** -0.5 for each in self._factors]
         self._least = [
             np.where(each.pivots, off_zero * steps, -np.inf)

@@ -163,16 +163,23 @@ class Continuation:
         """Where a point dips below its neighbours, solve it again from the one further from the origin."""
         before = sorted(self.known.keys() - set(asked.tolist()) | {self.origin.t})
         heights = np.interp(asked, before, [self.known[each].loglik for each in before], -np.inf, -np.inf)
+        again: dict[float, Maximum] = {}
         for t, height, place in zip(asked.tolist(), heights, np.searchsorted(before, asked), strict=True):
             dipped = self.known.get(t)
-            if dipped is None or not self.origin.loglik - 10 < dipped.loglik < height - _DIP:
-                continue
-            outer = before[place - (t < self.origin.t)]
-            if (t, outer) in self._tried:
-                continue
-            self._tried.add((t, outer))
-            start = self._predict(self.known[outer], t, dipped.constraints)
-            other = maximum_from(self.likelihood, self.focus, t, dipped.frame, start)
+            if dipped is not None and self.origin.loglik - 10 < dipped.loglik < height - _DIP:
+                outer = before[place - (t < self.origin.t)]
+                if (t, outer) not in self._tried:
+                    self._tried.add((t, outer))
+                    again[t] = self.known[outer]
+        found: dict[float, Maximum] = {}
+        if len(again) > 1 and self._has_only_bounds:
+            starts = np.array([each.theta for each in again.values()])
+            found = solve_safeguarded(self.likelihood, self.focus, np.array(list(again)), starts, self.origin)
+        for t, source in again.items():
+            dipped = self.known[t]
+            other = found.get(t) or maximum_from(
+                self.likelihood, self.focus, t, dipped.frame, self._predict(source, t, dipped.constraints)
+            )
             if other is not None and other.loglik > dipped.loglik:
                 self.known[t] = other
 

@@ -190,6 +190,9 @@ def project(
     else:
         return theta, (np.abs(residual) <= tolerance * scale + rounding).all(axis=1)
     arrived = (np.abs(residual) <= max(tolerance, _NEAR_LEVEL) * scale + 10 * rounding).all(axis=1)
+    if tolerance > _NEAR_LEVEL:  # one more step squares the error, and need not be checked
+        normals = gradient[arrived] @ basis
+        theta[arrived] -= np.nan_to_num(combined(multipliers(normals, residual[arrived]), normals)) @ basis.T
     for focus, own in zip(foci, t[arrived].T, strict=True):
         theta[arrived] = focus.snap(theta[arrived], own)
     return theta, arrived

@@ -34,6 +34,8 @@ class LevelSearch(NamedTuple):
     known: Maximum | None
     spare: Sequence[Array] = ()
     """More starts, for if any start on any level leads somewhere new."""
+    is_remote: bool = False
+    """Whether the known maximum is too low for any interval or picture. Only a start that passes it is finished."""
 
 
 def modes_of(likelihood: Likelihood) -> list[Maximum]:
@@ -68,7 +70,8 @@ def modes_on_levels(likelihood: Likelihood, focus: Focus, levels: Sequence[Level
         every = [each._replace(starts=[*each.starts, *each.spare], spare=()) for each in levels]
         return modes_on_levels(likelihood, focus, every)
     for number, (level, search) in enumerate(zip(levels, searches, strict=True)):
-        promising = _promising(ends.at(level_of == number), search.found)
+        behind = ends.reached <= search.top + TIE if level.is_remote else False
+        promising = _promising(ends.at((level_of == number) & np.logical_not(behind)), search.found)
         search.follow(promising, partial(_maximum_on_level, likelihood, focus, level.t))
     return [search.distinct(np.inf) for search in searches]
 

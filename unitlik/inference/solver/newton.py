@@ -15,7 +15,16 @@ from typing import NamedTuple
 import numpy as np
 
 from unitlik.focus.base import Focus
-from unitlik.inference.solver.geometry import ON_LEVEL, combined, in_bounds, levels, multipliers, norms, project
+from unitlik.inference.solver.geometry import (
+    ON_LEVEL,
+    combined,
+    complement,
+    in_bounds,
+    levels,
+    multipliers,
+    norms,
+    project,
+)
 from unitlik.inference.solver.trust_region import FLAT
 from unitlik.likelihood.base import Derivatives, Likelihood
 from unitlik.numerics.arrays import Array
@@ -35,11 +44,13 @@ _DAMPINGS = np.r_[0, 0.5 ** np.arange(14, -1, -1)]
 _GROW = 0.7
 # The least share of itself that a step leaves of a scale parameter.
 _SCALE_KEPT = 0.1
-# A search that leaves the valid parameters so many times is at a curved edge, where only `TrustRegion` can go on.
-_MOST_INVALID = 4
+# A search that leaves the valid parameters so many times is at a curved edge, and one that loses so many times in a row
+# is at a kink. Only `TrustRegion` can go on from there.
+_MOST_INVALID, _MOST_LOSSES = 4, 6
 _MAX_ELEMENTS = 2**24
-# The steps also close in on a curved level, so a trial point need only be this many natural lengths from it.
-_NEAR_LEVEL = 0.02
+# The steps also close in on a curved level, so a point need only be this many natural lengths from it. Safeguarded
+# steps compare heights, which must be nearer.
+_NEAR_LEVEL, _NEAR_LEVEL_IF_COMPARED = 0.05, 1e-3
 _NO_POSITIONS = np.empty((0, 0))
 
 Differentiate = Callable[[Array, Array, Array, int], Derivatives]
@@ -143,7 +154,7 @@ class BatchedNewton:
         self._trial, self._which, self._models = starts, np.arange(count), None
         # A longer first step tends to leave a start's own basin, and costs more steps than it saves.
         self._radius = np.full(count, 3 + np.sqrt(self.likelihood.n_terms))
-        self._length, self._predicted, self._invalid = np.zeros(count), np.full(count, np.inf), np.zeros(count)
+        (self._length, self._invalid, self._losses), self._predicted = np.zeros((3, count)), np.full(count, np.inf)
         self._keep(in_bounds(self.likelihood, starts) & (True if wanted is None else wanted))
         for _ in range(most):
             if not self._safeguarded:
@@ -156,8 +167,17 @@ class BatchedNewton:
 
     def near_levels(self, theta: Array, which: Array) -> tuple[Array, Array]:
         """Return some problems' points brought close to their levels, and which of them got there."""
-        tolerance = ON_LEVEL if all(focus.flat_levels for focus in self.foci) else _NEAR_LEVEL
-        return project(self.foci, theta, self.t[which], self.basis, self.likelihood.basis, tolerance=tolerance)
+        near = _NEAR_LEVEL_IF_COMPARED if self._safeguarded else _NEAR_LEVEL
+        tolerance = ON_LEVEL if all(focus.flat_levels for focus in self.foci) else near
+        t, natural, bounds = self.t[which], self.likelihood.basis, self.likelihood.bounds
+        theta, arrived = project(self.foci, theta, t, self.basis, natural, tolerance=tolerance)
+        if self._safeguarded and (crossed := np.asarray((theta < bounds[0]) | (theta > bounds[1]))).any():
+            # Parameters that crossed a bound go back on it, and the others make up the difference.
+            rows, held = np.flatnonzero(crossed.any(axis=1)), np.asarray(crossed.any(axis=0))
+            others = self.basis @ complement(self.basis[held]) * ~held[:, None]
+            inside = theta[rows].clip(*bounds)
+            theta[rows], arrived[rows] = project(self.foci, inside, t[rows], others, natural, tolerance=tolerance)
+        return theta, arrived
 
     def finish(self, done: Array) -> None:
         """Take no more steps in the problems that are marked, in the order of the last step."""
@@ -206,7 +226,8 @@ class BatchedNewton:
             self._radius[which] = np.where(good, np.maximum(self._radius[which], 2 * length * grows), length / 4)
             self._models = new if good.all() else new.or_else(~good, old)
             self._invalid[which] += ~np.isfinite(new.value)
-            self._keep(self._invalid[which] < _MOST_INVALID)
+            self._losses[which] = np.where(good, 0, self._losses[which] + 1)
+            self._keep((self._invalid[which] < _MOST_INVALID) & (self._losses[which] < _MOST_LOSSES))
 
     def _expand(self) -> _Quadratics:
         """Return the models at the trial points. The value is NaN where there is none."""
@@ -265,10 +286,12 @@ class BatchedNewton:
         self._held = _orthonormal(normals)
         if self._safeguarded:
             step = self._within_bounds(models, step)
-        theta = self._trial = models.theta + models.from_axes(step * self._scales) @ self.basis.T
+        self._trial = models.theta + models.from_axes(step * self._scales) @ self.basis.T
         if self._safeguarded:
             self._aim(models, step, gradient)
-        return NewtonSteps(which, theta, models.value, (step * step).sum(axis=1), weights * models.rates, plain, flat)
+        return NewtonSteps(
+            which, self._trial, models.value, (step * step).sum(axis=1), weights * models.rates, plain, flat
+        )
 
     def _damped(self, models: _Quadratics) -> tuple[Array, Array]:
         """Return positive curvatures that keep each step within its radius, and which had to be raised for that."""

@@ -56,6 +56,8 @@ class Ends(NamedTuple):
     """The height of that maximum, or NaN."""
     known: Array
     """Whether it is one of those that were known."""
+    reached: Array
+    """The height to which a search had got when it ended, or NaN if it never began."""
     slopes: Array
     """The derivatives of the height in the positions of the held foci."""
 
@@ -100,7 +102,8 @@ def climbed(
     `frame` is that of a maximum nearby. A search ends at a Newton decrement below `settled_at`.
     """
     count, size = starts.shape
-    ends = Ends(starts.copy(), np.full(count, np.nan), np.zeros(count, bool), np.full((count, len(foci)), np.nan))
+    heights, slopes = np.full((2, count), np.nan), np.full((count, len(foci)), np.nan)
+    ends = Ends(starts.copy(), heights[0], np.zeros(count, bool), heights[1], slopes)
     if not (count and likelihood.hints.smooth and likelihood.basis.size):
         return ends
     if eliminated_levels(likelihood) and differentiate is None and len(foci) < 2:
@@ -131,7 +134,7 @@ def climbed(
                 settled = close & steps.plain & ~steps.flat & ~heading
                 if may_be_infinite and (infinite := close & steps.flat & ~heading).any():
                     settled[infinite] = _stay_infinite(newton, steps, np.flatnonzero(infinite), to_basis)
-                ends.known[steps.which[heading]] = True
+                ends.known[steps.which[heading]], ends.reached[steps.which] = True, steps.value
                 if settled.any():
                     rows = steps.which[settled]
                     ends.theta[rows] = transform.natural(steps.theta[settled].clip(*likelihood.bounds))
