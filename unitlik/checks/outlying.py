@@ -27,6 +27,7 @@ from unitlik.likelihood.capabilities import (
     LeftOut,
     LinearModel,
     paired,
+    stand_in_for,
     term_scores_of,
 )
 from unitlik.likelihood.units import Units
@@ -80,7 +81,7 @@ def outlyingness(likelihood: Likelihood, focus: Focus, units: Units, fit: Estima
     pulls = _pulls(likelihood, focus, units, fit)
     if simulate and not _is_normal(likelihood, focus, units):
         try:
-            return _simulated(likelihood, focus, units, fit, pulls)
+            return _simulated(stand_in_for(likelihood), focus, units, fit, pulls)
         except ValueError:  # the model cannot draw data
             pass
     distances = _distances(likelihood, focus, units, fit, pulls)

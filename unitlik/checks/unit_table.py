@@ -27,6 +27,7 @@ from unitlik.numerics.arrays import Array, quiet
 from unitlik.numerics.chebyshev import Panel, approximate
 from unitlik.numerics.chebyshev import nodes as chebyshev_nodes
 from unitlik.numerics.differences import stencil_weights
+from unitlik.numerics.progress import with_bar
 
 # With more units than this, each has too little information to peak nearby, so only the plotted range is searched.
 FEW_UNITS = 100
@@ -58,7 +59,8 @@ def unit_table(
     curve, units = with_penalty(curve, data_units)
     # Under separation a curved focus has level sets with many branches, and its profile has kinks where they cross.
     branching = bool(profile.mode.flat.size) and not isinstance(curve.focus, LinearFocus)
-    panels = _search_panels(curve, units, span, branching)
+    with with_bar(None, "values") as bar:
+        panels = _search_panels(curve, units, span, branching, bar.update)
     nodes = np.concatenate([panels[0].nodes[:1], *(panel.nodes[1:] for panel in panels)])
     stencil, to_derivatives = _stencil(curve, span)
     shape = np.empty((6, len(units)))
@@ -128,17 +130,24 @@ def searches_widely(likelihood: Likelihood, focus: Focus, units: Units) -> bool:
     return len(units) <= FEW_UNITS
 
 
-def _search_panels(curve: Curve, units: Units, span: tuple[float, float], branching: bool) -> list[Panel]:
+def _search_panels(
+    curve: Curve, units: Units, span: tuple[float, float], branching: bool, count: Callable[[int], object]
+) -> list[Panel]:
     """Cover the range to be searched with panels on which the units' curves are polynomials."""
     # No polynomial fits a curve with kinks, so refining would only spend costly searches.
     has_kinks = branching or curve.likelihood.hints.smooth is False
     effort: dict[str, Any] = {"splits": 0, "sizes": (17,)} if has_kinks else {"splits": 3}
-    if branching or not searches_widely(curve.likelihood, curve.focus, units):
-        return approximate(curve.pooled, *span, _POOLED_ERROR, **effort)
+    is_wide = not branching and searches_widely(curve.likelihood, curve.focus, units)
+
+    def heights(t: Array) -> Array:
+        count(len(t))
+        return unit_curves(curve, units, t) if is_wide else curve.pooled(t)
 
     def cover(lower: float, upper: float) -> list[Panel]:
-        return approximate(lambda t: unit_curves(curve, units, t), lower, upper, _UNIT_ERROR, **effort)
+        return approximate(heights, lower, upper, _UNIT_ERROR if is_wide else _POOLED_ERROR, **effort)
 
+    if not is_wide:
+        return cover(*span)
     panels = cover(*_first_range(curve, len(units), span))
     # Each of m like units has a support 2√m standard errors wide. Further out, other local maxima are slow to follow.
     widest = _WIDEST if curve.likelihood.concave else min(4 + 7 * np.sqrt(len(units)), _WIDEST)

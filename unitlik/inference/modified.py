@@ -20,7 +20,7 @@ from unitlik.inference.restricted import RemlPenalty, reml_penalty
 from unitlik.inference.solver.geometry import complement, norms
 from unitlik.inference.solver.least_squares import is_least_squares
 from unitlik.likelihood.base import Likelihood
-from unitlik.likelihood.capabilities import HasFrequencyWeights, eliminated_levels, traits_of
+from unitlik.likelihood.capabilities import HasFrequencyWeights, eliminated_levels, stand_in_for, traits_of
 from unitlik.likelihood.wrappers import Penalised, Subset
 from unitlik.models.regressions.glm import GeneralisedLinear
 from unitlik.numerics.arrays import ALL, Array, blocks, quiet
@@ -305,7 +305,8 @@ class _Empirical(_FromScores):
     tolerance = _DIFFERENCING_ERROR
 
     def __init__(self, profile: Profile, simulate: bool) -> None:
-        super().__init__(profile, np.array([0.0, -2, 2, -5, 5]))
+        # Without simulation it serves only a screen, which asks about the first standard error on each side.
+        super().__init__(profile, np.array([0.0, -2, 2, -5, 5] if simulate else [0.0, -1, 1]))
         self._sample, self._copies = self.likelihood, 1
         if not self.basis.size:
             return
@@ -328,7 +329,7 @@ class _Empirical(_FromScores):
         copies = _SIMULATED_TERMS // n_terms
         if copies >= 8:
             with suppress(ValueError):  # the model cannot draw data
-                repeated = self.likelihood.take(np.tile(np.arange(n_terms), copies))
+                repeated = stand_in_for(self.likelihood).take(np.tile(np.arange(n_terms), copies))
                 if not isinstance(repeated, Subset):  # whose repeats would all be one draw
                     self._sample, self._copies = repeated.simulate(self.reference, np.random.default_rng(0)), copies
                     self.tolerance = _SIMULATION_ERROR

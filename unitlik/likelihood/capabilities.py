@@ -198,6 +198,16 @@ class HasScoreDraws(Protocol):
 
 
 @runtime_checkable
+class HasStandIn(Protocol):
+    def stand_in(self) -> Likelihood:
+        """Return a model of the same parameters whose terms' scores vary alike, and which is quicker to simulate."""
+
+
+def stand_in_for(likelihood: Likelihood) -> Likelihood:
+    return likelihood.stand_in() if isinstance(likelihood, HasStandIn) else likelihood
+
+
+@runtime_checkable
 class HasEvents(Protocol):
     def events(self) -> tuple[Array, Array, bool] | None:
         """Return each row's events, its trials or else its repeats, and whether they are trials. None for no counts."""

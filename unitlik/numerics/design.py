@@ -25,6 +25,8 @@ WIDE = 32
 """With this many columns, it is quicker to form X'WX and then change its basis than to change that of every row."""
 # From this many rows times columns, a Hessian's arithmetic outweighs the cost of taking each point by itself.
 _MANY_CELLS = 20_000
+# From this many products in a batch of Hessians, it pays to reduce the basis for each predictor.
+_MANY_PRODUCTS = 1_000_000
 # X'WX is formed first only if it magnifies the rounding errors by less than this.
 _MOST_CANCELLATION = 1e5
 
@@ -255,11 +257,23 @@ def hessians_along(
 ) -> Array:
     """Return the same at a batch of points, (B, q, q), from some rows' second derivatives, each (B, n)."""
     # Whitening the rows first keeps the digits that forming X'WX would lose.
-    moves, hessians = [predictor.along(basis, rows) for predictor in predictors], np.zeros((1, *[basis.shape[1]] * 2))
+    size, hessians = basis.shape[1], np.zeros((1, *[basis.shape[1]] * 2))
+    is_large = size**2 * max((each.size for each in second.values()), default=0) > _MANY_PRODUCTS
+    turns = [_spanning(basis[each.slots]) if is_large else None for each in predictors]
+    moves = [
+        each.along(basis if turn is None else basis @ turn, rows) for each, turn in zip(predictors, turns, strict=True)
+    ]
     for (i, j), weights in second.items():
-        part = _cross_product(moves[i], weights, moves[j])
+        part, left, right = _cross_product(moves[i], weights, moves[j]), turns[i], turns[j]
+        part = part if left is None else left @ part
+        part = part if right is None else part @ right.T
         hessians = hessians + (part if i == j else part + part.transpose(0, 2, 1))
     return hessians
+
+
+def _spanning(own: Array) -> Array | None:
+    """Return orthonormal mixes of a basis's columns that give all of one predictor's moves, if they are far fewer."""
+    return np.linalg.qr(own.T).Q if 3 * len(own) <= 2 * own.shape[1] else None
 
 
 def _cross_product(left: Array, weights: Array, right: Array) -> Array:

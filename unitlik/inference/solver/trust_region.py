@@ -23,7 +23,7 @@ from unitlik.inference.solver.elimination import solve_eliminated
 from unitlik.inference.solver.geometry import LinearConstraints, complement, in_bounds, norms, project
 from unitlik.inference.solver.link_scale import LinkScale
 from unitlik.inference.solver.nonsmooth import NonsmoothSearch
-from unitlik.likelihood.base import Likelihood, coordinates
+from unitlik.likelihood.base import Derivatives, Likelihood, coordinates
 from unitlik.likelihood.capabilities import eliminated_levels
 from unitlik.numerics.arrays import Array
 from unitlik.numerics.tolerances import NEGLIGIBLE, ROUNDING, TIE
@@ -141,6 +141,8 @@ class TrustRegion:
         self.frame = np.eye(self.natural.shape[1]) if frame is None else frame
         self.constraints = constraints
         self.value, self.slope, self.on_boundary = -np.inf, np.nan, False
+        self._ahead: tuple[Array, Array, Derivatives] | None = None
+        """The last point and frame at which a trial step was differentiated."""
         self.radius = 10 + 3 * np.sqrt(likelihood.n_terms)
 
     def run(self) -> Maximum:
@@ -236,10 +238,15 @@ class TrustRegion:
             "smooth: bound the parameters that run away, start elsewhere, or simplify the model."
         )
 
+    def _derivatives(self, theta: Array) -> Derivatives:
+        if self._ahead is None or self._ahead[1] is not self.frame or not np.array_equal(self._ahead[0], theta):
+            self._ahead = theta, self.frame, self.likelihood.derivatives(theta[None], self.natural @ self.frame, 2)
+        return self._ahead[2]
+
     def _expand(self) -> _QuadraticModel:
         """Differentiate at the current point, and return the model within the constraints that bind."""
         frame, basis = self.frame, self.natural @ self.frame
-        value, gradient, hessian = (each[0] for each in self.likelihood.derivatives(self.theta[None], basis, 2))
+        value, gradient, hessian = (each[0] for each in self._derivatives(self.theta))
         if not np.isfinite(value + gradient.sum() + hessian.sum()):
             raise SearchError(self._failure("met a point where the likelihood has no finite derivatives"))
         self.value, self.slope, self.on_boundary = float(value), np.nan, False
@@ -289,13 +296,14 @@ class TrustRegion:
         basis = self.natural @ self.frame
         return project(self.focus, theta, np.full(len(theta), self.t), basis, self.natural, self.constraints)
 
-    def _try(self, *steps: Array) -> tuple[Array, float]:
+    def _try(self, *steps: Array, is_likely: bool = False) -> tuple[Array, float]:
         """Return the best point that any of the steps leads to, and its gain."""
         theta, arrived = self._moved(np.array(steps))
         theta = theta[arrived & in_bounds(self.likelihood, theta)]
         if not len(theta):
             return self.theta, -np.inf
-        values = self.likelihood.loglik(theta)
+        # A step that is likely to be taken gets its value from the derivatives that the next one needs.
+        values = np.fmax(self._derivatives(theta[0]).value, -np.inf) if is_likely else self.likelihood.loglik(theta)
         best = np.argmax(values)
         if values[best] == np.inf:
             raise SearchError(self._failure("found that the likelihood is infinite"))
@@ -305,8 +313,8 @@ class TrustRegion:
         """Take one step that gains, shrinking the radius until there is one, and return the gain."""
         for _ in range(_MAX_SHRINKINGS):
             step, predicted = self._step(model, self.radius)
-            theta, gain = self._try(step)
             length = norms(step)
+            theta, gain = self._try(step, is_likely=self.likelihood.hints.cheap_hessian and length < self.radius / 2)
             if gain == -np.inf and self.constraints is None:
                 # Constraints cost time, so they are set up only once a step has left the valid parameters.
                 self.constraints = LinearConstraints(self.likelihood)

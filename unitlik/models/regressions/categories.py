@@ -1,6 +1,7 @@
 """Regressions for one of several categories, numbered from 0: multinomial logit, and ordinal (McCullagh 1980)."""
 
 from collections.abc import Sequence
+from functools import reduce
 from itertools import combinations_with_replacement
 from typing import Any
 
@@ -41,20 +42,24 @@ class Multinomial(Categorical):
         self.outcomes = outcomes
 
     def jet(self, data: Columns, predictors: Sequence[Array], order: int) -> Dual:
-        eta = np.stack([np.zeros(predictors[0].shape), *predictors])
-        eta -= eta.max(axis=0)
-        observed = data["y"] == np.arange(len(eta))[:, None, None]
+        top = reduce(np.maximum, predictors, 0.0)
+        logs = [-top, *(each - top for each in predictors)]
         # The likeliest category is kept apart, so that 1 minus its chance has all its digits.
-        likeliest = eta == 0
-        odds = np.exp(eta) - likeliest
-        others = odds.sum(axis=0) + (likeliest.sum(axis=0) - 1)
-        value = (eta * observed).sum(axis=0) - np.log1p(others)
+        likeliest = [(each == 0).astype(float) for each in logs]
+        odds = [np.exp(each) - is_top for each, is_top in zip(logs, likeliest, strict=True)]
+        others = reduce(np.add, odds) + (reduce(np.add, likeliest) - 1)
+        observed = [data["y"] == category for category in range(1, len(logs))]
+        value = logs[0]
+        for is_observed, each in zip(observed, logs[1:], strict=True):
+            value = np.where(is_observed, each, value)
+        value -= np.log1p(others)
         if not order:
             return Dual(value, {}, {}, 0)
-        share = 1 / (1 + others)
-        chance = (odds[1:] + likeliest[1:]) * share
-        rest = (others - odds[1:] + ~likeliest[1:]) * share
-        first = dict(enumerate(np.where(observed[1:], rest, -chance)))
+        share, first, chance, rest = 1 / (1 + others), {}, [], []
+        for place, (own, is_top) in enumerate(zip(odds[1:], likeliest[1:], strict=True)):
+            chance.append((own + is_top) * share)
+            rest.append((others - own + (1 - is_top)) * share)
+            first[place] = np.where(observed[place], rest[place], -chance[place])
         pairs = combinations_with_replacement(range(len(chance) if order > 1 else 0), 2)
         return Dual(value, first, {(i, j): chance[i] * (-rest[i] if i == j else chance[j]) for i, j in pairs}, order)
 

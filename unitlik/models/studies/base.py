@@ -141,6 +141,10 @@ class Studies(ABC):
         """Return the studies with whatever `jet` itself maximises held at its value for these effects."""
         return self
 
+    def stand_in(self) -> "Studies":
+        """Return studies with nearly the same curves, from which new data are quick to draw and to evaluate."""
+        return self
+
     def take(self, rows: Array) -> Self:
         columns = {field.name: getattr(self, field.name) for field in fields(self)}
         return replace(self, **{name: each[rows] for name, each in columns.items() if isinstance(each, np.ndarray)})

@@ -305,6 +305,10 @@ class MetaAnalysis(Likelihood):
         own = self.solve(theta[None])[1][:, 0] if self.studies.n_own else np.empty((0, self.n_terms))
         return replace(self, studies=self.studies.draw(effects, own, rng), held=None)
 
+    def stand_in(self) -> Self:
+        studies = self.studies.stand_in()
+        return self if studies is self.studies else replace(self, studies=studies, held=None)
+
     @property
     def traits(self) -> Traits:
         return Traits(

@@ -6,6 +6,7 @@ from typing import Self
 
 import numpy as np
 
+from unitlik.models.studies.alone import own_peaks
 from unitlik.models.studies.base import Studies
 from unitlik.models.summaries.arm import Arm, Moments, SelectedArm, moments_jet
 from unitlik.models.summaries.families import NORMAL, SummaryFamily
@@ -247,6 +248,22 @@ class Summaries(Studies):
         """Return the same with each arm's m in place of its centre."""
         arm, centre, s = self.arm_centres(effect, own)
         return arm, self.location(centre, s, arm).value, s
+
+    @quiet
+    def stand_in(self) -> Studies:
+        """A new arm needs new tiles, so a study becomes the normal sample with its curve's peak, width and tails."""
+        arms = self.arms.arms
+        if all(isinstance(arm, Moments) for arm in arms) or any(isinstance(arm, SelectedArm) for arm in arms):
+            return self
+        peaks, sizes, order = own_peaks(self), np.maximum(self.sizes, 2), np.arange(len(self))
+        information = -self.common(peaks, order)[0].hessian[0, 0]
+        errors = np.where(information > 0, information**-0.5, self.guess[1])
+        normal = replace(self.reports[0], family=NORMAL, statistics={}, rounding=0.0, force_monte_carlo=False)
+        reports = [
+            replace(normal, n=int(n), values={"mean": peak, "sd": error * n / np.sqrt(n - 1)})
+            for n, peak, error in zip(sizes, peaks, errors, strict=True)
+        ]
+        return Summaries(Arms([each.arm() for each in reports], 1, False), reports, order, False, False)
 
     def draw(self, effect: Array, own: Array, rng: np.random.Generator) -> Self:
         if any(isinstance(arm, SelectedArm) for arm in self.arms.arms):
