@@ -18,6 +18,12 @@ def own_copy(values: Any) -> Array:
     return np.asarray(values).astype(float, order="K")  # np.array does not copy a Series in pandas 2.2
 
 
+def design_matrix(model: Any) -> Array:
+    """Return a model's design. One that a formula made is no array of the user's, so it need not be copied."""
+    is_made = getattr(model, "formula", None) is not None and np.shape(model.exog)[-1] > 1
+    return np.asarray(model.exog, float) if is_made else own_copy(model.exog)
+
+
 def weights_of(values: Any) -> Array | None:
     weights = own_copy(values)
     return None if (weights == 1).all() else weights

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from unitlik.adapters.agreement import data_changed
-from unitlik.adapters.common import first_slope, make_source, own_copy, total_offset
+from unitlik.adapters.common import design_matrix, first_slope, make_source, own_copy, total_offset
 from unitlik.adapters.formula import column_names
 from unitlik.adapters.linear import regression_source
 from unitlik.adapters.rows import ModelRows
@@ -43,7 +43,7 @@ def _blocks(law: CountLaw, names: list[str], design: Array, offset: Array | None
 
 
 def _main_blocks(model: Any, law: CountLaw) -> list[Block]:
-    return _blocks(law, column_names(model), own_copy(model.exog), total_offset(model))
+    return _blocks(law, column_names(model), design_matrix(model), total_offset(model))
 
 
 def _source(results: Any, likelihood: Compound, title: str = "", **overrides: Any) -> Source:
@@ -95,7 +95,7 @@ def truncated_source(results: Any) -> Source:
 def hurdle_source(results: Any) -> Source:
     model = results.model
     law, zero_law, y = _law(model.model2.model_main), _law(model.model1.model_main), _response(model)
-    design, width = own_copy(model.exog), model.exog.shape[1]
+    design, width = design_matrix(model), model.exog.shape[1]
     # statsmodels forgets the columns' names, and prints const, x1, x2, ... and the same after "zm_".
     printed = [str(name) for name in model.exog_names]
     zero_names, names = printed[:width], printed[width + len(zero_law.shapes) :][:width]

@@ -6,6 +6,7 @@ import numpy as np
 from statsmodels.genmod import families as sm_families
 
 from unitlik.adapters.common import (
+    design_matrix,
     make_source,
     optimised,
     own_copy,
@@ -40,7 +41,7 @@ def regression_source(
     likelihood = glm(
         family,
         own_copy(model.endog),
-        own_copy(model.exog),
+        design_matrix(model),
         names,
         start=own_copy(results.params),
         restrictions=restrictions_of(results),

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from unitlik.adapters.common import make_source, own_copy, reported_by
+from unitlik.adapters.common import design_matrix, make_source, own_copy, reported_by
 from unitlik.adapters.formula import column_names
 from unitlik.adapters.generic import generic_source
 from unitlik.adapters.links import convert_link, distribution_link
@@ -30,7 +30,7 @@ def multinomial_source(results: Any) -> Source:
     # A formula turns the level b of y into a column y[b].
     wrapped = all(str(each).startswith(f"{response}[") and each.endswith("]") for each in outcomes)
     outcomes = [each[len(response) + 1 : -1].removeprefix("T.") for each in outcomes] if wrapped else outcomes
-    design, names = own_copy(model.exog), column_names(model)
+    design, names = design_matrix(model), column_names(model)
     blocks = [Block.linear([f"{response}={outcome}:{name}" for name in names], design) for outcome in outcomes[1:]]
     data = {"y": np.array(model.endog, int)}
     likelihood = compound(Multinomial(outcomes), data, blocks, own_copy(results.params).ravel("F"))
@@ -41,7 +41,7 @@ def ordered_source(results: Any) -> Source:
     model, y = results.model, np.array(results.model.endog, int)
     if model.exog is None:  # only cuts, so there is no regression
         return generic_source(results)
-    design = own_copy(model.exog)
+    design = design_matrix(model)
     offset = None if model.offset is None else own_copy(model.offset)
     if offset is not None and len(offset) != len(y):
         raise ValueError("The offset still has rows that the fit dropped. Drop them from the data and fit again.")
@@ -60,7 +60,7 @@ def beta_source(results: Any) -> Source:
     shared = design.shape[1] == 1 and (design == 1).all()
     precision = Block([Parameter(str(name)) for name in model.exog_names[len(names) :]], None if shared else design)
     density = Beta(convert_link(model.link), convert_link(model.link_precision))
-    blocks = [Block.linear(names, own_copy(model.exog)), precision]
+    blocks = [Block.linear(names, design_matrix(model)), precision]
     _refuse_perfect_fit(density.link.predictor(y), blocks[0], "the precision is infinite")
     return make_source(results, compound(density, share_columns(y), blocks, results.params), "BetaModel")
 
@@ -68,7 +68,7 @@ def beta_source(results: Any) -> Source:
 @quiet
 def student_source(results: Any) -> Source:
     model, start = results.model, own_copy(results.params)
-    y, centre = own_copy(model.endog), Block.linear(column_names(model), own_copy(model.exog))
+    y, centre = own_copy(model.endog), Block.linear(column_names(model), design_matrix(model))
     residuals = np.abs(_refuse_perfect_fit(y, centre, "scale = 0"))
     known_df = None if model.fix_df is False else float(model.fix_df)
     # With fewer than p / (n - p) degrees of freedom, any exact fit to p rows has an infinite likelihood.

@@ -5,7 +5,7 @@ Its conflict is how far its curve rises above its height at the estimate. Peaks 
 Chebyshev interpolants of the curves (Trefethen 2013), so the searches evaluate no likelihood.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import pairwise
 from typing import Any
@@ -61,11 +61,11 @@ def unit_table(
     branching = bool(profile.mode.flat.size) and not isinstance(curve.focus, LinearFocus)
     with with_bar(None, "values") as bar:
         panels = _search_panels(curve, units, span, branching, bar.update)
-    nodes = np.concatenate([panels[0].nodes[:1], *(panel.nodes[1:] for panel in panels)])
+    nodes = _joined([panel.nodes for panel in panels])
     stencil, to_derivatives = _stencil(curve, span)
     shape = np.empty((6, len(units)))
     waiting: list[tuple[Array, Array]] = []
-    for which, values in unit_blocks(curve, units, np.r_[nodes, stencil]):
+    for which, values in _at_nodes(curve, units, panels, stencil):
         shape[:2, which] = to_derivatives @ np.nan_to_num(values[len(nodes) :], neginf=0)
         shape[2:, which], curved = _if_straight(values[: len(nodes)], nodes)
         # A search costs the same for a few curves as for thousands, so those that need one are collected first.
@@ -90,6 +90,20 @@ def unit_table(
     shift = shift if units is data_units else np.append(shift, shift_without_penalty(profile))
     columns = dict(zip(names, [units.sizes, *shape, shift], strict=True))
     return pd.DataFrame(columns, index=units.labels, copy=False)
+
+
+def _joined(parts: list[Array]) -> Array:
+    """Neighbouring panels share a node."""
+    return np.concatenate([parts[0][:1], *(part[1:] for part in parts)])
+
+
+def _at_nodes(curve: Curve, units: Units, panels: list[Panel], stencil: Array) -> Iterable[tuple[slice, Array]]:
+    """Return blocks of units, with their curves at the nodes and then at the stencil."""
+    if panels[0].values.ndim == 1:  # the panels hold only the pooled curve
+        return unit_blocks(curve, units, np.r_[_joined([panel.nodes for panel in panels]), stencil])
+    return [
+        (slice(0, len(units)), np.r_[_joined([panel.values for panel in panels]), unit_curves(curve, units, stencil)])
+    ]
 
 
 def range_of_values(curve: Curve) -> tuple[float, float]:

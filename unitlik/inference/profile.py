@@ -356,6 +356,7 @@ class Profile(Curve):
                 rival = best[place]
                 if point is not None and (rival is None or point.loglik > rival.loglik + _HIGHER):
                     best[place] = point
+            branch.end_where_it_joins(self._branches[0], t)
         return best
 
     def _envelope(self, t: Array, precise: bool) -> list[Maximum | None]:

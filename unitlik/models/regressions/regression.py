@@ -36,6 +36,8 @@ _STEP_PENALTY = 1e-4
 """The weight of a step's length against its distance from the constraints, in looking for an interior point."""
 # With more rows per parameter than this, a second local maximum is too rare to look for.
 _ROWS_PER_PARAMETER_FOR_RESTARTS = 40
+# With more than half as many, one has a wide basin, which these few starts find.
+_FEW_STARTS = 3
 # Eliminating a factor pays once the cube of its levels is this many times the numbers in the other columns.
 _WORTH_ELIMINATING = 50
 _MOST_INTERACTION_CELLS = 30_000_000
@@ -278,7 +280,8 @@ class Regression(Likelihood):
         # One step of the basis moves the predictors by about 1 / sqrt(n) of their own spread.
         moves = spread @ self.basis.T * np.sqrt(self.n_terms / size) * np.resize([0.7, 2.0], (8, 1))
         moves[:, [each.is_scale for each in self.parameters]] = 0
-        return np.r_[self.neutral[None], self.neutral + moves]
+        starts = np.r_[self.neutral[None], self.neutral + moves]
+        return starts[:_FEW_STARTS] if 2 * self.n_terms > _ROWS_PER_PARAMETER_FOR_RESTARTS * size else starts
 
     def take(self, rows: Array) -> Self:
         return replace(
