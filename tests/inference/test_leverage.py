@@ -11,7 +11,7 @@ from scipy import linalg
 
 from unitlik.api import source_of
 from unitlik.inference.leverage import cluster_codes, cluster_leverages
-from unitlik.inference.satterthwaite import cluster_variance
+from unitlik.inference.satterthwaite import ClusterVariances
 
 
 @settings(derandomize=True, max_examples=12, deadline=None)
@@ -42,6 +42,6 @@ def test_the_variance_and_its_df_follow_the_hat_matrix(seed, by_row):
         expected = np.sum((weights(power) @ fit.resid) ** 2)
         assert_allclose(sum(part.covariance(basis[[1]], power) for part in parts), expected)
 
-    found, form = cluster_variance(likelihood, theta, basis, basis[1], clusters), weights(0.5) @ weights(0.5).T
+    found, form = ClusterVariances(likelihood, theta, basis, clusters).of(basis[1]), weights(0.5) @ weights(0.5).T
     assert_allclose(found.ratio * sigma**2 * bread[1, 1], np.sum((weights(0.5) @ fit.resid) ** 2))
     assert_allclose(found.df, np.trace(form) ** 2 / np.sum(form**2))

@@ -85,7 +85,7 @@ def _analyses(
         made = [place for place in some if place in analyses and method is None]
         suspect = may_be_distorted([analyses[place].profile for place in made]) if made else np.empty(0)
         # The intercept, which is first, is removed by conditioning too.
-        for place in reversed(list(compress(made, suspect))):
+        for place in with_bar(list(compress(made, suspect))[::-1], "checks for bias"):
             analyses[place] = repaired(analyses[place], by)
             if analyses[place].source.conditioned:
                 return _conditioned(analyses[place], places)

@@ -96,7 +96,7 @@ def _nearest_maxima(
     newton, found = BatchedNewton(model, frame, safeguarded=True, differentiate=differentiate), {}
     newton.fresh_hessian, longest = linear or frame is None, np.inf if any_far else _DOUBTFUL * norms(model.basis)
     for count, steps in enumerate(newton.steps(np.array(starts), _MAX_STEPS), 1):
-        done = steps.plain & (steps.decrement < close) & newton.fresh_hessian
+        done = (steps.plain | (steps.flat & any_far)) & (steps.decrement < close) & newton.fresh_hessian
         theta = steps.theta.clip(*model.bounds)
         for row, spread in zip(np.flatnonzero(done), newton.spreads(done), strict=True):
             if (norms(spread) <= longest).all():

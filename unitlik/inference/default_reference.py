@@ -11,7 +11,7 @@ from unitlik.focus.base import LinearFocus
 from unitlik.inference.profile import Profile
 from unitlik.inference.reference import ReferenceDistribution
 from unitlik.inference.robust import RobustVariance, pearson_excess, reported_variance, whitening_basis
-from unitlik.inference.satterthwaite import cluster_variance, components_reference
+from unitlik.inference.satterthwaite import ClusterVariances, components_reference
 from unitlik.likelihood.base import Likelihood
 from unitlik.likelihood.capabilities import HasBartlettFactor, HasRiskSets
 from unitlik.likelihood.penalty_unit import data_part
@@ -167,7 +167,11 @@ def _bias_reduced(
     assert sandwich is not None
     if not (sandwich.independent and tangent.any()):
         return replace(reference, df=min(reference.df, sandwich.degrees_of_freedom(profile.likelihood.n_terms)))
-    found = cluster_variance(profile.likelihood, profile.mode.theta, basis, tangent, sandwich.clusters)
+    variances = sandwich.last_variances
+    if not (variances and variances.likelihood is profile.likelihood and np.array_equal(variances.basis, basis)):
+        variances = ClusterVariances(profile.likelihood, profile.mode.theta, basis, sandwich.clusters)
+        vars(sandwich)["last_variances"] = variances
+    found = variances.of(tangent)
     if isinstance(data_part(profile.likelihood), HasRiskSets):
         # The baseline hazard takes a share of each cluster's residual, as an intercept does, but is no parameter here.
         found = found._replace(ratio=found.ratio * (1 + 1 / found.df), df=max(found.df - 1, 1))

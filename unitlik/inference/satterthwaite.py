@@ -4,11 +4,12 @@ An estimate v of a variance is taken to be a multiple of χ² on 2 v² / var(v) 
 out for variance components, as by Giesbrecht and Burns (1985), and for clusters, as by Bell and McCaffrey (2002).
 """
 
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from unitlik.inference.leverage import cluster_codes, cluster_leverages
+from unitlik.inference.leverage import ClusterLeverages, cluster_codes, cluster_leverages
 from unitlik.inference.profile import Profile
 from unitlik.inference.reference import ReferenceDistribution
 from unitlik.likelihood.base import Likelihood, TermDerivatives, VarianceComponents
@@ -107,40 +108,52 @@ class ClusterVariance(NamedTuple):
     """The largest share of the variance that lies in one cluster's own parameters, so that no residual shows it."""
 
 
-def cluster_variance(
-    likelihood: Likelihood, theta: Array, basis: Array, tangent: Array, clusters: Array | None
-) -> ClusterVariance:
-    """Return the variance of a move along `basis @ tangent`, where `basis` whitens the information at `theta`.
+class ClusterVariances:
+    """Those of any foci of one fit, where `basis` whitens the information at `theta`.
 
     No `clusters` means one for each observation, which is HC2. What no residual can check takes the model's own
     variance.
     """
-    tangent, size = tangent / np.linalg.norm(tangent), len(tangent)
-    codes, copies = cluster_codes(likelihood, clusters)
-    if many := _if_many(likelihood, theta, basis @ tangent, codes, copies, size):
-        return many
-    design, score, information = _without_negative_information(likelihood.term_derivatives(theta, basis))
-    # That has made the whole information a little larger, so it is whitened again.
-    sizes, axes = np.linalg.eigh(design.reshape(-1, size).T @ (information @ design).reshape(-1, size))
-    whitening, tangent = axes / np.sqrt(sizes), tangent @ axes * np.sqrt(sizes)
 
-    def terms(rows: Array) -> TermDerivatives:
-        return TermDerivatives(design[rows] @ whitening, score[rows], information[rows])
+    def __init__(self, likelihood: Likelihood, theta: Array, basis: Array, clusters: Array | None) -> None:
+        self.likelihood, self.theta, self.basis, self.clusters = likelihood, theta, basis, clusters
+        self._codes, self._copies = cluster_codes(likelihood, clusters)
 
-    # The variance is a quadratic form in the scores. Its df come from the squares of that form's elements.
-    variance, largest_unchecked, squares, products = 0.0, 0.0, 0.0, np.zeros((size, size))
-    for part in cluster_leverages(terms, size, codes, copies):
-        along, inflation = part.axes @ tangent, part.inflation
-        unchecked = (along**2 * (inflation == 0)).sum(axis=1)
-        variance += part.covariance(tangent[None]).item() + unchecked.sum()
-        largest_unchecked = max(largest_unchecked, unchecked.max())
-        informed = np.einsum("mr,mrq->mq", part.leverages * np.sqrt(inflation) * along, part.axes)
-        diagonal = (part.leverages * inflation * along**2).sum(axis=1)
-        squares += part.repeats @ (diagonal * (diagonal - 2 * (informed**2).sum(axis=1)))
-        products += (informed.T * part.repeats) @ informed
-    total = float(tangent @ tangent)
-    df = np.divide(total**2, max(squares + np.sum(products**2), 0))
-    return ClusterVariance(float(variance), float(np.clip(df, 1, copies.sum() - 1)), float(largest_unchecked / total))
+    @cached_property
+    def _leverages(self) -> tuple[Array, list[ClusterLeverages]]:
+        """Return the matrix that takes a tangent to the leverages' own basis, and the leverages."""
+        design, score, information = _without_negative_information(
+            self.likelihood.term_derivatives(self.theta, self.basis)
+        )
+        # That has made the whole information a little larger, so it is whitened again.
+        size = self.basis.shape[1]
+        sizes, axes = np.linalg.eigh(design.reshape(-1, size).T @ (information @ design).reshape(-1, size))
+
+        def terms(rows: Array) -> TermDerivatives:
+            return TermDerivatives(design[rows] @ (axes / np.sqrt(sizes)), score[rows], information[rows])
+
+        return axes * np.sqrt(sizes), list(cluster_leverages(terms, size, self._codes, self._copies))
+
+    def of(self, tangent: Array) -> ClusterVariance:
+        """Return the variance of a move along `basis @ tangent`."""
+        tangent, size, copies = tangent / np.linalg.norm(tangent), len(tangent), self._copies
+        if many := _if_many(self.likelihood, self.theta, self.basis @ tangent, self._codes, copies, size):
+            return many
+        tangent = tangent @ self._leverages[0]
+        # The variance is a quadratic form in the scores. Its df come from the squares of that form's elements.
+        variance, largest_unchecked, squares, products = 0.0, 0.0, 0.0, np.zeros((size, size))
+        for part in self._leverages[1]:
+            along, inflation = part.axes @ tangent, part.inflation
+            unchecked = (along**2 * (inflation == 0)).sum(axis=1)
+            variance += part.covariance(tangent[None]).item() + unchecked.sum()
+            largest_unchecked = max(largest_unchecked, unchecked.max())
+            informed = np.einsum("mr,mrq->mq", part.leverages * np.sqrt(inflation) * along, part.axes)
+            diagonal = (part.leverages * inflation * along**2).sum(axis=1)
+            squares += part.repeats @ (diagonal * (diagonal - 2 * (informed**2).sum(axis=1)))
+            products += (informed.T * part.repeats) @ informed
+        total = float(tangent @ tangent)
+        df = np.clip(np.divide(total**2, max(squares + np.sum(products**2), 0)), 1, copies.sum() - 1)
+        return ClusterVariance(float(variance), float(df), float(largest_unchecked / total))
 
 
 def _if_many(

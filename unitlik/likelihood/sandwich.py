@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -18,6 +19,8 @@ class Sandwich(ABC):
     """The user's own labels, sorted, and named after their column if it is known. `take` keeps them all."""
     independent: bool
     """Whether it takes its clusters, or else its rows, to be independent. A HAC or two-way covariance does not."""
+    last_variances: Any = None
+    """Where the clusters' leverages are kept once they are found, so that a table's coefficients share them."""
 
     @abstractmethod
     def degrees_of_freedom(self, n_terms: int) -> float:

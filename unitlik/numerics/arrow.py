@@ -34,6 +34,13 @@ class Arrow:
         levels, rest = np.split(kept, [len(self.diagonal)])
         return Arrow(self.diagonal[levels], self.border[np.ix_(levels, rest)], self.corner[np.ix_(rest, rest)])
 
+    def decoupled(self, places: Array) -> "Arrow":
+        """Return the matrix with some rows and columns of the corner replaced by the identity's."""
+        border, corner, own = self.border.copy(), self.corner.copy(), places - len(self.diagonal)
+        border[:, own] = corner[:, own] = corner[own] = 0
+        corner[own, own] = 1
+        return Arrow(self.diagonal, border, corner)
+
     @cached_property
     def _ratios(self) -> Array:
         return self.border / self.diagonal[:, None]

@@ -152,6 +152,7 @@ class Split(Likelihood):
         drawn = copy(self)
         drawn.models = [model.simulate(self._of_group(theta, g)[0], rng) for g, model in enumerate(self.models)]
         drawn.start, drawn._modes = theta, None
+        vars(drawn).pop("_chains", None)  # the new models have a basis of their own
         return drawn
 
 

@@ -112,8 +112,8 @@ class Continuation:
         self._exact = LeastSquaresPath(likelihood, focus, origin) if is_least_squares(likelihood, focus) else None
         self._eliminates = eliminated_levels(likelihood) > 0
         # Where parameters are infinite, `solve_batch` does not check whether finite values have become better.
-        safe = self.unique or self._eliminates or not origin.flat.size
-        self.batched = likelihood.hints.smooth is not False and not origin.on_boundary and safe
+        is_plain = not origin.on_boundary and (self.unique or not origin.flat.size)
+        self.batched = likelihood.hints.smooth is not False and (is_plain or self._eliminates)
 
     def copy(self) -> "Continuation":
         """Return the branch as it is known now. What either one solves later does not reach the other."""

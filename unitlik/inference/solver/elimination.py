@@ -2,7 +2,8 @@
 
 Each row has one level, so the information on the levels is diagonal, and a step needs only a system as large as the
 other parameters (Prentice and Gloeckler 1978). On a level of the focus the step is that of `newton`. A step is halved
-until it raises the Lagrangian. Whatever is not settled so, such as a maximum on a bound, is left to `TrustRegion`.
+until it raises the Lagrangian. A parameter that is pressed against a bound is held there. Whatever is not settled so
+is left to `TrustRegion`.
 """
 
 from dataclasses import replace
@@ -27,6 +28,8 @@ _LEAST_CURVATURE = 1e-4
 _RADIUS, _GROWTH = 2.0, 1.5
 # A flat direction can close a long gap to the focus's level at no predicted cost, so the gap must be below this.
 _NEAR_LEVEL = 1e-4
+# In natural lengths.
+_ON_BOUND = 1e-10
 _VALUE_ROUNDING = 1e-13
 _MAX_STEPS, _MAX_HALVINGS = 60, 15
 
@@ -38,11 +41,15 @@ class Solution(NamedTuple):
     information: Arrow
     normal: Array | None
     """That of the focus's level, in natural coordinates."""
+    held: Array
+    """The columns of the basis that bounds hold."""
 
     def frames(self) -> tuple[Array, Array]:
         """Return the `frame` and the `spread` of a `Maximum`."""
-        frame = _longest_first(self.information.whitening())
-        return frame, frame if self.normal is None else _longest_first(without_direction(frame, self.normal @ frame))
+        frame = spread = _longest_first(self.information.whitening())
+        for normal in [*np.eye(len(frame))[self.held], *([] if self.normal is None else [self.normal])]:
+            spread = _longest_first(without_direction(spread, normal @ spread))
+        return frame, spread
 
 
 def _longest_first(directions: Array) -> Array:
@@ -56,7 +63,8 @@ def solve_eliminated(likelihood: Any, theta: Array, focus: Focus | None = None, 
     levels = eliminated_levels(likelihood)
     radius = _RADIUS * np.sqrt(likelihood.n_terms / levels)
     multiplier, residual, slope, normal = 0.0, 0.0, np.nan, None
-    step, to_beat, halvings = np.zeros(basis.shape[1]), -np.inf, 0
+    places, columns = _bounded(likelihood)
+    (lower, upper), step, to_beat, halvings = likelihood.bounds, np.zeros(basis.shape[1]), -np.inf, 0
     for _ in range(_MAX_STEPS):
         value, gradient, information = likelihood.eliminated_derivatives(theta)
         if focus is not None:
@@ -67,12 +75,18 @@ def solve_eliminated(likelihood: Any, theta: Array, focus: Focus | None = None, 
             if not step.any() or (halvings := halvings + 1) > _MAX_HALVINGS:
                 return None
             step, radius = step / 2, radius / 2
-            theta = theta - basis @ step
+            theta = np.clip(theta - basis @ step, lower, upper)
             continue
 
         # A level that is far out in a tail has little curvature, so each level's step is damped by itself.
         radius = max(radius, _GROWTH * np.abs(step[:levels]).max())
         pull = gradient if normal is None else gradient - multiplier * normal
+        room = (np.array([lower, upper])[:, places] - theta[places]) / basis[places, columns]
+        held = columns[np.where(pull[columns] < 0, -room.min(axis=0), room.max(axis=0)) < _ON_BOUND]
+        if len(held):
+            if normal is not None and normal[held].any():
+                return None
+            gradient[held], information = 0, information.decoupled(held)
         least = np.maximum(np.abs(pull[:levels]) / radius, _RIDGE)
         wrong_sign = information.diagonal.min() < -_RIDGE
         information = replace(information, diagonal=np.maximum(np.abs(information.diagonal), least))
@@ -89,10 +103,22 @@ def solve_eliminated(likelihood: Any, theta: Array, focus: Focus | None = None, 
             doubtful = not likelihood.concave and np.abs(likelihood.level_totals(theta)[flat]).max(initial=0) > TIE
             if returns or doubtful or wrong_sign or not is_plain:
                 return None
-            return Solution(theta + basis @ step, value + step @ pull / 2, slope, information, normal)
+            theta = np.clip(theta + basis @ step, lower, upper)
+            for bound in (lower, upper):
+                theta = np.where(np.abs(theta - bound) < _ON_BOUND * norms(basis[:, held]), bound, theta)
+            return Solution(theta, value + step @ pull / 2, slope, information, normal, held)
         step *= min(radius * np.sqrt(levels) / np.abs(step).max(), 1)
-        theta, to_beat = theta + basis @ step, value if is_ascent else -np.inf
+        shares = np.abs(np.where(step[columns] < 0, room.min(axis=0), room.max(axis=0)) / step[columns])
+        step *= shares[shares > _ON_BOUND].min(initial=1)
+        theta, to_beat = np.clip(theta + basis @ step, lower, upper), value if is_ascent else -np.inf
     return None
+
+
+def _bounded(likelihood: Any) -> tuple[Array, Array]:
+    """Return the parameters that can be on a bound, and the one column of the basis that moves each."""
+    can_reach = np.isfinite(likelihood.bounds).any(axis=0) & [not each.is_scale for each in likelihood.parameters]
+    rows, columns = np.nonzero(likelihood.basis[can_reach])
+    return np.flatnonzero(can_reach)[rows], columns
 
 
 def _newton_step(

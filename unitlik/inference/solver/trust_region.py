@@ -150,7 +150,9 @@ class TrustRegion:
         if eliminated_levels(self.likelihood) and (
             found := solve_eliminated(self.likelihood, self.theta, self.focus, self.t)
         ):
-            return Maximum(found.theta, found.loglik, *found.frames(), self.t, found.slope)
+            return Maximum(
+                found.theta, found.loglik, *found.frames(), self.t, found.slope, on_boundary=found.held.size > 0
+            )
         try:
             if self.likelihood.covariances:
                 return self._maximise_in_factors()

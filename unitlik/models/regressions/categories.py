@@ -42,7 +42,7 @@ class Multinomial(Categorical):
         self.outcomes = outcomes
 
     def jet(self, data: Columns, predictors: Sequence[Array], order: int) -> Dual:
-        top = reduce(np.maximum, predictors, 0.0)
+        top: Array = np.maximum(reduce(np.maximum, predictors), 0)
         logs = [-top, *(each - top for each in predictors)]
         # The likeliest category is kept apart, so that 1 minus its chance has all its digits.
         likeliest = [(each == 0).astype(float) for each in logs]
