@@ -3,8 +3,9 @@
 import numpy as np
 from numpy.testing import assert_allclose
 
-from unitlik.numerics.batched_newton import Jet, eliminate, maximise
+from unitlik.numerics.batched_newton import maximise
 from unitlik.numerics.dual import Dual, exp
+from unitlik.numerics.jet import Jet, eliminate
 
 
 def test_a_jet_in_other_coordinates():

@@ -10,7 +10,7 @@ from scipy import special, stats
 from unitlik.numerics import cubature, quadrature
 from unitlik.numerics import quadrature_rules as rules
 from unitlik.numerics.arrays import quiet
-from unitlik.numerics.batched_newton import Jet
+from unitlik.numerics.jet import Jet
 from unitlik.numerics.quantiles import Distribution, ImproperError
 from unitlik.numerics.ranges import Range
 

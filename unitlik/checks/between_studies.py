@@ -19,7 +19,8 @@ from unitlik.inference.reference import check_rule
 from unitlik.likelihood.base import Likelihood
 from unitlik.likelihood.capabilities import BetweenStudies, between_studies_of
 from unitlik.numerics.arrays import Array, quiet
-from unitlik.numerics.batched_newton import Jet, maximise
+from unitlik.numerics.batched_newton import maximise
+from unitlik.numerics.jet import Jet
 from unitlik.numerics.quadrature_rules import gauss_legendre
 from unitlik.numerics.tolerances import NEGLIGIBLE
 from unitlik.wording import pvalue_text

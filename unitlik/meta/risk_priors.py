@@ -19,8 +19,9 @@ from unitlik.inference.profile import Profile
 from unitlik.models.studies.pooled import MetaAnalysis
 from unitlik.models.studies.tables import Tables
 from unitlik.numerics.arrays import Array, Rows, blocks, quiet
-from unitlik.numerics.batched_newton import Jet, maximise
+from unitlik.numerics.batched_newton import maximise
 from unitlik.numerics.differences import first_difference, second_difference
+from unitlik.numerics.jet import Jet
 from unitlik.numerics.quadrature import integrate
 
 _RISKS = ("treated_risk", "control_risk")

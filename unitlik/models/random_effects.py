@@ -12,7 +12,7 @@ import numpy as np
 from unitlik.likelihood.base import Likelihood
 from unitlik.models.regressions.density import LOG_ROOT_2PI
 from unitlik.numerics.arrays import Array
-from unitlik.numerics.batched_newton import Jet
+from unitlik.numerics.jet import Jet
 from unitlik.numerics.quadrature import Integrals, integrate, integrate_concave, integrate_nearly_normal
 from unitlik.numerics.tolerances import TINY
 

@@ -14,8 +14,8 @@ from typing import NamedTuple
 import numpy as np
 
 from unitlik.numerics.arrays import Array, blocks
-from unitlik.numerics.batched_newton import Jet
 from unitlik.numerics.chebyshev import to_coefficients
+from unitlik.numerics.jet import Jet
 from unitlik.numerics.quadrature_rules import QuadratureRule, clenshaw_curtis, gauss_hermite_product, sinh_trapezoid
 from unitlik.numerics.tolerances import ROUNDING, TINY
 

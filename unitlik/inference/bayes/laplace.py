@@ -1,30 +1,28 @@
 """The local modes of a density, each with the Laplace approximation on which cubature is centred.
 
 Near a mode m with Hessian H, log p(u) ≈ log p(m) + ½ (u − m)′ H (u − m) (Tierney and Kadane 1986). Cubature needs only
-a rough centre, and priors may have kinks and bounds. So unlike the profile's solvers, this search never fails: it
-returns the best point that it reached.
+a rough centre, and priors may have kinks and bounds. So where `TrustRegion` fails, its best point serves as the mode.
 """
 
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 
+from unitlik.errors import SearchError
 from unitlik.inference.bayes.slices import Slice
 from unitlik.inference.solver.geometry import norms
 from unitlik.inference.solver.multistart import MultiStart
-from unitlik.numerics.arrays import Array
+from unitlik.inference.solver.trust_region import TrustRegion
+from unitlik.likelihood.base import Derivatives, Likelihood, Parameter
+from unitlik.numerics.arrays import ALL, Array, Rows
 from unitlik.numerics.cubature import LaplaceApproximation
 from unitlik.numerics.differences import first_difference, second_difference
 
-_TRIAL_LENGTHS = (np.array([1, 2, 0.5]), np.r_[4, 16, 0.4 ** np.arange(2, 28)])  # multiples of a Newton step
 _DIFFERENCE = 0.01  # in conditional standard deviations
-_CONVERGED = 1e-6  # the squared length of a Newton step, in standard deviations
-_SHORTEST_STEP = 1e-4  # in standard deviations: derivatives that are not finite even with this step are given up
-_FLAT, _STEEP = 1e-4, 1e16  # limits on the curvature per step, which bound each rescaling of the steps
-_SINGULAR = 1e-13  # the least eigenvalue of the scaled Hessian
-_NO_GAIN = 1e-8  # in the log density
-_LOG_ROUNDING = 1e-13  # the relative rounding error of a log density
-_STALLED = 1e-3  # the share of its predicted gain below which a step has stalled
+_CONVERGED = 1e-6  # the gain that is left, in the log density
+_LONGEST_STEP = 1e6  # in natural lengths: the standard deviation of a direction with no curvature
+_MOST_SHORTENINGS = 5  # of differences that reach past a bound
 _SAME_HEIGHT = 1e-3  # in the log density
 _NEGLIGIBLE_MODE = 14  # a mode whose log mass is this far below the best one's is left out
 
@@ -36,44 +34,50 @@ class LocalMode(NamedTuple):
     """In the coordinates that the slice keeps."""
 
 
-def _newton_mode(piece: Slice, u: Array, height: float, steps: Array) -> LocalMode:
-    """Return the mode near a point, given natural lengths for all the coordinates.
+class _SliceDensity(Likelihood):
+    """A slice's log density in its kept coordinates, as the solver takes it. It remembers its highest point."""
 
-    It is Newton's method with absolute eigenvalues and a line search (Nocedal and Wright 2006, section 3.4). The
-    search tries many lengths in one call, and the steps of the differences follow the curvature as it changes.
-    `batched_newton.maximise` does neither, and is not reliable here under separation.
-    """
-    steps = piece.lengths(u, steps)[piece.kept]
-    root, stalls = np.diag(steps), 0
-    for _ in range(60 if len(steps) else 0):
-        gradient, hessian = _derivatives(piece, u, steps)
-        if not np.isfinite(gradient.sum() + hessian.sum()):
-            if (steps < _SHORTEST_STEP * np.abs(root).max(axis=1)).all():
-                break
+    n_terms, concave = 1, True  # other starts, and not the solver, look for other modes
+
+    def __init__(self, piece: Slice, u: Array, height: float, steps: Array) -> None:
+        self.piece, self.u, self.height, self.start = piece, u, height, u[piece.kept]
+        self.parameters = tuple(Parameter(str(place)) for place in piece.kept)
+        self.basis = np.diag(piece.lengths(u, steps)[piece.kept])
+
+    def terms(self, theta: Array, rows: Rows = ALL) -> Array:
+        points = self.piece.follow(theta, self.u)
+        values = self.piece.log_density(points)
+        if values.max() > self.height:
+            self.u, self.height = points[values.argmax()], float(values.max())
+        return values[:, None]
+
+    def derivatives(self, theta: Array, basis: Array, order: int) -> Derivatives:
+        is_best = np.array_equal(theta[0], self.u[self.piece.kept])
+        u, value = (self.u, self.height) if is_best else (self.piece.follow(theta, self.u)[0], self.loglik(theta)[0])
+        inverse = np.linalg.inv(basis)
+        steps = np.minimum(1 / norms(inverse.T), _LONGEST_STEP * self.basis.diagonal())
+        for _ in range(_MOST_SHORTENINGS):
+            gradient, hessian = _derivatives(self.piece, u, steps)
+            if np.isfinite(gradient.sum() + hessian.sum()):
+                along = basis / steps[:, None]
+                return Derivatives.stack([(value, gradient @ along, along.T @ hessian @ along)])
             steps = steps / 10
-            continue
-        scale = np.clip(np.abs(hessian.diagonal()), _FLAT, _STEEP) ** -0.5
-        curvatures, axes = np.linalg.eigh(-hessian * scale * scale[:, None])
-        spread = scale[:, None] * axes / np.sqrt(np.maximum(np.abs(curvatures), _SINGULAR + _FLAT * (scale.max() > 99)))
-        slope, root, steps = gradient @ spread, steps[:, None] * spread, steps * scale
-        if slope @ slope < _CONVERGED and np.abs(np.log(scale)).max() < 2:
-            break
-        gain, move = 0.0, root @ slope * min(1, 1e3 / norms(slope))
-        start = u
-        for lengths in _TRIAL_LENGTHS:
-            trials = piece.follow(start[piece.kept] + lengths[:, None] * move, start)
-            values = piece.log_density(trials)
-            best = int(np.argmax(values))
-            if values[best] > height:
-                u, gain, height = trials[best], gain + values[best] - height, float(values[best])
-            if gain and best == 0:
-                break
-        # A step that gains far less than predicted has met a kink, a bound or a turning point of the level set.
-        stalls += gain < _NO_GAIN + _LOG_ROUNDING * abs(height) + _STALLED * min(slope @ slope, 1)
-        if stalls > (1 if np.abs(np.log(scale)).max() < 2 else 3):
-            break
+        raise SearchError("The density has no derivatives here.")
+
+
+def _local_mode(piece: Slice, u: Array, height: float, steps: Array) -> LocalMode:
+    """Return the mode near a point, given natural lengths for all the coordinates."""
+    density = _SliceDensity(piece, u, height, steps)
+    root = density.basis
+    if root.size:
+        search = TrustRegion(density, density.start, rough_gain=_CONVERGED)
+        with suppress(SearchError):
+            search.run()
+        lengths = norms(search.frame.T)
+        root = root @ search.frame * np.minimum(_LONGEST_STEP / lengths, 1)
     triangle = np.linalg.qr(root.T).R.T
-    return LocalMode(u, LaplaceApproximation(u[piece.kept], triangle * np.sign(triangle.diagonal()), height))
+    root = triangle * np.sign(triangle.diagonal())
+    return LocalMode(density.u, LaplaceApproximation(density.u[piece.kept], root, density.height))
 
 
 def _derivatives(piece: Slice, u: Array, steps: Array) -> tuple[Array, Array]:
@@ -145,7 +149,7 @@ def local_modes(piece: Slice, groups: list[Array], steps: Array) -> list[LocalMo
         branches = np.flatnonzero((starts[:, piece.kept] == best).all(axis=1) & (heights > heights.max() - 30))
         chosen = branches[np.unique(starts[branches], axis=0, return_index=True)[1]][:3]
         search.follow(
-            zip(starts[chosen], heights[chosen], strict=True), lambda at: _newton_mode(piece, at[0], at[1], steps)
+            zip(starts[chosen], heights[chosen], strict=True), lambda at: _local_mode(piece, at[0], at[1], steps)
         )
     found = sorted(search.distinct(np.inf), key=lambda mode: -mode.laplace.log_mass)
     return [mode for mode in found if mode.laplace.log_mass > found[0].laplace.log_mass - _NEGLIGIBLE_MODE]

@@ -33,6 +33,7 @@ RIDGE = 1e-20
 # A direction whose standard error is this many natural lengths may run to infinity.
 FLAT = 1e3
 _MAX_STEPS, _MAX_IDLE_STEPS, _MAX_SHRINKINGS = 300, 12, 40
+_MAX_IDLE_STEPS_IF_ROUGH = 2
 
 # Curvatures, in the current frame. Smaller ones than this share of the largest are raised to it.
 _LEAST_CURVATURE = 1e-10
@@ -124,7 +125,8 @@ def _capped(model: _QuadraticModel) -> Array:
 class TrustRegion:
     """One search from `theta`, which must be valid, and on the level t if there is a focus.
 
-    Its state is the current point, the frame and the trust radius.
+    Its state is the current point, the frame and the trust radius. A search that need only be rough may leave
+    `rough_gain` of the log-likelihood.
     """
 
     def __init__(
@@ -135,9 +137,10 @@ class TrustRegion:
         t: float = np.nan,
         frame: Array | None = None,
         constraints: LinearConstraints | None = None,
+        rough_gain: float = 0.0,
     ) -> None:
         self.likelihood, self.natural, self.focus, self.t = likelihood, likelihood.basis, focus, t
-        self.theta = theta
+        self.theta, self.rough_gain = theta, rough_gain
         self.frame = np.eye(self.natural.shape[1]) if frame is None else frame
         self.constraints = constraints
         self.value, self.slope, self.on_boundary = -np.inf, np.nan, False
@@ -203,7 +206,7 @@ class TrustRegion:
         idle = 0
         for _ in range(_MAX_STEPS):
             model = self._expand()
-            noise = ROUNDING + _VALUE_ROUNDING * abs(self.value)
+            noise = ROUNDING + _VALUE_ROUNDING * abs(self.value) + self.rough_gain / 5
             step, predicted = self._step(model, np.inf if norms(model.gradient) < _CONVERGED_STEP else self.radius)
             short = norms(step) < _CONVERGED_STEP
             converged = predicted < 5 * noise or (predicted < _CONVERGED_GAIN and (short or idle > 2))
@@ -212,7 +215,7 @@ class TrustRegion:
                 # Near a limit that is approached like a power, the curvature falls below `RIDGE` and steps stall.
                 stalled = gain < _CONVERGED_GAIN and RIDGE * model.lengths.max(initial=0) ** 2 > 1
                 idle = idle + 1 if gain < 10 * noise or stalled else 0
-                if idle < _MAX_IDLE_STEPS:
+                if idle < (_MAX_IDLE_STEPS_IF_ROUGH if self.rough_gain else _MAX_IDLE_STEPS):
                     continue
                 if not predicted < TIE + 100 * noise:
                     break

@@ -15,8 +15,8 @@ from unitlik.models.regressions.counts import Counts
 from unitlik.models.regressions.density import Columns, Density
 from unitlik.models.regressions.families import FixedNegativeBinomial, Poisson
 from unitlik.numerics.arrays import Array
-from unitlik.numerics.batched_newton import Jet
 from unitlik.numerics.dual import Dual, ScalarJet
+from unitlik.numerics.jet import Jet
 from unitlik.numerics.links import Log, Logit
 from unitlik.numerics.tolerances import HUGE
 

@@ -32,9 +32,9 @@ from unitlik.models.random_effects import has_valid_variances
 from unitlik.models.regressions.families import Family
 from unitlik.models.regressions.regression import Regression
 from unitlik.numerics.arrays import ALL, Array, Rows, quiet
-from unitlik.numerics.batched_newton import Jet
 from unitlik.numerics.design import factorise
 from unitlik.numerics.dual import ScalarJet
+from unitlik.numerics.jet import Jet
 from unitlik.numerics.links import Link
 from unitlik.numerics.tolerances import NEGLIGIBLE, ROUNDING
 

@@ -14,7 +14,8 @@ import numpy as np
 from unitlik.models.glmm.given_effects import GroupedRows
 from unitlik.models.random_effects import covariance_derivatives, integrate_effects, marginal_jet, standardised
 from unitlik.numerics.arrays import Array
-from unitlik.numerics.batched_newton import Jet, maximise
+from unitlik.numerics.batched_newton import maximise
+from unitlik.numerics.jet import Jet
 from unitlik.numerics.quadrature import Integrals
 
 ROUGH_MODE = 1e-3

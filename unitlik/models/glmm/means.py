@@ -9,8 +9,8 @@ from unitlik.models.glmm.groups import Groups
 from unitlik.models.glmm.marginal import Accuracy, Marginal
 from unitlik.models.regressions.density import Columns, Density
 from unitlik.numerics.arrays import Array, blocks, quiet
-from unitlik.numerics.batched_newton import Jet
 from unitlik.numerics.dual import Dual
+from unitlik.numerics.jet import Jet
 from unitlik.numerics.links import CLogLog, Link, Log, LogLog
 from unitlik.numerics.quadrature_rules import normal_trapezoid
 

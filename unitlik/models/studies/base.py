@@ -15,7 +15,8 @@ from scipy import special
 from unitlik.errors import SearchError
 from unitlik.models.random_effects import average_over_effect, standardised
 from unitlik.numerics.arrays import Array, quiet
-from unitlik.numerics.batched_newton import Jet, eliminate, maximise
+from unitlik.numerics.batched_newton import maximise
+from unitlik.numerics.jet import Jet, eliminate
 from unitlik.numerics.tolerances import NEGLIGIBLE
 
 PLATEAU = 60

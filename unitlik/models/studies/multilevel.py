@@ -28,8 +28,9 @@ from unitlik.models.random_effects import average_over_effect, standardised
 from unitlik.models.studies.base import ROUGH_MODE, Studies
 from unitlik.models.studies.pooled import TAU_NEAR_ZERO, MetaAnalysis
 from unitlik.numerics.arrays import ALL, Array, Rows, blocks, quiet
-from unitlik.numerics.batched_newton import Jet, maximise
+from unitlik.numerics.batched_newton import maximise
 from unitlik.numerics.design import Predictor
+from unitlik.numerics.jet import Jet
 
 _RULES = (5, 7, 9, 13, 19, 27)
 _RULE_ERROR = 1e-7

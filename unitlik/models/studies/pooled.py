@@ -27,8 +27,8 @@ from unitlik.likelihood.interaction import GroupLayout
 from unitlik.models.studies.alone import own_heights
 from unitlik.models.studies.base import Studies
 from unitlik.numerics.arrays import ALL, Array, Rows, blocks, quiet
-from unitlik.numerics.batched_newton import Jet
 from unitlik.numerics.design import DesignFactors, Predictor, factorise
+from unitlik.numerics.jet import Jet
 from unitlik.numerics.tolerances import NEGLIGIBLE
 
 _UNINFORMATIVE_WEIGHT = 1e-3

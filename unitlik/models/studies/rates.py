@@ -10,7 +10,7 @@ from scipy import special
 from unitlik.models.studies.base import Studies
 from unitlik.models.studies.simple import Proportions
 from unitlik.numerics.arrays import Array
-from unitlik.numerics.batched_newton import Jet
+from unitlik.numerics.jet import Jet
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,7 +15,7 @@ from scipy import special
 
 from unitlik.models.studies.tables import Ends, Tables
 from unitlik.numerics.arrays import Array
-from unitlik.numerics.batched_newton import Jet
+from unitlik.numerics.jet import Jet
 from unitlik.numerics.tolerances import TINY
 
 _ON_CORNER = 3e-6

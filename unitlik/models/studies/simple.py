@@ -10,7 +10,7 @@ from unitlik.models.regressions.density import LOG_ROOT_2PI
 from unitlik.models.regressions.families import binomial_jet, log_choose
 from unitlik.models.studies.base import Studies
 from unitlik.numerics.arrays import Array
-from unitlik.numerics.batched_newton import Jet
+from unitlik.numerics.jet import Jet
 
 
 def rough_logit(events: Array, total: Array) -> tuple[Array, Array]:

@@ -15,7 +15,7 @@ from scipy import special
 
 from unitlik.models.studies.base import Studies
 from unitlik.numerics.arrays import Array, blocks, quiet
-from unitlik.numerics.batched_newton import Jet
+from unitlik.numerics.jet import Jet
 from unitlik.numerics.quadrature import integrate
 
 _POINTS = chebyshev.chebpts1(17)

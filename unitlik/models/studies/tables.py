@@ -11,7 +11,7 @@ from unitlik.models.regressions.families import binomial_jet, log_choose
 from unitlik.models.studies.base import Studies
 from unitlik.models.studies.simple import rough_logit
 from unitlik.numerics.arrays import Array, blocks
-from unitlik.numerics.batched_newton import Jet
+from unitlik.numerics.jet import Jet
 
 # A large table's normalising sum is taken over 65 counts about the mode, 1 / 3.5 standard deviations apart.
 # That gives 11 digits.

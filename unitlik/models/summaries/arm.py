@@ -11,7 +11,7 @@ from unitlik.models.regressions.density import LOG_ROOT_2PI
 from unitlik.models.studies.reporting import log_chance
 from unitlik.models.summaries.families import SummaryFamily
 from unitlik.numerics.arrays import Array
-from unitlik.numerics.batched_newton import Jet
+from unitlik.numerics.jet import Jet
 from unitlik.numerics.tolerances import TINY
 
 _LOG_UNDERFLOW = -745

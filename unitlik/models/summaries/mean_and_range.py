@@ -10,7 +10,8 @@ from unitlik.models.summaries.arm import Arm, log_sum
 from unitlik.models.summaries.families import SummaryFamily, blom_scores
 from unitlik.models.summaries.order_statistics import spacing_deviance
 from unitlik.numerics.arrays import Array
-from unitlik.numerics.batched_newton import Jet, maximise
+from unitlik.numerics.batched_newton import maximise
+from unitlik.numerics.jet import Jet
 from unitlik.numerics.quadrature_rules import gauss_legendre
 from unitlik.numerics.tolerances import ROUNDING
 

@@ -13,8 +13,9 @@ from unitlik.models.summaries.families import NORMAL, SummaryFamily
 from unitlik.models.summaries.reports import Report
 from unitlik.models.summaries.tiles import Tiles
 from unitlik.numerics.arrays import Array, quiet
-from unitlik.numerics.batched_newton import Jet, maximise
+from unitlik.numerics.batched_newton import maximise
 from unitlik.numerics.dual import Dual
+from unitlik.numerics.jet import Jet
 
 _ROUGH_MAXIMUM = 1e-4
 """The Newton decrement for an arm's own maximum, which serves only a goodness-of-fit test."""

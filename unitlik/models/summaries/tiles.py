@@ -14,9 +14,9 @@ import numpy as np
 from unitlik.errors import SearchError
 from unitlik.models.summaries.arm import Arm
 from unitlik.numerics.arrays import Array, blocks, quiet
-from unitlik.numerics.batched_newton import Jet
 from unitlik.numerics.chebyshev import basis_with_derivatives, to_coefficients, unit_nodes
 from unitlik.numerics.dual import Dual
+from unitlik.numerics.jet import Jet
 from unitlik.numerics.tolerances import NEGLIGIBLE
 
 _COARSE = 1e-3
