@@ -19,6 +19,7 @@ from unitlik.inference.bayes.slices import LevelSet, Slice, choose_dependents
 from unitlik.inference.bayes.space import Space
 from unitlik.inference.solver.geometry import norms
 from unitlik.inference.solver.modes import BranchFinder
+from unitlik.likelihood.capabilities import HasRoughForm
 from unitlik.numerics.arrays import Array
 from unitlik.numerics.cubature import MOST_FOR_QUADRATURE, integrate, sum_integrals
 from unitlik.numerics.differences import jacobian
@@ -27,6 +28,7 @@ LAPLACE = 3
 """The column after those that an `Interpolant` reads."""
 _WORST_ERROR = 0.3  # in a log integral near the peak: more is a failure
 _QUADRATURE_TOLERANCE, _SAMPLING_TOLERANCE = 2e-4, 1e-3  # in a log integral near the peak
+_INNER_NODES = 10  # how often a likelihood that is itself an integral evaluates each observation
 _DIFFERENCE = 1e-3  # in standard deviations
 _NEGLIGIBLE_RATIO = 1e7  # a slice with this many times less mass than the whole is left out
 
@@ -68,7 +70,10 @@ class MarginalDensity:
         self._branch_starts = (
             BranchFinder(focus, theta[0], (theta[1:] - theta[0]).T / _DIFFERENCE) if focus.has_branches else None
         )
-        rows = 0 if space.likelihood is None else space.likelihood.n_terms
+        likelihood = space.likelihood
+        rows = 0.0 if likelihood is None else likelihood.n_terms
+        if likelihood is not None and isinstance(likelihood, HasRoughForm):
+            rows = _INNER_NODES * likelihood.counts.sum()
         self.most_points = int(np.clip(4e7 / (rows + 30 * len(space.base)), 2**12, 2**17))
 
     def _spread(self, mode: LocalMode) -> tuple[float, float, Array]:

@@ -33,7 +33,7 @@ RIDGE = 1e-20
 # A direction whose standard error is this many natural lengths may run to infinity.
 FLAT = 1e3
 _MAX_STEPS, _MAX_IDLE_STEPS, _MAX_SHRINKINGS = 300, 12, 40
-_MAX_IDLE_STEPS_IF_ROUGH = 2
+_MAX_IDLE_STEPS_IF_ROUGH, _STALLED = 2, 3e-3
 
 # Curvatures, in the current frame. Smaller ones than this share of the largest are raised to it.
 _LEAST_CURVATURE = 1e-10
@@ -214,6 +214,8 @@ class TrustRegion:
                 gain = self._advance(model, noise)
                 # Near a limit that is approached like a power, the curvature falls below `RIDGE` and steps stall.
                 stalled = gain < _CONVERGED_GAIN and RIDGE * model.lengths.max(initial=0) ** 2 > 1
+                # At a kink a step gains far less than Newton's own should.
+                stalled |= bool(self.rough_gain) and gain < _STALLED * min(model.gradient @ model.gradient, 1)
                 idle = idle + 1 if gain < 10 * noise or stalled else 0
                 if idle < (_MAX_IDLE_STEPS_IF_ROUGH if self.rough_gain else _MAX_IDLE_STEPS):
                     continue

@@ -35,6 +35,16 @@ _FEW_ROWS = 2**15
 _ELEMENTS = 2**17
 
 
+class _Fitted(NamedTuple):
+    """Some rows at the whole fit."""
+
+    predictor: Array
+    mean: Array
+    slope: Array
+    """The mean's derivative in the predictor."""
+    weights: Array
+
+
 class _Predictive(NamedTuple):
     """Some rows' distributions, given the other rows."""
 
@@ -55,7 +65,9 @@ class LeftOutRows:
     @quiet
     def __init__(self, model: "GeneralisedLinear", theta: Array, basis: Array) -> None:
         self.model, self.family, self.theta, mean = model, model.density, theta, model.predictors[0]
-        weights = by_blocks(self._fitted_weights, model.n_terms)
+        self._ones = np.broadcast_to(1.0, model.n_terms)
+        self._are_few = model.n_terms <= _FEW_ROWS
+        weights = by_blocks(lambda rows: self._fitted(rows).weights, model.n_terms)
         self.directions = _whitened(basis, mean.information(weights * model.counts, basis))
 
         def leverage(rows: slice) -> Array:
@@ -70,43 +82,49 @@ class LeftOutRows:
             self._observations, self._deviance = model.counts.sum(), model.residual_sums(theta)[1]
             self.df = self._observations - self.directions.shape[1] - 1
 
-    def _weights(self, eta: Array) -> Array:
-        mean, slope, _ = self.family.link.mean(eta)
+    def _weights(self, mean: Array, slope: Array) -> Array:
         weights = slope**2 / self.family.variance(mean)
         return np.where(np.isfinite(weights), weights, 0)
 
     def _precision(self, rows: Rows) -> Array:
         data = self.model.data
-        return data.get("precision", data.get("trials", np.broadcast_to(1.0, self.model.n_terms)))[rows]
+        return data.get("precision", data.get("trials", self._ones))[rows]
 
-    def _eta(self, rows: Rows) -> Array:
-        return self.model.predictors[0](self.theta[None], rows)[0]
+    def _fit(self, rows: Rows) -> _Fitted:
+        eta = self.model.predictors[0](self.theta[None], rows)[0]
+        mean, slope = self._mean(eta)
+        weights = self._weights(mean, slope) * self._precision(rows) * (self.model.counts[rows] > 0)
+        return _Fitted(eta, mean, slope, weights)
 
-    def _fitted_weights(self, rows: Rows, eta: Array | None = None) -> Array:
-        weights = self._weights(self._eta(rows) if eta is None else eta)
-        return weights * self._precision(rows) * (self.model.counts[rows] > 0)
+    def _mean(self, eta: Array) -> tuple[Array, Array]:
+        mean, slope, _ = self.family.link.mean(eta)
+        return mean, slope if np.ndim(slope) else np.full(len(eta), slope)
 
     @cached_property
-    def _whole(self) -> _Predictive:
+    def _all_fitted(self) -> _Fitted:
+        return self._fit(ALL)
+
+    @cached_property
+    def _all_predictive(self) -> _Predictive:
         return self._predict(ALL)
 
+    def _fitted(self, rows: Rows) -> _Fitted:
+        return _Fitted(*(each[rows] for each in self._all_fitted)) if self._are_few else self._fit(rows)
+
     def _predictive(self, rows: Rows) -> _Predictive:
-        few = self.model.n_terms <= _FEW_ROWS
-        return _Predictive(*(each[rows] for each in self._whole)) if few else self._predict(rows)
+        return _Predictive(*(each[rows] for each in self._all_predictive)) if self._are_few else self._predict(rows)
 
     def _predict(self, rows: Rows) -> _Predictive:
-        model, family, eta = self.model, self.family, self._eta(rows)
-        y, precision, weights = model.data["y"][rows], self._precision(rows), self._fitted_weights(rows, eta)
-        mean, slope, _ = family.link.mean(eta)
-        kept = 1 - self.leverage[rows]
+        model, family, (eta, mean, slope, weights) = self.model, self.family, self._fitted(rows)
+        y, precision, kept = model.data["y"][rows], self._precision(rows), 1 - self.leverage[rows]
         judged, odds = ~self._fit_themselves[rows] & (weights > 0), self.leverage[rows] / kept
         moved = eta - odds * (y - mean) / slope
-        expected = family.link.mean(moved)[0]
+        expected, rate = self._mean(moved)
         inside = judged & (expected > family.mean_range[0]) & (expected < family.mean_range[1])
-        moved = np.where(inside, moved, eta)
-        expected = family.link.mean(moved)[0]
+        if not inside.all():
+            moved, expected, rate = np.where(inside, [moved, expected, rate], [eta, mean, slope])
         # An odd outcome raises its own row's weight in the fit, and must not be counted twice.
-        odds = np.where(judged, odds * self._weights(moved) * precision / weights, 0)
+        odds = np.where(judged, odds * self._weights(expected, rate) * precision / weights, 0)
         pearson = np.where(judged, (y - mean) * np.sqrt(precision / family.variance(mean)), 0)
         if model.dispersion is not None:
             data = {name: column[rows] for name, column in model.data.items()}
@@ -127,7 +145,7 @@ class LeftOutRows:
 
     @quiet
     def loadings(self, rows: Rows) -> Array:
-        weights = self._fitted_weights(rows) * self._predictive(rows).judged
+        weights = self._fitted(rows).weights * self._predictive(rows).judged
         return self.model.predictors[0].along(self.directions, rows) * np.sqrt(weights)[:, None]
 
     @quiet
@@ -137,7 +155,7 @@ class LeftOutRows:
 
         def squared_cosines(rows: slice) -> Array:
             moves = self.model.predictors[0].along(towards, rows)[:, 0]
-            found = self._fitted_weights(rows) * moves**2 / self.leverage[rows]
+            found = self._fitted(rows).weights * moves**2 / self.leverage[rows]
             return np.where(np.isfinite(found), found, 0)
 
         return by_blocks(squared_cosines, self.model.n_terms)
@@ -162,7 +180,7 @@ class LeftOutRows:
         slight = (tail < _SLIGHT * tail.max(initial=0)) & (found.odds[some] + 1 / self.df < _WELL_KNOWN)
         some = some[~slight]
         predictor, precision, odds = found.predictor[some], found.precision[some], found.odds[some]
-        error = np.sqrt(odds / (self._weights(predictor) * precision))
+        error = np.sqrt(odds / (self._weights(*self._mean(predictor)) * precision))
         # The mean that is one standard error nearer to the end.
         near = self.family.link.mean(predictor + (side if self.family.link.increasing else -side) * error)[0]
         moved = self.family.tail(ends[some], near, precision, side)
