@@ -1,8 +1,8 @@
 """Time every public call on real data of about 50, 500 and 5,000 rows, as a user would make them.
 
 Run as ``python benchmarks/every_call.py [KIND ...] [--rows 500] [--limit 20] [--all]``.
-It prints each call that is slow, is refused, warns or fails, in CPU seconds, and exits with 1 if any fails or passes
-the limit. Calls share one result and its caches, in a user's order. The time limit needs a POSIX system.
+It prints each call that is slow, shows no bar, is refused, warns or fails, in CPU seconds, and exits with 1 if any
+fails or passes the limit. Calls share one result and its caches, in a user's order. The limit needs a POSIX system.
 
 Meta-analyses take a tenth as many studies as rows. Their "studies" are aircraft, each with its real flights.
 The trial is the RAND health insurance experiment, and its sites are made up.
@@ -16,7 +16,9 @@ import time
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import redirect_stderr
 from functools import cache
+from io import StringIO
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,7 +35,7 @@ from statsmodels.othermod.betareg import BetaModel
 
 import unitlik
 
-SLOW = 2.0
+SLOW, SILENT = 2.0, 3.0
 Calls = Iterator[tuple[str, Callable[[], object]]]
 
 
@@ -272,19 +274,19 @@ def calls(case: Case) -> Calls:
     yield "plot_forest", lambda: c().plot_forest()
     yield "drop", lambda: c().drop(c().units.index[:1]).conf_int()
     yield "plot_drop", lambda: c().plot_drop(c().units.index[:1])
-    yield "leave_one_out of 10", lambda: c().leave_one_out(units=c().units.index[:10], progress=False)
+    yield "leave_one_out of 10", lambda: c().leave_one_out(units=c().units.index[:10])
     yield "fragility", lambda: c().fragility()
     yield "most_influential", lambda: c().most_influential(2)
     yield "scan", lambda: c().scan().plot()
-    yield "calibrate 39", lambda: c().calibrate(n_sims=39, progress=False).summary()
-    yield "bootstrap 39", lambda: c().bootstrap(c().units.index[0], n_sims=39, progress=False).plot()
+    yield "calibrate 39", lambda: c().calibrate(n_sims=39).summary()
+    yield "bootstrap 39", lambda: c().bootstrap(c().units.index[0], n_sims=39).plot()
     yield "modified", lambda: fit.contributions(focus, method="modified").conf_int()
     yield "table", lambda: unitlik.plot_table(unitlik.table(fit))
     yield "anova", lambda: unitlik.anova(fit)
     yield "replication", lambda: unitlik.replication(fit)
     if case.by:
         yield "by", lambda: fit.contributions(focus, by=case.by).summary()
-        yield "heterogeneity", lambda: c().heterogeneity(by=case.by, progress=False).plot()
+        yield "heterogeneity", lambda: c().heterogeneity(by=case.by).plot()
     if case.arm:
         yield "difference", lambda: fit.contributions(unitlik.difference(case.arm)).summary()
         yield "slope", lambda: fit.contributions(unitlik.slope(case.dose)).summary()
@@ -316,7 +318,7 @@ class Timing(NamedTuple):
 
 def timed(call: Callable[[], object], limit: float) -> Timing:
     result, started = None, time.process_time()
-    with warnings.catch_warnings(record=True) as caught:
+    with warnings.catch_warnings(record=True) as caught, redirect_stderr(StringIO()) as bar:
         signal.setitimer(signal.ITIMER_PROF, limit)
         try:
             result = call()
@@ -334,7 +336,10 @@ def timed(call: Callable[[], object], limit: float) -> Timing:
         finally:
             signal.setitimer(signal.ITIMER_PROF, 0)
             plt.close("all")
-    return Timing(result, time.process_time() - started, outcome, " ".join(message.split())[:200])
+    spent = time.process_time() - started
+    if spent > SILENT and outcome == "ran" and not bar.getvalue():
+        outcome = "NO BAR"
+    return Timing(result, spent, outcome, " ".join(message.split())[:200])
 
 
 def timings(kind: str, n: int, limit: float) -> Iterator[tuple[str, Timing]]:

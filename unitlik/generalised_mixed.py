@@ -15,6 +15,7 @@ from unitlik.models.glmm.build import ACCURACY, centred
 from unitlik.models.glmm.likelihood import GeneralisedMixed, require_accuracy
 from unitlik.models.glmm.means import PopulationAveraged, variance_design
 from unitlik.numerics.arrays import ALL, Array, quiet
+from unitlik.numerics.progress import shows_progress
 from unitlik.results.fit import Fit
 
 
@@ -117,6 +118,7 @@ class GLMMFit(Fit):
         return complete, eta, random, codes
 
 
+@shows_progress
 def glmm(
     formula: str,
     data: Any,

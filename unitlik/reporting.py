@@ -16,7 +16,7 @@ from unitlik.errors import SearchError
 from unitlik.focus.resolve import resolve_focus
 from unitlik.likelihood.capabilities import baselines_of
 from unitlik.likelihood.source import Source
-from unitlik.numerics.progress import with_bar
+from unitlik.numerics.progress import counting, shows_progress
 from unitlik.results.arguments import By, FocusLike
 from unitlik.results.build import build
 from unitlik.results.contributions import Contributions
@@ -26,6 +26,7 @@ from unitlik.results.surface import Surface
 MOST_FOCI = 30
 
 
+@shows_progress
 def report(
     results: Any,
     path: str | os.PathLike[str] = "report.html",
@@ -87,7 +88,7 @@ def report(
         intercepts = _intercepts(source) if focus is None and len(foci) > 1 else []
         are_intercepts = [each in intercepts for each in foci]
         page = Page(len(foci), sum(are_intercepts), alpha, were_asked_for=focus is not None)
-        for each, intercept in zip(with_bar(foci, "report"), are_intercepts, strict=True):
+        for each, intercept in zip(counting(foci, "report"), are_intercepts, strict=True):
             try:
                 page.add(contributions(each, by=by, **options), intercept)
             except (ValueError, SearchError) as error:

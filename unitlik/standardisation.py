@@ -27,6 +27,7 @@ from unitlik.focus.response import (
     variable_name,
 )
 from unitlik.numerics.arrays import Array
+from unitlik.numerics.progress import shows_progress
 from unitlik.results.arguments import By
 from unitlik.results.build import build
 from unitlik.results.contributions import Contributions
@@ -36,6 +37,7 @@ from unitlik.results.number_needed import NumberNeeded
 _POINTS, _FEW_LEVELS = 25, 8
 
 
+@shows_progress
 def dose_response(
     results: Any,
     variable: str,
@@ -159,6 +161,7 @@ def _spread(levels: Array) -> Array:
     return np.unique(np.clip([levels[0], *inner, levels[-1]], levels[0], levels[-1]))
 
 
+@shows_progress
 def nnt(
     results: Any,
     variable: str,

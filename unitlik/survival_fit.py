@@ -21,6 +21,7 @@ from unitlik.models.survival.distributions import StandardExtremeValue, Standard
 from unitlik.models.survival.failure_times import FailureTime, FailureTimes, time_columns
 from unitlik.models.survival.follow_up import check_entries, events_of, require
 from unitlik.numerics.arrays import Array, quiet
+from unitlik.numerics.progress import shows_progress
 from unitlik.results.fit import Fit
 from unitlik.tables.cells import blanks, choose, read_numbers
 from unitlik.wording import counted, listing
@@ -36,6 +37,7 @@ _NOT_A_TIME = re.compile(r"(?:\w+\.)?(?:log(?:2|10|1p)?|Surv)\(")
 
 
 @quiet
+@shows_progress
 def survival(
     formula: str,
     data: Any,

@@ -8,10 +8,12 @@ from unitlik.api import source_of
 from unitlik.checks.coefficients import coefficient_table
 from unitlik.checks.terms import anova_table
 from unitlik.inference.reference import ReferenceDistribution, check_rule
+from unitlik.numerics.progress import shows_progress
 from unitlik.results.arguments import By
 from unitlik.results.build import with_units
 
 
+@shows_progress
 def table(
     results: Any,
     exponentiate: bool = False,
@@ -57,6 +59,7 @@ def table(
     return coefficient_table(source, units, by, alpha, rule, method, bool(exponentiate))
 
 
+@shows_progress
 def anova(results: Any, *, rule: str | None = None, method: Literal["profile"] | None = None) -> pd.DataFrame:
     """Return a type II likelihood-ratio test of each term, as R's ``car::Anova`` does.
 

@@ -159,6 +159,8 @@ def test_only_long_runs_show_a_bar(crime, capsys, monkeypatch):
     assert capsys.readouterr().err == ""
     c.calibrate(5)
     assert "simulations" in capsys.readouterr().err
+    crime.contributions("single").summary()
+    assert "working" in capsys.readouterr().err
 
 
 def test_the_envelope_is_of_the_curves_as_plotted():

@@ -119,7 +119,7 @@ def test_a_bad_size_is_refused(size):
 
 
 @pytest.mark.parametrize("progress", [True, False])
-def test_a_slow_search_counts_its_refits(progress, monkeypatch, capsys):
+def test_a_slow_search_shows_a_bar(progress, monkeypatch, capsys):
     monkeypatch.setattr("unitlik.numerics.progress._SECONDS_BEFORE_BAR", 0)
     crime = sm.datasets.statecrime.load_pandas().data
     c = smf.ols("murder ~ poverty", crime).fit().contributions("poverty")
@@ -128,7 +128,7 @@ def test_a_slow_search_counts_its_refits(progress, monkeypatch, capsys):
         lambda: c.most_influential(1, progress=progress),
     ):
         call()
-        assert ("refits" in capsys.readouterr().err) == progress
+        assert ("working" in capsys.readouterr().err) == progress
 
 
 def test_a_set_that_only_the_quick_refits_accept_is_not_returned():

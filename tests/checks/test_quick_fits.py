@@ -81,7 +81,7 @@ def test_a_replicate_that_fails_leaves_the_rest_of_its_batch():
             raise ValueError("too small")
         return values
 
-    replicates, failures = Replicates(0, Runner(progress=False)), Counter()
+    replicates, failures = Replicates(0, Runner()), Counter()
     every = np.array([replicates.generator(number).random() for number in range(60)])
     with pytest.warns(UserWarning, match="too small"):
         found = list(replicates.run(draws, range(60), "draws", failures, batch_size=25))

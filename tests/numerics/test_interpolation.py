@@ -47,7 +47,7 @@ def test_only_the_panel_with_a_kink_is_unresolved():
 
 
 def interpolant(function, limits):
-    return quiet(Interpolant(lambda at: (np.array([function(t), 0, 1e-7]) for t in at), limits, 2.0, 0.3, "").__call__)
+    return quiet(Interpolant(lambda at: (np.array([function(t), 0, 1e-7]) for t in at), limits, 2.0, 0.3).__call__)
 
 
 @pytest.mark.parametrize(

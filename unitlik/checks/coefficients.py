@@ -20,7 +20,7 @@ from unitlik.inference.together import LinearProfiles, can_share
 from unitlik.likelihood.source import Source
 from unitlik.likelihood.units import Units
 from unitlik.numerics.arrays import Array, quiet
-from unitlik.numerics.progress import with_bar
+from unitlik.numerics.progress import counting
 
 _FEW_LEVELS = 2
 
@@ -37,7 +37,7 @@ def coefficient_table(
     analyses, notes = _analyses(source, units, by, places, method)
     numbers = np.full((len(likelihood.names), 5), np.nan)  # estimate, lower, upper, pvalue, shift
     shared = _solve_together(analyses, alpha, rule, numbers)
-    for place, analysis in with_bar(analyses.items(), "intervals"):
+    for place, analysis in counting(analyses.items(), "intervals"):
         notes[place] = " ".join(
             filter(None, [_fill(analysis, alpha, rule, numbers[place], place in shared), method_note(analysis)])
         )
@@ -74,7 +74,7 @@ def _analyses(
     dummies = largest.places if largest and len(largest.places) > _FEW_LEVELS else []
     # The levels of a large factor come last, when it is known whether conditioning removes them.
     for some in ([place for place in places if place not in dummies], dummies):
-        for place in with_bar(some, "coefficients"):
+        for place in counting(some, "coefficients"):
             try:
                 focus = resolve_focus(source.likelihood.names[place], source)
                 analysis = Analysis(source, focus, units, method or "profile")
@@ -85,7 +85,7 @@ def _analyses(
         made = [place for place in some if place in analyses and method is None]
         suspect = may_be_distorted([analyses[place].profile for place in made]) if made else np.empty(0)
         # The intercept, which is first, is removed by conditioning too.
-        for place in with_bar(list(compress(made, suspect))[::-1], "checks for bias"):
+        for place in counting(list(compress(made, suspect))[::-1], "checks for bias"):
             analyses[place] = repaired(analyses[place], by)
             if analyses[place].source.conditioned:
                 return _conditioned(analyses[place], places)

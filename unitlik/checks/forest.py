@@ -125,5 +125,5 @@ def subgroup_test(analysis: Analysis, codes: Array, levels: pd.Index) -> Heterog
     units = analysis.units
     subgroups = Units(levels, codes[units.of_term], np.bincount(codes, units.sizes).astype(int), "subgroup")
     with suppress(ValueError, SearchError):
-        return HeterogeneityTest(analysis, subgroups, None, None, Replicates(0, Runner(None, True)))
+        return HeterogeneityTest(analysis, subgroups, None, None, Replicates(0, Runner()))
     return None

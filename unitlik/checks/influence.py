@@ -88,7 +88,7 @@ def leave_one_out(
     table.attrs["n_failed"] = len(failures)
     if failures:
         table["note"] = [failures.get(place, "") for place in range(len(table))]
-        warnings.warn(failure_note(Counter(failures.values()), len(table), "refits", "NaN"), stacklevel=3)
+        warnings.warn(failure_note(Counter(failures.values()), len(table), "refits", "NaN"), stacklevel=4)
     return table
 
 
@@ -108,19 +108,18 @@ def _test(analysis: Analysis, null: float, alpha: float) -> tuple[float, float]:
 
 
 class _Refits:
-    """Refits without sets of units, counted on a progress bar. Those with the full search for modes are kept."""
+    """Refits without sets of units. Those with the full search for modes are kept."""
 
-    def __init__(self, analysis: Analysis, null: float, alpha: float, bar: Any) -> None:
+    def __init__(self, analysis: Analysis, null: float, alpha: float) -> None:
         if analysis.is_flat:
             raise ValueError(
                 f"These data say nothing about {analysis.focus.label}, so no unit has any influence on it."
             )
-        self.analysis, self.null, self.alpha, self.bar = analysis, null, alpha, bar
+        self.analysis, self.null, self.alpha = analysis, null, alpha
         self._portable, self._kept = for_workers(analysis), dict[bytes, Analysis | float]()
         self.search = SetSearch(self.refit, _summarised(analysis, analysis, null, alpha))
 
     def _without(self, dropped: Array, restarts: Array | None) -> Analysis | float:
-        self.bar.update()
         if restarts is not None:
             return _refit(replace(self._portable, restarts=restarts), dropped)
         if (key := np.sort(dropped).tobytes()) not in self._kept:
@@ -150,14 +149,14 @@ def default_null(analysis: Analysis) -> float:
     return float(analysis.focus.axis.is_log and not isinstance(analysis.focus, ScaleFocus))
 
 
-def fragility(analysis: Analysis, null: Any, alpha: float, max_dropped: int | None, bar: Any) -> pd.DataFrame:
+def fragility(analysis: Analysis, null: Any, alpha: float, max_dropped: int | None) -> pd.DataFrame:
     values = focus_values(default_null(analysis) if null is None else null, "null")
     if len(values) != 1:
         raise ValueError("null must be one value of the focus, such as 0.")
     units, position, shown = analysis.units, float(analysis.to_positions(values)[0]), f"{values[0]:g}"
     limit = len(units) // 2 if max_dropped is None else min(require_count(max_dropped, "max_dropped"), len(units) - 1)
     possible = np.isfinite(position) and np.isfinite(analysis.inferential.pooled(np.array([position]))[0])
-    refits = _Refits(analysis, position if possible else np.nan, alpha, bar)
+    refits = _Refits(analysis, position if possible else np.nan, alpha)
     search, whole = refits.search, refits.search.whole
     side = (
         int(np.sign(whole.peak - position))
@@ -200,10 +199,10 @@ def fragility(analysis: Analysis, null: Any, alpha: float, max_dropped: int | No
     return _table(rows, sets, search)
 
 
-def most_influential(analysis: Analysis, size: int, alpha: float, bar: Any) -> pd.DataFrame:
+def most_influential(analysis: Analysis, size: int, alpha: float) -> pd.DataFrame:
     if require_count(size, "size") >= len(analysis.units):
         raise ValueError(f"size must be less than the number of units, {number(len(analysis.units))}.")
-    refits = _Refits(analysis, np.nan, alpha, bar)
+    refits = _Refits(analysis, np.nan, alpha)
     search = refits.search
     sets = {"down": search.furthest(-1, size), "up": search.furthest(1, size)}
     if all(each is None for each in sets.values()):

@@ -5,13 +5,14 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from unitlik.errors import SearchError
 from unitlik.numerics.arrays import Array
-from unitlik.numerics.progress import with_bar
+from unitlik.numerics.progress import counting
 
 # Enough chunks to keep workers busy and the bar moving, and few enough that the data are seldom sent.
 _CHUNKS = 24
@@ -31,7 +32,6 @@ class Runner:
     """How replicates are run. With `n_jobs=None`, an enclosing `joblib.parallel_config` decides."""
 
     n_jobs: int | None = None
-    progress: bool = True
 
     def map(
         self, task: Callable[[Any], Any], items: Sequence[Any], name: str, batch_size: int | None = None
@@ -45,10 +45,8 @@ class Runner:
         task, batch_size = (task, batch_size) if batch_size else (partial(_each, task), 1)
         size = batch_size * max(-(-len(items) // (_CHUNKS * batch_size)), 1)
         jobs = (delayed(_run_chunk)(task, chunk, batch_size) for chunk in _cut(items, size))
-        with with_bar(None, name, len(items), self.progress) as bar:
-            for outcomes in Parallel(self.n_jobs, return_as="generator", batch_size=1)(jobs):
-                bar.update(len(outcomes))
-                yield from outcomes
+        chunks = Parallel(self.n_jobs, return_as="generator", batch_size=1)(jobs)
+        return counting(chain.from_iterable(chunks), name, len(items))
 
 
 def _cut(items: Sequence[Any], size: int) -> Iterator[Sequence[Any]]:
@@ -104,7 +102,7 @@ class Replicates:
             kind = ValueError if failed[0].bad_input else SearchError
             raise kind(f"All {len(numbers):,} replicates failed. The first: {failed[0].reason}")
         if failed:
-            warnings.warn(failure_note(Counter(each.reason for each in failed), len(numbers)), stacklevel=4)
+            warnings.warn(failure_note(Counter(each.reason for each in failed), len(numbers)), stacklevel=5)
 
 
 def _generator(entropy: list[int], number: int) -> np.random.Generator:

@@ -20,7 +20,7 @@ from unitlik.likelihood.capabilities import LinearModel
 from unitlik.likelihood.penalty_unit import data_part
 from unitlik.likelihood.units import Units
 from unitlik.numerics.arrays import ALL, Array, by_blocks, quiet
-from unitlik.numerics.progress import with_bar
+from unitlik.numerics.progress import counting
 
 _FEW_UNITS = 40
 _MOST_REFITS = 10
@@ -51,7 +51,7 @@ def shifts(expansion: QuadraticExpansion, term_of_row: Array | None, conflict: A
     position = _stepped(expansion, of_row, averages) if np.isfinite(profile.peak) else np.full(len(units), profile.peak)
     exact = isinstance(likelihood, LinearModel) and not averages
     if not exact and len(units) > 1:
-        for unit in with_bar(_to_refit(profile, units, position, conflict), "refits"):
+        for unit in counting(_to_refit(profile, units, position, conflict), "refits"):
             position[unit] = _refitted(profile, units.of_term != unit, of_row != unit, position[unit])
     estimate = focus.axis.value(profile.peak)
     return by_blocks(
@@ -82,7 +82,7 @@ def largest_shifts(profiles: Sequence[Profile], units: Units) -> tuple[Array, Ar
     few = len(units) <= _FEW_UNITS and len(units) * likelihood.n_terms <= _CHEAP_ROWS
     few |= not likelihood.concave and len(units) * likelihood.n_terms <= _CHEAP_ROWS
     rests: dict[int, Likelihood] = {}
-    for profile, row in zip(with_bar(profiles, "shifts"), steps, strict=True):
+    for profile, row in zip(counting(profiles, "shifts"), steps, strict=True):
         rough = few or not profile.is_regular or np.abs(row).max() > _TRUSTED_STEP * profile.step
         if rough and len(units) > 1 and not isinstance(likelihood, LinearModel):
             for unit in np.argsort(-np.abs(row))[:_CANDIDATES]:

@@ -23,7 +23,7 @@ from unitlik.inference.solver.modes import modes_of
 from unitlik.likelihood.source import Source
 from unitlik.likelihood.units import Units
 from unitlik.numerics.arrays import Array, quiet
-from unitlik.numerics.progress import with_bar
+from unitlik.numerics.progress import counting
 from unitlik.numerics.tolerances import NEGLIGIBLE
 
 # The statistic, its two degrees of freedom, the p-value and a note.
@@ -139,7 +139,7 @@ def anova_table(source: Source, units: Units, rule: str | None, repair: bool) ->
     def untested(term: ModelTerm, reason: str) -> _Test:
         return np.nan, len(estimable_contrasts(source.likelihood, term.places)), np.nan, np.nan, reason
 
-    for term in with_bar(terms, "terms"):
+    for term in counting(terms, "terms"):
         above = [place for each in terms if each.contains(term) for place in each.places]
         try:
             rows[term.name], tested = _type_two_test(source, units, term, above, rule, repair)

@@ -27,7 +27,6 @@ from unitlik.numerics.arrays import Array, quiet
 from unitlik.numerics.chebyshev import Panel, approximate
 from unitlik.numerics.chebyshev import nodes as chebyshev_nodes
 from unitlik.numerics.differences import stencil_weights
-from unitlik.numerics.progress import with_bar
 
 # With more units than this, each has too little information to peak nearby, so only the plotted range is searched.
 FEW_UNITS = 100
@@ -59,8 +58,7 @@ def unit_table(
     curve, units = with_penalty(curve, data_units)
     # Under separation a curved focus has level sets with many branches, and its profile has kinks where they cross.
     branching = bool(profile.mode.flat.size) and not isinstance(curve.focus, LinearFocus)
-    with with_bar(None, "values") as bar:
-        panels = _search_panels(curve, units, span, branching, bar.update)
+    panels = _search_panels(curve, units, span, branching)
     nodes = _joined([panel.nodes for panel in panels])
     stencil, to_derivatives = _stencil(curve, span)
     shape = np.empty((6, len(units)))
@@ -144,9 +142,7 @@ def searches_widely(likelihood: Likelihood, focus: Focus, units: Units) -> bool:
     return len(units) <= FEW_UNITS
 
 
-def _search_panels(
-    curve: Curve, units: Units, span: tuple[float, float], branching: bool, count: Callable[[int], object]
-) -> list[Panel]:
+def _search_panels(curve: Curve, units: Units, span: tuple[float, float], branching: bool) -> list[Panel]:
     """Cover the range to be searched with panels on which the units' curves are polynomials."""
     # No polynomial fits a curve with kinks, so refining would only spend costly searches.
     has_kinks = branching or curve.likelihood.hints.smooth is False
@@ -154,7 +150,6 @@ def _search_panels(
     is_wide = not branching and searches_widely(curve.likelihood, curve.focus, units)
 
     def heights(t: Array) -> Array:
-        count(len(t))
         return unit_curves(curve, units, t) if is_wide else curve.pooled(t)
 
     def cover(lower: float, upper: float) -> list[Panel]:

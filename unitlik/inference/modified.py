@@ -51,7 +51,7 @@ class Modified(Adjusted):
     def __init__(self, profile: Profile) -> None:
         super().__init__(profile)
         self._adjustment = adjustment_for(profile)
-        self._table = Interpolant(self._columns, Range(*self.focus.limits), profile.anchor, profile.step, "Modifying")
+        self._table = Interpolant(self._columns, Range(*self.focus.limits), profile.anchor, profile.step)
         self._restricted, peak = None, None
         if isinstance(self._adjustment, _Reml):
             # REML also moves the other variances, so the restricted likelihood gets a profile of its own.

@@ -237,7 +237,8 @@ class Profile(Curve):
         for side, wanted in zip((-1, 1), checkpoints, strict=True):
             positions += [self.anchor + side * each * self.step for each in _CHECKPOINTS[self._explored[side] : wanted]]
             self._explored[side] = max(self._explored[side], wanted)
-        self._look_for_branches([t for t in positions if self.focus.limits[0] <= t <= self.focus.limits[1]])
+        if positions := [t for t in positions if self.focus.limits[0] <= t <= self.focus.limits[1]]:
+            self._look_for_branches(positions)
 
     def _checkpoints_to(self, t: Array) -> tuple[int, int]:
         """Return how many checkpoints, below the anchor and above it, these positions need or have had."""
@@ -275,6 +276,8 @@ class Profile(Curve):
 
     def _look_for_branches(self, positions: list[float]) -> None:
         """Maximise at some positions from other starts, and follow any branch that is higher or nearly as high."""
+        if len(self._restarts) or self.likelihood.hints.cheap_hessian:
+            self._best(np.array(positions), precise=True)  # together, which is quicker than each in its turn
         levels = list(filter(None, map(self._level_search, positions)))
         if len(self._branches) == 1 and self.is_regular and not (self.mode.flat.size or self.focus.has_branches):
             levels = [self._thinned(each, turn, positions) for turn, each in enumerate(levels)]

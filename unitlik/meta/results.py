@@ -30,6 +30,7 @@ from unitlik.models.studies.multilevel import Multilevel
 from unitlik.models.studies.pooled import MetaAnalysis
 from unitlik.models.studies.reporting import Chance, ReportingChance
 from unitlik.numerics.arrays import Array, quiet
+from unitlik.numerics.progress import shows_progress
 from unitlik.results.arguments import FocusLike
 from unitlik.results.contributions import Contributions
 from unitlik.results.fit import Fit
@@ -90,6 +91,7 @@ class MetaFit(Fit):
         assert isinstance(self.source.rows, StudyTable)
         return self.source.rows
 
+    @shows_progress
     def studies(self, alpha: float | None = None) -> pd.DataFrame:
         """Return what each study says alone: the ``peak`` of its own likelihood, and ``lower`` and ``upper``.
 
@@ -109,6 +111,7 @@ class MetaFit(Fit):
         """
         return float(self._pooled.between_studies(self._mode.theta).i_squared)
 
+    @shows_progress
     def prediction_interval(
         self, focus: FocusLike | None = None, alpha: float = 0.05, *, rule: str | None = None
     ) -> Interval:
@@ -163,6 +166,7 @@ class MetaFit(Fit):
         weights = np.pad(scale.weights[0] * design, (0, len(self.params) - len(design)))
         return LinearFocus(scale.label + describe_settings(values), weights, axis=scale.axis)
 
+    @shows_progress
     def table(self, focus: FocusLike | None = None, alpha: float = 0.05, *, overall: bool = False) -> pd.DataFrame:
         """Return a row for each study: what it reported, its own ``estimate``, ``lower`` and ``upper``, and ``weight``.
 
@@ -257,6 +261,7 @@ class MetaFit(Fit):
             raise ValueError("The fit already has its studies' sizes. Leave size out.")
         return smallness(counts)
 
+    @shows_progress
     def summary(self) -> Summary:
         """Return the parameters, and what a review reports: the pooled effect, I² and the prediction interval."""
         summary, facts = super().summary(), []
@@ -273,10 +278,12 @@ class MetaFit(Fit):
         notes = [*about_disagreement(self.source.likelihood, self._mode.theta), *summary.notes]
         return replace(summary, facts=[*summary.facts, *facts], notes=notes)
 
+    @shows_progress
     def plot(self, ax: "Axes | None" = None, *, focus: FocusLike | None = None, **options: Any) -> "Axes":
         """Draw the studies' curves. This is short for ``contributions(focus).plot(ax, **options)``."""
         return self.contributions(focus).plot(ax, **options)
 
+    @shows_progress
     def plot_forest(self, ax: "Axes | None" = None, *, focus: FocusLike | None = None, **options: Any) -> "Axes":
         """Draw :meth:`table`: each study above the pooled and prediction intervals, or beside its fitted effect.
 
@@ -294,6 +301,7 @@ class MetaFit(Fit):
         return plot_fitted(self._reported(None)._analysis, studies, scale, choices, ax)
 
     @quiet
+    @shows_progress
     def plot_funnel(
         self, ax: "Axes | None" = None, *, alpha: float = 0.05, highlight: Any = None, size: Hashable | None = None
     ) -> "Axes":
@@ -387,6 +395,7 @@ class MetaFit(Fit):
         fits = {name: each if isinstance(each, MetaFit) else self.with_reporting(each) for name, each in named.items()}
         return {str(name): fit.contributions(focus) for name, fit in {"as reported": self, **fits}.items()}
 
+    @shows_progress
     def sensitivity(
         self, chances: "Chance | Mapping[str, Chance | MetaFit]", focus: FocusLike | None = None, alpha: float = 0.05
     ) -> pd.DataFrame:
@@ -395,6 +404,7 @@ class MetaFit(Fit):
         return pd.DataFrame.from_dict(found, orient="index", columns=["estimate", "lower", "upper"])
 
     @quiet
+    @shows_progress
     def plot_sensitivity(
         self,
         chances: "Chance | Mapping[str, Chance | MetaFit]",

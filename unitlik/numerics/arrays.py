@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse, stats
 
+from unitlik.numerics.progress import tick
+
 Array: TypeAlias = NDArray[Any]
 Rows: TypeAlias = slice | Array
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -18,6 +20,7 @@ _CACHE_ELEMENTS = 2**15
 
 def blocks(length: int, width: int = 1, elements: int = _CACHE_ELEMENTS) -> Iterator[slice]:
     """Cut `range(length)` into slices, so that an array of slice × `width` stays in the cache."""
+    tick()
     size = max(elements // max(width, 1), 16)
     return (slice(first, min(first + size, length)) for first in range(0, length, size))
 

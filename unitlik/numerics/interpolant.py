@@ -11,7 +11,6 @@ import numpy as np
 
 from unitlik.numerics.arrays import Array
 from unitlik.numerics.chebyshev import Panel, decay, is_worth_doubling, nodes
-from unitlik.numerics.progress import with_bar
 from unitlik.numerics.ranges import Range
 
 VALUE, ERROR, TOLERANCE = range(3)
@@ -32,10 +31,8 @@ class Interpolant:
     asked before. Only the value is checked; the other columns are carried along.
     """
 
-    def __init__(
-        self, function: Callable[[Array], Iterable[Array]], limits: Range, centre: float, step: float, label: str
-    ):
-        self.function, self.limits, self.label = function, limits, label
+    def __init__(self, function: Callable[[Array], Iterable[Array]], limits: Range, centre: float, step: float):
+        self.function, self.limits = function, limits
         centre = limits.inside(centre, step)
         self.centre, self._unit = float(limits.free(centre)), _MIDDLE * limits.free_step(centre, step)
         self._known: dict[float, Array] = {}
@@ -61,7 +58,7 @@ class Interpolant:
     def exact(self, t: Array) -> Array:
         """Return the function itself, (len(t), columns)."""
         if new := [each for each in dict.fromkeys(t.tolist()) if each not in self._known]:
-            self._known.update(zip(new, with_bar(self.function(np.array(new)), self.label, len(new)), strict=True))
+            self._known.update(zip(new, self.function(np.array(new)), strict=True))
         return np.array([self._known[each] for each in t.tolist()])
 
     def _interpolate(self, x: Array, lower: float, upper: float, depth: int) -> Array:

@@ -15,6 +15,7 @@ from unitlik.models.black_box import BlackBox, RowFunction
 from unitlik.models.regressions.recorded import resolution_note
 from unitlik.models.rounding import Rounded
 from unitlik.numerics.arrays import Array, quiet
+from unitlik.numerics.progress import shows_progress
 from unitlik.own.function import ParameterLayout, UnknownParameterError, UserFunction, check_start, data_rows, own_data
 from unitlik.own.rounding import rounded
 from unitlik.results.arguments import FocusLike, FocusPair, Options
@@ -28,6 +29,7 @@ _EQUALLY_HIGH = 1e-6  # the accuracy to which the log-likelihood at a maximum is
 
 
 @quiet
+@shows_progress
 def fit(
     loglik: Callable[..., Any],
     data: Any,

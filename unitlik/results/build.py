@@ -20,10 +20,12 @@ from unitlik.likelihood.quantile_groups import is_measurement
 from unitlik.likelihood.source import Source
 from unitlik.likelihood.units import Units
 from unitlik.numerics.arrays import Array
+from unitlik.numerics.progress import shows_progress
 from unitlik.results.contributions import Contributions
 from unitlik.results.surface import Surface
 
 
+@shows_progress
 def build(
     source: Source,
     focus: Any = None,

@@ -11,6 +11,7 @@ from unitlik.checks.calibration import ConflictSimulation
 from unitlik.checks.selection import unit_names
 from unitlik.checks.set_search import ranked
 from unitlik.display.text import Summary
+from unitlik.numerics.progress import shows_progress
 from unitlik.results.simulated import Simulated
 from unitlik.wording import counted, number
 
@@ -79,6 +80,7 @@ class Calibration(Simulated):
         title = f"Calibration of the contributions to {analysis.focus.label}"
         return Summary(title, facts, self._table.iloc[top], notes, "The units furthest out")
 
+    @shows_progress
     def envelope(self, alpha: float = 0.05) -> pd.DataFrame:
         """Return the `lower` and `upper` heights between which all the units' curves usually lie.
 
@@ -88,6 +90,7 @@ class Calibration(Simulated):
         """
         return self._simulation.envelope(alpha)
 
+    @shows_progress
     def plot(self, ax: "Axes | None" = None, *, alpha: float = 0.05, **options: Any) -> "Axes":
         """Draw the contribution plot over the :meth:`envelope`. Other keywords are those of its ``plot()``."""
         from unitlik.display.checks import add_envelope
@@ -113,6 +116,7 @@ class Calibration(Simulated):
         """The number, from 1 to 20, of the panel of :meth:`lineup` that shows the real data."""
         return self._simulation.lineup_position + 1
 
+    @shows_progress
     def lineup(self, reveal: bool = False) -> "Figure":
         """Draw the real units' curves among those of 19 simulated data sets.
 

@@ -24,7 +24,7 @@ from unitlik.checks.scan.findings import ScanFindings
 from unitlik.checks.selection import unit_names
 from unitlik.checks.simulation import make_simulator
 from unitlik.likelihood.units import make_units
-from unitlik.numerics.progress import with_bar
+from unitlik.numerics.progress import shows_progress
 from unitlik.results.arguments import By
 from unitlik.results.bootstrap import Bootstrap
 from unitlik.results.calibration import Calibration
@@ -49,6 +49,7 @@ class CheckMethods:
         require_refittable(self._analysis)
         return self._analysis
 
+    @shows_progress
     def drop(self, units: Any, refit: bool = True) -> Self:
         """Return the contributions without some units.
 
@@ -74,6 +75,7 @@ class CheckMethods:
         analysis = self._analysis
         return self._like(dropped_analysis(analysis, find_units(analysis, units), refit))
 
+    @shows_progress
     def plot_drop(
         self, units: Any, refit: bool = True, *, ax: "Sequence[Axes] | None" = None, **options: Any
     ) -> "Figure":
@@ -103,6 +105,7 @@ class CheckMethods:
         link_panels(panels[0], panels[1], titles)
         return panels[0].figure  # type: ignore[return-value]
 
+    @shows_progress
     def leave_one_out(
         self,
         units: Any = None,
@@ -130,8 +133,9 @@ class CheckMethods:
         """
         analysis = self._refittable()
         chosen = np.arange(len(analysis.units)) if units is None else find_units(analysis, units)
-        return influence.leave_one_out(analysis, chosen, alpha, intervals, Runner(n_jobs, progress))
+        return influence.leave_one_out(analysis, chosen, alpha, intervals, Runner(n_jobs))
 
+    @shows_progress
     def fragility(
         self, null: float | None = None, *, alpha: float = 0.05, max_dropped: int | None = None, progress: bool = True
     ) -> pd.DataFrame:
@@ -159,9 +163,9 @@ class CheckMethods:
         >>> c.fragility().loc["significance", "n_dropped"].item()
         6
         """
-        with with_bar(None, "refits", shown=progress) as bar:
-            return influence.fragility(self._refittable(), null, alpha, max_dropped, bar)
+        return influence.fragility(self._refittable(), null, alpha, max_dropped)
 
+    @shows_progress
     def most_influential(self, size: int, *, alpha: float = 0.05, progress: bool = True) -> pd.DataFrame:
         """Return the sets of `size` units found to move the estimate furthest ``"down"`` and ``"up"``.
 
@@ -177,9 +181,9 @@ class CheckMethods:
         >>> best["units"], round(float(best["shift"]), 3)
         ([10, 11, 12], -0.548)
         """
-        with with_bar(None, "refits", shown=progress) as bar:
-            return influence.most_influential(self._refittable(), size, alpha, bar)
+        return influence.most_influential(self._refittable(), size, alpha)
 
+    @shows_progress
     def heterogeneity(
         self,
         by: By | None = None,
@@ -211,12 +215,13 @@ class CheckMethods:
         units = analysis.units if by is None else make_units(analysis.source, by)
         n_sims = None if n_sims is None else require_count(n_sims, "n_sims", 0)
         analysis.reference.quantile(alpha)
-        replicates = Replicates(rng, Runner(n_jobs, progress))
+        replicates = Replicates(rng, Runner(n_jobs))
         test = HeterogeneityTest(without_penalty(analysis), units, n_sims, simulate, replicates)
         if analysis.is_penalised:
             test.notes.append("The groups are compared without the penalty, which differs between the two models.")
         return Heterogeneity(test, alpha)
 
+    @shows_progress
     def scan(self, columns: Any = None, *, alpha: float = 0.05) -> Scan:
         """Ask whether the focus differs along any column of the data, in the model or not.
 
@@ -231,6 +236,7 @@ class CheckMethods:
         self._analysis.reference.quantile(alpha)
         return Scan(ScanFindings(self._analysis, columns), alpha)
 
+    @shows_progress
     def plot_along(self, column: Any, ax: "Axes | None" = None, *, alpha: float = 0.05) -> "Axes":
         """Draw the focus as the rows in each range or level of a column would have it, with a band for chance.
 
@@ -242,6 +248,7 @@ class CheckMethods:
         self._analysis.reference.quantile(alpha)
         return plot_along(self._analysis, column, alpha, ax)
 
+    @shows_progress
     def calibrate(
         self,
         n_sims: int = 999,
@@ -284,7 +291,7 @@ class CheckMethods:
         >>> calibration.unit, calibration.pvalue
         ('District of Columbia', 0.005)
         """
-        analysis, replicates = self._analysis, Replicates(rng, Runner(n_jobs, progress))
+        analysis, replicates = self._analysis, Replicates(rng, Runner(n_jobs))
         require_model(analysis)
         n_sims = require_count(n_sims, "n_sims")
         simulator = make_simulator(analysis, simulate, replicates, use_prior=True)
@@ -292,6 +299,7 @@ class CheckMethods:
             ConflictSimulation(analysis, simulator, replicates, n_sims, statistic, type(self)), type(self)
         )
 
+    @shows_progress
     def bootstrap(
         self,
         unit: Any,
@@ -314,7 +322,7 @@ class CheckMethods:
             raise ValueError(f"bootstrap() takes one unit, but {unit!r} names {len(found)}. Give a label of .units.")
         if len(analysis.units) < 3:
             raise ValueError("bootstrap() needs at least two other units to resample. Use smaller groups.")
-        replicates = Replicates(rng, Runner(n_jobs, progress))
+        replicates = Replicates(rng, Runner(n_jobs))
         unit, n_sims = int(found[0]), require_count(n_sims, "n_sims")
         analysis.reference.quantile(alpha)
         return Bootstrap(analysis, unit, alpha, resampled_curves(analysis, unit, n_sims, replicates))

@@ -15,6 +15,7 @@ from unitlik.inference.intervals import Interval
 from unitlik.inference.penalty_curve import with_penalty
 from unitlik.inference.reference import LikelihoodRatioTest
 from unitlik.numerics.arrays import Array
+from unitlik.numerics.progress import shows_progress
 from unitlik.numerics.tolerances import NEGLIGIBLE
 from unitlik.results.checking import CheckMethods
 from unitlik.results.posterior import PosteriorMethods
@@ -63,6 +64,7 @@ class Contributions(PosteriorMethods, CheckMethods):
         """The default values of the focus."""
         return self._analysis.grid.copy()
 
+    @shows_progress
     def at(self, values: Any, units: Any = None) -> pd.DataFrame:
         """Return the units' curves at any values of the focus, as units × values. Each is 0 at the estimate.
 
@@ -85,17 +87,20 @@ class Contributions(PosteriorMethods, CheckMethods):
         return pd.DataFrame(curves.T, labels, pd.Index(values, name=self.focus, copy=True), copy=False)
 
     @property
+    @shows_progress
     def curves(self) -> pd.DataFrame:
         """``at(grid)``, built each time it is asked for."""
         return self._curves(self._analysis.grid, self._analysis.positions)
 
     @property
+    @shows_progress
     def pooled(self) -> pd.Series:
         """The sum of the units' curves on the grid."""
         values = self._analysis.curve.pooled(self._analysis.positions)
         return pd.Series(values, pd.Index(self.grid, name=self.focus), name="pooled")
 
     @property
+    @shows_progress
     def path(self) -> pd.DataFrame:
         """The other parameters at each value on the grid."""
         analysis = self._analysis
@@ -107,6 +112,7 @@ class Contributions(PosteriorMethods, CheckMethods):
         )
         return path.drop(columns=names[own]) if own is not None and is_focus else path
 
+    @shows_progress
     def to_frame(self) -> pd.DataFrame:
         """Return the curves in long form, with the columns ``unit``, ``value`` and ``loglik``."""
         curves = self.curves
@@ -119,21 +125,25 @@ class Contributions(PosteriorMethods, CheckMethods):
         )
 
     @property
+    @shows_progress
     def units(self) -> pd.DataFrame:
         """A row per unit: n, pull, information, peak, lower, upper, conflict and shift."""
         return self._analysis.full_table.copy()
 
     @property
+    @shows_progress
     def verdict(self) -> Verdict:
         """Whether any unit stands out beyond chance (`pvalue`, `units`), and whether one changes the conclusion."""
         return verdict_of(self._analysis)
 
+    @shows_progress
     def support(self, drop: float = 2) -> Interval:
         """Return the values at which the pooled curve, as drawn, is within `drop` of its peak."""
         if not 0 < drop < np.inf:
             raise ValueError(f"drop must be a positive number of log-likelihood units, such as 2, not {drop!r}.")
         return self._analysis.interval(self._analysis.curve, float(drop))
 
+    @shows_progress
     def conf_int(self, alpha: float = 0.05, *, rule: str | None = None) -> Interval:
         """Return the likelihood-ratio confidence set: the values that :meth:`test` does not reject.
 
@@ -142,6 +152,7 @@ class Contributions(PosteriorMethods, CheckMethods):
         """
         return self._analysis.conf_int(alpha, rule)
 
+    @shows_progress
     def test(self, value: float, *, rule: str | None = None) -> LikelihoodRatioTest:
         """Test that the focus equals `value`, by the rule of :meth:`conf_int`. It has ``statistic`` and ``pvalue``."""
         analysis, values = self._analysis, focus_values(value, "value")
@@ -149,6 +160,7 @@ class Contributions(PosteriorMethods, CheckMethods):
             raise ValueError("test() takes one value of the focus. Call it once for each.")
         return analysis.named_reference(rule).test(analysis.tested.drop_to_test(analysis.to_positions(values)[0]))
 
+    @shows_progress
     def summary(self, alpha: float = 0.05, top: int = 5) -> Summary:
         """Return the verdict, the estimate and interval, the `top` units furthest out, and whatever limits trust."""
         analysis = self._analysis
@@ -167,6 +179,7 @@ class Contributions(PosteriorMethods, CheckMethods):
     def _repr_html_(self) -> str:
         return self.summary().as_html()
 
+    @shows_progress
     def plot(
         self,
         ax: "Axes | None" = None,
@@ -203,6 +216,7 @@ class Contributions(PosteriorMethods, CheckMethods):
         picture = curve_picture(self._analysis, alpha=alpha, anchor=anchor, highlight=highlight, hue=hue, rows=rows)
         return draw_curves(picture, ax, legend)
 
+    @shows_progress
     def plot_forest(
         self,
         ax: "Axes | None" = None,
@@ -231,6 +245,7 @@ class Contributions(PosteriorMethods, CheckMethods):
 
         return plot_forest(self._analysis, kind, Choices(alpha, highlight, subgroups, sort), ax)
 
+    @shows_progress
     def plot_path(self, ax: "Axes | None" = None, *, parameters: Any = None, alpha: float = 0.05) -> "Axes":
         """Draw how the other parameters, or the named `parameters`, move with the focus.
 

@@ -15,7 +15,7 @@ from unitlik.checks.selection import unit_names
 from unitlik.display.text import Summary, aligned
 from unitlik.focus.response import NoContrastError, shown
 from unitlik.numerics.arrays import Array
-from unitlik.numerics.progress import with_bar
+from unitlik.numerics.progress import counting, shows_progress
 from unitlik.numerics.tolerances import NEGLIGIBLE
 from unitlik.results.contributions import Contributions
 from unitlik.wording import counted, label, listing, plural
@@ -47,7 +47,7 @@ class DoseResponse:
     def __init__(self, doses: Doses, at: Callable[[Any], Contributions], alpha: float) -> None:
         self._doses, self._at, self._alpha = doses, at, alpha
         rows, shares = [], {}
-        for value in with_bar(doses.values, "values"):
+        for value in counting(doses.values, "values"):
             try:
                 analysis = self.contributions(value)._analysis
             except NoContrastError:
@@ -83,6 +83,7 @@ class DoseResponse:
             raise NoContrastError(f"{shown(value)} is the reference, so its contrast is fixed. Choose another value.")
         return self._at(value)
 
+    @shows_progress
     def drop(self, units: Any) -> "DoseResponse":
         """Return the curve at the same values, refitted without some units, as by :meth:`Contributions.drop`."""
         doses, source = self._doses, self._analysis.source

@@ -11,6 +11,7 @@ from unitlik.inference.solver.geometry import norms
 from unitlik.inference.solver.modes import modes_of
 from unitlik.likelihood.capabilities import constant_of
 from unitlik.likelihood.source import Source
+from unitlik.numerics.progress import shows_progress
 from unitlik.numerics.tolerances import INVOLVED, NEGLIGIBLE
 from unitlik.results.arguments import FocusLike, FocusPair, Options
 from unitlik.results.build import build
@@ -56,6 +57,7 @@ class Fit:
         """Return each unit's curve for a focus. See :func:`unitlik.contributions`."""
         return build(self.source, focus, **options)
 
+    @shows_progress
     def summary(self) -> Summary:
         """Return the estimates and their standard errors. For intervals, use :meth:`contributions`."""
         source, table = self.source, pd.DataFrame({"estimate": self.params, "std err": self.bse})

@@ -9,6 +9,7 @@ import pandas as pd
 from unitlik.checks.groups.baselines import knows_baselines
 from unitlik.checks.groups.heterogeneity import HeterogeneityTest
 from unitlik.display.text import Summary, aligned
+from unitlik.numerics.progress import shows_progress
 from unitlik.results.simulated import Simulated
 from unitlik.wording import counted, number
 
@@ -45,6 +46,7 @@ class Heterogeneity(Simulated):
         return self._effects.table(self._alpha)
 
     @property
+    @shows_progress
     def groups(self) -> pd.DataFrame:
         """A row per group: `n`, and the `estimate`, `lower` and `upper` of the effect within it.
 
@@ -61,6 +63,7 @@ class Heterogeneity(Simulated):
             return f"below {10 ** np.ceil(np.log10(self.pvalue + 2 * self.pvalue_error)):.1g}"
         return f"about {self.pvalue:.{1 + (self.pvalue_error < 10 ** np.floor(np.log10(self.pvalue)) / 100)}g}"
 
+    @shows_progress
     def summary(self) -> Summary:
         """Return the test, and each group's estimate and interval."""
         analysis, units, table = self._effects.analysis, self._effects.units, self._table
@@ -102,6 +105,7 @@ class Heterogeneity(Simulated):
         notes += [*self._test.notes, *self._failure_notes(counted_pvalue)]
         return Summary(f"Is {focus} common to the groups?", facts, shown, notes, caption)
 
+    @shows_progress
     def plot(
         self, ax: "Axes | None" = None, *, subgroups: Any = None, sort: Any = None, highlight: Any = None
     ) -> "Axes":

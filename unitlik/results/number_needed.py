@@ -7,6 +7,7 @@ import numpy as np
 
 from unitlik.display.text import Summary
 from unitlik.inference.intervals import Interval, Reason
+from unitlik.numerics.progress import shows_progress
 from unitlik.numerics.tolerances import NEGLIGIBLE
 from unitlik.results.contributions import Contributions
 
@@ -56,6 +57,7 @@ class NumberNeeded:
             for lower, upper in self._benefits(alpha, None)[::-1]
         )
 
+    @shows_progress
     def summary(self, alpha: float = 0.05, top: int = 5) -> Summary:
         """Return the number and its set in Altman's words, above the summary of the risk difference."""
         difference, level = self.difference, f"{100 * (1 - alpha):g}%"
@@ -85,6 +87,7 @@ class NumberNeeded:
     def _comparison(self) -> str:
         return self.difference.focus.partition(" difference, ")[2]
 
+    @shows_progress
     def plot(self, ax: "Axes | None" = None, **options: Any) -> "Axes":
         """Draw the units' curves on Altman's axis, with infinity between benefit and harm.
 

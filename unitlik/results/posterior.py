@@ -15,6 +15,7 @@ from unitlik.inference.bayes.bayesian import CurveWithPrior
 from unitlik.inference.intervals import Interval
 from unitlik.inference.methods import OPTIONS, choose_method
 from unitlik.numerics.arrays import Array
+from unitlik.numerics.progress import shows_progress
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -65,6 +66,7 @@ class PosteriorMethods:
         density = self._with_prior("log_posterior()").log_posterior(t)
         return pd.Series(per_value(self._analysis.focus.axis, density, t), index, name="log_posterior")
 
+    @shows_progress
     def credible_int(self, alpha: float = 0.05) -> Interval:
         """Return the interval that leaves `alpha` / 2 of the posterior in each tail."""
         curve = self._with_prior("credible_int()")
@@ -83,6 +85,7 @@ class PosteriorMethods:
         """The largest estimated error of the integrated curve within 3 of its peak, in log-likelihood units."""
         return method_notes.largest_error(self._analysis, self._with_prior("integration_error"))
 
+    @shows_progress
     def split(self, values: Any = None) -> pd.DataFrame:
         """Return the integrated curve as ``profile`` + ``laplace`` + ``remainder``, with its ``error``.
 
@@ -93,6 +96,7 @@ class PosteriorMethods:
         curve, (index, t) = self._with_prior("split()"), self._values_and_positions(values)
         return laplace_split(curve, self._analysis.profile, t).set_axis(index)
 
+    @shows_progress
     def plot_methods(
         self, methods: Sequence[str] | None = None, *, prior: Any = None, axes: Any = None, **options: Any
     ) -> "Figure":

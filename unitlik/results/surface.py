@@ -17,6 +17,7 @@ from unitlik.inference.penalty_curve import with_penalty
 from unitlik.inference.reference import LikelihoodRatioTest
 from unitlik.inference.surface import SurfaceProfile
 from unitlik.numerics.arrays import Array
+from unitlik.numerics.progress import shows_progress
 from unitlik.results.contributions import Contributions
 from unitlik.wording import counted, interval_text, number
 
@@ -64,6 +65,7 @@ class Region:
         return first, second
 
     @property
+    @shows_progress
     def boundary(self) -> pd.DataFrame:
         """Points on the edge, in order round it. An unbounded region has only the part that is within the grid."""
         points = self._surface.outline(self.drop, [(t.min(), t.max()) for t in self._pair.positions])
@@ -143,6 +145,7 @@ class Surface:
         labels = units.labels.copy() if chosen is None else units.labels[chosen]
         return pd.DataFrame(unit_curves(visited, units, np.arange(len(columns)), chosen).T, labels, columns, copy=False)
 
+    @shows_progress
     def at(self, first: Any, second: Any = None, *, units: Any = None) -> pd.DataFrame:
         """Return the units' surfaces at any points, as units × points. Each is 0 at the estimate.
 
@@ -164,6 +167,7 @@ class Surface:
         return self._surfaces(pair.surface.at(pair.to_positions(points, pair.surface)), columns, units)
 
     @property
+    @shows_progress
     def surfaces(self) -> pd.DataFrame:
         """The units' surfaces at every point of the grid, as units × points, built each time it is asked for."""
         columns = self._grid_index()
@@ -173,18 +177,21 @@ class Surface:
     curves = surfaces
 
     @property
+    @shows_progress
     def pooled(self) -> pd.DataFrame:
         """The sum of the units' surfaces, with a row for each value of the first focus and a column for the second."""
         rows, columns = (pd.Index(values, name=name) for values, name in zip(self.grid, self.focus, strict=True))
         return pd.DataFrame(self._pair.states[..., -1], rows, columns, copy=True)
 
     @property
+    @shows_progress
     def path(self) -> pd.DataFrame:
         """The other parameters at each point of the grid."""
         names = self._pair.surface.likelihood.names
         path = pd.DataFrame(self._pair.states[..., :-1].reshape(-1, len(names)), self._grid_index(), names, copy=True)
         return path.loc[:, ~path.columns.isin(self.focus)]
 
+    @shows_progress
     def to_frame(self) -> pd.DataFrame:
         """Return the surfaces in long form, with the columns ``unit``, ``first``, ``second`` and ``loglik``."""
         surfaces = self.surfaces
@@ -193,6 +200,7 @@ class Surface:
         return pd.DataFrame({"unit": unit, "first": first, "second": second, "loglik": surfaces.to_numpy().ravel()})
 
     @property
+    @shows_progress
     def units(self) -> pd.DataFrame:
         """A row per unit: n, conflict (its highest point near the region), and its pull and shift on each focus."""
         return self._pair.full_table.copy()
@@ -207,6 +215,7 @@ class Surface:
         """Return the joint confidence region: the pairs of values that :meth:`test` does not reject."""
         return Region(self._pair, self._pair.profile, self._pair.reference.drop(alpha))
 
+    @shows_progress
     def conf_int(self, alpha: float = 0.05) -> tuple[Interval, Interval]:
         """Return how far the joint region reaches in each focus. For one focus alone, use `margins`."""
         return self.conf_region(alpha).bounds
@@ -215,6 +224,7 @@ class Surface:
         """Test that the foci equal a pair of values. The statistic is χ²(2), or F(2, df) with a free dispersion."""
         return self._pair.reference.test(-_height(self._pair, self._pair.profile, first, second))
 
+    @shows_progress
     def summary(self, alpha: float = 0.05) -> Summary:
         """Return the estimates, the joint region, the units in most conflict and whatever limits trust."""
         pair, region, level = self._pair, self.conf_region(alpha), f"{100 * (1 - alpha):g}%"
@@ -238,6 +248,7 @@ class Surface:
             f"Contributions to {' and '.join(self.focus)}", facts, shown, notes, "The units in most conflict:"
         )
 
+    @shows_progress
     def plot(self, ax: "Axes | None" = None, *, alpha: float = 0.05, highlight: Any = None) -> "Axes":
         """Draw the pooled surface's contours and the joint region, with the units.
 
@@ -258,6 +269,7 @@ class Surface:
 
         return draw_contours(contour_picture(self._pair, alpha, highlight), ax)
 
+    @shows_progress
     def plot_units(self, units: Any = None) -> "Figure":
         """Draw a panel for each of some units, one for the sum of the rest, and one for the pooled surface.
 

@@ -6,7 +6,7 @@ import numpy as np
 from scipy import special, stats
 
 from unitlik.numerics.arrays import Array
-from unitlik.numerics.progress import with_bar
+from unitlik.numerics.progress import counting
 from unitlik.trials.net_benefit import NetBenefits
 
 EFFICIENT, DOMINATED, EXTENDED = "efficient", "dominated", "extendedly dominated"
@@ -42,7 +42,7 @@ class Contest:
         self.differences, self.size = differences, 1 + max(map(max, differences))
 
     def _pairs(self) -> Iterable[tuple[tuple[int, int], NetBenefits]]:
-        return with_bar(list(self.differences.items()), "pairs of arms")
+        return counting(list(self.differences.items()), "pairs of arms")
 
     def _table(self, of_pair: Callable[[NetBenefits], Array], mirrored: float, diagonal: float) -> Array:
         """Return a number for each k, arm and other arm."""

@@ -18,6 +18,7 @@ from unitlik.models.trials.densities import COST_FAMILIES, EFFECT_FAMILIES, Cost
 from unitlik.models.trials.likelihood import TrialLikelihood
 from unitlik.models.trials.trial import Trial
 from unitlik.numerics.arrays import Array, quiet
+from unitlik.numerics.progress import shows_progress
 from unitlik.tables.cells import choose
 from unitlik.tables.table import TableLike
 from unitlik.trials.clusters import groups_as_clusters, with_named_clusters
@@ -32,6 +33,7 @@ _NAMED_FOCI = {"icer": icer(), "incremental_cost": incremental_cost(), "incremen
 
 
 @quiet
+@shows_progress
 def cost_effectiveness(
     data: TableLike,
     cost: Hashable = "cost",

@@ -14,7 +14,7 @@ from unitlik.inference.profile import Profile
 from unitlik.inference.together import LinearProfiles
 from unitlik.likelihood.source import Source
 from unitlik.numerics.arrays import ALL, Array, Rows
-from unitlik.numerics.progress import with_bar
+from unitlik.numerics.progress import counting
 from unitlik.numerics.tolerances import ROUNDING
 
 
@@ -59,7 +59,7 @@ class NetBenefits:
 
     def __init__(self, source: Source, k: Array) -> None:
         likelihood, self._profiles, self._references = source.likelihood, [], []
-        for each in with_bar(k.tolist(), "values of k"):
+        for each in counting(k.tolist(), "values of k"):
             self._profiles.append(profile := Profile(likelihood, resolve_focus(nmb(each), source)))
             self._references.append(reference := profile_reference(source, profile))
             if reference.refusal:
@@ -81,7 +81,7 @@ class NetBenefits:
         limits, near = np.full((len(places), 2), np.nan), drops < self._one_ridge
         if together := self._together(places[near]):
             limits[near] = together.ends(drops[near])
-        for row in with_bar(np.flatnonzero(np.isnan(limits).any(axis=1)).tolist(), "values of k"):
+        for row in counting(np.flatnonzero(np.isnan(limits).any(axis=1)).tolist(), "values of k"):
             pieces = level_set(self._profiles[places[row]], drops[row])
             limits[row] = pieces[0][0].position, pieces[-1][1].position
         return limits
@@ -91,7 +91,7 @@ class NetBenefits:
         size = len(self._k)
         together, tails = self._together(np.arange(size)), np.empty(size)
         drops = np.full(size, np.nan) if together is None else together.drops_at_zero(np.zeros(size, bool))
-        for place in with_bar(range(size), "values of k"):
+        for place in counting(range(size), "values of k"):
             reference, drop = self._references[place], drops[place]
             # Another ridge can be no higher than where the one ridge ends, so past that the p-value has a bound.
             is_remote = drop < np.inf and reference.test(self._one_ridge).pvalue < 2 * max(error, ROUNDING)

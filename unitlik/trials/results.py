@@ -16,7 +16,7 @@ from unitlik.focus.trials import Comparison, Increment, icer, incremental_cost, 
 from unitlik.inference.intervals import Interval
 from unitlik.models.trials.trial import Trial
 from unitlik.numerics.arrays import Array, quiet
-from unitlik.numerics.progress import with_bar
+from unitlik.numerics.progress import counting, shows_progress
 from unitlik.results.fit import Fit
 from unitlik.trials.arm_table import ArmRow, as_numbers, as_text, estimate_text
 from unitlik.trials.arms import EFFICIENT, Contest, frontier
@@ -85,7 +85,7 @@ class CostEffectiveness(Fit):
         return CostEffectiveness(replace(self.source, likelihood=likelihood, description=description))
 
     def _contest(self, k: Array) -> Contest:
-        pairs = with_bar(list(combinations(range(len(self._trial.arms)), 2)), "pairs of arms")
+        pairs = counting(list(combinations(range(len(self._trial.arms)), 2)), "pairs of arms")
         return Contest({pair: NetBenefits(self._pair(*pair).source, k) for pair in pairs})
 
     @cached_property
@@ -112,6 +112,7 @@ class CostEffectiveness(Fit):
         return 0.0 if is_tie else found.estimate, found.conf_int(alpha)
 
     @quiet
+    @shows_progress
     def table(
         self, k: float | None = None, alpha: float = 0.05, *, versus: Hashable | None = None, text: bool = False
     ) -> pd.DataFrame:
@@ -145,7 +146,7 @@ class CostEffectiveness(Fit):
         trial, (costs, effects), sandwich = self._trial, self._means, self._sources[0].sandwich
         order, status = frontier(costs, -effects if is_harm else effects)
         sizes, rows, before = np.bincount(trial.arm).tolist(), {}, base
-        for arm in with_bar((order if base is None else np.r_[base, order[order != base]]).tolist(), "arms"):
+        for arm in counting((order if base is None else np.r_[base, order[order != base]]).tolist(), "arms"):
             clusters = sandwich and int(clusters_per_arm(trial, sandwich.clusters)[arm])
             row = rows[arm] = ArmRow(trial.arms[arm], sizes[arm], clusters, costs[arm], effects[arm], status[arm])
             if before is not None and before != arm:
@@ -176,6 +177,7 @@ class CostEffectiveness(Fit):
         return float(np.ceil(k / unit) * unit)
 
     @quiet
+    @shows_progress
     def net_benefit(self, k: ArrayLike | None = None, alpha: float = 0.05) -> pd.DataFrame:
         """Return incremental net benefit at each k, with the columns ``estimate``, ``lower`` and ``upper``.
 
@@ -190,6 +192,7 @@ class CostEffectiveness(Fit):
         table = pd.DataFrame(limits.reshape(-1, 3), pd.MultiIndex.from_product([index, arms]), _LIMITS)
         return table.assign(best_other=arms[rivals.ravel()])
 
+    @shows_progress
     def acceptability(self, k: ArrayLike | None = None) -> Any:
         """Return a Series of the confidence that net benefit is above 0 at each k: 1 minus the one-sided p-value.
 
@@ -224,6 +227,7 @@ class CostEffectiveness(Fit):
                 "Use table(), or draw two arms with compare()."
             )
 
+    @shows_progress
     def plot_net_benefit(self, k: ArrayLike | None = None, ax: "Axes | None" = None, *, alpha: float = 0.05) -> "Axes":
         """Draw net benefit and its interval against k. The three lines cross 0 at the ICER and its limits.
 
@@ -238,6 +242,7 @@ class CostEffectiveness(Fit):
         ratio, interval = self._estimated(icer(), alpha)
         return draw_net_benefit(self.net_benefit(values, alpha), ratio, interval.pieces, alpha, marked, ax)
 
+    @shows_progress
     def plot_acceptability(self, k: ArrayLike | None = None, ax: "Axes | None" = None) -> "Axes":
         """Draw the cost-effectiveness acceptability curve, or each arm's. `k` is as for :meth:`plot_net_benefit`."""
         from unitlik.display.decision import draw_acceptability, draw_arms_acceptability
@@ -248,6 +253,7 @@ class CostEffectiveness(Fit):
             return draw_arms_acceptability(curves, marked, ax)
         return draw_acceptability(curves, self.comparison, marked, ax)
 
+    @shows_progress
     def plot_plane(
         self,
         k: ArrayLike | None = None,
@@ -299,6 +305,7 @@ class CostEffectiveness(Fit):
         named = None if isinstance(highlight, bool) else highlight
         return contour_picture(pair, alpha, named, highlight is True or named is not None)
 
+    @shows_progress
     def summary(self, alpha: float = 0.05) -> Summary:
         """Return the incremental cost, the incremental effect and the ICER with their intervals, and the parameters.
 

@@ -108,12 +108,10 @@ class ImpliedPrior:
         size = 2 ** int(np.clip(np.log2(3e7 / (rows + 20 * len(space.base))), 14, 18))
         draws = None if _integrates_quickly(marginal) else self._draws(size)
         if draws is not None:
-            return Interpolant(
-                partial(map, LocalDensity(draws)), self.domain, profile.anchor, profile.step, "Implied prior"
-            )
+            return Interpolant(partial(map, LocalDensity(draws)), self.domain, profile.anchor, profile.step)
         top = marginal.laplace(profile.anchor)
         marginal.depth = partial(_depth, top)
-        interpolant = Interpolant(marginal.along, self.domain, profile.anchor, profile.step, "Implied prior")
+        interpolant = Interpolant(marginal.along, self.domain, profile.anchor, profile.step)
         interpolant(np.array([profile.anchor]))
         return interpolant
 

@@ -55,7 +55,7 @@ class Integrated(Adjusted, CurveWithPrior):
         self._marginal = marginal = MarginalDensity(space, self.focus, self._modes(), self.implied.held, profile.path)
         self._starts = [(t, step if 0 < step < np.inf else profile.step) for t, step, _ in marginal.spreads]
         self._set_depth()
-        self._interpolant = Interpolant(marginal.along, self.domain, profile.anchor, profile.step, "Integrating")
+        self._interpolant = Interpolant(marginal.along, self.domain, profile.anchor, profile.step)
         self.noise = TIE if not marginal.size else marginal.tolerance
         self._describe()
 

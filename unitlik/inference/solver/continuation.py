@@ -183,9 +183,11 @@ class Continuation:
             dipped = self.known.get(t)
             if dipped is not None and self.origin.loglik - 10 < dipped.loglik < height - _DIP:
                 outer = before[place - (t < self.origin.t)]
-                if (t, outer) not in self._tried:
+                source = self.known[outer]
+                # A convex tail dips too, but stays above its tangents.
+                if (t, outer) not in self._tried and not dipped.loglik > source.loglik + source.slope * (t - outer):
                     self._tried.add((t, outer))
-                    again[t] = self.known[outer]
+                    again[t] = source
         found: dict[float, Maximum] = {}
         if len(again) > 1 and self._has_only_bounds:
             starts = np.array([each.theta for each in again.values()])

@@ -28,6 +28,7 @@ from unitlik.inference.solver.geometry import (
 from unitlik.inference.solver.trust_region import FLAT
 from unitlik.likelihood.base import Derivatives, Likelihood
 from unitlik.numerics.arrays import Array
+from unitlik.numerics.progress import tick
 from unitlik.numerics.tolerances import HUGE, ROUNDING, TINY
 
 # Along a direction that runs to infinity, a gradient below this is rounding and is not followed.
@@ -163,6 +164,7 @@ class BatchedNewton:
                 self._move()
             if not len(self._which):
                 return
+            tick()
             yield self._step()
 
     def near_levels(self, theta: Array, which: Array) -> tuple[Array, Array]:

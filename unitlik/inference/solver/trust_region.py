@@ -26,6 +26,7 @@ from unitlik.inference.solver.nonsmooth import NonsmoothSearch
 from unitlik.likelihood.base import Derivatives, Likelihood, coordinates
 from unitlik.likelihood.capabilities import eliminated_levels
 from unitlik.numerics.arrays import Array
+from unitlik.numerics.progress import tick
 from unitlik.numerics.tolerances import NEGLIGIBLE, ROUNDING, TIE
 
 # The least curvature, in natural units, that any direction is taken to have.
@@ -205,6 +206,7 @@ class TrustRegion:
         """Iterate until the predicted gain is negligible, or many steps in a row have been idle."""
         idle = 0
         for _ in range(_MAX_STEPS):
+            tick()
             model = self._expand()
             noise = ROUNDING + _VALUE_ROUNDING * abs(self.value) + self.rough_gain / 5
             step, predicted = self._step(model, np.inf if norms(model.gradient) < _CONVERGED_STEP else self.radius)
@@ -215,7 +217,7 @@ class TrustRegion:
                 # Near a limit that is approached like a power, the curvature falls below `RIDGE` and steps stall.
                 stalled = gain < _CONVERGED_GAIN and RIDGE * model.lengths.max(initial=0) ** 2 > 1
                 # At a kink a step gains far less than Newton's own should.
-                stalled |= bool(self.rough_gain) and gain < _STALLED * min(model.gradient @ model.gradient, 1)
+                stalled |= bool(self.rough_gain) and gain < _STALLED * min(float(norms(model.gradient)) ** 2, 1)
                 idle = idle + 1 if gain < 10 * noise or stalled else 0
                 if idle < (_MAX_IDLE_STEPS_IF_ROUGH if self.rough_gain else _MAX_IDLE_STEPS):
                     continue
