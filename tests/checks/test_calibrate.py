@@ -159,7 +159,7 @@ def test_only_long_runs_show_a_bar(crime, capsys, monkeypatch):
     assert capsys.readouterr().err == ""
     c.calibrate(5)
     assert "simulations" in capsys.readouterr().err
-    crime.contributions("single").summary()
+    crime.contributions("urban").summary()
     assert "working" in capsys.readouterr().err
 
 

@@ -120,9 +120,9 @@ def test_a_bad_size_is_refused(size):
 
 @pytest.mark.parametrize("progress", [True, False])
 def test_a_slow_search_shows_a_bar(progress, monkeypatch, capsys):
-    monkeypatch.setattr("unitlik.numerics.progress._SECONDS_BEFORE_BAR", 0)
     crime = sm.datasets.statecrime.load_pandas().data
     c = smf.ols("murder ~ poverty", crime).fit().contributions("poverty")
+    monkeypatch.setattr("unitlik.numerics.progress._SECONDS_BEFORE_BAR", 0)
     for call in (
         lambda: c.fragility(max_dropped=2, progress=progress),
         lambda: c.most_influential(1, progress=progress),

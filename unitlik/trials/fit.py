@@ -1,13 +1,12 @@
 """`cost_effectiveness`: from a table of patients to a fit."""
 
-import inspect
-from collections import ChainMap
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from unitlik.adapters.formula import callers_names
 from unitlik.errors import SearchError
 from unitlik.focus.resolve import check_estimable
 from unitlik.focus.trials import icer, incremental_cost, incremental_effect
@@ -103,12 +102,9 @@ def cost_effectiveness(
     family = COST_FAMILIES[choose(cost_family, "cost_family", COST_FAMILIES, _COST_ALIASES)]
     if not isinstance(common_slope, bool | np.bool_):
         raise ValueError(f"common_slope must be True or False, not {common_slope!r}.")
-    # A formula may call the caller's own functions. The frame in between is that of `quiet`.
-    caller: Any = inspect.currentframe()
-    caller = caller.f_back.f_back
     missing = choose(missing, "missing", MISSING)
     names = _cluster_names(cluster)
-    table = PatientTable(data, cost, effect, arm, names, missing, ChainMap(caller.f_locals, caller.f_globals))
+    table = PatientTable(data, cost, effect, arm, names, missing, callers_names())
     first, second = table.comparison(control, treated)
     costs, effects = table.outcome("cost", first), table.outcome("effect", first)
     if not family.is_normal:
