@@ -130,12 +130,12 @@ class Problem:
         return found
 
 
-def random_problem(seed):
-    """A fit of 8 to 60 rows, often with rare events, leverage, or a rare binary covariate."""
+def random_problem(seed, sizes=(8, 60)):
+    """A small fit, often with rare events, leverage, or a rare binary covariate."""
     rng = np.random.default_rng(seed)
     family, link = list(MODELS)[seed % len(MODELS)]
     centre, spread = MODELS[family, link]
-    n, width = round(np.exp(rng.uniform(np.log(8), np.log(60)))), rng.integers(2, 5)
+    n, width = round(np.exp(rng.uniform(*np.log(sizes)))), rng.integers(2, 5)
     kinds = [
         lambda: rng.normal(size=n),
         lambda: rng.standard_t(2, n).clip(-12, 12),
