@@ -11,6 +11,8 @@ from scipy import optimize, special, stats
 
 import unitlik
 from unitlik.api import source_of
+from unitlik.checks.groups.split import Split
+from unitlik.likelihood.interaction import GroupLayout
 from unitlik.likelihood.wrappers import Subset
 
 POISSON, BINOMIAL = sm.families.Poisson(), sm.families.Binomial()
@@ -166,3 +168,16 @@ def test_a_difference_in_risks_is_compared_on_its_own_scale(risks):
     apart = stats.binom.logpmf(risks, 500, np.divide(risks, 500)).sum()
     assert (found.statistic, found.df) == (pytest.approx(2 * (apart + common.fun), abs=1e-3), 2)
     assert found.groups["estimate"].to_numpy() == pytest.approx(np.diff(risks).ravel() / 500, abs=1e-6)
+
+
+def test_a_simulated_split_has_the_slopes_of_its_own_likelihood():
+    rng = np.random.default_rng(0)
+    X = sm.add_constant(rng.normal(size=60))
+    whole = source_of(sm.Poisson(rng.poisson(3, 60), X).fit(disp=0)).likelihood
+    split = Split(whole, np.arange(60) % 3, GroupLayout(whole, np.array([0.0, 1.0]), 3), whole.start)
+    split.derivatives(split.start[None], split.basis, 2)
+    # Larger counts give the new data another basis.
+    theta = split.start + np.eye(4)[0]
+    drawn = split.simulate(theta, rng)
+    slopes = optimize.approx_fprime(theta, lambda at: drawn.loglik(at[None])[0])
+    np.testing.assert_allclose(drawn.derivatives(theta[None], np.eye(4), 2).gradient[0], slopes, atol=1e-4)

@@ -442,3 +442,12 @@ def test_counts_that_are_all_the_least_have_a_one_sided_interval(family, least, 
     c = meta.summaries([{"n": 25, "max": least}] * 2, effects="common", family=family).contributions()
     assert c.estimate == -np.inf
     assert tuple(c.conf_int()) == pytest.approx((-np.inf, np.log(limit)), abs=0.02)
+
+
+def test_the_stand_in_for_simulation_has_the_peak_and_width_of_each_study():
+    rows = [{"n": 41, "q1": centre - 1.0, "median": centre, "q3": centre + 1.2} for centre in (4.0, 4.5, 5.5)]
+    exact = meta.summaries(rows, effects="common").source.likelihood
+    effects = np.linspace(3, 6.5, 701)[:, None]
+    curves = [each.terms(effects) - each.terms(effects).max(axis=0) for each in (exact, exact.stand_in())]
+    near = curves[0] > -2
+    np.testing.assert_allclose(curves[1][near], curves[0][near], atol=0.25)

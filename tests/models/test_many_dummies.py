@@ -155,3 +155,27 @@ def test_an_arrow_acts_as_its_dense_matrix_does():
     np.testing.assert_allclose(dense @ arrow.solve(vector), vector)
     np.testing.assert_allclose(arrow.whitening().T @ dense @ arrow.whitening(), np.eye(10), atol=1e-12)
     assert arrow.log_determinant() == pytest.approx(np.log(np.linalg.det(dense)))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_negative_binomial_whose_alpha_is_0_stays_eliminated(monkeypatch):
+    data = DATA.assign(even=np.rint(3 * np.exp(0.4 * DATA.x)) + DATA.site % 3)
+    poisson = smf.poisson("even ~ x + C(site)", data).fit(disp=0)
+    start = np.r_[poisson.params, 0.01]
+    c = smf.negativebinomial("even ~ x + C(site)", data).fit(start, disp=0).contributions("x", method="profile")
+    monkeypatch.setattr(trust_region.TrustRegion, "_newton", None)
+    values = poisson.params["x"] + poisson.bse["x"] * np.array([-1.3, 0.7])
+    refits = [smf.poisson("even ~ C(site)", data, offset=each * data.x).fit(disp=0).llf for each in values]
+    np.testing.assert_allclose(c.at(values).sum(), np.subtract(refits, poisson.llf), atol=1e-7)
+
+
+def test_a_batch_of_hessians_is_the_same_in_each_predictors_own_span():
+    rng = np.random.default_rng(0)
+    designs, basis = rng.normal(size=(3, 400, 4)), rng.normal(size=(12, 12))
+    predictors = [Predictor(slice(4 * k, 4 * k + 4), each) for k, each in enumerate(designs)]
+    second = {pair: rng.normal(size=(30, 400)) for pair in [(0, 0), (0, 2), (1, 1)]}
+    moves, expected = [each.design @ basis[each.slots] for each in predictors], 0
+    for (i, j), weights in second.items():
+        part = np.einsum("bn,np,nq->bpq", weights, moves[i], moves[j])
+        expected += part if i == j else part + part.swapaxes(1, 2)
+    np.testing.assert_allclose(design.hessians_along(predictors, second, basis), expected, atol=1e-9)

@@ -76,3 +76,13 @@ def test_a_range_maps_to_the_line_and_back(limits, u):
     assert limits.lower < x < limits.upper
     assert limits.free(x) == pytest.approx(u, abs=1e-9)
     assert np.exp(limits.log_jacobian(u)) == pytest.approx(differentiate.derivative(limits.bounded, u).df, rel=1e-7)
+
+
+def test_the_panels_round_a_kink_are_evaluated_together_and_no_node_twice():
+    asked = []
+    panels = chebyshev.approximate(lambda t: asked.append(t) or np.abs(t - 0.3) ** 3, -1, 1, 1e-9, splits=3)
+    assert len(asked) <= 12 and len(np.unique(np.concatenate(asked))) == sum(map(len, asked))
+    assert [panel.resolved for panel in panels] == [not panel.covers(0.3) for panel in panels]
+    for panel in panels:
+        t = np.linspace(panel.nodes[0], panel.nodes[-1], 50)
+        assert_allclose(panel(t), np.abs(t - 0.3) ** 3, atol=1e-6)
