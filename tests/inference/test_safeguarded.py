@@ -12,7 +12,7 @@ from scipy import optimize, stats
 
 from unitlik.api import source_of
 from unitlik.focus.resolve import resolve_focus
-from unitlik.inference.solver.screening import climbed
+from unitlik.inference.solver.safeguarded import climbed
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -11,7 +11,7 @@ from unitlik.inference.solver.batch import solve_batch
 from unitlik.inference.solver.bhhh import Bhhh
 from unitlik.inference.solver.modes import LevelSearch, find_modes, modes_on_levels
 from unitlik.inference.solver.nonsmooth import NonsmoothSearch
-from unitlik.inference.solver.screening import climbed, peaks_of
+from unitlik.inference.solver.safeguarded import climbed, peaks_of
 from unitlik.inference.solver.trust_region import TrustRegion
 from unitlik.likelihood.base import Likelihood, Parameter
 

@@ -13,9 +13,9 @@ import numpy as np
 
 from unitlik.errors import SearchError
 from unitlik.inference.solver.geometry import norms
-from unitlik.inference.solver.modes import find_modes
+from unitlik.inference.solver.modes import AMPLE, STARTS_PER_SAMPLED, find_modes
 from unitlik.inference.solver.newton import BatchedNewton, Differentiate
-from unitlik.inference.solver.screening import AMPLE, STARTS_PER_SAMPLED, climbed, peaks_of
+from unitlik.inference.solver.safeguarded import climbed, peaks_of
 from unitlik.likelihood.base import Derivatives, Likelihood
 from unitlik.likelihood.capabilities import HasPairing, LinearModel, eliminated_levels, paired
 from unitlik.numerics.arrays import Array, quiet

@@ -70,7 +70,8 @@ def draw_along(picture: AlongPicture, ax: Axes | None) -> Axes:
     )
     pooled = ax.axhline(picture.centre, **style.POOLED_LINE | {"linewidth": 1.4})
     ax.hlines(points["side"], points["left"], points["right"], color=accent, linewidth=2.5)
-    for x in points["x"][points["value"].isna()]:
+    left, right = ax.get_xlim()
+    for x in points["x"][points["value"].isna()].clip(left + 0.02 * (right - left), right - 0.02 * (right - left)):
         place: dict[str, Any] = {
             "transform": ax.get_xaxis_transform(),
             "rotation": 90,

@@ -19,12 +19,11 @@ from unitlik.inference.direct_ends import direct_ends
 from unitlik.inference.intervals import level_set
 from unitlik.inference.signed_root import signed_root_ends
 from unitlik.inference.solver.continuation import Continuation, start_on_level
-from unitlik.inference.solver.geometry import norms
-from unitlik.inference.solver.modes import BranchFinder, LevelSearch, find_modes, modes_of, modes_on_levels
+from unitlik.inference.solver.geometry import in_frame, norms
+from unitlik.inference.solver.modes import BranchFinder, LevelSearch, find_modes, modes_of, modes_on_levels, sampled
 from unitlik.inference.solver.multistart import IRRELEVANT_DROP
-from unitlik.inference.solver.screening import sampled
 from unitlik.inference.solver.trust_region import Maximum, TrustRegion
-from unitlik.likelihood.base import Likelihood, coordinates
+from unitlik.likelihood.base import Likelihood
 from unitlik.numerics.arrays import Array, quiet, scattered
 from unitlik.numerics.chebyshev import Panel, approximate
 from unitlik.numerics.tolerances import TIE
@@ -396,6 +395,11 @@ class Profile(Curve):
         states[solved, :-1] = self.focus.snap(states[solved, :-1], t[solved])
         return states
 
+    def in_standard_errors(self, states: Array) -> Array:
+        """Return states, (B, p + 1), with their parameters as moves from the estimate that whiten the curvature."""
+        moves = np.nan_to_num(states[:, :-1] - self.peak_theta)
+        return np.c_[in_frame(self.likelihood, self.mode.frame, moves), states[:, -1]]
+
     def _interpolate(self, t: Array) -> None:
         """Where solving is costly and many positions are wanted, solve at a few and interpolate the path."""
         t = t[np.isfinite(t) & ~np.any([panel.covers(t) for panel in self._panels], axis=0)]
@@ -410,9 +414,7 @@ class Profile(Curve):
             return
 
         def whitened(nodes: Array) -> Array:
-            states = self._states(nodes)
-            moves = coordinates(self.likelihood, np.nan_to_num(states[:, :-1] - self.peak_theta))
-            return np.c_[np.linalg.solve(self.mode.frame, moves.T).T, states[:, -1]]
+            return self.in_standard_errors(self._states(nodes))
 
         sizes = (9, 17, 33) if len(t) > 50 else (9, 17)
         for panel in approximate(whitened, t.min(), t.max(), _PATH_ERROR, splits=0, sizes=sizes):

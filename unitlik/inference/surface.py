@@ -7,7 +7,7 @@ from unitlik.inference.intervals import level_set
 from unitlik.inference.profile import Profile
 from unitlik.inference.solver.subspace import on_level_set
 from unitlik.inference.surface_grid import grid_states, restarted
-from unitlik.likelihood.base import Likelihood, coordinates
+from unitlik.likelihood.base import Likelihood
 from unitlik.likelihood.wrappers import Reparametrised, Wrapper
 from unitlik.numerics.arrays import Array, quiet
 from unitlik.numerics.chebyshev import approximate, nodes
@@ -109,8 +109,7 @@ class SurfaceProfile:
 
         def whitened(t: Array) -> Array:
             states = solve(t).reshape(-1, len(self.peak_theta) + 1)
-            moves = coordinates(self.likelihood, np.nan_to_num(states[:, :-1] - self.peak_theta))
-            return np.c_[np.linalg.solve(self.profiles[0].mode.frame, moves.T).T, states[:, -1]].reshape(len(t), -1)
+            return self.profiles[0].in_standard_errors(states).reshape(len(t), -1)
 
         states = None
         if len(held) > 17 and np.isfinite(held).all() and np.ptp(held) > 0 and all(p.is_regular for p in self.profiles):

@@ -11,10 +11,9 @@ import numpy as np
 from scipy.interpolate import make_interp_spline
 
 from unitlik.inference.profile import Profile
-from unitlik.inference.solver.geometry import norms
+from unitlik.inference.solver.geometry import in_frame, norms
 from unitlik.inference.solver.modes import BranchFinder
-from unitlik.inference.solver.screening import climbed
-from unitlik.likelihood.base import coordinates
+from unitlik.inference.solver.safeguarded import climbed
 from unitlik.numerics.arrays import Array
 from unitlik.numerics.tolerances import TIE
 
@@ -89,8 +88,7 @@ class _Grid:
         self.last_step, self.tolerance = _EXACT if drawn_to is None else _DRAWN
         self.lowest = -np.inf if drawn_to is None else self.mode.loglik - drawn_to
         """A picture's contours are all well above this."""
-        steps = coordinates(self.likelihood, np.eye(len(self.mode.theta)))
-        self.to_standard_errors = np.linalg.solve(self.mode.frame, steps.T).T
+        self.to_standard_errors = in_frame(self.likelihood, self.mode.frame, np.eye(len(self.mode.theta)))
         self.has_branches = any(focus.has_branches for focus in self.foci)
         self.has_rivals = len(self.likelihood.starts()) > 0
 

@@ -3,8 +3,8 @@
 ==================  ==================================================================================
 `trust_region`      One maximum, from one start. Every hard case ends here
 `newton`            Newton's method on many problems at once: positions, starts or simulated data sets
-`batch`             It at many positions of the focus, from good starts
-`screening`         It from many poor starts, to see which lead anywhere new
+`safeguarded`       It from poor starts, and at bounds, singular covariances and infinity, with up to two foci held
+`batch`             It at many positions of the focus, for a profile
 `elimination`       Newton's method with a large factor's levels swept out
 `least_squares`     The closed form for a linear focus in a normal linear model
 `continuation`      One branch of constrained maxima, each solved from its neighbours
@@ -13,7 +13,7 @@
 `geometry`          Linear constraints, and projection on a level set of the focus
 `cholesky`          Coordinates for covariance matrices
 `link_scale`        Coordinates for dispersions and other skewed parameters
-`subspace`          Coordinates on a level set, for two foci
+`subspace`          Coordinates on a level set, for a surface's slices
 `nonsmooth`         Searches for likelihoods with kinks or steps
 `black_box_modes`   The maxima of a user's own function, each approached by `bhhh`
 `black_box_scale`   Its scale, aliases and smoothness at one of them

@@ -1,7 +1,7 @@
 """The fast solver: the constrained maxima at many positions of the focus at once, from good starts.
 
-`BatchedNewton` keeps the curvature of a known maximum for as long as it converges fast. It has no safeguards here: a
-position at which the value falls, or the curvature has the wrong sign, is left to `TrustRegion`.
+`BatchedNewton` keeps the curvature of a known maximum for as long as it converges fast. That has no safeguards: a
+position at which the value falls, or the curvature has the wrong sign, is left to the safeguarded steps.
 """
 
 from dataclasses import replace
@@ -11,7 +11,7 @@ import numpy as np
 from unitlik.focus.base import Focus
 from unitlik.inference.solver.geometry import in_bounds
 from unitlik.inference.solver.newton import BatchedNewton, batches
-from unitlik.inference.solver.screening import climbed
+from unitlik.inference.solver.safeguarded import climbed
 from unitlik.inference.solver.trust_region import Maximum
 from unitlik.likelihood.base import Likelihood
 from unitlik.numerics.arrays import Array

@@ -17,7 +17,7 @@ from unitlik.inference.solver.bhhh import Bhhh, BhhhResult, Unbounded
 from unitlik.inference.solver.black_box_scale import MANY_PARAMETERS, SAME_VALUE, at_maximum, start_loglik
 from unitlik.inference.solver.geometry import norms, valid_loglik
 from unitlik.inference.solver.multistart import IRRELEVANT_DROP, MultiStart
-from unitlik.inference.solver.screening import ON_ITS_WAY
+from unitlik.inference.solver.safeguarded import ON_ITS_WAY
 from unitlik.likelihood.base import Likelihood, Parameter
 from unitlik.models.black_box import BlackBox
 from unitlik.models.limits import continued

@@ -10,7 +10,7 @@ import numpy as np
 from scipy import optimize
 
 from unitlik.focus.base import Focus, Level
-from unitlik.likelihood.base import Likelihood
+from unitlik.likelihood.base import Likelihood, coordinates
 from unitlik.numerics.arrays import Array
 from unitlik.numerics.batched_newton import newton_step
 from unitlik.numerics.tolerances import TINY
@@ -46,6 +46,12 @@ def without_direction(directions: Array, normal: Array) -> Array:
     mirror, place = normal / norms(normal), np.argmax(np.abs(normal))
     mirror[place] += np.sign(mirror[place])
     return np.delete(directions - np.outer(directions @ mirror, mirror / abs(mirror[place])), place, axis=1)
+
+
+def in_frame(likelihood: Likelihood, frame: Array | None, moves: Array) -> Array:
+    """Return moves of the parameters, (..., p), as steps along `likelihood.basis @ frame`."""
+    steps = coordinates(likelihood, moves)
+    return steps if frame is None else np.linalg.solve(frame, steps.T).T
 
 
 def in_bounds(likelihood: Likelihood, theta: Array) -> Array:

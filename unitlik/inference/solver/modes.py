@@ -1,6 +1,6 @@
 """The distinct local maxima of a model's likelihood, with the focus free or held on some levels.
 
-The model's own starts are screened together, and `TrustRegion` finishes those that may lead somewhere new.
+The model's own starts are followed together, and `TrustRegion` finishes those that may lead somewhere new.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,17 +13,20 @@ import numpy as np
 from unitlik.errors import SearchError
 from unitlik.focus.base import Focus
 from unitlik.inference.solver.continuation import maximum_from, start_on_level
-from unitlik.inference.solver.geometry import norms, valid_loglik
+from unitlik.inference.solver.geometry import in_frame, norms, valid_loglik
 from unitlik.inference.solver.multistart import MultiStart
-from unitlik.inference.solver.screening import Ends, climbed, peaks_of
+from unitlik.inference.solver.safeguarded import Ends, climbed, peaks_of
 from unitlik.inference.solver.trust_region import Maximum, TrustRegion
-from unitlik.likelihood.base import Likelihood, coordinates
+from unitlik.likelihood.base import Likelihood
 from unitlik.numerics.arrays import Array, quiet, scattered
 from unitlik.numerics.tolerances import ROUNDING, TIE, TINY
 
 # Maxima of one height are the same if they are within so many standard errors.
 _SAME_PLACE = 0.01
 _VALUE_ROUNDING = 1e-13
+AMPLE = 10
+"""With fewer observations than this for each parameter, maxima can have small basins, so every start is followed."""
+STARTS_PER_SAMPLED = 3
 
 
 class LevelSearch(NamedTuple):
@@ -36,6 +39,17 @@ class LevelSearch(NamedTuple):
     """More starts, for if any start on any level leads somewhere new."""
     is_remote: bool = False
     """Whether the known maximum is too low for any interval or picture. Only a start that passes it is finished."""
+
+
+def sampled(likelihood: Likelihood, count: int, turn: int) -> Array:
+    """Return which of so many starts to follow first, where others have already shown just one maximum.
+
+    Each `turn` takes different ones. The rest are needed only if one of these leads somewhere new.
+    """
+    if count < 2 * STARTS_PER_SAMPLED or likelihood.n_terms < AMPLE * likelihood.basis.shape[1]:
+        return np.ones(count, bool)
+    # A model's trial values come in a short cycle, so a run of starts is more varied than every third.
+    return np.roll(np.arange(count) < count / STARTS_PER_SAMPLED, turn * (count // STARTS_PER_SAMPLED))
 
 
 def modes_of(likelihood: Likelihood) -> list[Maximum]:
@@ -118,7 +132,7 @@ def _same_height(point: Maximum, other: Maximum) -> bool:
 def _same(likelihood: Likelihood, point: Maximum, other: Maximum) -> bool:
     if abs(point.loglik - other.loglik) > 10 * TIE + _VALUE_ROUNDING * abs(other.loglik):
         return False
-    apart = np.linalg.solve(other.frame, coordinates(likelihood, point.theta - other.theta))
+    apart = in_frame(likelihood, other.frame, point.theta - other.theta)
     return bool(other.flat.size or norms(apart) < _SAME_PLACE)
 
 

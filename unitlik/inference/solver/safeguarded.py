@@ -1,11 +1,11 @@
-"""Following many starts at once, to see which of them lead anywhere new.
+"""Many searches at once from starts that may be poor, by `BatchedNewton` with its safeguards.
 
-A start is given up once its quadratic model predicts both the place and the height of a maximum that is known, as
-in the clustering methods of Rinnooy Kan and Timmer (1987). Most end so after a few steps. The rest are for
-`TrustRegion` to finish.
+They work in the coordinates that `TrustRegion` would, so they can end on a bound, at a singular covariance or at
+infinity. A search is given up once its quadratic model predicts both the place and the height of a maximum that is
+known, as in the clustering methods of Rinnooy Kan and Timmer (1987). One that does not settle is for `TrustRegion`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple, Protocol
@@ -16,11 +16,11 @@ from unitlik.errors import SearchError
 from unitlik.focus.base import Focus
 from unitlik.focus.reparametrised import reparametrised
 from unitlik.inference.solver.cholesky import CholeskyParametrisation
-from unitlik.inference.solver.geometry import in_bounds, project
+from unitlik.inference.solver.geometry import in_bounds, in_frame, project
 from unitlik.inference.solver.link_scale import LinkScale
 from unitlik.inference.solver.newton import BatchedNewton, Differentiate, NewtonSteps, batches
 from unitlik.inference.solver.trust_region import NO_GAIN, steps_back
-from unitlik.likelihood.base import Derivatives, Likelihood, coordinates
+from unitlik.likelihood.base import Derivatives, Likelihood
 from unitlik.likelihood.capabilities import eliminated_levels
 from unitlik.likelihood.wrappers import Reparametrised, Transform
 from unitlik.numerics.arrays import Array
@@ -35,9 +35,6 @@ _SETTLED = 1e-7
 _MAX_STEPS = 40
 # A factor's column of 0 is a saddle that Newton's steps leave slowly, so starts are so many natural steps from it.
 _OFF_ZERO = 0.1
-AMPLE = 10
-"""With fewer observations than this for each parameter, maxima can have small basins, so every start is followed."""
-STARTS_PER_SAMPLED = 3
 
 
 class HasPeak(Protocol):
@@ -66,17 +63,6 @@ class Ends(NamedTuple):
 
     def reaches(self, row: int, peak: HasPeak) -> bool:
         return bool(abs(self.loglik[row] - peak.loglik) < TIE + 2 * _SETTLED)
-
-
-def sampled(likelihood: Likelihood, count: int, turn: int) -> Array:
-    """Return which of so many starts to follow first, where others have already shown just one maximum.
-
-    Each `turn` takes different ones. The rest are needed only if one of these leads somewhere new.
-    """
-    if count < 2 * STARTS_PER_SAMPLED or likelihood.n_terms < AMPLE * likelihood.basis.shape[1]:
-        return np.ones(count, bool)
-    # A model's trial values come in a short cycle, so a run of starts is more varied than every third.
-    return np.roll(np.arange(count) < count / STARTS_PER_SAMPLED, turn * (count // STARTS_PER_SAMPLED))
 
 
 def peaks_of(known: Sequence[Sequence[HasPeak]], size: int) -> Array:
@@ -120,28 +106,34 @@ def climbed(
         peaks = np.concatenate([places, peaks[..., -1:]], axis=-1)
         differentiate = differentiate and partial(_carried, inner, differentiate)
     newton = BatchedNewton(likelihood, frame, foci, np.empty((count, 0)) if t is None else t, True, differentiate)
-    newton.fresh_hessian, arrived = True, np.ones(count, bool)
-    if foci:
-        starts, arrived = newton.near_levels(starts, np.arange(count))
-    to_basis = coordinates(likelihood, np.eye(size))
-    to_basis = to_basis if frame is None else np.linalg.solve(frame, to_basis.T).T
-    for batch in batches(count, likelihood.basis.shape[1]):
-        wanted = np.zeros(count, bool)
+    newton.fresh_hessian, to_basis = True, in_frame(likelihood, frame, np.eye(size))
+    for steps, settled, heading in _followed(newton, starts, peaks, to_basis, settled_at, may_be_infinite):
+        ends.known[steps.which[heading]], ends.reached[steps.which] = True, steps.value
+        if len(rows := steps.which[settled]):
+            ends.theta[rows] = transform.natural(steps.theta[settled].clip(*likelihood.bounds))
+            ends.loglik[rows], ends.slopes[rows] = (steps.value + steps.decrement / 2)[settled], steps.slopes[settled]
+    return ends
+
+
+def _followed(
+    newton: BatchedNewton, starts: Array, peaks: Array, to_basis: Array, settled_at: float, may_be_infinite: bool
+) -> Iterator[tuple[NewtonSteps, Array, Array]]:
+    """Yield each step, with which searches have settled on a maximum and which are heading for a known one."""
+    arrived = np.ones(len(starts), bool)
+    if newton.foci:
+        starts, arrived = newton.near_levels(starts, np.arange(len(starts)))
+    for batch in batches(len(starts), newton.basis.shape[1]):
+        wanted = np.zeros(len(starts), bool)
         wanted[batch] = arrived[batch]
         with suppress(SearchError, np.linalg.LinAlgError):  # the starts that are left go on one at a time
             for steps in newton.steps(starts, _MAX_STEPS, wanted):
-                heading, close = _heading_for(newton, steps, peaks[steps.which], to_basis), steps.decrement < settled_at
-                settled = close & steps.plain & ~steps.flat & ~heading
-                if may_be_infinite and (infinite := close & steps.flat & ~heading).any():
-                    settled[infinite] = _stay_infinite(newton, steps, np.flatnonzero(infinite), to_basis)
-                ends.known[steps.which[heading]], ends.reached[steps.which] = True, steps.value
-                if settled.any():
-                    rows = steps.which[settled]
-                    ends.theta[rows] = transform.natural(steps.theta[settled].clip(*likelihood.bounds))
-                    ends.loglik[rows] = (steps.value + steps.decrement / 2)[settled]
-                    ends.slopes[rows] = steps.slopes[settled]
+                heading = _heading_for(newton, steps, peaks[steps.which], to_basis)
+                close = (steps.decrement < settled_at) & ~heading
+                settled = close & steps.plain & ~steps.flat
+                if may_be_infinite and len(infinite := np.flatnonzero(close & steps.flat)):
+                    settled[infinite] = _stay_infinite(newton, steps, infinite, to_basis)
+                yield steps, settled, heading
                 newton.finish(heading | settled)
-    return ends
 
 
 def _in_search_coordinates(
