@@ -24,7 +24,7 @@ from unitlik.numerics.arrays import Array, quiet
 from unitlik.numerics.progress import shows_progress
 from unitlik.results.fit import Fit
 from unitlik.tables.cells import blanks, choose, read_numbers
-from unitlik.wording import counted, listing
+from unitlik.wording import incomplete_notes, listing
 
 _ERRORS = {
     "weibull": StandardExtremeValue(),
@@ -175,4 +175,4 @@ def _notes(lower: Array, upper: Array, n_incomplete: int) -> tuple[str, ...]:
     kinds = {"exact": exact, "right-censored": right, "left-censored": left, "in an interval": ~(right | left | exact)}
     counts = listing([f"{rows.sum():,} {kind}" for kind, rows in kinds.items() if rows.any()])
     notes = [f"Times: {counts}."] * bool((~(exact | right)).any())
-    return (*notes, *[f"Left out for missing values: {counted(n_incomplete, 'row')}."] * bool(n_incomplete))
+    return (*notes, *incomplete_notes(n_incomplete))

@@ -83,3 +83,7 @@ def listing(words: Sequence[str], most: int = 6, conjunction: str = "and") -> st
     """Write "a, b and c", or "a, b and 5 more"."""
     words = [*words[: most - 1], f"{len(words) - most + 1:,} more"] if len(words) > most else words
     return f" {conjunction} ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def incomplete_notes(count: int) -> list[str]:
+    return [f"Left out for missing values: {counted(count, 'row')}."] * bool(count)

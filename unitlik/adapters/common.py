@@ -11,6 +11,7 @@ from unitlik.likelihood.base import Likelihood
 from unitlik.likelihood.source import Reported, Source
 from unitlik.models.regressions.regression import Regression
 from unitlik.numerics.arrays import Array
+from unitlik.wording import incomplete_notes
 
 
 def own_copy(values: Any) -> Array:
@@ -81,7 +82,7 @@ def make_source(results: Any, likelihood: Likelihood, title: str, **overrides: A
     model, robust = results.model, _robust_name(results)
     rows = overrides.pop("rows", None) or ModelRows(model)
     formula = getattr(model, "formula", None)
-    notes = tuple(overrides.pop("notes", ()))
+    notes = (*overrides.pop("notes", ()), *incomplete_notes(rows.n_incomplete))
     if hasattr(results, "constraints"):
         notes += ("The fit has linear constraints, and the curves are maximised within them.",)
     fields: dict[str, Any] = {

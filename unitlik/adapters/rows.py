@@ -31,7 +31,7 @@ class ModelRows(LiveRows):
         data = model.data
         missing = np.asarray(getattr(data, "missing_row_idx", ()), int) if missing is None else missing
         n_complete = len(model.endog) if kept is None else len(kept)
-        n_original = n_complete + len(missing)
+        n_original, self.n_incomplete = n_complete + len(missing), len(missing)
         positions = np.delete(np.arange(n_original), missing) if len(missing) or kept is not None else None
         self._original = getattr(data, "frame", None)
         labels = data.row_labels

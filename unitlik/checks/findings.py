@@ -20,7 +20,7 @@ from unitlik.inference.robust import missed_the_maximum
 from unitlik.inference.solver.geometry import norms
 from unitlik.models.firth import firth_penalty
 from unitlik.numerics.arrays import quiet
-from unitlik.numerics.tolerances import INVOLVED
+from unitlik.numerics.tolerances import INVOLVED, NEGLIGIBLE
 from unitlik.wording import LEAST_PVALUE, counted, interval_text, listing, number, pvalue_text
 
 METHOD_NAMES = {
@@ -55,7 +55,7 @@ def facts(analysis: Analysis, alpha: float) -> list[tuple[str, str]]:
         ("Estimate", estimate_text(analysis)),
         (
             f"{level} interval",
-            f"{interval_text(pieces)}, by {analysis.reference.describe()}" if pieces else "none: see below",
+            f"{interval_text(pieces)}, by {analysis.reference.describe(alpha)}" if pieces else "none: see below",
         ),
         ("p-value", _test_text(analysis)),
     ]
@@ -63,7 +63,9 @@ def facts(analysis: Analysis, alpha: float) -> list[tuple[str, str]]:
         ratio = f"{number(np.exp(analysis.estimate))} {interval_text(np.exp(pieces))}"
         lines.append((effect.measure.removeprefix("log ").capitalize(), ratio))
     wald = wald_interval(analysis.source, analysis.profile, analysis.model_reference, alpha)
-    usable = wald[0] < wald[1] and (analysis.source.reported is not None or analysis.profile.is_regular)
+    usable = wald[1] - wald[0] > NEGLIGIBLE * np.abs(wald).min() and (
+        analysis.source.reported is not None or analysis.profile.is_regular
+    )
     wald_text = interval_text([wald]) if usable else "none"
     if usable and analysis.method_name in ("conditional", "modified") and not _is_as_fitted(analysis):
         wald_text += f", the fit's own, without the {analysis.method_name} likelihood's correction"

@@ -37,7 +37,7 @@ def profile_reference(source: Source, profile: Profile) -> ReferenceDistribution
         return source.own_reference(source, profile)
     reference = _model_reference(source, profile)
     if source.robust is None and source.clusters is None:
-        return _countingtlett(_with_scale(reference, source, profile), profile)
+        return _with_bartlett(_with_scale(reference, source, profile), profile)
     if source.reported and (profile.focus.uses >= len(source.reported.params)).all():
         return reference  # the covariance says nothing of a dispersion
     if not 0 < profile.standard_error < np.inf or (profile.mode.flat.size and profile.peak != profile.anchor):
@@ -113,7 +113,7 @@ def _with_scale(reference: ReferenceDistribution, source: Source, profile: Profi
     )
 
 
-def _countingtlett(reference: ReferenceDistribution, profile: Profile) -> ReferenceDistribution:
+def _with_bartlett(reference: ReferenceDistribution, profile: Profile) -> ReferenceDistribution:
     """Divide the likelihood ratio by its mean in a small sample, if the model knows that (Bartlett 1937)."""
     likelihood = profile.likelihood
     if not (isinstance(likelihood, HasBartlettFactor) and np.isfinite(profile.peak)):

@@ -91,6 +91,11 @@ class Profile(Curve):
             modes = self._modes_with(higher)
         raise SearchError("The likelihood keeps rising and may be unbounded. Bound its parameters.")
 
+    @property
+    def has_one_ridge(self) -> bool:
+        """Whether the search so far has found a single branch."""
+        return len(self._branches) == 1
+
     def _start_from(self, modes: Sequence[Maximum]) -> None:
         """Set the estimate, and the point from which the main branch is followed."""
         likelihood, focus = self.likelihood, self.focus
@@ -392,7 +397,8 @@ class Profile(Curve):
             if point is not None:
                 states[place, :-1], states[place, -1] = point.theta, point.loglik - self.top
         solved = np.isfinite(t) & (t != self.peak) & ~np.isnan(states[:, 0])
-        states[solved, :-1] = self.focus.snap(states[solved, :-1], t[solved])
+        if not self.likelihood.covariances:  # the least change in one entry can make a singular matrix invalid
+            states[solved, :-1] = self.focus.snap(states[solved, :-1], t[solved])
         return states
 
     def in_standard_errors(self, states: Array) -> Array:

@@ -95,11 +95,16 @@ class ReferenceDistribution:
         """Return the reference for a curve that has already allowed for the other coefficients, as REML does."""
         return replace(self, observations=self.residual_df + 1, truncation=0.0, floor=0.0)
 
-    def describe(self) -> str:
+    def describe(self, alpha: float) -> str:
+        """Name what sets an interval at this level."""
         if self.df == np.inf:
             bartlett = f" with Bartlett's factor {self.ratio:.2f}" * (self.origin == "Bartlett")
             return f"chi-squared({self.numerator_df}){bartlett}"
-        return f"F({self.numerator_df}, {round(self.df, 1):.10g})" + f" ({self.origin})" * bool(self.origin)
+        name = f"F({self.numerator_df}, {round(self.df, 1 if self.df < 1e4 else 0):.10g})"
+        name += f" ({self.origin})" * bool(self.origin)
+        if self.drop(alpha) > replace(self, floor=0.0).drop(alpha):
+            return f"{name}, widened to " + ("chi-squared's" if self.floor <= 1 else "the fit's own")
+        return name
 
 
 def check_rule(rule: str | None) -> None:

@@ -49,6 +49,9 @@ class SurfaceProfile:
         self.held = min((1, 0), key=lambda k: _cost_of_holding(self.profiles[k]))
         # Wrapped, so that all the slices share one search for starting values.
         self._whole = Wrapper(self.likelihood)
+        if self.likelihood.hints.smooth is None and first.has_one_ridge and second.has_one_ridge:
+            # Each start costs hundreds of calls of a user's function, and both margins have tried them all.
+            self._whole = Wrapper(self.likelihood, _starts=self.likelihood.starts()[:0])
         self._slices: dict[float, Profile | None] = {}
 
     def _slices_at(self, t: Array) -> list[Profile | None]:

@@ -22,6 +22,9 @@ class Sandwich(ABC):
     last_variances: Any = None
     """Where the clusters' leverages are kept once they are found, so that a table's coefficients share them."""
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"last_variances": None}  # workers refit, so they have no use for it
+
     @abstractmethod
     def degrees_of_freedom(self, n_terms: int) -> float:
         """Return those of a covariance that is not `independent`."""

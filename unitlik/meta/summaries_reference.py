@@ -9,11 +9,9 @@ from unitlik.inference.reference import ReferenceDistribution
 from unitlik.inference.shares import Share, combined_reference
 from unitlik.likelihood.source import Source
 from unitlik.likelihood.wrappers import Penalised
-from unitlik.models.studies.alone import own_peaks
 from unitlik.models.studies.pooled import MetaAnalysis
 from unitlik.models.summaries.studies import Summaries
 from unitlik.numerics.arrays import quiet
-from unitlik.numerics.tolerances import HUGE
 
 
 @quiet
@@ -23,20 +21,10 @@ def study_shares(studies: Summaries) -> list[Share]:
     That is Student's t, or close to Welch's (1947) for arms with a spread each.
     A report counts as the size of the normal sample that would say as much about its spread.
     """
-    peaks, arms = own_peaks(studies), studies.arms
-    own = studies.common(peaks, np.arange(len(studies)))[1]
-    arm, centre, s = studies.arm_centres(peaks, own)
-    m, apart = studies.location(centre, s, arm).value, arms.own_spread[arm]
-    (curvature, cross), (_, spread_curvature) = studies.arm_jet(centre, s, arm).hessian
-    variances = -1 / np.where(apart, curvature - cross**2 / spread_curvature, curvature)
-    widening = np.array([arms.arms[each].family.widening(*at) for each, *at in zip(arm, m, s, strict=True)])
-    sizes = np.where(arms.has_spread[arm], -arms.jet(m, s, arm).hessian[1, 1] / (2 * widening**2), np.inf)
-    # An arm whose peak is at infinity has no curvature, and next to no weight.
-    variances = np.where((variances > 0) & (variances < HUGE), variances, HUGE)
-    by_study = (each.reshape(len(studies), -1) for each in (variances, sizes, apart))
+    by_study = studies.alone.variances, studies.alone.sizes, studies.arms.own_spread[studies.first_arm]
     return [
         Share(variance.sum(), combined_reference([*map(Share, variance, map(_student, size))]))
-        if separate[0]
+        if separate
         else Share(variance.sum(), _student(size.sum(), len(size)))
         for variance, size, separate in zip(*by_study, strict=True)
     ]

@@ -301,7 +301,16 @@ class Mixed(Stacked):
         return starts
 
     def rivals(self, theta: Array) -> Array:
-        return self.starts()[: 2 * (self.n_terms < _FEW_GROUPS)]
+        """Where a covariance matrix is nearly singular, other maxima have other signs of the correlations."""
+        if self.n_terms >= _FEW_GROUPS:
+            return self.starts()[:0]
+        found = list(self.starts())
+        for slots in self.covariances:
+            spreads = np.copysign(np.sqrt(np.maximum(theta, self.neutral)[slots.diagonal()]), theta[slots[0]])
+            for signs in (1 - 2 * np.eye(len(slots)))[: len(slots) - (len(slots) == 2)]:
+                found.append(theta.copy())
+                found[-1][slots] = np.outer(signs * spreads, signs * spreads) * (0.9 + 0.1 * np.eye(len(slots)))
+        return np.array(found)
 
     def take(self, rows: Array) -> Self:
         numbers, places = self._places[:, rows]

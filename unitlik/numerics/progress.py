@@ -14,7 +14,7 @@ from typing import Any, ParamSpec, TypeVar
 from tqdm import tqdm
 
 _SECONDS_BEFORE_BAR = 2
-_SECONDS_BETWEEN_DRAWINGS = 0.2
+_SECONDS_BETWEEN_DRAWINGS = 1
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")

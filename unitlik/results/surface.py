@@ -233,7 +233,7 @@ class Surface:
             ("Model", source.description),
             ("Method", METHOD_NAMES[pair.method]),
             ("Units", counted(len(units), units.noun)),
-            (f"{level} joint region", f"within {number(region.drop)} of the peak, by {pair.reference.describe()}"),
+            (f"{level} joint region", f"within {number(region.drop)} of the peak, by {pair.reference.describe(alpha)}"),
         ]
         for order, margin, reach in zip(("First", "Second"), pair.margins, region.bounds, strict=True):
             alone = interval_text(margin.conf_int(alpha).pieces)

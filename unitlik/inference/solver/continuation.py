@@ -30,8 +30,10 @@ from unitlik.numerics.tolerances import TIE
 _MAX_FAILURES, _MAX_STEPS = 30, 1000
 # The shares of its slack that a start tries in turn to keep from each constraint, on which the likelihood may be 0.
 _SLACK_KEPT = (0.2, 1e-3, 1e-7, 0.0)
-# A point this far below the line between its neighbours may have jumped to a lower branch.
-_DIP = 2e-3
+# Neighbours may be on different branches if their heights are further than this from what their slopes imply. A smooth
+# curve's skewness may add this share of the slopes' own effect, for each standard error between them.
+_JUMP, _SKEW = 1e-3, 0.03
+_DEEPEST_MENDED = 10
 # Steps along the focus, in standard errors: the shortest of all, and the shortest to retry after a failed search.
 _MIN_STEP, _MIN_RETRY_STEP = 1e-10, 1e-3
 _POSITION_ROUNDING = 1e-14
@@ -107,7 +109,7 @@ class Continuation:
         self.reach = list(focus.limits)
         """The positions beyond which the branch is known not to go."""
         self.unique = likelihood.concave and focus.flat_levels
-        self._tried: set[tuple[float, float]] = set()
+        self._tried: set[tuple[float, float, float]] = set()
         self.may_jump = likelihood.hints.unimodal_above == np.inf and len(likelihood.starts()) > 0
         self._exact = LeastSquaresPath(likelihood, focus, origin) if is_least_squares(likelihood, focus) else None
         self._eliminates = eliminated_levels(likelihood) > 0
@@ -124,7 +126,8 @@ class Continuation:
     def solve(self, t: Array, precise: bool = True) -> list[Maximum | None]:
         """Return the maximum at each position, or None where the focus cannot take that value."""
         pending = np.array(sorted({each for each in t.tolist() if self._wanted(each, precise)}))
-        if self._exact is not None and len(pending):
+        is_new = len(pending) > 0
+        if self._exact is not None and is_new:
             self.known |= self._exact.solve(pending)
             pending = pending[[each not in self.known for each in pending.tolist()]]
         may_batch, may_guard = np.full(len(pending), self.batched), np.full(len(pending), self._has_only_bounds)
@@ -143,8 +146,8 @@ class Continuation:
                 self._continue_to(self.known[sources[nearest]], pending[nearest])
             left = [self._wanted(each, precise) for each in pending.tolist()]
             pending, may_batch, may_guard = pending[left], may_batch[left], may_guard[left]
-        if self.may_jump:
-            self._solve_dips_again(t[np.isfinite(t)])
+        while self.may_jump and is_new and self._mend_jumps():
+            pass
         return [self.known.get(each) for each in t.tolist()]
 
     def end_where_it_joins(self, other: "Continuation", t: Array) -> None:
@@ -174,31 +177,43 @@ class Continuation:
             if (found := solve_eliminated(self.likelihood, start, self.focus, at))
         }
 
-    def _solve_dips_again(self, asked: Array) -> None:
-        """Where a point dips below its neighbours, solve it again from the one further from the origin."""
-        before = sorted(self.known.keys() - set(asked.tolist()) | {self.origin.t})
-        heights = np.interp(asked, before, [self.known[each].loglik for each in before], -np.inf, -np.inf)
-        again: dict[float, Maximum] = {}
-        for t, height, place in zip(asked.tolist(), heights, np.searchsorted(before, asked), strict=True):
-            dipped = self.known.get(t)
-            if dipped is not None and self.origin.loglik - 10 < dipped.loglik < height - _DIP:
-                outer = before[place - (t < self.origin.t)]
-                source = self.known[outer]
-                # A convex tail dips too, but stays above its tangents.
-                if (t, outer) not in self._tried and not dipped.loglik > source.loglik + source.slope * (t - outer):
-                    self._tried.add((t, outer))
-                    again[t] = source
-        found: dict[float, Maximum] = {}
-        if len(again) > 1 and self._has_only_bounds:
-            starts = np.array([each.theta for each in again.values()])
-            found = solve_safeguarded(self.likelihood, self.focus, np.array(list(again)), starts, self.origin)
-        for t, source in again.items():
-            dipped = self.known[t]
-            other = found.get(t) or maximum_from(
-                self.likelihood, self.focus, t, dipped.frame, self._predict(source, t, dipped.constraints)
-            )
-            if other is not None and other.loglik > dipped.loglik:
-                self.known[t] = other
+    def _mend_jumps(self) -> bool:
+        """Solve again each point that does not join a neighbour smoothly, from there. Return whether any gained."""
+        again = [(t, source) for t, source in self._rough_joins() if (t, source.t, source.loglik) not in self._tried]
+        self._tried.update((t, source.t, source.loglik) for t, source in again)
+        gained = False
+        for side in (-1, 1):
+            sources = {t: source for t, source in again if side * (source.t - t) > 0}
+            found: dict[float, Maximum] = {}
+            if sources and self._has_only_bounds:
+                starts = np.array([each.theta for each in sources.values()])
+                found = solve_safeguarded(self.likelihood, self.focus, np.array(list(sources)), starts, self.origin)
+            for t, source in sources.items():
+                own = self.known[t]
+                other = found.get(t) or maximum_from(
+                    self.likelihood, self.focus, t, own.frame, self._predict(source, t, own.constraints)
+                )
+                if other is not None and other.loglik > own.loglik + TIE:
+                    self.known[t], gained = other, True
+        return gained
+
+    def _rough_joins(self) -> list[tuple[float, Maximum]]:
+        """Return positions, each with a neighbour whose height the two slopes do not explain by the trapezoid rule."""
+        points = [self.known[each] for each in sorted(self.known)]
+        if len(points) < 2:
+            return []
+        t, heights, slopes = np.array([(each.t, each.loglik, each.slope) for each in points]).T
+        slopes = np.where(np.isnan(slopes), np.gradient(heights, t), slopes) if np.isnan(slopes).any() else slopes
+        gaps, turns = np.diff(t), np.diff(slopes)
+        defects = np.diff(heights) - gaps * (slopes[:-1] + turns / 2)
+        allowed = _JUMP + _SKEW * np.abs(gaps * turns) * np.minimum(gaps / self.step, 2)
+        pairs = [(points[k], points[k + 1]) for k in np.flatnonzero(np.abs(defects) > allowed)]
+        return [
+            (own.t, other)
+            for pair in pairs
+            for own, other in (pair, pair[::-1])
+            if own.t != self.origin.t and own.loglik > self.origin.loglik - _DEEPEST_MENDED
+        ]
 
     def _wanted(self, t: float, precise: bool) -> bool:
         if t in self.known:

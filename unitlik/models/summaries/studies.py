@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -16,9 +16,22 @@ from unitlik.numerics.arrays import Array, quiet
 from unitlik.numerics.batched_newton import maximise
 from unitlik.numerics.dual import Dual
 from unitlik.numerics.jet import Jet
+from unitlik.numerics.tolerances import HUGE
 
+_FEWEST = 3
+"""The least size of a sample that stands in for a study."""
 _ROUGH_MAXIMUM = 1e-4
 """The Newton decrement for an arm's own maximum, which serves only a goodness-of-fit test."""
+
+
+class StudiesAlone(NamedTuple):
+    """What each study says by itself. The last two are (studies, arms)."""
+
+    peaks: Array
+    variances: Array
+    """Those of the arms' centres."""
+    sizes: Array
+    """The size of the normal sample that would say as much about the arm's spread."""
 
 
 class Arms:
@@ -250,21 +263,53 @@ class Summaries(Studies):
         arm, centre, s = self.arm_centres(effect, own)
         return arm, self.location(centre, s, arm).value, s
 
+    @cached_property
+    @quiet
+    def alone(self) -> StudiesAlone:
+        peaks, arms = own_peaks(self), self.arms
+        arm, centre, s = self.arm_centres(peaks, self.common(peaks, np.arange(len(self)))[1])
+        m, apart = self.location(centre, s, arm).value, arms.own_spread[arm]
+        (curvature, cross), (_, spread_curvature) = self.arm_jet(centre, s, arm).hessian
+        variances = -1 / np.where(apart, curvature - cross**2 / spread_curvature, curvature)
+        widening = np.array([arms.arms[each].family.widening(*at) for each, *at in zip(arm, m, s, strict=True)])
+        sizes = np.where(arms.has_spread[arm], -arms.jet(m, s, arm).hessian[1, 1] / (2 * widening**2), np.inf)
+        # An arm whose peak is at infinity has no curvature, and next to no weight.
+        variances = np.where((variances > 0) & (variances < HUGE), variances, HUGE)
+        return StudiesAlone(peaks, *(each.reshape(len(self), -1) for each in (variances, sizes)))
+
+    def random(self, mean: Array, tau: Array, study: Array, held: Array | None = None) -> tuple[Jet, Array]:
+        """Allow for the control arm's centre having been maximised, as Cox and Reid (1987) do.
+
+        Otherwise a study's term has -log(v₁ + τ²) / 2, with the treated arm's variance v₁ where that of the
+        difference belongs, and τ is far too small however many studies there are.
+        """
+        jet, own = super().random(mean, tau, study, held)
+        if self.arms.per_study == 2:
+            control, treated = self.alone.variances[study].T
+            for sign, variance in ((1, treated), (-1, treated + control)):
+                jet.value[:] += sign * np.log1p(tau**2 / variance) / 2
+                jet.gradient[1] += sign * tau / (variance + tau**2)
+                jet.hessian[1, 1] += sign * (variance - tau**2) / (variance + tau**2) ** 2
+        return jet, own
+
     @quiet
     def stand_in(self) -> Studies:
-        """A new arm needs new tiles, so a study becomes the normal sample with its curve's peak, width and tails."""
+        """A new arm needs new tiles, so a study becomes the normal sample that is as sure of its effect and spread."""
         arms = self.arms.arms
         if all(isinstance(arm, Moments) for arm in arms) or any(isinstance(arm, SelectedArm) for arm in arms):
             return self
-        peaks, sizes, order = own_peaks(self), np.maximum(self.sizes, 2), np.arange(len(self))
-        information = -self.common(peaks, order)[0].hessian[0, 0]
-        errors = np.where(information > 0, information**-0.5, self.guess[1])
+        peaks, variances, sizes = self.alone
+        sizes = np.where(sizes > 0, np.minimum(sizes, self._rough_arms[1].T), _FEWEST)
+        # Welch and Satterthwaite's rule, where the arms have a spread each.
+        welch = variances.sum(axis=1) ** 2 / (variances**2 / sizes).sum(axis=1)
+        sizes = np.maximum(np.rint(np.where(self.arms.own_spread[self.first_arm], welch, sizes.sum(axis=1))), _FEWEST)
+        errors = np.sqrt(variances.sum(axis=1))
         normal = replace(self.reports[0], family=NORMAL, statistics={}, rounding=0.0, force_monte_carlo=False)
         reports = [
             replace(normal, n=int(n), values={"mean": peak, "sd": error * n / np.sqrt(n - 1)})
             for n, peak, error in zip(sizes, peaks, errors, strict=True)
         ]
-        return Summaries(Arms([each.arm() for each in reports], 1, False), reports, order, False, False)
+        return Summaries(Arms([each.arm() for each in reports], 1, False), reports, np.arange(len(self)), False, False)
 
     def draw(self, effect: Array, own: Array, rng: np.random.Generator) -> Self:
         if any(isinstance(arm, SelectedArm) for arm in self.arms.arms):
