@@ -340,3 +340,9 @@ def test_a_result_does_not_change_with_the_users_arrays(by_formula):
     before, c = results.contributions("x1").units, results.contributions("x1")
     values[:] = 1
     pd.testing.assert_frame_equal(c.units, before)
+
+
+def test_a_summary_counts_the_rows_that_the_fit_left_out():
+    data = pd.DataFrame(np.random.default_rng(0).normal(size=(30, 2)), columns=["y", "x"])
+    data.loc[[3, 8], "x"] = np.nan
+    assert "Left out for missing values: 2 rows." in str(smf.ols("y ~ x", data).fit().contributions().summary())

@@ -40,10 +40,12 @@ def test_random_effects_match_a_grid(n, sd):
     of_sds = sum(
         stats.chi.logpdf(sd[k], n[k] - 1, scale=sigma / np.sqrt(n[k] - 1)) for k, sigma in enumerate([control, treated])
     )
-    expected = []
+    # The control arm's centre is maximised, and the term is adjusted for that by the arms' own variances.
+    expected, (of_control, of_treated) = [], np.square(sd) * (np.array(n) - 1) / np.square(n)
     for mean, tau in points:
         first, second = control**2 / n[0], tau**2 + treated**2 / n[1]
         expected.append((of_sds - np.log(2 * np.pi * np.sqrt(first * second)) - mean**2 / (first + second) / 2).max())
+        expected[-1] += (np.log1p(tau**2 / of_treated) - np.log1p(tau**2 / (of_treated + of_control))) / 2
     assert likelihood.terms(points)[:, 0] == pytest.approx(expected, abs=5e-4)
 
 
@@ -161,3 +163,13 @@ def test_a_chance_of_reporting_that_is_always_1_changes_nothing(entry, data, eff
     # A curve that rises for ever is followed further where the likelihood is known to be concave.
     local = ["pull", "information", "shift"]
     pd.testing.assert_frame_equal(wrapped.units[local], plain.units[local], atol=1e-4)
+
+
+@pytest.mark.parametrize("spread", ["separate", "shared"])
+def test_large_studies_give_the_tau_of_their_estimates(spread):
+    differences, n = np.array([-0.5, 0.1, 0.4, 0.9, 1.3, 0.2]), np.array([300, 900])
+    rows = table(n=np.tile(n, 6), mean=np.c_[np.zeros(6), differences].ravel(), sd=5.0)
+    estimates = {"estimate": differences, "se": np.full(6, 5 * np.sqrt((1 / n).sum()))}
+    fits = meta.summaries(rows, effects="random", spread=spread), meta.estimates(estimates, effects="random")
+    ours, normal = ([fit.params["tau"], *fit.contributions("tau").conf_int()] for fit in fits)
+    assert ours == pytest.approx(normal, abs=0.01)

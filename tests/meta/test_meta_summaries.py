@@ -101,7 +101,16 @@ def test_random_effects_match_direct_integration():
                 logs = plain_loglik(treated, Normal(level + mean + tau * z, np.exp(s))) - z**2 / 2
             return plain_loglik(control, Normal(level, np.exp(s))) + special.logsumexp(logs)
 
-        return best(loglik, [10, 0.8])
+        def by_itself(level, effect, s):
+            return plain_loglik(control, Normal(level, np.exp(s))), plain_loglik(
+                treated, Normal(level + effect, np.exp(s))
+            )
+
+        # The adjustment for the control arm's centre takes each arm's curvature at the study's own peak.
+        peak = optimize.minimize(lambda at: -sum(by_itself(*at)), [10, 1, 0.8], method="Nelder-Mead", tol=1e-10).x
+        down, middle, up = (np.array(by_itself(peak[0] + step, *peak[1:])) for step in (-1e-3, 0, 1e-3))
+        variances = 1e-6 / (2 * middle - down - up)
+        return best(loglik, [10, 0.8]) + (np.log1p(tau**2 / variances[1]) - np.log1p(tau**2 / variances.sum())) / 2
 
     (first, second), curves = c.path["tau"].iloc[[20, 70]].items(), c.curves.iloc[:, [20, 70]]
     expected = [study(rows, *second) - study(rows, *first) for _, rows in MIXED.groupby("study")]

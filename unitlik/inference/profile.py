@@ -237,12 +237,21 @@ class Profile(Curve):
             if centre.flat.size:  # its rays would end so far out that rounding decides the focus
                 theta, basis = self.likelihood.neutral, self.likelihood.basis
             self._finder = BranchFinder(self.focus, theta, basis)
-        positions = []
+        positions = self._at_likely_starts() if any(checkpoints) and not any(self._explored.values()) else []
         for side, wanted in zip((-1, 1), checkpoints, strict=True):
             positions += [self.anchor + side * each * self.step for each in _CHECKPOINTS[self._explored[side] : wanted]]
             self._explored[side] = max(self._explored[side], wanted)
         if positions := [t for t in positions if self.focus.limits[0] <= t <= self.focus.limits[1]]:
             self._look_for_branches(positions)
+
+    def _at_likely_starts(self) -> list[float]:
+        """Return the positions of the best starts that are high enough to be drawn. A short ridge may pass there."""
+        if not len(self._restarts) or self.top > self.likelihood.hints.unimodal_above:
+            return []
+        t, heights = self.focus.position(self._restarts), self.likelihood.loglik(self._restarts)
+        distances = np.abs(t - self.anchor) / self.step
+        likely = np.flatnonzero((heights > self.top - _CHECKED_DROPS[-1]) & (distances > 0.3) & (distances < _NEAR))
+        return list(dict.fromkeys(t[likely[np.argsort(-heights[likely])[:2]]].tolist()))
 
     def _checkpoints_to(self, t: Array) -> tuple[int, int]:
         """Return how many checkpoints, below the anchor and above it, these positions need or have had."""

@@ -108,8 +108,8 @@ def _partition(rows: DataRows, keys: list[pd.Series], argument: str) -> tuple[Ar
         if codes.min() < 0:
             raise ValueError(
                 f"{argument}{'' if key.name is None else f'={key.name!r}'} is missing for {(codes < 0).sum()} "
-                f"of the rows that the fit used, first at {rows.labels[[np.argmin(codes)]].tolist()[0]!r}. Fill these in, "
-                "for example with fillna('unknown'), or leave the rows out of the fit."
+                f"of the rows that the fit used, first at {rows.labels[[np.argmin(codes)]].tolist()[0]!r}. "
+                "Fill these in, for example with fillna('unknown'), or leave the rows out of the fit."
             )
     if len(keys) == 1:
         return factorised[0][0], pd.Index(factorised[0][1], name=keys[0].name, tupleize_cols=False)

@@ -217,7 +217,7 @@ def curve_picture(
         log_x=_log_x(analysis, x),
         hue_names=hue_names,
         rest=rest,
-        overlays={name: placed(y, 1.0) for name, y in prior_and_posterior(curve, t).items()}
+        overlays={name: placed(y, 1.0) for name, y in prior_and_posterior(curve, t, _log_x(analysis, x)).items()}
         | ({"penalty": placed(penalty, 0.0)} if analysis.is_penalised else {}),
         warning=plot_warning(analysis),
         verdict="" if own_choice else headline(analysis, alpha),
