@@ -68,13 +68,18 @@ def calibration_rows() -> Iterator[Row]:
 
 
 def memory_rows() -> Iterator[Row]:
-    results = model(300_000, 20, "Poisson").fit()
-    tracemalloc.start()
-    results.contributions("x1").summary()
-    peak = tracemalloc.get_traced_memory()[1] / 1e6
-    tracemalloc.stop()
-    design = results.model.exog.nbytes / 1e6
-    yield Row("Poisson summary(), peak memory", "300,000 × 20", peak, "design matrix", design, 1.5, "MB")
+    arrays = model(300_000, 20, "Poisson")
+    data = pd.DataFrame(arrays.exog).add_prefix("x").assign(y=arrays.endog)
+    formula = smf.glm("y ~ " + " + ".join(data.columns[1:-1]), data, family=arrays.family)
+    for name, each in (("a formula", formula), ("arrays", arrays)):
+        results = each.fit()
+        tracemalloc.start()
+        results.contributions("x1").summary()
+        peak, design = tracemalloc.get_traced_memory()[1] / 1e6, each.exog.nbytes / 1e6
+        tracemalloc.stop()
+        yield Row(
+            f"Poisson summary() from {name}, peak memory", "300,000 × 20", peak, "design matrix", design, 1.5, "MB"
+        )
 
 
 def rows() -> Iterator[Row]:

@@ -4,6 +4,7 @@
 position at which the value falls, or the curvature has the wrong sign, is left to the safeguarded steps.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from unitlik.focus.base import Focus
 from unitlik.inference.solver.geometry import in_bounds
 from unitlik.inference.solver.newton import BatchedNewton, batches
-from unitlik.inference.solver.safeguarded import climbed
+from unitlik.inference.solver.safeguarded import climbed, peaks_of
 from unitlik.inference.solver.trust_region import Maximum
 from unitlik.likelihood.base import Likelihood
 from unitlik.numerics.arrays import Array
@@ -62,11 +63,15 @@ def _solve(
 
 
 def solve_safeguarded(
-    likelihood: Likelihood, focus: Focus, t: Array, starts: Array, near: Maximum
-) -> dict[float, Maximum]:
-    """Return the constrained maxima at those positions where safeguarded steps find them."""
-    ends = climbed(likelihood, starts, None, [focus], t[:, None], settled_at=_CONVERGED_DECREMENT)
-    return {
-        t[row]: replace(near, t=t[row], theta=ends.theta[row], loglik=ends.loglik[row], slope=ends.slopes[row, 0])
-        for row in np.flatnonzero(np.isfinite(ends.loglik))
-    }
+    likelihood: Likelihood, focus: Focus, t: Array, starts: Array, near: Maximum, known: Sequence[Maximum] = ()
+) -> list[Maximum | None]:
+    """Return the constrained maximum that safeguarded steps find from each start, or None where they find none.
+
+    If one is `known` at each position, a search that is heading for it ends there.
+    """
+    peaks = peaks_of([[each] for each in known], starts.shape[1]) if known else None
+    ends = climbed(likelihood, starts, peaks, [focus], t[:, None], settled_at=_CONVERGED_DECREMENT)
+    found: list[Maximum | None] = [known[row] if is_known else None for row, is_known in enumerate(ends.known)]
+    for row in np.flatnonzero(np.isfinite(ends.loglik)):
+        found[row] = replace(near, t=t[row], theta=ends.theta[row], loglik=ends.loglik[row], slope=ends.slopes[row, 0])
+    return found

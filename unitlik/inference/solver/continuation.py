@@ -131,6 +131,7 @@ class Continuation:
             self.known |= self._exact.solve(pending)
             pending = pending[[each not in self.known for each in pending.tolist()]]
         may_batch, may_guard = np.full(len(pending), self.batched), np.full(len(pending), self._has_only_bounds)
+        may_halve = not self.focus.has_branches
         while len(pending):
             sources, starts = self._interpolated_starts(pending)
             gaps = np.abs(pending - sources)
@@ -139,8 +140,14 @@ class Continuation:
                 self.known |= self._by_newton(pending[batch], starts[batch], precise)
                 may_batch &= ~batch
             elif (batch := may_guard & near).sum() > 1:
-                self.known |= solve_safeguarded(self.likelihood, self.focus, pending[batch], starts[batch], self.origin)
+                found = solve_safeguarded(self.likelihood, self.focus, pending[batch], starts[batch], self.origin)
+                self.known |= {each.t: each for each in found if each is not None}
                 may_guard &= ~batch
+            elif (batch := may_halve & may_batch & (gaps <= 2 * self._max_step(sources))).any():
+                # The furthest position on each side that is only just out of reach gets a solved point half way.
+                ends = np.unique(np.flatnonzero(batch)[[0, -1]])
+                self.known |= self._by_newton((pending + sources)[ends] / 2, starts[ends], precise=False)
+                may_halve = False
             else:
                 nearest = np.argmin(gaps)
                 self._continue_to(self.known[sources[nearest]], pending[nearest])
@@ -181,20 +188,19 @@ class Continuation:
         """Solve again each point that does not join a neighbour smoothly, from there. Return whether any gained."""
         again = [(t, source) for t, source in self._rough_joins() if (t, source.t, source.loglik) not in self._tried]
         self._tried.update((t, source.t, source.loglik) for t, source in again)
-        gained = False
-        for side in (-1, 1):
-            sources = {t: source for t, source in again if side * (source.t - t) > 0}
-            found: dict[float, Maximum] = {}
-            if sources and self._has_only_bounds:
-                starts = np.array([each.theta for each in sources.values()])
-                found = solve_safeguarded(self.likelihood, self.focus, np.array(list(sources)), starts, self.origin)
-            for t, source in sources.items():
-                own = self.known[t]
-                other = found.get(t) or maximum_from(
-                    self.likelihood, self.focus, t, own.frame, self._predict(source, t, own.constraints)
-                )
-                if other is not None and other.loglik > own.loglik + TIE:
-                    self.known[t], gained = other, True
+        if not again:
+            return False
+        owners, gained = [self.known[t] for t, _ in again], False
+        found: list[Maximum | None] = [None] * len(again)
+        if self._has_only_bounds:
+            t, starts = np.array([t for t, _ in again]), np.array([source.theta for _, source in again])
+            found = solve_safeguarded(self.likelihood, self.focus, t, starts, self.origin, owners)
+        for (_, source), own, other in zip(again, owners, found, strict=True):
+            other = other or maximum_from(
+                self.likelihood, self.focus, own.t, own.frame, self._predict(source, own.t, own.constraints)
+            )
+            if other is not None and other.loglik > self.known[own.t].loglik + TIE:
+                self.known[own.t], gained = other, True
         return gained
 
     def _rough_joins(self) -> list[tuple[float, Maximum]]:

@@ -331,9 +331,10 @@ class BatchedNewton:
         trial = np.clip(trial, lower, upper)
         self._length[which] = norms(step * self._scales)
         self._predicted[which] = (step * (gradient - step / 2)).sum(axis=1)
-        if self.foci:
-            trial, arrived = self.near_levels(trial, which)
-            lost = ~(arrived & in_bounds(self.likelihood, trial))
+        # A short step leaves a curved level by no more than its square.
+        if self.foci and len(far := np.flatnonzero(self._length[which] ** 2 > _NEAR_LEVEL_IF_COMPARED)):
+            trial[far], arrived = self.near_levels(trial[far], which[far])
+            lost = far[~(arrived & in_bounds(self.likelihood, trial[far]))]
             trial[lost], self._radius[which[lost]] = models.theta[lost], self._length[which[lost]] / 4
             self._predicted[which[lost]] = np.inf
         self._trial = trial

@@ -28,6 +28,7 @@ from unitlik.numerics.tolerances import TINY
 COST, COST_SCALE, EFFECT, SLOPE, EFFECT_SCALE = range(5)
 # With more rows than this it pays to thin the nodes, as far as changes a logit by less than this.
 _FEW_ROWS, _THINNING_ERROR = 30, 2e-10
+_SCALE_STEP = 0.02  # in the log of the cost's scale
 
 
 def _normal_quantile(z: Array, sigma: Array) -> Array:
@@ -105,21 +106,34 @@ class CostAndEffect(_Outcomes):
         return effect.of(given_cost, *at[EFFECT_SCALE:]) + cost
 
 
+def _rule(fine: bool) -> tuple[Array, Array]:
+    """A normal density in the effect can be much narrower than a logistic curve, so it takes the `fine` rule."""
+    return normal_trapezoid(0.04, 8.0) if fine else normal_trapezoid(0.16, 6.4)
+
+
+@lru_cache(maxsize=512)
+def _quantiles(family: CostFamily, fine: bool, scale: float) -> Array:
+    """Return standardised costs at the rule's normal scores, and their log-densities, (2, J)."""
+    cost, scales = family.quantile(_rule(fine)[0], np.full((1, 1), scale)), [np.zeros((1, 1)), np.full((1, 1), scale)]
+    return np.r_[cost, family.density.log_density(family.density.columns(cost), scales)]
+
+
 @lru_cache(maxsize=4)
 def _nodes(family: CostFamily, fine: bool, scales: bytes) -> tuple[Array, Array]:
     """Return standardised costs less their mean, (B, J), and weights (B, J, 6) for the mean and its derivatives.
 
-    Derivatives in the cost's scale are those of its density, with the nodes held still. Gamma quantiles are slow, and
-    a search asks for the value, gradient and curvature at the same scales, so the last few are kept.
+    Gamma quantiles are slow, so they are those of a rounded scale, reweighted by the ratio of the two densities.
+    Derivatives in the cost's scale are those of its density, with the nodes held still. A search asks for the value,
+    gradient and curvature at the same scales, so the last few are kept.
     """
-    # A normal density in the effect can be much narrower than a logistic curve.
-    z, weights = normal_trapezoid(0.04, 8.0) if fine else normal_trapezoid(0.16, 6.4)
     scale = np.frombuffer(scales)[:, None]
-    cost = family.quantile(z, np.where(scale > 0, scale, np.nan))
+    rounded, places = np.unique(np.exp(np.rint(np.log(scale[:, 0]) / _SCALE_STEP) * _SCALE_STEP), return_inverse=True)
+    cost, log_density = np.array([_quantiles(family, fine, each) for each in rounded.tolist()])[places].swapaxes(0, 1)
     jet = family.density.jet(family.density.columns(cost), [np.zeros_like(scale), scale], 2)
+    weights = _rule(fine)[1] * np.exp(jet.value - log_density)
     excess, score = cost - family.mean(np.zeros(1))[0], jet.first[1]
     factors = [np.ones_like(excess), excess, excess**2, score, score * excess, score**2 + jet.second[1, 1]]
-    return excess, np.stack(factors, axis=-1) * weights[:, None]
+    return excess, np.stack(factors, axis=-1) * (weights / weights.sum(axis=1, keepdims=True))[..., None]
 
 
 def _thinned(excess: Array, weights: Array, eta: Array, slope: Array) -> tuple[Array, Array]:
