@@ -188,7 +188,7 @@ def test_the_higher_of_two_modes_is_found_and_both_pieces_are_reported():
     assert len(c.support().pieces) == 2 and c.support().pieces[1][0] == pytest.approx(inner, abs=1e-4)
 
 
-@pytest.mark.parametrize("seed", [*range(44), 837, 1002, 1038, 1739])
+@pytest.mark.parametrize("seed", [*range(44), 173, 837, 1002, 1038, 1739])
 @pytest.mark.slow
 def test_random_small_fits_against_the_oracle(seed):
     problem = oracle.random_problem(seed)

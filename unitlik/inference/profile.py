@@ -351,6 +351,8 @@ class Profile(Curve):
             return self._explorations[0, 0].repair_jump(high, low)
         above, below = self._best(np.array([high, low]), precise=True)
         assert above is not None and below is not None
+        if abs(above.loglik - below.loglik) < TIE:
+            return True  # the branch has mended the jump itself, since the caller saw it
         self._branches.append(Continuation(self.likelihood, self.focus, above, self.step))
         repaired = self._best(np.array([low]), precise=True)[0]
         if repaired is below or len(self._branches) > 3 * _MAX_BRANCHES:
