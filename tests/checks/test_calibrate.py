@@ -155,7 +155,7 @@ def test_only_long_runs_show_a_bar(crime, capsys, monkeypatch):
     c = crime.contributions("poverty")
     c.calibrate(5)
     monkeypatch.setattr("unitlik.numerics.progress._SECONDS_BEFORE_BAR", 0)
-    c.calibrate(5, progress=False)
+    c.calibrate(39, progress=False).envelope()
     assert capsys.readouterr().err == ""
     c.calibrate(5)
     assert "simulations" in capsys.readouterr().err

@@ -46,13 +46,17 @@ _CURRENT: ContextVar[_Progress | None] = ContextVar("progress", default=None)
 
 
 def shows_progress(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Give a public call its bar, unless it is inside another or is passed `progress=False`."""
+    """Give a public call its bar, unless it is inside another or is passed `progress=False`.
+
+    A result that works on after such a call keeps the choice, as `_shows_progress`.
+    """
 
     @wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         if _CURRENT.get() is not None:
             return function(*args, **kwargs)
-        delay = _SECONDS_BEFORE_BAR if kwargs.get("progress", True) else float("inf")
+        is_shown = kwargs.get("progress", getattr(next(iter(args), None), "_shows_progress", True))
+        delay = _SECONDS_BEFORE_BAR if is_shown else float("inf")
         token = _CURRENT.set(progress := _Progress("unitlik", monotonic() + delay))
         try:
             return function(*args, **kwargs)

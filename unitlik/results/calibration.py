@@ -37,7 +37,8 @@ class Calibration(Simulated):
         all the others.
     """
 
-    def __init__(self, simulation: ConflictSimulation, wrap: Callable[[Analysis], Any]) -> None:
+    def __init__(self, simulation: ConflictSimulation, wrap: Callable[[Analysis], Any], progress: bool) -> None:
+        self._shows_progress = progress
         self._simulation, self._analysis, self._table, self._wrap = (
             simulation,
             simulation.analysis,

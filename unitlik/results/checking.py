@@ -219,7 +219,7 @@ class CheckMethods:
         test = HeterogeneityTest(without_penalty(analysis), units, n_sims, simulate, replicates)
         if analysis.is_penalised:
             test.notes.append("The groups are compared without the penalty, which differs between the two models.")
-        return Heterogeneity(test, alpha)
+        return Heterogeneity(test, alpha, progress)
 
     @shows_progress
     def scan(self, columns: Any = None, *, alpha: float = 0.05) -> Scan:
@@ -296,7 +296,7 @@ class CheckMethods:
         n_sims = require_count(n_sims, "n_sims")
         simulator = make_simulator(analysis, simulate, replicates, use_prior=True)
         return Calibration(
-            ConflictSimulation(analysis, simulator, replicates, n_sims, statistic, type(self)), type(self)
+            ConflictSimulation(analysis, simulator, replicates, n_sims, statistic, type(self)), type(self), progress
         )
 
     @shows_progress

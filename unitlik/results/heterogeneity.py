@@ -34,8 +34,8 @@ class Heterogeneity(Simulated):
         The standard error of `pvalue` that comes from simulation, or 0.
     """
 
-    def __init__(self, test: HeterogeneityTest, alpha: float) -> None:
-        self._test, self._effects, self._alpha = test, test.effects, alpha
+    def __init__(self, test: HeterogeneityTest, alpha: float, progress: bool) -> None:
+        self._test, self._effects, self._alpha, self._shows_progress = test, test.effects, alpha, progress
         self.statistic, self.df, self.reference = test.statistic, test.df, test.reference
         self.pvalue, self.pvalue_error = test.pvalue, test.pvalue_error
         self.large_sample_pvalue = test.large_sample_pvalue
