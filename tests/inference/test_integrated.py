@@ -381,3 +381,30 @@ def test_a_product_counts_both_signs_of_its_factors_and_has_no_test_on_its_cusp(
     assert result.log_prior([6.0]).item() == pytest.approx(np.log(special.k0(6.0) / np.pi), abs=5e-3)
     with pytest.raises(unitlik.SearchError, match="implied prior is infinite"):
         result.test(0)
+
+
+def test_random_slopes_agree_with_a_grid_over_the_covariance_matrix():
+    rng, groups, times = np.random.default_rng(4), 14, np.arange(5.0) - 1
+    design = np.c_[np.ones(5), times]
+    y = rng.multivariate_normal([0, 1], [[0.5, 0.2], [0.2, 0.1]], groups) @ design.T + rng.normal(size=(groups, 5))
+    frame = pd.DataFrame({"y": y.ravel(), "t": np.tile(times, groups), "g": np.repeat(np.arange(groups), 5)})
+    fit = smf.mixedlm("y ~ t", frame, groups="g", re_formula="~t").fit(method="powell")
+    c = fit.contributions("t", prior={"t": stats.norm(0, 5)})
+
+    # Each group's own line is normal round the mean one, whose intercept integrates out in closed form.
+    lines, misfits, *_ = np.linalg.lstsq(design, y.T)
+    nodes, weights = np.polynomial.legendre.leggauss(24)
+    axes = np.exp(np.linspace(-9, 4, 36)), np.exp(np.linspace(-11, 3, 36)), nodes, np.exp(np.linspace(-1, 1, 17))
+    first, second, correlation, residual = np.meshgrid(*axes, indexing="ij", sparse=True)
+    within, scatter = np.linalg.inv(design.T @ design), np.cov(lines) * (groups - 1)
+    a, d = first + residual * within[0, 0], second + residual * within[1, 1]
+    b = correlation * np.sqrt(first * second) + residual * within[0, 1]
+    determinant = a * d - b * b
+    logs = -(groups - 1) / 2 * np.log(determinant) - np.log(d) / 2 - 1.5 * groups * np.log(residual)
+    logs -= (d * scatter[0, 0] + a * scatter[1, 1] - 2 * b * scatter[0, 1]) / determinant / 2
+    logs += 1.5 * np.log(first * second) + np.log(weights)[:, None] - misfits.sum() / residual / 2
+    values = lines[1].mean() + np.array([0, -0.4, -0.2, 0.1, 0.3])
+    expected = np.array([special.logsumexp(logs - groups * (t - values[0]) ** 2 / d / 2) for t in values])
+    found = c.at(values).sum().to_numpy()
+    assert found - found[0] == pytest.approx(expected - expected[0], abs=0.01)
+    assert c.integration_error < 0.01

@@ -5,8 +5,8 @@ the other job: thousands of cheap integrals at once, to the precision that a sea
 
 The variables are standardised by a Laplace approximation, x = centre + root z (Naylor and Smith 1982). Up to three
 dimensions then take the trapezoid rule on a body-centred lattice after a sinh map. More take importance sampling from
-a t distribution (Geweke 1989) by scrambled Sobol' points (Owen 1995). Both refine until the error is small, and both
-give the same answer on every call.
+a split t distribution (Geweke 1989) by scrambled Sobol' points (Owen 1995), and so do three if a few points are enough.
+Both refine until the error is small, and both give the same answer on every call.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,6 +22,8 @@ from unitlik.numerics.quadrature_rules import sinh_map
 MOST_FOR_QUADRATURE = 3
 _REPLICATES = 8  # independent scramblings, whose spread estimates the error
 _DIVERGENT = 3e-3  # an integral with a larger share on the rim of the widest lattice is taken to be infinite
+_FEW_POINTS = 128
+_SPLIT_AT = 3.0  # in standard deviations: where each side's width is measured, and over what length the two merge
 LogFunction = Callable[[Array], Array]
 
 
@@ -60,6 +62,11 @@ def integrate(
     if not size:
         return Integral(float(function(np.empty((1, 0)))[0]), 0.0)
     method = _trapezoid if size <= MOST_FOR_QUADRATURE else _importance_sampling
+    if size == MOST_FOR_QUADRATURE and len(peaks) == 1:
+        # On large data the function is so nearly normal that a tenth of the lattice's points will do.
+        quick = _importance_sampling(function, peaks[0], tolerance, _FEW_POINTS)
+        if np.isfinite(quick.log_value) and quick.error < tolerance / 2:
+            return quick
     if len(peaks) == 1:
         return method(function, peaks[0], tolerance, most_points)
 
@@ -149,28 +156,52 @@ def _trapezoid(function: LogFunction, peak: LaplaceApproximation, tolerance: flo
 
 
 @lru_cache(maxsize=16)
-def _sample(size: int, count: int, df: float) -> tuple[Array, Array]:
+def _sample(size: int, count: int, df: float, widening: float) -> tuple[Array, Array]:
     """Return antithetic draws from a t distribution, replicate by replicate, and their log weights.
 
-    The weights are scaled so that each replicate integrates the standard normal exactly.
+    The weights are scaled so that each replicate integrates the standard normal exactly. What is left to integrate
+    lies mostly in the tails, so the squared radius is raised by `widening`, and stratified.
     """
     engines = [stats.qmc.Sobol(size + 1, rng=seed) for seed in range(_REPLICATES)]
     uniform = np.array([engine.random(count // (2 * _REPLICATES)) for engine in engines]) + 2.0**-31
-    z = special.ndtri(uniform[..., 1:]) / np.sqrt(special.chdtri(df, uniform[..., :1]) / df)
+    z, ratios = special.ndtri(uniform[..., 1:]), np.tile(special.fdtri(size, df, uniform[..., 0]), 2)
+    squared_distances = (size + widening) * ratios
     z = np.concatenate([z, -z], axis=1)
-    squared_distances = (z * z).sum(axis=-1)
-    log_weights = (df + size) / 2 * np.log1p(squared_distances / df)
+    z *= np.sqrt(squared_distances / (z * z).sum(axis=-1))[..., None]
+    log_weights = (df + size) / 2 * np.log1p(size * ratios / df)
     log_weights -= special.logsumexp(log_weights - squared_distances / 2, axis=1, keepdims=True)
     return z.reshape(-1, size), log_weights.ravel() + size / 2 * np.log(2 * np.pi) - np.log(_REPLICATES)
+
+
+def _unskewed(function: LogFunction, peak: LaplaceApproximation) -> LogFunction:
+    """Return a function with the same integral that is nearer to the standard normal density.
+
+    Each axis is stretched by a factor on either side, as a variance with few groups needs.
+    """
+    heights = function(peak.centre + _SPLIT_AT * np.r_[0 * peak.root[:1], -peak.root.T, peak.root.T])
+    widths = np.nan_to_num(_SPLIT_AT / np.sqrt(2 * (heights[0] - heights[1:]).clip(0)), nan=1.0)
+    below, above = widths.clip(0.5, 3).reshape(2, -1)
+    middle, skew = (above + below) / 2, (above - below) / 2 * np.sqrt(2)
+    skew = skew.clip(-0.8 * middle, 0.8 * middle)  # so that the map keeps rising
+
+    def unskewed(z: Array) -> Array:
+        z = z + 2 * skew / middle / _SPLIT_AT  # the map's own slope moves the mode about so far
+        share = z / np.hypot(z, _SPLIT_AT)
+        slopes = middle + skew * share * (2 - share**2)
+        values = function(peak.centre + (z * (middle + skew * share)) @ peak.root.T)
+        return values + np.log(slopes).sum(axis=1) + peak.log_volume
+
+    return unskewed
 
 
 def _importance_sampling(
     function: LogFunction, peak: LaplaceApproximation, tolerance: float, most_points: int
 ) -> Integral:
     size = len(peak.centre)
-    count, df = 512 if tolerance < 0.012 else 128, 20.0 + 5 * size
+    function, peak = _unskewed(function, peak), LaplaceApproximation(np.zeros(size), np.eye(size), peak.height)
+    count, df, widening = _FEW_POINTS // (1 if tolerance < 0.012 else 2), 20.0 + 5 * size, 4.0
     while True:
-        z, log_weights = _sample(size, count, df)
+        z, log_weights = _sample(size, count, df, widening)
         shares, value = _apply_rule(function, peak, z, log_weights)
         if not np.isfinite(value):
             return Integral(value, 0.0 if value < 0 else np.inf)
@@ -178,6 +209,7 @@ def _importance_sampling(
         target = tolerance * _relaxation(count / 16)
         if error < target or 2 * count > most_points:
             return Integral(value, error)
-        if 1 / (shares @ shares) < 0.7 * count:
-            peak, df = _match_moments(peak, z, shares), 4.0 + size
+        if_normal = special.softmax(log_weights - (z * z).sum(axis=1) / 2)
+        if count > _FEW_POINTS and if_normal @ if_normal < 0.8 * shares @ shares:
+            peak, df, widening = _match_moments(peak, z, shares), 4.0 + size, 2.0
         count *= 4 if error > 3 * target and 4 * count <= most_points else 2

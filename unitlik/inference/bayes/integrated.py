@@ -49,9 +49,10 @@ class Integrated(Adjusted, CurveWithPrior):
             )
         self.prior = Prior(prior, likelihood, self.focus)
         rough = likelihood.roughly(_LIKELIHOOD_ERROR) if isinstance(likelihood, HasRoughForm) else likelihood
-        self._space = space = Space.of(self.prior, rough)
+        space = Space.of(self.prior, rough)
         check_proper(space, profile)
         self.implied = ImpliedPrior(space, profile)
+        self._space = space = space.with_correlations(self.focus)
         self._marginal = marginal = MarginalDensity(space, self.focus, self._modes(), self.implied.held, profile.path)
         self._starts = [(t, step if 0 < step < np.inf else profile.step) for t, step, _ in marginal.spreads]
         self._set_depth()

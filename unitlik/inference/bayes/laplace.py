@@ -24,6 +24,7 @@ _CONVERGED = 1e-6  # the gain that is left, in the log density
 _LONGEST_STEP = 1e6  # in natural lengths: the standard deviation of a direction with no curvature
 _MOST_SHORTENINGS = 5  # of differences that reach past a bound
 _SAME_HEIGHT = 1e-3  # in the log density
+_COVERED = 2.5  # in standard deviations
 _NEGLIGIBLE_MODE = 14  # a mode whose log mass is this far below the best one's is left out
 
 
@@ -136,11 +137,22 @@ def _overlaps(mode: LocalMode, higher: LocalMode) -> bool:
     return not higher.laplace.squared_distances(mode.laplace.centre[None])[0] > 1
 
 
+def _covered(piece: Slice, mode: LocalMode, starts: Array) -> Array:
+    """Return which starts are on a mode's own branch, and so near that its cubature takes in whatever is there."""
+    kept = starts[:, piece.kept]
+    if not kept.size:
+        return np.zeros(len(starts), bool)
+    on_branch = np.isclose(piece.follow(kept, mode.u), starts).all(axis=1)
+    return np.asarray(on_branch & (mode.laplace.squared_distances(kept) < _COVERED**2))
+
+
 def local_modes(piece: Slice, groups: list[Array], steps: Array) -> list[LocalMode]:
     """Maximise from the best of each group of starts, and return the distinct modes that matter, best first."""
     search = MultiStart[LocalMode](lambda mode: mode.laplace.height, _overlaps, _SAME_HEIGHT)
     for group in groups:
         starts = piece.enter(group[np.isfinite(group).all(axis=1)])
+        for mode in search.found:
+            starts = starts[~_covered(piece, mode, starts)]
         heights = piece.log_density(starts)
         if not len(starts) or not np.isfinite(heights.max()):
             continue

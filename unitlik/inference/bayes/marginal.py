@@ -28,6 +28,7 @@ LAPLACE = 3
 """The column after those that an `Interpolant` reads."""
 _WORST_ERROR = 0.3  # in a log integral near the peak: more is a failure
 _QUADRATURE_TOLERANCE, _SAMPLING_TOLERANCE = 2e-4, 1e-3  # in a log integral near the peak
+_NESTED_TOLERANCE = 3e-3  # for sampling a likelihood that is itself an integral
 _INNER_NODES = 10  # how often a likelihood that is itself an integral evaluates each observation
 _DIFFERENCE = 1e-3  # in standard deviations
 _NEGLIGIBLE_RATIO = 1e7  # a slice with this many times less mass than the whole is left out
@@ -74,6 +75,7 @@ class MarginalDensity:
         rows = 0.0 if likelihood is None else likelihood.n_terms
         if likelihood is not None and isinstance(likelihood, HasRoughForm):
             rows = _INNER_NODES * likelihood.counts.sum()
+            self.tolerance = max(self.tolerance, _NESTED_TOLERANCE if self.size > MOST_FOR_QUADRATURE else 0)
         self.most_points = int(np.clip(4e7 / (rows + 30 * len(space.base)), 2**12, 2**17))
 
     def _spread(self, mode: LocalMode) -> tuple[float, float, Array]:

@@ -11,6 +11,7 @@ from unitlik.inference.bayes.prior import Prior
 from unitlik.inference.solver.geometry import norms
 from unitlik.likelihood.base import Likelihood
 from unitlik.numerics.arrays import Array, blocks
+from unitlik.numerics.correlations import free_correlations, vine_correlations, vine_log_jacobian
 from unitlik.numerics.tolerances import NEGLIGIBLE
 
 _FIXED = 1e-14  # of the longest step: a parameter with a shorter one is fixed by constraints, but for rounding
@@ -31,6 +32,8 @@ class Space:
     """A natural length for each free parameter."""
     to_basis: Array
     """(p, q): turns a move of the parameters into steps along the likelihood's basis."""
+    matrices: tuple[Array, ...] = ()
+    """Covariance matrices, as positions (k, k), whose covariances have partial correlations as their coordinates."""
 
     @classmethod
     def of(cls, prior: Prior, likelihood: Likelihood) -> "Space":
@@ -56,6 +59,31 @@ class Space:
         order = np.argsort([prior.ranges[slot].is_line for slot in free], kind="stable")
         return cls(prior, likelihood, free[order], base, moves[:, order], steps[free[order]], to_basis)
 
+    def with_correlations(self, focus: Focus) -> "Space":
+        """Return the space in which every point has valid covariance matrices. Their edge would be a cliff.
+
+        A matrix stays as it is if its covariances are bounded, constrained, or part of the focus.
+        """
+
+        def is_free(slots: Array) -> bool:
+            below = slots[np.tril_indices(len(slots), -1)]
+            unbounded = all(self.prior.ranges[slot].is_line for slot in below)
+            return unbounded and np.isin(below, self.free).all() and not np.isin(below, focus.uses).any()
+
+        assert self.likelihood is not None
+        plain = self.moving.sum() == len(self.free)
+        return replace(self, matrices=tuple(filter(is_free, self.likelihood.covariances if plain else ())))
+
+    @cached_property
+    def _correlations(self) -> list[tuple[Array, Array, Array]]:
+        """For each matrix: its covariances' coordinates, their positions, and those of their variances, (2, m)."""
+        found = []
+        for slots in self.matrices:
+            pairs = np.array(np.tril_indices(len(slots), -1))
+            places = np.argmax(slots[*pairs][:, None] == self.free, axis=1)
+            found.append((places, slots[*pairs], slots.diagonal()[pairs]))
+        return found
+
     def only(self, kept: Array) -> "Space":
         return replace(self, free=self.free[kept], moves=self.moves[:, kept], steps=self.steps[kept])
 
@@ -69,8 +97,10 @@ class Space:
 
     @cached_property
     def coupled(self) -> Array:
-        """Which pairs of coordinates interact in the prior."""
+        """Which pairs of coordinates interact in the prior, or in the parameters that they give."""
         moved = (self.moves != 0).astype(float)
+        for slots in self.matrices:
+            moved[slots.ravel()] = np.isin(self.free, slots)
         return moved.T @ self.prior.coupled @ moved > 0
 
     def tied_to(self, focus: Focus) -> Array:
@@ -84,6 +114,8 @@ class Space:
         plain = self.moving.sum() == len(self.free)
         theta = np.tile(self.base, (len(u), 1)) if plain else self.base + (x - self.base[self.free]) @ self.moves.T
         theta[:, self.free] = x
+        for places, slots, variances in self._correlations:
+            theta[:, slots] = vine_correlations(u[:, places]) * np.sqrt(theta[:, variances]).prod(axis=1)
         return theta
 
     def place(self, theta: Array) -> tuple[Array, Array]:
@@ -93,6 +125,9 @@ class Space:
             limits = self.prior.ranges[self.free[place]]
             x = limits.inside(u[place], steps[place])
             u[place], steps[place] = limits.free(x), limits.free_step(x, steps[place])
+        for places, slots, variances in self._correlations:
+            scales = np.sqrt(self.theta(u[None])[0, variances]).prod(axis=0)
+            u[places], steps[places] = free_correlations(theta[slots] / scales), np.fmin(steps[places] / scales, 1)
         return u, steps
 
     def draw(self, size: int, rng: np.random.Generator, evenly: bool = False) -> Array:
@@ -106,6 +141,8 @@ class Space:
         total = self.prior.log_density(theta, self.moving)
         for place in self.bounded:
             total += self.prior.ranges[self.free[place]].log_jacobian(u[:, place])
+        for places, _, variances in self._correlations:
+            total += vine_log_jacobian(u[:, places]) + np.log(theta[:, variances]).sum(axis=(1, 2)) / 2
         lower, upper = np.array(self.prior.ranges)[self.moving].reshape(-1, 2).T
         # Rounding can put a point on an end of its range, where a density may be infinite.
         inside = ((theta[:, self.moving] > lower) & (theta[:, self.moving] < upper)).all(axis=1)
