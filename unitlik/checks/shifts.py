@@ -161,7 +161,7 @@ def _to_refit(profile: Profile, units: Units, position: Array, conflict: Array) 
 def _refitted(profile: Profile, terms: Array, rows: Array, stepped: float) -> float:
     try:
         rest, focus = profile.likelihood.take(np.flatnonzero(terms)), profile.focus.take(np.flatnonzero(rows))
-    except ValueError:
+    except (ValueError, SearchError):
         # The rest fit perfectly, or are too few. The Newton step is then reliable only if the likelihood is concave.
         return stepped if profile.likelihood.concave else np.nan
     try:

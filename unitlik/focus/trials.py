@@ -13,9 +13,8 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from unitlik.focus.base import Axis, Focus, FocusRequest, Level, LinearFocus
-from unitlik.likelihood.base import Derivatives
+from unitlik.likelihood.base import Derivatives, Likelihood
 from unitlik.likelihood.source import Source
-from unitlik.models.product import Part, sum_derivatives
 from unitlik.models.trials.densities import Chance, ExpectedCost
 from unitlik.models.trials.likelihood import TrialLikelihood
 from unitlik.models.trials.trial import Trial
@@ -29,6 +28,32 @@ _ZERO_INCREMENT = 1e-9
 _DIFFERENCES: "WeakKeyDictionary[Trial, dict[tuple[bool, int], Increment]]" = WeakKeyDictionary()
 
 
+class _Averages:
+    """One average over the patients, at the parameters of each of some arms. They share each pass over the rows."""
+
+    def __init__(self, model: Likelihood) -> None:
+        self.model, self.places, self.signs = model, np.empty((0, len(model.parameters)), int), np.empty(0)
+        self._last: tuple[bytes, Derivatives] | None = None
+
+    def add(self, places: Array, sign: float) -> None:
+        self.places, self.signs = np.r_[self.places, places[None]], np.r_[self.signs, sign]
+
+    def _points(self, theta: Array) -> Array:
+        return theta[:, self.places].swapaxes(0, 1).reshape(-1, self.places.shape[1])
+
+    def value(self, theta: Array) -> Array:
+        return self.signs @ self.model.terms(self._points(theta)).sum(axis=1).reshape(len(self.signs), -1)
+
+    def derivatives(self, theta: Array, order: int) -> Derivatives:
+        """Return those of each arm's average in its own parameters. Solvers ask for a curvature and then its level."""
+        last = self._last
+        if last is None or last[0] != theta.tobytes() or (order > 1 and not last[1].hessian.size):
+            found = self.model.derivatives(self._points(theta), np.eye(self.places.shape[1]), order)
+            by_arm = (each.reshape(len(self.signs), len(each) // len(self.signs), *each.shape[1:]) for each in found)
+            self._last = last = theta.tobytes(), Derivatives(*by_arm)
+        return last[1]
+
+
 class Increment:
     """A sum of the means that an outcome would have if all the patients were in one arm, over (arm, sign) pairs.
 
@@ -39,7 +64,8 @@ class Increment:
         parameters, places = trial.layout
         outcome = trial.cost if of_cost else trial.effect
         self.weights, self.offset = np.zeros(len(parameters)), 0.0
-        self.parts: list[Part] = []
+        self.parts: list[_Averages] = []
+        described: dict[object, _Averages] = {}
         linear, intercepts = trial.cost_family.is_normal if of_cost else not trial.binary, []
         for arm, sign in arms:
             coefficients = places[arm].cost if of_cost else places[arm].effect
@@ -57,23 +83,38 @@ class Increment:
             designs = np.split(distinct, [designs[0].shape[1]], axis=1)[: len(designs)]
             mean = ExpectedCost() if of_cost else Chance(trial.density(arm, np.nan, True))
             data = trial.effect_family.columns(np.full(len(counts), float(sign != short_of)))
-            self.parts.append(trial.part(arm, mean, data, designs, (1 if short_of else sign) * counts / counts.sum()))
-        used = [np.concatenate(intercepts)[:1], np.flatnonzero(self.weights), *(part.places for part in self.parts)]
+            part = trial.part(arm, mean, data, designs, counts / counts.sum())
+            form = rows.tobytes(), len(part.places), trial.two_part[arm], sign != short_of
+            if form not in described:
+                described[form] = _Averages(part.likelihood)
+                self.parts.append(described[form])
+            described[form].add(part.places, 1 if short_of else sign)
+        places = [each for part in self.parts for each in part.places]
+        used = [np.concatenate(intercepts)[:1], np.flatnonzero(self.weights), *places]
         self.uses = _in_order(used)
         self.rounding = _ZERO_INCREMENT * float(np.nanstd(outcome.values))
         """An increment this small is 0: its sign would depend on the order of the rows."""
 
     def value(self, theta: Array) -> Array:
-        means = (part.likelihood.terms(theta[:, part.places]).sum(axis=1) for part in self.parts)
-        return sum(means, theta @ self.weights + self.offset)
+        return sum((part.value(theta) for part in self.parts), theta @ self.weights + self.offset)
 
     def rounded(self, theta: Array) -> Array:
         value = self.value(theta)
         return np.where(np.abs(value) < self.rounding, 0.0, value)
 
     def derivatives(self, theta: Array, basis: Array, order: int) -> Derivatives:
-        value, gradient, hessian = sum_derivatives(self.parts, theta, basis, order)
-        return Derivatives(value + theta @ self.weights + self.offset, gradient + self.weights @ basis, hessian)
+        count, size = len(theta), basis.shape[1]
+        value, gradient = theta @ self.weights + self.offset, np.tile(self.weights @ basis, (count, 1))
+        hessian = np.zeros((count, size, size) if order > 1 else 0)
+        for part in self.parts:
+            own, moves = part.derivatives(theta, order), basis[part.places]
+            value, gradient = (
+                value + part.signs @ own.value,
+                gradient + np.tensordot(part.signs, own.gradient @ moves, 1),
+            )
+            if order > 1:
+                hessian += np.tensordot(part.signs, moves.swapaxes(1, 2)[:, None] @ own.hessian @ moves[:, None], 1)
+        return Derivatives(value, gradient, hessian)
 
 
 def _in_order(places: list[Array]) -> Array:

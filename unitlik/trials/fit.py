@@ -13,7 +13,8 @@ from unitlik.focus.trials import icer, incremental_cost, incremental_effect
 from unitlik.inference.solver.trust_region import TrustRegion
 from unitlik.likelihood.base import Likelihood
 from unitlik.likelihood.source import Source
-from unitlik.models.trials.densities import COST_FAMILIES, EFFECT_FAMILIES, CostFamily
+from unitlik.models.trials.costs import COST_FAMILIES, CostFamily
+from unitlik.models.trials.densities import EFFECT_FAMILIES
 from unitlik.models.trials.likelihood import TrialLikelihood
 from unitlik.models.trials.trial import Trial
 from unitlik.numerics.arrays import Array, quiet

@@ -28,6 +28,8 @@ _INFEASIBLE = 1e-14
 # Distances from a level, in natural lengths: what is aimed at, what is accepted where no step gets closer, and the
 # most that is put down to rounding.
 ON_LEVEL, _NEAR_LEVEL, _MAX_ROUNDING = 1e-11, 1e-8, 1e-6
+# A point that is expected to fall this far short of a height will not reach it.
+_HOPELESS = 0.5
 _MAX_PROJECTION_STEPS, _MAX_HALVINGS = 60, 12
 
 
@@ -202,6 +204,20 @@ def project(
     for focus, own in zip(foci, t[arrived].T, strict=True):
         theta[arrived] = focus.snap(theta[arrived], own)
     return theta, arrived
+
+
+def worth_projecting(
+    likelihood: Likelihood, foci: Sequence[Focus], theta: Array, t: Array, weights: Array, to_beat: Array | float
+) -> Array:
+    """Return which points, far off curved levels, may beat a height once they are back on them. That is a long way.
+
+    The Lagrangian, with the multipliers `weights` (B, k), says what the way back would cost if it were straight.
+    """
+    heights, inside = np.full(len(theta), np.inf), in_bounds(likelihood, theta)
+    if inside.any() and not all(focus.flat_levels for focus in foci):
+        residuals = levels(foci, theta[inside], t[inside]).residual
+        heights[inside] = likelihood.loglik(theta[inside]) - (weights[inside] * residuals).sum(axis=1)
+    return ~(heights < to_beat - _HOPELESS)
 
 
 def _inside(

@@ -39,6 +39,9 @@ _RIDGE = 1e-13
 _DIVERGING = 1e-6
 # A curvature below this share of the largest counts as none.
 _SINGULAR = 1e-10
+# Along a curvature of the wrong sign that is larger than the first, a step shorter than the second is made the third.
+# Steps are in standard errors.
+_UPWARD, _LEVEL, _OFF_SADDLE = 1e-4, 0.01, 0.3
 # The dampings that are tried, as shares of one that is sure to keep a step within the radius.
 _DAMPINGS = np.r_[0, 0.5 ** np.arange(14, -1, -1)]
 # The gain over the predicted one, above which the radius grows.
@@ -132,6 +135,8 @@ class BatchedNewton:
     """
 
     _models: _Quadratics | None
+    weights: Array
+    """The Lagrange multipliers, (B, k), of the last steps."""
 
     def __init__(
         self,
@@ -240,17 +245,21 @@ class BatchedNewton:
             gradient = np.where(np.abs(gradient) < rounding, 0, gradient)
         finite = np.isfinite(value + gradient.sum(axis=1))
         residuals, normals, rates = np.empty((len(theta), 0)), gradient[:, None][:, :0], np.empty((len(theta), 0))
+        bends = {
+            place: focus.curvatures(
+                theta[finite], self.t[self._which[finite], place], basis, norms(self.likelihood.basis)
+            )
+            for place, focus in enumerate(self.foci)
+            if self.fresh_hessian and not focus.flat_levels and finite.any()
+        }
         if self.foci:
             residuals, normals, rates = levels(self.foci, theta, self.t[self._which])
             normals = normals @ basis
         if self.fresh_hessian:
             pulls = (normals * gradient[:, None, :]).sum(axis=2)
             weights = multipliers(normals, pulls) if self.foci else pulls
-            for place, focus in enumerate(self.foci):
-                if not focus.flat_levels and finite.any():
-                    t = self.t[self._which[finite], place]
-                    bends = focus.curvatures(theta[finite], t, basis, norms(self.likelihood.basis))
-                    hessian[finite] -= weights[finite, place, None, None] * bends
+            for place, bend in bends.items():
+                hessian[finite] -= weights[finite, place, None, None] * bend
             fixed = _orthonormal(normals) + self._binding(gradient - combined(weights, normals))
             information = _stiffened(np.diag(_RIDGE * self._lengths**2) - hessian, fixed)
             finite &= np.isfinite(information.sum(axis=(1, 2)))
@@ -279,13 +288,14 @@ class BatchedNewton:
         curvatures, plain = models.curvatures, _definite(models.curvatures)
         flat = np.abs(curvatures[:, 0]) < FLAT**-2
         if self._safeguarded:
+            models = self._off_saddles(models)
             curvatures, damped = self._damped(models)
             plain, flat = plain & ~damped, flat & ~damped
         # In these coordinates the curvature is 1, so the free step is the gradient.
         self._scales = curvatures**-0.5
         weights, normals = models.multipliers(curvatures), models.whitened_normals(self._scales)
         step = gradient = models.onto_axes(models.gradient) * self._scales - combined(weights, normals)
-        self._held = _orthonormal(normals)
+        self.weights, self._held = weights, _orthonormal(normals)
         if self._safeguarded:
             step = self._within_bounds(models, step)
         self._trial = models.theta + models.from_axes(step * self._scales) @ self.basis.T
@@ -294,6 +304,19 @@ class BatchedNewton:
         return NewtonSteps(
             which, self._trial, models.value, (step * step).sum(axis=1), weights * models.rates, plain, flat
         )
+
+    def _off_saddles(self, models: _Quadratics) -> _Quadratics:
+        """Return the models with a slope along any upward curvature that has none, as at a standard deviation of 0."""
+        least = -models.curvatures[:, 0]
+        if not (saddle := least > _UPWARD).any():
+            return models
+        axis, (lower, upper) = models.axes[:, :, 0], self.likelihood.bounds
+        weights = models.multipliers(np.abs(models.curvatures))
+        slope = ((models.gradient - combined(weights, models.normals)) * axis).sum(axis=1)
+        inward = (((models.theta <= lower) * 1.0 - (models.theta >= upper)) * (axis @ self.basis.T)).sum(axis=1)
+        side = np.where(np.where(inward == 0, slope, inward) < 0, -1, 1)
+        added = saddle * (slope**2 < _LEVEL**2 * least) * side * _OFF_SADDLE * np.sqrt(np.abs(least))
+        return models._replace(gradient=models.gradient + added[:, None] * axis)
 
     def _damped(self, models: _Quadratics) -> tuple[Array, Array]:
         """Return positive curvatures that keep each step within its radius, and which had to be raised for that."""

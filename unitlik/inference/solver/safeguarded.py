@@ -16,7 +16,7 @@ from unitlik.errors import SearchError
 from unitlik.focus.base import Focus
 from unitlik.focus.reparametrised import reparametrised
 from unitlik.inference.solver.cholesky import CholeskyParametrisation
-from unitlik.inference.solver.geometry import in_bounds, in_frame, project
+from unitlik.inference.solver.geometry import in_bounds, in_frame, project, worth_projecting
 from unitlik.inference.solver.link_scale import LinkScale
 from unitlik.inference.solver.newton import BatchedNewton, Differentiate, NewtonSteps, batches
 from unitlik.inference.solver.trust_region import NO_GAIN, steps_back
@@ -159,7 +159,10 @@ def _stay_infinite(newton: BatchedNewton, steps: NewtonSteps, rows: Array, to_ba
     owners = np.repeat(rows, [len(each) for each in moves])
     trials, valid = steps.theta[owners] + np.concatenate(moves) @ newton.basis.T, np.ones(len(owners), bool)
     if newton.foci:
-        trials, valid = project(newton.foci, trials, newton.t[steps.which[owners]], newton.basis, likelihood.basis)
+        t = newton.t[steps.which[owners]]
+        valid = worth_projecting(likelihood, newton.foci, trials, t, newton.weights[owners], steps.value[owners])
+        if len(some := np.flatnonzero(valid)):
+            trials[some], valid[some] = project(newton.foci, trials[some], t[some], newton.basis, likelihood.basis)
     valid &= in_bounds(likelihood, trials)
     heights = np.full(len(owners), -np.inf)
     heights[valid] = likelihood.loglik(trials[valid]) if valid.any() else 0

@@ -20,7 +20,7 @@ from unitlik.errors import SearchError
 from unitlik.focus.base import Focus
 from unitlik.inference.solver.cholesky import CholeskyParametrisation
 from unitlik.inference.solver.elimination import solve_eliminated
-from unitlik.inference.solver.geometry import LinearConstraints, complement, in_bounds, norms, project
+from unitlik.inference.solver.geometry import LinearConstraints, complement, in_bounds, norms, project, worth_projecting
 from unitlik.inference.solver.link_scale import LinkScale
 from unitlik.inference.solver.nonsmooth import NonsmoothSearch
 from unitlik.likelihood.base import Derivatives, Likelihood, coordinates
@@ -145,6 +145,7 @@ class TrustRegion:
         self.frame = np.eye(self.natural.shape[1]) if frame is None else frame
         self.constraints = constraints
         self.value, self.slope, self.on_boundary = -np.inf, np.nan, False
+        self._multiplier = 0.0
         self._ahead: tuple[Array, Array, Derivatives] | None = None
         """The last point and frame at which a trial step was differentiated."""
         self.radius = 10 + 3 * np.sqrt(likelihood.n_terms)
@@ -261,6 +262,8 @@ class TrustRegion:
         self.value, self.slope, self.on_boundary = float(value), np.nan, False
         fixed, free_gradient = np.empty((0, len(gradient))), gradient
         if self.focus is not None:
+            curved = not self.focus.flat_levels
+            bend = self.focus.curvature(self.theta, self.t, basis, norms(self.natural)) if curved else 0.0
             level = self.focus.level(self.theta[None], np.array([self.t]))
             fixed = level.gradient @ basis
             if not 0 < norms(fixed)[0] < np.inf:
@@ -269,10 +272,8 @@ class TrustRegion:
             binding, free_gradient = self.constraints.binding(self.theta, basis, gradient, fixed)
             fixed, self.on_boundary = np.r_[fixed, binding], len(binding) > 0
         if self.focus is not None:
-            multiplier = free_gradient @ fixed[0] / (fixed[0] @ fixed[0])
-            self.slope = multiplier * level.rate[0]
-            if not self.focus.flat_levels:
-                hessian = hessian - multiplier * self.focus.curvature(self.theta, self.t, basis, norms(self.natural))
+            self._multiplier = free_gradient @ fixed[0] / (fixed[0] @ fixed[0])
+            self.slope, hessian = self._multiplier * level.rate[0], hessian - self._multiplier * bend
         if not len(fixed):
             model = _model(frame, gradient, -hessian)
             self.frame = _capped(model)
@@ -351,8 +352,12 @@ class TrustRegion:
         """Leave a saddle, or come back from infinity, if that gains. Return whether it did."""
         if self.likelihood.concave and (self.focus is None or self.focus.flat_levels):
             return False
-        steps = list(self._escape_steps(model))
-        theta, gain = self._try(*steps) if steps else (self.theta, 0.0)
+        steps = np.array(list(self._escape_steps(model)))
+        if len(steps) and self.focus is not None:
+            trials, t = self.theta + steps @ self.natural.T, np.full((len(steps), 1), self.t)
+            weights = np.full(t.shape, self._multiplier)
+            steps = steps[worth_projecting(self.likelihood, [self.focus], trials, t, weights, self.value)]
+        theta, gain = self._try(*steps) if len(steps) else (self.theta, 0.0)
         if gain < NO_GAIN + 1000 * noise:
             return False
         self.theta, self.frame, self.radius = theta, np.eye(len(self.frame)), max(self.radius, 1.0)

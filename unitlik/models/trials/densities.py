@@ -3,74 +3,26 @@
 The predictors are, in order: the cost's linear predictor, its scale, the effect's linear predictor at the
 patient's expected cost, the slope of the effect on cost, and for a continuous effect its standard deviation. A two-part
 cost adds a last one, the logit of the chance of any cost.
-
-Unless both are normal, the cost is integrated out by the trapezoid rule in its normal score, which converges
-geometrically for such smooth integrands (Trefethen and Weideman 2014).
+Unless both are normal, the cost is integrated out on the nodes of `costs`.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from scipy import special
 
 from unitlik.models.regressions.density import Columns, Density
-from unitlik.models.regressions.dispersed import Gamma, Gaussian, LogNormal
+from unitlik.models.regressions.dispersed import Gaussian
 from unitlik.models.regressions.families import Binomial, Family
+from unitlik.models.trials.costs import FOR_NORMAL, CostFamily, logistic_nodes, shared_nodes, steep_nodes
 from unitlik.numerics.arrays import Array, blocks
-from unitlik.numerics.dual import Dual, ScalarJet, exp, logaddexp
-from unitlik.numerics.links import Identity, Log, Logit
-from unitlik.numerics.quadrature_rules import normal_trapezoid
+from unitlik.numerics.dual import Dual, exp, logaddexp
+from unitlik.numerics.links import Identity, Logit
 from unitlik.numerics.tolerances import TINY
 
 COST, COST_SCALE, EFFECT, SLOPE, EFFECT_SCALE = range(5)
-# With more rows than this it pays to thin the nodes, as far as changes a logit by less than this.
-_FEW_ROWS, _THINNING_ERROR = 30, 2e-10
-_SCALE_STEP = 0.02  # in the log of the cost's scale
-
-
-def _normal_quantile(z: Array, sigma: Array) -> Array:
-    return sigma * z
-
-
-def _lognormal_quantile(z: Array, sigma: Array) -> Array:
-    return np.exp(sigma * (z - sigma / 2))
-
-
-def _gamma_quantile(z: Array, scale: Array) -> Array:
-    shape, tail = np.broadcast_arrays(1 / scale, special.ndtr(-np.abs(z)))
-    below, values = np.broadcast_to(z < 0, tail.shape), np.empty(tail.shape)
-    values[below] = special.gammaincinv(shape[below], tail[below])
-    values[~below] = special.gammainccinv(shape[~below], tail[~below])
-    return np.maximum(values * scale, TINY)
-
-
-@dataclass(frozen=True, eq=False)
-class CostFamily:
-    name: str
-    density: Gaussian | Gamma
-    quantile: Callable[[Array, Array], Array]
-    """(normal score, scale) -> the cost, where its linear predictor is 0."""
-
-    @property
-    def is_normal(self) -> bool:
-        return isinstance(self.density, Gaussian)
-
-    def mean(self, eta: Array) -> ScalarJet:
-        return self.density.link.mean(eta)
-
-    def draw(self, eta: Array, scale: Array, rng: np.random.Generator) -> Array:
-        standard = self.quantile(rng.standard_normal(len(eta)), scale)
-        return eta + standard if self.is_normal else np.exp(eta) * standard
-
-
-COST_FAMILIES = {
-    "normal": CostFamily("normal", Gaussian(Identity()), _normal_quantile),
-    "gamma": CostFamily("gamma", Gamma(Log()), _gamma_quantile),
-    "lognormal": CostFamily("lognormal", LogNormal(Log()), _lognormal_quantile),
-}
+_STEEP_NODES = 128  # about how many a steep curve has
 EFFECT_FAMILIES: Mapping[str, Family] = {"normal": Gaussian(Identity()), "binary": Binomial(Logit())}
 
 
@@ -106,50 +58,6 @@ class CostAndEffect(_Outcomes):
         return effect.of(given_cost, *at[EFFECT_SCALE:]) + cost
 
 
-def _rule(fine: bool) -> tuple[Array, Array]:
-    """A normal density in the effect can be much narrower than a logistic curve, so it takes the `fine` rule."""
-    return normal_trapezoid(0.04, 8.0) if fine else normal_trapezoid(0.16, 6.4)
-
-
-@lru_cache(maxsize=512)
-def _quantiles(family: CostFamily, fine: bool, scale: float) -> Array:
-    """Return standardised costs at the rule's normal scores, and their log-densities, (2, J)."""
-    cost, scales = family.quantile(_rule(fine)[0], np.full((1, 1), scale)), [np.zeros((1, 1)), np.full((1, 1), scale)]
-    return np.r_[cost, family.density.log_density(family.density.columns(cost), scales)]
-
-
-@lru_cache(maxsize=4)
-def _nodes(family: CostFamily, fine: bool, scales: bytes) -> tuple[Array, Array]:
-    """Return standardised costs less their mean, (B, J), and weights (B, J, 6) for the mean and its derivatives.
-
-    Gamma quantiles are slow, so they are those of a rounded scale, reweighted by the ratio of the two densities.
-    Derivatives in the cost's scale are those of its density, with the nodes held still. A search asks for the value,
-    gradient and curvature at the same scales, so the last few are kept.
-    """
-    scale = np.frombuffer(scales)[:, None]
-    rounded, places = np.unique(np.exp(np.rint(np.log(scale[:, 0]) / _SCALE_STEP) * _SCALE_STEP), return_inverse=True)
-    cost, log_density = np.array([_quantiles(family, fine, each) for each in rounded.tolist()])[places].swapaxes(0, 1)
-    jet = family.density.jet(family.density.columns(cost), [np.zeros_like(scale), scale], 2)
-    weights = _rule(fine)[1] * np.exp(jet.value - log_density)
-    excess, score = cost - family.mean(np.zeros(1))[0], jet.first[1]
-    factors = [np.ones_like(excess), excess, excess**2, score, score * excess, score**2 + jet.second[1, 1]]
-    return excess, np.stack(factors, axis=-1) * (weights / weights.sum(axis=1, keepdims=True))[..., None]
-
-
-def _thinned(excess: Array, weights: Array, eta: Array, slope: Array) -> tuple[Array, Array]:
-    """Return one node in two, three or four, if that averages a few of the steepest logistic curves as exactly."""
-    steepest = np.take_along_axis(slope, np.abs(slope).argmax(axis=1)[:, None], axis=1)
-    levels = np.linspace(eta.min(axis=1) - 0.5, eta.max(axis=1) + 0.5, 6, axis=1)
-    chances = special.expit(levels[:, :, None] + (steepest * excess)[:, None])
-    exact = chances @ weights[..., :1]
-    for step in (4, 3, 2):
-        some = slice(excess.shape[1] // 2 % step, None, step)
-        fewer = weights[:, some] / weights[:, some, :1].sum(axis=1, keepdims=True)
-        if (np.abs(chances[..., some] @ fewer[..., :1] - exact) <= _THINNING_ERROR * exact * (1 - exact)).all():
-            return excess[:, some], fewer
-    return excess, weights
-
-
 class _FromJet(Density):
     def log_density(self, data: Columns, predictors: Sequence[Array]) -> Array:
         return self.jet(data, predictors, 0).value
@@ -179,17 +87,7 @@ class EffectAlone(_Outcomes, _FromJet):
         at = Dual.variables(predictors, order)
         standard_slope = at[SLOPE] if self.cost.is_normal else at[SLOPE] * exp(at[COST])
         eta, slope = np.broadcast_arrays(predictors[EFFECT], standard_slope.value)
-        excess, weights = _nodes(self.cost, isinstance(self.effect, Gaussian), predictors[COST_SCALE].tobytes())
-        if isinstance(self.effect, Binomial) and eta.shape[1] > _FEW_ROWS:
-            excess, weights = _thinned(excess, weights, eta, slope)
-        pieces, log_factor = [], np.zeros(eta.shape)
-        for rows in blocks(eta.shape[1], excess.size):
-            given_cost = slope[:, rows, None] * excess[:, None, :]
-            given_cost += eta[:, rows, None]
-            log_factor[:, rows], densities = self._densities(data["y"][rows, None], given_cost, predictors, order)
-            pieces.append({key: each @ weights for key, each in densities.items()})
-        # Each sum is of a derivative of the density, times each of the six sets of weights.
-        sums = {key: np.moveaxis(np.concatenate([each[key] for each in pieces], 1), 2, 0) for key in pieces[0]}
+        log_factor, sums = self._sums(data["y"], eta, slope, predictors, order)
         if order == 0:
             return log_factor, Dual(sums["f"][0], {}, {}, 0)
         first, second = {0: sums["f'"][0], 1: sums["f'"][1], 2: sums["f"][3]}, {}
@@ -202,6 +100,29 @@ class EffectAlone(_Outcomes, _FromJet):
             second |= {(0, 3): sums["s'"][0], (1, 3): sums["s'"][1], (2, 3): sums["s"][3], (3, 3): sums["ss"][0]}
         mean = Dual(sums["f"][0], first, second, order)
         return log_factor, mean.of(at[EFFECT], standard_slope, at[COST_SCALE], *at[EFFECT_SCALE:])
+
+    def _sums(
+        self, y: Array, eta: Array, slope: Array, predictors: Sequence[Array], order: int
+    ) -> tuple[Array, dict[str, Array]]:
+        """Return that factor, and sums (6, B, n) of each derivative of the density with each set of weights."""
+        scale, log_factor, sums = predictors[COST_SCALE], np.zeros(eta.shape), dict[str, Array]()
+        if isinstance(self.effect, Binomial):
+            (excess, weights), steep = logistic_nodes(self.cost, scale, eta, slope)
+        else:
+            (excess, weights), steep = shared_nodes(self.cost, FOR_NORMAL, scale.tobytes()), np.empty(0, int)
+        for rows in blocks(len(y), excess.size):
+            given_cost = slope[:, rows, None] * excess[:, None, :]
+            given_cost += eta[:, rows, None]
+            log_factor[:, rows], densities = self._densities(y[rows, None], given_cost, predictors, order)
+            for key, each in densities.items():
+                sums.setdefault(key, np.empty((*eta.shape, 6)))[:, rows] = each @ weights
+        for points in (steep[some] for some in blocks(len(steep), _STEEP_NODES * len(y))):
+            for rows in blocks(len(y), _STEEP_NODES):
+                own = steep_nodes(self.cost, scale[points], eta[points, rows], slope[points, rows])
+                given_cost = eta[points, rows, None] + slope[points, rows, None] * own.excess
+                for key, each in self._densities(y[rows, None], given_cost, predictors, order)[1].items():
+                    sums[key][points, rows] = (each[:, :, None] @ own.weights)[:, :, 0]
+        return log_factor, {key: each.transpose(2, 0, 1) for key, each in sums.items()}
 
     def _densities(self, y: Array, eta: Array, predictors: Sequence[Array], order: int) -> tuple[Any, dict[str, Array]]:
         """Return the effect's density f at the nodes, with derivatives in its predictor (') and its scale (s)."""

@@ -12,7 +12,8 @@ from unitlik.models.product import Part
 from unitlik.models.regressions.density import Columns, Density
 from unitlik.models.regressions.families import Family
 from unitlik.models.regressions.regression import Regression
-from unitlik.models.trials.densities import EFFECT_FAMILIES, CostAndEffect, CostFamily, EffectAlone, TwoPart
+from unitlik.models.trials.costs import CostFamily
+from unitlik.models.trials.densities import EFFECT_FAMILIES, CostAndEffect, EffectAlone, TwoPart
 from unitlik.numerics.arrays import Array
 from unitlik.numerics.design import Predictor
 from unitlik.wording import listing
