@@ -13,6 +13,11 @@ import unitlik
 N_DATA_SETS = 500
 
 
+def poisson(params: Any, data: Any) -> Any:
+    eta = params["intercept"] + params["x1"] * data["x"]
+    return data["y"] * eta - np.exp(eta)
+
+
 def draw(rng: np.random.Generator, kind: str, groups: int, size: int, continuous: bool = False) -> tuple[Any, Any]:
     """Return a fit with no term for the groups, which differ in their baselines, and each row's group."""
     n, group = groups * size, np.repeat(np.arange(groups), size)
@@ -24,6 +29,9 @@ def draw(rng: np.random.Generator, kind: str, groups: int, size: int, continuous
         return sm.GLM(rng.negative_binomial(np.exp(1 + eta) / 2, 1 / 3), design, sm.families.Poisson()).fit(
             scale="X2"
         ), group
+    if kind == "own":
+        data = {"x": x, "y": rng.poisson(np.exp(eta + np.linspace(0, 2, groups)[group]))}
+        return unitlik.fit(poisson, data, {"intercept": 0, "x1": 0}), group
     if kind == "robust":
         return sm.OLS(rng.normal(eta, np.abs(x) * np.where(group < 2, 3, 1)), design).fit(cov_type="HC0"), group
     cluster = np.arange(n) // 10
@@ -35,6 +43,7 @@ DESIGNS = {
     "Logistic, 8 groups of 20, two arms": partial(draw, kind="logistic", groups=8, size=20),
     "Logistic, 6 groups of 12, a slope": partial(draw, kind="logistic", groups=6, size=12, continuous=True),
     "Quasi-Poisson, 6 groups of 12": partial(draw, kind="quasi", groups=6, size=12),
+    "Your own Poisson likelihood, 4 groups of 8": partial(draw, kind="own", groups=4, size=8, continuous=True),
     "HC0, 10 groups of 30, unequal variances": partial(draw, kind="robust", groups=10, size=30, continuous=True),
     "3 groups of 6 clusters, random slopes": partial(draw, kind="clustered", groups=3, size=60, continuous=True),
 }
@@ -44,6 +53,6 @@ if __name__ == "__main__":
     print("| Design | `pvalue` | Uncorrected |\n|---|---|---|")
     for name, design in DESIGNS.items():
         fits = (design(np.random.default_rng(seed)) for seed in range(N_DATA_SETS))
-        tests = (unitlik.contributions(fit, "x1", by=group).heterogeneity() for fit, group in fits)
+        tests = (fit.contributions("x1", by=group).heterogeneity() for fit, group in fits)
         rejected = np.mean([(each.pvalue < 0.05, each.large_sample_pvalue < 0.05) for each in tests], axis=0)
         print(f"| {name} | {rejected[0]:.1%} | {rejected[1]:.1%} |", flush=True)

@@ -24,6 +24,7 @@ from unitlik.likelihood.capabilities import (
     HasDesign,
     HasRowTails,
     HasScoreDraws,
+    HasTermScores,
     LeftOut,
     LinearModel,
     paired,
@@ -101,7 +102,7 @@ def distances_in(
     if scales is None:
         return [outlyingness(each, focus, units, fit, simulate=False).distances for each, fit in pairs]
     directions = [np.matmul(*_tangent(each, focus, fit)) for each, fit in pairs]
-    if (together := paired(replicates[0], replicates)) is not None:
+    if isinstance(together := paired(replicates[0], replicates), HasTermScores):
         scores = together.term_scores(np.array([fit.theta for fit in fits]), np.array(directions))
     else:
         scores = [term_scores_of(each, fit.theta, along) for (each, fit), along in zip(pairs, directions, strict=True)]

@@ -91,6 +91,16 @@ class HasOwnPoints(Protocol):
 
 
 @runtime_checkable
+class HasPartialSums(Protocol):
+    def partial_sum(self, rows: Array) -> Likelihood | None:
+        """Return some terms, or None. Unlike `take`, they need not identify anything, and are only differentiated."""
+
+
+def partial_sum_of(likelihood: Likelihood, rows: Array) -> Likelihood | None:
+    return likelihood.partial_sum(rows) if issubclass(type(likelihood), HasPartialSums) else None  # type: ignore[attr-defined]
+
+
+@runtime_checkable
 class HasRandomBaselines(Protocol):
     def has_random_baselines(self) -> bool:
         """Return whether each term has a random intercept."""
@@ -240,19 +250,23 @@ class HasPairing(Protocol):
         They must differ from it only in their responses. Only `derivatives` and `term_scores` may be asked of it.
         """
 
+
+@runtime_checkable
+class HasTermScores(Protocol):
     def term_scores(self, theta: Array, directions: Array) -> Array:
         """Return the terms' slopes, (B, n), at each point along a direction of its own, (B, p)."""
 
 
 def paired(model: Likelihood, replicates: Sequence[Likelihood]) -> Any:
     """Return `paired_with`, or None. Least squares is quicker from each data set's sufficient statistics."""
-    can_pair = len(replicates) > 1 and isinstance(model, HasPairing) and not isinstance(model, LinearModel)
+    # Solvers ask often, and unlike isinstance this is cached.
+    can_pair = len(replicates) > 1 and issubclass(type(model), HasPairing) and not issubclass(type(model), LinearModel)
     return model.paired_with(replicates) if can_pair else None  # type: ignore[attr-defined]
 
 
 def term_scores_of(likelihood: Likelihood, theta: Array, direction: Array) -> Array:
     """Return the terms' slopes, (n,), at one point along one direction."""
-    if isinstance(likelihood, HasPairing):
+    if isinstance(likelihood, HasTermScores):
         return likelihood.term_scores(theta[None], direction[None])[0]
     return likelihood.term_derivatives(theta, direction[:, None]).gradients()[:, 0]
 

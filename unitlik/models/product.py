@@ -1,6 +1,7 @@
 """The product of several likelihoods, each of which has some of the parameters and some of the terms."""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from copy import copy
 from functools import cached_property
 from typing import NamedTuple
 
@@ -23,6 +24,8 @@ from unitlik.likelihood.capabilities import (
     constant_of,
     frozen_at,
     linear_parameters_of,
+    paired,
+    partial_sum_of,
 )
 from unitlik.numerics.arrays import ALL, Array, Rows, quiet
 from unitlik.numerics.tolerances import NEGLIGIBLE
@@ -121,6 +124,26 @@ class Product(Likelihood):
             k = found.score.shape[1]
             design[where, :k], score[where, :k], information[where, :k, :k] = found
         return TermDerivatives(design, score, information)
+
+    def partial_sum(self, rows: Array) -> "Product | None":
+        parts = []
+        for part, where, own in self._split(rows):
+            if (some := partial_sum_of(part.likelihood, own)) is None:
+                return None
+            parts.append(part._replace(likelihood=some, terms=where))
+        return Product(parts, self.parameters)
+
+    def paired_with(self, replicates: Sequence["Product"]) -> "Product | None":
+        first = replicates[0]
+        if first.summed_parts is not first.parts or any((each.owner != first.owner).any() for each in replicates):
+            return None
+        alike = zip(*(each.parts for each in replicates), strict=True)
+        models = [paired(some[0].likelihood, [each.likelihood for each in some]) for some in alike]
+        if any(model is None for model in models):
+            return None
+        together = copy(first)
+        together.summed_parts = [part._replace(likelihood=own) for part, own in zip(first.parts, models, strict=True)]
+        return together
 
     @property
     def aliased(self) -> Array:

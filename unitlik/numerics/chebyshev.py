@@ -42,7 +42,7 @@ def is_worth_doubling(tail: float, earlier: float, allowed: float) -> bool:
 
 def basis_with_derivatives(x: Array, size: int) -> Array:
     """Return the first `size` Chebyshev polynomials and their first two derivatives at x, (..., 3, size)."""
-    return (np.cos(np.arccos(x[..., None]) * np.arange(size)) @ _to_derivatives(size)).reshape(*x.shape, 3, size)
+    return (chebyshev.chebvander(x.ravel(), size - 1) @ _to_derivatives(size)).reshape(*x.shape, 3, size)
 
 
 @cache

@@ -16,6 +16,7 @@ from unitlik.checks.analysis import Analysis
 from unitlik.checks.groups import likelihood_ratio as tests
 from unitlik.checks.groups.bartlett import effective_sample, matters, rough_excess
 from unitlik.checks.groups.effects import GroupEffects
+from unitlik.checks.groups.permutation import GroupScores
 from unitlik.checks.quick_fit import batch_size
 from unitlik.checks.replicates import Replicates, monte_carlo_pvalue
 from unitlik.checks.simulation import make_simulator
@@ -27,11 +28,10 @@ from unitlik.wording import number, plural
 
 # χ² needs no correction if the rough excess, which errs high, is within this many of its standard deviations.
 _MOST_ROUGH_EXCESS = 0.1
-# A simulated correction tries these numbers of replicates, until the p-value's standard error is below _MOST_ERROR.
+# A simulated correction tries these numbers of replicates, until the p-value's standard error is small enough.
 _STAGES = (49, 99, 199, 399)
 _COUNTED_SIMS = 999
-_SHUFFLES = 199
-_MOST_ERROR = 0.008
+_MOST_ERROR, _MOST_RELATIVE_ERROR = 0.008, 0.1
 
 
 class HeterogeneityTest:
@@ -115,7 +115,7 @@ class HeterogeneityTest:
             try:
                 make_simulator(self._analysis, None, replicates, use_prior=False)
             except ValueError:
-                self._simulate(_SHUFFLES, None, replicates)
+                self._simulate(_COUNTED_SIMS, None, replicates)
             else:
                 self._simulate_mean(replicates)
 
@@ -148,35 +148,37 @@ class HeterogeneityTest:
             factors = np.maximum((mean + np.array([-error, 0, error])) / self.df, 1)
             low, self.pvalue, high = map(self._tail, factors)
             self.pvalue_error = (high - low) / 2
-            if self.pvalue_error < _MOST_ERROR:
+            if self.pvalue_error < max(_MOST_ERROR, _MOST_RELATIVE_ERROR * self.pvalue):
                 break
         self.reference += f" with Bartlett's factor {bartlett:.2f}, simulated"
 
     def _simulate(self, n_sims: int, simulate: Any, replicates: Replicates) -> None:
-        fits, observed = self._fits, self.statistic
-        task, self.reference, scale = self._task(simulate, replicates)
-        if not fits.averaged:
-            observed = tests.GroupComparison.of(fits).statistics([fits.common])[0]
-        # The user's own data sets may differ in more than their responses.
-        together = 1 if callable(simulate) else batch_size(fits.split)
-        self.simulated = np.array(list(replicates.run(task, range(n_sims), "simulations", self.failures, together)))
-        self.n_sims, self.pvalue = n_sims, float(monte_carlo_pvalue(self.simulated, observed / scale))
-        self.pvalue_error = float(np.sqrt(self.pvalue * (1 - self.pvalue) / len(self.simulated)))
-
-    def _task(self, simulate: Any, replicates: Replicates) -> tuple[Callable[..., list[float]], str, float]:
-        """Return what runs some replicates, its description, and the part of the variance that their data lack."""
         fits = self._fits
         try:
             simulator = make_simulator(self._analysis, simulate, replicates, use_prior=False)
         except ValueError as error:
             if len(fits.codes) < 2 * len(self._units):
                 raise ValueError(f"The groups are too small for χ² (n_sims=0 uses it all the same). {error}") from error
-            return partial(tests.GroupComparison.of(fits).permuted, fits.common), "shuffling the groups", 1.0
-        draw: tests.Draw = partial(fits.common.simulate, fits.common_mode.theta)
-        if simulator.own is not None:
-            draw = partial(_with_baselines, fits.with_baselines, simulator)
-        task = partial(tests.GroupComparison.of(fits).simulated, draw)
-        return task, f"simulation from {simulator.description}", self._scale if simulator.own is None else 1.0
+            scores, self.reference = GroupScores.of(fits), "shuffling the groups"
+            observed = self.statistic if fits.averaged else scores.statistic()
+            self._count(scores.shuffled, observed, n_sims, n_sims, replicates)
+            return
+        comparison, self.reference = tests.GroupComparison.of(fits), f"simulation from {simulator.description}"
+        observed = self.statistic if fits.averaged else comparison.statistics([fits.common])[0]
+        if simulator.own is None:
+            task = partial(comparison.simulated, partial(fits.common.simulate, fits.common_mode.theta))
+            self._count(task, observed / self._scale, n_sims, batch_size(fits.split), replicates)
+        else:  # the user's own data sets may differ in more than their responses
+            task = partial(comparison.simulated, partial(_with_baselines, fits.with_baselines, simulator))
+            self._count(task, observed, n_sims, 1, replicates)
+
+    def _count(
+        self, task: Callable[..., list[float]], observed: float, n_sims: int, together: int, replicates: Replicates
+    ) -> None:
+        """Take the p-value from the share of replicates whose statistic is as large."""
+        self.simulated = np.array(list(replicates.run(task, range(n_sims), "simulations", self.failures, together)))
+        self.n_sims, self.pvalue = n_sims, float(monte_carlo_pvalue(self.simulated, observed))
+        self.pvalue_error = float(np.sqrt(self.pvalue * (1 - self.pvalue) / len(self.simulated)))
 
 
 def _with_baselines(rebuild: Callable[[Likelihood], Likelihood], draw: tests.Draw, rng: Any) -> Likelihood:

@@ -62,9 +62,6 @@ class GroupComparison(NamedTuple):
     def simulated(self, draw: Draw, generators: Generators) -> list[float]:
         return self.statistics([draw(rng) for rng in generators])
 
-    def permuted(self, likelihood: Likelihood, generators: Generators) -> list[float]:
-        return [self._replace(codes=rng.permutation(self.codes)).statistics([likelihood])[0] for rng in generators]
-
     @quiet
     def with_controls(
         self, common: Likelihood, theta: Array, added: Array, generators: Generators

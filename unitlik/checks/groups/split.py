@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from copy import copy
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from unitlik.likelihood.base import (
     TermDerivatives,
     coordinates,
 )
-from unitlik.likelihood.capabilities import HasInteraction, HasOwnPoints
+from unitlik.likelihood.capabilities import HasInteraction, HasOwnPoints, paired, partial_sum_of
 from unitlik.likelihood.interaction import GroupLayout
 from unitlik.numerics.arrays import ALL, Array, Rows
 
@@ -46,6 +47,7 @@ class Split(Likelihood):
         """Where each group's terms are read. They differ only in simulated data."""
         if isinstance(whole, Split):
             self.models, self.maps = whole.models, whole.maps @ self.maps
+            vars(self)["_group_sums"] = whole._group_sums
         self.concave = whole.concave and (
             whole.structure.dispersion is None or not layout.direction[whole.structure.dispersion]
         )
@@ -124,6 +126,21 @@ class Split(Likelihood):
         steps = coordinates(self.models[0], np.eye(len(self.maps[0]))).T
         return steps @ self.maps
 
+    @cached_property
+    def _group_sums(self) -> list[Any] | None:
+        """Each group's terms as a model of their own, which takes a whole batch of points in one pass."""
+        sums = [partial_sum_of(model, rows) for model, rows in zip(self.models, self.members, strict=True)]
+        return None if any(each is None for each in sums) else sums
+
+    def paired_with(self, replicates: Sequence["Split"]) -> "Split | None":
+        sums = [each._group_sums for each in replicates if each._group_sums is not None]
+        together = copy(self)
+        together._chains, together._group_sums = (
+            self._chains,
+            [paired(some[0], some) for some in zip(*sums, strict=True)],
+        )
+        return together if sums and all(each is not None for each in together._group_sums) else None
+
     def _group_derivatives(self, theta: Array, group: int, rows: Array) -> TermDerivatives:
         return self.models[group].term_derivatives(self._of_group(theta, group)[0], self.models[0].basis, rows)
 
@@ -132,6 +149,13 @@ class Split(Likelihood):
             return Derivatives.stack(self._summed(point, self._chains @ basis, order) for point in theta)
         size = basis.shape[1]
         gradient, hessian = np.zeros((len(theta), size)), np.zeros((len(theta), size, size))
+        if self._group_sums is not None:
+            value, (own, valid) = np.zeros(len(theta)), self._of_group(theta, ALL)
+            for model, points, chain in zip(self._group_sums, own, self._chains @ basis, strict=True):
+                found = model.derivatives(points, self.models[0].basis, order)
+                value, gradient = value + found.value, gradient + found.gradient @ chain
+                hessian += chain.T @ found.hessian @ chain if order > 1 else 0
+            return Derivatives(np.where(valid.all(axis=0), value, -np.inf), gradient, hessian)
         for group, rows in enumerate(self.members):
             chain = self._chains[group] @ basis
             for place, point in enumerate(theta):
@@ -152,7 +176,8 @@ class Split(Likelihood):
         drawn = copy(self)
         drawn.models = [model.simulate(self._of_group(theta, g)[0], rng) for g, model in enumerate(self.models)]
         drawn.start, drawn._modes = theta, None
-        vars(drawn).pop("_chains", None)  # the new models have a basis of their own
+        for name in ("_chains", "_group_sums"):  # the new models have their own basis and rows
+            vars(drawn).pop(name, None)
         return drawn
 
 

@@ -292,6 +292,9 @@ class Regression(Likelihood):
             repeats=None if self.repeats is None else self.repeats[rows],
         )
 
+    def partial_sum(self, rows: Array) -> Self:
+        return self.take(rows)
+
     @quiet
     def simulate(self, theta: Array, rng: np.random.Generator) -> Self:
         data, predictors = self._inputs(theta[None], ALL)

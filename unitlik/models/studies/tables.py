@@ -8,6 +8,7 @@ import numpy as np
 from scipy import special
 
 from unitlik.models.regressions.families import binomial_jet, log_choose
+from unitlik.models.stacked import alike
 from unitlik.models.studies.base import Studies
 from unitlik.models.studies.simple import rough_logit
 from unitlik.numerics.arrays import Array, blocks
@@ -15,7 +16,8 @@ from unitlik.numerics.jet import Jet
 
 # A large table's normalising sum is taken over 65 counts about the mode, 1 / 3.5 standard deviations apart.
 # That gives 11 digits.
-_WINDOW, _SPACING = 65, 1 / 3.5
+_WINDOWS, _SPACING = np.array([6, 20, 40, 64, 65]), 1 / 3.5
+_LOG_FLOOR = -650  # exp is several times slower where it underflows
 Ends = tuple[float, float]
 
 
@@ -130,60 +132,72 @@ class ConditionalTables(Tables):
 
         A -inf stands between studies.
         """
-        parts, places, length = [np.array([-np.inf])], [], 1
-        for observed, n_treated, control, n_control, fewest, most in zip(
-            *self.cells(slice(None)), *self.possible, strict=True
-        ):
-            k, events = np.arange(fewest, most), observed + control
-            ratios = np.log((n_treated - k) * (events - k) / ((k + 1) * (n_control - events + k + 1)))
-            below, above = np.split(ratios, [int(observed - fewest)])
-            # Summing outwards from the observed table keeps the digits that matter.
-            parts += [-np.cumsum(below[::-1])[::-1], np.zeros(1), np.cumsum(above), parts[0]]
-            places.append(length + len(below))
-            length += len(k) + 2
-        return np.concatenate(parts), np.array(places)
+        lengths, (fewest, most) = self._sizes + 1, self.possible
+        places = np.cumsum(lengths) - lengths + 1 + (self.treated - fewest).astype(int)
+        table = np.full(lengths.sum() + 1, -np.inf)
+        table[places] = 0
+        for side, room in ((1, most - self.treated), (-1, self.treated - fewest)):
+            for study in alike(room + 1):
+                steps = np.arange(room[study].max(), dtype=int)
+                observed, n_treated, control, n_control = (each[:, None] for each in self.cells(study))
+                k, events = observed + (steps if side > 0 else -1 - steps), observed + control
+                wanted = steps < room[study, None]
+                ratios = np.where(wanted, (n_treated - k) * (events - k), 1)
+                ratios /= np.where(wanted, (k + 1) * (n_control - events + k + 1), 1)
+                # Summing outwards from the observed table keeps the digits that matter.
+                table[(places[study, None] + side * (steps + 1))[wanted]] = side * np.log(ratios).cumsum(axis=1)[wanted]
+        return table, places
+
+    @cached_property
+    def _sizes(self) -> Array:
+        """How many tables each study could have had."""
+        return (self.possible[1] - self.possible[0] + 1).astype(int)
 
     @cached_property
     def _windows(self) -> Array:
         """Return how many counts to sum for each study, in a few sizes so that small tables stay cheap."""
-        tables = self.possible[1] - self.possible[0] + 1
-        return np.select([tables <= 6, tables <= 20], [6, 20], _WINDOW)
+        return _WINDOWS[np.searchsorted(_WINDOWS[:-1], self._sizes)]
 
     def jet(self, effect: Array, own: Array, study: Array) -> Jet:
-        flat, owners = effect.ravel(), np.broadcast_to(study, effect.shape).ravel()
-        parts = np.empty((3, len(flat)))
-        for window in np.unique(self._windows[study]):
-            alike = np.flatnonzero(self._windows[owners] == window)
-            for some in (alike[block] for block in blocks(len(alike), window)):
-                parts[:, some] = self._moments(flat[some], owners[some], window)
+        effects, owners = effect.reshape(len(effect), -1), study.ravel()
+        parts = np.empty((3, *effects.shape))
+        for window in np.unique(self._windows[owners]):
+            chosen = np.flatnonzero(self._windows[owners] == window)
+            for some in (chosen[block] for block in blocks(len(chosen), window * effects.shape[1])):
+                parts[:, some] = self._moments(effects[some], owners[some], window)
         return Jet.scalar(*parts.reshape(3, *effect.shape))
 
-    def _moments(self, effect: Array, study: Array, window: int) -> tuple[Array, Array, Array]:
+    def _terms(self, excess: Array, study: Array) -> Array:
+        """Return the log weights of tables with so many more treated events than the observed ones."""
         table, places = self._log_weights
-        observed = self.treated[study]
-        first, last = (end[study] - observed for end in self.possible)
-        lowest, stride = first, np.ones(len(study))
-        if window == _WINDOW:
+        return table[np.minimum(excess, (self.possible[1] - self.treated)[study] + 1).astype(int) + places[study]]
+
+    def _moments(self, effect: Array, study: Array, window: int) -> tuple[Array, Array, Array]:
+        """Return the jets at effects (E, K). A small table has the same terms at all its effects."""
+        study, observed = study[:, None], self.treated[study, None]
+        lowest, stride, counts = self.possible[0][study] - observed, np.ones((1, 1)), np.arange(window)[:, None]
+        if window == _WINDOWS[-1]:
             logit = self.control_logit(effect, study)
             treated, control = special.expit(logit + effect), special.expit(logit)
             expected, in_control = self.n_treated[study] * treated, self.n_control[study] * control
             deviation = (1 / (expected * (1 - treated)) + 1 / (in_control * (1 - control))) ** -0.5
             stride = np.fmax(np.ceil(deviation * _SPACING), 1)
-            lowest = np.fmax(np.rint(expected) - observed - stride * (_WINDOW // 2), first)
-        excess = np.minimum(lowest[:, None] + stride[:, None] * np.arange(window), last[:, None] + 1)
-        weights = table[excess.astype(int) + places[study, None]] + excess * effect[:, None]
-        top = weights.max(axis=1)
-        weights = np.exp(weights - top[:, None])
-        total = weights.sum(axis=1)
-        mean = np.einsum("ek,ek->e", weights, excess) / total
-        excess -= mean[:, None]
-        return -top - np.log(total * stride), -mean, -np.einsum("ek,ek,ek->e", weights, excess, excess) / total
+            lowest = np.fmax(np.rint(expected) - observed - stride * (window // 2), lowest)
+        excess = lowest + stride * counts[..., None]
+        weights = excess * effect
+        weights += self._terms(excess, study)
+        top = weights.max(axis=0)
+        weights -= top
+        np.exp(np.maximum(weights, _LOG_FLOOR, out=weights), out=weights)
+        total, moment = weights.sum(axis=0), np.multiply(weights, excess, out=weights)
+        mean = moment.sum(axis=0) / total
+        variance = np.einsum("wek,wek->ek", moment, np.broadcast_to(excess, moment.shape)) / total - mean * mean
+        return -top - np.log(total * stride), -mean, -np.maximum(variance, 0)
 
     def draw(self, effect: Array, own: Array, rng: np.random.Generator) -> Self:
-        table, places = self._log_weights
-        treated = np.empty(len(self))
-        for study, (observed, fewest, most) in enumerate(zip(self.treated, *self.possible, strict=True)):
-            excess = np.arange(fewest - observed, most - observed + 1).astype(int)
-            chances = special.softmax(table[places[study] + excess] + excess * effect[study])
-            treated[study] = observed + rng.choice(excess, p=chances)
+        treated, uniform = self.possible[0].astype(float), rng.random(len(self))
+        for study in alike(self._sizes):
+            excess = (self.possible[0] - self.treated)[study] + np.arange(self._sizes[study].max())[:, None]
+            chances = special.softmax(self._terms(excess, study) + excess * effect[study], axis=0).cumsum(axis=0)
+            treated[study] += (chances < uniform[study] * chances[-1]).sum(axis=0)
         return replace(self, treated=treated, control=self.events - treated)

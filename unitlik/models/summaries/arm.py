@@ -64,6 +64,12 @@ class Moments(Arm):
     def loglik(self, m: Array, s: Array) -> Array:
         return moments_jet(m, s, np.array(self.row)).value
 
+    def drawn(self, m: float, s: float, rng: np.random.Generator) -> "Moments":
+        """Return those of a new sample."""
+        sigma, df = np.exp(s), self.n - 1
+        sd = np.nan if np.isnan(self.sd) else sigma * np.sqrt(rng.chisquare(df) / df)
+        return Moments(self.family, self.n, rng.normal(m, sigma / np.sqrt(self.n)), sd)
+
 
 def moments_jet(m: Array, s: Array, rows: Array) -> Jet:
     n, mean, power, squares, constant = rows

@@ -121,6 +121,9 @@ class Normal(SummaryFamily):
     def quantile(self, z: Any, m: Any, s: Any) -> Array:
         return self.value(m + np.exp(s) * z)
 
+    def unit(self, s: float) -> float:
+        return float(np.exp(s))
+
     def mean_excess(self, s: Array) -> Array:
         return np.outer([0.5, 1, 2], np.exp(2 * s) * self.positive)
 

@@ -19,6 +19,7 @@ from unitlik.numerics.arrays import Array, blocks
 from unitlik.numerics.quadrature_rules import gauss_legendre
 from unitlik.numerics.tolerances import TINY
 
+_LOG_FLOOR = -340  # of a factor: a product of two is still clear of the slow subnormal numbers
 SHARES = {"min": 0.0, "q1": 0.25, "median": 0.5, "q3": 0.75, "max": 1.0}
 # In the order of Hyndman and Fan's (1996) types 1 to 9, which R uses.
 QUARTILE_METHODS = (
@@ -145,6 +146,9 @@ def _forward_step(chain: Array, before: Array, after: Array, count: float) -> Ar
         if not count:  # with nothing between them, two observations need only be in order
             carried[some] = log_sum(np.log(np.heaviside(gaps, 0.5)) + chain[some, None, :])
             continue
+        if count % 1 == 0 and (sums := _power_sums(gaps, int(count), chain[some])) is not None:
+            carried[some] = sums
+            continue
         # In place, and clear of 0, where log and exp are several times slower. Rounded data spend their time here.
         powers = np.log(np.maximum(gaps, TINY, out=gaps), out=gaps)
         powers *= count
@@ -153,6 +157,19 @@ def _forward_step(chain: Array, before: Array, after: Array, count: float) -> Ar
         powers -= highest[..., None]
         carried[some] = highest + np.log(np.exp(np.maximum(powers, -60, out=powers), out=powers).sum(axis=2))
     return carried + count * top
+
+
+def _power_sums(gaps: Array, count: int, chain: Array) -> Array | None:
+    """Return log Σₖ exp(chainₖ) gapsⱼₖ^count by repeated squaring, which needs no logarithms. None if it underflows."""
+    widest, highest = gaps.max(axis=(1, 2), keepdims=True), chain.max(axis=-1, keepdims=True)
+    shares = np.maximum(gaps / widest, np.exp(_LOG_FLOOR / count))
+    powers = shares.copy()
+    for bit in f"{count:b}"[1:]:
+        powers *= powers
+        if bit == "1":
+            powers *= shares
+    sums = np.log(powers @ np.exp(np.maximum(chain - highest, _LOG_FLOOR))[..., None])[..., 0]
+    return sums + highest + count * np.log(widest[:, 0]) if (sums.max(axis=1) > _LOG_FLOOR / 2).all() else None
 
 
 def spacing_deviance(

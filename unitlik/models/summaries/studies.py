@@ -317,6 +317,10 @@ class Summaries(Studies):
         arm, m, s = self.arm_parameters(effect, own)
         if np.isnan(m).any():
             raise ValueError("A random effect gave a lognormal arm a negative mean. Fit with scale='log'.")
-        reports = [self.reports[each].drawn(*at, rng) for each, *at in zip(arm, m, s, strict=True)]
-        arms = Arms([report.arm() for report in reports], self.arms.per_study, self.arms.separate)
+        drawn, reports = list[Arm](), list[Report]()
+        for place, at in zip(arm.tolist(), zip(m.tolist(), s.tolist(), strict=True), strict=True):
+            old, report = self.arms.arms[place], self.reports[place]
+            reports.append(report if isinstance(old, Moments) else report.drawn(*at, rng))
+            drawn.append(old.drawn(*at, rng) if isinstance(old, Moments) else reports[-1].arm())
+        arms = Arms(drawn, self.arms.per_study, self.arms.separate)
         return replace(self, arms=arms, reports=reports, first_arm=arms.per_study * np.arange(len(self)))

@@ -51,7 +51,7 @@ class Tiles:
             coefficients = _TO_COEFFICIENTS @ values @ _TO_COEFFICIENTS.T
             tail = max(np.abs(coefficients[-1]).max(), np.abs(coefficients[:, -1]).max())
             depth = max(self._top(arm) - np.fmax.reduce(values, axis=None, initial=-np.inf), 0)
-            fine = self.arms[arm].tolerance + NEGLIGIBLE * np.abs(values).min()
+            fine = self.arms[arm].tolerance * (1 + depth) ** 2 + NEGLIGIBLE * np.abs(values).min()
             if tail < (fine if level < _FINE_LEVELS - 1 else _COARSE * (3 + depth)):
                 self._slots[key] = self._store(coefficients)
             elif level < _LEVELS - 1 and depth < np.inf:

@@ -38,6 +38,8 @@ class _Outcomes(Density):
 class CostAndEffect(_Outcomes):
     """A cost, and then an effect given how far that cost is above what was expected. "y" is the effect."""
 
+    takes_many_responses = True
+
     def _costs(self, data: Columns) -> Columns:
         return self.cost.density.columns(data["cost"])
 
