@@ -88,5 +88,5 @@ def recognise(focus: Focus, likelihood: Likelihood) -> Focus:
         pair = np.isin(slots.diagonal(), uses)
         if pair.sum() == 2:
             candidates.append(CorrelationFocus(label, uses, slots[np.ix_(pair, pair)]))
-    values = focus.value(points)
+    values = focus.value(points) if candidates else 0
     return next((each for each in candidates if np.allclose(each.value(points), values, rtol=ROUNDING, atol=0)), focus)

@@ -21,6 +21,7 @@ from unitlik.likelihood.units import Units, make_units
 from unitlik.numerics.arrays import Array, quiet
 
 _FEWEST_ROWS = 4  # in an average group, for most effects within groups to be finite
+_FEWEST_AVERAGED = 8  # the same for a curved focus, which is slow to follow to infinity
 _MOST_CELLS = 3_000_000  # rows × groups, past which the larger model is fitted only on request
 _MOST_GROUPS = 60
 
@@ -151,6 +152,7 @@ def suits_effects(analysis: Analysis) -> bool:
     # A variance between units has no value within one.
     between = units.codes is None and np.isin(analysis.focus.uses, likelihood.structure.dispersions).any()
     large = units.sizes.mean() >= _FEWEST_ROWS or (units.codes is not None and len(units) < likelihood.n_terms / 1.5)
+    large &= analysis.focus.flat_levels or units.sizes.mean() >= _FEWEST_AVERAGED
     quick = len(units) <= _MOST_GROUPS and len(units) * likelihood.n_terms <= _MOST_CELLS
     return large and quick and not between and knows_baselines(likelihood)
 

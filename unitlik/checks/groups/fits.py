@@ -12,14 +12,15 @@ from unitlik.errors import SearchError
 from unitlik.focus.resolve import check_estimable
 from unitlik.inference.default_reference import concerns_variances
 from unitlik.inference.profile import Profile
-from unitlik.inference.solver.geometry import norms
+from unitlik.inference.solver.geometry import complement, norms
 from unitlik.inference.solver.modes import find_modes, modes_of
 from unitlik.likelihood.base import Likelihood, coordinates
 from unitlik.likelihood.capabilities import GroupModel, HasRandomBaselines, baselines_of, traits_of
 from unitlik.likelihood.interaction import GroupLayout
 from unitlik.likelihood.units import Units
+from unitlik.likelihood.wrappers import Wrapper
 from unitlik.numerics.arrays import Array, quiet
-from unitlik.numerics.tolerances import ROUNDING, TINY
+from unitlik.numerics.tolerances import INVOLVED, ROUNDING, TINY
 from unitlik.wording import plural
 
 MOST_GROUPS = 200
@@ -32,6 +33,15 @@ def _has_baselines(profile: Profile, units: Units) -> bool:
     likelihood = profile.likelihood
     on_variance = len(units) == likelihood.n_terms and concerns_variances(profile)
     return on_variance and isinstance(likelihood, HasRandomBaselines) and likelihood.has_random_baselines()
+
+
+class _Restricted(Wrapper):
+    """A likelihood that moves from its `start` only along a narrower `basis`."""
+
+    @property
+    def neutral(self) -> Array:
+        free = coordinates(self.whole, self.basis.T)
+        return self.start + self.basis @ free @ coordinates(self.whole, self.whole.neutral - self.start)
 
 
 class GroupFits:
@@ -145,9 +155,27 @@ class GroupFits:
         for code, focus in enumerate(self.foci):
             with suppress(ValueError):
                 check_estimable(focus, self.split)
-                if not (own := Profile(self.split, focus, self.modes)).is_flat:
+                held = self._with_others_held(focus)
+                own = Profile(self.split, focus, self.modes) if held is None else Profile(held, focus)
+                if not own.is_flat:
                     found[code] = own
         return found
+
+    def _with_others_held(self, focus: GroupFocus) -> Likelihood | None:
+        """Return `split` with the other groups' infinite parameters left where they are, or None if it has none.
+
+        An average is slow to profile wherever any parameter is infinite, and theirs have no bearing on it.
+        """
+        split, mode = self.split, self.modes[0]
+        if focus.flat_levels or not mode.flat.size or len(self.modes) > 1:
+            return None
+        moves = split.basis @ mode.flat / norms(split.basis).clip(TINY)[:, None]
+        shared = np.bincount(np.concatenate([each.uses for each in self.foci]), minlength=len(moves)) > 1
+        _, sizes, mixes = np.linalg.svd(moves[focus.uses])
+        others = mixes[(sizes > INVOLVED).sum() :] @ mode.flat.T
+        if not len(others) or (norms(moves[shared]) > INVOLVED).any():
+            return None
+        return _Restricted(split, basis=split.basis @ complement(others), start=mode.theta)
 
     @cached_property
     def residual_df(self) -> float:
