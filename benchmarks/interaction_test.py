@@ -30,7 +30,7 @@ def draw(rng: np.random.Generator, kind: str, groups: int, size: int, continuous
             scale="X2"
         ), group
     if kind == "own":
-        data = {"x": x, "y": rng.poisson(np.exp(eta + np.linspace(0, 2, groups)[group]))}
+        data = {"x": x, "y": rng.poisson(np.exp(eta + np.linspace(1, 3, groups)[group]))}
         return unitlik.fit(poisson, data, {"intercept": 0, "x1": 0}), group
     if kind == "robust":
         return sm.OLS(rng.normal(eta, np.abs(x) * np.where(group < 2, 3, 1)), design).fit(cov_type="HC0"), group

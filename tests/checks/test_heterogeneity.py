@@ -181,3 +181,58 @@ def test_a_simulated_split_has_the_slopes_of_its_own_likelihood():
     drawn = split.simulate(theta, rng)
     slopes = optimize.approx_fprime(theta, lambda at: drawn.loglik(at[None])[0])
     np.testing.assert_allclose(drawn.derivatives(theta[None], np.eye(4), 2).gradient[0], slopes, atol=1e-4)
+
+
+def poisson(params, data):
+    eta = params["intercept"] + params["x"] * data["x"]
+    return data["y"] * eta - np.exp(eta)
+
+
+@pytest.mark.parametrize(("gap", "is_found"), [(0.0, False), (1.0, True)])
+def test_shuffling_tells_different_slopes_from_different_baselines(gap, is_found):
+    pvalues = []
+    for seed in range(7):
+        rng, site = np.random.default_rng(seed), np.arange(32) % 4
+        x = rng.normal(size=32)
+        data = {"x": x, "y": rng.poisson(np.exp(1 + 0.7 * site + (gap * (site % 2) - 0.4) * x))}
+        found = unitlik.fit(poisson, data, {"intercept": 1, "x": 0}).contributions("x", by=site).heterogeneity()
+        assert found.reference == "shuffling the groups"
+        pvalues.append(found.pvalue)
+    assert np.median(pvalues) < 0.02 if is_found else np.median(pvalues) > 0.2
+
+
+def test_a_sparse_group_leaves_the_others_averages_as_they_are_alone():
+    counts = {"a": (0, 4), "b": (3, 7), "c": (5, 12), "d": (6, 8)}
+    rows = [
+        (site, arm, int(row < events))
+        for site, both in counts.items()
+        for arm, events in zip("ct", both, strict=True)
+        for row in range(12)
+    ]
+    results = smf.glm("y ~ arm", pd.DataFrame(rows, columns=["site", "arm", "y"]), family=BINOMIAL).fit()
+    groups = results.contributions(unitlik.difference("arm"), by="site").heterogeneity(n_sims=0).groups
+
+    def drop(events, difference):
+        risks = np.linspace(max(0, -difference), min(1, 1 - difference), 20_001)
+        best = (
+            stats.binom.logpmf(events[0], 12, risks)
+            + stats.binom.logpmf(events[1], 12, (risks + difference).clip(0, 1))
+        ).max()
+        return stats.binom.logpmf(events, 12, np.divide(events, 12)).sum() - best
+
+    drops = [drop(counts[site], end) for site in "bcd" for end in groups.loc[site, ["lower", "upper"]]]
+    # Bartlett's correction raises the one cutoff a little.
+    assert np.ptp(drops) < 1e-4 and 1.92 < drops[0] < 2.2
+
+
+def test_simulated_splits_keep_their_own_slopes_in_one_batch():
+    rng = np.random.default_rng(0)
+    X = sm.add_constant(rng.normal(size=60))
+    whole = source_of(sm.Poisson(rng.poisson(3, 60), X).fit(disp=0)).likelihood
+    split = Split(whole, np.arange(60) % 3, GroupLayout(whole, np.array([0.0, 1.0]), 3), whole.start)
+    drawn = [split.simulate(split.start, rng) for _ in range(3)]
+    points = split.start + rng.normal(0, 0.1, (3, 4))
+    together = split.paired_with(drawn).derivatives(points, np.eye(4), 1)
+    for each, point, gradient in zip(drawn, points, together.gradient, strict=True):
+        slopes = optimize.approx_fprime(point, lambda at, each=each: each.loglik(at[None])[0])
+        np.testing.assert_allclose(gradient, slopes, atol=1e-4)

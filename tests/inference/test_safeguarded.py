@@ -96,3 +96,14 @@ def test_the_curves_of_a_variance_in_a_singular_matrix_are_finite():
     c = results.contributions("nitro Var", method="profile", grid=[1, 10, 100, 1000])
     assert np.isfinite(c.curves).all(axis=None)
     assert_allclose(c.curves.sum(), c.pooled, atol=1e-7)
+
+
+def test_a_start_at_no_heterogeneity_is_left_if_it_is_a_saddle():
+    y, se = np.array([-0.9, -0.3, 0.1, 0.5, 1.2]), np.array([0.2, 0.15, 0.3, 0.2, 0.25])
+    fit = unitlik.meta.estimates({"estimate": y, "se": se}, effects="random")
+    ends = held_at(fit, ["effect"], [0.0, 0.4], start=[0.1, 0.0])
+    for (effect, tau), held in zip(ends.theta, [0.0, 0.4], strict=True):
+        best = optimize.minimize_scalar(
+            lambda at, held=held: -stats.norm.logpdf(y, held, np.hypot(se, at)).sum(), bounds=(0, 3), method="bounded"
+        )
+        assert_allclose([effect, tau], [held, best.x], atol=1e-4)

@@ -321,6 +321,15 @@ def test_simulated_studies_have_the_effect_that_was_asked_for(options):
     assert new.studies.treated.std() > 2
 
 
+@pytest.mark.parametrize("table", [(2, 6, 1, 9), (30, 100, 40, 120)])
+def test_drawn_tables_follow_fishers_noncentral_distribution(table):
+    studies = meta.two_by_two(tables(table, (9, 20, 3, 25)), effects="common").source.likelihood.studies
+    drawn = studies.take(np.arange(4000) % 2).draw(np.full(4000, 0.7), None, np.random.default_rng(0)).treated[::2]
+    exact = stats.nchypergeom_fisher(table[1] + table[3], table[1], table[0] + table[2], np.exp(0.7))
+    counts = np.arange(table[1] + 1)
+    assert np.abs((drawn[:, None] <= counts).mean(axis=0) - exact.cdf(counts)).max() < 0.035
+
+
 def test_selective_reporting_multiplies_each_likelihood():
     fit = meta.estimates(BCG.assign(Year=range(13)), effects="common")
 

@@ -103,7 +103,7 @@ def distances_in(
         return [outlyingness(each, focus, units, fit, simulate=False).distances for each, fit in pairs]
     directions = [np.matmul(*_tangent(each, focus, fit)) for each, fit in pairs]
     if isinstance(together := paired(replicates[0], replicates), HasTermScores):
-        scores = together.term_scores(np.array([fit.theta for fit in fits]), np.array(directions))
+        scores = list(together.term_scores(np.array([fit.theta for fit in fits]), np.array(directions)))
     else:
         scores = [term_scores_of(each, fit.theta, along) for (each, fit), along in zip(pairs, directions, strict=True)]
     return [np.abs(units.total(each)) * scales for each in scores]

@@ -89,8 +89,8 @@ class Increment:
                 described[form] = _Averages(part.likelihood)
                 self.parts.append(described[form])
             described[form].add(part.places, 1 if short_of else sign)
-        places = [each for part in self.parts for each in part.places]
-        used = [np.concatenate(intercepts)[:1], np.flatnonzero(self.weights), *places]
+        averaged = [each for part in self.parts for each in part.places]
+        used = [np.concatenate(intercepts)[:1], np.flatnonzero(self.weights), *averaged]
         self.uses = _in_order(used)
         self.rounding = _ZERO_INCREMENT * float(np.nanstd(outcome.values))
         """An increment this small is 0: its sign would depend on the order of the rows."""

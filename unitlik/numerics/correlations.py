@@ -24,7 +24,7 @@ def vine_correlations(z: Array) -> Array:
     for row, column, own in zip(rows, columns, z.T, strict=True):
         root[:, row, column] = np.tanh(own) * left[:, row]
         left[:, row] /= np.cosh(own)
-    root[:, *np.diag_indices(size)] = left
+    root[:, range(size), range(size)] = left
     return (root[:, rows] * root[:, columns]).sum(axis=2)
 
 

@@ -68,7 +68,7 @@ class Space:
         def is_free(slots: Array) -> bool:
             below = slots[np.tril_indices(len(slots), -1)]
             unbounded = all(self.prior.ranges[slot].is_line for slot in below)
-            return unbounded and np.isin(below, self.free).all() and not np.isin(below, focus.uses).any()
+            return bool(unbounded and np.isin(below, self.free).all() and not np.isin(below, focus.uses).any())
 
         assert self.likelihood is not None
         plain = self.moving.sum() == len(self.free)
