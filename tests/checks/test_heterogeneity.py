@@ -209,7 +209,7 @@ def test_a_sparse_group_leaves_the_others_averages_as_they_are_alone():
         for arm, events in zip("ct", both, strict=True)
         for row in range(12)
     ]
-    results = smf.glm("y ~ arm", pd.DataFrame(rows, columns=["site", "arm", "y"]), family=BINOMIAL).fit()
+    results = smf.glm("y ~ arm", pd.DataFrame(rows, columns=["site", "arm", "y"]), family=sm.families.Binomial()).fit()
     groups = results.contributions(unitlik.difference("arm"), by="site").heterogeneity(n_sims=0).groups
 
     def drop(events, difference):
