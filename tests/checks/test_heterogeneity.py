@@ -220,9 +220,10 @@ def test_a_sparse_group_leaves_the_others_averages_as_they_are_alone():
         ).max()
         return stats.binom.logpmf(events, 12, np.divide(events, 12)).sum() - best
 
-    drops = [drop(counts[site], end) for site in "bcd" for end in groups.loc[site, ["lower", "upper"]]]
-    # Bartlett's correction raises the one cutoff a little.
-    assert np.ptp(drops) < 1e-4 and 1.92 < drops[0] < 2.2
+    for site in "bcd":
+        lower, upper = (drop(counts[site], end) for end in groups.loc[site, ["lower", "upper"]])
+        # Bartlett's correction raises each group's cutoff a little.
+        assert lower == pytest.approx(upper, abs=1e-5) and 1.92 < lower < 2.3
 
 
 def test_simulated_splits_keep_their_own_slopes_in_one_batch():

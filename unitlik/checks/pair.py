@@ -185,7 +185,7 @@ class PairAnalysis:
     def shifts(self) -> Array:
         """How far the estimates move without each unit, (m, 2)."""
         if self.drawn_to is None:
-            return self.table.iloc[:, -2:].to_numpy()
+            return np.transpose([each.table["shift"] for each in self.margins])
         # The margins' own tables would also follow each unit's curve to its peak, which is slow in a small sample.
         expansions = (QuadraticExpansion(each.profile, each.units) for each in self.margins)
         return np.transpose([shifts(each, self.margins[0].source.term_of_row, self.conflict) for each in expansions])

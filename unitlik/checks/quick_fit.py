@@ -68,8 +68,9 @@ def quick_fits(
     model, frame, has_one_mode = design or SharedDesign(replicates[0])
     # Ample data that are drawn from a model with one maximum seldom have another, so a few starts are a check enough.
     few_starts = has_one_mode and model.counts.sum() >= AMPLE * model.basis.shape[1]
-    starts = [each.starts() for each in replicates] if len(model.starts()) else [model.starts()] * len(replicates)
-    starts = [each[: len(each) // STARTS_PER_SAMPLED] for each in starts] if few_starts else starts
+    one_in, own = STARTS_PER_SAMPLED if few_starts else 1, model.starts()
+    starts = [each.starts() for each in replicates] if len(own) >= one_in else [own[:0]] * len(replicates)
+    starts = [each[: len(each) // one_in] for each in starts]
     found: dict[int, Estimate] = {}
     # The general solver eliminates a large factor's levels, which is quicker than any batch of dense Hessians.
     if model.hints.smooth and model.basis.size and not eliminated_levels(model):

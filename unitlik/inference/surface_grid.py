@@ -11,7 +11,7 @@ import numpy as np
 from scipy.interpolate import make_interp_spline
 
 from unitlik.inference.profile import Profile
-from unitlik.inference.solver.geometry import in_frame, norms
+from unitlik.inference.solver.geometry import in_bounds, in_frame, norms
 from unitlik.inference.solver.modes import BranchFinder
 from unitlik.inference.solver.safeguarded import climbed
 from unitlik.numerics.arrays import Array
@@ -36,8 +36,10 @@ def grid_states(profiles: Sequence[Profile], positions: Sequence[Array], drawn_t
     """
     likelihood = profiles[0].likelihood
     curved = not all(each.focus.flat_levels for each in profiles)
-    slow_by_slices = curved or (likelihood.hints.cheap_hessian and len(likelihood.starts()))
-    if not (_suits_newton(profiles) and slow_by_slices and np.isfinite(np.concatenate(positions)).all()):
+    may_be_rough = drawn_to is not None and not likelihood.concave
+    slow_by_slices = curved or (likelihood.hints.cheap_hessian and (may_be_rough or len(likelihood.starts())))
+    suits = _suits_newton(profiles) or (may_be_rough and _are_beside_variances(profiles))
+    if not (suits and slow_by_slices and np.isfinite(np.concatenate(positions)).all()):
         return None
     values, places = zip(*(np.unique(t, return_inverse=True) for t in positions), strict=True)
     states = _Grid(profiles, drawn_to).solve(values)
@@ -60,6 +62,14 @@ def _suits_newton(profiles: Sequence[Profile]) -> bool:
     return bool(plain) and all(
         each.is_regular and not each.mode.flat.size and len(each.modes) == 1 for each in profiles
     )
+
+
+def _are_beside_variances(profiles: Sequence[Profile]) -> bool:
+    """Whether the foci are plain coefficients, so that only the other parameters can reach the edge of their range."""
+    likelihood, modes = profiles[0].likelihood, profiles[0].modes
+    variances = np.concatenate([likelihood.structure.dispersions, *map(np.ravel, likelihood.covariances)])
+    plain = all(each.focus.flat_levels and not np.isin(each.focus.uses, variances).any() for each in profiles)
+    return bool(plain and len(variances) and likelihood.hints.smooth and len(modes) == 1 and not modes[0].flat.size)
 
 
 def _nested(size: int) -> list[Array]:
@@ -104,11 +114,18 @@ class _Grid:
                 return None
             shown = errors[heights > self.lowest]
             if np.isfinite(heights).all() and shown.size > 0 and shown.max() < self.tolerance:
-                self.states = _interpolated(chosen, self.states, values, _DEGREE)
-                break
+                finest = _interpolated(chosen, self.states, values, _DEGREE)
+                if self._are_valid(finest[..., :-1].reshape(-1, len(self.mode.theta))):
+                    self.states = finest
+                    break
         self.states[..., -1] = np.minimum(self.states[..., -1] - self.mode.loglik, 0)
         self.states[np.isinf(self.states[..., -1])] = np.nan
         return self.states
+
+    def _are_valid(self, theta: Array) -> bool:
+        """Interpolation overshoots where a variance comes to rest at 0."""
+        least = [np.linalg.eigvalsh(theta[:, slots])[:, 0].min() for slots in self.likelihood.covariances]
+        return bool(in_bounds(self.likelihood, theta).all()) and min(least, default=0) >= 0
 
     def restarted(self, points: Array, states: Array) -> Array:
         """Take scattered points as a grid of one column, and try the other starts at each."""

@@ -1,5 +1,6 @@
 """What the pictures of a surface show."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -75,6 +76,7 @@ def _chosen(pair: PairAnalysis, wanted: Any) -> Array:
 def contour_picture(pair: PairAnalysis, alpha: float, highlight: Any, with_units: bool = True) -> ContourPicture:
     units, shaded = pair.margins[0].units, pair.reference.drop(alpha)
     outlined = with_units and pair.drawn_to is None and 1 < len(units) <= _FEW_GROUPS and units.sizes.mean() > 1
+    given, pair = pair, replace(pair, drawn_to=pair.deepest)
     # Each of m like groups has a support √m times as wide as the pooled one.
     drop = max(1.5 * shaded, pair.deepest, 6.0 * len(units) * outlined)
     grid = _SmoothedGrid(pair, None if drop == pair.deepest else drop)
@@ -89,7 +91,7 @@ def contour_picture(pair: PairAnalysis, alpha: float, highlight: Any, with_units
         return ContourPicture(grid.plane, grid.pooled, levels, outlines=layers, support=SUPPORT, warning=warning)
     if not with_units:
         return ContourPicture(grid.plane, grid.pooled, levels, warning=warning)
-    moves = pair.shifts
+    moves = given.shifts
     named, dots = _chosen(pair, highlight), moves + grid.plane.estimate
     distances = np.hypot(*(moves / [each.profile.step for each in pair.margins]).T)
     furthest = largest(distances, _MOST_DOTS)

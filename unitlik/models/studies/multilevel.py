@@ -265,7 +265,9 @@ class Multilevel(Likelihood):
         means = self.design @ theta[: self.width] + rng.normal(0, theta[self.width], self.n_terms)[self.codes]
         effects = rng.normal(means, self._tau_within(theta))
         studies = self.studies.draw(effects, np.empty((0, len(effects))), rng)
-        return replace(self, within=replace(self.within, studies=studies))
+        drawn = replace(self, within=replace(self.within, studies=studies))
+        drawn.start = theta
+        return drawn
 
     @property
     def traits(self) -> Traits:

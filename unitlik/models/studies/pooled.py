@@ -303,7 +303,10 @@ class MetaAnalysis(Likelihood):
     def simulate(self, theta: Array, rng: np.random.Generator) -> Self:
         effects = rng.normal(self.design @ theta[: self.width], theta[-1] if self.is_random else 0)
         own = self.solve(theta[None])[1][:, 0] if self.studies.n_own else np.empty((0, self.n_terms))
-        return replace(self, studies=self.studies.draw(effects, own, rng), held=None)
+        drawn = replace(self, studies=self.studies.draw(effects, own, rng), held=None)
+        if self.is_random:  # its own candidates cost more than its fit, and `starts` still has them
+            drawn.start = theta
+        return drawn
 
     def stand_in(self) -> Self:
         studies = self.studies.stand_in()
