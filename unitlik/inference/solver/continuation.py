@@ -28,6 +28,8 @@ from unitlik.numerics.arrays import Array
 from unitlik.numerics.tolerances import TIE
 
 _MAX_FAILURES, _MAX_STEPS = 30, 1000
+# A search that takes all its steps is creeping along a curved ridge to infinity, and a nearer start seldom helps.
+_MAX_AT_STEP_LIMIT = 2
 # The shares of its slack that a start tries in turn to keep from each constraint, on which the likelihood may be 0.
 _SLACK_KEPT = (0.2, 1e-3, 1e-7, 0.0)
 # Neighbours may be on different branches if their heights are further than this from what their slopes imply. A smooth
@@ -84,6 +86,10 @@ def start_on_level(
     return Start(found, value, constraints)
 
 
+def _sides(t: Array, sources: Array) -> list[Array]:
+    return [side for side in (t < sources, t > sources) if side.any()]
+
+
 def _better(start: Start, other: Start) -> Start:
     return other if other.loglik > start.loglik else start
 
@@ -132,6 +138,8 @@ class Continuation:
             pending = pending[[each not in self.known for each in pending.tolist()]]
         may_batch, may_guard = np.full(len(pending), self.batched), np.full(len(pending), self._has_only_bounds)
         may_halve = not self.focus.has_branches
+        # At infinity `TrustRegion` spends most of its time trying ways back, which a batch does for all at once.
+        may_march = self._has_only_bounds and not self.batched and self.origin.flat.size > 0
         while len(pending):
             sources, starts = self._interpolated_starts(pending)
             gaps = np.abs(pending - sources)
@@ -139,10 +147,14 @@ class Continuation:
             if (batch := may_batch & near).any():
                 self.known |= self._by_newton(pending[batch], starts[batch], precise)
                 may_batch &= ~batch
-            elif (batch := may_guard & near).sum() > 1:
-                found = solve_safeguarded(self.likelihood, self.focus, pending[batch], starts[batch], self.origin)
-                self.known |= {each.t: each for each in found if each is not None}
+            elif (batch := may_guard & near).sum() > (not may_march):
+                self._with_safeguards(pending[batch], starts[batch])
                 may_guard &= ~batch
+            elif may_march and not near.any():
+                # Each side takes its longest step towards the positions that are out of reach.
+                ends = np.unique([np.argmin(np.where(side, gaps, np.inf)) for side in _sides(pending, sources)])
+                steps = np.sign(pending - sources)[ends] * self._max_step(sources[ends])
+                may_march = self._with_safeguards(sources[ends] + steps, starts[ends])
             elif (batch := may_halve & may_batch & (gaps <= 2 * self._max_step(sources))).any():
                 # The furthest position on each side that is only just out of reach gets a solved point half way.
                 ends = np.unique(np.flatnonzero(batch)[[0, -1]])
@@ -183,6 +195,12 @@ class Continuation:
             for at, start in zip(t.tolist(), starts, strict=True)
             if (found := solve_eliminated(self.likelihood, start, self.focus, at))
         }
+
+    def _with_safeguards(self, t: Array, starts: Array) -> bool:
+        """Keep the maxima that safeguarded steps find, and return whether they found them all."""
+        found = solve_safeguarded(self.likelihood, self.focus, t, starts, self.origin)
+        self.known |= {each.t: each for each in found if each is not None}
+        return None not in found
 
     def _mend_jumps(self) -> bool:
         """Solve again each point that does not join a neighbour smoothly, from there. Return whether any gained."""
@@ -294,6 +312,8 @@ class Continuation:
                     if len(failures) > _MAX_FAILURES or (failures and length < _MIN_RETRY_STEP * self.step):
                         raise
                     failures.append(error)
+                    if sum(each.at_step_limit for each in failures) >= _MAX_AT_STEP_LIMIT:
+                        raise
                 else:
                     self.known[target] = point
                     if target == t:
