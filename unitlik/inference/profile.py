@@ -101,6 +101,9 @@ class Profile(Curve):
         likelihood, focus = self.likelihood, self.focus
         self.modes, self.mode = modes, modes[0]
         self.peak_theta, self.top = self.mode.theta, self.mode.loglik
+        if self.mode.on_boundary:
+            for parameter, value in zip(likelihood.parameters, self.peak_theta, strict=True):
+                parameter.check_estimate(value)
         self.peak = self.anchor = float(focus.position(self.mode.theta[None])[0])
         self.is_flat = False
         self._panels: list[Panel] = []

@@ -21,10 +21,16 @@ class Parameter:
     lower: float = -np.inf
     upper: float = np.inf
     is_scale: bool = False
+    refusal: str = ""
+    """If the bounds only stand in for infinity, why an estimate on one is refused."""
 
     @classmethod
     def scale(cls, name: str) -> "Parameter":
         return cls(name, lower=0.0, is_scale=True)
+
+    def check_estimate(self, value: float) -> None:
+        if self.refusal and np.isclose(value, [self.lower, self.upper], atol=0).any():
+            raise ValueError(self.refusal)
 
 
 class Derivatives(NamedTuple):

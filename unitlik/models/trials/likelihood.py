@@ -225,14 +225,9 @@ class TrialLikelihood(Product):
     def _start_at_maximum(self) -> None:
         theta, loglik, unbounded = self._maximise(self)
         running = np.linalg.norm(self.basis @ unbounded, axis=1) > INVOLVED * np.linalg.norm(self.basis, axis=1)
-        for arm in self.arms if self.trial.binary else ():
-            if running[self.places[arm].slope].any():
-                raise ValueError(
-                    f"In arm {self.trial.arms[arm]!r}, cost and covariates tell exactly who has the effect "
-                    f"(separation), so its slope is infinite. Use "
-                    f"{'' if self.trial.common_slope else 'common_slope=True or '}effect_family='normal', which "
-                    "compares the plain proportions."
-                )
+        for place in self._all("slope") if self.trial.binary else ():
+            slope = self.parameters[place]
+            slope.check_estimate(slope.upper if running[place] else theta[place])
         self.certain_costs = bool(running[self._all("any_cost")].any())
         """Whether covariates tell exactly who has a cost, for some patients. Their chances are held at 0 or 1."""
         if self.certain_costs:

@@ -16,7 +16,11 @@ from unitlik.models.trials.costs import CostFamily
 from unitlik.models.trials.densities import EFFECT_FAMILIES, CostAndEffect, EffectAlone, TwoPart
 from unitlik.numerics.arrays import Array
 from unitlik.numerics.design import Predictor
+from unitlik.numerics.tolerances import TINY
 from unitlik.wording import listing
+
+# In logits for each standard deviation of cost. A steeper curve is a step, and a search would creep on towards one.
+_STEEPEST = 1000
 
 
 class Places(NamedTuple):
@@ -139,7 +143,19 @@ class Trial:
             per_arm("effect_sigma", everyone & (not self.binary), scale=True),
             coefficients("logit_any_cost", self.cost, self.two_part),
         )
+        for arm, own in zip(self.arms, blocks[3], strict=True):
+            if self.binary and len(own):
+                parameters[own[0]] = self._logistic_slope(parameters[own[0]].name, arm)
         return tuple(parameters), [Places(*own) for own in zip(*blocks, strict=True)]
+
+    def _logistic_slope(self, name: str, arm: str) -> Parameter:
+        bound = _STEEPEST / max(float(np.nanstd(self.cost.values)), TINY)
+        where, instead = ("the arms", "") if self.common_slope else (f"arm {arm!r}", "common_slope=True or ")
+        refusal = (
+            f"In {where}, cost and covariates tell exactly who has the effect (separation), so its slope is infinite. "
+            f"Use {instead}effect_family='normal', which compares the plain proportions."
+        )
+        return Parameter(name, -bound, bound, refusal=refusal)
 
     def density(self, arm: int, cost: float, has_effect: bool) -> Density:
         """Return the density of an arm's patients whose cost is like this one: missing, 0, or neither."""
