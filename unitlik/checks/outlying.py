@@ -27,6 +27,7 @@ from unitlik.likelihood.capabilities import (
     HasTermScores,
     LeftOut,
     LinearModel,
+    has,
     paired,
     stand_in_for,
     term_scores_of,
@@ -110,8 +111,8 @@ def distances_in(
 
 
 def _rows(likelihood: Likelihood, focus: Focus, units: Units, fit: Estimate) -> Outlyingness | None:
-    single = isinstance(likelihood, HasRowTails) and len(units) == likelihood.n_terms
-    rows = likelihood.left_out(fit.theta, fit.spread) if single else None  # type: ignore[attr-defined]
+    single = len(units) == likelihood.n_terms
+    rows = likelihood.left_out(fit.theta, fit.spread) if single and has(likelihood, HasRowTails) else None
     if rows is None:
         return None
     counts, rank = likelihood.counts, rows.directions.shape[1]
@@ -243,7 +244,7 @@ def _simulated(likelihood: Likelihood, focus: Focus, units: Units, fit: Estimate
     leverage = expected.leverage(variances)
     scales = _scales(units, leverage, variances)
     # A refit would take back a share of the unit's own pull, and add the error of all the others.
-    refitted = np.flatnonzero(leverage > _SLIGHT_LEVERAGE) if many_rows else ALL
+    refitted = np.flatnonzero(leverage > _SLIGHT_LEVERAGE) if len(units) > _MANY_TERMS else ALL
     errors = np.sqrt(variances * leverage * (1 - leverage))[refitted]
     drawn[:, refitted] = (
         drawn[:, refitted] * (1 - leverage[refitted]) + rng.standard_normal((n_sims, len(errors))) * errors

@@ -4,11 +4,13 @@ An estimate v of a variance is taken to be a multiple of χ² on 2 v² / var(v) 
 out for variance components, as by Giesbrecht and Burns (1985), and for clusters, as by Bell and McCaffrey (2002).
 """
 
+from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from unitlik.errors import SearchError
 from unitlik.inference.leverage import ClusterLeverages, cluster_codes, cluster_leverages
 from unitlik.inference.profile import Profile
 from unitlik.inference.reference import ReferenceDistribution
@@ -67,7 +69,7 @@ def components_reference(profile: Profile) -> ReferenceDistribution | None:
     centre = None if profile.is_flat else _sample_at(profile, profile.anchor)
     if centre is None:
         return None
-    size, df = centre[:2] if centre.df > PLENTY else np.mean([_at_end(profile, centre, side) for side in (-1, 1)], 0)
+    size, df = centre[:2] if centre.df > PLENTY else _at_ends(profile, centre)
     share = float(np.clip(centre.unbounded_variance, _LEAST_SHARE, 1)) if np.isfinite(profile.peak) else 1.0
     # If a variance is held at 0, the peak would be this much higher without that bound. Measuring drops from there
     # reproduces the t test. It counts for less where the estimate has fewer df than the ends of the interval.
@@ -80,6 +82,15 @@ def components_reference(profile: Profile) -> ReferenceDistribution | None:
 def _root_drop(sample: _Sample) -> float:
     """Return the square root of the drop for a 95% interval."""
     return np.sqrt(ReferenceDistribution(sample.size, sample.df, sample.df).drop(0.05))
+
+
+def _at_ends(profile: Profile, centre: _Sample) -> Array:
+    """Return the mean size and degrees of freedom at the two ends."""
+    usual = profile.anchor + profile.step * np.r_[-_DISTANCES[:2], _DISTANCES[:2]]
+    if profile.has_one_ridge and profile.is_regular:
+        with suppress(SearchError):  # solved together, they cost little more than one does
+            profile.path(usual[(profile.focus.limits[0] < usual) & (usual < profile.focus.limits[1])])
+    return np.mean([_at_end(profile, centre, side) for side in (-1, 1)], axis=0)
 
 
 def _at_end(profile: Profile, sample: _Sample, side: int) -> Array:

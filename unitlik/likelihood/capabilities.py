@@ -4,8 +4,8 @@ All of it is optional: every check has a general way for a model that declares n
 by having its members. Wrappers take up none, since they change what the declarations describe.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeGuard, TypeVar, runtime_checkable
 
 import numpy as np
 
@@ -16,6 +16,14 @@ from unitlik.numerics.arrays import Array, Rows
 from unitlik.numerics.arrow import Arrow
 
 _INTERCEPTS = ("intercept", "const", "baseline")
+
+
+Capability = TypeVar("Capability")
+
+
+def has(likelihood: object, capability: Callable[..., Capability]) -> TypeGuard[Capability]:
+    """Return `isinstance` for a protocol of methods. Unlike that, it is cached, so solvers and replicates can ask."""
+    return issubclass(type(likelihood), capability)  # type: ignore[arg-type]
 
 
 class Traits(NamedTuple):
@@ -97,7 +105,7 @@ class HasPartialSums(Protocol):
 
 
 def partial_sum_of(likelihood: Likelihood, rows: Array) -> Likelihood | None:
-    return likelihood.partial_sum(rows) if issubclass(type(likelihood), HasPartialSums) else None  # type: ignore[attr-defined]
+    return likelihood.partial_sum(rows) if has(likelihood, HasPartialSums) else None
 
 
 @runtime_checkable
@@ -135,8 +143,7 @@ class HasLevels(Protocol):
 
 
 def eliminated_levels(likelihood: Likelihood) -> int:
-    # Solvers ask often, and unlike isinstance this is cached.
-    return likelihood.eliminated_levels() if issubclass(type(likelihood), HasLevels) else 0  # type: ignore[attr-defined]
+    return likelihood.eliminated_levels() if has(likelihood, HasLevels) else 0
 
 
 @runtime_checkable
@@ -259,8 +266,7 @@ class HasTermScores(Protocol):
 
 def paired(model: Likelihood, replicates: Sequence[Likelihood]) -> Any:
     """Return `paired_with`, or None. Least squares is quicker from each data set's sufficient statistics."""
-    # Solvers ask often, and unlike isinstance this is cached.
-    can_pair = len(replicates) > 1 and issubclass(type(model), HasPairing) and not issubclass(type(model), LinearModel)
+    can_pair = len(replicates) > 1 and has(model, HasPairing) and not has(model, LinearModel)
     return model.paired_with(replicates) if can_pair else None  # type: ignore[attr-defined]
 
 

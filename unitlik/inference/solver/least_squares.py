@@ -10,14 +10,14 @@ import numpy as np
 from unitlik.focus.base import Focus, LinearFocus
 from unitlik.inference.solver.trust_region import Maximum
 from unitlik.likelihood.base import Likelihood
-from unitlik.likelihood.capabilities import LinearModel
+from unitlik.likelihood.capabilities import LinearModel, has
 from unitlik.numerics.arrays import Array
 
 
 def is_least_squares(likelihood: Likelihood, focus: Focus) -> bool:
     """Return whether the focus is linear in the coefficients of a normal linear model."""
     linear = isinstance(focus, LinearFocus) and likelihood.structure.dispersion not in focus.uses
-    return linear and issubclass(type(likelihood), LinearModel)  # unlike isinstance, this is cached
+    return linear and has(likelihood, LinearModel)
 
 
 class LeastSquaresPath:
