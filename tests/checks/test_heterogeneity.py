@@ -15,7 +15,7 @@ from unitlik.checks.groups.split import Split
 from unitlik.likelihood.interaction import GroupLayout
 from unitlik.likelihood.wrappers import Subset
 
-POISSON, BINOMIAL = sm.families.Poisson(), sm.families.Binomial()
+POISSON = sm.families.Poisson()
 
 
 def sites(n=240, groups=4, seed=1):
@@ -108,7 +108,7 @@ def test_groups_that_cannot_tell_add_no_freedom():
 @pytest.mark.slow
 def test_small_groups_are_corrected_or_simulated():
     events = np.array([0, 1, 3, 1, 0, 2, 1, 0, 1, 2])
-    results = sm.GLM(np.c_[events, 3 - events], np.ones(10), BINOMIAL).fit()
+    results = sm.GLM(np.c_[events, 3 - events], np.ones(10), sm.families.Binomial()).fit()
     result = results.contributions(by=np.arange(10)).heterogeneity(n_sims=299)
     assert result.reference == "simulation from the fitted model"
     assert result.groups["estimate"].iloc[[0, 2]].tolist() == [-np.inf, np.inf]

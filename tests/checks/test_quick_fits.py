@@ -75,18 +75,23 @@ def test_quick_fits_are_the_maxima_that_the_full_search_finds(kind):
 
 
 def test_a_replicate_that_fails_leaves_the_rest_of_its_batch():
-    def draws(generators):
-        values = [rng.random() for rng in generators]
+    def draw(rng):
+        if (value := rng.random()) > 0.95:
+            raise ValueError("too large")
+        return value
+
+    def together(values):
         if min(values) < 0.1:
             raise ValueError("too small")
-        return values
+        return list(values)
 
     replicates, failures = Replicates(0, Runner()), Counter()
     every = np.array([replicates.generator(number).random() for number in range(60)])
-    with pytest.warns(UserWarning, match="too small"):
-        found = list(replicates.run(draws, range(60), "draws", failures, batch_size=25))
-    assert found == every[every >= 0.1].tolist()
-    assert failures.total() == (every < 0.1).sum() > 0
+    with pytest.warns(UserWarning, match="too (small|large)"):
+        found = list(replicates.run(draw, range(60), "draws", failures, together, batch_size=25))
+    assert found == every[(every >= 0.1) & (every <= 0.95)].tolist()
+    assert failures["ValueError: too small"] == (every < 0.1).sum() > 0
+    assert failures["ValueError: too large"] == (every > 0.95).sum() > 0
 
 
 def sleep_study():

@@ -225,7 +225,7 @@ def test_matched_pairs_give_the_ratio_of_discordant_pairs():
 def test_counts_in_strata_are_conditioned_as_their_rows_are():
     rows = matched(4).assign(x=lambda data: (data.x > 0) * 1)
     counts = rows.groupby(["set", "x"]).y.agg(events="sum", total="size").reset_index()
-    grouped = smf.glm("events + I(total - events) ~ x + set", counts, family=BINOMIAL).fit()
+    grouped = smf.glm("events + I(total - events) ~ x + set", counts, family=sm.families.Binomial()).fit()
     own = ConditionalLogit(rows.y, rows[["x"]], groups=rows["set"]).fit(method="newton", disp=0)
     assert grouped.contributions("x", method="conditional").estimate == pytest.approx(own.params["x"], rel=1e-6)
     with pytest.raises(ValueError, match="needs a logistic regression"):

@@ -57,10 +57,12 @@ class ConflictSimulation:
         standing = standing._replace(measured=Outlyingness(observed[:0], scales=standing.measured.scales))
         own = None if statistic is None else partial(_own_statistic, statistic, wrap)
         self.statistic = float(observed.max()) if own is None else own(analysis)
-        task = partial(_replicates, for_workers(analysis), simulator, standing, tie_level(observed), own)
+        portable = for_workers(analysis)
+        draw = simulator if own is None else partial(_simulated_analysis, portable, simulator)
+        measure = partial(_replicates, portable, simulator, standing, tie_level(observed), own)
         found, reached = [], np.zeros(len(units))
-        together = batch_size(simulator.likelihood) if simulator.design and own is None else 1
-        for value, highest, bits in replicates.run(task, range(n_sims), "simulations", self.failures, together):
+        size = batch_size(simulator.likelihood) if simulator.design and own is None else 1
+        for value, highest, bits in replicates.run(draw, range(n_sims), "simulations", self.failures, measure, size):
             found.append((value, highest))
             reached += np.unpackbits(bits, count=len(units))
         self.simulated, maxima = np.array(found).T
@@ -141,14 +143,16 @@ def _replicates(
     standing: Standing,
     levels: Array,
     statistic: Callable[[Analysis], float] | None,
-    generators: Sequence[np.random.Generator],
+    simulated: Sequence[Any],
 ) -> list[tuple[float, float, Array]]:
-    """Return each data set's statistic, its largest distance, and which units reach their real one, as bits."""
-    analyses = [_simulated_analysis(analysis, simulator, rng) for rng in generators] if statistic else []
-    drawn = [each.source.likelihood for each in analyses] or [simulator(rng) for rng in generators]
+    """Return each data set's statistic, its largest distance, and which units reach their real one, as bits.
+
+    The data sets are likelihoods, or whole analyses if there is a `statistic`.
+    """
+    drawn = [each.source.likelihood for each in simulated] if statistic else simulated
     heights = _distances(standing, analysis, drawn, quick_fits(drawn, simulator.design))
     highest = heights.max(axis=1).tolist()
-    values = map(statistic, analyses) if statistic else highest
+    values = map(statistic, simulated) if statistic else highest
     return list(zip(values, highest, np.packbits(heights >= levels, axis=1), strict=True))
 
 

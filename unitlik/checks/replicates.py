@@ -85,14 +85,15 @@ class Replicates:
         numbers: range,
         name: str,
         failures: Counter[str],
-        batch_size: int | None = None,
+        together: Callable[[Sequence[Any]], list[Any]] = list,
+        batch_size: int = 1,
     ) -> Iterator[Any]:
         """Yield the results of the replicates that succeed, and count the others in `failures` by reason.
 
-        The task takes a replicate's generator or, with a `batch_size`, a list of them.
+        The task takes a replicate's generator. What it returns is then finished `together`, in batches.
         """
-        failed, seeded = [], partial(_seeded, task if batch_size else partial(_each, task), self.entropy)
-        for outcome in self.runner.map(seeded, numbers, name, batch_size or 1):
+        failed, seeded = [], partial(_seeded, task, together, self.entropy)
+        for outcome in self.runner.map(seeded, numbers, name, batch_size):
             if isinstance(outcome, Failure):
                 failed.append(outcome)
             else:
@@ -109,8 +110,13 @@ def _generator(entropy: list[int], number: int) -> np.random.Generator:
     return np.random.default_rng(np.random.SeedSequence(entropy, spawn_key=(number,)))
 
 
-def _seeded(task: Callable[[list[np.random.Generator]], list[Any]], entropy: list[int], numbers: range) -> list[Any]:
-    return task([_generator(entropy, number) for number in numbers])
+def _seeded(
+    task: Callable[[Any], Any], together: Callable[[Sequence[Any]], list[Any]], entropy: list[int], numbers: range
+) -> list[Any]:
+    drawn = _run_chunk(partial(_each, task), [_generator(entropy, number) for number in numbers], 1)
+    sound = [each for each in drawn if not isinstance(each, Failure)]
+    finished = iter(_run_chunk(together, sound, len(numbers)))
+    return [each if isinstance(each, Failure) else next(finished) for each in drawn]
 
 
 def failure_note(failures: Counter[str], total: int, what: str = "replicates", fate: str = "left out") -> str:

@@ -5,7 +5,7 @@ Otherwise small groups take Bartlett's (1937) correction, in closed form where t
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -28,10 +28,10 @@ from unitlik.wording import number, plural
 
 # χ² needs no correction if the rough excess, which errs high, is within this many of its standard deviations.
 _MOST_ROUGH_EXCESS = 0.1
-# A simulated correction tries these numbers of replicates, until the p-value's standard error is small enough.
+# A simulated correction tries these numbers of replicates, until the p-value's standard error is below _MOST_ERROR.
 _STAGES = (49, 99, 199, 399)
 _COUNTED_SIMS = 999
-_MOST_ERROR, _MOST_RELATIVE_ERROR = 0.008, 0.1
+_MOST_ERROR = 0.008
 
 
 class HeterogeneityTest:
@@ -136,10 +136,11 @@ class HeterogeneityTest:
         profiled = traits_of(fits.common).profiled_terms
         added = fits.split.basis[:, :0] if profiled else tests.added_directions(fits)
         added = added if added.size else 0 * fits.split.basis[:, :1]
-        task = partial(tests.GroupComparison.of(fits).with_controls, fits.common, fits.common_mode.theta, added)
+        draw = partial(fits.common.simulate, fits.common_mode.theta)
+        together = partial(tests.GroupComparison.of(fits).with_controls, fits.common_mode.theta, added)
         for total in _STAGES:
             found += replicates.run(
-                task, range(self.n_sims, total), "simulations", self.failures, batch_size(fits.split)
+                draw, range(self.n_sims, total), "simulations", self.failures, together, batch_size(fits.split)
             )
             (self.simulated, controls), self.n_sims = np.transpose(found), total
             mean, error = tests.controlled_mean(self.simulated, controls)
@@ -148,12 +149,15 @@ class HeterogeneityTest:
             factors = np.maximum((mean + np.array([-error, 0, error])) / self.df, 1)
             low, self.pvalue, high = map(self._tail, factors)
             self.pvalue_error = (high - low) / 2
-            if self.pvalue_error < max(_MOST_ERROR, _MOST_RELATIVE_ERROR * self.pvalue):
+            if self.pvalue_error < _MOST_ERROR:
                 break
         self.reference += f" with Bartlett's factor {bartlett:.2f}, simulated"
 
     def _simulate(self, n_sims: int, simulate: Any, replicates: Replicates) -> None:
-        fits = self._fits
+        fits, run = (
+            self._fits,
+            partial(replicates.run, numbers=range(n_sims), name="simulations", failures=self.failures),
+        )
         try:
             simulator = make_simulator(self._analysis, simulate, replicates, use_prior=False)
         except ValueError as error:
@@ -161,22 +165,20 @@ class HeterogeneityTest:
                 raise ValueError(f"The groups are too small for χ² (n_sims=0 uses it all the same). {error}") from error
             scores, self.reference = GroupScores.of(fits), "shuffling the groups"
             observed = self.statistic if fits.averaged else scores.statistic()
-            self._count(scores.shuffled, observed, n_sims, n_sims, replicates)
+            self._count(run(scores.adjusted().shuffled), observed, n_sims)
             return
         comparison, self.reference = tests.GroupComparison.of(fits), f"simulation from {simulator.description}"
         observed = self.statistic if fits.averaged else comparison.statistics([fits.common])[0]
         if simulator.own is None:
-            task = partial(comparison.simulated, partial(fits.common.simulate, fits.common_mode.theta))
-            self._count(task, observed / self._scale, n_sims, batch_size(fits.split), replicates)
+            draw, size = partial(fits.common.simulate, fits.common_mode.theta), batch_size(fits.split)
+            self._count(run(draw, together=comparison.statistics, batch_size=size), observed / self._scale, n_sims)
         else:  # the user's own data sets may differ in more than their responses
-            task = partial(comparison.simulated, partial(_with_baselines, fits.with_baselines, simulator))
-            self._count(task, observed, n_sims, 1, replicates)
+            draw = partial(_with_baselines, fits.with_baselines, simulator)
+            self._count(run(draw, together=comparison.statistics), observed, n_sims)
 
-    def _count(
-        self, task: Callable[..., list[float]], observed: float, n_sims: int, together: int, replicates: Replicates
-    ) -> None:
+    def _count(self, statistics: Iterable[float], observed: float, n_sims: int) -> None:
         """Take the p-value from the share of replicates whose statistic is as large."""
-        self.simulated = np.array(list(replicates.run(task, range(n_sims), "simulations", self.failures, together)))
+        self.simulated = np.array(list(statistics))
         self.n_sims, self.pvalue = n_sims, float(monte_carlo_pvalue(self.simulated, observed))
         self.pvalue_error = float(np.sqrt(self.pvalue * (1 - self.pvalue) / len(self.simulated)))
 

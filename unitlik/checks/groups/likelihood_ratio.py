@@ -18,7 +18,6 @@ from unitlik.numerics.arrays import Array, quiet
 from unitlik.numerics.tolerances import NEGLIGIBLE
 
 Draw = Callable[[np.random.Generator], Likelihood]
-Generators = Sequence[np.random.Generator]
 
 
 @quiet
@@ -59,18 +58,13 @@ class GroupComparison(NamedTuple):
         apart = quick_fits(splits, SharedDesign(splits[0], None, self.has_one_mode), heights_only=True)
         return [max(2 * (wider.loglik - fit.loglik), 0.0) for wider, fit in zip(apart, common, strict=True)]
 
-    def simulated(self, draw: Draw, generators: Generators) -> list[float]:
-        return self.statistics([draw(rng) for rng in generators])
-
     @quiet
-    def with_controls(
-        self, common: Likelihood, theta: Array, added: Array, generators: Generators
-    ) -> list[tuple[float, float]]:
-        """Return simulated statistics, each with a control variate that follows it closely.
+    def with_controls(self, theta: Array, added: Array, drawn: Sequence[Likelihood]) -> list[tuple[float, float]]:
+        """Return the statistics of data drawn at `theta`, each with a control variate that follows it closely.
 
         The control is the squared score less the information, whose mean is 0 at the parameters that drew the data.
         """
-        drawn, controls = [common.simulate(theta, rng) for rng in generators], []
+        controls = []
         for each in drawn:
             _, score, hessian = self.split(each, theta).derivatives(self.layout.common(theta)[None], added, 2)
             controls.append(float(np.nan_to_num(score[0] @ score[0] + np.trace(hessian[0]))))

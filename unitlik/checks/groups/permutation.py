@@ -42,7 +42,10 @@ class GroupScores(NamedTuple):
         totals, variances = (np.bincount(self.codes, each) for each in (self.scores, self.information))
         return float(np.sum(totals**2 / (variances + NEGLIGIBLE)))
 
-    def shuffled(self, generators: list[np.random.Generator]) -> list[float]:
+    def adjusted(self) -> "GroupScores":
+        """Return the scores with the fit's shrinkage undone, and still summing to 0."""
         scores = self.scores / np.sqrt(1 - self.leverage)
-        scores -= self.information * scores.sum() / max(self.information.sum(), TINY)
-        return [self._replace(scores=scores, codes=rng.permutation(self.codes)).statistic() for rng in generators]
+        return self._replace(scores=scores - self.information * scores.sum() / max(self.information.sum(), TINY))
+
+    def shuffled(self, rng: np.random.Generator) -> float:
+        return self._replace(codes=rng.permutation(self.codes)).statistic()
