@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -209,3 +211,29 @@ def test_a_far_point_takes_the_higher_of_two_ridges():
     fit = unitlik.cost_effectiveness(data, control="usual", cost_family="gamma")
     surface = fit.contributions((incremental_effect(), incremental_cost()))
     assert surface.at(point).sum().item() == pytest.approx(held - top, abs=0.01)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("spread", [0.0, 1.0])
+def test_the_drawn_surface_of_a_mixed_model_is_its_dense_likelihood(spread):
+    """With no spread between the groups, their variance is 0 over part of the picture."""
+    rng, site = np.random.default_rng(3), np.arange(48) // 4
+    data = pd.DataFrame({"site": site, "a": rng.normal(size=48), "b": rng.normal(size=12)[site]})
+    data["y"] = data.a + data.b + spread * rng.normal(size=12)[site] + rng.normal(size=48)
+    pair = smf.mixedlm("y ~ a + b", data, groups="site").fit(reml=False).contributions(("a", "b"))._pair
+    drawn = replace(pair, drawn_to=pair.deepest)
+
+    def height(a, b):
+        residuals = (data.y - a * data.a - b * data.b).to_numpy()
+        residuals = residuals - residuals.mean()
+
+        def depth(ratio):
+            shape = np.eye(48) + ratio * (site[:, None] == site)
+            return 24 * np.log(residuals @ np.linalg.solve(shape, residuals)) + np.linalg.slogdet(shape)[1] / 2
+
+        return -min(optimize.minimize_scalar(depth, bounds=(0, 30), method="bounded").fun, depth(0))
+
+    places = np.argwhere(drawn.states[..., -1] > -pair.deepest)[::37]
+    heights = [height(drawn.positions[0][row], drawn.positions[1][column]) for row, column in places]
+    top = height(*(each.estimate for each in pair.margins))
+    assert_allclose(drawn.states[*places.T, -1], np.array(heights) - top, atol=0.02)
