@@ -244,7 +244,7 @@ def _simulated(likelihood: Likelihood, focus: Focus, units: Units, fit: Estimate
     leverage = expected.leverage(variances)
     scales = _scales(units, leverage, variances)
     # A refit would take back a share of the unit's own pull, and add the error of all the others.
-    refitted = np.flatnonzero(leverage > _SLIGHT_LEVERAGE) if len(units) > _MANY_TERMS else ALL
+    refitted = np.flatnonzero(leverage > _SLIGHT_LEVERAGE) if many_rows else ALL
     errors = np.sqrt(variances * leverage * (1 - leverage))[refitted]
     drawn[:, refitted] = (
         drawn[:, refitted] * (1 - leverage[refitted]) + rng.standard_normal((n_sims, len(errors))) * errors

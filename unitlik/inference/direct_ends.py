@@ -15,20 +15,15 @@ from unitlik.numerics.arrays import Array
 # The error that a step leaves is below its square, in standard errors.
 _LAST_STEP = 3e-5
 _MOST_STEPS = 6
-# Up to these sizes, three Hessians cost less than twice as many gradients.
-_FEW_PARAMETERS, _FEW_CELLS = 16, 2**17
 
 
 def direct_ends(likelihood: Likelihood, mode: Maximum, weights: Array, roots: Array) -> Array:
     """Return how far each `weights @ theta` moves before the signed likelihood root is at its value in `roots`.
 
-    A distance is NaN unless the model is small, the maxima are unique and the steps converge.
+    A distance is NaN unless Hessians are cheap, the maxima are unique and the steps converge.
     """
     found = np.full(len(roots), np.nan)
-    size = len(likelihood.parameters)
-    cells = likelihood.n_terms * size * len(roots)
-    is_small = likelihood.hints.cheap_hessian or (size <= _FEW_PARAMETERS and cells <= _FEW_CELLS)
-    if not (likelihood.concave and is_small and likelihood.hints.smooth) or mode.flat.size:
+    if not (likelihood.concave and likelihood.hints.cheap_hessian and likelihood.hints.smooth) or mode.flat.size:
         return found
     basis, which = likelihood.basis @ mode.spread, np.arange(len(roots))
     normals = weights @ basis
