@@ -1,5 +1,7 @@
 """The safeguarded batch at bounds, at singular covariances and at infinity, against closed forms and SciPy."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -14,6 +16,8 @@ from scipy import optimize, stats
 import unitlik
 from unitlik.api import source_of
 from unitlik.focus.resolve import resolve_focus
+from unitlik.inference.solver import continuation
+from unitlik.inference.solver.modes import modes_of
 from unitlik.inference.solver.safeguarded import climbed
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -107,3 +111,15 @@ def test_a_start_at_no_heterogeneity_is_left_if_it_is_a_saddle():
             lambda at, held=held: -stats.norm.logpdf(y, held, np.hypot(se, at)).sum(), bounds=(0, 3), method="bounded"
         )
         assert_allclose([effect, tau], [held, best.x], atol=1e-4)
+
+
+def test_steps_that_are_lost_in_rounding_end_in_an_error(monkeypatch):
+    monkeypatch.setattr(continuation, "_MAX_STEPS", 5)
+    y = np.repeat([0, 1, 2, 3, 4], [10, 20, 18, 8, 4])
+    source = source_of(sm.ZeroInflatedPoisson(y, np.ones(len(y))).fit(disp=0))
+    mode = modes_of(source.likelihood)[0]
+    assert mode.flat.size
+    origin = replace(mode, t=mode.theta[1])
+    branch = continuation.Continuation(source.likelihood, resolve_focus("const", source), origin, step=1e-30)
+    with pytest.raises(unitlik.SearchError, match="could not be followed"):
+        branch.solve(np.array([origin.t + 0.1]))

@@ -232,7 +232,7 @@ def _moved(analysis: Analysis, unit: int) -> str:
 
 def _largest_shift(analysis: Analysis) -> str:
     shifts = analysis.table["shift"].to_numpy()
-    if analysis.is_flat or len(shifts) < 2 or not np.isfinite(analysis.estimate + shifts).all():
+    if analysis.is_flat or len(shifts) < 2 or not np.isfinite(np.r_[analysis.estimate, shifts]).all():
         return ""
     which = "estimate" if analysis.inferential is analysis.profile else "profile estimate"
     return f"Leaving out one {analysis.units.noun} moves the {which} by at most {np.abs(shifts).max():.2g}."

@@ -154,7 +154,9 @@ class Continuation:
                 # Each side takes its longest step towards the positions that are out of reach.
                 ends = np.unique([np.argmin(np.where(side, gaps, np.inf)) for side in _sides(pending, sources)])
                 steps = np.sign(pending - sources)[ends] * self._max_step(sources[ends])
-                may_march = self._with_safeguards(sources[ends] + steps, starts[ends])
+                # Far enough out, a step is lost in the rounding of the position.
+                goes_on = (np.abs(steps) > _POSITION_ROUNDING * np.abs(sources[ends])).all()
+                may_march = goes_on and self._with_safeguards(sources[ends] + steps, starts[ends])
             elif (batch := may_halve & may_batch & (gaps <= 2 * self._max_step(sources))).any():
                 # The furthest position on each side that is only just out of reach gets a solved point half way.
                 ends = np.unique(np.flatnonzero(batch)[[0, -1]])
