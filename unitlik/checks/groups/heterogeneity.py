@@ -154,10 +154,8 @@ class HeterogeneityTest:
         self.reference += f" with Bartlett's factor {bartlett:.2f}, simulated"
 
     def _simulate(self, n_sims: int, simulate: Any, replicates: Replicates) -> None:
-        fits, run = (
-            self._fits,
-            partial(replicates.run, numbers=range(n_sims), name="simulations", failures=self.failures),
-        )
+        fits = self._fits
+        run = partial(replicates.run, numbers=range(n_sims), name="simulations", failures=self.failures)
         try:
             simulator = make_simulator(self._analysis, simulate, replicates, use_prior=False)
         except ValueError as error:

@@ -147,7 +147,7 @@ class Continuation:
             if (batch := may_batch & near).any():
                 self.known |= self._by_newton(pending[batch], starts[batch], precise)
                 may_batch &= ~batch
-            elif (batch := may_guard & near).sum() > (not may_march):
+            elif (batch := may_guard & near).sum() >= (1 if may_march else 2):
                 self._with_safeguards(pending[batch], starts[batch])
                 may_guard &= ~batch
             elif may_march and not near.any():
