@@ -15,10 +15,6 @@ class NoIntervalError(ValueError):
 class SearchError(RuntimeError):
     """A numerical search failed, so there is no number to report."""
 
-    def __init__(self, message: str, at_step_limit: bool = False) -> None:
-        super().__init__(message)
-        self.at_step_limit = at_step_limit
-
 
 def suggestion(name: object, known: Iterable[object]) -> str:
     """Return a sentence with the names closest to `name`, or else the first few known names."""

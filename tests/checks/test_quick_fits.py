@@ -87,11 +87,12 @@ def test_a_replicate_that_fails_leaves_the_rest_of_its_batch():
 
     replicates, failures = Replicates(0, Runner()), Counter()
     every = np.array([replicates.generator(number).random() for number in range(60)])
-    with pytest.warns(UserWarning, match="too (small|large)"):
+    with pytest.warns(UserWarning, match="too small"):
         found = list(replicates.run(draw, range(60), "draws", failures, together, batch_size=25))
     assert found == every[(every >= 0.1) & (every <= 0.95)].tolist()
     assert failures["ValueError: too small"] == (every < 0.1).sum() > 0
     assert failures["ValueError: too large"] == (every > 0.95).sum() > 0
+    assert failures.total() == len(every) - len(found)
 
 
 def sleep_study():

@@ -88,5 +88,7 @@ def recognise(focus: Focus, likelihood: Likelihood) -> Focus:
         pair = np.isin(slots.diagonal(), uses)
         if pair.sum() == 2:
             candidates.append(CorrelationFocus(label, uses, slots[np.ix_(pair, pair)]))
-    values = focus.value(points) if candidates else 0
+    if not candidates:
+        return focus
+    values = focus.value(points)
     return next((each for each in candidates if np.allclose(each.value(points), values, rtol=ROUNDING, atol=0)), focus)

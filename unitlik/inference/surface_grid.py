@@ -14,6 +14,7 @@ from unitlik.inference.profile import Profile
 from unitlik.inference.solver.geometry import in_bounds, in_frame, norms
 from unitlik.inference.solver.modes import BranchFinder
 from unitlik.inference.solver.safeguarded import climbed
+from unitlik.models.random_effects import has_valid_variances
 from unitlik.numerics.arrays import Array
 from unitlik.numerics.tolerances import TIE
 
@@ -124,8 +125,7 @@ class _Grid:
 
     def _are_valid(self, theta: Array) -> bool:
         """Interpolation overshoots where a variance comes to rest at 0."""
-        least = [np.linalg.eigvalsh(theta[:, slots])[:, 0].min() for slots in self.likelihood.covariances]
-        return bool(in_bounds(self.likelihood, theta).all()) and min(least, default=0) >= 0
+        return bool((in_bounds(self.likelihood, theta) & has_valid_variances(self.likelihood, theta)).all())
 
     def restarted(self, points: Array, states: Array) -> Array:
         """Take scattered points as a grid of one column, and try the other starts at each."""

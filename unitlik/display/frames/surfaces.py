@@ -76,23 +76,23 @@ def _chosen(pair: PairAnalysis, wanted: Any) -> Array:
 def contour_picture(pair: PairAnalysis, alpha: float, highlight: Any, with_units: bool = True) -> ContourPicture:
     units, shaded = pair.margins[0].units, pair.reference.drop(alpha)
     outlined = with_units and pair.drawn_to is None and 1 < len(units) <= _FEW_GROUPS and units.sizes.mean() > 1
-    given, pair = pair, replace(pair, drawn_to=pair.deepest)
+    drawn = pair if pair.drawn_to else replace(pair, drawn_to=pair.deepest)
     # Each of m like groups has a support √m times as wide as the pooled one.
     drop = max(1.5 * shaded, pair.deepest, 6.0 * len(units) * outlined)
-    grid = _SmoothedGrid(pair, None if drop == pair.deepest else drop)
+    grid = _SmoothedGrid(drawn, None if drop == pair.deepest else drop)
     levels = {f"{100 * (1 - each):g}%": pair.reference.drop(each) for each in (0.5, 0.2) if each > alpha}
     levels[f"{100 * (1 - alpha):g}%"] = shaded
     warning = None
     if pair.method == "estimated":
         warning = "Other parameters are held at their estimates, so these regions are too narrow."
     if outlined:
-        chosen = np.arange(len(units)) if highlight is None else _chosen(pair, highlight)
+        chosen = np.arange(len(units)) if highlight is None else _chosen(drawn, highlight)
         layers = [Layer(_name(units, unit), each) for unit, each in zip(chosen, grid.of_units(chosen), strict=True)]
         return ContourPicture(grid.plane, grid.pooled, levels, outlines=layers, support=SUPPORT, warning=warning)
     if not with_units:
         return ContourPicture(grid.plane, grid.pooled, levels, warning=warning)
-    moves = given.shifts
-    named, dots = _chosen(pair, highlight), moves + grid.plane.estimate
+    moves = pair.shifts
+    named, dots = _chosen(drawn, highlight), moves + grid.plane.estimate
     distances = np.hypot(*(moves / [each.profile.step for each in pair.margins]).T)
     furthest = largest(distances, _MOST_DOTS)
     if highlight is None:

@@ -28,8 +28,6 @@ from unitlik.numerics.arrays import Array
 from unitlik.numerics.tolerances import TIE
 
 _MAX_FAILURES, _MAX_STEPS = 30, 1000
-# A search that takes all its steps is creeping along a curved ridge to infinity, and a nearer start seldom helps.
-_MAX_AT_STEP_LIMIT = 2
 # The shares of its slack that a start tries in turn to keep from each constraint, on which the likelihood may be 0.
 _SLACK_KEPT = (0.2, 1e-3, 1e-7, 0.0)
 # Neighbours may be on different branches if their heights are further than this from what their slopes imply. A smooth
@@ -314,8 +312,6 @@ class Continuation:
                     if len(failures) > _MAX_FAILURES or (failures and length < _MIN_RETRY_STEP * self.step):
                         raise
                     failures.append(error)
-                    if sum(each.at_step_limit for each in failures) >= _MAX_AT_STEP_LIMIT:
-                        raise
                 else:
                     self.known[target] = point
                     if target == t:

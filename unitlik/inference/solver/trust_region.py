@@ -223,7 +223,7 @@ class TrustRegion:
                 if idle < (_MAX_IDLE_STEPS_IF_ROUGH if self.rough_gain else _MAX_IDLE_STEPS):
                     continue
                 if not predicted < TIE + 100 * noise:
-                    raise SearchError(self._failure("did not converge"))
+                    break
             else:
                 if not norms(step) < _UNCHECKED_STEP:
                     step, predicted = self._step(model, _UNCHECKED_STEP)
@@ -233,7 +233,7 @@ class TrustRegion:
                 return Maximum(
                     self.theta, self.value, self.frame, spread, self.t, self.slope, self.constraints, self.on_boundary
                 )
-        raise SearchError(self._failure("did not converge"), at_step_limit=True)
+        raise SearchError(self._failure("did not converge"))
 
     def _finish(self, step: Array, predicted: float) -> None:
         """Take a last step, too short to be worth checking against the data."""

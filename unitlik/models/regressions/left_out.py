@@ -65,13 +65,9 @@ class LeftOutRows:
     @quiet
     def __init__(self, model: "GeneralisedLinear", theta: Array, basis: Array) -> None:
         self.model, self.family, self.theta, mean = model, model.density, theta, model.predictors[0]
+        self._ones = np.broadcast_to(1.0, model.n_terms)
         self._are_few = model.n_terms <= _FEW_ROWS
-        self._ones = np.ones(model.n_terms) if self._are_few else np.broadcast_to(1.0, model.n_terms)
-        weights = (
-            self._all_fitted.weights
-            if self._are_few
-            else by_blocks(lambda rows: self._fit(rows).weights, model.n_terms)
-        )
+        weights = by_blocks(lambda rows: self._fitted(rows).weights, model.n_terms)
         self.directions = _whitened(basis, mean.information(weights * model.counts, basis))
 
         def leverage(rows: slice) -> Array:
@@ -113,9 +109,7 @@ class LeftOutRows:
         return self._predict(ALL)
 
     def _fitted(self, rows: Rows) -> _Fitted:
-        if self._are_few:
-            return self._all_fitted if rows is ALL else _Fitted(*[each[rows] for each in self._all_fitted])
-        return self._fit(rows)
+        return _Fitted(*(each[rows] for each in self._all_fitted)) if self._are_few else self._fit(rows)
 
     def _predictive(self, rows: Rows) -> _Predictive:
         return _Predictive(*(each[rows] for each in self._all_predictive)) if self._are_few else self._predict(rows)
