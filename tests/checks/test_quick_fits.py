@@ -12,8 +12,9 @@ import statsmodels.api as sm
 import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose
 
+import unitlik
 from unitlik.api import source_of
-from unitlik.checks.quick_fit import SharedDesign, quick_fits
+from unitlik.checks.quick_fit import SharedDesign, highest_points, quick_fits
 from unitlik.checks.replicates import Replicates, Runner
 from unitlik.inference.solver.modes import find_modes
 from unitlik.likelihood.capabilities import paired
@@ -35,6 +36,10 @@ def likelihood_of(kind, n=80):
     if kind in FAMILIES:
         y = {"probit": 1.0 * (eta + rng.normal(size=n) > 0), "gamma": rng.gamma(2, np.exp(eta))}
         return source_of(sm.GLM(y.get(kind, rng.poisson(np.exp(eta))), X, FAMILIES[kind]).fit()).likelihood
+    if kind == "weibull":
+        times = np.exp(eta) * rng.weibull(1.5, n)
+        data = pd.DataFrame({"time": times.clip(max=2), "seen": times < 2, "x": X[:, 1], "z": X[:, 2]})
+        return source_of(unitlik.survival("time ~ x + z", data, status="seen", distribution=kind)).likelihood
     model = model_oracle.KINDS[kind].model(model_oracle.KINDS[kind].draw(rng, eta), X)
     return source_of(model_oracle.quietly(lambda: model.fit(disp=0, method="bfgs", maxiter=10))).likelihood
 
@@ -44,7 +49,7 @@ def replicates_of(likelihood, count):
     return [likelihood.simulate(theta, np.random.default_rng(seed)) for seed in range(count)]
 
 
-@pytest.mark.parametrize("kind", [*model_oracle.KINDS, *FAMILIES])
+@pytest.mark.parametrize("kind", [*model_oracle.KINDS, *FAMILIES, "weibull"])
 def test_paired_replicates_have_the_derivatives_of_each_alone(kind):
     likelihood = likelihood_of(kind, 40)
     drawn = [likelihood.simulate(likelihood.neutral, np.random.default_rng(seed)) for seed in range(12)]
@@ -72,6 +77,14 @@ def test_quick_fits_are_the_maxima_that_the_full_search_finds(kind):
             errors = np.linalg.norm(spread, axis=1)
             assert (np.abs(fit.theta - mode.theta) <= 1e-3 * errors + 1e-9).all()
             assert_allclose(np.linalg.norm(fit.spread, axis=1), errors, rtol=0.02, atol=1e-6)
+
+
+@pytest.mark.parametrize("kind", ["zinb", "ordered logit", "probit", "weibull"])
+def test_highest_points_of_tiny_samples_are_as_high_as_the_full_search(kind):
+    drawn = replicates_of(likelihood_of(kind, 14), 20)
+    modes = [find_modes(each)[0] for each in drawn]
+    assert kind == "weibull" or any(each.flat.size or each.on_boundary for each in modes)
+    assert_allclose([each.loglik for each in highest_points(drawn, False)], [each.loglik for each in modes], atol=1e-3)
 
 
 def test_a_replicate_that_fails_leaves_the_rest_of_its_batch():

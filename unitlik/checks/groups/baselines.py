@@ -36,7 +36,9 @@ def focus_direction(profile: Profile) -> Array:
         # The variable's effect changes alike in every row, so a group that never varies it cannot tell.
         change = recipe.change(0)
         return recipe.embedded(Predictor(slice(None), change).closest(np.ones(len(change))))
-    # Otherwise the profile's tangent: the change in the focus that costs the least likelihood.
+    # Otherwise the profile's tangent: the change in the focus that costs the least likelihood. Spreads stay shared.
+    if not np.isin(focus.uses, spreads := list(likelihood.structure.dispersions)).all():
+        direction[spreads] = 0
     spread = likelihood.basis @ profile.mode.spread if profile.is_regular else likelihood.basis
     centre = profile.peak_theta if profile.is_regular else likelihood.neutral
     return direction * (spread @ (focus.gradient(centre[None])[0] @ spread))

@@ -9,7 +9,7 @@ from scipy import linalg, special
 from unitlik.checks.groups.equal_foci import best_with_equal_foci
 from unitlik.checks.groups.fits import GroupFits
 from unitlik.checks.groups.split import split_likelihood
-from unitlik.checks.quick_fit import SharedDesign, quick_fits
+from unitlik.checks.quick_fit import derivatives_of, highest_points
 from unitlik.checks.tolerances import NO_INFORMATION
 from unitlik.inference.solver.modes import modes_of
 from unitlik.likelihood.base import Likelihood, coordinates
@@ -53,9 +53,9 @@ class GroupComparison(NamedTuple):
     @quiet
     def statistics(self, replicates: Sequence[Likelihood]) -> list[float]:
         """Return those of data sets with one design. The real data must go the same way to be compared with them."""
-        common = quick_fits(replicates, SharedDesign(replicates[0], None, self.has_one_mode), heights_only=True)
+        common = highest_points(replicates, self.has_one_mode)
         splits = [self.split(each, fit.theta) for each, fit in zip(replicates, common, strict=True)]
-        apart = quick_fits(splits, SharedDesign(splits[0], None, self.has_one_mode), heights_only=True)
+        apart = highest_points(splits, self.has_one_mode)
         return [max(2 * (wider.loglik - fit.loglik), 0.0) for wider, fit in zip(apart, common, strict=True)]
 
     @quiet
@@ -64,10 +64,12 @@ class GroupComparison(NamedTuple):
 
         The control is the squared score less the information, whose mean is 0 at the parameters that drew the data.
         """
-        controls = []
-        for each in drawn:
-            _, score, hessian = self.split(each, theta).derivatives(self.layout.common(theta)[None], added, 2)
-            controls.append(float(np.nan_to_num(score[0] @ score[0] + np.trace(hessian[0]))))
+        splits, points = (
+            [self.split(each, theta) for each in drawn],
+            np.tile(self.layout.common(theta), (len(drawn), 1)),
+        )
+        _, score, hessian = derivatives_of(splits, np.arange(len(drawn)), points, added, 2)
+        controls = np.nan_to_num((score * score).sum(axis=1) + np.trace(hessian, axis1=1, axis2=2)).tolist()
         return list(zip(self.statistics(drawn), controls, strict=True))
 
 

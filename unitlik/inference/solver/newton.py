@@ -150,6 +150,7 @@ class BatchedNewton:
         self.likelihood, self.foci, self.t = likelihood, foci, t
         self.basis, self._lengths = _framed(likelihood, frame)
         self.differentiate = differentiate or (lambda _, *arguments: likelihood.derivatives(*arguments))
+        self._data_differ = differentiate is not None
         self.fresh_hessian = frame is None or likelihood.hints.cheap_hessian
         """Whether the next step works out the curvature again. The caller may change it at any time."""
         self._safeguarded = safeguarded
@@ -185,6 +186,14 @@ class BatchedNewton:
             inside = theta[rows].clip(*bounds)
             theta[rows], arrived[rows] = project(self.foci, inside, t[rows], others, natural, tolerance=tolerance)
         return theta, arrived
+
+    def heights(self, which: Array, theta: Array) -> Array:
+        """Return the log-likelihoods of some problems, each at its own point."""
+        return (
+            self.differentiate(which, theta, self.basis, 1).value
+            if self._data_differ
+            else self.likelihood.loglik(theta)
+        )
 
     def finish(self, done: Array) -> None:
         """Take no more steps in the problems that are marked, in the order of the last step."""

@@ -95,8 +95,7 @@ def climbed(
     if eliminated_levels(likelihood) and differentiate is None and len(foci) < 2:
         return ends  # a whole search by elimination costs less than one dense step
     peaks = np.empty((count, 0, size + 1)) if peaks is None else peaks
-    # A factor with no curvature may be at a saddle, and other data have no `loglik` here to test a way back with.
-    may_be_infinite = not likelihood.covariances and differentiate is None
+    may_be_infinite = not likelihood.covariances  # a factor with no curvature may be at a saddle
     known = peaks[np.isfinite(peaks[..., -1])][:, :-1]
     inner, foci = _in_search_coordinates(likelihood, foci, known[0] if len(known) else starts[count // 2])
     transform = Transform() if inner is None else inner.transform
@@ -165,7 +164,7 @@ def _stay_infinite(newton: BatchedNewton, steps: NewtonSteps, rows: Array, to_ba
             trials[some], valid[some] = project(newton.foci, trials[some], t[some], newton.basis, likelihood.basis)
     valid &= in_bounds(likelihood, trials)
     heights = np.full(len(owners), -np.inf)
-    heights[valid] = likelihood.loglik(trials[valid]) if valid.any() else 0
+    heights[valid] = newton.heights(steps.which[owners[valid]], trials[valid]) if valid.any() else 0
     for place, row in enumerate(rows):
         best, here = np.argmax(np.where(owners == row, heights, -np.inf)), steps.value[row] + steps.decrement[row]
         if owners[best] == row and heights[best] > here + NO_GAIN + ROUNDING * abs(here):

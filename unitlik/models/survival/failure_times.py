@@ -52,7 +52,7 @@ class FailureTime(CompoundDensity):
     truncated: bool
     summary: TimeSummary = TimeSummary()
 
-    mean_name, restarts = "time", 3
+    mean_name, restarts, takes_many_responses = "time", 3, True
 
     @property
     def coefficient_link(self) -> Link:
