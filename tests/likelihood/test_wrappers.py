@@ -13,7 +13,7 @@ from statsmodels.discrete.conditional_models import ConditionalLogit
 
 import unitlik
 from unitlik.inference.solver.cholesky import CholeskyParametrisation
-from unitlik.inference.solver.link_scale import LinkScale
+from unitlik.inference.solver.search_scale import LinkScale
 from unitlik.inference.solver.subspace import on_level_set
 from unitlik.likelihood.base import Likelihood
 from unitlik.likelihood.capabilities import frozen_at, variance_components_of

@@ -14,6 +14,7 @@ from unitlik.likelihood.interaction import GroupLayout
 from unitlik.likelihood.wrappers import Penalised, Wrapper
 from unitlik.numerics.arrays import Array, Rows
 from unitlik.numerics.arrow import Arrow
+from unitlik.numerics.links import Link
 
 _INTERCEPTS = ("intercept", "const", "baseline")
 
@@ -239,6 +240,21 @@ class HasRiskSets(Protocol):
 
     def by_event(self) -> tuple[Likelihood, Array, Array]:
         """Return the same likelihood with a term for each event, and the term and the time of each."""
+
+
+class Centring(NamedTuple):
+    """The positions of intercepts α, slopes β and predictors η, in terms α + β (x - m) where m is η's mean."""
+
+    intercepts: Array
+    slopes: Array
+    predictors: Array
+    link: Link
+
+
+@runtime_checkable
+class HasCentring(Protocol):
+    def centring(self) -> Centring | None:
+        """Return the intercepts that are centred on an estimated mean, if the solvers would gain by knowing."""
 
 
 @runtime_checkable

@@ -10,7 +10,8 @@ from unitlik.adapters.formula import callers_names
 from unitlik.errors import SearchError
 from unitlik.focus.resolve import check_estimable
 from unitlik.focus.trials import icer, incremental_cost, incremental_effect
-from unitlik.inference.solver.trust_region import TrustRegion
+from unitlik.inference.solver.modes import find_modes
+from unitlik.inference.solver.trust_region import Maximum
 from unitlik.likelihood.base import Likelihood
 from unitlik.likelihood.source import Source
 from unitlik.models.trials.costs import COST_FAMILIES, CostFamily
@@ -121,7 +122,7 @@ def cost_effectiveness(
 
     zeros = _fixed_and_zero_costs(table, costs.values, family)
     trial = Trial(table.arms, table.arm, costs, effects, family, binary, bool(common_slope), first, second, *zeros)
-    likelihood = TrialLikelihood(trial, _maximum)
+    likelihood = TrialLikelihood(trial, _maxima)
     for other in set(trial.compared) - {first} if likelihood.aliased.size else ():
         for request in (incremental_cost(), incremental_effect()):
             if len((focus := request.of(replace(trial, treated=other))).uses):
@@ -181,9 +182,8 @@ def _notes(likelihood: TrialLikelihood) -> list[str]:
     return notes + [certain] * likelihood.certain_costs
 
 
-def _maximum(likelihood: Likelihood) -> tuple[Array, float, Array]:
+def _maxima(likelihood: Likelihood, starts: Array) -> list[Maximum]:
     try:
-        mode = TrustRegion(likelihood, likelihood.start).run()
+        return find_modes(likelihood, starts, own_starts=False)
     except SearchError as error:
         raise SearchError(f"{error} Here, try fewer covariates or common_slope=True.") from error
-    return mode.theta, mode.loglik, mode.flat

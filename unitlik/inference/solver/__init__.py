@@ -12,7 +12,7 @@
 `modes`             It for a model, with the focus free or held
 `geometry`          Linear constraints, and projection on a level set of the focus
 `cholesky`          Coordinates for covariance matrices
-`link_scale`        Coordinates for dispersions and other skewed parameters
+`search_scale`      Coordinates for dispersions, and for other parameters whose ridges are curved
 `subspace`          Coordinates on a level set, for a surface's slices
 `nonsmooth`         Searches for likelihoods with kinks or steps
 `black_box_modes`   The maxima of a user's own function, each approached by `bhhh`

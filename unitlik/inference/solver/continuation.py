@@ -19,8 +19,8 @@ from unitlik.inference.solver.cholesky import CholeskyParametrisation
 from unitlik.inference.solver.elimination import solve_eliminated
 from unitlik.inference.solver.geometry import LinearConstraints, norms, project, valid_loglik
 from unitlik.inference.solver.least_squares import LeastSquaresPath, is_least_squares
-from unitlik.inference.solver.link_scale import LinkScale
 from unitlik.inference.solver.nonsmooth import NonsmoothSearch
+from unitlik.inference.solver.search_scale import search_scale
 from unitlik.inference.solver.trust_region import Maximum, TrustRegion
 from unitlik.likelihood.base import Likelihood
 from unitlik.likelihood.capabilities import eliminated_levels
@@ -55,8 +55,7 @@ def start_on_level(
     likelihood: Likelihood, focus: Focus, theta: Array, t: float, frame: Array, constraints: LinearConstraints | None
 ) -> Start:
     """Return a point near `theta` with the focus at t."""
-    if likelihood.hints.transforms:
-        scale = LinkScale(likelihood)
+    if scale := search_scale(likelihood):
         inner, theta = scale.likelihood(), scale.inverse(theta)
         focus, frame = scale.focus(focus, inner), scale.rescale(frame, theta, -1)
         point, value, constraints = start_on_level(inner, focus, theta, t, frame, constraints)

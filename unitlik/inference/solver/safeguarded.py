@@ -17,8 +17,8 @@ from unitlik.focus.base import Focus
 from unitlik.focus.reparametrised import reparametrised
 from unitlik.inference.solver.cholesky import CholeskyParametrisation
 from unitlik.inference.solver.geometry import in_bounds, in_frame, project, worth_projecting
-from unitlik.inference.solver.link_scale import LinkScale
 from unitlik.inference.solver.newton import BatchedNewton, Differentiate, NewtonSteps, batches
+from unitlik.inference.solver.search_scale import search_scale
 from unitlik.inference.solver.trust_region import NO_GAIN, steps_back
 from unitlik.likelihood.base import Derivatives, Likelihood
 from unitlik.likelihood.capabilities import eliminated_levels
@@ -141,9 +141,8 @@ def _in_search_coordinates(
     if likelihood.covariances:
         cholesky = CholeskyParametrisation(likelihood, near, off_zero=_OFF_ZERO)
         return cholesky.likelihood, [reparametrised(focus, cholesky.likelihood, cholesky.entries) for focus in foci]
-    if not likelihood.hints.transforms:
+    if not (scale := search_scale(likelihood)):
         return None, foci
-    scale = LinkScale(likelihood)
     inner = scale.likelihood()
     return inner, [scale.focus(focus, inner) for focus in foci]
 

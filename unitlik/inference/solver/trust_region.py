@@ -21,8 +21,8 @@ from unitlik.focus.base import Focus
 from unitlik.inference.solver.cholesky import CholeskyParametrisation
 from unitlik.inference.solver.elimination import solve_eliminated
 from unitlik.inference.solver.geometry import LinearConstraints, complement, in_bounds, norms, project, worth_projecting
-from unitlik.inference.solver.link_scale import LinkScale
 from unitlik.inference.solver.nonsmooth import NonsmoothSearch
+from unitlik.inference.solver.search_scale import SearchScale, search_scale
 from unitlik.likelihood.base import Derivatives, Likelihood, coordinates
 from unitlik.likelihood.capabilities import eliminated_levels
 from unitlik.numerics.arrays import Array
@@ -74,12 +74,15 @@ class Maximum:
     on_boundary: bool = False
     precise: bool = True
     """False if only `loglik` and `slope` have converged, and not yet `theta`."""
+    is_finite: bool = False
+    """Whether a search in better coordinates has shown that no direction is `flat`, however long it is in these."""
 
     @cached_property
     def flat(self) -> Array:
         """The natural directions, (q, k), in which the likelihood has no curvature to speak of."""
         lengths = norms(self.spread.T)
-        return self.spread[:, lengths > FLAT] / lengths[lengths > FLAT]
+        is_flat = (lengths > FLAT) & (not self.is_finite)
+        return self.spread[:, is_flat] / lengths[is_flat]
 
 
 class _QuadraticModel(NamedTuple):
@@ -161,8 +164,8 @@ class TrustRegion:
         try:
             if self.likelihood.covariances:
                 return self._maximise_in_factors()
-            if self.likelihood.hints.transforms:
-                return self._maximise_on_link_scale()
+            if scale := search_scale(self.likelihood):
+                return self._maximise_on(scale)
             return self._newton() if self.likelihood.hints.smooth else self._maximise_nonsmooth()
         except np.linalg.LinAlgError as error:
             raise SearchError(self._failure("met a curvature that cannot be factorised")) from error
@@ -193,15 +196,15 @@ class TrustRegion:
         frame, on_boundary = np.eye(len(self.frame)), bool(np.any(found[0] == np.array(self.likelihood.bounds)))
         return Maximum(*found, frame, frame, self.t, on_boundary=on_boundary)
 
-    def _maximise_on_link_scale(self) -> Maximum:
-        scale = LinkScale(self.likelihood)
+    def _maximise_on(self, scale: SearchScale) -> Maximum:
         inner, start = scale.likelihood(), scale.inverse(self.theta)
         focus = self.focus and scale.focus(self.focus, inner)
         point = TrustRegion(
             inner, start, focus, self.t, scale.rescale(self.frame, start, -1), self.constraints
         )._newton()
         frame, spread = (scale.rescale(each, point.theta, 1) for each in (point.frame, point.spread))
-        return replace(point, theta=scale.natural(point.theta), frame=frame, spread=spread)
+        is_finite = scale.judges_flatness and not point.flat.size
+        return replace(point, theta=scale.natural(point.theta), frame=frame, spread=spread, is_finite=is_finite)
 
     def _newton(self) -> Maximum:
         """Iterate until the predicted gain is negligible, or many steps in a row have been idle."""

@@ -156,5 +156,7 @@ def steep_nodes(family: CostFamily, scale: Array, eta: Array, slope: Array) -> N
     cost, log_widths = (x, log_widths) if family.is_normal else (np.exp(x), log_widths + x)
     log_widths += family.density.constant(family.density.columns(cost))
     nodes = _weighted(family, cost, scale[..., None], log_widths)
-    nodes.weights[:, :, 0] += shared.weights.sum(axis=1)[:, None] - nodes.weights.sum(axis=2)
+    # The mass below the first node is put on it. Moments of the cost are not made up so: their error is in the tail.
+    missing = (shared.weights.sum(axis=1)[:, None] - nodes.weights.sum(axis=2))[..., [0, 0, 0, 3, 3, 5]]
+    nodes.weights[:, :, 0] += missing * nodes.excess[:, :, :1] ** np.array([0, 1, 2, 0, 1, 0])
     return nodes

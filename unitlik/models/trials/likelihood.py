@@ -4,26 +4,31 @@ The effect's linear predictor is α + γ'x + slope × (cost - E cost), as in Nix
 """
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from scipy import linalg, special
 
-from unitlik.likelihood.base import Likelihood, SearchHints, Structure, TermDerivatives
-from unitlik.likelihood.capabilities import Traits
+from unitlik.likelihood.base import Likelihood, SearchHints, Structure, TermDerivatives, coordinates
+from unitlik.likelihood.capabilities import Centring, Traits
 from unitlik.models.product import CONCAVE_DROP, Part, Product
 from unitlik.models.trials.trial import Trial
-from unitlik.numerics.arrays import ALL, Array, Rows, quiet
+from unitlik.numerics.arrays import ALL, Array, Rows, quiet, scattered
 from unitlik.numerics.design import Predictor
 from unitlik.numerics.tolerances import INVOLVED
 from unitlik.wording import counted
 
 _PERFECT_FIT = 1e-22
 """A residual variance below this share of the mean square is rounding error."""
-Maximiser = Callable[[Likelihood], tuple[Array, float, Array]]
-"""Returns a likelihood's maximum: the parameters, the value, and the steps along `basis` that run to infinity."""
+# With up to so many patients in an arm its ridge is curved, and with a quarter as many there may be several maxima.
+_SMALL_ARM = 200
+# The number of scattered starts, and their spreads in standard errors.
+_SCATTERED, _SPREADS = 48, (2, 4, 8)
+_DRAWN_DROP = 4.5
+Maximiser = Callable[[Likelihood, Array], Sequence[Any]]
+"""Returns the solver's distinct maxima, best first, from a likelihood's `start` and some others."""
 
 
 class TrialLikelihood(Product):
@@ -35,7 +40,8 @@ class TrialLikelihood(Product):
     _last_derivatives: tuple[bytes, TermDerivatives] | None = None
 
     @quiet
-    def __init__(self, trial: Trial, maximise: Maximiser) -> None:
+    def __init__(self, trial: Trial, maximise: Maximiser, known: Array | None = None) -> None:
+        """`known` are the several maxima of like data, which take the place of a wide search."""
         self._maximise = maximise
         self.trial, (parameters, self.places) = trial, trial.layout
         self.has_cost, self.has_effect = ~np.isnan(trial.cost.values), ~np.isnan(trial.effect.values)
@@ -66,7 +72,7 @@ class TrialLikelihood(Product):
         self._initialise_effects(np.nan_to_num(trial.cost.values - self._expected_costs(self.start)))
         self.basis, self._aliased = np.concatenate(self._free, axis=1), np.concatenate(self._unidentified, axis=1)
         self._neutral = self.start
-        self._start_at_maximum()
+        self._start_at_maximum(known)
 
     def _count(self, rows: Array) -> Array:
         return np.bincount(self.trial.arm[rows], minlength=len(self.trial.arms))
@@ -222,8 +228,24 @@ class TrialLikelihood(Product):
             self._set_scales("effect_scale", np.sqrt(variances), self.sizes)
         self._add_coefficient_directions(places, design, self.has_effect / variances[arm])
 
-    def _start_at_maximum(self) -> None:
-        theta, loglik, unbounded = self._maximise(self)
+    def _scattered_starts(self) -> Array:
+        """A slope multiplies the expected cost, so a worse model of cost can buy a better one of the effect.
+
+        With no covariates of cost the intercept absorbs that product, and normal regressions seldom gain by it.
+        """
+        trial = self.trial
+        is_curved = trial.cost.covariates and (trial.binary or not trial.cost_family.is_normal)
+        count = _SCATTERED if is_curved and 4 * self.sizes[self.arms].min() <= _SMALL_ARM else 0
+        moves = scattered(count, self.basis.shape[1]) * np.resize(_SPREADS, (count, 1)) @ self.basis.T
+        return self.start + moves * [not each.is_scale for each in self.parameters]
+
+    def _start_at_maximum(self, known: Array | None) -> None:
+        starts = self._scattered_starts() if known is None else known
+        starts = self.start + coordinates(self, starts - self.start) @ self.basis.T if len(starts) else starts
+        best, *others = self._maximise(self, starts.clip(*self.bounds))
+        self._maxima = np.array([each.theta for each in (best, *others)])[: None if others else 0]
+        theta, loglik, unbounded = best.theta, best.loglik, best.flat
+        self._other_modes = [each.theta for each in others if each.loglik > loglik - _DRAWN_DROP]
         running = np.linalg.norm(self.basis @ unbounded, axis=1) > INVOLVED * np.linalg.norm(self.basis, axis=1)
         for place in self._all("slope") if self.trial.binary else ():
             slope = self.parameters[place]
@@ -234,7 +256,8 @@ class TrialLikelihood(Product):
             unbounded = self._hold_certain_costs(theta, unbounded)
         if not unbounded.size:
             self.start = self._neutral = theta
-        self.hints = replace(self.hints, unimodal_above=loglik + self._misfit - self._concave_drop)
+        unimodal_above = np.inf if self._other_modes else loglik + self._misfit - self._concave_drop
+        self.hints = replace(self.hints, unimodal_above=unimodal_above)
 
     def _hold_certain_costs(self, theta: Array, unbounded: Array) -> Array:
         """Leave the logits of any cost where they have run to, and return the other steps that run to infinity."""
@@ -245,12 +268,17 @@ class TrialLikelihood(Product):
         self.basis, self.start[places] = np.c_[self.basis[:, ~own], free], theta[places]
         return unbounded[:, (sizes > INVOLVED).sum() :]
 
+    def centring(self) -> Centring | None:
+        places = [self.places[arm] for arm in self.arms if self.sizes[arm] <= _SMALL_ARM]
+        found = [(own.effect[0], own.slope[0], own.cost[0]) for own in places if len(own.slope)]
+        return Centring(*np.transpose(found), self.trial.cost_family.density.link) if found else None
+
     def starts(self) -> Array:
         """Far from the estimate, the misfit may go to either arm, as a larger variance."""
         found = np.tile(self.start, (len(self.trial.compared), 1))
         for start, arm in zip(found, self.trial.compared, strict=True):
             start[np.r_[self.places[arm].cost_scale, self.places[arm].effect_scale]] *= 5
-        return found
+        return np.array([*found, *self._other_modes])
 
     @quiet
     def rivals(self, theta: Array) -> Array:
@@ -291,7 +319,7 @@ class TrialLikelihood(Product):
         return other
 
     def of(self, trial: Trial) -> "TrialLikelihood":
-        return TrialLikelihood(trial, self._maximise)
+        return TrialLikelihood(trial, self._maximise, self._maxima)
 
     def take(self, rows: Array) -> Likelihood:
         return self.of(self.trial.take(rows))
