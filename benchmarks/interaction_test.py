@@ -1,10 +1,12 @@
 """How often heterogeneity() rejects at 5% when the groups share their effect. All data are simulated."""
 
 import warnings
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import statsmodels.api as sm
 from scipy import special
 
@@ -25,6 +27,9 @@ def draw(rng: np.random.Generator, kind: str, groups: int, size: int, continuous
     eta, design = rng.normal(0, 0.5, groups)[group] + 0.5 * x, sm.add_constant(x)
     if kind == "logistic":
         return sm.GLM(rng.binomial(1, special.expit(eta - 0.5)), design, sm.families.Binomial()).fit(), group
+    if kind == "trial":
+        data = {"arm": x, "cost": rng.normal(1000 + 200 * x, 300), "effect": rng.binomial(1, special.expit(eta - 0.5))}
+        return unitlik.cost_effectiveness(pd.DataFrame(data), control=0), group
     if kind == "quasi":
         return sm.GLM(rng.negative_binomial(np.exp(1 + eta) / 2, 1 / 3), design, sm.families.Poisson()).fit(
             scale="X2"
@@ -42,6 +47,7 @@ def draw(rng: np.random.Generator, kind: str, groups: int, size: int, continuous
 DESIGNS = {
     "Logistic, 8 groups of 20, two arms": partial(draw, kind="logistic", groups=8, size=20),
     "Logistic, 6 groups of 12, a slope": partial(draw, kind="logistic", groups=6, size=12, continuous=True),
+    "A trial's binary effect, 6 groups of 12": partial(draw, kind="trial", groups=6, size=12),
     "Quasi-Poisson, 6 groups of 12": partial(draw, kind="quasi", groups=6, size=12),
     "Your own Poisson likelihood, 4 groups of 8": partial(draw, kind="own", groups=4, size=8, continuous=True),
     "HC0, 10 groups of 30, unequal variances": partial(draw, kind="robust", groups=10, size=30, continuous=True),
@@ -50,9 +56,13 @@ DESIGNS = {
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    print("| Design | `pvalue` | Uncorrected |\n|---|---|---|")
+    print("| Design | `pvalue` | Uncorrected | `SearchError` |\n|---|---|---|---|")
     for name, design in DESIGNS.items():
-        fits = (design(np.random.default_rng(seed)) for seed in range(N_DATA_SETS))
-        tests = (fit.contributions("x1", by=group).heterogeneity() for fit, group in fits)
+        focus = unitlik.incremental_effect() if design.keywords["kind"] == "trial" else "x1"
+        tests = []
+        for seed in range(N_DATA_SETS):
+            fit, group = design(np.random.default_rng(seed))
+            with suppress(unitlik.SearchError):
+                tests.append(fit.contributions(focus, by=group).heterogeneity())
         rejected = np.mean([(each.pvalue < 0.05, each.large_sample_pvalue < 0.05) for each in tests], axis=0)
-        print(f"| {name} | {rejected[0]:.1%} | {rejected[1]:.1%} |", flush=True)
+        print(f"| {name} | {rejected[0]:.1%} | {rejected[1]:.1%} | {N_DATA_SETS - len(tests)} |", flush=True)

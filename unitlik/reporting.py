@@ -128,10 +128,11 @@ def _coefficients(source: Source) -> list[Any]:
 
 
 def _intercepts(source: Source) -> list[str]:
-    """Return the parameters that by themselves raise all rows alike."""
+    """Return the parameters that by themselves raise all rows alike, and any cuts between categories."""
     likelihood = source.likelihood
     baselines = baselines_of(likelihood, np.arange(len(likelihood.names)))
-    return [likelihood.names[each.argmax()] for each in baselines if np.count_nonzero(each) == 1]
+    places = [int(each.argmax()) for each in baselines if np.count_nonzero(each) == 1]
+    return [likelihood.names[place] for place in (*places, *likelihood.structure.cuts)]
 
 
 def _brief(value: Any) -> str:

@@ -31,7 +31,8 @@ def table(
     results
         A fitted model.
     exponentiate
-        Whether to give odds, rate or risk ratios. A dispersion, such as ``alpha``, stays as it is.
+        Whether to give odds, rate or risk ratios. A dispersion such as ``alpha``, and an ordinal model's cuts,
+        stay as they are and have no p-value.
     by, method, penalty
         As for :func:`unitlik.contributions`.
     alpha, rule

@@ -62,7 +62,7 @@ def test_calibration_agrees_with_the_summary_and_the_verdict(crime, logistic):
 
 def answers(c, **options):
     return [
-        c.calibrate(60, rng=5, **options).simulated,
+        c.calibrate(260, rng=5, **options).simulated,
         c.heterogeneity(n_sims=4, rng=5, **options).simulated,
         c.bootstrap(3, 4, rng=5, **options).curves,
         c.leave_one_out([0, 1], **options),

@@ -10,6 +10,7 @@ import statsmodels.api as sm
 import statsmodels.formula.api as smf
 from hypothesis import given
 from hypothesis import strategies as st
+from matplotlib.text import Text
 from numpy.testing import assert_allclose
 from scipy import optimize, stats
 from scipy.special import expit
@@ -52,7 +53,8 @@ def test_each_row_is_what_contributions_gives(kind):
     for name, row in unitlik.table(fit, alpha=0.1).iloc[[1, -1]].iterrows():
         result = fit.contributions(name)
         assert_allclose(row[["estimate", "lower", "upper"]].tolist(), [result.estimate, *result.conf_int(0.1)], 1e-6)
-        assert np.isnan(row.pvalue) if name == "alpha" else row.pvalue == pytest.approx(result.test(0).pvalue, 1e-5)
+        is_no_effect = name == "alpha" or "/" in name
+        assert np.isnan(row.pvalue) if is_no_effect else row.pvalue == pytest.approx(result.test(0).pvalue, 1e-5)
         assert row.unit == result.units["shift"].abs().idxmax()
         assert row["shift"] == pytest.approx(result.drop(row.unit).estimate - result.estimate, rel=0.15)
 
@@ -264,3 +266,27 @@ def test_the_trial_vignette(run_vignette):
     assert found["tests"].pvalue["site"] < 0.01 and found["heterogeneity"].pvalue > 0.3
     placebo = found["results"].predict(trial.assign(arm="placebo")).mean()
     assert found["risks"].estimate["placebo"] == pytest.approx(placebo, rel=1e-5)
+
+
+def test_an_ordinal_models_cuts_are_no_odds_ratios():
+    fit = OrderedModel.from_formula("grade ~ x", DATA, distr="logit").fit(method="newton", disp=0)
+    table = unitlik.table(fit, exponentiate=True)
+    assert_allclose(table.estimate, [np.exp(fit.params["x"]), *fit.params[1:]], rtol=1e-5)
+    assert table.pvalue.isna().tolist() == [False, True, True] and table.estimate.min() < 0
+    texts = [each.get_text() for each in unitlik.plot_table(table).figure.findobj(Text)]
+    assert any(f"not drawn: {table.index[1]} and {table.index[2]}" in each for each in texts)
+
+
+def test_a_row_whose_bias_cannot_be_repaired_says_so():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(24, 5))
+    fit = OrderedModel(np.digitize(rng.logistic(size=24) + 1.5 * X[:, 0] + X[:, 1], [-1, 1]), X, distr="logit")
+    table = unitlik.table(fit.fit(method="bfgs", disp=0), exponentiate=True)
+    assert table.note["x5"].startswith("Too little replication") and table.note["1/2"]
+    assert "1/2" not in [each.get_text() for each in unitlik.plot_table(table).figure.findobj(Text)]
+
+
+def test_a_transformed_variable_has_an_odds_ratio_but_a_splines_column_has_none():
+    fit = smf.logit("event ~ np.exp(x) + bs(g, df=3)", DATA).fit(disp=0)
+    assert dict(fit.contributions("np.exp(x)").summary().facts)["Focus"].startswith("log odds ratio for each 1 more")
+    assert "odds ratio" not in str(fit.contributions("bs(g, df=3)[0]").summary()).lower()

@@ -13,7 +13,7 @@ from statsmodels.discrete.conditional_models import ConditionalLogit
 
 import unitlik
 from unitlik.inference.solver.cholesky import CholeskyParametrisation
-from unitlik.inference.solver.search_scale import LinkScale
+from unitlik.inference.solver.search_scale import LinkScale, search_scale
 from unitlik.inference.solver.subspace import on_level_set
 from unitlik.likelihood.base import Likelihood
 from unitlik.likelihood.capabilities import frozen_at, variance_components_of
@@ -129,6 +129,11 @@ def on_log_scale():
     return likelihood, scale.focus(focus_of("negative binomial", "x * alpha"), likelihood)
 
 
+def at_a_fixed_centre():
+    found = unitlik.cost_effectiveness(DATA, "cost ~ x", "event", control=0, cost_family="gamma")
+    return search_scale(found.source.likelihood).likelihood(), None
+
+
 def in_factors():
     profile = profile_of("mixed")
     whole, focus = profile.likelihood, focus_of("mixed", "x Var")
@@ -151,7 +156,7 @@ def focus_of(name, text):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("make", [on_log_scale, in_factors, on_curved_level, with_ridge_penalty])
+@pytest.mark.parametrize("make", [on_log_scale, at_a_fixed_centre, in_factors, on_curved_level, with_ridge_penalty])
 def test_the_chain_rule_matches_finite_differences(make):
     likelihood, focus = make()
     basis = likelihood.basis

@@ -211,5 +211,5 @@ def test_refusals(entry, data, options, message):
 
 
 def test_a_lopsided_interval_is_a_likely_slip():
-    with pytest.warns(UserWarning, match="estimate of 1 is far from the middle"):
+    with pytest.warns(UserWarning, match="estimate of study 1 is far from the middle"):
         meta.estimates(limits().assign(upper=lambda d: d.upper.mask(d.index == 1, 6.9)), effects="common")

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from matplotlib.text import Text
 from scipy import stats
 
 import unitlik
@@ -204,3 +205,18 @@ def test_a_funnel_s_errors_do_not_follow_the_estimates():
     errors = [y for name in ("studies", "arrows") for _, y in marks(ax, name).get_offsets()]
     np.testing.assert_allclose(errors, [(40 * risk * (1 - risk)) ** -0.5] * 3)
     assert "do not differ in size" in " ".join(ax.get_title("left").split())
+
+
+def test_studies_that_disagree_are_reported_even_where_tau_is_zero():
+    studies = pd.DataFrame({"estimate": [0, 0.01, -0.01, 0, 1.3, -1.2, 1.3, -1.4, 1.2], "se": [0.02] * 4 + [0.6] * 5})
+    fit, weights = meta.estimates(studies, effects="random"), studies.se**-2
+    cochran = weights @ (studies.estimate - np.average(studies.estimate, weights=weights)) ** 2
+    assert fit.params["tau"] == 0
+    assert f"the likelihood ratio is {cochran:.1f} on 8 degrees" in " ".join(fit.summary().notes)
+    assert "disagree" not in " ".join(meta.estimates(studies[:4], effects="random").summary().notes)
+
+
+def test_a_forest_of_small_rates_keeps_their_digits():
+    studies = pd.DataFrame({"events": [3, 12, 25, 9], "time": [900, 1000, 1500, 4000]})
+    texts = [each.get_text() for each in meta.rates(studies, effects="common").plot_forest().figure.findobj(Text)]
+    assert any(each.startswith("0.0033 (") for each in texts)

@@ -40,9 +40,15 @@ def about_disagreement(likelihood: Likelihood, theta: Array) -> list[str]:
     between = between_studies_of(likelihood, theta)
     if between is None or between.disagreement is None or not between.disagreement[2] < _PLAIN_DISAGREEMENT:
         return []
+    text = f"The studies disagree by more than chance: {disagreement_text(*between.disagreement)}"
+    if between.counts:
+        return [
+            f"{text}. Yet tau and I² are 0, because the most precise studies agree, and the estimate rests on those. "
+            "The interval allows for a larger tau, so report it and not the estimate alone."
+        ]
     return [
-        f"The studies disagree by more than chance: {disagreement_text(*between.disagreement)}, and I² is "
-        f"{between.i_squared:.0%}. A common-effect interval ignores that heterogeneity. Fit with effects='random'."
+        f"{text}, and I² is {between.i_squared:.0%}. A common-effect interval ignores that heterogeneity. "
+        "Fit with effects='random'."
     ]
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from unitlik.checks.analysis import Analysis
-from unitlik.checks.repair import repaired
+from unitlik.checks.repair import repaired, unrepaired_warning
 from unitlik.checks.replication import may_be_distorted
 from unitlik.checks.shifts import largest_shifts
 from unitlik.checks.terms import method_note
@@ -38,17 +38,17 @@ def coefficient_table(
     numbers = np.full((len(likelihood.names), 5), np.nan)  # estimate, lower, upper, pvalue, shift
     shared = _solve_together(analyses, alpha, rule, numbers)
     for place, analysis in counting(analyses.items(), "intervals"):
-        notes[place] = " ".join(
-            filter(None, [_fill(analysis, alpha, rule, numbers[place], place in shared), method_note(analysis)])
-        )
+        said = _fill(analysis, alpha, rule, numbers[place], place in shared), method_note(analysis), notes.get(place)
+        notes[place] = " ".join(filter(None, said))
     movers = np.full(len(numbers), None, object)
     if finite := [place for place in analyses if np.isfinite(numbers[place, 0])]:
         units = analyses[finite[0]].units
         found, numbers[finite, 4] = largest_shifts([analyses[place].profile for place in finite], units)
         for place, unit, label in zip(finite, found, units.labels[found].tolist(), strict=True):
             movers[place] = label if unit >= 0 else None
+    numbers[list(structure.cuts), 3] = np.nan
     if exponentiate:
-        logs = [each for each in places if each not in structure.shapes and _is_free(source, each)]
+        logs = [each for each in places if each not in (*structure.shapes, *structure.cuts) and _is_free(source, each)]
         numbers[logs, 4] = np.exp(numbers[logs, 0]) * np.expm1(numbers[logs, 4])
         numbers[logs, :3] = np.exp(numbers[logs, :3])
     estimate, lower, upper, pvalue, shift = numbers[places].T
@@ -89,6 +89,7 @@ def _analyses(
             analyses[place] = repaired(analyses[place], by)
             if analyses[place].source.conditioned:
                 return _conditioned(analyses[place], places)
+            notes[place] = unrepaired_warning(analyses[place])
     return analyses, notes
 
 

@@ -43,7 +43,7 @@ def facts(analysis: Analysis, alpha: float) -> list[tuple[str, str]]:
     """Return the head of the summary."""
     units, level = analysis.units, f"{100 * (1 - alpha):g}%"
     pieces, size = analysis.pieces(alpha), counted(len(units), units.noun)
-    if units.sizes.sum() != len(units):
+    if units.sizes.sum() != len(units) and units.noun != "study":
         size += f" of {counted(int(units.sizes.sum()), 'row')} in all"
     effect = effect_of(analysis)
     lines = [

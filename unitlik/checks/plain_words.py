@@ -19,6 +19,8 @@ _MOST_ARMS = 6
 _MOST_VALUES = 12
 # A variable, or one level of it against the reference: x, x[T.b], C(x)[T.b], C(x, Treatment("a"))[T.b].
 _MAIN_EFFECT = re.compile(r"(?:C\((?P<coded>\w+)(?:,[^:]*)?\)|(?P<plain>[^\[\]():]+))(?:\[T\.(?P<level>[^\]]*)\])?")
+# A function of variables that gives one column, such as np.log(x).
+_TRANSFORMED = re.compile(r"[\w.]+\([^:]*\)")
 
 
 class Effect(NamedTuple):
@@ -71,20 +73,17 @@ def _coefficient(analysis: Analysis) -> Effect:
     focus, design, likelihood = analysis.focus, analysis.source.design, data_part(analysis.source.likelihood)
     if not isinstance(focus, LinearFocus) or focus.parameter is None:
         return Effect()
-    found = _MAIN_EFFECT.fullmatch(likelihood.names[focus.parameter])
+    found = _MAIN_EFFECT.fullmatch(term := likelihood.names[focus.parameter])
     # Where the coefficient is part of the intercept, it is one arm's level and no contrast.
-    if found is None or any(each[focus.parameter] for each in baselines_of(likelihood, focus.uses)):
+    is_level = any(each[focus.parameter] for each in baselines_of(likelihood, focus.uses))
+    is_transformed = _TRANSFORMED.fullmatch(term) and term in likelihood.names[design.predictors[0].slots]
+    if is_level or not (found or is_transformed):
         return Effect()
+    measure = _measure(focus, design.density)
+    if found is None:
+        return Effect(measure, f"each 1 more of {term}" * bool(measure))
     name = found["coded"] or found["plain"]
-    variable, axis = design.column(name), focus.axis
-    as_fitted = focus.weights[focus.parameter] == 1 and focus.offset == 0 and (axis.shift, axis.factor) == (0, 1)
-    noun, link = design.density.mean_name, design.density.coefficient_link
-    measure = ""
-    if noun != "mean" and as_fitted and (axis.is_log or isinstance(axis.link, Identity)):
-        if isinstance(link, Logit | Log):
-            measure = "log " * (not axis.is_log) + ("odds ratio" if isinstance(link, Logit) else f"{noun} ratio")
-        elif isinstance(link, Identity) and not axis.is_log:
-            measure = f"{noun} difference"
+    variable = design.column(name)
     if not measure:
         return Effect(variable=variable)
     if found["level"] is None:
@@ -93,6 +92,16 @@ def _coefficient(analysis: Analysis) -> Effect:
     reference = design.reference_level(name, variable.drop_duplicates().tolist())
     against = "" if reference is None else f" vs {label(reference)}"
     return Effect(measure, f"{name}: {found['level']}{against}", variable)
+
+
+def _measure(focus: LinearFocus, density: Any) -> str:
+    axis, noun, link = focus.axis, density.mean_name, density.coefficient_link
+    as_fitted = focus.weights[focus.parameter] == 1 and focus.offset == 0 and (axis.shift, axis.factor) == (0, 1)
+    if noun == "mean" or not as_fitted or not (axis.is_log or isinstance(axis.link, Identity)):
+        return ""
+    if isinstance(link, Logit | Log):
+        return "log " * (not axis.is_log) + ("odds ratio" if isinstance(link, Logit) else f"{noun} ratio")
+    return f"{noun} difference" if isinstance(link, Identity) and not axis.is_log else ""
 
 
 def events_by_arm(analysis: Analysis, variable: pd.Series | None) -> str:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from unitlik.checks.analysis import Analysis
-from unitlik.checks.method_notes import interval_allows, repair_note
+from unitlik.checks.method_notes import interval_allows, plot_warning, repair_note
 from unitlik.checks.replication import Distortion, distortion, may_be_distorted, rough_distortion
 from unitlik.checks.selection import default_units
 from unitlik.errors import SearchError
@@ -34,6 +34,13 @@ def repaired(analysis: Analysis, by: Any) -> Analysis:
         return analysis
     found = distortion(source, profile)
     return analysis if found is None else _modified(analysis, repair_note(analysis, found, "modified"))
+
+
+@quiet
+def unrepaired_warning(analysis: Analysis) -> str:
+    """Return what the plot says of a biased profile that `repaired` left, as its modification is too rough."""
+    is_left = analysis.method == "profile" and _is_suspect(analysis) and not is_reliable(analysis.profile)
+    return plot_warning(analysis) if is_left else ""
 
 
 @quiet

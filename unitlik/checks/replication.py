@@ -101,6 +101,8 @@ def distortion(source: Source, profile: Profile) -> Distortion | None:
             rough = rough_distortion(profile) if is_poorly_replicated(likelihood) else None
             if rough is None or not rough.exceeds(0.7):
                 return None
+            if profile.likelihood.hints.smooth is None:  # the whole curve takes thousands of calls of a user's function
+                return rough if rough.exceeds() else None
             curve = Modified(profile)
         found = _between(profile, curve)
     except (SearchError, ValueError):  # a caution that cannot be worked out must not cost the user the summary

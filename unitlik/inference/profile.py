@@ -278,7 +278,7 @@ class Profile(Curve):
         """Return a profile whose branches have been explored as far out as these positions. Work on a copy of it."""
         if not self._explorations:
             self._explorations[0, 0] = first = self._working_copy()
-            for drop in _CHECKED_DROPS if self.focus.has_branches else ():
+            for drop in _CHECKED_DROPS:
                 with suppress(SearchError):  # a call that needs those positions meets the failure itself
                     level_set(first, drop)
         first = self._explorations[0, 0]

@@ -101,6 +101,8 @@ class Structure:
     """The power of that parameter to which variances are proportional: 2 for a standard deviation."""
     dispersions: tuple[int, ...] = ()
     """The free dispersions, where there are several. Leave-out steps hold them still."""
+    cuts: tuple[int, ...] = ()
+    """Those that place the cuts between ordered categories. They are no effects, so 0 means nothing for them."""
     shapes: tuple[int, ...] = ()
     """Other parameters that set the spread of the response, such as a negative binomial's alpha."""
 

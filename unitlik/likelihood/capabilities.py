@@ -148,6 +148,12 @@ def eliminated_levels(likelihood: Likelihood) -> int:
 
 
 @runtime_checkable
+class HasBinaryOutcome(Protocol):
+    def binary_outcome(self, uses: Array) -> tuple[Array, Array] | None:
+        """Return each term's 0, 1 or NaN, and whether it is treated, if the parameters in `uses` concern them."""
+
+
+@runtime_checkable
 class HasBartlettTerms(Protocol):
     def bartlett_terms(self, theta: Array, codes: Array) -> Array:
         """Return each group's part of the term of order 1/n in the expected deviance, at a known scale."""

@@ -41,7 +41,10 @@ class Measure(NamedTuple):
 
 
 def named_studies(labels: Iterable[Any]) -> str:
-    return listing([label(each) for each in labels])
+    """Write "Aronson and Rosenthal", but "studies 3 and 15", which would otherwise read as counts."""
+    names = [label(each) for each in labels]
+    noun = "study " if len(names) == 1 else "studies "
+    return noun * all(map(str.isdigit, names)) + listing(names)
 
 
 def meta_source(

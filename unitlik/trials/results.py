@@ -21,6 +21,7 @@ from unitlik.results.fit import Fit
 from unitlik.trials.arm_table import ArmRow, as_numbers, as_text, estimate_text
 from unitlik.trials.arms import EFFICIENT, Contest, frontier
 from unitlik.trials.clusters import clusters_per_arm
+from unitlik.trials.misfit import misfit_notes
 from unitlik.trials.net_benefit import NetBenefits
 from unitlik.trials.patient_table import find_arm
 from unitlik.wording import counted, interval_text, listing, number
@@ -318,6 +319,7 @@ class CostEffectiveness(Fit):
             counts = clusters_per_arm(trial, sandwich.clusters)
             facts.append(("Clusters", self._counted(counts, len(sandwich.cluster_labels), "cluster")))
         more, notes = self._of_frontier(alpha) if trial.treated is None else self._of_pair(alpha)
+        notes += [] if self.source.imputations else misfit_notes(trial, self._mode.theta)
         return Summary("Cost-effectiveness", [*facts, *plain.facts[2:], *more], plain.table, [*notes, *plain.notes])
 
     def _counted(self, sizes: Array, total: int, noun: str) -> str:

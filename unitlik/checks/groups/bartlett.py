@@ -30,10 +30,7 @@ def matters(excess: float, df: int) -> bool:
 
 @quiet
 def closed_form_excess(fits: GroupFits, scale: float) -> Array:
-    """Return what each group that can estimate the focus adds, in a model that knows its own Bartlett terms.
-
-    The term e of order 1/n falls short in small groups. Taking e / (1 - 2e) holds the level in simulations.
-    """
+    """Return what each group that can estimate the focus adds, in a model that knows its own Bartlett terms."""
     theta = fits.common_mode.theta
     assert isinstance(fits.common, HasBartlettTerms) and isinstance(fits.split, HasBartlettTerms)
     excess = fits.split.bartlett_terms(fits.layout.common(theta), fits.codes)
@@ -41,8 +38,26 @@ def closed_form_excess(fits: GroupFits, scale: float) -> Array:
     most = np.full(len(excess), _MOST_IN_A_GROUP)
     if (trials := fits.common.binary_trials()) is not None:
         most = np.maximum(most, _TINY_BINARY / np.maximum(np.bincount(fits.codes, trials), 2))
-    excess = np.clip(np.nan_to_num(scale * excess), 0, 0.49)
-    return np.minimum(excess / (1 - 2 * excess), most)[list(fits.profiles)]
+    return _for_small_groups(scale * excess, most)[list(fits.profiles)]
+
+
+@quiet
+def two_by_two_excess(fits: GroupFits, outcome: Array, treated: Array) -> Array:
+    """Return the same for a binary outcome in two arms, by Williams's (1976) correction of each group's table."""
+    known, count = ~np.isnan(outcome[fits.terms]), len(fits.present)
+    events, in_treated, size = (
+        np.bincount(fits.codes[known], each[fits.terms][known], count) for each in (outcome, treated, outcome >= 0)
+    )
+    risk, share = (events + 0.5) / (size + 1), in_treated / size
+    excess = (1 / (risk * (1 - risk)) - 1) * (1 / (share * (1 - share)) - 1) / (6 * size)
+    excess *= 1 - (size / size.sum()) ** 2  # less the pooled table's, which the common model has too
+    return _for_small_groups(excess, _MOST_IN_A_GROUP)[list(fits.profiles)]
+
+
+def _for_small_groups(excess: Array, most: Array | float) -> Array:
+    """The term e of order 1/n falls short in small groups. Taking e / (1 - 2e) holds the level in simulations."""
+    excess = np.clip(np.nan_to_num(excess), 0, 0.49)
+    return np.minimum(excess / (1 - 2 * excess), most)
 
 
 @quiet

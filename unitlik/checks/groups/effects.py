@@ -8,14 +8,14 @@ import pandas as pd
 from scipy import stats
 
 from unitlik.checks.analysis import Analysis
-from unitlik.checks.groups.bartlett import closed_form_excess, matters
+from unitlik.checks.groups.bartlett import closed_form_excess, matters, two_by_two_excess
 from unitlik.checks.groups.baselines import knows_baselines
 from unitlik.checks.groups.fits import MOST_GROUPS, GroupFits
 from unitlik.checks.groups.robust import RobustFoci
 from unitlik.checks.reduced import is_quasi, refreshed
 from unitlik.inference.intervals import Interval, level_set
 from unitlik.inference.profile import Profile
-from unitlik.likelihood.capabilities import HasBartlettTerms
+from unitlik.likelihood.capabilities import HasBartlettTerms, HasBinaryOutcome
 from unitlik.likelihood.source import DataRows, Source
 from unitlik.likelihood.units import Units, make_units
 from unitlik.numerics.arrays import Array, quiet
@@ -103,6 +103,9 @@ class GroupEffects:
         fits = self.fits
         if isinstance(fits.split, HasBartlettTerms) and fits.split.structure.dispersion is None:
             return closed_form_excess(fits, self.scale_and_df[0])
+        whole = self.analysis.source.likelihood
+        if isinstance(whole, HasBinaryOutcome) and (table := whole.binary_outcome(self.analysis.focus.uses)):
+            return two_by_two_excess(fits, *table)
         return np.zeros(len(fits.profiles))
 
     @quiet

@@ -104,11 +104,9 @@ class HeterogeneityTest:
     def _correct(self, replicates: Replicates) -> None:
         """Divide the statistic by its mean over its df, where the groups are small (Bartlett 1937)."""
         fits, spread = self._fits, np.sqrt(2 * self.df)
-        if isinstance(fits.split, HasBartlettTerms):
+        if isinstance(fits.split, HasBartlettTerms) or self.effects.has_variances:
             if matters(excess := self.effects.excess.sum(), self.df):
                 self._apply(1 + excess / self.df)
-        elif self.effects.has_variances:
-            return
         elif fits.split.structure.dispersions and not np.isin(fits.layout.pivot, fits.common.structure.dispersions):
             self._allow_for_variances()
         elif not rough_excess(fits) < _MOST_ROUGH_EXCESS * spread:

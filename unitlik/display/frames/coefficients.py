@@ -20,7 +20,8 @@ def coefficient_forest(
     table: pd.DataFrame, intercept: bool, subgroups: Any, sort: Any, highlight: Any, exponentiated: bool, alpha: float
 ) -> Forest:
     numbers = table.filter([*_ENDS, "pvalue"]).apply(lambda column: column.to_numpy(float, na_value=np.nan))
-    if exponentiated and (numbers[_ENDS] < 0).any(axis=None):
+    is_no_ratio = _are_no_effects(table) & exponentiated
+    if exponentiated and (numbers[_ENDS][~is_no_ratio] < 0).any(axis=None):
         raise ValueError("The table has values below 0, so they are not ratios. Pass exponentiated=False.")
     named = (
         list(highlight)
@@ -32,9 +33,8 @@ def coefficient_forest(
             raise ValueError(f"The table has no row {name!r}. {suggestion(name, table.index)}")
     lines = forest_lines.unit_lines(numbers, exponentiated).assign(named=table.index.isin(named))
     shown = np.array([intercept or label(name).lower() not in _INTERCEPTS for name in table.index], bool)
-    is_dispersion = _are_dispersions(table) & exponentiated
-    shown &= ~is_dispersion
-    left_out = listing([label(name) for name in table.index[is_dispersion]])
+    shown &= ~is_no_ratio
+    left_out = listing([label(name) for name in table.index[is_no_ratio]])
     if not shown.any():
         raise ValueError("The table has no row to draw. For the intercept alone, pass intercept=True.")
     lines = lines[shown]
@@ -62,11 +62,11 @@ def coefficient_forest(
     )
 
 
-def _are_dispersions(table: pd.DataFrame) -> Array:
-    """Return the rows of `unitlik.table` that have an interval but no test of 0, and no note to say why."""
+def _are_no_effects(table: pd.DataFrame) -> Array:
+    """Return the dispersions and cuts of `unitlik.table`: they have an interval but no test of 0."""
     if not {"pvalue", "note"} <= set(table.columns):
         return np.zeros(len(table), bool)
-    return (table["pvalue"].isna() & table["upper"].notna() & table["note"].eq("")).to_numpy(bool, na_value=False)
+    return (table["pvalue"].isna() & table["upper"].notna()).to_numpy(bool)
 
 
 def _per_row(table: pd.DataFrame, key: Any, argument: str) -> pd.Series:

@@ -58,8 +58,10 @@ def estimate_texts(lines: pd.DataFrame, is_ratio: bool) -> list[str]:
     width = values[:, 2] - values[:, 1]
     width = np.where(np.isfinite(width) & (width > 0), width, np.fmax.reduce(sizes, axis=1))
     needed = np.nan_to_num(np.ceil(0.7 - np.log10(width)), nan=0)
-    usual = 2 if is_ratio else np.ceil(np.median(needed[~np.isnan(width)])) + 1 if (~np.isnan(width)).any() else 0
-    decimals = np.maximum(needed, usual if is_ratio else np.minimum(usual, needed + 2)).clip(0).astype(int)
+    usual = np.ceil(np.median(needed[~np.isnan(width)])) + 1 if (~np.isnan(width)).any() else 0
+    # Ratios have two decimals by convention, which is too few for rates that are all small.
+    least = 2 if is_ratio and (sizes[:, 0] >= 0.1).any() else np.minimum(usual, needed + 2)
+    decimals = np.maximum(needed, least).clip(0).astype(int)
     texts = []
     for line, places in zip(lines.to_dict("records"), decimals, strict=True):
         pieces = line["pieces"] if isinstance(line.get("pieces"), list) else [(line["lower"], line["upper"])]
@@ -81,7 +83,7 @@ def _rounded(value: float, decimals: int, is_ratio: bool) -> str:
     elif abs(value) >= 1e9 or (decimals > 7 and abs(value) < 1e-4):
         text = f"{value:.2e}"
     elif is_ratio and value < 10.0**-decimals:
-        text = f"{value:.1g}"
+        text = np.format_float_positional(value, 1, fractional=False) if value >= 1e-6 else f"{value:.1g}"
     else:
         text = f"{value:,.{0 if is_ratio and value >= 100 and decimals == 2 else decimals}f}"
     return text.replace("-", "−")

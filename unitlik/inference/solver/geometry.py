@@ -61,6 +61,14 @@ def in_bounds(likelihood: Likelihood, theta: Array) -> Array:
     return np.asarray(((theta >= lower) & (theta <= upper)).all(axis=-1))
 
 
+def snapped(likelihood: Likelihood, theta: Array) -> Array:
+    """Put a parameter that rounding left beside a bound, or outside it, back on it."""
+    rounding = _PARAMETER_ROUNDING * norms(likelihood.basis)
+    for bound in likelihood.bounds:
+        theta = np.where(np.abs(theta - bound) < rounding, bound, theta)
+    return np.clip(theta, *likelihood.bounds)
+
+
 def valid_loglik(likelihood: Likelihood, theta: Array) -> float:
     """Return the log-likelihood at one point, without asking the model about points out of its bounds."""
     return float(likelihood.loglik(theta[None])[0]) if in_bounds(likelihood, theta) else -np.inf
@@ -75,7 +83,7 @@ class LinearConstraints:
         movable = lengths > 0
         self.normals = normals[movable] / lengths[movable, None]
         self.limits = limits[movable] / lengths[movable]
-        self.bounds, self.rounding = likelihood.bounds, _PARAMETER_ROUNDING * norms(likelihood.basis)
+        self.likelihood = likelihood
 
     def slack(self, theta: Array) -> Array:
         return self.normals @ theta - self.limits
@@ -106,12 +114,6 @@ class LinearConstraints:
             if found is None:
                 return None
             move = found
-
-    def snap(self, theta: Array) -> Array:
-        """Put a parameter that rounding left beside a bound, or outside it, back on it."""
-        for bound in self.bounds:
-            theta = np.where(np.abs(theta - bound) < self.rounding, bound, theta)
-        return np.clip(theta, *self.bounds)
 
 
 def _nonnegative_fit(matrix: Array, target: Array) -> Array:
@@ -185,7 +187,7 @@ def project(
                 steps[place] = _inside(constraints, theta[row], steps[place], normals[place], basis, keep)
         for halving in range(_MAX_HALVINGS):
             trial = theta[moving] + steps
-            trial = trial if constraints is None else constraints.snap(trial)
+            trial = trial if constraints is None else snapped(constraints.likelihood, trial)
             level = levels(foci, trial, t[moving])
             now, before = (np.abs(each / scale[moving]).sum(axis=1) for each in (level.residual, residual[moving]))
             closer = now < before * (1 - 0.1 / 2**halving)

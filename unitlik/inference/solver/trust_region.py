@@ -20,7 +20,15 @@ from unitlik.errors import SearchError
 from unitlik.focus.base import Focus
 from unitlik.inference.solver.cholesky import CholeskyParametrisation
 from unitlik.inference.solver.elimination import solve_eliminated
-from unitlik.inference.solver.geometry import LinearConstraints, complement, in_bounds, norms, project, worth_projecting
+from unitlik.inference.solver.geometry import (
+    LinearConstraints,
+    complement,
+    in_bounds,
+    norms,
+    project,
+    snapped,
+    worth_projecting,
+)
 from unitlik.inference.solver.nonsmooth import NonsmoothSearch
 from unitlik.inference.solver.search_scale import SearchScale, search_scale
 from unitlik.likelihood.base import Derivatives, Likelihood, coordinates
@@ -242,7 +250,7 @@ class TrustRegion:
         """Take a last step, too short to be worth checking against the data."""
         theta, arrived = self._moved(step[None])
         if arrived[0]:
-            self.theta, self.value = np.clip(theta[0], *self.likelihood.bounds), self.value + predicted
+            self.theta, self.value = snapped(self.likelihood, theta[0]), self.value + predicted
 
     def _failure(self, what: str) -> str:
         where = "" if self.focus is None else f" at {self.focus.label} = {self.focus.axis.value(self.t):.6g}"
@@ -303,7 +311,7 @@ class TrustRegion:
         """Return the points after some natural steps, brought back to the level of the focus, and which got there."""
         theta = self.theta + steps @ self.natural.T
         if self.constraints is not None:
-            theta = self.constraints.snap(theta)
+            theta = snapped(self.likelihood, theta)
         if self.focus is None:
             return theta, np.ones(len(theta), bool)
         basis = self.natural @ self.frame

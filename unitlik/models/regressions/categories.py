@@ -98,9 +98,15 @@ class GapCoordinate(Link):
 class Ordered(Categorical):
     """P(Y ≤ k) = F(cut k - the first predictor). The rest are the first cut and the logs of the gaps between cuts."""
 
+    has_cuts, mean_name = True, "probability"
+
     def __init__(self, outcomes: Sequence[object], distribution: Link) -> None:
         self.outcomes, self.distribution = outcomes, distribution
         self.concave = isinstance(distribution, Logit | Probit | CLogLog | LogLog)
+
+    @property
+    def coefficient_link(self) -> Link:
+        return self.distribution
 
     def jet(self, data: Columns, predictors: Sequence[Array], order: int) -> Dual:
         y, last = data["y"], len(self.outcomes) - 1

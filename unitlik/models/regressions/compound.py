@@ -38,6 +38,8 @@ class CompoundDensity(Density):
 
     shapes: Sequence[int] = ()
     """The predictors that set the spread of the response, and not its centre."""
+    has_cuts = False
+    """Whether the parameters that all rows share place the cuts between ordered categories."""
     restarts = 9
     """From how many places to look for other modes in a small sample."""
 
@@ -73,7 +75,7 @@ class Compound(Regression):
         self.hints = replace(self.hints, transforms={place: link for place, link in links.items() if link is not None})
         places = range(len(self.parameters))
         shapes = tuple(place for index in self.density.shapes for place in places[self.predictors[index].slots])
-        self.structure = replace(self.structure, shapes=shapes)
+        self.structure = replace(self.structure, shapes=shapes, cuts=tuple(shared) * self.density.has_cuts)
 
     @cached_property
     @quiet

@@ -43,6 +43,8 @@ _SCANNED_TAUS = 9
 _REMEMBERED_POINTS, _REMEMBERED_TERMS = 4096, 100_000
 _NEGLIGIBLE_DROP = 30.0
 """A start this far below the best in log-likelihood is not tried."""
+_BELIES_ZERO = 0.05
+"""A test of a common effect is reported beside a tau of 0 if its p-value is below this."""
 
 
 @dataclass(eq=False)
@@ -170,11 +172,13 @@ class MetaAnalysis(Likelihood):
         information = np.abs(curvature) if self.studies.concave else self.weights(theta[-1] * self.is_random)
         found = BetweenStudies(information, np.nan, variance, together)
         if self.is_random:
-            return found._replace(i_squared=theta[-1] ** 2 / (theta[-1] ** 2 + variance), counts=(len(weights),))
-        if not df:
+            found = found._replace(i_squared=theta[-1] ** 2 / (theta[-1] ** 2 + variance), counts=(len(weights),))
+        if not df or (self.is_random and theta[-1] > 0):
             return found
         ratio, cautious = self._disagreement(theta)
         test = ratio, df, float(special.chdtrc(df, cautious))
+        if self.is_random:  # a few precise studies that agree can put tau at 0, however far away the rest are
+            return found._replace(disagreement=test if test[2] < _BELIES_ZERO else None)
         return found._replace(i_squared=1 - df / max(cautious, df), disagreement=test)
 
     def _disagreement(self, theta: Array) -> tuple[float, float]:

@@ -240,7 +240,7 @@ class TrialLikelihood(Product):
         return self.start + moves * [not each.is_scale for each in self.parameters]
 
     def _start_at_maximum(self, known: Array | None) -> None:
-        starts = self._scattered_starts() if known is None else known
+        starts = known if known is not None and known.shape[1] == len(self.start) else self._scattered_starts()
         starts = self.start + coordinates(self, starts - self.start) @ self.basis.T if len(starts) else starts
         best, *others = self._maximise(self, starts.clip(*self.bounds))
         self._maxima = np.array([each.theta for each in (best, *others)])[: None if others else 0]
@@ -271,7 +271,8 @@ class TrialLikelihood(Product):
     def centring(self) -> Centring | None:
         places = [self.places[arm] for arm in self.arms if self.sizes[arm] <= _SMALL_ARM]
         found = [(own.effect[0], own.slope[0], own.cost[0]) for own in places if len(own.slope)]
-        return Centring(*np.transpose(found), self.trial.cost_family.density.link) if found else None
+        intercepts, slopes, costs = np.reshape(found, (-1, 3)).T
+        return Centring(intercepts, slopes, costs, self.trial.cost_family.density.link) if found else None
 
     def starts(self) -> Array:
         """Far from the estimate, the misfit may go to either arm, as a larger variance."""
@@ -345,6 +346,13 @@ class TrialLikelihood(Product):
     @property
     def traits(self) -> Traits:
         return Traits(several_outcomes=True)
+
+    def binary_outcome(self, uses: Array) -> tuple[Array, Array] | None:
+        trial = self.trial
+        effects = np.where(np.isin(trial.arm, trial.compared), trial.effect.values, np.nan)
+        return (
+            (effects, trial.arm != trial.control) if trial.binary and np.isin(self._all("effect"), uses).any() else None
+        )
 
     def baselines(self, uses: Array) -> list[Array]:
         """Return a baseline for each outcome. A site's level of it is common to the arms."""
