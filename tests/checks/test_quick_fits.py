@@ -14,8 +14,10 @@ from numpy.testing import assert_allclose
 
 import unitlik
 from unitlik.api import source_of
+from unitlik.checks.outlying import distances_in, outlyingness
 from unitlik.checks.quick_fit import SharedDesign, highest_points, quick_fits
 from unitlik.checks.replicates import Replicates, Runner
+from unitlik.focus.base import LinearFocus
 from unitlik.inference.solver.modes import find_modes
 from unitlik.likelihood.capabilities import paired
 
@@ -126,3 +128,14 @@ def test_subjects_own_residual_variances_agree_with_nlme():
 def test_one_group_has_no_variance_between_groups():
     with pytest.raises(ValueError, match="how the groups differ"):
         sleep_study().contributions("Days Var").heterogeneity()
+
+
+@pytest.mark.parametrize("kind", ["probit", "poisson"])
+def test_distances_measured_together_are_those_of_each_data_set_alone(kind):
+    drawn = replicates_of(likelihood_of(kind), 12)
+    fits, focus = quick_fits(drawn), LinearFocus("x1", np.eye(3)[1])
+    units = sm.OLS(np.arange(80.0), np.ones(80)).fit().contributions("const")._analysis.units
+    alone = [
+        outlyingness(each, focus, units, fit, simulate=False).distances for each, fit in zip(drawn, fits, strict=True)
+    ]
+    assert_allclose(distances_in(drawn, focus, units, fits, None), alone, rtol=1e-8)

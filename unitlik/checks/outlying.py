@@ -15,10 +15,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import special
 
-from unitlik.checks.quick_fit import Estimate
+from unitlik.checks.quick_fit import DOUBTFUL, Estimate
 from unitlik.checks.replicates import monte_carlo_pvalue
 from unitlik.checks.tolerances import NO_INFORMATION
 from unitlik.focus.base import Focus
+from unitlik.inference.solver.geometry import norms
 from unitlik.likelihood.base import Likelihood
 from unitlik.likelihood.capabilities import (
     HasDesign,
@@ -100,32 +101,56 @@ def distances_in(
 ) -> list[Array]:
     """Return the distances in other data sets of one design, measured as those with these `scales` were."""
     pairs = list(zip(replicates, fits, strict=True))
+    together, theta = paired(replicates[0], replicates), np.array([fit.theta for fit in fits])
     if scales is None:
+        if has(replicates[0], HasRowTails) and together is not None and _are_regular(together, fits):
+            rows = _left_out(together, units, theta, together.basis)
+            if rows is not None:
+                return list(map(units.total, _weighted_residuals(rows, together, focus, theta)[1]))
         return [outlyingness(each, focus, units, fit, simulate=False).distances for each, fit in pairs]
     directions = [np.matmul(*_tangent(each, focus, fit)) for each, fit in pairs]
-    if isinstance(together := paired(replicates[0], replicates), HasTermScores):
-        scores = list(together.term_scores(np.array([fit.theta for fit in fits]), np.array(directions)))
+    if isinstance(together, HasTermScores):
+        scores = list(together.term_scores(theta, np.array(directions)))
     else:
         scores = [term_scores_of(each, fit.theta, along) for (each, fit), along in zip(pairs, directions, strict=True)]
     return [np.abs(units.total(each)) * scales for each in scores]
 
 
-def _rows(likelihood: Likelihood, focus: Focus, units: Units, fit: Estimate) -> Outlyingness | None:
+def _are_regular(likelihood: Likelihood, fits: Sequence[Estimate]) -> bool:
+    """Return whether the fits have no dispersion, are free to move in every direction, and have information in each."""
+    if likelihood.structure.dispersion is not None:
+        return False
+    if len(likelihood.inequalities[1]) or any(fit.spread.shape != likelihood.basis.shape for fit in fits):
+        return False
+    return bool((norms(np.array([fit.spread for fit in fits])) <= DOUBTFUL * norms(likelihood.basis)).all())
+
+
+def _left_out(likelihood: Likelihood, units: Units, theta: Array, basis: Array) -> LeftOut | None:
     single = len(units) == likelihood.n_terms
-    rows = likelihood.left_out(fit.theta, fit.spread) if single and has(likelihood, HasRowTails) else None
-    if rows is None:
-        return None
-    counts, rank = likelihood.counts, rows.directions.shape[1]
+    return likelihood.left_out(theta, basis) if single and has(likelihood, HasRowTails) else None
+
+
+def _weighted_residuals(rows: LeftOut, likelihood: Likelihood, focus: Focus, theta: Array) -> tuple[Array, Array]:
+    """Return each row's weight and distance, at one fit (p,) or at those of paired replicates (B, p)."""
+    counts, rank = likelihood.counts, rows.directions.shape[-1]
     equal = likelihood.structure.dispersion in focus.uses or not rank
-    weights, distances = rows.alignments(focus.gradient(fit.theta[None])[0]), np.empty(len(counts))
-    least = _EQUAL_PART * rank / counts.sum()
+    weights = rows.alignments(focus.gradient(np.atleast_2d(theta)).reshape(theta.shape))
+    least, distances = _EQUAL_PART * rank / counts.sum(), np.empty(weights.shape)
     for some in blocks(len(counts)):
         found = rows.at(some)
         # A random direction has a squared cosine of 1 / q with the focus's. Half of that earns the full weight.
-        share = _OFF_FOCUS_PART + (1 - _OFF_FOCUS_PART) * np.minimum(2 * rank * weights[some], 1)
-        weights[some], distances[some] = 1 if equal else np.sqrt(found.odds * share + least), np.abs(found.residuals)
-    weights /= np.sqrt(np.einsum("n,n,n", weights, weights, counts) / counts.sum())
+        share = _OFF_FOCUS_PART + (1 - _OFF_FOCUS_PART) * np.minimum(2 * rank * weights[..., some], 1)
+        weights[..., some] = 1 if equal else np.sqrt(found.odds * share + least)
+        distances[..., some] = np.abs(found.residuals)
+    weights /= np.sqrt(np.einsum("...n,...n,n->...", weights, weights, counts) / counts.sum())[..., None]
     distances *= weights
+    return weights, distances
+
+
+def _rows(likelihood: Likelihood, focus: Focus, units: Units, fit: Estimate) -> Outlyingness | None:
+    if (rows := _left_out(likelihood, units, fit.theta, fit.spread)) is None:
+        return None
+    counts, (weights, distances) = likelihood.counts, _weighted_residuals(rows, likelihood, focus, fit.theta)
 
     def chance(distance: float) -> float:
         return _any_of((rows.tail(distance / weights[some], some), counts[some]) for some in blocks(len(counts)))

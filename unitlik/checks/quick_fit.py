@@ -25,7 +25,7 @@ _DECREMENT_PER_SQUARED_TERM = 1e-8
 _LEAST_DECREMENT, _MOST_DECREMENT = 1e-5, 1e-2
 _CHORD_STEPS, _MAX_STEPS = 2, 30
 # An estimate whose standard error is this many natural lengths may be on its way to infinity.
-_DOUBTFUL = 30
+DOUBTFUL = 30
 # The most terms and data sets that are fitted together. Unpaired ones share only the solver's own work.
 _TERMS_AT_ONCE, _MOST_PAIRED, _MOST_UNPAIRED = 2**15, 100, 8
 
@@ -114,7 +114,7 @@ def _close_enough(model: Likelihood) -> float:
 def _nearest_maxima(replicates: Sequence[Likelihood], model: Likelihood, frame: Array | None) -> dict[int, Estimate]:
     newton, found = BatchedNewton(model, frame, safeguarded=True, differentiate=partial(derivatives_of, replicates)), {}
     newton.fresh_hessian = has(model, LinearModel) or frame is None
-    close, longest = _close_enough(model), _DOUBTFUL * norms(model.basis)
+    close, longest = _close_enough(model), DOUBTFUL * norms(model.basis)
     for count, steps in enumerate(newton.steps(np.array(list(map(_first_start, replicates))), _MAX_STEPS), 1):
         done = steps.plain & (steps.decrement < close) & newton.fresh_hessian
         theta = steps.theta.clip(*model.bounds)

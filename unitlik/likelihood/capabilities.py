@@ -209,7 +209,10 @@ class LeftOut(Protocol):
 @runtime_checkable
 class HasRowTails(Protocol):
     def left_out(self, theta: Array, basis: Array) -> LeftOut | None:
-        """Return the predictions at the maximum, (p,), whose free directions are `basis`, or None if it has none."""
+        """Return the predictions at the maximum, (p,), whose free directions are `basis`, or None if it has none.
+
+        Paired replicates with no dispersion take their maxima together, (B, p).
+        """
 
     def has_possible_responses(self) -> bool:
         """Return whether the distribution can give these responses, as a Poisson cannot give 2.5."""

@@ -25,11 +25,11 @@ def blocks(length: int, width: int = 1, elements: int = _CACHE_ELEMENTS) -> Iter
     return (slice(first, min(first + size, length)) for first in range(0, length, size))
 
 
-def by_blocks(function: Callable[[slice], Array], length: int, width: int = 1, elements: int = 2**15) -> Array:
-    """Return one number for each row, from a function of `blocks`, so that its temporary arrays stay small."""
-    found = np.empty(length)
-    for rows in blocks(length, width, elements):
-        found[rows] = function(rows)
+def by_blocks(function: Callable[[slice], Array], shape: Any, width: int = 1, elements: int = 2**15) -> Array:
+    """Fill an array from a function of `blocks` of its last axis, so that the temporary arrays stay small."""
+    found = np.empty(shape)
+    for rows in blocks(found.shape[-1], width, elements):
+        found[..., rows] = function(rows)
     return found
 
 

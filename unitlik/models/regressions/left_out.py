@@ -13,6 +13,7 @@ from scipy import linalg, special
 from unitlik.likelihood.capabilities import Predictions
 from unitlik.models.regressions.dispersed import DispersedFamily
 from unitlik.numerics.arrays import ALL, Array, Rows, by_blocks, quiet
+from unitlik.numerics.design import hessians_along
 
 if TYPE_CHECKING:
     from unitlik.models.regressions.glm import GeneralisedLinear
@@ -60,21 +61,28 @@ class _Predictive(NamedTuple):
 
 
 class LeftOutRows:
-    """What the other rows predict for each. It is a `LeftOut`, for a family that `has_tails`."""
+    """What the other rows predict for each. It is a `LeftOut`, for a family that `has_tails`.
+
+    With paired replicates and no dispersion, `theta` is (B, p), and `at` and `alignments` gain that first axis.
+    """
 
     @quiet
     def __init__(self, model: "GeneralisedLinear", theta: Array, basis: Array) -> None:
         self.model, self.family, self.theta, mean = model, model.density, theta, model.predictors[0]
         self._ones = np.broadcast_to(1.0, model.n_terms)
-        self._are_few = model.n_terms <= _FEW_ROWS
-        weights = by_blocks(lambda rows: self._fitted(rows).weights, model.n_terms)
-        self.directions = _whitened(basis, mean.information(weights * model.counts, basis))
+        self._are_few, self._shape = model.n_terms <= _FEW_ROWS, (*theta.shape[:-1], model.n_terms)
+        weights = by_blocks(lambda rows: self._fitted(rows).weights, self._shape)
+        if theta.ndim == 1:
+            self.directions = _whitened(basis, mean.information(weights * model.counts, basis))
+        else:
+            informations = hessians_along([mean], {(0, 0): weights * model.counts}, basis)
+            self.directions = basis @ np.linalg.inv(np.linalg.cholesky(informations)).swapaxes(1, 2)
 
         def leverage(rows: slice) -> Array:
-            moves = mean.along(self.directions, rows)
-            return weights[rows] * np.einsum("nq,nq->n", moves, moves)
+            moves = self._along(self.directions.swapaxes(-1, -2), rows)
+            return weights[..., rows] * np.einsum("...qn,...qn->...n", moves, moves)
 
-        self.leverage = by_blocks(leverage, model.n_terms, basis.shape[1], _ELEMENTS)
+        self.leverage = by_blocks(leverage, self._shape, self.directions.size // theta.shape[-1], _ELEMENTS)
         self._fit_themselves = ~(self.leverage < _OWN_FIT)
         self.leverage[self._fit_themselves] = 0
         self.df = np.inf
@@ -82,23 +90,28 @@ class LeftOutRows:
             self._observations, self._deviance = model.counts.sum(), model.residual_sums(theta)[1]
             self.df = self._observations - self.directions.shape[1] - 1
 
+    def _along(self, directions: Array, rows: Rows) -> Array:
+        """Return how some rows' predictors move, (..., m), along directions (..., p)."""
+        moves = self.model.predictors[0].along(directions.reshape(-1, directions.shape[-1]).T, rows).T
+        return moves.reshape(*directions.shape[:-1], moves.shape[-1])
+
     def _weights(self, mean: Array, slope: Array) -> Array:
         weights = slope**2 / self.family.variance(mean)
         return np.where(np.isfinite(weights), weights, 0)
 
     def _precision(self, rows: Rows) -> Array:
         data = self.model.data
-        return data.get("precision", data.get("trials", self._ones))[rows]
+        return data.get("precision", data.get("trials", self._ones))[..., rows]
 
     def _fit(self, rows: Rows) -> _Fitted:
-        eta = self.model.predictors[0](self.theta[None], rows)[0]
+        eta = self.model.predictors[0](np.atleast_2d(self.theta), rows).reshape(*self._shape[:-1], -1)
         mean, slope = self._mean(eta)
         weights = self._weights(mean, slope) * self._precision(rows) * (self.model.counts[rows] > 0)
         return _Fitted(eta, mean, slope, weights)
 
     def _mean(self, eta: Array) -> tuple[Array, Array]:
         mean, slope, _ = self.family.link.mean(eta)
-        return mean, slope if np.ndim(slope) else np.full(len(eta), slope)
+        return mean, slope if np.ndim(slope) else np.full(eta.shape, slope)
 
     @cached_property
     def _all_fitted(self) -> _Fitted:
@@ -109,15 +122,17 @@ class LeftOutRows:
         return self._predict(ALL)
 
     def _fitted(self, rows: Rows) -> _Fitted:
-        return _Fitted(*(each[rows] for each in self._all_fitted)) if self._are_few else self._fit(rows)
+        return _Fitted(*(each[..., rows] for each in self._all_fitted)) if self._are_few else self._fit(rows)
 
     def _predictive(self, rows: Rows) -> _Predictive:
-        return _Predictive(*(each[rows] for each in self._all_predictive)) if self._are_few else self._predict(rows)
+        if not self._are_few:
+            return self._predict(rows)
+        return _Predictive(*(each[..., rows] for each in self._all_predictive))
 
     def _predict(self, rows: Rows) -> _Predictive:
         model, family, (eta, mean, slope, weights) = self.model, self.family, self._fitted(rows)
-        y, precision, kept = model.data["y"][rows], self._precision(rows), 1 - self.leverage[rows]
-        judged, odds = ~self._fit_themselves[rows] & (weights > 0), self.leverage[rows] / kept
+        y, precision, kept = model.data["y"][..., rows], self._precision(rows), 1 - self.leverage[..., rows]
+        judged, odds = ~self._fit_themselves[..., rows] & (weights > 0), self.leverage[..., rows] / kept
         moved = eta - odds * (y - mean) / slope
         expected, rate = self._mean(moved)
         inside = judged & (expected > family.mean_range[0]) & (expected < family.mean_range[1])
@@ -139,7 +154,7 @@ class LeftOutRows:
 
     @quiet
     def at(self, rows: Rows) -> Predictions:
-        found, y = self._predictive(rows), self.model.data["y"][rows]
+        found, y = self._predictive(rows), self.model.data["y"][..., rows]
         residuals = np.where(found.judged, (y - found.mean) / found.spread, 0)
         return Predictions(residuals, found.pearson, found.odds, y, found.mean)
 
@@ -150,15 +165,14 @@ class LeftOutRows:
 
     @quiet
     def alignments(self, gradient: Array) -> Array:
-        along = gradient @ self.directions
-        towards = (self.directions @ along / np.sqrt(along @ along))[:, None]
+        along = np.einsum("...p,...pq->...q", gradient, self.directions)
+        towards = np.einsum("...pq,...q->...p", self.directions, along / np.linalg.norm(along, axis=-1, keepdims=True))
 
         def squared_cosines(rows: slice) -> Array:
-            moves = self.model.predictors[0].along(towards, rows)[:, 0]
-            found = self._fitted(rows).weights * moves**2 / self.leverage[rows]
+            found = self._fitted(rows).weights * self._along(towards, rows) ** 2 / self.leverage[..., rows]
             return np.where(np.isfinite(found), found, 0)
 
-        return by_blocks(squared_cosines, self.model.n_terms)
+        return by_blocks(squared_cosines, self._shape)
 
     @quiet
     def tail(self, sizes: Array | float, rows: Rows) -> Array:
