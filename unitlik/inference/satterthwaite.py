@@ -87,7 +87,7 @@ def _root_drop(sample: _Sample) -> float:
 def _at_ends(profile: Profile, centre: _Sample) -> Array:
     """Return the mean size and degrees of freedom at the two ends."""
     usual = profile.anchor + profile.step * np.r_[-_DISTANCES[:2], _DISTANCES[:2]]
-    if profile.has_one_ridge and profile.is_regular:
+    if profile.has_one_ridge:
         with suppress(SearchError):  # solved together, they cost little more than one does
             profile.path(usual[(profile.focus.limits[0] < usual) & (usual < profile.focus.limits[1])])
     return np.mean([_at_end(profile, centre, side) for side in (-1, 1)], axis=0)

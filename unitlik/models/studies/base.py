@@ -7,7 +7,7 @@ the maximum over λ of log ∫ exp ℓ(μ + τz, λ) φ(z) dz (Stijnen, Hamza an
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from scipy import special
@@ -27,6 +27,8 @@ _ONE_STEP_AWAY = 1.0
 """That from which one more step, unchecked, is close enough for an integral that is split at its breaks."""
 _CONVERGED = 1e-8
 """The Newton decrement for maximising an integral, which is itself less precise than a closed form."""
+_SAME_MODE = 0.01
+"""In squared standard errors: starts that come this close lead to one maximum."""
 _CLEARLY_HIGHER = 1e-9
 """A second mode replaces the first only if it is higher by this much."""
 _HUGE_TAU = 1e3
@@ -156,18 +158,13 @@ class Studies(ABC):
         if held is not None or not self.n_own:
             own = own if held is None else held
             return self.jet(effect, own, study).leading(1), own
-        jet, own = self._common_from((own, max_step), effect, study)
-        may_be_bimodal = np.flatnonzero(self.may_be_bimodal(effect, study))
-        if len(may_be_bimodal) and (start := self.second_start(effect[may_be_bimodal], study[may_be_bimodal])):
-            _keep_higher(
-                jet, own, may_be_bimodal, *self._common_from(start, effect[may_be_bimodal], study[may_be_bimodal])
-            )
-        return jet, own
-
-    def _common_from(self, start: tuple[Array, Array], effect: Array, study: Array) -> tuple[Jet, Array]:
-        own, jet, converged = maximise(lambda at, which: self.jet(effect[which], at, study[which]), *start)
+        owners, doubtful = np.arange(len(study)), np.flatnonzero(self.may_be_bimodal(effect, study))
+        if len(doubtful) and (second := self.second_start(effect[doubtful], study[doubtful])):
+            owners, own, max_step = np.r_[owners, doubtful], np.c_[own, second[0]], np.c_[max_step, second[1]]
+            effect, study = effect[owners], study[owners]
+        own, jet, converged = maximise(lambda at, which: self.jet(effect[which], at, study[which]), own, max_step)
         _require_converged(converged)
-        return eliminate(jet, 1), own
+        return _highest(eliminate(jet, 1), own, owners)
 
     def random(self, mean: Array, tau: Array, study: Array, held: Array | None = None) -> tuple[Jet, Array]:
         """Return the same in (mean, tau), for an effect drawn from a normal distribution."""
@@ -221,25 +218,23 @@ class Studies(ABC):
     def _random_by_quadrature(self, mean: Array, tau: Array, study: Array, held: Array | None) -> tuple[Jet, Array]:
         estimate, error = (each[study] for each in self.guess)
         z = tau * (estimate - mean) / (tau**2 + error**2)
-        jet, own = self._random_from(z, self.own_start(mean + tau * z, study), mean, tau, study, held)
-        may_be_bimodal = np.flatnonzero(self.may_be_bimodal(mean, study) & (held is None))
-        if len(may_be_bimodal):
+        starts, doubtful = [self.own_start(mean + tau * z, study)], np.flatnonzero(self.may_be_bimodal(mean, study))
+        if len(doubtful) and held is None:
             # The study's effect may instead be near the mean, with its own parameters absorbing the misfit.
-            mean, tau, study = mean[may_be_bimodal], tau[may_be_bimodal], study[may_be_bimodal]
-            for start in filter(None, (self.own_start(mean, study), self.second_start(mean, study))):
-                _keep_higher(
-                    jet,
-                    own,
-                    may_be_bimodal,
-                    *self._random_from(np.zeros(len(may_be_bimodal)), start, mean, tau, study, None),
-                )
-        return jet, own
+            at = mean[doubtful], study[doubtful]
+            starts += filter(None, (self.own_start(*at), self.second_start(*at)))
+        owners = np.r_[np.arange(len(z)), np.tile(doubtful, len(starts) - 1)]
+        own, max_step = (np.concatenate(each, axis=1) for each in zip(*starts, strict=True))
+        z = np.r_[z, np.zeros(len(owners) - len(z))]
+        return self._random_from(z, own, max_step, owners, mean[owners], tau[owners], study[owners], held)
 
     def _random_from(
-        self, z: Array, start: tuple[Array, Array], mean: Array, tau: Array, study: Array, held: Array | None
+        self, z: Array, own: Array, max_step: Array, owners: Array, mean: Array, tau: Array, study: Array, held: Any
     ) -> tuple[Jet, Array]:
-        """Find the joint mode of the standardised effect z and the own parameters, and integrate about it."""
-        own, max_step = start
+        """Find the joint mode of the standardised effect z and the own parameters, and integrate about it.
+
+        Each start belongs to one of the `owners`, which first have one each, in order. Each gets its highest.
+        """
         free, pinned = self.n_own if held is None else 0, np.zeros(len(z), bool)
         if self.has_corner:
             # Newton's method cannot settle on a corner, but the slopes on its two sides say if the mode is there.
@@ -268,14 +263,18 @@ class Studies(ABC):
             return self._averaged(mean, tau, own, study, centre, width).leading(2), own
         # The mode in z follows the own parameters as they move.
         drift = np.nan_to_num(jet.hessian[0, 1:] * width**2)
+        apart = mode - mode[:, owners]
+        is_repeat = np.abs(np.einsum("ie,ije,je->e", apart, jet.hessian[:, :, owners], apart)) < _SAME_MODE
+        distinct = np.flatnonzero(~is_repeat | (owners == np.arange(len(owners))))
 
-        def averaged(at: Array, which: Array) -> Jet:
+        def averaged(at: Array, some: Array) -> Jet:
+            which = distinct[some]
             centre = mode[0, which] + (drift[:, which] * (at - mode[1:, which])).sum(axis=0)
             return self._averaged(mean[which], tau[which], at, study[which], centre, width[which])
 
-        own, jet, converged = maximise(averaged, mode[1:], max_step, _CONVERGED)
+        own, jet, converged = maximise(averaged, mode[1:, distinct], max_step[:, distinct], _CONVERGED)
         _require_converged(converged)
-        return eliminate(jet, 2), own
+        return _highest(eliminate(jet, 2), own, owners[distinct])
 
     def _averaged(self, mean: Array, tau: Array, own: Array, study: Array, centre: Array, width: Array) -> Jet:
         """Return the jet in (mean, tau, *own) of the log of the likelihood's average over the random effect."""
@@ -287,11 +286,15 @@ class Studies(ABC):
         return average_over_effect(conditional, mean, tau, centre, width, breaks)
 
 
-def _keep_higher(jet: Jet, own: Array, which: Array, other: Jet, other_own: Array) -> None:
-    """Replace the solutions of the problems `which`, in place, wherever the other solutions are higher."""
-    wins = other.value > np.fmax(jet.value[which], -np.inf) + _CLEARLY_HIGHER
-    jet.put(which[wins], other.at(wins))
-    own[:, which[wins]] = other_own[:, wins]
+def _highest(jet: Jet, own: Array, owners: Array) -> tuple[Jet, Array]:
+    """Return each owner's first solution, unless a later one is clearly higher."""
+    count = owners.max(initial=-1) + 1
+    if count == len(owners):
+        return jet, own
+    heights = np.fmax(jet.value - _CLEARLY_HIGHER * (np.arange(len(owners)) >= count), -np.inf)
+    order = np.lexsort((-heights, owners))
+    best = order[np.searchsorted(owners[order], np.arange(count))]
+    return jet.at(best), own[:, best]
 
 
 def _some(held: Array | None, which: Array) -> Array | None:
