@@ -31,21 +31,28 @@ def check(seed: int) -> None:
     if np.ptp(y) == 0:
         return
     mean = special.expit if binary else np.exp
+    # A factor that does nothing makes separation commoner, and gives it more ridges.
+    d["g"], formula = np.arange(n) // 2 % 3, "y ~ arm + x" + " + C(g)" * (seed % 5 < 2)
+    results = smf.glm(formula, d, family=sm.families.Binomial() if binary else sm.families.Poisson()).fit()
+    X, size = results.model.exog, len(results.params)
 
     def loglik(b: np.ndarray) -> float:
-        eta = b[0] + b[1] * d.arm.to_numpy() + b[2] * d.x.to_numpy()
+        eta = X @ b
         return np.sum(y * eta - (np.logaddexp(0, eta) if binary else np.exp(eta)))
 
     def value(b: np.ndarray) -> float:
-        first, second = (mean(b[0] + b[1] * arm + b[2] * d.x.to_numpy()) for arm in (0, 1))
+        first, second = (mean(X @ b + b[-2] * (arm - X[:, -2])) for arm in (0, 1))
         own = np.where(d.arm, second, first)
         if kind == "slope":
-            return b[2] * np.mean(own * (1 - own * binary))
+            return b[-1] * np.mean(own * (1 - own * binary))
         return np.log(second.mean() / first.mean()) if kind == "ratio" else np.mean(second - first)
 
-    results = smf.glm("y ~ arm + x", d, family=sm.families.Binomial() if binary else sm.families.Poisson()).fit()
-    starts = [np.zeros(3), *(results.params.to_numpy() / each for each in (1, 3, 10)), *rng.normal(0, 3, (3, 3))]
-    top = -optimize.minimize(lambda b: -loglik(b), np.zeros(3), options={"gtol": 1e-9}).fun
+    starts = [
+        np.zeros(size),
+        *(results.params.to_numpy() / each for each in (1, 3, 10)),
+        *rng.normal(0, 4, (3 * size - 6, size)),
+    ]
+    top = -optimize.minimize(lambda b: -loglik(b), np.zeros(size), options={"gtol": 1e-9}).fun
 
     def drop_at(t: float) -> float:
         options = {"constraints": {"type": "eq", "fun": lambda b: value(b) - t}, "tol": 1e-11}

@@ -11,7 +11,7 @@ import statsmodels.formula.api as smf
 from hypothesis import given
 from hypothesis import strategies as st
 from reference import DROP
-from scipy import optimize, stats
+from scipy import optimize, special, stats
 
 import unitlik
 
@@ -77,6 +77,35 @@ def test_a_risk_difference_is_finite_under_separation():
     assert c.estimate == pytest.approx(5 / 12)
     values = [-0.2, 0.02, *c.conf_int()]
     np.testing.assert_allclose(c.at(values).sum(), [profile(each) - profile(5 / 12) for each in values], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("x", "g", "event", "alpha", "steep"),
+    [
+        ([-38, 161, 1, 35, 85, -24, -216, 121, -102, -63, -12, -86], "cabcaaacbbcb", 5, 0.05, []),
+        ([129, 52, 51, 29, 39, -90, -49, -101, -221, 137, -131], "aacbabbbcac", 2, 0.1, [[-537, 740, 1081, -792, 416]]),
+    ],
+)
+def test_an_average_under_complete_separation_follows_the_highest_ridge(x, g, event, alpha, steep):
+    rows = np.arange(len(x))
+    fit = glm(
+        "y ~ arm + x + g", {"y": (rows == event) * 1, "arm": rows % 2, "x": np.divide(x, 100), "g": list(g)}
+    ).fit()
+    X, signs, is_arm = fit.model.exog, 2 * fit.model.endog - 1, np.array(fit.model.exog_names) == "arm"
+
+    def drop(b):
+        return -special.log_expit(signs * (X @ b)).sum()
+
+    def difference(b):
+        return np.mean(special.expit(np.where(is_arm, 1, X) @ b) - special.expit(np.where(is_arm, 0, X) @ b))
+
+    interval = fit.contributions(unitlik.difference("arm"), method="profile").conf_int(alpha, rule="chi2")
+    for end in interval:
+        held = {"type": "eq", "fun": lambda b, end=end: difference(b) - end}
+        starts = [*steep, *np.random.default_rng(0).normal(0, 4, (25, 5))]
+        found = [optimize.minimize(drop, start, method="SLSQP", constraints=held, tol=1e-10).x for start in starts]
+        least = min(drop(b) for b in found if abs(difference(b) - end) < 1e-8)
+        assert least == pytest.approx(stats.chi2.isf(alpha, 1) / 2, abs=1e-4)
 
 
 def test_a_flat_profile_is_the_whole_line():

@@ -73,6 +73,10 @@ class Curve(ABC):
         """Try to remove a jump between two neighbouring positions, and return whether the curve has changed."""
         return False
 
+    def repair_ends(self, ends: Array) -> bool:
+        """Look for higher branches where a level set ends, and return whether the curve has changed."""
+        return False
+
     def quick_ends(self, drop: float) -> tuple[float, float] | None:
         """Return where the curve has dropped this much, if a short cut is sure to find the whole set."""
         return None

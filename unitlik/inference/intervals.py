@@ -91,7 +91,8 @@ def level_set(curve: Curve, drop: float) -> Pieces:
     while True:
         search = _Search(curve, drop)
         pieces = search.pieces()
-        if not any(curve.repair_jump(*jump) for jump in search.jumps()):
+        crossings = np.array([end.position for piece in pieces for end in piece if end.reason == "crossed"])
+        if not (any(curve.repair_jump(*jump) for jump in search.jumps()) or curve.repair_ends(crossings)):
             return pieces
 
 

@@ -20,17 +20,26 @@ from unitlik.inference.intervals import level_set
 from unitlik.inference.signed_root import signed_root_ends
 from unitlik.inference.solver.continuation import Continuation, start_on_level
 from unitlik.inference.solver.geometry import in_frame, norms
-from unitlik.inference.solver.modes import BranchFinder, LevelSearch, find_modes, modes_of, modes_on_levels, sampled
+from unitlik.inference.solver.modes import (
+    BranchFinder,
+    LevelSearch,
+    find_modes,
+    modes_of,
+    modes_on_levels,
+    sampled,
+    starts_towards,
+)
 from unitlik.inference.solver.multistart import IRRELEVANT_DROP
 from unitlik.inference.solver.trust_region import Maximum, TrustRegion
 from unitlik.likelihood.base import Likelihood
+from unitlik.likelihood.capabilities import eliminated_levels
 from unitlik.numerics.arrays import Array, quiet, scattered
 from unitlik.numerics.chebyshev import Panel, approximate
 from unitlik.numerics.tolerances import TIE
 
 # Where, in steps from the anchor, to look for a higher branch than the one being followed.
 _CHECKPOINTS = (1.0, 2.0, 3.5, 6.0, 12.0, 30.0, 100.0)
-_MAX_BRANCHES = 6
+_MAX_BRANCHES, _MOST_CLOSE_BRANCHES = 6, 40
 # Checkpoints within so many steps are near the interval.
 _NEAR = 4
 # One further out that is this far below the peak is beyond every interval and picture.
@@ -86,7 +95,10 @@ class Profile(Curve):
             self._start_from(modes)
             higher = self._higher_point(probes)
             if higher is None:
-                self._several_branches = len(self._branches) > 1
+                # Near infinity branches lie close together, and a long step may land on a lower one.
+                self._several_branches = len(self._branches) > 1 or (
+                    self.focus.has_branches and self.mode.flat.size > 0
+                )
                 return
             modes = self._modes_with(higher)
         raise SearchError("The likelihood keeps rising and may be unbounded. Bound its parameters.")
@@ -95,6 +107,12 @@ class Profile(Curve):
     def has_one_ridge(self) -> bool:
         """Whether the search so far has found a single branch."""
         return len(self._branches) == 1
+
+    @property
+    def _has_close_branches(self) -> bool:
+        """Whether most parameters are infinite, so that an average may have a branch for each row that can give way."""
+        size, infinite = self.mode.flat.shape
+        return self.focus.has_branches and 2 * infinite > size and not eliminated_levels(self.likelihood)
 
     def _start_from(self, modes: Sequence[Maximum]) -> None:
         """Set the estimate, and the point from which the main branch is followed."""
@@ -111,6 +129,7 @@ class Profile(Curve):
         self._finder: BranchFinder | None = None
         self._several_branches = False
         self._explorations: dict[tuple[int, int], Profile] = {}
+        self._checked_ends: list[float] = []
         self._remembered: dict[bytes, list[Maximum | None]] = {}
         gradient = focus.gradient(self.mode.theta[None])[0] @ likelihood.basis
         self.standard_error, natural_error = float(norms(gradient @ self.mode.spread)), float(norms(gradient))
@@ -136,11 +155,6 @@ class Profile(Curve):
             if not 0 < self.step < np.inf:
                 self.step, self.is_regular = self._spread_around(self.mode.theta), False
             self._branches.append(Continuation(likelihood, focus, origin, self.step))
-        if self.mode.flat.size and focus.has_branches:
-            # Near infinity, branches lie close together, and long and short steps end on different ones.
-            self._branches.append(
-                Continuation(likelihood, focus, self._branches[0].origin, self.step, short_steps=True)
-            )
         others = [replace(mode, t=float(focus.position(mode.theta[None])[0])) for mode in modes[1:]]
         others = [mode for mode in others if abs(mode.t - self.anchor) < _DISTANT * self.step]
         self._branches += [Continuation(likelihood, focus, mode, self.step) for mode in others]
@@ -195,7 +209,8 @@ class Profile(Curve):
         def stays_at_top(side: float) -> bool:
             past = np.nan_to_num(abs(self.peak - self.anchor), posinf=0)
             # A curve that falls just beyond a finite estimate need not be followed to where searches are hard.
-            for far in self.anchor + side * np.array([past + self.step] * bool(past) + [2 * past + 100 * self.step]):
+            beyond = past + self.step * np.array([1, 4] if past else [])
+            for far in self.anchor + side * np.r_[beyond, 2 * past + 100 * self.step]:
                 point = branch.solve(np.array([np.clip(far, *focus.limits)]))[0]
                 if point is None or not point.loglik > self.top - TIE:
                     return False
@@ -363,6 +378,34 @@ class Profile(Curve):
                 f"The profile breaks off at {self.focus.label} = {self.focus.axis.value(high):.6g}, where a ridge of "
                 "the likelihood was lost. Check that the focus is smooth, or simplify the model."
             )
+        return True
+
+    @quiet
+    def repair_ends(self, ends: Array) -> bool:
+        if not self._has_close_branches:
+            return False
+        ends = ends[np.abs(ends[:, None] - self._checked_ends).min(axis=1, initial=np.inf) > _AT_ZERO * self.step]
+        if not len(ends):
+            return False
+        own = self._exploration(ends)._working_copy() if self._several_branches else self
+        starts, known = list(starts_towards(self.likelihood, self.mode)), own._best(ends, precise=True)
+        levels = [LevelSearch(t, starts, point, is_remote=True) for t, point in zip(ends.tolist(), known, strict=True)]
+        count = len(own._branches)
+        for level, maxima in zip(levels, modes_on_levels(self.likelihood, self.focus, levels), strict=True):
+            if level.known and maxima[0].loglik > level.known.loglik + 10 * TIE:
+                own._branches.append(Continuation(self.likelihood, self.focus, maxima[0], self.step))
+            else:
+                self._checked_ends.append(level.t)
+        if len(own._branches) == count:
+            return False
+        if len(own._branches) > _MOST_CLOSE_BRANCHES:
+            raise SearchError(
+                f"The profile of {self.focus.label} has too many ridges to follow, since most estimates are infinite. "
+                "Simplify the model."
+            )
+        if own is not self:
+            self._remembered.clear()
+            self._explorations = {(0, 0): own}
         return True
 
     def _best(self, t: Array, precise: bool) -> list[Maximum | None]:

@@ -102,12 +102,8 @@ def maximum_from(likelihood: Likelihood, focus: Focus, t: float, frame: Array, s
 class Continuation:
     """The constrained maxima that connect to one origin. It remembers them, to start each from its neighbours."""
 
-    def __init__(
-        self, likelihood: Likelihood, focus: Focus, origin: Maximum, step: float, short_steps: bool = False
-    ) -> None:
+    def __init__(self, likelihood: Likelihood, focus: Focus, origin: Maximum, step: float) -> None:
         self.likelihood, self.focus, self.origin, self.step = likelihood, focus, origin, step
-        self.short_steps = short_steps
-        """Whether it takes short steps near its origin."""
         self.known = {origin.t: origin}
         self.reach = list(focus.limits)
         """The positions beyond which the branch is known not to go."""
@@ -171,7 +167,7 @@ class Continuation:
     def end_where_it_joins(self, other: "Continuation", t: Array) -> None:
         """Go no further than a position, beyond both origins, at which the two branches have the same maximum."""
         lowest, highest = sorted([self.origin.t, other.origin.t])
-        for at in () if self.short_steps or self.origin.flat.size else t[(t < lowest) | (t > highest)].tolist():
+        for at in () if self.origin.flat.size else t[(t < lowest) | (t > highest)].tolist():
             own, theirs = self.known.get(at), other.known.get(at)
             if not (own and theirs and abs(own.loglik - theirs.loglik) < TIE):
                 continue
@@ -247,10 +243,7 @@ class Continuation:
         """Return how far to trust a start from a solved position: further, the further out it is."""
         # With more data, a concave likelihood stays near its parabola for more standard errors.
         steps = max(8, np.sqrt(self.likelihood.n_terms) / 20) if self.unique else 3
-        away = np.abs(t - self.origin.t)
-        if self.short_steps:
-            steps, away = 0.25, np.maximum(away - 3 * self.step, 0)
-        return np.maximum(steps * self.step, 1.5 * away)
+        return np.maximum(steps * self.step, 1.5 * np.abs(t - self.origin.t))
 
     def _interpolated_starts(self, t: Array) -> tuple[Array, Array]:
         """Return the solved position from which to reach each of these, and parameters to start from."""

@@ -27,6 +27,8 @@ _VALUE_ROUNDING = 1e-13
 AMPLE = 10
 """With fewer observations than this for each parameter, maxima can have small basins, so every start is followed."""
 STARTS_PER_SAMPLED = 3
+# Starts towards infinity: their number, their scatter in natural lengths, and the share of the way that they cover.
+_STARTS_TOWARDS, _SCATTER, _PART_OF_WAY = 32, 3, 0.3
 
 
 class LevelSearch(NamedTuple):
@@ -50,6 +52,13 @@ def sampled(likelihood: Likelihood, count: int, turn: int) -> Array:
         return np.ones(count, bool)
     # A model's trial values come in a short cycle, so a run of starts is more varied than every third.
     return np.roll(np.arange(count) < count / STARTS_PER_SAMPLED, turn * (count // STARTS_PER_SAMPLED))
+
+
+def starts_towards(likelihood: Likelihood, limit: Maximum) -> Array:
+    """Return starts that are scattered about the first part of the way to a maximum at infinity."""
+    basis, neutral = likelihood.basis, likelihood.neutral
+    around = _SCATTER * scattered(_STARTS_TOWARDS, basis.shape[1]) @ basis.T
+    return neutral + around + np.outer(np.linspace(0, _PART_OF_WAY, len(around)), limit.theta - neutral)
 
 
 def modes_of(likelihood: Likelihood) -> list[Maximum]:
