@@ -30,7 +30,9 @@ _INFEASIBLE = 1e-14
 ON_LEVEL, _NEAR_LEVEL, _MAX_ROUNDING = 1e-11, 1e-8, 1e-6
 # A point that is expected to fall this far short of a height will not reach it.
 _HOPELESS = 0.5
-_MAX_PROJECTION_STEPS, _MAX_HALVINGS = 60, 12
+_MAX_PROJECTION_STEPS = 60
+# A step is halved until it gets closer. Several halvings are tried together, since small models pay by the call.
+_SHARES_OF_STEP = np.split(0.5 ** np.arange(12), [1, 4])
 
 
 def norms(vectors: Array) -> Array:
@@ -185,15 +187,17 @@ def project(
         if constraints is not None:
             for place, row in enumerate(moving):
                 steps[place] = _inside(constraints, theta[row], steps[place], normals[place], basis, keep)
-        for halving in range(_MAX_HALVINGS):
-            trial = theta[moving] + steps
+        for shares in _SHARES_OF_STEP:
+            rows = np.repeat(moving, len(shares))
+            trial = theta[rows] + (steps[:, None] * shares[:, None]).reshape(len(rows), -1)
             trial = trial if constraints is None else snapped(constraints.likelihood, trial)
-            level = levels(foci, trial, t[moving])
-            now, before = (np.abs(each / scale[moving]).sum(axis=1) for each in (level.residual, residual[moving]))
-            closer = now < before * (1 - 0.1 / 2**halving)
-            done = moving[closer]
-            theta[done], residual[done], gradient[done] = trial[closer], level.residual[closer], level.gradient[closer]
-            moving, steps = moving[~closer], steps[~closer] / 2
+            level = levels(foci, trial, t[rows])
+            now, before = (np.abs(each / scale[rows]).sum(axis=1) for each in (level.residual, residual[rows]))
+            closer = now.reshape(-1, len(shares)) < before.reshape(-1, len(shares)) * (1 - 0.1 * shares)
+            moved = closer.any(axis=1)
+            done, first = moving[moved], np.flatnonzero(moved) * len(shares) + closer[moved].argmax(axis=1)
+            theta[done], residual[done], gradient[done] = trial[first], level.residual[first], level.gradient[first]
+            moving, steps = moving[~moved], steps[~moved]
             if not len(moving) or is_flat:
                 break
         stuck[moving] = True
