@@ -108,6 +108,38 @@ def test_an_average_under_complete_separation_follows_the_highest_ridge(x, g, ev
         assert least == pytest.approx(stats.chi2.isf(alpha, 1) / 2, abs=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("x", "y"),
+    [
+        ([-46, -122, 34, 22, 146, -12, -132, 2, -135, 7, -54, 136, 88, -114, 117, 16, -23], "11011101011110110"),
+        ([38, -29, 138, -130, -27, 15, 60, -39, -44, -113, 19, -194, 42, -29, 188], "111000111010111"),
+        ([-65, 136, -196, -30, 32, 74, -123, 77, 95, -29, -50, 7, -259, 28], "01000100000001"),
+    ],
+)
+def test_an_average_slope_follows_the_ridge_of_a_steeper_fit(x, y):
+    fit = glm("y ~ arm + x", {"y": list(map(int, y)), "arm": np.arange(len(x)) % 2, "x": np.divide(x, 100)}).fit()
+    X, signs = fit.model.exog, 2 * fit.model.endog - 1
+
+    def slope(b):
+        return b[2] * stats.logistic.pdf(X @ b).mean()
+
+    def contributions():
+        return fit.contributions(unitlik.slope("x"), method="profile")
+
+    # The interval is the range of the slope over the coefficients that are above the cut.
+    above = {"type": "ineq", "fun": lambda b: special.log_expit(signs * (X @ b)).sum() - fit.llf + DROP}
+    starts = np.random.default_rng(0).normal(fit.params.clip(-12, 12), 5, (40, 3))
+    found = [
+        optimize.minimize(lambda b, side=side: side * slope(b), start, method="SLSQP", constraints=above, tol=1e-10).x
+        for start in starts
+        for side in (-1, 1)
+    ]
+    slopes = [slope(b) for b in found if above["fun"](b) > -1e-7]
+    ends = [min(slopes), max(slopes)]
+    np.testing.assert_allclose(contributions().conf_int(rule="chi2"), ends, atol=1e-5)
+    np.testing.assert_allclose(contributions().at(ends).sum(), -DROP, atol=1e-4)
+
+
 def test_a_flat_profile_is_the_whole_line():
     c = glm("y ~ x + z", SPLIT | {"z": [0.3, 1, 2, 0.1, 0.5, 0.9, -1, 3]}).fit().contributions("z")
     assert c.conf_int() == (-inf, inf) and c.test(7).pvalue == pytest.approx(1, abs=1e-3)

@@ -298,8 +298,12 @@ class _Difference(_Curved):
 
 
 class _Slope(_Curved):
+    def __init__(self, recipe: Averaging) -> None:
+        super().__init__(recipe)
+        self.saturates = self.mean.range == (0, 1)
+
     def check_limit(self, theta: Array, spread: Array, natural: Array) -> None:
-        if self.mean.link is None or self.mean.range != (0, 1):
+        if self.mean.link is None or not self.saturates:
             return
         (here, *_), (rates, *_) = self.settings
         errors, usual = (np.linalg.norm(rates.along(each, ALL), axis=1) for each in (spread, natural))

@@ -85,6 +85,8 @@ class Focus(ABC):
     """Whether it is known to be finite wherever the parameters are."""
     connected_levels: bool = False
     """Whether each level set is known to be connected, so that even a focus with a pole needs no more starts."""
+    saturates: bool = False
+    """Whether a much steeper fit can have the same value, as with the average slope of a probability."""
     is_formula: bool = False
     """Whether it is known to read only the parameters, and so to be cheap however many rows there are."""
     has_contrast: bool = True

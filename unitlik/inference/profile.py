@@ -28,6 +28,7 @@ from unitlik.inference.solver.modes import (
     modes_on_levels,
     sampled,
     starts_towards,
+    steeper_starts,
 )
 from unitlik.inference.solver.multistart import IRRELEVANT_DROP
 from unitlik.inference.solver.trust_region import Maximum, TrustRegion
@@ -110,9 +111,10 @@ class Profile(Curve):
 
     @property
     def _has_close_branches(self) -> bool:
-        """Whether most parameters are infinite, so that an average may have a branch for each row that can give way."""
+        """Whether enough parameters are infinite for an average to have a branch for each row that can give way."""
         size, infinite = self.mode.flat.shape
-        return self.focus.has_branches and 2 * infinite > size and not eliminated_levels(self.likelihood)
+        enough = infinite > 0 if self.focus.saturates else 2 * infinite > size
+        return self.focus.has_branches and enough and not eliminated_levels(self.likelihood)
 
     def _start_from(self, modes: Sequence[Maximum]) -> None:
         """Set the estimate, and the point from which the main branch is followed."""
@@ -341,8 +343,10 @@ class Profile(Curve):
         if self._finder and self.mode.flat.size:
             # Rays from a mode at infinity miss the branches on which every parameter is finite.
             on_pieces.append(self.likelihood.neutral)
+        may_steepen = self._finder and self.focus.saturates and not eliminated_levels(self.likelihood)
         if (
             len(on_pieces) < 2
+            and not may_steepen
             and not len(self._restarts)
             and self.is_regular
             and not self.likelihood.hints.cheap_hessian
@@ -355,6 +359,8 @@ class Profile(Curve):
         restarts: Iterable[Array] = ()
         if len(self._restarts) and not (best > self.likelihood.hints.unimodal_above or is_irrelevant):
             restarts = self.likelihood.rivals(known.theta) if known and self._own_starts else self._restarts
+        if may_steepen and best > self.top - _REMOTE_DROP:
+            on_pieces += list(steeper_starts(self.likelihood, self.mode))
         return LevelSearch(t, [*restarts, *on_pieces], known, is_remote=is_remote)
 
     @quiet
@@ -389,6 +395,7 @@ class Profile(Curve):
             return False
         own = self._exploration(ends)._working_copy() if self._several_branches else self
         starts, known = list(starts_towards(self.likelihood, self.mode)), own._best(ends, precise=True)
+        starts += list(steeper_starts(self.likelihood, self.mode)) if self.focus.saturates else []
         levels = [LevelSearch(t, starts, point, is_remote=True) for t, point in zip(ends.tolist(), known, strict=True)]
         count = len(own._branches)
         for level, maxima in zip(levels, modes_on_levels(self.likelihood, self.focus, levels), strict=True):
@@ -400,7 +407,7 @@ class Profile(Curve):
             return False
         if len(own._branches) > _MOST_CLOSE_BRANCHES:
             raise SearchError(
-                f"The profile of {self.focus.label} has too many ridges to follow, since most estimates are infinite. "
+                f"The profile of {self.focus.label} has too many ridges to follow, since some estimates are infinite. "
                 "Simplify the model."
             )
         if own is not self:
@@ -427,10 +434,12 @@ class Profile(Curve):
         """Return the same, after looking for other branches if there may be any."""
         if self._several_branches and len(t):
             return self._solve_on_copy(t)
-        points = self._best(t, precise)
-        lowest = min((-np.inf if point is None else point.loglik for point in points), default=np.inf)
-        if not self.focus.has_branches and (not len(self._restarts) or lowest > self.likelihood.hints.unimodal_above):
-            return points
+        # With branches the checkpoints come first, since one long step to a position may land on a lower branch.
+        if not self.focus.has_branches:
+            points = self._best(t, precise)
+            lowest = min((-np.inf if point is None else point.loglik for point in points), default=np.inf)
+            if not len(self._restarts) or lowest > self.likelihood.hints.unimodal_above:
+                return points
         self._explore(self._checkpoints_to(t))
         return self._best(t, precise)
 

@@ -29,6 +29,8 @@ AMPLE = 10
 STARTS_PER_SAMPLED = 3
 # Starts towards infinity: their number, their scatter in natural lengths, and the share of the way that they cover.
 _STARTS_TOWARDS, _SCATTER, _PART_OF_WAY = 32, 3, 0.3
+# Steeper starts: their scatter in standard errors, and the most natural lengths that one of those may count for.
+_STRETCHES, _STEEPER_SCATTER, _WIDEST_ERROR = np.geomspace(1, 3, 12), 0.7, 10
 
 
 class LevelSearch(NamedTuple):
@@ -59,6 +61,13 @@ def starts_towards(likelihood: Likelihood, limit: Maximum) -> Array:
     basis, neutral = likelihood.basis, likelihood.neutral
     around = _SCATTER * scattered(_STARTS_TOWARDS, basis.shape[1]) @ basis.T
     return neutral + around + np.outer(np.linspace(0, _PART_OF_WAY, len(around)), limit.theta - neutral)
+
+
+def steeper_starts(likelihood: Likelihood, mode: Maximum) -> Array:
+    """Return starts that are scattered about a maximum, and then stretched away from the neutral point."""
+    spread = mode.spread * np.minimum(1, _WIDEST_ERROR / norms(mode.spread.T))
+    around = _STEEPER_SCATTER * scattered(len(_STRETCHES), spread.shape[1]) @ (likelihood.basis @ spread).T
+    return likelihood.neutral + _STRETCHES[:, None] * (mode.theta + around - likelihood.neutral)
 
 
 def modes_of(likelihood: Likelihood) -> list[Maximum]:
