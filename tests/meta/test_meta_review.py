@@ -220,3 +220,9 @@ def test_a_forest_of_small_rates_keeps_their_digits():
     studies = pd.DataFrame({"events": [3, 12, 25, 9], "time": [900, 1000, 1500, 4000]})
     texts = [each.get_text() for each in meta.rates(studies, effects="common").plot_forest().figure.findobj(Text)]
     assert any(each.startswith("0.0033 (") for each in texts)
+
+
+def test_a_slow_fit_shows_a_bar(monkeypatch, capsys):
+    monkeypatch.setattr("unitlik.numerics.progress._SECONDS_BEFORE_BAR", 0)
+    meta.two_by_two(BCG, effects="random")
+    assert "working" in capsys.readouterr().err

@@ -60,6 +60,7 @@ class MetaFit(Fit):
     ratio and not its log. Their `focus` chooses another.
     """
 
+    @shows_progress
     def __init__(
         self, source: Source, reports: pd.DataFrame, measure: Measure, moderators: str | Sequence[str] | None
     ) -> None:
