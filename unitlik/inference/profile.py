@@ -40,7 +40,9 @@ from unitlik.numerics.tolerances import TIE
 
 # Where, in steps from the anchor, to look for a higher branch than the one being followed.
 _CHECKPOINTS = (1.0, 2.0, 3.5, 6.0, 12.0, 30.0, 100.0)
-_MAX_BRANCHES, _MOST_CLOSE_BRANCHES = 6, 40
+_MAX_BRANCHES = 6
+# Under separation, the search at an interval's ends is given up beyond so many branches.
+_MOST_CLOSE_BRANCHES = 40
 # Checkpoints within so many steps are near the interval.
 _NEAR = 4
 # One further out that is this far below the peak is beyond every interval and picture.

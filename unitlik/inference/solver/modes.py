@@ -29,8 +29,10 @@ AMPLE = 10
 STARTS_PER_SAMPLED = 3
 # Starts towards infinity: their number, their scatter in natural lengths, and the share of the way that they cover.
 _STARTS_TOWARDS, _SCATTER, _PART_OF_WAY = 32, 3, 0.3
-# Steeper starts: their scatter in standard errors, and the most natural lengths that one of those may count for.
-_STRETCHES, _STEEPER_SCATTER, _WIDEST_ERROR = np.geomspace(1, 3, 12), 0.7, 10
+# Steeper starts: the factor by which each is stretched, and their scatter in standard errors.
+_STRETCHES, _STEEPER_SCATTER = np.geomspace(1, 3, 12), 0.7
+# An infinite parameter has a huge standard error, so for that scatter each is capped at so many natural lengths.
+_WIDEST_ERROR = 10
 
 
 class LevelSearch(NamedTuple):
