@@ -38,9 +38,10 @@ PEERS = {
 class Design(NamedTuple):
     draw: Callable[[np.random.Generator], pd.DataFrame]
     fit: Callable[[pd.DataFrame], Any]
-    focus: str = "x"
+    focus: Any = "x"
     peer: str | None = None
-    truth: float = TRUTH
+    truth: float | str = TRUTH
+    """A number, or the column whose mean it is in each sample."""
 
 
 def studies(rng, k, tau=0.35, largest=None):
@@ -78,6 +79,13 @@ def rows(rng, n):
     )
 
 
+def risks(rng, n):
+    data = rows(rng, n)
+    control = data.x + 0.3 * data.z - 0.3
+    risk, treated = expit(control + 0.7 * data.arm), expit(control + 0.7)
+    return data.assign(y=rng.binomial(1, risk), slope=risk * (1 - risk), gain=treated - expit(control), risk=treated)
+
+
 def strata(rng, k, size):
     data = pd.DataFrame({"stratum": np.repeat(np.arange(k), size), "x": rng.normal(0, 2, k * size)})
     return data.assign(y=rng.binomial(1, expit(TRUTH * data.x + rng.normal(size=k)[data.stratum])))
@@ -97,6 +105,7 @@ def mixed(formula="y ~ x + z", **options):
 
 BINOMIAL, GAMMA = sm.families.Binomial(), sm.families.Gamma(sm.families.links.Log())
 META = partial(unitlik.meta.estimates, effects="random")
+AVERAGES = {"slope": unitlik.slope("x"), "gain": unitlik.difference("arm"), "risk": unitlik.mean(at={"arm": 1})}
 DESIGNS = {
     **{f"{k} studies": Design(partial(studies, k=k), META, "effect", "Hartung-Knapp") for k in (3, 5, 10)},
     "5 studies, tau = 0": Design(partial(studies, k=5, tau=0), META, "effect", "Hartung-Knapp"),
@@ -121,6 +130,13 @@ DESIGNS = {
         f"Logit, {k} strata of {size}": Design(partial(strata, k=k, size=size), glm("y ~ x + C(stratum)", BINOMIAL))
         for k, size in ((60, 2), (40, 4), (30, 10))
     },
+    **{
+        f"Average {name}, {n} rows, {formula.count('+') + 1} covariates": Design(
+            partial(risks, n=n), glm(formula, BINOMIAL), focus, truth=name
+        )
+        for n, formula in ((30, "y ~ x + arm + z"), (60, "y ~ x + arm + z + w + a + b + c + d"))
+        for name, focus in AVERAGES.items()
+    },
 }
 
 
@@ -140,7 +156,7 @@ def peer_intervals(peer: str, samples: list[pd.DataFrame]) -> np.ndarray:
     return np.reshape(run_r(loop, pd.concat(each.assign(sample=k) for k, each in enumerate(samples))), (-1, 2))
 
 
-def covered(ends: np.ndarray, truth: float) -> str:
+def covered(ends: np.ndarray, truth: float | list[float]) -> str:
     return f"{100 * np.mean((ends[:, 0] <= truth) & (truth <= ends[:, 1])):.1f}"
 
 
@@ -153,11 +169,12 @@ def main(replicates: int, wanted: list[str]) -> None:
             continue
         samples = [design.draw(np.random.default_rng([1, seed])) for seed in range(replicates)]
         default, plain = np.array([intervals(design, each) for each in samples]).transpose(1, 0, 2)
-        cells = [name, covered(plain, design.truth), covered(default, design.truth), np.isnan(default[:, 0]).sum()]
+        truth = [each[design.truth].mean() for each in samples] if isinstance(design.truth, str) else design.truth
+        cells = [name, covered(plain, truth), covered(default, truth), np.isnan(default[:, 0]).sum()]
         if design.peer and r_has(PEERS[design.peer][0]):
             theirs = peer_intervals(design.peer, samples)
             ratio = np.nanmean(np.ptp(default, axis=1)) / np.ptp(theirs, axis=1).mean()
-            cells += [design.peer, covered(theirs, design.truth), f"{ratio:.2f}"]
+            cells += [design.peer, covered(theirs, truth), f"{ratio:.2f}"]
         print(f"| {' | '.join(map(str, [*cells, '', '', ''][:7]))} |", flush=True)
 
 

@@ -9,7 +9,8 @@ import statsmodels.formula.api as smf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import assert_agrees, cases, fit_regression
-from scipy import optimize, special, stats
+from scipy import linalg, optimize, special, stats
+from statsmodels.tools.numdiff import approx_fprime, approx_hess
 
 import unitlik
 
@@ -68,6 +69,34 @@ def test_a_probit_gets_the_expected_covariance_of_its_scores(data):
         ratio = np.linalg.det(-fit.model.hessian(fit.params)) / np.linalg.det(cross @ np.linalg.solve(fisher, cross.T))
         expected.append(fit.llf + np.log(ratio) / 2)
     assert np.ptp(results.contributions("x", method="modified").at(at).sum() - expected) < 1e-5
+
+
+def test_an_average_gets_the_bend_of_its_level_in_the_information(data):
+    results = smf.logit("b ~ x + z", data).fit(disp=0)
+    model, c = results.model, results.contributions(unitlik.mean(at={"z": 0}), method="modified")
+
+    def risk(b):
+        return special.expit(b[0] + b[1] * data.x.to_numpy()).mean()
+
+    at, expected, plain = np.linspace(*c.conf_int(), 5), [], []
+    for value in at:
+        held = {"type": "eq", "fun": lambda b, value=value: risk(b) - value}
+        b = optimize.minimize(lambda b: -model.loglike(b), results.params, constraints=held, tol=1e-12).x
+        normal = approx_fprime(b, risk, centered=True)
+        level = linalg.null_space(normal[None])
+        bent = model.hessian(b) - model.score(b) @ normal / (normal @ normal) * approx_hess(b, risk)
+        here, at_peak = (np.linalg.det(level.T @ each @ level) for each in (bent, model.hessian(results.params)))
+        plain.append(model.loglike(b))
+        expected.append(plain[-1] + np.log(here / at_peak) / 2)
+    assert np.ptp(c.at(at).sum() - expected) < 0.02 < 0.1 < np.ptp(np.subtract(plain, expected))
+
+
+def test_an_average_slope_has_no_notch_where_its_path_turns():
+    x = np.divide([-46, -122, 34, 22, 146, -12, -132, 2, -135, 7, -54, 136, 88, -114, 117, 16, -23], 100)
+    data = pd.DataFrame({"y": list(map(int, "11011101011110110")), "arm": np.arange(17) % 2, "x": x})
+    c = smf.logit("y ~ arm + x", data).fit(disp=0).contributions(unitlik.slope("x"), method="modified")
+    rising = np.diff(c.at(np.linspace(*c.conf_int(0.01), 200)).sum()) > 0
+    assert np.count_nonzero(np.diff(rising)) == 1
 
 
 def test_a_mixed_model_variance_is_reml(data):

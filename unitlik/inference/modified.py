@@ -12,9 +12,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 import numpy as np
+from numpy.polynomial import Polynomial
 from scipy import linalg
 
 from unitlik.inference.adjusted import Adjusted, Peak
+from unitlik.inference.intervals import level_set
 from unitlik.inference.profile import Profile
 from unitlik.inference.restricted import RemlPenalty, reml_penalty
 from unitlik.inference.solver.geometry import complement, norms
@@ -42,6 +44,9 @@ _LEAST_EIGENVALUE = 1e-7
 _DIFFERENCING_ERROR, _SIMULATION_ERROR = 5e-5, 2e-3
 _SIMULATED_TERMS = 3000
 _FEW_PARAMETERS = 8
+# A smoothed adjustment is fitted at these shares of the way from the peak to where the profile has dropped so far.
+# The first drop is taken at which the modified curve has dropped enough too, so that no interval is extrapolated.
+_SMOOTHED_SHARES, _SMOOTHED_DROPS, _LEAST_COVERED_DROP = np.arange(0.5, 8) / 8, (3.0, 6.0, 12.0, 24.0), 1.9
 
 
 class Modified(Adjusted):
@@ -57,7 +62,7 @@ class Modified(Adjusted):
             # REML also moves the other variances, so the restricted likelihood gets a profile of its own.
             self._restricted = own = Profile(Penalised(self._adjustment.penalty), self.focus)
             peak = Peak(own.peak, own.peak, 0.0, own.other_peaks) if np.isfinite(own.peak) else None
-        self.notes = self._adjustment.notes
+        self.notes, self._parabola = self._adjustment.notes, _smoothed(self._adjustment)
         too_few = ValueError(
             f"The data are too few to modify the profile of {self.focus.label}: the modified likelihood has "
             "no clear maximum. Give the other parameters proper priors with prior=."
@@ -89,7 +94,9 @@ class Modified(Adjusted):
             return self._restricted.pooled(t)
         heights = self.profile.pooled(t)
         possible = np.isfinite(heights)
-        if possible.any():
+        if self._parabola is not None:
+            heights[possible] += self._parabola(_signed_root(self.profile, t[possible], heights[possible]))
+        elif possible.any():
             cheap = self.likelihood.hints.cheap_hessian and isinstance(self._adjustment, _Expected)
             exact = cheap or isinstance(self._adjustment, _Student)
             heights[possible] += self._adjustment(t[possible]) if exact else self._table(t[possible])[:, VALUE]
@@ -127,6 +134,34 @@ def adjustment_for(profile: Profile, quick: bool = False) -> Adjustment:
         return _Expected(profile)
     found = reml_penalty(likelihood, profile.focus, profile.path(np.array([profile.anchor]))[0])
     return _Empirical(profile, not quick) if found is None else _Reml(profile, found)
+
+
+def _signed_root(profile: Profile, t: Array, heights: Array) -> Array:
+    return np.sign(t - profile.peak) * np.sqrt(np.maximum(-2 * heights, 0))
+
+
+def _smoothed(adjustment: Adjustment) -> Polynomial | None:
+    """Return an average's adjustment as a parabola in the profile's signed root, if the exact one may be rough.
+
+    Where the path turns towards another ridge j is nearly singular, and log|j| would cut a notch in the curve. The
+    higher powers of the root are of the order that the modification neglects anyway.
+    """
+    profile, focus = adjustment.profile, adjustment.focus
+    if not (focus.has_branches and focus.no_pole and profile.is_regular) or eliminated_levels(profile.likelihood):
+        return None
+    for drop in _SMOOTHED_DROPS:
+        pieces, root = level_set(profile, drop), np.sqrt(2 * drop)
+        ends = np.array([pieces[0][0].position, pieces[-1][1].position]) - profile.peak
+        ends = np.where(np.isfinite(ends), ends, np.sign(ends) * root * profile.step)
+        t = profile.peak + np.outer(ends, _SMOOTHED_SHARES).ravel()
+        roots, values = _signed_root(profile, t, profile.pooled(t)), adjustment(t)
+        known = np.isfinite(roots + values)
+        if known.sum() < len(t) / 2:
+            break
+        parabola = Polynomial.fit(roots[known], values[known], 2)
+        if parabola(np.array([-root, root])).max() - drop < parabola(0) - _LEAST_COVERED_DROP:
+            return parabola
+    return None
 
 
 def is_reliable(profile: Profile) -> bool:
