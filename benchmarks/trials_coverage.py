@@ -117,6 +117,7 @@ DESIGNS = {
     "6 clusters, normal, ICC 0.3": partial(clusters, n_clusters=6, icc=0.3),
     **{f"{size} clusters, gamma costs": partial(clusters, n_clusters=size, family="gamma") for size in (6, 10, 20)},
     "10 clusters, binary effect": partial(clusters, n_clusters=10, binary=True),
+    "10 clusters, binary effect, gamma costs": partial(clusters, n_clusters=10, family="gamma", binary=True),
     "zeros: 25 an arm, 40% and 20%, gamma": partial(zeros, n=25, shares=(0.4, 0.2)),
     "zeros: 50 an arm, 80% and 50%, gamma": partial(zeros, n=50, shares=(0.8, 0.5)),
     "zeros: 25 an arm, 5% and 5%, gamma": partial(zeros, n=25, shares=(0.05, 0.05)),

@@ -60,6 +60,27 @@ def test_clustered_interval_is_bell_and_mccaffreys(sizes, k):
     assert result.units.index.tolist() == list(range(len(sizes)))
 
 
+@pytest.mark.parametrize("family", ["normal", "gamma"])
+def test_a_clustered_binary_interval_is_the_same_in_any_currency(family):
+    data = CLUSTERED.assign(cost=CLUSTERED["cost"].abs(), effect=1 * (CLUSTERED["effect"] > 0.6))
+    intervals = [
+        fit(data.assign(cost=data["cost"] * rate), cluster="site", cost_family=family)
+        .contributions(nmb(K * rate))
+        .conf_int()
+        for rate in (1, 1e-3)
+    ]
+    assert_allclose(intervals[0], np.multiply(intervals[1], 1e3), rtol=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_one_huge_cost_does_not_widen_an_interval_whose_clusters_are_arbitrary(seed):
+    rng, patient = np.random.default_rng(seed), np.arange(200)
+    data = pd.DataFrame({"arm": np.where(patient % 2, "new", "usual"), "site": patient // 2 % 12})
+    data = data.assign(cost=np.r_[20_000, rng.exponential(150, 199)], effect=np.r_[1, rng.integers(2, size=199)])
+    plain, clustered = (np.ptp(fit(data, cluster=by).contributions(nmb(3000)).conf_int()) for by in (None, "site"))
+    assert 0.5 < clustered / plain < 2
+
+
 def test_clustered_icer_agrees_with_net_benefit_at_its_limits():
     found = fit(CLUSTERED, cluster="site")
     limits = found.contributions(icer()).conf_int()

@@ -67,14 +67,15 @@ class Curve(ABC):
 
     def drop_to_test(self, t: float) -> float:
         """Return how far the curve has dropped at one position, or raise if that is too uncertain to test."""
+        self.search_closely(np.array([t]))
         return -self.pooled(np.array([t]))[0]
 
     def repair_jump(self, high: float, low: float) -> bool:
         """Try to remove a jump between two neighbouring positions, and return whether the curve has changed."""
         return False
 
-    def repair_ends(self, ends: Array) -> bool:
-        """Look for higher branches where a level set ends, and return whether the curve has changed."""
+    def search_closely(self, t: Array) -> bool:
+        """Look for higher branches at a few positions that a result rests on. Return whether the curve has changed."""
         return False
 
     def quick_ends(self, drop: float) -> tuple[float, float] | None:

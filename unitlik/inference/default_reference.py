@@ -136,7 +136,10 @@ def _with_sandwich(reference: ReferenceDistribution, source: Source, profile: Pr
         reference, df=min(reference.df, source.reported.df), ratio=own * unbiased, variance_ratio=reported
     )
     if source.sandwich is not None:
-        basis = whitening_basis(profile)
+        likelihood = profile.likelihood
+        # One outlier has nearly all the observed information on a scale, which would pass for a leverage of 1.
+        scales = [each for each in likelihood.structure.dispersions if likelihood.parameters[each].is_scale]
+        basis = whitening_basis(profile, [] if concerns_variances(profile) else scales)
         tangent = gradient @ basis
         share = min(tangent @ tangent / profile.standard_error**2, 1.0)
         reference = _bias_reduced(reference, source, profile, basis, tangent, unbiased * share, unbiased * (1 - share))

@@ -92,7 +92,7 @@ def level_set(curve: Curve, drop: float) -> Pieces:
         search = _Search(curve, drop)
         pieces = search.pieces()
         crossings = np.array([end.position for piece in pieces for end in piece if end.reason == "crossed"])
-        if not (any(curve.repair_jump(*jump) for jump in search.jumps()) or curve.repair_ends(crossings)):
+        if not (any(curve.repair_jump(*jump) for jump in search.jumps()) or curve.search_closely(crossings)):
             return pieces
 
 

@@ -41,7 +41,7 @@ from unitlik.numerics.tolerances import TIE
 # Where, in steps from the anchor, to look for a higher branch than the one being followed.
 _CHECKPOINTS = (1.0, 2.0, 3.5, 6.0, 12.0, 30.0, 100.0)
 _MAX_BRANCHES = 6
-# Under separation, the search at an interval's ends is given up beyond so many branches.
+# Under separation, the close search is given up beyond so many branches.
 _MOST_CLOSE_BRANCHES = 40
 # Checkpoints within so many steps are near the interval.
 _NEAR = 4
@@ -133,7 +133,7 @@ class Profile(Curve):
         self._finder: BranchFinder | None = None
         self._several_branches = False
         self._explorations: dict[tuple[int, int], Profile] = {}
-        self._checked_ends: list[float] = []
+        self._searched: list[float] = []
         self._remembered: dict[bytes, list[Maximum | None]] = {}
         gradient = focus.gradient(self.mode.theta[None])[0] @ likelihood.basis
         self.standard_error, natural_error = float(norms(gradient @ self.mode.spread)), float(norms(gradient))
@@ -389,22 +389,23 @@ class Profile(Curve):
         return True
 
     @quiet
-    def repair_ends(self, ends: Array) -> bool:
+    def search_closely(self, t: Array) -> bool:
         if not self._has_close_branches:
             return False
-        ends = ends[np.abs(ends[:, None] - self._checked_ends).min(axis=1, initial=np.inf) > _AT_ZERO * self.step]
-        if not len(ends):
+        t = t[(self.focus.limits[0] < t) & (t < self.focus.limits[1]) & (t != self.peak)]
+        t = t[np.abs(t[:, None] - self._searched).min(axis=1, initial=np.inf) > _AT_ZERO * self.step]
+        if not len(t):
             return False
-        own = self._exploration(ends)._working_copy() if self._several_branches else self
-        starts, known = list(starts_towards(self.likelihood, self.mode)), own._best(ends, precise=True)
+        own = self._exploration(t)._working_copy() if self._several_branches else self
+        starts, known = list(starts_towards(self.likelihood, self.mode)), own._best(t, precise=True)
         starts += list(steeper_starts(self.likelihood, self.mode)) if self.focus.saturates else []
-        levels = [LevelSearch(t, starts, point, is_remote=True) for t, point in zip(ends.tolist(), known, strict=True)]
+        levels = [LevelSearch(at, starts, point, is_remote=True) for at, point in zip(t.tolist(), known, strict=True)]
         count = len(own._branches)
         for level, maxima in zip(levels, modes_on_levels(self.likelihood, self.focus, levels), strict=True):
             if level.known and maxima[0].loglik > level.known.loglik + 10 * TIE:
                 own._branches.append(Continuation(self.likelihood, self.focus, maxima[0], self.step))
             else:
-                self._checked_ends.append(level.t)
+                self._searched.append(level.t)
         if len(own._branches) == count:
             return False
         if len(own._branches) > _MOST_CLOSE_BRANCHES:

@@ -41,8 +41,8 @@ class Rescaled(Curve):
     def repair_jump(self, high: float, low: float) -> bool:
         return self.own.repair_jump(high, low)
 
-    def repair_ends(self, ends: Array) -> bool:
-        return self.own.repair_ends(ends)
+    def search_closely(self, t: Array) -> bool:
+        return self.own.search_closely(t)
 
     def quick_ends(self, drop: float) -> tuple[float, float] | None:
         return self.own.quick_ends(drop * self.variance_ratio)

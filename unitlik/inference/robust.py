@@ -1,5 +1,6 @@
 """The variance that the user's own fit reports, beside the likelihood's."""
 
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
@@ -18,13 +19,13 @@ _WORST_CONDITION = 1e6
 _MISSED = 0.02
 
 
-def whitening_basis(profile: Profile) -> Array:
+def whitening_basis(profile: Profile, also_held: Sequence[int] = ()) -> Array:
     """Return directions that whiten the information, leaving out a dispersion and those with no information."""
     likelihood = profile.likelihood
     basis = likelihood.basis @ profile.mode.spread[:, profile.mode.flat.shape[1] :]
     held = [each for each in likelihood.structure.dispersions if each not in profile.focus.uses]
     held += [] if likelihood.structure.dispersion is None else [likelihood.structure.dispersion]
-    held = [each for each in held if basis[each].any()]
+    held = [each for each in dict.fromkeys([*held, *also_held]) if basis[each].any()]
     if held:
         basis = basis @ complement(basis[held])
         basis[held] = 0

@@ -184,5 +184,8 @@ def _if_many(
 def _without_negative_information(terms: TermDerivatives) -> TermDerivatives:
     if terms.information.shape[1] == 1:
         return terms._replace(information=terms.information.clip(0))
-    sizes, axes = np.linalg.eigh(terms.information)
-    return terms._replace(information=axes * sizes.clip(0)[:, None] @ axes.swapaxes(1, 2))
+    # Eigenvalues in the predictors' own units would change with those units. Along the whitening basis they do not.
+    span, root = np.linalg.qr(terms.design.swapaxes(1, 2))
+    sizes, axes = np.linalg.eigh(root @ terms.information @ root.swapaxes(1, 2))
+    information = axes * sizes.clip(0)[:, None] @ axes.swapaxes(1, 2)
+    return TermDerivatives(span.swapaxes(1, 2), (root @ terms.score[..., None])[..., 0], information)

@@ -23,6 +23,9 @@ from unitlik.results.posterior import PosteriorMethods
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+# More values than this are a grid for a picture, and are not each searched for other ridges.
+_CLOSELY_SEARCHED = 20
+
 
 class Contributions(PosteriorMethods, CheckMethods):
     """The units' curves for one focus. It never changes, and what it returns is yours to change.
@@ -76,7 +79,10 @@ class Contributions(PosteriorMethods, CheckMethods):
             A label or a list of labels, for those units alone.
         """
         values = focus_values(values, "values")
-        return self._curves(values, self._analysis.to_positions(values), units)
+        positions = self._analysis.to_positions(values)
+        if len(positions) <= _CLOSELY_SEARCHED:
+            self._analysis.curve.search_closely(positions)
+        return self._curves(values, positions, units)
 
     def _curves(self, values: Array, positions: Array, wanted: Any = None) -> pd.DataFrame:
         curve, units = with_penalty(self._analysis.curve, self._analysis.units)

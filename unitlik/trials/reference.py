@@ -12,26 +12,34 @@ from unitlik.inference.shares import Share, combined_reference
 from unitlik.inference.solver.geometry import norms
 from unitlik.likelihood.source import Source
 from unitlik.models.trials.likelihood import TrialLikelihood
+from unitlik.numerics.arrays import Array
 from unitlik.numerics.tolerances import NEGLIGIBLE, TINY
 
 
 def trial_reference(source: Source, profile: Profile) -> ReferenceDistribution:
     if source.sandwich is None:
         return _for_variances(profile)
-    size = _effective_size(profile)
+    # No variance rests on less than one arm. A smaller size comes from a curved ridge, as beside one huge cost.
+    size = max(_effective_size(profile), float(_arm_sizes(profile).min()))
     return replace(profile_reference(replace(source, own_reference=None), profile), observations=size, residual_df=size)
 
 
-def _for_variances(profile: Profile) -> ReferenceDistribution:
-    """All the foci of a comparison share this one, so that the ICER agrees with net benefit."""
+def _arm_sizes(profile: Profile) -> Array:
+    """Return how many patients inform the variances of each arm that the focus compares."""
     likelihood = profile.likelihood
     assert isinstance(likelihood, TrialLikelihood)
     trial, arms = likelihood.trial, likelihood.trial.compared
     if trial.treated is None:
         own = [[block[0] for block in likelihood.places[arm] if len(block)] for arm in arms]
         arms = [arm for arm in arms if np.isin(own[arm], profile.focus.uses).any()] or arms
-    sizes = np.where(trial.two_part, np.minimum(likelihood.sizes, likelihood.cost_sizes), likelihood.sizes)[arms]
-    covariates = max(len(trial.cost.covariates), len(trial.effect.covariates))
+    return np.where(trial.two_part, np.minimum(likelihood.sizes, likelihood.cost_sizes), likelihood.sizes)[arms]
+
+
+def _for_variances(profile: Profile) -> ReferenceDistribution:
+    """All the foci of a comparison share this one, so that the ICER agrees with net benefit."""
+    likelihood, sizes = profile.likelihood, _arm_sizes(profile)
+    assert isinstance(likelihood, TrialLikelihood)
+    covariates = max(len(likelihood.trial.cost.covariates), len(likelihood.trial.effect.covariates))
     left = np.maximum(sizes - 1 - covariates * sizes / likelihood.sizes.sum(), 1)
     return combined_reference(
         [Share(1 / size, ReferenceDistribution(size, df, df)) for size, df in zip(sizes, left, strict=True)]

@@ -27,6 +27,8 @@ _SMALL_ARM = 200
 # The number of scattered starts, and their spreads in standard errors.
 _SCATTERED, _SPREADS = 48, (2, 4, 8)
 _DRAWN_DROP = 4.5
+# With a smaller share of the patients there may be new maxima, so they are searched as a fresh trial is.
+_ALIKE = 0.95
 Maximiser = Callable[[Likelihood, Array], Sequence[Any]]
 """Returns the solver's distinct maxima, best first, from a likelihood's `start` and some others."""
 
@@ -323,7 +325,8 @@ class TrialLikelihood(Product):
         return TrialLikelihood(trial, self._maximise, self._maxima)
 
     def take(self, rows: Array) -> Likelihood:
-        return self.of(self.trial.take(rows))
+        is_alike = len(rows) > _ALIKE * self.n_terms
+        return TrialLikelihood(self.trial.take(rows), self._maximise, self._maxima if is_alike else None)
 
     @quiet
     def simulate(self, theta: Array, rng: np.random.Generator) -> Likelihood:
