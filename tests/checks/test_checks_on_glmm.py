@@ -1,6 +1,7 @@
 """The checks on a generalised linear mixed model, with fresh fits as the yardstick."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import statsmodels.api as sm
 import statsmodels.formula.api as smf
@@ -102,3 +103,18 @@ def test_the_districts(run_vignette):
     assert found["between"].pvalue < 0.01
     assert found["slopes"].cov_re.iloc[0, 1] < 0
     assert np.ptp(np.log(tuple(found["typical"].conf_int()))) > np.ptp(np.log(tuple(found["odds_ratio"].conf_int())))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_variance_of_zero_costs_the_shifts_no_coefficient(seed):
+    """Groups with the same outcomes leave no variance between them, so a shift is nearly the plain GLM's."""
+    rng = np.random.default_rng(seed)
+    data = pd.DataFrame({"g": np.arange(240) // 4, "y": np.resize([1, 2, 3, 6], 240)})
+    data = data.assign(x=rng.normal(data.y / 8), z=rng.normal(size=240))
+    mixed, plain = glmm("y ~ x + z", data), smf.glm("y ~ x + z", data, family=POISSON).fit()
+    assert mixed.params["g Var"] == 0
+    shifts, expected = (
+        mixed.contributions("x").units["shift"],
+        plain.contributions("x", by="g").leave_one_out()["shift"],
+    )
+    np.testing.assert_allclose(shifts, expected, atol=0.1 * expected.std())

@@ -25,10 +25,11 @@ def whitening_basis(profile: Profile, also_held: Sequence[int] = ()) -> Array:
     basis = likelihood.basis @ profile.mode.spread[:, profile.mode.flat.shape[1] :]
     held = [each for each in likelihood.structure.dispersions if each not in profile.focus.uses]
     held += [] if likelihood.structure.dispersion is None else [likelihood.structure.dispersion]
-    held = [each for each in dict.fromkeys([*held, *also_held]) if basis[each].any()]
-    if held:
-        basis = basis @ complement(basis[held])
-        basis[held] = 0
+    held += also_held
+    # A variance on its bound is held already. Its row is rounding error, which must not cost a direction.
+    if moving := [each for each in held if norms(basis[each]) > NEGLIGIBLE * norms(likelihood.basis[each])]:
+        basis = basis @ complement(basis[moving])
+    basis[held] = 0
     return basis
 
 
