@@ -9,7 +9,7 @@ import statsmodels.formula.api as smf
 from hypothesis import given
 from hypothesis import strategies as st
 
-import unitlik  # noqa: F401
+import unitlik
 
 POISSON, BINOMIAL = sm.families.Poisson(), sm.families.Binomial()
 PENA = pd.DataFrame({"x": [*range(1, 11), 17, 17, 17], "y": [*range(1, 11), 25, 25, 25]})
@@ -212,3 +212,10 @@ def test_the_unit_tables_shift_is_close_to_a_refit(name, focus, by, tolerance):
     shifts = c.units["shift"].head(6)
     exact = [c.drop(unit).estimate - c.estimate for unit in shifts.index]
     np.testing.assert_allclose(shifts, exact, atol=tolerance * np.abs(exact).max())
+
+
+def test_random_effects_are_not_refitted_to_one_study():
+    fit = unitlik.meta.estimates(pd.DataFrame({"estimate": [0.1, 0.9, 0.4], "se": 0.2}), effects="random")
+    for call in (lambda c: c.drop(c.units.index[:2]), lambda c: c.most_influential(2)):
+        with pytest.raises(ValueError, match="more studies than coefficients"):
+            call(fit.contributions())

@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import special, stats
 
+import unitlik
 from unitlik.checks.dropping import without
 from unitlik.checks.fragility import Goal, Refit, SetSearch
 
@@ -143,3 +144,16 @@ def test_a_set_that_only_the_quick_refits_accept_is_not_returned():
         return Refit(-1.0 if flipped else whole.peak, whole.test, rest.profile, rest.units)
 
     assert len(SetSearch(refit, whole).smallest(Goal(-1, 0, 0.0), 10)) == 3
+
+
+def test_a_set_whose_last_refit_fails_is_still_listed(monkeypatch):
+    data = pd.DataFrame({"x": np.arange(12.0), "y": np.r_[np.sin(np.arange(11)), 9]})
+    c = smf.ols("y ~ x", data).fit().contributions("x")
+
+    def fail(*_):
+        raise unitlik.SearchError("No end was found.")
+
+    monkeypatch.setattr("unitlik.checks.analysis.level_set", fail)
+    with pytest.warns(UserWarning, match="No end was found"):
+        found = c.most_influential(1)
+    assert found.loc["down", "units"] == [11] and found["lower"].isna().all()

@@ -18,6 +18,7 @@ from unitlik.inference.curve import Curve
 from unitlik.inference.penalty_curve import with_penalty
 from unitlik.inference.profile import Profile
 from unitlik.inference.reference import ReferenceDistribution
+from unitlik.likelihood.capabilities import HasLeastSize, has
 from unitlik.likelihood.source import Source
 from unitlik.likelihood.units import Units
 from unitlik.numerics.arrays import Array
@@ -81,6 +82,8 @@ def without(analysis: Analysis, dropped: Array) -> Analysis:
     """Return what a fresh fit to the other units would give."""
     stay = Selection(analysis.source, analysis.units, dropped)
     source = stay.source(analysis.source.likelihood.take(stay.terms))
+    if has(source.likelihood, HasLeastSize):
+        source.likelihood.check_size()
     if source.imputations:
         pairs = zip(source.imputations, foci_of(analysis.focus, len(source.imputations)), strict=True)
         refits = (without(replace(analysis, source=each, focus=focus), dropped) for each, focus in pairs)

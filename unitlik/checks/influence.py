@@ -15,6 +15,7 @@ from unitlik.checks.fragility import Goal, Refit, SetSearch
 from unitlik.checks.leave_out import least_squares_refits
 from unitlik.checks.replicates import Failure, Runner, failure_note, require_count
 from unitlik.checks.tolerances import SAME_POSITION
+from unitlik.errors import SearchError
 from unitlik.focus.base import LinearFocus, ScaleFocus
 from unitlik.likelihood.capabilities import LinearModel
 from unitlik.numerics.arrays import Array, quiet
@@ -132,8 +133,15 @@ class _Refits:
     def row(self, dropped: Array | None) -> dict[str, Any]:
         if dropped is None:
             return {"n_dropped": np.nan, "units": [], "estimate": np.nan, "lower": np.nan, "upper": np.nan}
-        estimate, lower, upper = _numbers(self._without(dropped, None), self.analysis, self.alpha)
-        units = self.analysis.units.labels[np.sort(dropped)].tolist()
+        units, new = self.analysis.units.labels[np.sort(dropped)].tolist(), self._without(dropped, None)
+        try:
+            estimate, lower, upper = _numbers(new, self.analysis, self.alpha)
+        except SearchError as error:  # the set is the answer, and must not be lost with its interval
+            estimate = lower = upper = np.nan
+            warnings.warn(
+                f"The refit without {counted(len(units), self.analysis.units.noun)} failed and is NaN: {error}",
+                stacklevel=6,
+            )
         return {"n_dropped": len(dropped), "units": units, "estimate": estimate, "lower": lower, "upper": upper}
 
 

@@ -147,7 +147,7 @@ def _smoothed(adjustment: Adjustment) -> Polynomial | None:
     higher powers of the root are of the order that the modification neglects anyway.
     """
     profile, focus = adjustment.profile, adjustment.focus
-    if not (focus.has_branches and focus.no_pole and profile.is_regular) or eliminated_levels(profile.likelihood):
+    if not (focus.has_branches and focus.no_pole and profile.is_regular):
         return None
     for drop in _SMOOTHED_DROPS:
         pieces, root = level_set(profile, drop), np.sqrt(2 * drop)

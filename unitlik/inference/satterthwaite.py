@@ -24,7 +24,7 @@ PLENTY = 1000
 _FEWEST_DF = 0.05
 # The least share of its value to which a variance is taken to fall without its bound.
 _LEAST_SHARE = 1e-6
-# The relative change below which degrees of freedom have stopped changing along the profile.
+# The relative change in the degrees of freedom, or the change in the profile, below which either has stopped.
 _STEADY = 1e-3
 # In standard errors: where the ends of the interval are looked for.
 _DISTANCES = 1.9 * 1.4 ** np.arange(30)
@@ -95,18 +95,19 @@ def _at_ends(profile: Profile, centre: _Sample) -> Array:
 
 def _at_end(profile: Profile, sample: _Sample, side: int) -> Array:
     """Return the size and degrees of freedom at the place where the profile first drops as far as they demand."""
-    inner, shortfall = np.array(sample[:2]), _root_drop(sample)
+    inner, shortfall, inner_height = np.array(sample[:2]), _root_drop(sample), np.inf
     for t in profile.anchor + side * profile.step * _DISTANCES:
         found = _sample_at(profile, t) if profile.focus.limits[0] < t < profile.focus.limits[1] else None
         if found is None:
             break
-        depth = np.sqrt(max(-profile.pooled(np.array([t]))[0], 0))
-        outer, excess = np.array(found[:2]), depth - _root_drop(found)
+        height = profile.pooled(np.array([t]))[0]
+        outer, excess = np.array(found[:2]), np.sqrt(max(-height, 0)) - _root_drop(found)
         if excess >= 0:
             return outer + (inner - outer) * excess / (excess + shortfall)
-        if np.allclose(outer, inner, rtol=_STEADY):
+        # A profile that has levelled off, as under separation, has no end on this side.
+        if np.allclose(outer, inner, rtol=_STEADY) or abs(height - inner_height) < _STEADY:
             return outer
-        inner, shortfall = outer, -excess
+        inner, shortfall, inner_height = outer, -excess, height
     return inner
 
 

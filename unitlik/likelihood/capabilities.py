@@ -169,6 +169,12 @@ class HasBartlettFactor(Protocol):
 
 
 @runtime_checkable
+class HasLeastSize(Protocol):
+    def check_size(self) -> None:
+        """Raise if the terms are too few for the model to be fitted by itself."""
+
+
+@runtime_checkable
 class HasResidualScale(Protocol):
     def residual_sums(self, theta: Array) -> Array:
         """Return Pearson's statistic and the deviance, (2,). Over the residual df, each estimates the scale."""

@@ -72,11 +72,6 @@ def meta_source(
             "favour any value of this effect by itself. Such a study stays listed, and its profile curve is flat."
         )
     if is_random:
-        if len(studies) <= np.linalg.matrix_rank(design):
-            raise ValueError(
-                f"Random effects need more studies than coefficients, but there are {counted(len(studies), 'study')} "
-                f"and {counted(len(names), 'coefficient')}. Use effects='common'."
-            )
         if studies.all_one_sided:
             notes.append(_without_finite_peaks(studies))
         parameters.append(Parameter("tau", lower=0.0))
@@ -93,6 +88,7 @@ def meta_source(
     slopes = [name for name in names if name != "effect"]
     description = f"{'random-effects' if is_random else 'common-effect'} meta-analysis of {measure.description}"
     pooled = MetaAnalysis(studies, design, tuple(parameters), derived)
+    pooled.check_size()
     source = Source(
         pooled,
         study_table,

@@ -60,6 +60,9 @@ _UNCHECKED_GAIN = 1e-5
 _CONVERGED_STEP, _UNCHECKED_STEP = 1e-3, 1e-2
 _MIN_STEP, _MIN_RADIUS = 1e-14, 1e-13
 
+# A likelihood is unbounded if a step still gains this much with a scale at this share of its natural step.
+_STILL_RISING, _COLLAPSED = 0.1, 1e-6
+
 # The gain over the predicted one, above which a step is accepted, the radius grows, and a longer step is tried.
 _ACCEPT, _GROW, _LENGTHEN = 0.05, 0.7, 1.15
 
@@ -226,6 +229,8 @@ class TrustRegion:
             converged = predicted < 5 * noise or (predicted < _CONVERGED_GAIN and (short or idle > 2))
             if not (converged and model.resolved):
                 gain = self._advance(model, noise)
+                if gain > _STILL_RISING and self._has_collapsed():
+                    raise SearchError(self._failure("found that the likelihood keeps rising as a scale nears 0"))
                 # Near a limit that is approached like a power, the curvature falls below `RIDGE` and steps stall.
                 stalled = gain < _CONVERGED_GAIN and RIDGE * model.lengths.max(initial=0) ** 2 > 1
                 # At a kink a step gains far less than Newton's own should.
@@ -245,6 +250,12 @@ class TrustRegion:
                     self.theta, self.value, self.frame, spread, self.t, self.slope, self.constraints, self.on_boundary
                 )
         raise SearchError(self._failure("did not converge"))
+
+    def _has_collapsed(self) -> bool:
+        """Return whether a free scale has all but vanished, as where a few times are fitted exactly."""
+        likelihood, held = self.likelihood, () if self.focus is None else self.focus.uses
+        scales = [k for k in likelihood.structure.shapes if likelihood.parameters[k].is_scale and k not in held]
+        return bool(scales and (self.theta[scales] < _COLLAPSED * norms(self.natural[scales])).any())
 
     def _finish(self, step: Array, predicted: float) -> None:
         """Take a last step, too short to be worth checking against the data."""

@@ -30,6 +30,7 @@ from unitlik.numerics.arrays import ALL, Array, Rows, blocks, quiet
 from unitlik.numerics.design import DesignFactors, Predictor, factorise
 from unitlik.numerics.jet import Jet
 from unitlik.numerics.tolerances import NEGLIGIBLE
+from unitlik.wording import counted
 
 _UNINFORMATIVE_WEIGHT = 1e-3
 """The relative weight of a study with a flat likelihood in starting values. Above 0, it keeps the design's rank."""
@@ -69,6 +70,13 @@ class MetaAnalysis(Likelihood):
         if self.studies.has_corner and self.width > 1:
             self.studies = self.studies.with_round_corners()
         self._recent: dict[bytes, Jet] = {}
+
+    def check_size(self) -> None:
+        if self.is_random and self.n_terms <= np.linalg.matrix_rank(self.design):
+            raise ValueError(
+                f"Random effects need more studies than coefficients, but there are {counted(self.n_terms, 'study')} "
+                f"and {counted(self.width, 'coefficient')}. Use effects='common'."
+            )
 
     @property
     def constant(self) -> float:
