@@ -13,16 +13,16 @@ from unitlik.focus.imputations import foci_of
 from unitlik.focus.resolve import check_estimable
 from unitlik.inference.profile import Profile
 from unitlik.inference.solver.geometry import norms
-from unitlik.inference.solver.modes import find_modes, modes_of
+from unitlik.inference.solver.modes import modes_of
 from unitlik.inference.solver.trust_region import Maximum, TrustRegion
 from unitlik.likelihood.base import Likelihood
-from unitlik.likelihood.capabilities import LinearModel
+from unitlik.likelihood.capabilities import LinearModel, eliminated_levels
 from unitlik.likelihood.penalty_unit import data_part
 from unitlik.likelihood.units import Units
 from unitlik.numerics.arrays import ALL, Array, by_blocks, quiet
 from unitlik.numerics.progress import counting
 
-_FEW_UNITS = 40
+_FEW_UNITS, _FEW_TERMS = 40, 1000
 _MOST_REFITS = 10
 _CANDIDATES = 3
 _CHEAP_ROWS = 500_000  # in all the refits together
@@ -168,7 +168,18 @@ def _refitted(profile: Profile, terms: Array, rows: Array, stepped: float) -> fl
         check_estimable(focus, rest)
         # After a short step the same local maximum is the highest, so no others are looked for.
         near = abs(stepped - profile.peak) < _TRUSTED_STEP * profile.step and not profile.mode.flat.size
-        modes = [TrustRegion(rest, profile.mode.theta).run()] if near and len(profile.modes) == 1 else find_modes(rest)
-        return _peak(profile, rest, focus, modes)
+        if near and len(profile.modes) == 1:
+            return _peak(profile, rest, focus, [TrustRegion(rest, profile.mode.theta).run()])
+        return _peak(profile, rest, focus, _modes_of_part(profile.likelihood, terms, rest))
     except (ValueError, SearchError):
         return np.nan
+
+
+def _modes_of_part(whole: Likelihood, terms: Array, part: Likelihood) -> list[Maximum]:
+    """Return the maxima of the terms in a mask. A small fit keeps them, since all its foci make the same refits."""
+    if whole.n_terms > _FEW_TERMS or eliminated_levels(whole):
+        return modes_of(part)
+    known = whole._modes_of_parts = whole._modes_of_parts or {}
+    if (key := terms.tobytes()) not in known:
+        known[key] = modes_of(part)
+    return known[key]

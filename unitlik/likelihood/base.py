@@ -149,6 +149,8 @@ class Likelihood(ABC):
     """Matrices of parameters, as their positions (k, k), that must be positive semi-definite."""
     _modes: Any = None
     """Where the solver keeps the maxima once it has found them, so that every focus shares one search."""
+    _modes_of_parts: Any = None
+    """The same for the refits to some of the terms."""
 
     @abstractmethod
     def terms(self, theta: Array, rows: Rows = ALL) -> Array:

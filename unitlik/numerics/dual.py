@@ -191,23 +191,24 @@ def _trigamma(z: Array) -> Array:
     return sum((1 / np.square(z + step) for step in range(8)), far * (series + far / 2))
 
 
-def _with_derivatives(coefficients: Any) -> list[Array]:
-    return [polynomial.polyder(coefficients, order) for order in range(3)]
+def _with_derivatives(coefficients: Any) -> Array:
+    """Return a power series and its first two derivatives as columns, so that one pass sums all three."""
+    return np.transpose([np.pad(polynomial.polyder(coefficients, order), (0, order)) for order in range(3)])
 
 
 _LOG1P_RATIO = _with_derivatives([(-1) ** power / (power + 1) for power in range(9)])
 _STIRLING = _with_derivatives([0, 1 / 12, 0, -1 / 360, 0, 1 / 1260, 0, -1 / 1680, 0, 1 / 1188, 0, -691 / 360360])
 
 
-def _series_near_zero(x: Dual, limit: float, series: list[Array], direct: Callable[[Array], ScalarJet]) -> Dual:
+def _series_near_zero(x: Dual, limit: float, series: Array, direct: Callable[[Array], ScalarJet]) -> Dual:
     """Return a function that has a direct form, which cancels near 0, and a power series there."""
     small = np.abs(x.value) < limit
     if not small.any():
         return x.through(direct(x.value))
-    near, large = x.value[small], ~small
+    near, large = polynomial.polyval(x.value[small], series[:, : x.order + 1]), ~small
     jet: Any = [np.empty(small.shape) if order <= x.order else None for order in range(3)]
-    for part, coefficients, far in zip(jet[: x.order + 1], series, direct(x.value[large]), strict=False):
-        part[small], part[large] = polynomial.polyval(near, coefficients), far
+    for part, summed, far in zip(jet, near, direct(x.value[large]) if large.any() else (0, 0, 0), strict=False):
+        part[small], part[large] = summed, far
     return x.through(jet)
 
 

@@ -21,6 +21,8 @@ from unitlik.numerics.tolerances import ROUNDING, TINY
 _THIN_TAIL = 1e-4
 """A tail with less of the probability is summed term by term."""
 MAX_DRAWN = 2**20
+_FEW_STEPS = 200
+"""Up to this count, adding a logarithm for each step is quicker than Stirling's series, however few the rows."""
 
 
 class CountLaw(ABC):
@@ -163,7 +165,11 @@ def _nb2_rest(y: Array, eta: Array, alpha: Array, order: int) -> Dual:
 
 def _log_rising(y: Array, spread: Dual) -> Dual:
     """Return the sum of log(1 + j × spread) for j below y, which need not be a whole number."""
-    if np.shape(spread.value)[-1] == 1 and max(y.max(), 1) < y.shape[-1] and ((whole := y.astype(int)) == y).all():
+    if (
+        np.shape(spread.value)[-1] == 1
+        and max(y.max(), 1) < max(y.shape[-1], _FEW_STEPS)
+        and ((whole := y.astype(int)) == y).all()
+    ):
         # All rows share the spread, so each count needs working out only once.
         steps = log1p(spread * np.maximum(np.arange(-1.0, whole.max()), 0))
         return steps.linear(_running_total_at(whole))
