@@ -135,13 +135,13 @@ def test_a_slow_search_shows_a_bar(progress, monkeypatch, capsys):
 def test_a_set_that_only_the_quick_refits_accept_is_not_returned():
     crime = sm.datasets.statecrime.load_pandas().data
     analysis = smf.ols("murder ~ poverty", crime).fit().contributions("poverty")._analysis
-    whole = Refit(analysis.profile.peak, lambda: (5.0, 2.0), analysis.profile, analysis.units)
+    whole = Refit(analysis.profile.peak, lambda: 5.0, lambda: 2.0, analysis.profile, analysis.units)
 
     def refit(dropped, restarts):
         """Any one unit seems to change the sign, but the full search needs three."""
         flipped = len(dropped) >= (3 if restarts is None else 1)
         rest = without(analysis, dropped)
-        return Refit(-1.0 if flipped else whole.peak, whole.test, rest.profile, rest.units)
+        return Refit(-1.0 if flipped else whole.peak, whole.find_root, whole.find_critical, rest.profile, rest.units)
 
     assert len(SetSearch(refit, whole).smallest(Goal(-1, 0, 0.0), 10)) == 3
 

@@ -8,7 +8,7 @@ import statsmodels.formula.api as smf
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
-from scipy import optimize, stats
+from scipy import optimize, special, stats
 from trial_data import ByHand, assert_constrained_maximum, simulated_trial
 
 import unitlik
@@ -237,3 +237,24 @@ def test_the_drawn_surface_of_a_mixed_model_is_its_dense_likelihood(spread):
     heights = [height(drawn.positions[0][row], drawn.positions[1][column]) for row, column in places]
     top = height(*(each.estimate for each in pair.margins))
     assert_allclose(drawn.states[*places.T, -1], np.array(heights) - top, atol=0.02)
+
+
+def test_a_drawn_surface_with_no_excess_zeros_agrees_with_direct_maximisation():
+    rng = np.random.default_rng(3)
+    data = pd.DataFrame(rng.normal(size=(40, 2)), columns=["a", "b"])
+    data["y"] = rng.binomial(8, special.expit(0.4 * data.a + 0.3 * data.b - 1))
+    pair = sm.ZeroInflatedPoisson.from_formula("y ~ a + b", data).fit(disp=0).contributions(("a", "b"))._pair
+    drawn, y = replace(pair, drawn_to=pair.deepest), data.y.to_numpy()
+    assert pair.margins[0].profile.mode.flat.size
+
+    def height(a, b):
+        def depth(others):
+            chances = stats.poisson.pmf(y, np.exp(others[0] + a * data.a.to_numpy() + b * data.b.to_numpy()))
+            return -np.log(others[1] * (y == 0) + (1 - others[1]) * chances).sum()
+
+        return -min(optimize.minimize(depth, [0.5, each], bounds=[(-3, 3), (0, 0.9)]).fun for each in (0, 0.3))
+
+    places = np.argwhere(drawn.states[..., -1] > -pair.deepest)[::61]
+    heights = [height(drawn.positions[0][row], drawn.positions[1][column]) for row, column in places]
+    top = height(*(each.estimate for each in pair.margins))
+    assert_allclose(drawn.states[*places.T, -1], np.array(heights) - top, atol=1e-3)

@@ -34,25 +34,22 @@ class Refit:
     """A fit to some of the units, in positions on the focus's axis."""
 
     peak: float
-    test: Callable[[], tuple[float, float]]
-    """Gives `root` and `critical`. It costs a further maximisation, so it is called only if they are wanted."""
+    find_root: Callable[[], float]
+    find_critical: Callable[[], float]
+    """Each costs further maximisations, so it is called only if its number is wanted."""
     profile: Profile | None
     """None for a perfect fit, which has an estimate but no likelihood."""
     units: Units
 
     @cached_property
-    def _tested(self) -> tuple[float, float]:
-        return self.test()
-
-    @property
     def root(self) -> float:
         """The signed root of twice the drop at the null: positive if the peak is above it."""
-        return self._tested[0]
+        return self.find_root()
 
-    @property
+    @cached_property
     def critical(self) -> float:
         """The size of root beyond which the null is rejected."""
-        return self._tested[1]
+        return self.find_critical()
 
     @property
     def expandable(self) -> bool:
@@ -79,7 +76,7 @@ class Goal:
 
     def distance(self, fit: Refit) -> float:
         """Return roughly how many standard errors remain to go."""
-        return float(-self.direction * fit.root - self.end * fit.critical)
+        return float(-self.direction * fit.root - (self.end and self.end * fit.critical))
 
     def share_left(self, fit: Refit, whole: Refit) -> float:
         """Return the share of the way from the whole fit that remains to go."""
@@ -132,11 +129,11 @@ class SetSearch:
         """Why refits failed. A set that leaves the focus inestimable is one such."""
         return Counter(self._failures.values())
 
-    def _without(self, dropped: Array, tested: bool) -> Refit | None:
-        """Return the fit without some units, with its test worked out if it will be `tested`, or None if that fails."""
+    def _without(self, dropped: Array, tested: Goal | None) -> Refit | None:
+        """Return the fit without some units, with its distance from any `tested` goal, or None if that fails."""
         try:
             fit = self._refit(dropped, self._restarts)
-            _ = tested and fit.root
+            _ = tested and tested.distance(fit)
         except (ValueError, SearchError) as error:
             self._failures[np.sort(dropped).tobytes()] = str(error)
             return None
@@ -144,7 +141,7 @@ class SetSearch:
 
     def _result(self, goal: Goal, dropped: Array) -> RemovalResult:
         if (key := (goal, np.sort(dropped).tobytes())) not in self._results:
-            fit = self._without(dropped, tested=goal.end != 0)
+            fit = self._without(dropped, goal if goal.end else None)
             found = (
                 RemovalResult()
                 if fit is None
@@ -196,7 +193,7 @@ class SetSearch:
             leverage = QuadraticExpansion(self.whole.profile, self.whole.units, with_scale=False).each(linearised=True)
             candidates.append(ranked(leverage.variance, size))
         distinct = {np.sort(each).tobytes(): each for each in candidates if len(each) == size}
-        fits = ((self._without(each, tested=False), each) for each in distinct.values())
+        fits = ((self._without(each, None), each) for each in distinct.values())
         moved = [(direction * fit.peak, each) for fit, each in fits if fit is not None]
         return max(moved, key=lambda pair: pair[0], default=(0, None))[1]
 
@@ -218,7 +215,7 @@ class SetSearch:
             block = self._block(goal.distance(fit), merits[order], limit)
             while len(order) and n_failed < _MOST_FAILURES:
                 trial = np.r_[dropped, remaining[order[:block]]]
-                new = self._without(trial, tested=True)
+                new = self._without(trial, goal)
                 if new is not None and goal.reached(new, self.step):
                     return self._shortest(goal, trial, len(dropped)), True
                 if new is not None and (new.profile is not None or len(trial) == limit):

@@ -95,17 +95,25 @@ def leave_one_out(
 
 def _summarised(analysis: Analysis | float, whole: Analysis, null: float, alpha: float) -> Refit:
     if isinstance(analysis, Analysis):
-        return Refit(analysis.tested.peak, partial(_test, analysis, null, alpha), analysis.profile, analysis.units)
+        root, critical = partial(_signed_root, analysis, null), partial(_critical_root, analysis, alpha)
+        return Refit(analysis.tested.peak, root, critical, analysis.profile, analysis.units)
     on_null = abs(analysis - null) < SAME_POSITION * whole.profile.step
-    return Refit(analysis, lambda: (0.0 if on_null else np.sign(analysis - null) * np.inf, 1.0), None, whole.units)
+    return Refit(
+        analysis, lambda: 0.0 if on_null else np.sign(analysis - null) * np.inf, lambda: 1.0, None, whole.units
+    )
 
 
 @quiet
-def _test(analysis: Analysis, null: float, alpha: float) -> tuple[float, float]:
-    curve, root = analysis.tested, np.nan
-    if not np.isnan(null):
-        root = np.sign(curve.peak - null) * np.sqrt(max(-2 * curve.pooled(np.array([null]))[0], 0))
-    return root, np.sqrt(2 * analysis.reference.drop(alpha))
+def _signed_root(analysis: Analysis, null: float) -> float:
+    curve = analysis.tested
+    if np.isnan(null):
+        return np.nan
+    return np.sign(curve.peak - null) * np.sqrt(max(-2 * curve.pooled(np.array([null]))[0], 0))
+
+
+@quiet
+def _critical_root(analysis: Analysis, alpha: float) -> float:
+    return np.sqrt(2 * analysis.reference.drop(alpha))
 
 
 class _Refits:

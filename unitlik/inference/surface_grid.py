@@ -39,7 +39,9 @@ def grid_states(profiles: Sequence[Profile], positions: Sequence[Array], drawn_t
     curved = not all(each.focus.flat_levels for each in profiles)
     may_be_rough = drawn_to is not None and not likelihood.concave
     slow_by_slices = curved or (likelihood.hints.cheap_hessian and (may_be_rough or len(likelihood.starts())))
-    suits = _suits_newton(profiles) or (may_be_rough and _are_beside_variances(profiles))
+    suits = _suits_newton(profiles) or (
+        may_be_rough and (_are_beside_variances(profiles) or _are_beside_infinity(profiles))
+    )
     if not (suits and slow_by_slices and np.isfinite(np.concatenate(positions)).all()):
         return None
     values, places = zip(*(np.unique(t, return_inverse=True) for t in positions), strict=True)
@@ -71,6 +73,13 @@ def _are_beside_variances(profiles: Sequence[Profile]) -> bool:
     variances = np.concatenate([likelihood.structure.dispersions, *map(np.ravel, likelihood.covariances)])
     plain = all(each.focus.flat_levels and not np.isin(each.focus.uses, variances).any() for each in profiles)
     return bool(plain and len(variances) and likelihood.hints.smooth and len(modes) == 1 and not modes[0].flat.size)
+
+
+def _are_beside_infinity(profiles: Sequence[Profile]) -> bool:
+    """Whether the foci are plain finite coefficients, and others are infinite, as where no zeros are in excess."""
+    likelihood, modes = profiles[0].likelihood, profiles[0].modes
+    plain = all(each.focus.flat_levels and each.is_regular for each in profiles) and not likelihood.covariances
+    return bool(plain and likelihood.hints.smooth and len(modes) == 1 and modes[0].flat.size)
 
 
 def _nested(size: int) -> list[Array]:
@@ -114,7 +123,12 @@ class _Grid:
             if np.isinf(heights).mean() > _MOST_UNSOLVED or heights.max() > self.mode.loglik + 10 * TIE:
                 return None
             shown = errors[heights > self.lowest]
-            if np.isfinite(heights).all() and shown.size > 0 and shown.max() < self.tolerance:
+            if (
+                np.isfinite(heights).all()
+                and not self.mode.flat.size
+                and shown.size > 0
+                and shown.max() < self.tolerance
+            ):
                 finest = _interpolated(chosen, self.states, values, _DEGREE)
                 if self._are_valid(finest[..., :-1].reshape(-1, len(self.mode.theta))):
                     self.states = finest
@@ -142,7 +156,9 @@ class _Grid:
         if before is not None and old is not None:
             solved = np.isfinite(old[..., -1:])
             filled = np.where(solved, old, [*self.mode.theta, self.mode.loglik])
-            predicted = _interpolated(before, filled, values, _DEGREE if solved.all() else 1)
+            predicted = _interpolated(
+                before, filled, values, _DEGREE if solved.all() and not self.mode.flat.size else 1
+            )
             self.states[np.ix_(*map(np.searchsorted, values, before))] = old
         new = np.argwhere(np.isinf(self.states[..., -1]))
         self._try(new, predicted[*new.T, :-1])
