@@ -250,3 +250,9 @@ def test_outcomes_belong_to_survival_models():
         unitlik.survival("time ~ arm", data, "died", "loglogistic").contributions(unitlik.mean())
     with pytest.raises(ValueError, match="above 0"):
         unitlik.restricted_mean(-1)
+
+
+def test_times_that_are_fitted_exactly_give_no_fit():
+    data = pd.DataFrame({"time": [2, 5, 1, 1.5, 1.2, 0.5], "died": [1, 1, 0, 0, 0, 0], "x": [0, 1, 0, 1, 0.5, 0.2]})
+    with pytest.raises(unitlik.SearchError, match="no maximum"):
+        unitlik.survival("time ~ x", data, status="died")
