@@ -214,8 +214,10 @@ def test_the_unit_tables_shift_is_close_to_a_refit(name, focus, by, tolerance):
     np.testing.assert_allclose(shifts, exact, atol=tolerance * np.abs(exact).max())
 
 
-def test_random_effects_are_not_refitted_to_one_study():
-    fit = unitlik.meta.estimates(pd.DataFrame({"estimate": [0.1, 0.9, 0.4], "se": 0.2}), effects="random")
+@pytest.mark.parametrize(("papers", "cluster"), [("abc", None), ("aabbcc", "paper")])
+def test_random_effects_are_not_refitted_to_one_unit(papers, cluster):
+    table = pd.DataFrame({"paper": list(papers), "estimate": np.sin(np.arange(len(papers))), "se": 0.2})
+    fit = unitlik.meta.estimates(table, effects="random", cluster=cluster)
     for call in (lambda c: c.drop(c.units.index[:2]), lambda c: c.most_influential(2)):
-        with pytest.raises(ValueError, match="more studies than coefficients"):
+        with pytest.raises(ValueError, match="more (studies|clusters) than coefficients"):
             call(fit.contributions())

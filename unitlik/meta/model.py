@@ -14,12 +14,11 @@ from unitlik.likelihood.source import Source
 from unitlik.meta.study_table import StudyTable
 from unitlik.models.studies.alone import own_intervals
 from unitlik.models.studies.base import Studies
-from unitlik.models.studies.multilevel import Multilevel
+from unitlik.models.studies.multilevel import Multilevel, rank_within
 from unitlik.models.studies.pooled import MetaAnalysis
 from unitlik.numerics.arrays import Array, quiet
-from unitlik.numerics.tolerances import NEGLIGIBLE
 from unitlik.tables.cells import choose, folded, is_blank, read_numbers
-from unitlik.wording import counted, label, listing, plural
+from unitlik.wording import label, listing, plural
 
 
 class Measure(NamedTuple):
@@ -114,22 +113,16 @@ def _clustered(source: Source, pooled: MetaAnalysis, study_table: StudyTable, va
         raise ValueError("A common effect leaves nothing for a cluster's effects to share. Use effects='random'.")
     if pooled.studies.all_one_sided:
         raise ValueError("Every study has an empty cell, so the data put no limit on tau. Leave cluster out.")
-    means = pd.DataFrame(pooled.design).groupby(codes).transform("mean").to_numpy()
-    inner = np.linalg.matrix_rank(pooled.design - means, NEGLIGIBLE * np.abs(pooled.design).max())
-    if len(labels) <= (outer := max(np.linalg.matrix_rank(pooled.design) - inner, 1)):
-        raise ValueError(
-            f"tau needs more clusters than coefficients that only differ between them, but there are "
-            f"{counted(len(labels), 'cluster')} and {counted(int(outer), 'such coefficient')}. Use fewer moderators, "
-            "or leave cluster out."
-        )
-    if varies_within and len(codes) - len(labels) <= inner:
+    if varies_within and len(codes) - len(labels) <= rank_within(pooled.design, codes):
         varies_within = False
         notes += ("Too few clusters have several effects to tell tau_within from tau, so it is left out.",)
     parameters = (*pooled.parameters[:-1], *[Parameter("tau_within", lower=0.0)] * varies_within)
     derived = {**pooled.derived, **({"tau2_within": "tau_within ** 2"} if varies_within else {})}
+    likelihood = Multilevel(MetaAnalysis(pooled.studies, pooled.design, parameters), codes, derived)
+    likelihood.check_size()
     return replace(
         source,
-        likelihood=Multilevel(MetaAnalysis(pooled.studies, pooled.design, parameters), codes, derived),
+        likelihood=likelihood,
         description=f"{source.description}, clustered by {label(labels.name)}",
         term_of_row=codes[study_table.codes],
         term_labels=labels,

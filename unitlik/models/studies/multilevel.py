@@ -11,6 +11,7 @@ from itertools import pairwise, product
 from typing import Self
 
 import numpy as np
+import pandas as pd
 from scipy import ndimage
 
 from unitlik.likelihood.base import (
@@ -31,6 +32,8 @@ from unitlik.numerics.arrays import ALL, Array, Rows, blocks, quiet
 from unitlik.numerics.batched_newton import maximise
 from unitlik.numerics.design import Predictor
 from unitlik.numerics.jet import Jet
+from unitlik.numerics.tolerances import NEGLIGIBLE
+from unitlik.wording import counted
 
 _RULES = (5, 7, 9, 13, 19, 27)
 _RULE_ERROR = 1e-7
@@ -39,6 +42,12 @@ _SCANNED_TAUS = 9
 _REMEMBERED_POINTS = 64
 _EFFECTS_AT_ONCE = 2048
 _NEGLIGIBLE_DROP = 5.0
+
+
+def rank_within(design: Array, codes: Array) -> int:
+    """Return how many coefficients the differences within papers can estimate."""
+    means = pd.DataFrame(design).groupby(codes).transform("mean").to_numpy()
+    return int(np.linalg.matrix_rank(design - means, NEGLIGIBLE * np.abs(design).max()))
 
 
 @dataclass(eq=False)
@@ -64,6 +73,15 @@ class Multilevel(Likelihood):
         self._order, self._sizes = np.argsort(self.codes, kind="stable"), np.bincount(self.codes)
         self._firsts = np.cumsum(self._sizes) - self._sizes
         self._recent: dict[bytes, Jet] = {}
+
+    def check_size(self) -> None:
+        between = max(int(np.linalg.matrix_rank(self.design)) - rank_within(self.design, self.codes), 1)
+        if self.n_terms <= between:
+            raise ValueError(
+                f"tau needs more clusters than coefficients that only differ between them, but there are "
+                f"{counted(self.n_terms, 'cluster')} and {counted(between, 'such coefficient')}. Use fewer moderators, "
+                "or leave cluster out."
+            )
 
     @property
     def constant(self) -> float:
