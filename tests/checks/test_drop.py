@@ -219,5 +219,5 @@ def test_random_effects_are_not_refitted_to_one_unit(papers, cluster):
     table = pd.DataFrame({"paper": list(papers), "estimate": np.sin(np.arange(len(papers))), "se": 0.2})
     fit = unitlik.meta.estimates(table, effects="random", cluster=cluster)
     for call in (lambda c: c.drop(c.units.index[:2]), lambda c: c.most_influential(2)):
-        with pytest.raises(ValueError, match="more (studies|clusters) than coefficients"):
+        with pytest.raises(ValueError, match=r"more (studies|clusters) than coefficients"):
             call(fit.contributions())
