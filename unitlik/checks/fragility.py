@@ -154,10 +154,12 @@ class SetSearch:
     def smallest(self, goal: Goal, limit: int) -> Array | None:
         """Return the smallest set found, of at most `limit` units, whose removal reaches the goal."""
         found = self._smallest(goal, limit)
-        if found is None or self._restarts is None or self._holds(goal, found):
+        if found is None or self._holds(goal, found):
             return found
-        self._restarts, self._results = None, {}
-        return self._smallest(goal, limit)
+        # Full refits can be a hundred times slower, so the next goal again tries the quick ones first.
+        quick, self._restarts, self._results = self._restarts, None, {}
+        found, self._restarts = self._smallest(goal, limit), quick
+        return found
 
     def _holds(self, goal: Goal, dropped: Array) -> bool:
         try:
