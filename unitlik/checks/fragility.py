@@ -76,7 +76,8 @@ class Goal:
 
     def distance(self, fit: Refit) -> float:
         """Return roughly how many standard errors remain to go."""
-        return float(-self.direction * fit.root - (self.end and self.end * fit.critical))
+        beyond_estimate = self.end * fit.critical if self.end else 0.0  # a critical value costs maximisations
+        return float(-self.direction * fit.root - beyond_estimate)
 
     def share_left(self, fit: Refit, whole: Refit) -> float:
         """Return the share of the way from the whole fit that remains to go."""

@@ -17,6 +17,7 @@ from unitlik.checks.replicates import Failure, Runner, failure_note, require_cou
 from unitlik.checks.tolerances import SAME_POSITION
 from unitlik.errors import SearchError
 from unitlik.focus.base import LinearFocus, ScaleFocus
+from unitlik.inference.signed_root import signed_roots
 from unitlik.likelihood.capabilities import LinearModel
 from unitlik.numerics.arrays import Array, quiet
 from unitlik.wording import counted, number
@@ -95,7 +96,7 @@ def leave_one_out(
 
 def _summarised(analysis: Analysis | float, whole: Analysis, null: float, alpha: float) -> Refit:
     if isinstance(analysis, Analysis):
-        root, critical = partial(_signed_root, analysis, null), partial(_critical_root, analysis, alpha)
+        root, critical = partial(_root_at, analysis, null), partial(_critical_root, analysis, alpha)
         return Refit(analysis.tested.peak, root, critical, analysis.profile, analysis.units)
     on_null = abs(analysis - null) < SAME_POSITION * whole.profile.step
     return Refit(
@@ -104,11 +105,9 @@ def _summarised(analysis: Analysis | float, whole: Analysis, null: float, alpha:
 
 
 @quiet
-def _signed_root(analysis: Analysis, null: float) -> float:
-    curve = analysis.tested
-    if np.isnan(null):
-        return np.nan
-    return np.sign(curve.peak - null) * np.sqrt(max(-2 * curve.pooled(np.array([null]))[0], 0))
+def _root_at(analysis: Analysis, null: float) -> float:
+    curve, t = analysis.tested, np.array([null])
+    return np.nan if np.isnan(null) else signed_roots(curve.peak, t, curve.pooled(t))[0]
 
 
 @quiet

@@ -19,6 +19,7 @@ from unitlik.inference.adjusted import Adjusted, Peak
 from unitlik.inference.intervals import level_set
 from unitlik.inference.profile import Profile
 from unitlik.inference.restricted import RemlPenalty, reml_penalty
+from unitlik.inference.signed_root import signed_roots
 from unitlik.inference.solver.geometry import complement, norms
 from unitlik.inference.solver.least_squares import is_least_squares
 from unitlik.likelihood.base import Likelihood
@@ -95,7 +96,7 @@ class Modified(Adjusted):
         heights = self.profile.pooled(t)
         possible = np.isfinite(heights)
         if self._parabola is not None:
-            heights[possible] += self._parabola(_signed_root(self.profile, t[possible], heights[possible]))
+            heights[possible] += self._parabola(signed_roots(self.profile.peak, t[possible], heights[possible]))
         elif possible.any():
             cheap = self.likelihood.hints.cheap_hessian and isinstance(self._adjustment, _Expected)
             exact = cheap or isinstance(self._adjustment, _Student)
@@ -136,10 +137,6 @@ def adjustment_for(profile: Profile, quick: bool = False) -> Adjustment:
     return _Empirical(profile, not quick) if found is None else _Reml(profile, found)
 
 
-def _signed_root(profile: Profile, t: Array, heights: Array) -> Array:
-    return np.sign(t - profile.peak) * np.sqrt(np.maximum(-2 * heights, 0))
-
-
 def _smoothed(adjustment: Adjustment) -> Polynomial | None:
     """Return an average's adjustment as a parabola in the profile's signed root, if the exact one may be rough.
 
@@ -154,7 +151,7 @@ def _smoothed(adjustment: Adjustment) -> Polynomial | None:
         ends = np.array([pieces[0][0].position, pieces[-1][1].position]) - profile.peak
         ends = np.where(np.isfinite(ends), ends, np.sign(ends) * root * profile.step)
         t = profile.peak + np.outer(ends, _SMOOTHED_SHARES).ravel()
-        roots, values = _signed_root(profile, t, profile.pooled(t)), adjustment(t)
+        roots, values = signed_roots(profile.peak, t, profile.pooled(t)), adjustment(t)
         known = np.isfinite(roots + values)
         if known.sum() < len(t) / 2:
             break

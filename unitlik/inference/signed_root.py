@@ -18,6 +18,11 @@ _LONGEST_LAST_STEP, _LONGEST_WITH_BOUNDS = 0.02, 2e-4
 _MOST_STEPS = 8
 
 
+def signed_roots(peak: float, t: Array, heights: Array) -> Array:
+    """Return the roots at positions where a curve has these heights. They are positive where the peak is above."""
+    return np.sign(peak - t) * np.sqrt(np.maximum(-2 * heights, 0))
+
+
 def signed_root_ends(
     solve: Callable[[Array, Array], Array],
     targets: Array,

@@ -111,6 +111,8 @@ class _Grid:
         self.to_standard_errors = in_frame(self.likelihood, self.mode.frame, np.eye(len(self.mode.theta)))
         self.has_branches = any(focus.has_branches for focus in self.foci)
         self.has_rivals = len(self.likelihood.starts()) > 0
+        self.is_smooth = not self.mode.flat.size
+        """A parameter that comes back from infinity jumps, so a spline cannot follow it and every point is solved."""
 
     def solve(self, values: Sequence[Array]) -> Array | None:
         choices = [_nested(len(t)) for t in values]
@@ -123,12 +125,7 @@ class _Grid:
             if np.isinf(heights).mean() > _MOST_UNSOLVED or heights.max() > self.mode.loglik + 10 * TIE:
                 return None
             shown = errors[heights > self.lowest]
-            if (
-                np.isfinite(heights).all()
-                and not self.mode.flat.size
-                and shown.size > 0
-                and shown.max() < self.tolerance
-            ):
+            if self.is_smooth and np.isfinite(heights).all() and shown.size > 0 and shown.max() < self.tolerance:
                 finest = _interpolated(chosen, self.states, values, _DEGREE)
                 if self._are_valid(finest[..., :-1].reshape(-1, len(self.mode.theta))):
                     self.states = finest
@@ -156,9 +153,7 @@ class _Grid:
         if before is not None and old is not None:
             solved = np.isfinite(old[..., -1:])
             filled = np.where(solved, old, [*self.mode.theta, self.mode.loglik])
-            predicted = _interpolated(
-                before, filled, values, _DEGREE if solved.all() and not self.mode.flat.size else 1
-            )
+            predicted = _interpolated(before, filled, values, _DEGREE if self.is_smooth and solved.all() else 1)
             self.states[np.ix_(*map(np.searchsorted, values, before))] = old
         new = np.argwhere(np.isinf(self.states[..., -1]))
         self._try(new, predicted[*new.T, :-1])
