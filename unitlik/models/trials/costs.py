@@ -2,7 +2,7 @@
 
 The trapezoid rule in the cost's normal score converges geometrically for smooth integrands (Trefethen and Weideman
 2014). A logistic curve that is nearly a step gets nodes of its own, gathered round the step by a sinh map (Johnston and
-Elliott 2005).
+Elliott 2005), and spread along a gamma's long lower tail by a double exponential one (Takahasi and Mori 1974).
 """
 
 from collections.abc import Callable
@@ -29,6 +29,7 @@ _THINNING_ERROR = 2e-10
 # A curve is steep if every other node gives a chance that is this far out. All of them give about its square.
 _HALVING_ERROR = 3e-5
 _STEEP_SPACING = 0.36
+_TAIL_FROM = 2.5  # in the units in which that spacing is measured
 _SCALE_STEP = 0.1  # in the log of the cost's scale
 
 
@@ -80,16 +81,17 @@ class Nodes(NamedTuple):
     excess: Array
     """(..., J): standardised costs less their mean."""
     weights: Array
-    """(..., J, 6): for the mean and its derivatives."""
+    """(..., J, 6): for the mean and its derivatives. The last three are needed only for the second."""
 
 
-def _weighted(family: CostFamily, cost: Array, scale: Array, log_widths: Array) -> Nodes:
-    jet = family.density.jet(family.density.columns(cost), [np.zeros_like(scale), scale], 2)
+def _weighted(family: CostFamily, cost: Array, scale: Array, log_widths: Array, order: int = 2) -> Nodes:
+    jet = family.density.jet(family.density.columns(cost), [np.zeros_like(scale), scale], max(order, 1))
     excess, score = cost - family.mean(np.zeros(1))[0], jet.first[1]
     mass = np.exp(jet.value + log_widths)
-    first, scored = mass * excess, mass * score
-    weights = [mass, first, first * excess, scored, first * score, scored * score + mass * jet.second[1, 1]]
-    return Nodes(excess, np.stack(weights, axis=-1))
+    weights = [mass, first := mass * excess, scored := mass * score]
+    if order > 1:
+        weights += [first * excess, first * score, scored * score + mass * jet.second[1, 1]]
+    return Nodes(excess, np.moveaxis(np.array(weights), 0, -1))
 
 
 @lru_cache(maxsize=512)
@@ -137,7 +139,7 @@ def logistic_nodes(family: CostFamily, scale: Array, eta: Array, slope: Array) -
     return Nodes(excess[:, some], weights[:, some] / totals[:, fewest, None, None]), np.flatnonzero(is_steep)
 
 
-def steep_nodes(family: CostFamily, scale: Array, eta: Array, slope: Array) -> Nodes:
+def steep_nodes(family: CostFamily, scale: Array, eta: Array, slope: Array, order: int) -> Nodes:
     """Return nodes, (B, n, J), for each such curve. They are evenly spaced in the cost or its log, but for the step."""
     shared, mean = shared_nodes(family, _FOR_LOGISTIC, scale.tobytes()), family.mean(np.zeros(1))[0]
     ends, pole = shared.excess.T[[0, -1], :, None] + mean, mean + (1j * np.pi - eta) / slope
@@ -146,17 +148,25 @@ def steep_nodes(family: CostFamily, scale: Array, eta: Array, slope: Array) -> N
         ends, pole = np.log(np.maximum(ends, _THINNING_ERROR / np.abs(slope).clip(1))), np.log(pole)
     centre, unit = pole.real.clip(*ends), np.minimum((ends[1] - ends[0]) / 10, np.inf if family.is_normal else 1)
     narrowing = np.sin(np.fmin(np.abs(pole - centre) / unit, np.pi / 2))
-    first, last = np.arcsinh(np.sinh((ends - centre) / unit) / narrowing)
+    lower, upper = (ends - centre) / unit
+    # Below both the step and a gamma's mode the integrand is a power of the cost, and the nodes spread out fast.
+    tail = np.minimum(-centre / unit, 0) - _TAIL_FROM if isinstance(family.density, Gamma) else None
+    lower = lower if tail is None else np.maximum(lower, tail - np.log1p((tail - lower).clip(0)))
+    first, last = np.arcsinh(np.sinh([lower, upper]) / narrowing)
     count = int(np.nan_to_num(last - first, posinf=0).max() / _STEEP_SPACING) + 1
     spacing = (last - first) / count
     u = first[..., None] + spacing[..., None] * np.arange(count + 1)
     stretched = narrowing[..., None] * np.sinh(u)
-    x = centre[..., None] + unit[..., None] * np.arcsinh(stretched)
-    log_widths = np.log((unit * narrowing * spacing)[..., None] * np.cosh(u) / np.sqrt(1 + stretched**2))
-    cost, log_widths = (x, log_widths) if family.is_normal else (np.exp(x), log_widths + x)
+    x, widths = np.arcsinh(stretched), (unit * narrowing * spacing)[..., None] * np.cosh(u) / np.sqrt(1 + stretched**2)
+    if tail is not None:
+        spread = np.exp(tail[..., None] - x)
+        x, widths = x - spread + np.exp(tail)[..., None], widths * (1 + spread)
+    x = centre[..., None] + unit[..., None] * x
+    cost, log_widths = (x, np.log(widths)) if family.is_normal else (np.exp(x), np.log(widths) + x)
     log_widths += family.density.constant(family.density.columns(cost))
-    nodes = _weighted(family, cost, scale[..., None], log_widths)
+    nodes = _weighted(family, cost, scale[..., None], log_widths, order)
     # The mass below the first node is put on it. Moments of the cost are not made up so: their error is in the tail.
-    missing = (shared.weights.sum(axis=1)[:, None] - nodes.weights.sum(axis=2))[..., [0, 0, 0, 3, 3, 5]]
-    nodes.weights[:, :, 0] += missing * nodes.excess[:, :, :1] ** np.array([0, 1, 2, 0, 1, 0])
+    plain, powers = np.array([[0, 0, 2, 0, 2, 5], [0, 1, 0, 2, 1, 0]])[:, : nodes.weights.shape[-1]]
+    missing = shared.weights.sum(axis=1)[:, None, plain] - nodes.weights.sum(axis=2)[..., plain]
+    nodes.weights[:, :, 0] += missing * nodes.excess[:, :, :1] ** powers
     return nodes

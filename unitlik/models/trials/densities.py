@@ -16,13 +16,13 @@ from unitlik.models.regressions.density import Columns, Density
 from unitlik.models.regressions.dispersed import Gaussian
 from unitlik.models.regressions.families import Binomial, Family
 from unitlik.models.trials.costs import FOR_NORMAL, CostFamily, logistic_nodes, shared_nodes, steep_nodes
-from unitlik.numerics.arrays import Array, blocks
+from unitlik.numerics.arrays import ALL, Array, blocks
 from unitlik.numerics.dual import Dual, exp, logaddexp
 from unitlik.numerics.links import Identity, Logit
 from unitlik.numerics.tolerances import TINY
 
 COST, COST_SCALE, EFFECT, SLOPE, EFFECT_SCALE = range(5)
-_STEEP_NODES = 128  # about how many a steep curve has
+_STEEP_NODES = 96  # about how many a steep curve has
 EFFECT_FAMILIES: Mapping[str, Family] = {"normal": Gaussian(Identity()), "binary": Binomial(Logit())}
 
 
@@ -92,35 +92,37 @@ class EffectAlone(_Outcomes, _FromJet):
         log_factor, sums = self._sums(data["y"], eta, slope, predictors, order)
         if order == 0:
             return log_factor, Dual(sums["f"][0], {}, {}, 0)
-        first, second = {0: sums["f'"][0], 1: sums["f'"][1], 2: sums["f"][3]}, {}
+        first, second = {0: sums["f'"][0], 1: sums["f'"][1], 2: sums["f"][2]}, {}
         if order > 1:
-            second = {(0, 0): sums["f''"][0], (0, 1): sums["f''"][1], (1, 1): sums["f''"][2]}
-            second |= {(0, 2): sums["f'"][3], (1, 2): sums["f'"][4], (2, 2): sums["f"][5]}
+            second = {(0, 0): sums["f''"][0], (0, 1): sums["f''"][1], (1, 1): sums["f''"][3]}
+            second |= {(0, 2): sums["f'"][2], (1, 2): sums["f'"][4], (2, 2): sums["f"][5]}
         if "s" in sums:
             first[3] = sums["s"][0]
         if "ss" in sums:
-            second |= {(0, 3): sums["s'"][0], (1, 3): sums["s'"][1], (2, 3): sums["s"][3], (3, 3): sums["ss"][0]}
+            second |= {(0, 3): sums["s'"][0], (1, 3): sums["s'"][1], (2, 3): sums["s"][2], (3, 3): sums["ss"][0]}
         mean = Dual(sums["f"][0], first, second, order)
         return log_factor, mean.of(at[EFFECT], standard_slope, at[COST_SCALE], *at[EFFECT_SCALE:])
 
     def _sums(
         self, y: Array, eta: Array, slope: Array, predictors: Sequence[Array], order: int
     ) -> tuple[Array, dict[str, Array]]:
-        """Return that factor, and sums (6, B, n) of each derivative of the density with each set of weights."""
+        """Return that factor, and sums (k, B, n) of each derivative of the density with each set of weights."""
         scale, log_factor, sums = predictors[COST_SCALE], np.zeros(eta.shape), dict[str, Array]()
         if isinstance(self.effect, Binomial):
             (excess, weights), steep = logistic_nodes(self.cost, scale, eta, slope)
         else:
             (excess, weights), steep = shared_nodes(self.cost, FOR_NORMAL, scale.tobytes()), np.empty(0, int)
-        for rows in blocks(len(y), excess.size):
-            given_cost = slope[:, rows, None] * excess[:, None, :]
-            given_cost += eta[:, rows, None]
-            log_factor[:, rows], densities = self._densities(y[rows, None], given_cost, predictors, order)
+        gentle = np.delete(np.arange(len(eta)), steep) if len(steep) else ALL
+        excess, weights = excess[gentle], weights[gentle, :, : 6 if order > 1 else 3]
+        for rows in blocks(len(y), max(excess.size, 1)):
+            given_cost = slope[gentle, rows, None] * excess[:, None, :]
+            given_cost += eta[gentle, rows, None]
+            log_factor[gentle, rows], densities = self._densities(y[rows, None], given_cost, predictors, order)
             for key, each in densities.items():
-                sums.setdefault(key, np.empty((*eta.shape, 6)))[:, rows] = each @ weights
+                sums.setdefault(key, np.empty((*eta.shape, weights.shape[2])))[gentle, rows] = each @ weights
         for points in (steep[some] for some in blocks(len(steep), _STEEP_NODES * len(y))):
             for rows in blocks(len(y), _STEEP_NODES):
-                own = steep_nodes(self.cost, scale[points], eta[points, rows], slope[points, rows])
+                own = steep_nodes(self.cost, scale[points], eta[points, rows], slope[points, rows], order)
                 given_cost = eta[points, rows, None] + slope[points, rows, None] * own.excess
                 for key, each in self._densities(y[rows, None], given_cost, predictors, order)[1].items():
                     sums[key][points, rows] = (each[:, :, None] @ own.weights)[:, :, 0]
