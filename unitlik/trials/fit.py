@@ -10,7 +10,7 @@ from unitlik.adapters.formula import callers_names
 from unitlik.errors import SearchError
 from unitlik.focus.resolve import check_estimable
 from unitlik.focus.trials import icer, incremental_cost, incremental_effect
-from unitlik.inference.solver.modes import find_modes
+from unitlik.inference.solver.modes import find_modes, profiled
 from unitlik.inference.solver.trust_region import Maximum
 from unitlik.likelihood.base import Likelihood
 from unitlik.likelihood.source import Source
@@ -182,8 +182,8 @@ def _notes(likelihood: TrialLikelihood) -> list[str]:
     return notes + [certain] * likelihood.certain_costs
 
 
-def _maxima(likelihood: Likelihood, starts: Array) -> list[Maximum]:
+def _maxima(likelihood: Likelihood, starts: Array, varied: Array) -> list[Maximum]:
     try:
-        return find_modes(likelihood, starts, own_starts=False)
+        return find_modes(likelihood, profiled(likelihood, starts, varied), own_starts=False)
     except SearchError as error:
         raise SearchError(f"{error} Here, try fewer covariates or common_slope=True.") from error

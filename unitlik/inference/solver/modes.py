@@ -15,9 +15,11 @@ from unitlik.focus.base import Focus
 from unitlik.inference.solver.continuation import maximum_from, start_on_level
 from unitlik.inference.solver.geometry import in_frame, norms, valid_loglik
 from unitlik.inference.solver.multistart import MultiStart
+from unitlik.inference.solver.newton import BatchedNewton
 from unitlik.inference.solver.safeguarded import Ends, climbed, peaks_of
 from unitlik.inference.solver.trust_region import Maximum, TrustRegion
 from unitlik.likelihood.base import Likelihood
+from unitlik.likelihood.wrappers import Wrapper
 from unitlik.numerics.arrays import Array, quiet, scattered
 from unitlik.numerics.tolerances import ROUNDING, TIE, TINY
 
@@ -33,6 +35,8 @@ _STARTS_TOWARDS, _SCATTER, _PART_OF_WAY = 32, 3, 0.3
 _STRETCHES, _STEEPER_SCATTER = np.geomspace(1, 3, 12), 0.7
 # An infinite parameter has a huge standard error, so for that scatter each is capped at so many natural lengths.
 _WIDEST_ERROR = 10
+# A start is profiled for at most so many steps, or until Newton's decrement is this small.
+_PROFILING_STEPS, _PROFILED = 12, 0.05
 
 
 class LevelSearch(NamedTuple):
@@ -70,6 +74,16 @@ def steeper_starts(likelihood: Likelihood, mode: Maximum) -> Array:
     spread = mode.spread * np.minimum(1, _WIDEST_ERROR / norms(mode.spread.T))
     around = _STEEPER_SCATTER * scattered(len(_STRETCHES), spread.shape[1]) @ (likelihood.basis @ spread).T
     return likelihood.neutral + _STRETCHES[:, None] * (mode.theta + around - likelihood.neutral)
+
+
+def profiled(likelihood: Likelihood, starts: Array, held: Array) -> Array:
+    """Return starts in which all but the `held` parameters are roughly at their best, and so on a ridge already."""
+    others = Wrapper(likelihood, basis=likelihood.basis[:, ~likelihood.basis[held].any(axis=0)])
+    newton, moved = BatchedNewton(others, safeguarded=True), starts.copy()
+    for steps in newton.steps(starts, _PROFILING_STEPS):
+        moved[steps.which] = steps.theta.clip(*likelihood.bounds)
+        newton.finish(steps.decrement < _PROFILED)
+    return moved
 
 
 def modes_of(likelihood: Likelihood) -> list[Maximum]:

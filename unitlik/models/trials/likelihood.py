@@ -29,8 +29,8 @@ _SCATTERED, _SPREADS = 48, (2, 4, 8)
 _DRAWN_DROP = 4.5
 # With a smaller share of the patients there may be new maxima, so they are searched as a fresh trial is.
 _ALIKE = 0.95
-Maximiser = Callable[[Likelihood, Array], Sequence[Any]]
-"""Returns the solver's distinct maxima, best first, from a likelihood's `start` and some others."""
+Maximiser = Callable[[Likelihood, Array, Array], Sequence[Any]]
+"""Returns the distinct maxima, best first, from a likelihood's `start` and others that differ in some parameters."""
 
 
 class TrialLikelihood(Product):
@@ -234,17 +234,18 @@ class TrialLikelihood(Product):
         """A slope multiplies the expected cost, so a worse model of cost can buy a better one of the effect.
 
         With no covariates of cost the intercept absorbs that product, and normal regressions seldom gain by it.
+        Only the coefficients of cost are scattered, since the rest have one maximum given those.
         """
         trial = self.trial
         is_curved = trial.cost.covariates and (trial.binary or not trial.cost_family.is_normal)
         count = _SCATTERED if is_curved and 4 * self.sizes[self.arms].min() <= _SMALL_ARM else 0
         moves = scattered(count, self.basis.shape[1]) * np.resize(_SPREADS, (count, 1)) @ self.basis.T
-        return self.start + moves * [not each.is_scale for each in self.parameters]
+        return self.start + moves * np.isin(np.arange(len(self.start)), self._all("cost"))
 
     def _start_at_maximum(self, known: Array | None) -> None:
         starts = known if known is not None and known.shape[1] == len(self.start) else self._scattered_starts()
         starts = self.start + coordinates(self, starts - self.start) @ self.basis.T if len(starts) else starts
-        best, *others = self._maximise(self, starts.clip(*self.bounds))
+        best, *others = self._maximise(self, starts.clip(*self.bounds), self._all("cost"))
         self._maxima = np.array([each.theta for each in (best, *others)])[: None if others else 0]
         theta, loglik, unbounded = best.theta, best.loglik, best.flat
         self._other_modes = [each.theta for each in others if each.loglik > loglik - _DRAWN_DROP]
