@@ -222,7 +222,7 @@ def test_means_are_averaged_over_the_effects(family):
     assert fit.contributions(unitlik.slope("x")).estimate == pytest.approx(slope, rel=1e-5)
 
 
-@given(st.floats(-30, 5), st.sampled_from([0, 1e-7, 0.5, 20, 400]))
+@given(st.floats(-30, 5), st.sampled_from([0, 1e-7, 0.5, 15, 20, 400, 2000]))
 def test_an_averaged_probit_has_a_closed_form(eta, variance):
     from unitlik.models.glmm.means import PopulationAveraged
     from unitlik.models.regressions.families import Binomial
@@ -233,6 +233,24 @@ def test_an_averaged_probit_has_a_closed_form(eta, variance):
 
     found = PopulationAveraged(Binomial(Probit())).log_expected([np.array([[eta]]), np.array([[variance]])], 2)
     assert found.value.item() == pytest.approx(exact([eta, variance]), abs=1e-6, rel=1e-7)
+    gradient = [found.first[each].item() for each in (0, 1)]
+    np.testing.assert_allclose(gradient, slopes(exact, np.array([eta, variance]), np.eye(2)), atol=1e-6, rtol=1e-3)
+
+
+@pytest.mark.parametrize("variance", [0.01, 15, 17, 2000])
+@pytest.mark.parametrize("eta", [-60, -12, 3])
+def test_an_averaged_logit_matches_quadrature_for_rare_risks_and_wide_variances(eta, variance):
+    from unitlik.models.glmm.means import PopulationAveraged
+    from unitlik.models.regressions.families import Binomial
+    from unitlik.numerics.links import Logit
+
+    z, spacing = np.linspace(-20, 20, 40_001, retstep=True)
+
+    def exact(at):
+        return np.log(special.expit(at[0] + np.sqrt(at[1]) * z) @ stats.norm.pdf(z) * spacing)
+
+    found = PopulationAveraged(Binomial(Logit())).log_expected([np.array([[eta]]), np.array([[variance]])], 2)
+    assert found.value.item() == pytest.approx(exact([eta, variance]), abs=1e-8)
     gradient = [found.first[each].item() for each in (0, 1)]
     np.testing.assert_allclose(gradient, slopes(exact, np.array([eta, variance]), np.eye(2)), atol=1e-6, rtol=1e-3)
 

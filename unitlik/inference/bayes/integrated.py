@@ -31,7 +31,7 @@ from unitlik.numerics.tolerances import TIE
 
 MOST_PARAMETERS = 300
 _IMPROPER_WIDTH = 1e8  # in standard errors: a wider credible interval shows that the posterior is improper
-_LIKELIHOOD_ERROR = 1e-4  # in the log: less than that of the integral over the parameters
+_LIKELIHOOD_ERROR = 1e-3  # in the log, at worst. Its errors at different points largely cancel
 _INWARDS = 1e-9  # the share of its distance by which a position is moved off the end of a panel
 
 

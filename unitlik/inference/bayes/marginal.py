@@ -30,7 +30,8 @@ _WORST_ERROR = 0.3  # in a log integral near the peak: more is a failure
 _QUADRATURE_TOLERANCE, _SAMPLING_TOLERANCE = 2e-4, 1e-3  # in a log integral near the peak
 _NESTED_TOLERANCE = 3e-3  # for sampling a likelihood that is itself an integral
 _CALLED_TOLERANCE = 5e-3  # for a user's function, which is called once for each point
-_INNER_NODES = 10  # how often a likelihood that is itself an integral evaluates each observation
+# A likelihood that is itself an integral evaluates each observation so often, and each integral costs so many more.
+_INNER_NODES, _PER_INTEGRAL = 10, 300
 _DIFFERENCE = 1e-3  # in standard deviations
 _NEGLIGIBLE_RATIO = 1e7  # a slice with this many times less mass than the whole is left out
 
@@ -75,7 +76,7 @@ class MarginalDensity:
         likelihood = space.likelihood
         rows = 0.0 if likelihood is None else likelihood.n_terms
         if likelihood is not None and isinstance(likelihood, HasRoughForm):
-            rows = _INNER_NODES * likelihood.counts.sum()
+            rows = _INNER_NODES * likelihood.counts.sum() + _PER_INTEGRAL * likelihood.n_terms
             self.tolerance = max(self.tolerance, _NESTED_TOLERANCE if self.size > MOST_FOR_QUADRATURE else 0)
         if likelihood is not None and likelihood.hints.smooth is None and self.size >= MOST_FOR_QUADRATURE:
             self.tolerance = max(self.tolerance, _CALLED_TOLERANCE)

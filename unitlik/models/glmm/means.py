@@ -3,21 +3,24 @@
 from collections.abc import Sequence
 
 import numpy as np
+from scipy import special
 
 from unitlik.models.glmm.given_effects import GroupedRows
 from unitlik.models.glmm.groups import Groups
 from unitlik.models.glmm.marginal import Accuracy, Marginal
-from unitlik.models.regressions.density import Columns, Density
+from unitlik.models.regressions.density import LOG_ROOT_2PI, Columns, Density
 from unitlik.numerics.arrays import Array, blocks, quiet
 from unitlik.numerics.dual import Dual
 from unitlik.numerics.jet import Jet
-from unitlik.numerics.links import CLogLog, Link, Log, LogLog
+from unitlik.numerics.links import CLogLog, Link, Log, Logit, LogLog
 from unitlik.numerics.quadrature_rules import normal_trapezoid
 
 _ACCURACY = Accuracy(1e-4, np.array([1e-10]))
 # One trapezoid rule, with this spacing in the logit and this reach in standard deviations, gives a risk to about 1e-13.
-# That serves all but a variance that is wide, or the log of a risk that is rare.
-_SPACING, _REACH, _WIDE, _RARE = 0.7, 7.7, 100.0, -14.0
+# A wide variance takes the rule in the logit itself, out to this.
+_SPACING, _REACH, _WIDE, _LOGIT_REACH = 0.7, 7.7, 16.0, 35.0
+# The log of a rarer risk than the first is not accurate. In an exponential tail it is, until the risk underflows.
+_RARE, _UNDERFLOW = -14.0, -600.0
 _LEAST_VARIANCE = 1e-9
 
 
@@ -48,11 +51,13 @@ class PopulationAveraged(Density):
     def _log_risks(self, eta: Array, variance: Array) -> Jet:
         jets, link = Jet.zeros(2, eta.shape), self.conditional.link
         assert link is not None
-        moderate = np.flatnonzero(variance < _WIDE)
-        for some in (moderate[each] for each in blocks(len(moderate), 64)):
-            jets.put(some, _by_trapezoid(link, eta[some], variance[some]))
+        for rule, chosen in ((_over_effect, variance < _WIDE), (_over_threshold, ~(variance < _WIDE))):
+            rows = np.flatnonzero(chosen)
+            for some in (rows[each] for each in blocks(len(rows), 64)):
+                jets.put(some, rule(link, eta[some], variance[some]))
         # A risk is also the likelihood of a group whose one row has an event. That is slower, but never fails.
-        hard, one, only = np.flatnonzero((variance >= _WIDE) | ~(jets.value > _RARE)), np.ones(1), np.zeros(1, int)
+        least = np.where(isinstance(link, Logit | CLogLog) & (variance < _WIDE), _UNDERFLOW, _RARE)
+        hard, one, only = np.flatnonzero(~(jets.value > least)), np.ones(1), np.zeros(1, int)
         for some in (hard[each] for each in blocks(len(hard), 8)):
             row = GroupedRows(self.conditional, {"y": one}, None, Groups(only), one[None])
             marginal = Marginal(row, [eta[some, None]], variance[some, None, None], only, _ACCURACY)
@@ -60,16 +65,36 @@ class PopulationAveraged(Density):
         return jets
 
 
-def _by_trapezoid(link: Link, eta: Array, variance: Array) -> Jet:
-    """Return the jet of the log risk. Stein's lemma gives its derivatives in the variance from the link's second."""
+def _spacing(link: Link) -> float:
+    """A double exponential needs nodes twice as close as a logistic curve does."""
+    return _SPACING / (2 if isinstance(link, CLogLog | LogLog) else 1)
+
+
+def _over_effect(link: Link, eta: Array, variance: Array) -> Jet:
+    """Average the risk over the random effect. Stein's lemma gives its higher derivatives from the link's second."""
     spread = np.sqrt(np.maximum(variance, _LEAST_VARIANCE))
-    # A double exponential needs nodes twice as close as a logistic curve does.
-    density = np.hypot(1, spread.max() * (2 if isinstance(link, CLogLog | LogLog) else 1))
-    z, weights = normal_trapezoid(_REACH / np.ceil(_REACH * density / _SPACING), _REACH)
+    density = np.hypot(1 / _SPACING, spread.max() / _spacing(link))
+    reach = _REACH + np.ceil(spread.max())  # a rare risk comes from effects of that many standard deviations
+    z, weights = normal_trapezoid(reach / np.ceil(reach * density), reach)
     risks, slopes, curvatures = link.mean(eta[:, None] + spread[:, None] * z)
     curvature, third, fourth = weights * np.array([z**0, z, z * z - 1]) @ curvatures.T / spread ** np.c_[0:3]
     risk = risks @ weights + curvature / 2 * (variance - spread**2)
-    gradient = np.array([slopes @ weights, curvature / 2]) / risk
+    return _log_jet(risk, slopes @ weights, curvature, third, fourth)
+
+
+def _over_threshold(link: Link, eta: Array, variance: Array) -> Jet:
+    """Average the chance that the effect passes a threshold, whose distribution function is the inverse link."""
+    thresholds = np.arange(-_LOGIT_REACH, _LOGIT_REACH, _spacing(link))
+    weights, spread = link.mean(thresholds)[1] * _spacing(link), np.sqrt(variance)
+    z = (eta[:, None] - thresholds) / spread[:, None]
+    density, squares = np.exp(-z * z / 2 - LOG_ROOT_2PI), z * z
+    slopes = [density, -z * density, (squares - 1) * density, z * (3 - squares) * density]
+    return _log_jet(special.ndtr(z) @ weights, *(each @ weights / spread**k for k, each in enumerate(slopes, 1)))
+
+
+def _log_jet(risk: Array, slope: Array, curvature: Array, third: Array, fourth: Array) -> Jet:
+    """Return the jet of the log risk, from derivatives in x'β. One in the variance is half of two in that."""
+    gradient = np.array([slope, curvature / 2]) / risk
     hessian = np.array([[curvature, third / 2], [third / 2, fourth / 4]]) / risk
     return Jet(np.log(risk), gradient, hessian - gradient * gradient[:, None])
 
