@@ -78,7 +78,7 @@ class ModelDesign(Design):
     def variables(self) -> list[str]:
         if self.spec is not None:
             return formula_variables(self.spec, self.frame.columns)
-        return [name for name, column in self.frame.items() if not (column == 1).all()]
+        return [name for name, column in self.frame.items() if column.iloc[0] != 1 or not (column == 1).all()]
 
     @cached_property
     def _exact_variables(self) -> pd.DataFrame:

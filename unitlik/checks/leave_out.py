@@ -17,7 +17,7 @@ from unitlik.inference.robust import whitening_basis
 from unitlik.inference.solver.geometry import norms
 from unitlik.likelihood.base import TermDerivatives
 from unitlik.likelihood.units import Units
-from unitlik.numerics.arrays import Array, blocks, by_blocks, quiet
+from unitlik.numerics.arrays import Array, blocks, by_blocks, membership, quiet
 
 # Keeps the step finite for a parameter that only the removed unit informs.
 _RIDGE = 1e-11
@@ -138,9 +138,8 @@ class QuadraticExpansion:
                 yield rows, _steps(likelihood.term_derivatives(theta, basis, rows), 1, focus_gradient)
             return
         # Units with equally many terms make one stack of small systems.
-        order = np.argsort(units.codes, kind="stable")
-        lengths = np.bincount(units.codes, minlength=len(units))
-        firsts = np.cumsum(lengths) - lengths
+        members = membership(units.codes, len(units)).tocsr()
+        order, firsts, lengths = members.indices, members.indptr, np.diff(members.indptr)
         for length in np.unique(lengths):
             alike, per_block = np.flatnonzero(lengths == length), _ELEMENTS // (length * depth * size)
             for which in np.array_split(alike, -(-len(alike) // max(per_block, 1))):

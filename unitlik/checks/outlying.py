@@ -32,6 +32,7 @@ from unitlik.likelihood.capabilities import (
     paired,
     stand_in_for,
     term_scores_of,
+    traits_of,
 )
 from unitlik.likelihood.units import Units
 from unitlik.numerics.arrays import ALL, Array, blocks, membership, quiet
@@ -261,15 +262,17 @@ def _simulated(likelihood: Likelihood, focus: Focus, units: Units, fit: Estimate
     scores = _drawn_scores(likelihood, fit, pulls.direction, copies, rng)
     drawn = np.array([units.total(each) for each in islice(scores, n_sims)])
     # A row's information sets only its leverage, which among very many is slight whether expected or observed.
-    many_rows = units.noun == "row" and len(units) > _MANY_TERMS
-    expected = pulls if many_rows else _expected(likelihood, focus, units, fit, rng)
+    are_many = len(units) > _MANY_TERMS
+    is_expected = traits_of(likelihood).canonical and likelihood.structure.dispersion is None
+    as_observed = are_many and (is_expected or units.noun == "row")
+    expected = pulls if as_observed else _expected(likelihood, focus, units, fit, rng)
     variances = np.einsum("sm,sm->m", drawn, drawn) / n_sims
     # The information is the steadier estimate, but is not the variance where a term maximises parameters of its own.
     variances = np.where(np.abs(expected.information / variances - 1) < 0.5, expected.information, variances)
     leverage = expected.leverage(variances)
     scales = _scales(units, leverage, variances)
     # A refit would take back a share of the unit's own pull, and add the error of all the others.
-    refitted = np.flatnonzero(leverage > _SLIGHT_LEVERAGE) if many_rows else ALL
+    refitted = np.flatnonzero(leverage > _SLIGHT_LEVERAGE) if are_many else ALL
     errors = np.sqrt(variances * leverage * (1 - leverage))[refitted]
     drawn[:, refitted] = (
         drawn[:, refitted] * (1 - leverage[refitted]) + rng.standard_normal((n_sims, len(errors))) * errors
