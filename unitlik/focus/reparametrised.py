@@ -37,9 +37,9 @@ class ReparametrisedFocus(Focus):
         steps = np.linalg.norm(self.likelihood.whole.basis, axis=1) * np.fmin.reduce(self.transform.step_factors(theta))
 
         def of_level(natural: Array, directions: Array, _: int) -> Derivatives:
-            residual, gradient, _rate = whole.level(natural, t)
             flat = np.zeros((len(t), *[directions.shape[1]] * 2))
             hessians = flat if whole.flat_levels else whole.curvatures(natural, t, directions, steps)
+            residual, gradient, _rate = whole.level(natural, t)  # last, since a focus may keep it from its curvatures
             return Derivatives(residual, gradient @ directions, hessians)
 
         return self.likelihood.carried(of_level, theta, basis, 2).hessian

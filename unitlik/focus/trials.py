@@ -108,12 +108,10 @@ class Increment:
         hessian = np.zeros((count, size, size) if order > 1 else 0)
         for part in self.parts:
             own, moves = part.derivatives(theta, order), basis[part.places]
-            value, gradient = (
-                value + part.signs @ own.value,
-                gradient + np.tensordot(part.signs, own.gradient @ moves, 1),
-            )
+            signed = part.signs[:, None, None] * moves
+            value, gradient = value + part.signs @ own.value, gradient + (own.gradient @ signed).sum(axis=0)
             if order > 1:
-                hessian += np.tensordot(part.signs, moves.swapaxes(1, 2)[:, None] @ own.hessian @ moves[:, None], 1)
+                hessian += (moves.swapaxes(1, 2)[:, None] @ own.hessian @ signed[:, None]).sum(axis=0)
         return Derivatives(value, gradient, hessian)
 
 

@@ -37,8 +37,8 @@ _GRADIENT_ROUNDING = 1e-11
 _RIDGE = 1e-13
 # A fall in the log-likelihood of more than this means that the iteration diverges.
 _DIVERGING = 1e-6
-# A curvature below the first share of the largest counts as none, and one below the second is lost in rounding.
-_SINGULAR, _LEAST_CURVATURE = 1e-10, 1e-14
+# A curvature below this share of the largest counts as none.
+_SINGULAR = 1e-10
 # Along a curvature of the wrong sign that is larger than the first, a step shorter than the second is made the third.
 # Steps are in standard errors.
 _UPWARD, _LEVEL, _OFF_SADDLE = 1e-4, 0.01, 0.3
@@ -330,7 +330,7 @@ class BatchedNewton:
     def _damped(self, models: _Quadratics) -> tuple[Array, Array]:
         """Return positive curvatures that keep each step within its radius, and which had to be raised for that."""
         curvatures = np.abs(models.curvatures)
-        curvatures = np.maximum(curvatures, _LEAST_CURVATURE * curvatures.max(axis=1, keepdims=True))
+        curvatures = np.maximum(curvatures, _SINGULAR * curvatures.max(axis=1, keepdims=True))
         radius = self._radius[self._which]
         gradient = models.gradient - combined(models.multipliers(curvatures), models.normals)
         dampings = np.outer(norms(gradient) / radius, _DAMPINGS)

@@ -81,10 +81,10 @@ class Nodes(NamedTuple):
     excess: Array
     """(..., J): standardised costs less their mean."""
     weights: Array
-    """(..., J, 6): for the mean and its derivatives. The last three are needed only for the second."""
+    """(..., J, k): three for the mean and its first derivatives, and if asked for, three for the second."""
 
 
-def _weighted(family: CostFamily, cost: Array, scale: Array, log_widths: Array, order: int = 2) -> Nodes:
+def _weighted(family: CostFamily, cost: Array, scale: Array, log_widths: Array, order: int) -> Nodes:
     jet = family.density.jet(family.density.columns(cost), [np.zeros_like(scale), scale], max(order, 1))
     excess, score = cost - family.mean(np.zeros(1))[0], jet.first[1]
     mass = np.exp(jet.value + log_widths)
@@ -103,16 +103,16 @@ def _quantiles(family: CostFamily, rule: Rule, scale: float) -> Array:
 
 
 @lru_cache(maxsize=4)
-def shared_nodes(family: CostFamily, rule: Rule, scales: bytes) -> Nodes:
+def shared_nodes(family: CostFamily, rule: Rule, scales: bytes, order: int) -> Nodes:
     """Return the nodes, (B, J), at each of some scales.
 
     Gamma quantiles are slow, so they are those of a rounded scale, reweighted by the ratio of the two densities.
-    A search asks for the value, gradient and curvature at the same scales, so the last few are kept.
+    Each block of steep curves asks for the same again, so the last few are kept.
     """
     scale = np.frombuffer(scales)[:, None]
     rounded, places = np.unique(np.exp(np.rint(np.log(scale[:, 0]) / _SCALE_STEP) * _SCALE_STEP), return_inverse=True)
     cost, log_widths = np.array([_quantiles(family, rule, each) for each in rounded.tolist()])[places].swapaxes(0, 1)
-    excess, weights = _weighted(family, cost, scale, log_widths)
+    excess, weights = _weighted(family, cost, scale, log_widths, order)
     return Nodes(excess, weights / weights[..., :1].sum(axis=1, keepdims=True))
 
 
@@ -122,15 +122,21 @@ def _thinnings(count: int) -> Array:
     return 1.0 * ((np.arange(count) - count // 2)[:, None] % np.arange(1, 5) == 0)
 
 
-def logistic_nodes(family: CostFamily, scale: Array, eta: Array, slope: Array) -> tuple[Nodes, Array]:
+def logistic_of_minus(x: Array) -> Array:
+    """Return expit(-x), in place. Averages over costs spend their time here, and scipy's takes three times as long."""
+    return np.reciprocal(np.add(np.exp(x, out=x), 1, out=x), out=x)
+
+
+def logistic_nodes(family: CostFamily, scale: Array, eta: Array, slope: Array, order: int) -> tuple[Nodes, Array]:
     """Return the fewest nodes that average the curves expit(eta + slope × excess), (B, n), and the points too steep."""
-    excess, weights = shared_nodes(family, _FOR_LOGISTIC, scale.tobytes())
+    excess, weights = shared_nodes(family, _FOR_LOGISTIC, scale.tobytes(), order)
     steepest, lowest = slope[np.arange(len(slope)), np.abs(slope).argmax(axis=1), None], eta.min(axis=1)[:, None]
     levels = lowest - 0.5 + (eta.max(axis=1)[:, None] - lowest + 1) * np.arange(6) / 5
     kept = _thinnings(excess.shape[1])
     totals = weights[..., 0] @ kept
-    chances = special.expit(levels[:, :, None] + (steepest * excess)[:, None]) * weights[:, None, :, 0]
-    means = chances @ kept / totals[:, None]
+    chances = logistic_of_minus(-levels[:, :, None] - (steepest * excess)[:, None])
+    chances *= weights[:, None, :, 0]
+    means = np.tensordot(chances, kept, 1) / totals[:, None]
     exact, errors = means[..., :1], np.abs(means - means[..., :1])
     is_steep = (errors[..., 1] > _HALVING_ERROR).any(axis=1)
     too_few = (errors > _THINNING_ERROR * exact * np.abs(1 - exact))[~is_steep].any(axis=(0, 1))
@@ -141,7 +147,7 @@ def logistic_nodes(family: CostFamily, scale: Array, eta: Array, slope: Array) -
 
 def steep_nodes(family: CostFamily, scale: Array, eta: Array, slope: Array, order: int) -> Nodes:
     """Return nodes, (B, n, J), for each such curve. They are evenly spaced in the cost or its log, but for the step."""
-    shared, mean = shared_nodes(family, _FOR_LOGISTIC, scale.tobytes()), family.mean(np.zeros(1))[0]
+    shared, mean = shared_nodes(family, _FOR_LOGISTIC, scale.tobytes(), order), family.mean(np.zeros(1))[0]
     ends, pole = shared.excess.T[[0, -1], :, None] + mean, mean + (1j * np.pi - eta) / slope
     if not family.is_normal:
         # The curve cannot tell a smaller cost from 0.

@@ -15,7 +15,14 @@ import numpy as np
 from unitlik.models.regressions.density import Columns, Density
 from unitlik.models.regressions.dispersed import Gaussian
 from unitlik.models.regressions.families import Binomial, Family
-from unitlik.models.trials.costs import FOR_NORMAL, CostFamily, logistic_nodes, shared_nodes, steep_nodes
+from unitlik.models.trials.costs import (
+    FOR_NORMAL,
+    CostFamily,
+    logistic_nodes,
+    logistic_of_minus,
+    shared_nodes,
+    steep_nodes,
+)
 from unitlik.numerics.arrays import ALL, Array, blocks
 from unitlik.numerics.dual import Dual, exp, logaddexp
 from unitlik.numerics.links import Identity, Logit
@@ -109,11 +116,11 @@ class EffectAlone(_Outcomes, _FromJet):
         """Return that factor, and sums (k, B, n) of each derivative of the density with each set of weights."""
         scale, log_factor, sums = predictors[COST_SCALE], np.zeros(eta.shape), dict[str, Array]()
         if isinstance(self.effect, Binomial):
-            (excess, weights), steep = logistic_nodes(self.cost, scale, eta, slope)
+            (excess, weights), steep = logistic_nodes(self.cost, scale, eta, slope, order)
         else:
-            (excess, weights), steep = shared_nodes(self.cost, FOR_NORMAL, scale.tobytes()), np.empty(0, int)
+            (excess, weights), steep = shared_nodes(self.cost, FOR_NORMAL, scale.tobytes(), order), np.empty(0, int)
         gentle = np.delete(np.arange(len(eta)), steep) if len(steep) else ALL
-        excess, weights = excess[gentle], weights[gentle, :, : 6 if order > 1 else 3]
+        excess, weights = excess[gentle], weights[gentle]
         for rows in blocks(len(y), max(excess.size, 1)):
             given_cost = slope[gentle, rows, None] * excess[:, None, :]
             given_cost += eta[gentle, rows, None]
@@ -132,9 +139,7 @@ class EffectAlone(_Outcomes, _FromJet):
         """Return the effect's density f at the nodes, with derivatives in its predictor (') and its scale (s)."""
         if isinstance(self.effect, Binomial):
             sign = 2 * y - 1
-            # In place, since averages over gamma costs spend their time here.
-            np.exp(np.multiply(eta, -sign, out=eta), out=eta)
-            chance = np.divide(1, np.add(eta, 1, out=eta), out=eta)
+            chance = logistic_of_minus(np.multiply(eta, -sign, out=eta))
             densities = {"f": chance}
             if order > 0:
                 densities["f'"] = slope = 1 - chance
