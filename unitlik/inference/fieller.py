@@ -22,7 +22,9 @@ def contrast_reference(source: Source, profile: Profile, t: float) -> ReferenceD
     """Return the reference distribution for the test that a ratio is at t."""
     contrast = profile.focus.contrast_at(t)
     assert contrast is not None
-    return profile_reference(source, Profile(profile.likelihood, contrast, profile.modes))
+    # Only the maximum is read, and the ratio's own profile has looked for a higher one already.
+    no_starts = np.empty((0, len(profile.peak_theta)))
+    return profile_reference(source, Profile(profile.likelihood, contrast, profile.modes, restarts=no_starts))
 
 
 def ratio_reference(source: Source, profile: Profile) -> ReferenceDistribution:

@@ -14,9 +14,10 @@ from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
-from scipy import linalg, special, stats
+from scipy import interpolate, linalg, special, stats
 
 from unitlik.numerics.arrays import Array
+from unitlik.numerics.differences import first_difference, second_difference
 from unitlik.numerics.quadrature_rules import sinh_map
 
 MOST_FOR_QUADRATURE = 3
@@ -24,6 +25,9 @@ _REPLICATES = 8  # independent scramblings, whose spread estimates the error
 _DIVERGENT = 3e-3  # an integral with a larger share on the rim of the widest lattice is taken to be infinite
 _FEW_POINTS = 128
 _SPLIT_AT = 3.0  # in standard deviations: where each side's width is measured, and over what length the two merge
+# In standard deviations: the values of a scale at which the other variables are probed, and the distance of the probes.
+_SCALE_KNOTS, _PROBE = np.array([-6.0, -3, 0, 3, 6, 10]), 1.5
+_PROBINGS = 2
 LogFunction = Callable[[Array], Array]
 
 
@@ -55,13 +59,16 @@ class Integral(NamedTuple):
 
 
 def integrate(
-    function: LogFunction, peaks: Sequence[LaplaceApproximation], tolerance: float, most_points: int
+    function: LogFunction, peaks: Sequence[LaplaceApproximation], tolerance: float, most_points: int, scales: int = 0
 ) -> Integral:
-    """Return the log of the integral of `exp(function)`, which has its mass around the `peaks`."""
+    """Return the log of the integral of `exp(function)`, which has its mass around the `peaks`.
+
+    The first so many variables are `scales`, which may set the widths of the others.
+    """
     size = len(peaks[0].centre)
     if not size:
         return Integral(float(function(np.empty((1, 0)))[0]), 0.0)
-    method = _trapezoid if size <= MOST_FOR_QUADRATURE else _importance_sampling
+    method = _trapezoid if size <= MOST_FOR_QUADRATURE else partial(_sampled, scales=scales)
     if size == MOST_FOR_QUADRATURE and len(peaks) == 1:
         # On large data the function is so nearly normal that a tenth of the lattice's points will do.
         quick = _importance_sampling(function, peaks[0], tolerance, _FEW_POINTS)
@@ -194,11 +201,59 @@ def _unskewed(function: LogFunction, peak: LaplaceApproximation) -> LogFunction:
     return unskewed
 
 
+def _noncentred(function: LogFunction, peak: LaplaceApproximation, scales: int) -> LogFunction:
+    """Return a function with the same integral in which the others' centres and widths hardly depend on the scales.
+
+    With few groups, coefficients spread out as a variance grows. That funnel is what makes sampling slow
+    (Papaspiliopoulos, Roberts and Sköld 2007). Here it is measured along each scale, by parabolas through three points.
+    """
+    size = len(peak.centre)
+    knots = (np.eye(size)[:scales, None] * _SCALE_KNOTS[:, None]).reshape(-1, 1, size)
+    probes = _PROBE * np.r_[np.zeros((1, size)), -np.eye(size)[scales:], np.eye(size)[scales:]]
+    widths = np.ones(knots.shape)
+    for _ in range(_PROBINGS):
+        heights = function(peak.centre + (knots + widths * probes).reshape(-1, size) @ peak.root.T)
+        heights = heights.reshape(len(knots), 1, -1)
+        below, above = np.split(heights[..., 1:] - heights[..., :1], 2, axis=2)
+        slopes = np.nan_to_num(first_difference(below, above, _PROBE), posinf=0, neginf=0)
+        curvatures = np.nan_to_num(-second_difference(below, 0, above, _PROBE), nan=1, posinf=1).clip(1 / 9, 9)
+        knots[..., scales:] += widths[..., scales:] * (slopes / curvatures).clip(-3, 3)
+        widths[..., scales:] /= np.sqrt(curvatures)
+    found = np.c_[knots[:, 0, scales:], np.log(widths[:, 0, scales:])].reshape(scales, len(_SCALE_KNOTS), -1)
+    at_peak = found[0, _SCALE_KNOTS == 0]
+    changes = [interpolate.PchipInterpolator(_SCALE_KNOTS, each - at_peak) for each in found]
+
+    def noncentred(z: Array) -> Array:
+        along = z[:, :scales].clip(*_SCALE_KNOTS[[0, -1]]).T
+        centres, log_widths = np.hsplit(at_peak + sum(each(x) for each, x in zip(changes, along, strict=True)), 2)
+        z = np.c_[z[:, :scales], centres + np.exp(log_widths) * z[:, scales:]]
+        return function(peak.centre + z @ peak.root.T) + log_widths.sum(axis=1) + peak.log_volume
+
+    return noncentred
+
+
+def _standard(peak: LaplaceApproximation) -> LaplaceApproximation:
+    return LaplaceApproximation(np.zeros(len(peak.centre)), np.eye(len(peak.centre)), peak.height)
+
+
+def _sampled(
+    function: LogFunction, peak: LaplaceApproximation, tolerance: float, most_points: int, scales: int
+) -> Integral:
+    """Sample, and first straighten any funnel if a few points are not enough and many can be afforded."""
+    others = len(peak.centre) - scales
+    if 0 < scales * others * 2 * len(_SCALE_KNOTS) * _PROBINGS < most_points / 4:
+        quick = _importance_sampling(function, peak, tolerance, _FEW_POINTS)
+        if quick.error < tolerance or not np.isfinite(quick.log_value):
+            return quick
+        function, peak = _noncentred(function, peak, scales), _standard(peak)
+    return _importance_sampling(function, peak, tolerance, most_points)
+
+
 def _importance_sampling(
     function: LogFunction, peak: LaplaceApproximation, tolerance: float, most_points: int
 ) -> Integral:
     size = len(peak.centre)
-    function, peak = _unskewed(function, peak), LaplaceApproximation(np.zeros(size), np.eye(size), peak.height)
+    function, peak = _unskewed(function, peak), _standard(peak)
     count, df, widening = _FEW_POINTS // (1 if tolerance < 0.012 else 2), 20.0 + 5 * size, 4.0
     while True:
         z, log_weights = _sample(size, count, df, widening)

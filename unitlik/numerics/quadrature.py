@@ -94,12 +94,17 @@ class Integrals(NamedTuple):
 
 
 def integrate(
-    log_integrand: Callable[[Array, Array], Jet], mode: Array, width: Array, breaks: Array | None = None
+    log_integrand: Callable[[Array, Array], Jet],
+    mode: Array,
+    width: Array,
+    breaks: Array | None = None,
+    tolerance: float = 0.0,
 ) -> Integrals:
     """Integrate exp(`log_integrand(x, which).value`) for nodes x, (P, K), of the problems `which`, (P,).
 
     `mode` and `width` need only be rough: the range grows until its ends are negligible, and is split
     wherever two rules disagree. It is also split at `breaks`, (E, k), where it is known not to be smooth.
+    A relative `tolerance` stops both sooner.
     """
     count, rule = len(mode), _WHOLE
     owner, middle, half = np.arange(count), mode, _FIRST_HALF_WIDTH * width
@@ -116,8 +121,8 @@ def integrate(
         if rule is _WHOLE:
             scale = mass
         # More nodes cannot cure the rounding in a huge log integrand.
-        allowed = (rule.tolerance + _LOG_ROUNDING * np.abs(top[owner])) * scale[owner]
-        unfinished = outer & (height[:, [0, -1]].T > _VANISHED)
+        allowed = (max(rule.tolerance, tolerance) + _LOG_ROUNDING * np.abs(top[owner])) * scale[owner]
+        unfinished = outer & (height[:, [0, -1]].T > max(_VANISHED, tolerance / 100))
         rough = np.abs(mass - height @ rule.coarse * half) > allowed
         rough |= unfinished.any(axis=0) & (rule is _WHOLE)
         cut = np.zeros(len(owner))
@@ -214,7 +219,8 @@ def integrate_concave(
         rungs[alike] += 1
     if size == 1 and too_rough.any():
         rest = np.flatnonzero(too_rough)
-        found = integrate(lambda x, which: log_integrand(x[None], rest[which]), mode[0, rest], np.abs(axes[0, 0, rest]))
+        centre, width, least = mode[0, rest], np.abs(axes[0, 0, rest]), tolerance[rest].min()
+        found = integrate(lambda x, which: log_integrand(x[None], rest[which]), centre, width, tolerance=least)
         yield rest, found._replace(nodes=found.nodes[None])
 
 

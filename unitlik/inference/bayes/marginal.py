@@ -31,7 +31,7 @@ _QUADRATURE_TOLERANCE, _SAMPLING_TOLERANCE = 2e-4, 1e-3  # in a log integral nea
 _NESTED_TOLERANCE = 3e-3  # for sampling a likelihood that is itself an integral
 _CALLED_TOLERANCE = 5e-3  # for a user's function, which is called once for each point
 # A likelihood that is itself an integral evaluates each observation so often, and each integral costs so many more.
-_INNER_NODES, _PER_INTEGRAL = 10, 300
+_INNER_NODES, _PER_INTEGRAL = 10, 700
 _DIFFERENCE = 1e-3  # in standard deviations
 _NEGLIGIBLE_RATIO = 1e7  # a slice with this many times less mass than the whole is left out
 
@@ -162,6 +162,7 @@ class MarginalDensity:
                 [with_measured_widths(piece, each) for each in found],
                 tolerance * min(slack, 30),
                 most_points,
+                int(np.isin(piece.kept, piece.space.bounded).sum()),
             )
             for (piece, found), slack in zip(pieces, np.exp(laplace - masses), strict=True)
             if slack < _NEGLIGIBLE_RATIO

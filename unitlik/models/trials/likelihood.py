@@ -245,15 +245,15 @@ class TrialLikelihood(Product):
     def _start_at_maximum(self, known: Array | None) -> None:
         starts = known if known is not None and known.shape[1] == len(self.start) else self._scattered_starts()
         starts = self.start + coordinates(self, starts - self.start) @ self.basis.T if len(starts) else starts
+        if self.trial.binary and len(starts):
+            # Where the plain fit is separated, a search only climbs other slopes, and slowly.
+            self._refuse_separation(self._maximise(self, starts[:0], self._all("cost"))[0])
         best, *others = self._maximise(self, starts.clip(*self.bounds), self._all("cost"))
         self._maxima = np.array([each.theta for each in (best, *others)])[: None if others else 0]
         theta, loglik, unbounded = best.theta, best.loglik, best.flat
         self._other_modes = [each.theta for each in others if each.loglik > loglik - _DRAWN_DROP]
-        running = np.linalg.norm(self.basis @ unbounded, axis=1) > INVOLVED * np.linalg.norm(self.basis, axis=1)
-        for place in self._all("slope") if self.trial.binary else ():
-            slope = self.parameters[place]
-            slope.check_estimate(slope.upper if running[place] else theta[place])
-        self.certain_costs = bool(running[self._all("any_cost")].any())
+        self._refuse_separation(best)
+        self.certain_costs = bool(self._infinite(best)[self._all("any_cost")].any())
         """Whether covariates tell exactly who has a cost, for some patients. Their chances are held at 0 or 1."""
         if self.certain_costs:
             unbounded = self._hold_certain_costs(theta, unbounded)
@@ -261,6 +261,14 @@ class TrialLikelihood(Product):
             self.start = self._neutral = theta
         unimodal_above = np.inf if self._other_modes else loglik + self._misfit - self._concave_drop
         self.hints = replace(self.hints, unimodal_above=unimodal_above)
+
+    def _infinite(self, maximum: Any) -> Array:
+        return np.linalg.norm(self.basis @ maximum.flat, axis=1) > INVOLVED * np.linalg.norm(self.basis, axis=1)
+
+    def _refuse_separation(self, maximum: Any) -> None:
+        for place in self._all("slope") if self.trial.binary else ():
+            slope = self.parameters[place]
+            slope.check_estimate(slope.upper if self._infinite(maximum)[place] else maximum.theta[place])
 
     def _hold_certain_costs(self, theta: Array, unbounded: Array) -> Array:
         """Leave the logits of any cost where they have run to, and return the other steps that run to infinity."""
