@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
-from scipy import special, stats
+from scipy import optimize, special, stats
+from statsmodels.tools.numdiff import approx_hess
 
 from unitlik.numerics import cubature, quadrature
 from unitlik.numerics import quadrature_rules as rules
@@ -134,3 +135,22 @@ def test_quantiles_of_a_density_known_up_to_a_constant(law, limits):
 def test_a_density_with_no_finite_integral_is_refused():
     with pytest.raises(ImproperError):
         Distribution(lambda x: -np.log1p(np.abs(x)), Range(), [(0.0, 1.0)])
+
+
+@pytest.mark.parametrize("scales", [1, 2])
+def test_sampling_finds_all_the_mass_of_a_funnel(scales):
+    """Neal's (2003) funnel, whose centres move too, is a product of normal densities."""
+
+    def funnel(x):
+        widths = np.exp(x[:, :scales].sum(axis=1, keepdims=True) / 2)
+        return stats.norm.logpdf(x[:, :scales]).sum(axis=1) + stats.norm.logpdf(x[:, scales:], widths / 2, widths).sum(
+            1
+        )
+
+    size = scales + 4
+    mode = optimize.minimize(lambda x: -funnel(x[None])[0], np.zeros(size)).x
+    root = np.linalg.cholesky(np.linalg.inv(-approx_hess(mode, lambda x: funnel(x[None])[0])))
+    peak = cubature.LaplaceApproximation(mode, root, funnel(mode[None])[0])
+    found = quiet(cubature.integrate)(funnel, [peak], 1e-3, 2**14, scales)
+    assert found.log_value == pytest.approx(0, abs=0.01)
+    assert found.error < 0.01

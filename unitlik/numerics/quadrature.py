@@ -106,7 +106,7 @@ def integrate(
     wherever two rules disagree. It is also split at `breaks`, (E, k), where it is known not to be smooth.
     A relative `tolerance` stops both sooner.
     """
-    count, rule = len(mode), _WHOLE
+    count, rule, negligible = len(mode), _WHOLE, max(_VANISHED, tolerance / 100)
     owner, middle, half = np.arange(count), mode, _FIRST_HALF_WIDTH * width
     outer = np.ones((2, count), bool)
     top, refined = np.full(count, _LOG_ZERO), np.zeros(count, bool)
@@ -122,7 +122,7 @@ def integrate(
             scale = mass
         # More nodes cannot cure the rounding in a huge log integrand.
         allowed = (max(rule.tolerance, tolerance) + _LOG_ROUNDING * np.abs(top[owner])) * scale[owner]
-        unfinished = outer & (height[:, [0, -1]].T > max(_VANISHED, tolerance / 100))
+        unfinished = outer & (height[:, [0, -1]] > negligible).T
         rough = np.abs(mass - height @ rule.coarse * half) > allowed
         rough |= unfinished.any(axis=0) & (rule is _WHOLE)
         cut = np.zeros(len(owner))
