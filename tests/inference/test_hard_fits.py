@@ -138,6 +138,9 @@ def test_an_average_slope_follows_the_ridge_of_a_steeper_fit(x, y):
     ends = [min(slopes), max(slopes)]
     np.testing.assert_allclose(contributions().conf_int(rule="chi2"), ends, atol=1e-5)
     np.testing.assert_allclose(contributions().at(ends).sum(), -DROP, atol=1e-4)
+    twins = unitlik.imputed([fit, glm("y ~ arm + x", fit.model.data.frame).fit()])
+    pooled = twins.contributions(unitlik.slope("x"), method="profile")
+    np.testing.assert_allclose(pooled.conf_int(rule="chi2"), ends, atol=1e-5)
 
 
 def test_a_separated_difference_is_tested_on_the_ridge_that_its_interval_ends_on():

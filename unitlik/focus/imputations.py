@@ -36,7 +36,7 @@ class _Mean(_OverImputations):
         self.label, self.axis, self.limits = first.label, first.axis, first.limits
         self.flat_levels = all(part.flat_levels for part in parts)
         self.may_branch = any(part.may_branch for part in parts)
-        self.no_pole, self.connected_levels = first.no_pole, first.connected_levels
+        self.no_pole, self.connected_levels, self.saturates = first.no_pole, first.connected_levels, first.saturates
         merged = first.merged(parts[1:])
         self._summed = parts if merged is None else [merged]
         self._is_quotient = first.may_branch and not first.has_branches

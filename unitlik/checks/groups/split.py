@@ -188,7 +188,7 @@ class GroupFocus(Focus):
         self.whole, self.matrix = whole, matrix
         self.label, self.axis, self.limits = whole.label, whole.axis, whole.limits
         self.flat_levels, self.may_branch = whole.flat_levels, whole.may_branch
-        self.has_contrast = whole.has_contrast
+        self.has_contrast, self.saturates = whole.has_contrast, whole.saturates
         self.uses = np.flatnonzero(self.matrix[whole.uses].any(axis=0))
 
     def position(self, theta: Array) -> Array:
