@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from unitlik.checks.replicates import Failure
 from unitlik.errors import SearchError
 from unitlik.inference.solver.geometry import norms
 from unitlik.inference.solver.modes import AMPLE, STARTS_PER_SAMPLED, find_modes
@@ -72,9 +73,9 @@ def quick_fits(replicates: Sequence[Likelihood], design: SharedDesign | None = N
 
 
 @quiet
-def highest_points(replicates: Sequence[Likelihood], has_one_mode: bool) -> list[HasPeak]:
+def highest_points(replicates: Sequence[Likelihood], has_one_mode: bool) -> list[HasPeak | Failure]:
     """Return each replicate's greatest height, and a point that all but has it. The maximum may be at infinity."""
-    model, found = replicates[0], dict[int, HasPeak]()
+    model, found = replicates[0], dict[int, HasPeak | Failure]()
     others = _other_starts(replicates, model, has_one_mode)
     if _can_batch(model):
         owners = np.repeat(np.arange(len(replicates)), [1 + len(each) for each in others])
@@ -86,7 +87,12 @@ def highest_points(replicates: Sequence[Likelihood], has_one_mode: bool) -> list
             own = ends.at(owners == number)
             if np.isfinite(own.loglik).all():
                 found[number] = Estimate(own.theta[own.loglik.argmax()], own.loglik.max(), model.basis[:, :0])
-    return [found.get(k) or _searched(each, len(others[k]) > 0) for k, each in enumerate(replicates)]
+    for number in set(range(len(replicates))) - found.keys():
+        try:
+            found[number] = _searched(replicates[number], len(others[number]) > 0)
+        except SearchError as error:
+            found[number] = Failure.of(error)
+    return [found[number] for number in range(len(replicates))]
 
 
 def _can_batch(model: Likelihood) -> bool:

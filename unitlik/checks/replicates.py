@@ -26,6 +26,10 @@ class Failure(NamedTuple):
     reason: str
     bad_input: bool
 
+    @classmethod
+    def of(cls, error: Exception) -> "Failure":
+        return cls(f"{type(error).__name__}: {error}", isinstance(error, ValueError | TypeError))
+
 
 @dataclass(frozen=True)
 class Runner:
@@ -63,9 +67,8 @@ def _run_chunk(task: Callable[[Sequence[Any]], list[Any]], items: Sequence[Any],
         try:
             outcomes += task(batch)
         except Exception as error:  # a user's generator may raise anything
-            failure = Failure(f"{type(error).__name__}: {error}", isinstance(error, ValueError | TypeError))
             # One replicate must not take the rest of its batch with it.
-            outcomes += [failure] if len(batch) == 1 else _run_chunk(task, batch, len(batch) // 2)
+            outcomes += [Failure.of(error)] if len(batch) == 1 else _run_chunk(task, batch, len(batch) // 2)
     return outcomes
 
 
@@ -90,7 +93,8 @@ class Replicates:
     ) -> Iterator[Any]:
         """Yield the results of the replicates that succeed, and count the others in `failures` by reason.
 
-        The task takes a replicate's generator. What it returns is then finished `together`, in batches.
+        The task takes a replicate's generator. What it returns is then finished `together`, in batches. That may
+        return a `Failure` for some, which spares the search for them that an error sets off.
         """
         failed, seeded = [], partial(_seeded, task, together, self.entropy)
         for outcome in self.runner.map(seeded, numbers, name, batch_size):

@@ -13,6 +13,8 @@ from unitlik.checks.groups.baselines import knows_baselines
 from unitlik.checks.groups.fits import MOST_GROUPS, GroupFits
 from unitlik.checks.groups.robust import RobustFoci
 from unitlik.checks.reduced import is_quasi, refreshed
+from unitlik.checks.selection import unit_names
+from unitlik.errors import SearchError
 from unitlik.inference.intervals import Interval, level_set
 from unitlik.inference.profile import Profile
 from unitlik.likelihood.capabilities import HasBartlettTerms, HasBinaryOutcome
@@ -132,10 +134,12 @@ class GroupEffects:
     def table(self, alpha: float) -> pd.DataFrame:
         found = np.full((len(self.units), 3), np.nan)
         for place, (code, profile) in enumerate(self.fits.profiles.items()):
-            found[self.fits.present[code]] = (
-                profile.focus.axis.value(profile.peak),
-                *self._interval(place, profile, alpha),
-            )
+            group = self.fits.present[code]
+            try:
+                found[group] = profile.focus.axis.value(profile.peak), *self._interval(place, profile, alpha)
+            except SearchError as error:
+                name = unit_names(self.units.labels[[group]], self.units.noun)
+                raise SearchError(f"There is no interval for {name}. Name larger groups with by=. {error}") from error
         table = pd.DataFrame(found, self.units.labels, ["estimate", "lower", "upper"])
         table.insert(0, "n", self.units.sizes)
         return table

@@ -164,7 +164,7 @@ class HeterogeneityTest:
             self._count(run(scores.adjusted().shuffled), observed, n_sims)
             return
         comparison, self.reference = tests.GroupComparison.of(fits), f"simulation from {simulator.description}"
-        observed = self.statistic if fits.averaged else comparison.statistics([fits.common])[0]
+        observed = self.statistic if fits.averaged else comparison.observed(fits.common)
         if simulator.own is None:
             draw, size = partial(fits.common.simulate, fits.common_mode.theta), batch_size(fits.split)
             self._count(run(draw, together=comparison.statistics, batch_size=size), observed / self._scale, n_sims)

@@ -1,7 +1,7 @@
 """Is the focus common to the groups? The likelihood ratio against one value for each, in real and simulated data."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import linalg, special
@@ -10,7 +10,9 @@ from unitlik.checks.groups.equal_foci import best_with_equal_foci
 from unitlik.checks.groups.fits import GroupFits
 from unitlik.checks.groups.split import split_likelihood
 from unitlik.checks.quick_fit import derivatives_of, highest_points
+from unitlik.checks.replicates import Failure
 from unitlik.checks.tolerances import NO_INFORMATION
+from unitlik.errors import SearchError
 from unitlik.inference.solver.modes import modes_of
 from unitlik.likelihood.base import Likelihood, coordinates
 from unitlik.likelihood.interaction import GroupLayout
@@ -51,15 +53,24 @@ class GroupComparison(NamedTuple):
         return split_likelihood(likelihood, self.layout, self.codes, theta)
 
     @quiet
-    def statistics(self, replicates: Sequence[Likelihood]) -> list[float]:
-        """Return those of data sets with one design. The real data must go the same way to be compared with them."""
-        common = highest_points(replicates, self.has_one_mode)
-        splits = [self.split(each, fit.theta) for each, fit in zip(replicates, common, strict=True)]
-        apart = highest_points(splits, self.has_one_mode)
-        return [max(2 * (wider.loglik - fit.loglik), 0.0) for wider, fit in zip(apart, common, strict=True)]
+    def statistics(self, replicates: Sequence[Likelihood]) -> list[float | Failure]:
+        """Return those of data sets with one design."""
+        found: list[Any] = highest_points(replicates, self.has_one_mode)
+        fitted = [number for number, each in enumerate(found) if not isinstance(each, Failure)]
+        splits = [self.split(replicates[number], found[number].theta) for number in fitted]
+        for number, wider in zip(fitted, highest_points(splits, self.has_one_mode) if splits else (), strict=True):
+            found[number] = wider if isinstance(wider, Failure) else max(2 * (wider.loglik - found[number].loglik), 0.0)
+        return found
+
+    def observed(self, likelihood: Likelihood) -> float:
+        """Return that of the real data, which must go the same way to be compared with the others."""
+        (found,) = self.statistics([likelihood])
+        if isinstance(found, Failure):
+            raise SearchError(found.reason)
+        return found
 
     @quiet
-    def with_controls(self, theta: Array, added: Array, drawn: Sequence[Likelihood]) -> list[tuple[float, float]]:
+    def with_controls(self, theta: Array, added: Array, drawn: Sequence[Likelihood]) -> list[Any]:
         """Return the statistics of data drawn at `theta`, each with a control variate that follows it closely.
 
         The control is the squared score less the information, whose mean is 0 at the parameters that drew the data.
@@ -70,7 +81,8 @@ class GroupComparison(NamedTuple):
         )
         _, score, hessian = derivatives_of(splits, np.arange(len(drawn)), points, added, 2)
         controls = np.nan_to_num((score * score).sum(axis=1) + np.trace(hessian, axis1=1, axis2=2)).tolist()
-        return list(zip(self.statistics(drawn), controls, strict=True))
+        pairs = zip(self.statistics(drawn), controls, strict=True)
+        return [pair[0] if isinstance(pair[0], Failure) else pair for pair in pairs]
 
 
 @quiet

@@ -61,7 +61,7 @@ _CONVERGED_STEP, _UNCHECKED_STEP = 1e-3, 1e-2
 _MIN_STEP, _MIN_RADIUS = 1e-14, 1e-13
 
 # A likelihood is unbounded if a step still gains this much with a scale at this share of its natural step.
-_STILL_RISING, _COLLAPSED = 0.1, 1e-6
+_STILL_RISING, _COLLAPSED = 0.1, 1e-5
 
 # The gain over the predicted one, above which a step is accepted, the radius grows, and a longer step is tried.
 _ACCEPT, _GROW, _LENGTHEN = 0.05, 0.7, 1.15
