@@ -4,6 +4,7 @@ An estimate v of a variance is taken to be a multiple of χ² on 2 v² / var(v) 
 out for variance components, as by Giesbrecht and Burns (1985), and for clusters, as by Bell and McCaffrey (2002).
 """
 
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
@@ -35,8 +36,8 @@ class _Sample(NamedTuple):
 
     size: float
     df: float
-    unbounded_variance: float
-    """The variance after a scoring step that ignores the bounds, as a share of the present one."""
+    unbounded_variance: Callable[[], float]
+    """Gives the variance after a scoring step that ignores the bounds, as a share of the present one."""
 
 
 def _equivalent_sample(components: VarianceComponents, gradient: Array) -> _Sample:
@@ -48,7 +49,8 @@ def _equivalent_sample(components: VarianceComponents, gradient: Array) -> _Samp
     restriction = -np.einsum("kij,ij->k", components.slopes, covariance) / 2
     response = np.linalg.pinv(components.variance_information, ROUNDING, hermitian=True) @ np.nan_to_num(sensitivity)
     size = 2 / max(response @ sensitivity, ROUNDING)
-    return _Sample(size, max(size * (1 - response @ restriction), _FEWEST_DF), 1 + response @ components.score)
+    df = max(size * (1 - response @ restriction), _FEWEST_DF)
+    return _Sample(size, df, lambda: 1 + response @ np.nan_to_num(components.score()))
 
 
 def _sample_at(profile: Profile, t: float) -> _Sample | None:
@@ -57,7 +59,7 @@ def _sample_at(profile: Profile, t: float) -> _Sample | None:
     if components is None:
         return None
     found = _equivalent_sample(components, profile.focus.level(theta, np.array([t])).gradient[0])
-    return found if np.isfinite(found).all() else None
+    return found if np.isfinite(found[:2]).all() else None
 
 
 def components_reference(profile: Profile) -> ReferenceDistribution | None:
@@ -70,7 +72,7 @@ def components_reference(profile: Profile) -> ReferenceDistribution | None:
     if centre is None:
         return None
     size, df = centre[:2] if centre.df > PLENTY else _at_ends(profile, centre)
-    share = float(np.clip(centre.unbounded_variance, _LEAST_SHARE, 1)) if np.isfinite(profile.peak) else 1.0
+    share = float(np.clip(centre.unbounded_variance(), _LEAST_SHARE, 1)) if np.isfinite(profile.peak) else 1.0
     # If a variance is held at 0, the peak would be this much higher without that bound. Measuring drops from there
     # reproduces the t test. It counts for less where the estimate has fewer df than the ends of the interval.
     truncation = centre.size / 2 * (share - 1 - np.log(share)) * min(centre.df / df, 1) * (centre.df > _FEWEST_DF)

@@ -1,7 +1,7 @@
 """The one interface between models and everything that is done with them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, final
@@ -78,8 +78,8 @@ class VarianceComponents(NamedTuple):
     slopes: Array
     """(k, q, q): its derivative in each variance."""
     variance_information: Array
-    score: Array
-    """(k,): the slope of the log-likelihood in each variance, which is not 0 at a bound."""
+    score: Callable[[], Array]
+    """Gives the slope of the log-likelihood in each variance, (k,), which is not 0 at a bound. It costs a pass."""
 
 
 class Inequalities(NamedTuple):

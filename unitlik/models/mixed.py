@@ -253,7 +253,10 @@ class Mixed(Stacked):
         p = self.n_fixed
         on_mean, on_variance = np.hsplit(self.basis, [self._factors[0].whitening.shape[1]])
         information, slopes, _, variance_information = self._information(theta, on_mean[:p], on_variance[p:])
-        score = self.derivatives(theta[None], on_variance, 1).gradient[0]
+
+        def score() -> Array:
+            return self.derivatives(theta[None], on_variance, 1).gradient[0]
+
         return VarianceComponents(on_mean, information, slopes, variance_information, score)
 
     def linear_parameters(self) -> Array:

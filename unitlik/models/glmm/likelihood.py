@@ -252,7 +252,9 @@ class GeneralisedMixed(Likelihood):
         return moves.T
 
     def variance_components(self, theta: Array) -> VarianceComponents:
-        score = self.derivatives(theta[None], self._on_variances, 1).gradient[0]
+        def score() -> Array:
+            return self.derivatives(theta[None], self._on_variances, 1).gradient[0]
+
         return VarianceComponents(self._on_mean, *self._working(theta), score)
 
     @cached_property

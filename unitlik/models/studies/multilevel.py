@@ -255,9 +255,12 @@ class Multilevel(Likelihood):
         squares, cubes = self.by_paper(weights**2), self.by_paper(weights**3)
         cross, inner = kept**2 @ squares, np.sum(squares - 2 * shrink * cubes + (shrink * squares) ** 2)
         traces = np.array([[np.sum((kept * total) ** 2), cross], [cross, inner]])[:size, :size]
-        _, gradient, hessian = (part.sum(axis=(-2, -1)) for part in self._jets(theta[None]))
-        near_zero = taus < TAU_NEAR_ZERO * self.basis[-size:, -size:].diagonal()
-        score = np.where(near_zero, hessian.diagonal()[-size:], gradient[-size:] / np.where(near_zero, 1, taus)) / 2
+
+        def score() -> Array:
+            _, gradient, hessian = (part.sum(axis=(-2, -1)) for part in self._jets(theta[None]))
+            near_zero = taus < TAU_NEAR_ZERO * self.basis[-size:, -size:].diagonal()
+            return np.where(near_zero, hessian.diagonal()[-size:], gradient[-size:] / np.where(near_zero, 1, taus)) / 2
+
         slopes = -np.array([summed.T @ summed, solved.T @ solved])[:size]
         return VarianceComponents(directions, design.T @ solved, slopes, traces / 2, score)
 

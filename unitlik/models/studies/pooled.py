@@ -151,11 +151,14 @@ class MetaAnalysis(Likelihood):
             return None
         directions = self.basis[:, :-1]
         weights, moves = self.weights(theta[-1]) * ~self.studies.uninformative, self.design @ directions[: self.width]
-        # The likelihood is even in tau, so its slope in tau² at 0 is half its curvature in tau.
-        jet, near_zero = self._jets(theta[None]), theta[-1] < TAU_NEAR_ZERO * self.basis[-1, -1]
-        score = (jet.hessian[1, 1] if near_zero else jet.gradient[1] / theta[-1]).sum() / 2
+
+        def score() -> Array:
+            # The likelihood is even in tau, so its slope in tau² at 0 is half its curvature in tau.
+            jet, near_zero = self._jets(theta[None]), theta[-1] < TAU_NEAR_ZERO * self.basis[-1, -1]
+            return np.array([(jet.hessian[1, 1] if near_zero else jet.gradient[1] / theta[-1]).sum() / 2])
+
         information, slope = ((moves.T * each) @ moves for each in (weights, -(weights**2)))
-        return VarianceComponents(directions, information, slope[None], np.c_[weights @ weights / 2], np.r_[score])
+        return VarianceComponents(directions, information, slope[None], np.c_[weights @ weights / 2], score)
 
     def linear_parameters(self) -> Array:
         return (np.arange(len(self.parameters)) < self.width) & self.studies.is_normal
