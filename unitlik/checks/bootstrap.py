@@ -70,7 +70,7 @@ def _curve_with(analysis: Analysis, unit: int, t: Array, times: Array) -> Array:
     check_estimable(focus, likelihood)
     resample = replace(analysis, source=replace(source, likelihood=likelihood), focus=focus)
     # Only the grid is read, and in one order. Ridges need not be followed out to the resample's own interval.
-    curve = replace(resample).reusing(profile=resample.profile.working_copy()).model_curve
+    curve = resample.reusing(profile=resample.profile.working_copy()).model_curve
     own = np.flatnonzero(units.of_term[terms] == unit)
 
     def exact(at: Array) -> Array:

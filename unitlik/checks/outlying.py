@@ -261,9 +261,9 @@ def _simulated(likelihood: Likelihood, focus: Focus, units: Units, fit: Estimate
     copies = int(np.clip(_SIMULATED_ROWS // size, 1, n_sims))
     scores = _drawn_scores(likelihood, fit, pulls.direction, copies, rng)
     drawn = np.array([units.total(each) for each in islice(scores, n_sims)])
-    # A row's information sets only its leverage, which among very many is slight whether expected or observed.
     are_many = len(units) > _MANY_TERMS
     is_expected = traits_of(likelihood).canonical and likelihood.structure.dispersion is None
+    # A row's information sets only its leverage, which among very many is slight whether expected or observed.
     as_observed = are_many and (is_expected or units.noun == "row")
     expected = pulls if as_observed else _expected(likelihood, focus, units, fit, rng)
     variances = np.einsum("sm,sm->m", drawn, drawn) / n_sims

@@ -80,9 +80,10 @@ def profiled(likelihood: Likelihood, starts: Array, held: Array) -> Array:
     """Return starts in which all but the `held` parameters are roughly at their best, and so on a ridge already."""
     others = Wrapper(likelihood, basis=likelihood.basis[:, ~likelihood.basis[held].any(axis=0)])
     newton, moved = BatchedNewton(others, safeguarded=True), starts.copy()
-    for steps in newton.steps(starts, _PROFILING_STEPS):
-        moved[steps.which] = steps.theta.clip(*likelihood.bounds)
-        newton.finish(steps.decrement < _PROFILED)
+    with suppress(np.linalg.LinAlgError):  # they serve as starts wherever they have got to
+        for steps in newton.steps(starts, _PROFILING_STEPS):
+            moved[steps.which] = steps.theta.clip(*likelihood.bounds)
+            newton.finish(steps.decrement < _PROFILED)
     return moved
 
 
