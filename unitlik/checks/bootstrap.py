@@ -68,9 +68,7 @@ def _curve_with(analysis: Analysis, unit: int, t: Array, times: Array) -> Array:
     likelihood = source.likelihood.take(terms)
     focus = analysis.focus.take(np.repeat(np.arange(len(unit_of_row)), times[unit_of_row]))
     check_estimable(focus, likelihood)
-    resample = replace(analysis, source=replace(source, likelihood=likelihood), focus=focus)
-    # Only the grid is read, and in one order. Ridges need not be followed out to the resample's own interval.
-    curve = resample.reusing(profile=resample.profile.working_copy()).model_curve
+    curve = replace(analysis, source=replace(source, likelihood=likelihood), focus=focus).model_curve
     own = np.flatnonzero(units.of_term[terms] == unit)
 
     def exact(at: Array) -> Array:

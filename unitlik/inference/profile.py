@@ -286,7 +286,7 @@ class Profile(Curve):
             counts.append(max(wanted, self._explored[side]))
         return counts[0], counts[1]
 
-    def working_copy(self) -> "Profile":
+    def _working_copy(self) -> "Profile":
         """Return a profile that knows what this one does, and keeps to itself whatever it goes on to solve."""
         duplicate = copy.copy(self)
         duplicate._branches, duplicate._explored = [branch.copy() for branch in self._branches], dict(self._explored)
@@ -296,14 +296,14 @@ class Profile(Curve):
     def _exploration(self, t: Array) -> "Profile":
         """Return a profile whose branches have been explored as far out as these positions. Work on a copy of it."""
         if not self._explorations:
-            self._explorations[0, 0] = first = self.working_copy()
+            self._explorations[0, 0] = first = self._working_copy()
             for drop in _CHECKED_DROPS:
                 with suppress(SearchError):  # a call that needs those positions meets the failure itself
                     level_set(first, drop)
         first = self._explorations[0, 0]
         checkpoints = first._checkpoints_to(t)
         if checkpoints not in self._explorations:
-            further = first.working_copy()
+            further = first._working_copy()
             if self.focus.has_branches or len(self._restarts):
                 further._explore(checkpoints)
             self._explorations[checkpoints] = further
@@ -396,7 +396,7 @@ class Profile(Curve):
         t = t[np.abs(t[:, None] - self._searched).min(axis=1, initial=np.inf) > _AT_ZERO * self.step]
         if not len(t):
             return False
-        own = self._exploration(t).working_copy() if self._several_branches else self
+        own = self._exploration(t)._working_copy() if self._several_branches else self
         starts, known = list(starts_towards(self.likelihood, self.mode)), own._best(t, precise=True)
         starts += list(steeper_starts(self.likelihood, self.mode)) if self.focus.saturates else []
         levels = [LevelSearch(at, starts, point, is_remote=True) for at, point in zip(t.tolist(), known, strict=True)]
@@ -450,7 +450,7 @@ class Profile(Curve):
         if (key := t.tobytes()) not in self._remembered:
             if len(self._remembered) * len(t) > _REMEMBERED_POINTS:
                 self._remembered.clear()
-            self._remembered[key] = self._exploration(t).working_copy()._best(t, precise=True)
+            self._remembered[key] = self._exploration(t)._working_copy()._best(t, precise=True)
         return self._remembered[key]
 
     def _states(self, t: Array, precise: bool = True) -> Array:
