@@ -94,7 +94,7 @@ class Replicates:
         """Yield the results of the replicates that succeed, and count the others in `failures` by reason.
 
         The task takes a replicate's generator. What it returns is then finished `together`, in batches. That may
-        return a `Failure` for some, which spares the search for them that an error sets off.
+        return a `Failure` for single replicates. If it raises instead, the batch is halved until they are found.
         """
         failed, seeded = [], partial(_seeded, task, together, self.entropy)
         for outcome in self.runner.map(seeded, numbers, name, batch_size):

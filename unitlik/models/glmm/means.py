@@ -19,7 +19,7 @@ _ACCURACY = Accuracy(1e-4, np.array([1e-10]))
 # One trapezoid rule, with this spacing in the logit and this reach in standard deviations, gives a risk to about 1e-13.
 # A wide variance takes the rule in the logit itself, out to this.
 _SPACING, _REACH, _WIDE, _LOGIT_REACH = 0.7, 7.7, 16.0, 35.0
-# The log of a rarer risk than the first is not accurate. In an exponential tail it is, until the risk underflows.
+# Below this log risk the rules lose their relative accuracy. With a logit or cloglog link they keep it until underflow.
 _RARE, _UNDERFLOW = -14.0, -600.0
 _LEAST_VARIANCE = 1e-9
 
@@ -93,7 +93,7 @@ def _over_threshold(link: Link, eta: Array, variance: Array) -> Jet:
 
 
 def _log_jet(risk: Array, slope: Array, curvature: Array, third: Array, fourth: Array) -> Jet:
-    """Return the jet of the log risk, from derivatives in x'β. One in the variance is half of two in that."""
+    """Return the jet of the log risk, from its derivatives in η = x'β. In the variance v, ∂/∂v = ½ ∂²/∂η²."""
     gradient = np.array([slope, curvature / 2]) / risk
     hessian = np.array([[curvature, third / 2], [third / 2, fourth / 4]]) / risk
     return Jet(np.log(risk), gradient, hessian - gradient * gradient[:, None])

@@ -29,7 +29,8 @@ _THINNING_ERROR = 2e-10
 # A curve is steep if every other node gives a chance that is this far out. All of them give about its square.
 _HALVING_ERROR = 3e-5
 _STEEP_SPACING = 0.36
-_TAIL_FROM = 2.5  # in the units in which that spacing is measured
+# How far below both the step and a gamma's mode the nodes spread out, in the same units as that spacing.
+_TAIL_FROM = 2.5
 _SCALE_STEP = 0.1  # in the log of the cost's scale
 
 
@@ -81,7 +82,10 @@ class Nodes(NamedTuple):
     excess: Array
     """(..., J): standardised costs less their mean."""
     weights: Array
-    """(..., J, k): three for the mean and its first derivatives, and if asked for, three for the second."""
+    """(..., J, 3 or 6): each node's mass times 1, the excess and the score in the scale.
+
+    Second derivatives also need it times excess², excess × score, and score² plus the score's own slope.
+    """
 
 
 def _weighted(family: CostFamily, cost: Array, scale: Array, log_widths: Array, order: int) -> Nodes:
@@ -172,6 +176,7 @@ def steep_nodes(family: CostFamily, scale: Array, eta: Array, slope: Array, orde
     log_widths += family.density.constant(family.density.columns(cost))
     nodes = _weighted(family, cost, scale[..., None], log_widths, order)
     # The mass below the first node is put on it. Moments of the cost are not made up so: their error is in the tail.
+    # So each weight is taken as a `plain` one, which has no factor of the excess, times a power of the excess.
     plain, powers = np.array([[0, 0, 2, 0, 2, 5], [0, 1, 0, 2, 1, 0]])[:, : nodes.weights.shape[-1]]
     missing = shared.weights.sum(axis=1)[:, None, plain] - nodes.weights.sum(axis=2)[..., plain]
     nodes.weights[:, :, 0] += missing * nodes.excess[:, :, :1] ** powers

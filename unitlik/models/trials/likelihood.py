@@ -266,9 +266,10 @@ class TrialLikelihood(Product):
         return np.linalg.norm(self.basis @ maximum.flat, axis=1) > INVOLVED * np.linalg.norm(self.basis, axis=1)
 
     def _refuse_separation(self, maximum: Any) -> None:
+        infinite = self._infinite(maximum)
         for place in self._all("slope") if self.trial.binary else ():
             slope = self.parameters[place]
-            slope.check_estimate(slope.upper if self._infinite(maximum)[place] else maximum.theta[place])
+            slope.check_estimate(slope.upper if infinite[place] else maximum.theta[place])
 
     def _hold_certain_costs(self, theta: Array, unbounded: Array) -> Array:
         """Leave the logits of any cost where they have run to, and return the other steps that run to infinity."""
