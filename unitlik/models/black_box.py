@@ -46,10 +46,15 @@ class KnownDerivatives(NamedTuple):
 
 
 class _BlockCache:
-    """Keeps a result for many rows, since callers ask for it a block at a time and each call computes them all."""
+    """Keeps a result for many rows, since callers ask for it a block at a time and each call computes them all.
+
+    Chosen rows are computed alone until others are wanted at the same point. A point that suits one group may make
+    the other rows huge, and they would then set the steps of its differences.
+    """
 
     def __init__(self) -> None:
         self.kept: tuple[bytes, int, tuple[Array, ...]] = (b"", 0, ())
+        self.last_request = b"", b""
 
     def get(
         self, key: bytes, rows: Rows, length: int, width: int, compute: Callable[[Rows], tuple[Array, ...]]
@@ -59,6 +64,9 @@ class _BlockCache:
         if not 0 < len(wanted) < length or np.ptp(wanted) >= room:
             return compute(rows)
         if key != kept_key or wanted.min() < first or wanted.max() >= first + len(arrays[0]):
+            (last_key, last_rows), self.last_request = self.last_request, (key, wanted.tobytes())
+            if not isinstance(rows, slice) and (key != last_key or wanted.tobytes() == last_rows):
+                return compute(rows)
             first = 0 if length <= room else wanted.min()
             arrays = compute(slice(first, first + room))
             self.kept = key, first, arrays

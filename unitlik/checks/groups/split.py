@@ -141,8 +141,16 @@ class Split(Likelihood):
         )
         return together if sums and all(each is not None for each in together._group_sums) else None
 
-    def _group_derivatives(self, theta: Array, group: int, rows: Array) -> TermDerivatives:
-        return self.models[group].term_derivatives(self._of_group(theta, group)[0], self.models[0].basis, rows)
+    def _along(self, basis: Array) -> tuple[Array, Array]:
+        """Return each group's moves along a basis as a product: a few directions of the model, and mixes of them.
+
+        The directions keep the basis's lengths. Finite differences need those to see that a curvature is all but 0.
+        """
+        axes, lengths, mixes = np.linalg.svd(self._chains @ basis, full_matrices=False)
+        return self.models[0].basis @ (axes * lengths[:, None]), mixes
+
+    def _group_derivatives(self, theta: Array, group: int, directions: Array, rows: Array) -> TermDerivatives:
+        return self.models[group].term_derivatives(self._of_group(theta, group)[0], directions, rows)
 
     def derivatives(self, theta: Array, basis: Array, order: int) -> Derivatives:
         if self._in_one_pass:
@@ -156,19 +164,18 @@ class Split(Likelihood):
                 value, gradient = value + found.value, gradient + found.gradient @ chain
                 hessian += chain.T @ found.hessian @ chain if order > 1 else 0
             return Derivatives(np.where(valid.all(axis=0), value, -np.inf), gradient, hessian)
-        for group, rows in enumerate(self.members):
-            chain = self._chains[group] @ basis
+        for group, (rows, directions, chain) in enumerate(zip(self.members, *self._along(basis), strict=True)):
             for place, point in enumerate(theta):
-                slope, information = unit_sums(self._group_derivatives(point, group, rows), 1)
+                slope, information = unit_sums(self._group_derivatives(point, group, directions, rows), 1)
                 gradient[place] += slope[0] @ chain
                 hessian[place] -= chain.T @ information[0] @ chain
         return Derivatives(self.loglik(theta), gradient, hessian)
 
     def term_derivatives(self, theta: Array, basis: Array, rows: Rows = ALL) -> TermDerivatives:
-        chosen, parts = np.arange(self.n_terms)[rows], []
+        chosen, (directions, chains), parts = np.arange(self.n_terms)[rows], self._along(basis), []
         for group in np.unique(self.codes[chosen]):
-            found = self._group_derivatives(theta, group, chosen[self.codes[chosen] == group])
-            parts.append(found._replace(design=found.design @ (self._chains[group] @ basis)))
+            found = self._group_derivatives(theta, group, directions[group], chosen[self.codes[chosen] == group])
+            parts.append(found._replace(design=found.design @ chains[group]))
         back = np.argsort(np.argsort(self.codes[chosen], kind="stable"))
         return TermDerivatives(*(np.concatenate(each)[back] for each in zip(*parts, strict=True)))
 
