@@ -1,8 +1,11 @@
-"""Extrapolating a function to a parameter's limit at infinity, where its own arithmetic would be all rounding.
+"""Continuing a user's function to its limits at infinity, where its own arithmetic breaks down.
 
 A t density tends to the normal like 1 / df, and a negative binomial to the Poisson like 1 / size. Written with
 log-gamma functions, both turn to noise long before they get there. So beyond a large value, each row is taken to be
 a + b / parameter (Richardson extrapolation).
+
+An outcome that is all but certain has a log-probability of 0, but y log(p) + (1 - y) log(1 - p) is NaN once p rounds
+to 1. Taking that for the edge of the valid parameters would turn an infinite estimate into a finite one.
 """
 
 from dataclasses import dataclass
@@ -14,6 +17,10 @@ from unitlik.numerics.arrays import Array
 
 # Rows whose second differences are below this are linear in the reciprocal.
 _LINEAR = 1e-7
+# A row that gets this close to 0 before it turns to NaN is certain.
+_CERTAIN = 1e-6
+# A double exponential is both that close and still a number over only about a tenth of the way.
+_FIRST_DEPTH, _DEPTH_ERROR, _DEEPEST = 0.5, 0.05, 700
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +39,29 @@ class Extrapolated:
         if not np.abs(first - 2 * before + at).max() < _LINEAR:
             return self.function(theta)
         return at + (at - before) * (1 - self.last / theta[self.place])
+
+
+@dataclass(frozen=True, eq=False)
+class CertainAsZero:
+    """A function whose NaN rows are 0 wherever they rose to 0 on the way from `start`."""
+
+    function: RowFunction
+    start: Array
+
+    def __call__(self, theta: Array) -> Array:
+        values = self.function(theta)
+        rows = np.flatnonzero(np.isnan(values))
+        # Bisect for where each row turns to NaN. A point at a depth d is exp(-d) of the way from `start`.
+        lost, kept = np.zeros(len(rows)), np.full(len(rows), np.inf)
+        while len(rows):
+            depth = min((lost[0] + kept[0]) / 2, 2 * lost[0] + _FIRST_DEPTH)
+            sizes = np.abs(self.function(self.start + np.exp(-depth) * (theta - self.start))[rows])
+            within = (lost < depth) & (depth < kept)
+            lost[within & np.isnan(sizes)] = kept[within & ~np.isnan(sizes)] = depth
+            values[rows[certain := within & (sizes < _CERTAIN)]] = 0
+            going = ~certain & (kept - lost > _DEPTH_ERROR) & (lost < _DEEPEST)
+            rows, lost, kept = rows[going], lost[going], kept[going]
+        return values
 
 
 def _with(theta: Array, place: int, value: float) -> Array:

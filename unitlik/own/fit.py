@@ -12,6 +12,7 @@ import pandas as pd
 from unitlik.inference.solver.black_box_modes import set_up
 from unitlik.likelihood.source import Source
 from unitlik.models.black_box import BlackBox, RowFunction
+from unitlik.models.limits import CertainAsZero
 from unitlik.models.regressions.recorded import resolution_note
 from unitlik.models.rounding import Rounded
 from unitlik.numerics.arrays import Array, quiet
@@ -157,7 +158,7 @@ class _Model:
     def on(self, data: Any, length: int) -> RowFunction:
         """Return the rows' values on some data, as a function of the parameters."""
         if self.resolution is None:
-            return _Rows(self.loglik, data, length)
+            return CertainAsZero(_Rows(self.loglik, data, length), self.loglik.layout.start)
         return rounded(self.loglik, self.cdf, data, data_rows(data, length), self.resolution)
 
     def draw(self, theta: Array, rng: np.random.Generator) -> RowFunction:

@@ -14,7 +14,13 @@ from scipy import spatial, special, stats
 
 from unitlik.errors import SearchError
 from unitlik.inference.solver.bhhh import Bhhh, BhhhResult, Unbounded
-from unitlik.inference.solver.black_box_scale import MANY_PARAMETERS, SAME_VALUE, at_maximum, start_loglik
+from unitlik.inference.solver.black_box_scale import (
+    MANY_PARAMETERS,
+    SAME_VALUE,
+    SPIKE_FAILURE,
+    at_maximum,
+    start_loglik,
+)
 from unitlik.inference.solver.geometry import norms, valid_loglik
 from unitlik.inference.solver.multistart import IRRELEVANT_DROP, MultiStart
 from unitlik.inference.solver.safeguarded import ON_ITS_WAY
@@ -122,6 +128,9 @@ def _new_maximum(initial: BlackBox, maxima: MultiStart[BlackBox], start: Array) 
     matters = result.whitening is not None and result.loglik > top - IRRELEVANT_DROP
     if not (result.loglik > top + SAME_VALUE or (matters and not _reached(result.theta, found, ON_ITS_WAY))):
         return None
+    diverges = not matters and (np.abs(result.theta) > _DIVERGING * np.maximum(np.abs(start), 1)).any()
+    if diverges and not found and str(maxima.failure) == SPIKE_FAILURE:
+        return None  # it is on its way up the same spike, which takes long
     other = at_maximum(replace(initial, moderate=start), result)
     # A component that shrinks onto one row has no maximum: it is only stopped by a bound such as 1e-6.
     on_bound = (other.start == np.array(other.bounds)).any()

@@ -43,6 +43,10 @@ _NO_GAIN = 1e-9
 _SHORTEST_SPAN = 1e-3
 # The curvatures that one round of whitening trusts, where there are kinks.
 _CURVATURE_RANGE = 1e-2, 1e2
+SPIKE_FAILURE = (
+    "The likelihood keeps rising as a spread shrinks to 0, so it has no maximum. Bound the parameter that sets it, "
+    "or give resolution= if the data were rounded."
+)
 
 
 def at_maximum(initial: BlackBox, result: BhhhResult) -> BlackBox:
@@ -56,6 +60,8 @@ def at_maximum(initial: BlackBox, result: BhhhResult) -> BlackBox:
     likelihood = _without_aliases(_with_steps(initial, theta))
     if len(theta) > MANY_PARAMETERS:
         likelihood = replace(likelihood, sparsity=find_sparsity(likelihood))
+    if _is_on_spike(likelihood):
+        raise SearchError(SPIKE_FAILURE)
     for _ in range(10):
         # After a large gain the steps from the start are no guide, and may have ended the search early.
         before, search = start_loglik(likelihood), TrustRegion(likelihood, likelihood.start)
@@ -69,6 +75,12 @@ def at_maximum(initial: BlackBox, result: BhhhResult) -> BlackBox:
         if maximum.loglik < before + 1:
             break
     _refuse_spike(likelihood)
+    onwards = likelihood.start - likelihood.moderate
+    # Under complete separation a search can end so far out that every row's curve looks like a kink.
+    if _runs_on(likelihood, onwards[None])[0]:
+        nearer = _scaled_short_of_infinity(likelihood, np.diag(onwards)[:, onwards != 0])
+        if _is_smooth(nearer):
+            return nearer
     if not _is_smooth(likelihood):
         likelihood = replace(likelihood, smooth=False)
         likelihood = _with_steps(likelihood, TrustRegion(likelihood, likelihood.start).run().theta)
@@ -82,10 +94,15 @@ def _refuse_spike(likelihood: BlackBox) -> None:
     vanished = (likelihood.bounds[0] == 0) & (size < TINY) & (likelihood.moderate > 0)
     singular = vanished.any() and not np.isfinite(likelihood.loglik(np.where(vanished, 0, likelihood.start)[None])[0])
     if singular or not (likelihood.steps > _SPIKE * size + 1 / HUGE).all():
-        raise SearchError(
-            "The likelihood keeps rising as a spread shrinks to 0, so it has no maximum. Bound that parameter "
-            "away from 0, or give resolution= if the data were rounded."
-        )
+        raise SearchError(SPIKE_FAILURE)
+
+
+def _is_on_spike(likelihood: BlackBox) -> bool:
+    """Return whether a search is up such a peak already. On a slope that is merely steep, one side rises."""
+    theta = likelihood.start
+    moves = np.diag(10 * _SPIKE * theta)[likelihood.steps < 10 * _SPIKE * np.abs(theta)]
+    sides = likelihood.loglik(np.r_[theta + moves, theta - moves]).reshape(2, -1)
+    return bool(len(moves) and (sides < start_loglik(likelihood) - 1).all(axis=0).any())
 
 
 def _with_steps(likelihood: BlackBox, theta: Array) -> BlackBox:
@@ -127,13 +144,19 @@ def _without_aliases(likelihood: BlackBox) -> BlackBox:
     return replace(likelihood, directions=np.delete(likelihood.basis, held, axis=1), aliases=np.transpose(aliases))
 
 
+def _runs_on(likelihood: BlackBox, moves: Array) -> Array:
+    """Return which moves from the maximum, (k, p), lose nothing when they are taken far, and lose when reversed."""
+    least = start_loglik(likelihood) - SAME_VALUE
+    ahead, behind = (likelihood.loglik(likelihood.start + length * moves) > least for length in (10, -1))
+    return np.asarray(ahead & ~behind)
+
+
 def _whitened(likelihood: BlackBox) -> BlackBox:
     """Tell apart two causes of a long ridge: parameters that are nearly collinear, and a maximum at infinity."""
     plain, theta = likelihood, likelihood.start
     onwards = np.diag(theta - plain.moderate)
-    ahead, behind = (plain.loglik(theta + sign * onwards) > start_loglik(plain) - SAME_VALUE for sign in (10, -1))
-    if (ahead & ~behind).any():
-        return _scaled_short_of_infinity(plain, onwards[:, ahead & ~behind])
+    if (infinite := _runs_on(plain, onwards)).any():
+        return _scaled_short_of_infinity(plain, onwards[:, infinite])
     for _ in range(3):
         maximum = TrustRegion(likelihood, likelihood.start).run()
         theta, lengths = maximum.theta, norms(maximum.frame.T)
@@ -162,7 +185,7 @@ def _scaled_short_of_infinity(likelihood: BlackBox, ridges: Array) -> BlackBox:
     shares = np.abs(ridges.T) / likelihood.steps
     diverging = (shares > _ON_RIDGE * shares.max(axis=1, keepdims=True)).any(axis=0)
     first, last = space.free(likelihood.moderate), space.free(likelihood.start)
-    shares = np.r_[0, np.geomspace(1e-3, 0.1, 20), np.linspace(0.1, 1, 60)[1:-1]]
+    shares = np.r_[0, np.geomspace(1e-8, 0.1, 70), np.linspace(0.1, 1, 60)[1:-1]]
     points = np.where(diverging, space.theta(first + np.outer(shares, last - first)), likelihood.start)
     points = np.r_[points, [likelihood.start]]
     drops = likelihood.loglik(points[-1:]) - likelihood.loglik(points)

@@ -49,6 +49,8 @@ _LEAST_CURVATURE = 1e-10
 _WRONG_SIGN = -1e-6
 # Above this the frame is too far from whitening the curvature for convergence to be judged.
 _MAX_CURVATURE = 1e5
+# Below this a finite difference may be all rounding, so only a longer frame shows whether a direction is flat.
+_NOISY_CURVATURE = 1e-4
 
 # Gains in the log-likelihood. Its rounding error is this share of its size.
 _VALUE_ROUNDING = 2e-15
@@ -127,9 +129,9 @@ def _model(frame: Array, gradient: Array, information: Array, free: Array | None
     whitening = axes / np.sqrt(np.maximum(np.abs(curvatures), _LEAST_CURVATURE * largest))
     directions, lengths, turn = np.linalg.svd(frame @ whitening, full_matrices=False)
     convex = frame @ axes[:, curvatures < _WRONG_SIGN]
-    return _QuadraticModel(
-        directions * lengths, lengths, turn @ (gradient @ whitening), convex, bool(largest < _MAX_CURVATURE)
-    )
+    may_be_flat = np.abs(curvatures).min(initial=1.0) < _NOISY_CURVATURE and lengths.max() < FLAT
+    resolved = bool(largest < _MAX_CURVATURE and not may_be_flat)
+    return _QuadraticModel(directions * lengths, lengths, turn @ (gradient @ whitening), convex, resolved)
 
 
 def _capped(model: _QuadraticModel) -> Array:
@@ -204,6 +206,10 @@ class TrustRegion:
         found = NonsmoothSearch(self.likelihood, start, self.focus, self.t).run()
         if found is None:
             raise SearchError(self._failure("did not converge"))
+        if self.likelihood.hints.smooth is None and self.focus is None:
+            # The maximum itself may be smooth, and only its curvature shows whether it is at infinity.
+            with suppress(SearchError):
+                return TrustRegion(self.likelihood, found[0])._newton()
         frame, on_boundary = np.eye(len(self.frame)), bool(np.any(found[0] == np.array(self.likelihood.bounds)))
         return Maximum(*found, frame, frame, self.t, on_boundary=on_boundary)
 
