@@ -93,7 +93,7 @@ class Page:
             decisive,
             "" if found is None else "turns" if decisive else "borderline" if found.decisive else "holds",
         )
-        line.lacks_estimate = analysis.is_flat or bool(np.isinf(analysis.curve.peak))
+        line.lacks_estimate = analysis.is_undetermined or bool(np.isinf(analysis.curve.peak))
         if not is_intercept:
             self._scan(result, line)
         if self._were_asked_for or self._has_news(line, analysis):

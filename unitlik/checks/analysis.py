@@ -34,6 +34,8 @@ GRID_SIZE = 101
 MAX_CELLS = 50_000_000
 # A parameter is held by a boundary if its standard error is below this share of a rough one.
 _ON_BOUNDARY = 1e-6
+# A curve has a plateau if it drops by less than this over such a share of the way to an end of its interval.
+_PLATEAU_DROP, _BESIDE_ESTIMATE = 1e-5, 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -153,6 +155,16 @@ class Analysis:
     def is_flat(self) -> bool:
         """Whether every value of the focus fits equally well, so that the estimate is only a stand-in."""
         return self.inferential is self.profile and self.profile.is_flat
+
+    @cached_property
+    def is_undetermined(self) -> bool:
+        """Whether at least a range of values fits best, as separation can make it for an average."""
+        profile = self.profile
+        if self.is_flat or not (profile.mode.flat.size and self.focus.has_branches and self.inferential is profile):
+            return self.is_flat
+        ends = np.ravel(self.pieces(0.05))
+        beside = self.estimate + _BESIDE_ESTIMATE * (ends[~np.isclose(ends, self.estimate, atol=0)] - self.estimate)
+        return bool((profile.pooled(self.to_positions(beside[np.isfinite(beside)])) > -_PLATEAU_DROP).any())
 
     @cached_property
     def span(self) -> tuple[float, float]:

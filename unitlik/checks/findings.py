@@ -33,7 +33,7 @@ METHOD_NAMES = {
 
 
 def estimate_text(analysis: Analysis) -> str:
-    if analysis.is_flat:
+    if analysis.is_undetermined:
         return "not determined"
     return number(analysis.estimate, np.ptp(analysis.grid[[0, -1]]) / 20)
 
@@ -59,7 +59,7 @@ def facts(analysis: Analysis, alpha: float) -> list[tuple[str, str]]:
         ),
         ("p-value", _test_text(analysis)),
     ]
-    if effect.measure.startswith("log ") and pieces and not analysis.is_flat:
+    if effect.measure.startswith("log ") and pieces and not analysis.is_undetermined:
         ratio = f"{number(np.exp(analysis.estimate))} {interval_text(np.exp(pieces))}"
         lines.append((effect.measure.removeprefix("log ").capitalize(), ratio))
     wald = wald_interval(analysis.source, analysis.profile, analysis.model_reference, alpha)
@@ -109,6 +109,8 @@ def _about_the_peak(analysis: Analysis) -> list[str]:
         notes.append(
             f"The likelihood is flat: every value of {name} fits equally well, so these data say nothing about it."
         )
+    elif analysis.is_undetermined:
+        notes.append(f"A range of values of {name} fits equally well, so only the interval means anything.")
     elif np.isinf(curve.peak):
         cause = "separation or an empty cell" if profile.mode.flat.size else "its denominator is 0"
         notes.append(

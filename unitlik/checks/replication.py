@@ -91,7 +91,7 @@ class Distortion(NamedTuple):
 def distortion(source: Source, profile: Profile) -> Distortion | None:
     """Return how the profile misleads, or None if it does not or cannot be judged. The cheap tests come first."""
     likelihood = profile.likelihood
-    if not profile.is_regular or not np.isfinite(profile.peak):
+    if not _can_be_judged(profile):
         return None
     if likelihood.structure.dispersions and not concerns_variances(profile):
         return None  # the F distribution allows for few groups, and their modification is slow
@@ -108,6 +108,11 @@ def distortion(source: Source, profile: Profile) -> Distortion | None:
     except (SearchError, ValueError):  # a caution that cannot be worked out must not cost the user the summary
         return None
     return found if found.exceeds() and np.isfinite(found).all() else None
+
+
+def _can_be_judged(profile: Profile) -> bool:
+    """The modification expands about a regular maximum, and one with next to no curvature is none."""
+    return profile.is_regular and bool(np.isfinite(profile.peak)) and not profile.is_nearly_infinite
 
 
 def is_poorly_replicated(likelihood: Likelihood) -> bool:
@@ -145,7 +150,7 @@ def may_be_distorted(profiles: Sequence[Profile]) -> Array:
 
 def rough_distortion(profile: Profile) -> Distortion | None:
     """Return the distortion from a parabola through three values of the adjustment, or None if there is none."""
-    if not profile.is_regular or not np.isfinite(profile.peak):
+    if not _can_be_judged(profile):
         return None
     step = min(profile.step, *np.abs(np.subtract(profile.focus.limits, profile.peak)) / 2)
     try:

@@ -116,6 +116,8 @@ def _standing(analysis: Analysis) -> Standing:
         return _by_conflict(analysis, "there is no other to compare it with")
     if not np.isfinite(profile.peak):
         return _by_conflict(analysis, "the estimate is infinite")
+    if profile.fits_perfectly:
+        return _by_conflict(analysis, "the data are fitted perfectly")
     fit = Estimate(profile.peak_theta, mode.loglik, profile.likelihood.basis @ mode.spread[:, mode.flat.shape[1] :])
     untested = _why_untested(analysis)
     measured = outlyingness(likelihood, analysis.focus, units, fit, simulate=not untested)
@@ -225,14 +227,14 @@ def _about_influence(analysis: Analysis, judgement: Judgement, alpha: float) -> 
 
 def _moved(analysis: Analysis, unit: int) -> str:
     shift, estimate = analysis.table["shift"].iat[unit], analysis.estimate
-    if analysis.inferential is not analysis.profile or not np.isfinite(shift + estimate):
+    if analysis.inferential is not analysis.profile or analysis.is_undetermined or not np.isfinite(shift + estimate):
         return ""
     return f"the estimate would go from {number(estimate)} to {number(estimate + shift)}"
 
 
 def _largest_shift(analysis: Analysis) -> str:
     shifts = analysis.table["shift"].to_numpy()
-    if analysis.is_flat or len(shifts) < 2 or not np.isfinite(np.r_[analysis.estimate, shifts]).all():
+    if analysis.is_undetermined or len(shifts) < 2 or not np.isfinite(np.r_[analysis.estimate, shifts]).all():
         return ""
     which = "estimate" if analysis.inferential is analysis.profile else "profile estimate"
     return f"Leaving out one {analysis.units.noun} moves the {which} by at most {np.abs(shifts).max():.2g}."

@@ -9,6 +9,7 @@ from scipy import optimize
 
 from unitlik.errors import SearchError
 from unitlik.inference.curve import Curve, Terms
+from unitlik.inference.intervals import level_set
 from unitlik.inference.profile import Profile
 from unitlik.numerics.arrays import Array, Rows, quiet
 from unitlik.numerics.chebyshev import approximate
@@ -110,6 +111,10 @@ class Adjusted(Curve):
     def _find_peak(self, seeds: Iterable[tuple[float, float]] = ()) -> Peak:
         profile = self.profile
         known = [(t, profile.step) for t in (profile.anchor, *profile.other_peaks)]
+        if profile.is_regular and profile.is_nearly_infinite:
+            # Steps of so huge a standard error would pass over the profile's shoulder.
+            ends = [end.position for piece in level_set(profile, 1.0) for end in piece if end.reason == "crossed"]
+            known += [(t, abs(t - profile.anchor) / 8) for t in ends]
         return find_peak(self._height, Range(*self.focus.limits), [*known, *seeds], self.noise)
 
     @quiet

@@ -24,6 +24,7 @@ _END_ERROR, _JUMP_WIDTH = 1e-11, 1e-9
 _POSITION_ROUNDING = 4e-16
 # The error in the bottom of a dip, as a share of its bracket.
 _DIP_ERROR = 1e-5
+_MOST_REPAIRS = 100
 
 Reason = Literal["crossed", "unbounded", "boundary"]
 
@@ -88,12 +89,13 @@ def level_set(curve: Curve, drop: float) -> Pieces:
     quick = curve.quick_ends(drop)
     if quick is not None:
         return [(End(quick[0], "crossed"), End(quick[1], "crossed"))]
-    while True:
+    for _ in range(_MOST_REPAIRS):
         search = _Search(curve, drop)
         pieces = search.pieces()
         crossings = np.array([end.position for piece in pieces for end in piece if end.reason == "crossed"])
         if not (any(curve.repair_jump(*jump) for jump in search.jumps()) or curve.search_closely(crossings)):
             return pieces
+    raise SearchError(f"The profile of {curve.focus.label} has too many ridges to follow. Simplify the model.")
 
 
 class _Search:

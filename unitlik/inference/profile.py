@@ -52,6 +52,8 @@ ROUNDING = 1e-9
 # The drops at which a profile with several branches is checked for jumps: a 95% interval's, and a picture's.
 _CHECKED_DROPS = (1.920729410347062, 4.5)
 _REMEMBERED_POINTS = 5000
+# In steps: how far beyond a true jump other ridges are looked for.
+_PAST_JUMP = 1e-4
 # A later branch replaces an earlier one only if it is higher by more than this.
 _HIGHER = 1e-10
 # Moves off a point at which the focus may be undefined: in standard errors from a pole, and in natural lengths
@@ -65,6 +67,8 @@ _PATH_ERROR = 1e-7
 _SMALLEST_ERROR = 1e-9
 # A bound does not hold the focus if it leaves this share of the focus's standard error.
 _FREE = 0.5
+# A standard error of so many natural lengths comes from separation, or from data that all but have it.
+_HUGE_ERROR = 100
 
 
 class Profile(Curve):
@@ -112,6 +116,11 @@ class Profile(Curve):
         return len(self._branches) == 1
 
     @property
+    def fits_perfectly(self) -> bool:
+        """Whether no direction has a finite estimate, as under complete separation."""
+        return self.mode.flat.shape[1] == self.mode.spread.shape[1] > 0
+
+    @property
     def _has_close_branches(self) -> bool:
         """Whether enough parameters are infinite for an average to have a branch for each row that can give way."""
         size, infinite = self.mode.flat.shape
@@ -139,6 +148,7 @@ class Profile(Curve):
         self.standard_error, natural_error = float(norms(gradient @ self.mode.spread)), float(norms(gradient))
         self.step = natural_error if self.mode.on_boundary else self.standard_error
         self.is_regular = not self.mode.on_boundary
+        self.is_nearly_infinite = not self.standard_error < _HUGE_ERROR * natural_error
         if (
             self.is_regular
             and not self.mode.flat.size
@@ -151,7 +161,7 @@ class Profile(Curve):
         self._branches = []
         if self.mode.flat.size:
             focus.check_limit(self.mode.theta, likelihood.basis @ self.mode.spread, likelihood.basis)
-        if self.mode.flat.size and not (focus.flat_levels and self.standard_error < 100 * natural_error):
+        if self.mode.flat.size and (self.is_nearly_infinite or not focus.flat_levels):
             self._approach_from_neutral(origin)
         elif not (focus.may_branch and self._approach_pole()):
             if np.isnan(self.peak):
@@ -210,12 +220,15 @@ class Profile(Curve):
         # With curved levels, the branch from the neutral point may go on below the one that leads to the maximum.
         branch.may_jump |= not focus.flat_levels
 
+        # An average reaches a limit only at infinity, where it has no gradient.
+        short_of_limits = np.array([1, -1]) * _AT_ZERO * self.step * focus.has_branches
+
         def stays_at_top(side: float) -> bool:
             past = np.nan_to_num(abs(self.peak - self.anchor), posinf=0)
             # A curve that falls just beyond a finite estimate need not be followed to where searches are hard.
             beyond = past + self.step * np.array([1, 4] if past else [])
             for far in self.anchor + side * np.r_[beyond, 2 * past + 100 * self.step]:
-                point = branch.solve(np.array([np.clip(far, *focus.limits)]))[0]
+                point = branch.solve(np.clip([far], *np.add(focus.limits, short_of_limits)))[0]
                 if point is None or not point.loglik > self.top - TIE:
                     return False
             return True
@@ -376,17 +389,24 @@ class Profile(Curve):
             self._explorations = {(0, 0): self._exploration(np.array([high, low]))}
             return self._explorations[0, 0].repair_jump(high, low)
         above, below = self._best(np.array([high, low]), precise=True)
-        assert above is not None and below is not None
-        if abs(above.loglik - below.loglik) < TIE:
-            return True  # the branch has mended the jump itself, since the caller saw it
-        self._branches.append(Continuation(self.likelihood, self.focus, above, self.step))
-        repaired = self._best(np.array([low]), precise=True)[0]
-        if repaired is below or len(self._branches) > 3 * _MAX_BRANCHES:
+        above = replace(self.mode, t=high) if high == self.peak else above
+        if above and below:
+            if abs(above.loglik - below.loglik) < TIE:
+                return True  # the branch has mended the jump itself, since the caller saw it
+            self._branches.append(Continuation(self.likelihood, self.focus, above, self.step))
+            if self._best(np.array([low]), precise=True)[0] is below:
+                del self._branches[-1]
+            elif len(self._branches) <= (_MOST_CLOSE_BRANCHES if self._has_close_branches else 3 * _MAX_BRANCHES):
+                return True
+        if not self._has_close_branches or len(self._branches) > _MOST_CLOSE_BRANCHES:
             raise SearchError(
                 f"The profile breaks off at {self.focus.label} = {self.focus.axis.value(high):.6g}, where a ridge of "
                 "the likelihood was lost. Check that the focus is smooth, or simplify the model."
             )
-        return True
+        # An average truly jumps where separation lets no more rows change sides for nothing. Other ridges are looked
+        # for a little beyond, since at the jump rounding hides which side a point is on.
+        self._searched += [high, low]
+        return self.search_closely(np.array([low + np.sign(low - high) * _PAST_JUMP * min(self.step, 1)]))
 
     @quiet
     def search_closely(self, t: Array) -> bool:

@@ -68,7 +68,9 @@ class NumberNeeded:
             ("Event", f"{self._event}, taken as {self._kind}"),
             (
                 "Estimate",
-                "not determined" if difference._analysis.is_flat else _in_words(self._sign * difference.estimate),
+                "not determined"
+                if difference._analysis.is_undetermined
+                else _in_words(self._sign * difference.estimate),
             ),
             (f"{level} interval", interval),
             ("Risk difference", f"{facts['Estimate']} {facts[f'{level} interval']}"),

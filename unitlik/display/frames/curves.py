@@ -212,7 +212,7 @@ def curve_picture(
         bold=(curves >= conflict[shown, None] - SUPPORT) | (len(drawn) > _FEW_CURVES) | many,
         interval=analysis.pieces(alpha),
         interval_name=interval_name(alpha),
-        estimate=np.nan if analysis.is_flat else analysis.estimate,
+        estimate=np.nan if analysis.is_undetermined else analysis.estimate,
         units_name=counted(len(units), units.noun),
         log_x=_log_x(analysis, x),
         hue_names=hue_names,

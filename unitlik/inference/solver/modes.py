@@ -18,7 +18,7 @@ from unitlik.inference.solver.multistart import MultiStart
 from unitlik.inference.solver.newton import BatchedNewton
 from unitlik.inference.solver.safeguarded import Ends, climbed, peaks_of
 from unitlik.inference.solver.trust_region import Maximum, TrustRegion
-from unitlik.likelihood.base import Likelihood
+from unitlik.likelihood.base import Likelihood, coordinates
 from unitlik.likelihood.wrappers import Wrapper
 from unitlik.numerics.arrays import Array, quiet, scattered
 from unitlik.numerics.tolerances import ROUNDING, TIE, TINY
@@ -31,6 +31,8 @@ AMPLE = 10
 STARTS_PER_SAMPLED = 3
 # Starts towards infinity: their number, their scatter in natural lengths, and the share of the way that they cover.
 _STARTS_TOWARDS, _SCATTER, _PART_OF_WAY = 32, 3, 0.3
+# How far the steep ones among them move a typical row's predictor, in its own standard errors.
+_STEEP_LENGTHS = 2.5, 25
 # Steeper starts: the factor by which each is stretched, and their scatter in standard errors.
 _STRETCHES, _STEEPER_SCATTER = np.geomspace(1, 3, 12), 0.7
 # An infinite parameter has a huge standard error, so for that scatter each is capped at so many natural lengths.
@@ -63,10 +65,13 @@ def sampled(likelihood: Likelihood, count: int, turn: int) -> Array:
 
 
 def starts_towards(likelihood: Likelihood, limit: Maximum) -> Array:
-    """Return starts that are scattered about the first part of the way to a maximum at infinity."""
+    """Return starts about the first part of the way to a maximum at infinity, and steep ones in nearby directions."""
     basis, neutral = likelihood.basis, likelihood.neutral
-    around = _SCATTER * scattered(_STARTS_TOWARDS, basis.shape[1]) @ basis.T
-    return neutral + around + np.outer(np.linspace(0, _PART_OF_WAY, len(around)), limit.theta - neutral)
+    way, scatter = coordinates(likelihood, limit.theta - neutral), scattered(_STARTS_TOWARDS, basis.shape[1])
+    along = _SCATTER * scatter + np.outer(np.linspace(0, _PART_OF_WAY, len(scatter)), way)
+    turned = way / max(norms(way), TINY) + scatter / np.sqrt(len(way))
+    lengths = np.geomspace(*_STEEP_LENGTHS, len(scatter)) * np.sqrt(likelihood.n_terms)
+    return neutral + np.r_[along, lengths[:, None] * turned] @ basis.T
 
 
 def steeper_starts(likelihood: Likelihood, mode: Maximum) -> Array:
