@@ -11,7 +11,10 @@ from scipy import optimize, special, stats
 
 import unitlik
 from unitlik.api import source_of
+from unitlik.checks.groups.fits import GroupFits
+from unitlik.checks.groups.likelihood_ratio import GroupComparison
 from unitlik.checks.groups.split import Split
+from unitlik.checks.replicates import Failure
 from unitlik.likelihood.interaction import GroupLayout
 from unitlik.likelihood.wrappers import Subset
 
@@ -237,3 +240,20 @@ def test_simulated_splits_keep_their_own_slopes_in_one_batch():
     for each, point, gradient in zip(drawn, points, together.gradient, strict=True):
         slopes = optimize.approx_fprime(point, lambda at, each=each: each.loglik(at[None])[0])
         np.testing.assert_allclose(gradient, slopes, atol=1e-4)
+
+
+def test_a_replicate_with_no_maximum_fails_alone():
+    data = pd.DataFrame({"x": np.tile([-1, 0, 1, 2.0], 2), "site": np.repeat([0, 1], 4), "died": 1})
+    noisy = data.assign(time=np.random.default_rng(0).weibull(2, 8))
+    # Each site's times lie on a line of its own, so only the model with two slopes is unbounded.
+    exact = data.assign(time=np.exp(data.x * (1 + data.site)))
+    formula = "time ~ C(site) + x"
+    good, bad = (unitlik.survival(formula, each, status="died", distribution="weibull") for each in (noisy, exact))
+    apart = unitlik.survival("time ~ C(site) * x", noisy, status="died", distribution="weibull")
+    analysis = good.contributions("x", by="site")._analysis
+    fits = GroupFits(analysis.profile, analysis.units, None)
+    found = GroupComparison.of(fits).statistics(
+        [fits.with_baselines(source_of(each).likelihood) for each in (good, bad, good)]
+    )
+    assert isinstance(found[1], Failure)
+    assert found[::2] == pytest.approx([2 * (apart.llf - good.llf)] * 2, abs=1e-3)

@@ -8,6 +8,7 @@ import statsmodels.api as sm
 from scipy import stats
 
 from unitlik.api import source_of
+from unitlik.checks.verdict import standing_of
 from unitlik.numerics.arrays import ALL
 
 FAMILIES = sm.families
@@ -52,3 +53,17 @@ def test_a_summary_holds_less_than_two_designs():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 2 * design.nbytes
+
+
+def test_many_small_groups_have_the_standardised_scores_as_distances():
+    rng = np.random.default_rng(0)
+    design, group = sm.add_constant(rng.normal(size=30_000)), np.arange(30_000) // 5
+    y = rng.poisson(np.exp(design @ [0.5, 0.3] + (group == 7) * 2 * (design[:, 1] > 0)))
+    results = sm.GLM(y, design, FAMILIES.Poisson()).fit()
+    result = results.contributions("x1", by=group)
+    along = design @ results.cov_params()[1]
+    scores, variances = (np.bincount(group, each) for each in (along * results.resid_response, along**2 * results.mu))
+    distances = standing_of(result._analysis).measured.distances
+    # A few groups take their variance from the simulation.
+    assert np.isclose(distances, np.abs(scores) / np.sqrt(variances), rtol=0.01).mean() > 0.9
+    assert list(result.verdict.units) == [7]

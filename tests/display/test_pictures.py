@@ -126,3 +126,9 @@ def test_the_summary_keeps_labels_as_text(data):
     c = smf.ols("y ~ x", data.rename(index={0: "<b>$5 & Zürich"})).fit().contributions()
     assert "In most conflict: row <b>$5 & Zürich" in str(c.summary())
     assert "&lt;b&gt;$5 &amp; Zürich" in c._repr_html_() and "<b>" not in c._repr_html_()
+
+
+def test_few_degrees_of_freedom_do_not_shrink_the_interval_in_its_picture():
+    results = smf.ols("y ~ 1", pd.DataFrame({"y": [1.0, 3.0]})).fit()
+    result = results.contributions("Intercept")
+    assert np.ptp(result.grid) == pytest.approx(np.sqrt(1.8) * np.ptp(results.conf_int().to_numpy()))

@@ -124,7 +124,7 @@ class PairAnalysis:
     @property
     def deepest(self) -> float:
         """The drop that a picture shows: somewhat beyond the 95% region."""
-        return self.drawn_to or max(5.5, 1.8 * self.reference.drop(0.05))
+        return self.drawn_to or max(5.5, self.reference.drop_to_show())
 
     def grid_for(self, drop: float) -> list[Array]:
         """Return each focus's positions: those that were given, or enough to show this drop."""

@@ -14,6 +14,8 @@ from scipy import special
 
 from unitlik.numerics.arrays import Array, quiet
 
+_SHOWN = 1.8
+
 
 class LikelihoodRatioTest(NamedTuple):
     """A test of one value of the focus. The statistic is χ², or F where variances are estimated."""
@@ -65,10 +67,21 @@ class ReferenceDistribution:
         return special.chdtrc(size, squares) if df == np.inf else special.fdtrc(size, df, squares / size)
 
     def drop(self, alpha: float) -> float:
-        twice = self.ratio * self.quantile(alpha) ** 2
-        if self.residual_df < np.inf:
-            twice = self.observations * np.log1p(twice / self.residual_df)
-        return float(max(twice / 2 - self.truncation, self.floor * self._critical(alpha, np.inf) / 2))
+        plain = self.drop_at(np.sqrt(self.ratio) * self.quantile(alpha))
+        return float(max(plain - self.truncation, self.floor * self._critical(alpha, np.inf) / 2))
+
+    def drop_at(self, errors: float) -> float:
+        """Return the drop at so many standard errors from the estimate, as it would be in least squares."""
+        if self.residual_df == np.inf:
+            return errors**2 / 2
+        return float(self.observations * np.log1p(errors**2 / self.residual_df) / 2)
+
+    def drop_to_show(self) -> float:
+        """Return the drop that a picture needs, somewhat beyond the 95% limits.
+
+        The statistic is stretched and not the drop, since with few degrees of freedom a curve falls like a logarithm.
+        """
+        return replace(self, ratio=_SHOWN * self.ratio, floor=_SHOWN * self.floor).drop(0.05)
 
     @quiet
     def statistic(self, drop: Array | float) -> Array:

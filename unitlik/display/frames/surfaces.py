@@ -77,8 +77,9 @@ def contour_picture(pair: PairAnalysis, alpha: float, highlight: Any, with_units
     units, shaded = pair.margins[0].units, pair.reference.drop(alpha)
     outlined = with_units and pair.drawn_to is None and 1 < len(units) <= _FEW_GROUPS and units.sizes.mean() > 1
     drawn = pair if pair.drawn_to else replace(pair, drawn_to=pair.deepest)
-    # Each of m like groups has a support √m times as wide as the pooled one.
-    drop = max(1.5 * shaded, pair.deepest, 6.0 * len(units) * outlined)
+    # Each of m like groups has a support √m times as wide as the pooled one. With random effects it hardly closes.
+    widened = outlined and not pair.margins[0].source.likelihood.structure.dispersions
+    drop = max(1.5 * shaded, pair.deepest, pair.reference.drop_at(np.sqrt(12 * len(units))) * widened)
     grid = _SmoothedGrid(drawn, None if drop == pair.deepest else drop)
     levels = {f"{100 * (1 - each):g}%": pair.reference.drop(each) for each in (0.5, 0.2) if each > alpha}
     levels[f"{100 * (1 - alpha):g}%"] = shaded

@@ -27,8 +27,6 @@ _SMALL_ARM = 200
 # The number of scattered starts, and their spreads in standard errors.
 _SCATTERED, _SPREADS = 48, (2, 4, 8)
 _DRAWN_DROP = 4.5
-# With a smaller share of the patients there may be new maxima, so they are searched as a fresh trial is.
-_ALIKE = 0.95
 Maximiser = Callable[[Likelihood, Array, Array], Sequence[Any]]
 """Returns the distinct maxima, best first, from a likelihood's `start` and others that differ in some parameters."""
 
@@ -43,7 +41,7 @@ class TrialLikelihood(Product):
 
     @quiet
     def __init__(self, trial: Trial, maximise: Maximiser, known: Array | None = None) -> None:
-        """`known` are the several maxima of like data, which take the place of a wide search."""
+        """`known` are the several maxima of the fit that drew these data. They take the place of a wide search."""
         self._maximise = maximise
         self.trial, (parameters, self.places) = trial, trial.layout
         self.has_cost, self.has_effect = ~np.isnan(trial.cost.values), ~np.isnan(trial.effect.values)
@@ -335,8 +333,8 @@ class TrialLikelihood(Product):
         return TrialLikelihood(trial, self._maximise, self._maxima)
 
     def take(self, rows: Array) -> Likelihood:
-        is_alike = len(rows) > _ALIKE * self.n_terms
-        return TrialLikelihood(self.trial.take(rows), self._maximise, self._maxima if is_alike else None)
+        """Losing even one patient can raise a new maximum, so these are searched as a fresh trial is."""
+        return TrialLikelihood(self.trial.take(rows), self._maximise)
 
     @quiet
     def simulate(self, theta: Array, rng: np.random.Generator) -> Likelihood:
