@@ -52,8 +52,8 @@ ROUNDING = 1e-9
 # The drops at which a profile with several branches is checked for jumps: a 95% interval's, and a picture's.
 _CHECKED_DROPS = (1.920729410347062, 4.5)
 _REMEMBERED_POINTS = 5000
-# In steps: how far beyond a true jump other ridges are looked for.
-_PAST_JUMP = 1e-4
+# In steps: how far beyond a true jump other ridges are looked for, and how near to its limit an average is followed.
+_PAST_JUMP, _SHORT_OF_LIMIT = 1e-4, 1e-4
 # A later branch replaces an earlier one only if it is higher by more than this.
 _HIGHER = 1e-10
 # Moves off a point at which the focus may be undefined: in standard errors from a pole, and in natural lengths
@@ -220,15 +220,17 @@ class Profile(Curve):
         # With curved levels, the branch from the neutral point may go on below the one that leads to the maximum.
         branch.may_jump |= not focus.flat_levels
 
-        # An average reaches a limit only at infinity, where it has no gradient.
-        short_of_limits = np.array([1, -1]) * _AT_ZERO * self.step * focus.has_branches
+        # An average reaches a limit only at infinity, where it has no gradient, so searches stop short of it.
+        within = np.add(focus.limits, np.array([1, -1]) * _SHORT_OF_LIMIT * self.step * focus.has_branches)
 
         def stays_at_top(side: float) -> bool:
+            if abs(self.peak - focus.limits[side > 0]) < _AT_ZERO * self.step:
+                return True
             past = np.nan_to_num(abs(self.peak - self.anchor), posinf=0)
             # A curve that falls just beyond a finite estimate need not be followed to where searches are hard.
             beyond = past + self.step * np.array([1, 4] if past else [])
             for far in self.anchor + side * np.r_[beyond, 2 * past + 100 * self.step]:
-                point = branch.solve(np.clip([far], *np.add(focus.limits, short_of_limits)))[0]
+                point = branch.solve(np.clip([far], *within))[0]
                 if point is None or not point.loglik > self.top - TIE:
                     return False
             return True
