@@ -157,6 +157,7 @@ class Analysis:
         return self.inferential is self.profile and self.profile.is_flat
 
     @cached_property
+    @quiet
     def is_undetermined(self) -> bool:
         """Whether at least a range of values fits best, as separation can make it for an average."""
         profile = self.profile
