@@ -5,7 +5,7 @@ It prints each call that is slow, shows no bar, is refused, warns or fails, in C
 fails or passes the limit. Calls share one result and its caches, in a user's order. The limit needs a POSIX system.
 
 Meta-analyses take a tenth as many studies as rows. Their "studies" are aircraft, each with its real flights.
-The trial is the RAND health insurance experiment, and its sites are made up.
+The trial is the RAND health insurance experiment, and its sites are made up. So is the covariate with an empty cell.
 """
 
 import argparse
@@ -113,6 +113,13 @@ def logistic(n: int) -> Case:
         yield "Firth table", lambda: unitlik.table(fit, penalty="firth")
 
     return Case(fit, "exp(kappa)", "era", "sex", "age", more)
+
+
+def empty_cell(n: int) -> Case:
+    data = residents(n)
+    data = data.assign(rare=1 * data.index.isin(data.index[data.death == 0][: max(5, n // 30)]))
+    fit = smf.glm("death ~ kappa + age + sex + rare", data, family=sm.families.Binomial()).fit()
+    return Case(fit, unitlik.difference("rare"), "era", "sex", "age")
 
 
 def gamma(n: int) -> Case:
@@ -258,6 +265,7 @@ KINDS: dict[str, Callable[[int], Case]] = {
     **{each.__name__: each for each in (linear, clustered, logistic, gamma, negative_binomial, zero_inflated, ordinal)},
     **{each.__name__: each for each in (multinomial, beta, mixed, glmm, conditional, cox, weibull, own, joint)},
     **{each.__name__: each for each in (imputed, trial, estimates, proportions, two_by_two, summaries)},
+    "empty_cell": empty_cell,
     "gamma_trial": lambda n: trial(n, cost_family="gamma"),
     "cluster_trial": lambda n: trial(n, cluster="site"),
     "risk_ratios": lambda n: two_by_two(n, measure="risk_ratio"),

@@ -102,10 +102,8 @@ class Profile(Curve):
             self._start_from(modes)
             higher = self._higher_point(probes)
             if higher is None:
-                # Near infinity branches lie close together, and a long step may land on a lower one.
-                self._several_branches = len(self._branches) > 1 or (
-                    self.focus.has_branches and self.mode.flat.size > 0
-                )
+                # Where branches lie close together, a long step may land on a lower one.
+                self._several_branches = len(self._branches) > 1 or self._has_close_branches
                 return
             modes = self._modes_with(higher)
         raise SearchError("The likelihood keeps rising and may be unbounded. Bound its parameters.")
