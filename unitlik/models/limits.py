@@ -21,6 +21,8 @@ _LINEAR = 1e-7
 _CERTAIN = 1e-6
 # A double exponential is both that close and still a number over only about a tenth of the way.
 _FIRST_DEPTH, _DEPTH_ERROR, _DEEPEST = 0.5, 0.05, 700
+# A row that is further from 0 than this times the square of the depth that is left has met a true edge.
+_FASTEST_RISE = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,15 +54,17 @@ class CertainAsZero:
         values = self.function(theta)
         rows = np.flatnonzero(np.isnan(values))
         # Bisect for where each row turns to NaN. A point at a depth d is exp(-d) of the way from `start`.
-        lost, kept = np.zeros(len(rows)), np.full(len(rows), np.inf)
+        lost, (kept, last) = np.zeros(len(rows)), np.full((2, len(rows)), np.inf)
         while len(rows):
             depth = min((lost[0] + kept[0]) / 2, 2 * lost[0] + _FIRST_DEPTH)
             sizes = np.abs(self.function(self.start + np.exp(-depth) * (theta - self.start))[rows])
             within = (lost < depth) & (depth < kept)
-            lost[within & np.isnan(sizes)] = kept[within & ~np.isnan(sizes)] = depth
-            values[rows[certain := within & (sizes < _CERTAIN)]] = 0
-            going = ~certain & (kept - lost > _DEPTH_ERROR) & (lost < _DEEPEST)
-            rows, lost, kept = rows[going], lost[going], kept[going]
+            found = within & ~np.isnan(sizes)
+            lost[within & ~found], kept[found], last[found] = depth, depth, sizes[found]
+            values[rows[last < _CERTAIN]] = 0
+            may_rise = (kept - lost > _DEPTH_ERROR) & (last <= _FASTEST_RISE * (kept - lost) ** 2)
+            going = (last >= _CERTAIN) & may_rise & (lost < _DEEPEST)
+            rows, lost, kept, last = rows[going], lost[going], kept[going], last[going]
         return values
 
 
