@@ -69,6 +69,8 @@ _SMALLEST_ERROR = 1e-9
 _FREE = 0.5
 # A standard error of so many natural lengths comes from separation, or from data that all but have it.
 _HUGE_ERROR = 100
+# With a standard error of about one step, an average is not on its way to a limit.
+_USUAL_ERRORS = 0.1, 10
 
 
 class Profile(Curve):
@@ -224,6 +226,8 @@ class Profile(Curve):
         def stays_at_top(side: float) -> bool:
             if abs(self.peak - focus.limits[side > 0]) < _AT_ZERO * self.step:
                 return True
+            if has_usual_error and not on_plateau and not self._has_close_branches:
+                return False
             past = np.nan_to_num(abs(self.peak - self.anchor), posinf=0)
             # A curve that falls just beyond a finite estimate need not be followed to where searches are hard.
             beyond = past + self.step * np.array([1, 4] if past else [])
@@ -234,6 +238,7 @@ class Profile(Curve):
             return True
 
         on_plateau = branch.origin.loglik > self.top - TIE
+        has_usual_error = _USUAL_ERRORS[0] < self.standard_error / self.step < _USUAL_ERRORS[1]
         sides = [side for side in (-1, 1) if on_plateau or side == np.sign(self.peak - self.anchor)]
         sides = [side for side in sides if stays_at_top(side)]
         if len(sides) == 2:
