@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from reference import DROP
-from scipy import optimize, special
+from scipy import optimize, special, stats
 
 import unitlik
 
@@ -56,6 +56,20 @@ def test_one_death_that_can_be_fitted_exactly_has_no_maximum():
     data = {"x": AGES - 65.0, "days": np.where(AGES < 92, 5000.0, 2000), "died": 1.0 * (AGES == 92)}
     with pytest.raises(unitlik.SearchError, match="no maximum"):
         fit_weibull(data)
+
+
+def test_a_refit_that_can_be_fitted_exactly_is_refused():
+    days = np.where(AGES < 81, 5000.0, np.exp(9.5 - 0.1 * (AGES - 65)))
+    days[0] = 4000
+    result = fit_weibull({"x": AGES - 65.0, "days": days, "died": 1.0 * (days < 5000)}).contributions("b")
+    with pytest.raises(unitlik.SearchError, match="keeps rising"):
+        result.drop([0]).conf_int()
+
+
+def test_a_refit_without_a_gross_outlier_is_no_spike():
+    y = np.r_[1e9, np.random.default_rng(0).normal(5, 1, 20)]
+    fit = unitlik.fit(lambda p, y: stats.norm.logpdf(y, p.mu, p.sd), y, {"mu": 0, "sd": 1}, {"sd": (0, None)})
+    assert fit.contributions("sd").drop([0]).estimate == pytest.approx(y[1:].std(), rel=1e-5)
 
 
 def test_a_group_whose_only_death_is_its_oldest_has_an_infinite_effect():

@@ -64,6 +64,8 @@ _MIN_STEP, _MIN_RADIUS = 1e-14, 1e-13
 
 # A likelihood is unbounded if a step still gains this much with a scale at this share of its natural step.
 _STILL_RISING, _COLLAPSED = 0.1, 1e-5
+# So is one whose scale has moved that far, to a peak that is narrower than this share of some parameter.
+_SPIKE_WIDTH = 1e-6
 
 # The gain over the predicted one, above which a step is accepted, the radius grows, and a longer step is tried.
 _ACCEPT, _GROW, _LENGTHEN = 0.05, 0.7, 1.15
@@ -179,7 +181,7 @@ class TrustRegion:
                 return self._maximise_in_factors()
             if scale := search_scale(self.likelihood):
                 return self._maximise_on(scale)
-            return self._newton() if self.likelihood.hints.smooth else self._maximise_nonsmooth()
+            return self._newton() if self.likelihood.hints.smooth else self._unless_spike(self._maximise_nonsmooth())
         except np.linalg.LinAlgError as error:
             raise SearchError(self._failure("met a curvature that cannot be factorised")) from error
 
@@ -212,6 +214,20 @@ class TrustRegion:
                 return TrustRegion(self.likelihood, found[0])._newton()
         frame, on_boundary = np.eye(len(self.frame)), bool(np.any(found[0] == np.array(self.likelihood.bounds)))
         return Maximum(*found, frame, frame, self.t, on_boundary=on_boundary)
+
+    def _unless_spike(self, found: Maximum) -> Maximum:
+        """Finite differences stall part of the way up a spike, as where a refit can fit its few events exactly."""
+        likelihood, theta = self.likelihood, found.theta
+        scales = [each.is_scale for each in likelihood.parameters]
+        if (
+            self.focus is None
+            and (np.abs(np.log(theta[scales] / likelihood.start[scales])) > -np.log(_COLLAPSED)).any()
+        ):
+            moves = np.diag(_SPIKE_WIDTH * theta)
+            sides = likelihood.loglik(np.r_[theta + moves, theta - moves]).reshape(2, -1)
+            if (sides < found.loglik - 1).all(axis=0).any():
+                raise SearchError(self._failure("found that the likelihood keeps rising as a spread nears 0"))
+        return found
 
     def _maximise_on(self, scale: SearchScale) -> Maximum:
         inner, start = scale.likelihood(), scale.inverse(self.theta)
