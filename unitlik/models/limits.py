@@ -19,7 +19,7 @@ from unitlik.numerics.arrays import Array
 _LINEAR = 1e-7
 # A row that gets this close to 0 before it turns to NaN is certain.
 _CERTAIN = 1e-6
-# A double exponential is both that close and still a number over only about a tenth of the way.
+# Depths for the bisection. Under a cloglog link a row is that close, and not yet NaN, over only a tenth of the way.
 _FIRST_DEPTH, _DEPTH_ERROR, _DEEPEST = 0.5, 0.05, 700
 # A row that is further from 0 than this times the square of the depth that is left has met a true edge.
 _FASTEST_RISE = 3
@@ -54,17 +54,18 @@ class CertainAsZero:
         values = self.function(theta)
         rows = np.flatnonzero(np.isnan(values))
         # Bisect for where each row turns to NaN. A point at a depth d is exp(-d) of the way from `start`.
-        lost, (kept, last) = np.zeros(len(rows)), np.full((2, len(rows)), np.inf)
+        # Each row keeps the depths that bracket that place, and its gap from 0 at the valid one.
+        nan_at, (valid_at, gaps) = np.zeros(len(rows)), np.full((2, len(rows)), np.inf)
         while len(rows):
-            depth = min((lost[0] + kept[0]) / 2, 2 * lost[0] + _FIRST_DEPTH)
+            depth = min((nan_at[0] + valid_at[0]) / 2, 2 * nan_at[0] + _FIRST_DEPTH)
             sizes = np.abs(self.function(self.start + np.exp(-depth) * (theta - self.start))[rows])
-            within = (lost < depth) & (depth < kept)
+            within = (nan_at < depth) & (depth < valid_at)
             found = within & ~np.isnan(sizes)
-            lost[within & ~found], kept[found], last[found] = depth, depth, sizes[found]
-            values[rows[last < _CERTAIN]] = 0
-            may_rise = (kept - lost > _DEPTH_ERROR) & (last <= _FASTEST_RISE * (kept - lost) ** 2)
-            going = (last >= _CERTAIN) & may_rise & (lost < _DEEPEST)
-            rows, lost, kept, last = rows[going], lost[going], kept[going], last[going]
+            nan_at[within & ~found], valid_at[found], gaps[found] = depth, depth, sizes[found]
+            values[rows[gaps < _CERTAIN]] = 0
+            may_rise = (valid_at - nan_at > _DEPTH_ERROR) & (gaps <= _FASTEST_RISE * (valid_at - nan_at) ** 2)
+            going = (gaps >= _CERTAIN) & may_rise & (nan_at < _DEEPEST)
+            rows, nan_at, valid_at, gaps = rows[going], nan_at[going], valid_at[going], gaps[going]
         return values
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from unitlik.errors import SearchError
 from unitlik.inference.solver.bhhh import BhhhResult, Unbounded
-from unitlik.inference.solver.geometry import norms
+from unitlik.inference.solver.geometry import is_sharp_peak, norms
 from unitlik.inference.solver.trust_region import TrustRegion
 from unitlik.models.black_box import BlackBox, KnownDerivatives, find_sparsity
 from unitlik.models.limits import Extrapolated
@@ -101,8 +101,7 @@ def _is_on_spike(likelihood: BlackBox) -> bool:
     """Return whether a search is up such a peak already. On a slope that is merely steep, one side rises."""
     theta = likelihood.start
     moves = np.diag(10 * _SPIKE * theta)[likelihood.steps < 10 * _SPIKE * np.abs(theta)]
-    sides = likelihood.loglik(np.r_[theta + moves, theta - moves]).reshape(2, -1)
-    return bool(len(moves) and (sides < start_loglik(likelihood) - 1).all(axis=0).any())
+    return len(moves) > 0 and is_sharp_peak(likelihood, theta, start_loglik(likelihood), moves)
 
 
 def _with_steps(likelihood: BlackBox, theta: Array) -> BlackBox:

@@ -212,6 +212,12 @@ def project(
     return theta, arrived
 
 
+def is_sharp_peak(likelihood: Likelihood, theta: Array, height: float, moves: Array) -> bool:
+    """Return whether the likelihood falls by more than 1 both ways along any of some moves, (k, p)."""
+    sides = likelihood.loglik(np.r_[theta + moves, theta - moves]).reshape(2, -1)
+    return bool((sides < height - 1).all(axis=0).any())
+
+
 def worth_projecting(
     likelihood: Likelihood, foci: Sequence[Focus], theta: Array, t: Array, weights: Array, to_beat: Array | float
 ) -> Array:

@@ -24,6 +24,7 @@ from unitlik.inference.solver.geometry import (
     LinearConstraints,
     complement,
     in_bounds,
+    is_sharp_peak,
     norms,
     project,
     snapped,
@@ -219,14 +220,11 @@ class TrustRegion:
         """Finite differences stall part of the way up a spike, as where a refit can fit its few events exactly."""
         likelihood, theta = self.likelihood, found.theta
         scales = [each.is_scale for each in likelihood.parameters]
-        if (
-            self.focus is None
-            and (np.abs(np.log(theta[scales] / likelihood.start[scales])) > -np.log(_COLLAPSED)).any()
-        ):
-            moves = np.diag(_SPIKE_WIDTH * theta)
-            sides = likelihood.loglik(np.r_[theta + moves, theta - moves]).reshape(2, -1)
-            if (sides < found.loglik - 1).all(axis=0).any():
-                raise SearchError(self._failure("found that the likelihood keeps rising as a spread nears 0"))
+        has_run_away = self.focus is None and any(
+            np.abs(np.log(theta[scales] / likelihood.start[scales])) > -np.log(_COLLAPSED)
+        )
+        if has_run_away and is_sharp_peak(likelihood, theta, found.loglik, np.diag(_SPIKE_WIDTH * theta)):
+            raise SearchError(self._failure("found that the likelihood keeps rising as a spread nears 0"))
         return found
 
     def _maximise_on(self, scale: SearchScale) -> Maximum:
