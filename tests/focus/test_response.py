@@ -260,7 +260,7 @@ def test_slope_finds_the_ridge_on_which_an_arm_without_events_has_some():
 def test_a_lone_event_has_a_steep_ridge_that_reaches_furthest(controls, treated, event, focus, start):
     d = pd.DataFrame({"x": controls + treated, "arm": [0] * len(controls) + [1] * len(treated)})
     results = quietly(smf.glm("y ~ arm + x", d.assign(y=(d.index == event) * 1), family=FAMILIES.Binomial()).fit)
-    lower, model = results.contributions(focus).conf_int().lower, results.model
+    lower, model = results.contributions(focus).conf_int(rule="chi2").lower, results.model
 
     def average(b):
         first, second = (special.expit(b[0] + b[1] * arm + b[2] * d.x) for arm in (0, 1))
@@ -269,7 +269,7 @@ def test_a_lone_event_has_a_steep_ridge_that_reaches_furthest(controls, treated,
     level = {"type": "eq", "fun": lambda b: average(b) - lower}
     best = optimize.minimize(lambda b: -model.loglike(b), start, constraints=level, tol=1e-10)
     assert results.llf + best.fun == pytest.approx(DROP, abs=1e-5)
-    assert results.contributions(focus).test(lower).pvalue == pytest.approx(0.05, abs=1e-5)
+    assert results.contributions(focus).test(lower, rule="chi2").pvalue == pytest.approx(0.05, abs=1e-5)
 
 
 def test_a_step_has_no_average_slope_unless_rows_stand_on_it():

@@ -65,10 +65,10 @@ def test_any_order_gives_the_answers_of_a_fresh_object(make):
 @pytest.mark.slow
 def test_a_fresh_question_finds_the_ridge_that_the_interval_ends_on():
     first, second = separated(), separated()
-    lower = first.conf_int().lower
+    lower = first.conf_int(rule="chi2").lower
     assert second.at([-0.5]).equals(first.at([-0.5]))
-    assert second.test(lower).pvalue == pytest.approx(0.05, abs=1e-6)
-    assert second.conf_int() == first.conf_int()
+    assert second.test(lower, rule="chi2").pvalue == pytest.approx(0.05, abs=1e-6)
+    assert second.conf_int(rule="chi2") == first.conf_int(rule="chi2")
 
 
 @pytest.mark.parametrize("cost_family", ["normal", "gamma"])

@@ -147,8 +147,8 @@ def test_a_separated_difference_is_tested_on_the_ridge_that_its_interval_ends_on
     x = np.divide([10, -190, -194, -141, -80, -73, -46, -19, -87, 0, 59, 27, 88, 183], 100)
     data = {"y": list(map(int, "00000000000011")), "g": list("20100120210010"), "arm": np.arange(len(x)) % 2, "x": x}
     fit, focus = glm("y ~ arm + x + C(g)", data).fit(), unitlik.difference("arm")
-    lower = fit.contributions(focus).conf_int(0.2).lower
-    assert fit.contributions(focus).test(lower).pvalue == pytest.approx(0.2, abs=1e-3)
+    lower = fit.contributions(focus).conf_int(0.2, rule="chi2").lower
+    assert fit.contributions(focus).test(lower, rule="chi2").pvalue == pytest.approx(0.2, abs=1e-3)
     assert fit.contributions(focus).at(lower).sum().item() == pytest.approx(-stats.chi2.isf(0.2, 1) / 2, abs=1e-3)
 
 

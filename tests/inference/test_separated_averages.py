@@ -43,7 +43,7 @@ def test_a_mean_ends_where_its_profile_jumps_or_crosses(seed, age):
     results = fitted(seed)
     result = results.contributions(unitlik.mean(at={"age": age}))
     X, y = results.model.exog, results.model.endog
-    lower, upper = result.conf_int()
+    lower, upper = result.conf_int(rule="chi2")
     assert drop_at(results, age, upper + 5e-4) > DROP
     assert lower == 0 or drop_at(results, age, lower - 5e-4) > DROP
     # Brute force misses the narrow ridges just inside, so the path's own points are checked there.
@@ -57,6 +57,35 @@ def test_an_undetermined_difference_is_called_so_and_no_row_stands_out():
     assert result.at([0.1, 0.4]).sum(axis=0).to_numpy() == pytest.approx(0, abs=1e-6)
     assert "Estimate:           not determined" in str(result.summary())
     assert np.isnan(result.verdict.pvalue) and not len(result.verdict.units) and not result.units["pull"].any()
+
+
+@pytest.mark.parametrize(
+    "focus",
+    [unitlik.difference("sex"), unitlik.mean(at={"age": 70}), unitlik.prediction({"sex": "F", "kappa": 1, "age": 70})],
+)
+def test_complete_separation_leaves_a_fitted_mean_no_interval(focus):
+    result = fitted(42).contributions(focus)
+    for call in (result.conf_int, result.fragility, lambda: result.test(0.5)):
+        with pytest.raises(unitlik.NoIntervalError, match=r'complete separation.*penalty="firth"'):
+            call()
+    assert "none: see below" in str(result.summary())
+    lower, upper = fitted(42).contributions(focus, penalty="firth").conf_int()
+    assert upper - lower > 0.3
+
+
+@pytest.mark.parametrize("events", [[0, 0], [0, 1]])
+def test_a_table_of_none_or_all_keeps_its_interval(events):
+    data = pd.DataFrame({"arm": np.repeat([0, 1], 12), "y": np.repeat(events, 12)})
+    results = smf.glm("y ~ arm", data, family=sm.families.Binomial()).fit()
+    assert results.contributions(unitlik.mean(at={"arm": 0})).conf_int() == pytest.approx((0, -np.expm1(-DROP / 12)))
+
+
+def test_a_set_whose_removal_separates_keeps_its_estimate():
+    data = pd.DataFrame({"x": np.arange(12.0), "y": [0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 1, 0]})
+    results = smf.glm("y ~ x", data, family=sm.families.Binomial()).fit()
+    with pytest.warns(UserWarning, match="has no interval: .*complete separation"):
+        up = results.contributions(unitlik.difference("x", 9, 2)).most_influential(1).loc["up"]
+    assert up["units"] == [11] and up["estimate"] == pytest.approx(1) and np.isnan(up["lower"])
 
 
 def test_a_dose_response_that_is_a_step_asks_for_a_penalty():

@@ -23,6 +23,7 @@ from unitlik.inference.profile import Profile
 from unitlik.inference.reference import ReferenceDistribution, check_rule
 from unitlik.inference.rescaled import rescaled
 from unitlik.inference.robust import RobustRatio
+from unitlik.inference.separation import separation_refusal
 from unitlik.inference.solver.geometry import norms
 from unitlik.likelihood.penalty_unit import has_separate_penalty
 from unitlik.likelihood.source import Source
@@ -69,6 +70,8 @@ class Analysis:
             reference = ratio_reference(self.source, self.profile)
         else:
             reference = profile_reference(self.source, self.profile)
+        if self.method != "integrated" and (refusal := separation_refusal(self.profile)):
+            reference = replace(reference, refusal=refusal)
         if self.method in ("profile", "estimated"):
             return reference
         if concerns_variances(self.profile):
@@ -159,10 +162,12 @@ class Analysis:
     @cached_property
     @quiet
     def is_undetermined(self) -> bool:
-        """Whether at least a range of values fits best, as separation can make it for an average."""
+        """Whether separation leaves an average with no estimate to show, mostly since a range of values fits best."""
         profile = self.profile
         if self.is_flat or not (profile.mode.flat.size and self.focus.has_branches and self.inferential is profile):
             return self.is_flat
+        if separation_refusal(profile):
+            return True
         ends = np.ravel(self.pieces(0.05))
         beside = self.estimate + _BESIDE_ESTIMATE * (ends[~np.isclose(ends, self.estimate, atol=0)] - self.estimate)
         return bool((profile.pooled(self.to_positions(beside[np.isfinite(beside)])) > -_PLATEAU_DROP).any())

@@ -110,7 +110,11 @@ def _about_the_peak(analysis: Analysis) -> list[str]:
             f"The likelihood is flat: every value of {name} fits equally well, so these data say nothing about it."
         )
     elif analysis.is_undetermined:
-        notes.append(f"A range of values of {name} fits equally well, so only the interval means anything.")
+        notes += (
+            []
+            if analysis.reference.refusal
+            else [f"A range of values of {name} fits equally well, so only the interval means anything."]
+        )
     elif np.isinf(curve.peak):
         cause = "separation or an empty cell" if profile.mode.flat.size else "its denominator is 0"
         notes.append(

@@ -15,7 +15,7 @@ from unitlik.checks.fragility import Goal, Refit, SetSearch
 from unitlik.checks.leave_out import least_squares_refits
 from unitlik.checks.replicates import Failure, Runner, failure_note, require_count
 from unitlik.checks.tolerances import SAME_POSITION
-from unitlik.errors import SearchError
+from unitlik.errors import NoIntervalError, SearchError
 from unitlik.focus.base import LinearFocus, ScaleFocus
 from unitlik.inference.signed_root import signed_roots
 from unitlik.likelihood.capabilities import LinearModel
@@ -112,7 +112,7 @@ def _root_at(analysis: Analysis, null: float) -> float:
 
 @quiet
 def _critical_root(analysis: Analysis, alpha: float) -> float:
-    return np.sqrt(2 * analysis.reference.drop(alpha))
+    return np.sqrt(2 * analysis.named_reference(None).drop(alpha))
 
 
 class _Refits:
@@ -143,10 +143,11 @@ class _Refits:
         units, new = self.analysis.units.labels[np.sort(dropped)].tolist(), self._without(dropped, None)
         try:
             estimate, lower, upper = _numbers(new, self.analysis, self.alpha)
-        except SearchError as error:  # the set is the answer, and must not be lost with its interval
-            estimate = lower = upper = np.nan
+        except (SearchError, NoIntervalError) as error:  # the set is the answer, and must not be lost with its interval
+            assert isinstance(new, Analysis)
+            estimate, lower, upper = new.estimate, np.nan, np.nan
             warnings.warn(
-                f"The refit without {counted(len(units), self.analysis.units.noun)} failed and is NaN: {error}",
+                f"The refit without {counted(len(units), self.analysis.units.noun)} has no interval: {error}",
                 stacklevel=6,
             )
         return {"n_dropped": len(dropped), "units": units, "estimate": estimate, "lower": lower, "upper": upper}

@@ -134,7 +134,7 @@ def _linked_prediction(recipe: Averaging) -> Focus:
     assert recipe.mean.link is not None
     focus = LinearFocus(recipe.label, *recipe.linear_form(1), Axis(recipe.mean.link))
     lower, upper = np.array(recipe.mean.link.predictor_range(*recipe.mean.range))[:: focus.axis.sign] * focus.axis.sign
-    focus.limits = lower, upper
+    focus.limits, focus.predicts = (lower, upper), True
     return focus
 
 
@@ -179,7 +179,7 @@ class _LinearRatio(_Averaged):
 class _Curved(_Averaged):
     """An average with curved levels."""
 
-    no_pole = True
+    no_pole = predicts = True
 
     def __init__(self, recipe: Averaging) -> None:
         self.recipe, self.label, self.uses = recipe, recipe.label, recipe.uses()

@@ -87,6 +87,8 @@ class Focus(ABC):
     """Whether each level set is known to be connected, so that even a focus with a pole needs no more starts."""
     saturates: bool = False
     """Whether a much steeper fit can have the same value, as with the average slope of a probability."""
+    predicts: bool = False
+    """Whether it is made of fitted means, which a link bends."""
     is_formula: bool = False
     """Whether it is known to read only the parameters, and so to be cheap however many rows there are."""
     has_contrast: bool = True

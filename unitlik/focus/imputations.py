@@ -22,7 +22,7 @@ class _OverImputations(Focus):
 
 class _LinearMean(_OverImputations, LinearFocus):
     def __init__(self, parts: Sequence[LinearFocus]) -> None:
-        first, self.parts = parts[0], parts
+        first, self.parts, self.predicts = parts[0], parts, parts[0].predicts
         weights, offset = np.mean([part.weights for part in parts], axis=0), np.mean([part.offset for part in parts])
         sign = first.axis.sign
         LinearFocus.__init__(self, first.label, sign * weights, sign * float(offset), first.axis, _uses(parts))
@@ -34,6 +34,7 @@ class _Mean(_OverImputations):
     def __init__(self, parts: Sequence[Focus]) -> None:
         first, self.parts, self.uses = parts[0], parts, _uses(parts)
         self.label, self.axis, self.limits = first.label, first.axis, first.limits
+        self.predicts = first.predicts
         self.flat_levels = all(part.flat_levels for part in parts)
         self.may_branch = any(part.may_branch for part in parts)
         self.no_pole, self.connected_levels, self.saturates = first.no_pole, first.connected_levels, first.saturates

@@ -53,11 +53,6 @@ class DoseResponse:
             except NoContrastError:
                 rows.append({"estimate": doses.null, "lower": doses.null, "upper": doses.null})
                 continue
-            if analysis.profile.fits_perfectly and doses.observed is not None:
-                raise ValueError(
-                    "The model fits every row perfectly (complete separation), so the curve is a step whose band "
-                    'would be far too narrow. Pass penalty="firth", or use fewer covariates.'
-                )
             (lower, upper), share = analysis.conf_int(alpha), information_shares(analysis)
             estimate = np.nan if analysis.is_undetermined else analysis.estimate
             rows.append({"estimate": estimate, "lower": lower, "upper": upper, **_support(share)})
