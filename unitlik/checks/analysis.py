@@ -175,7 +175,8 @@ class Analysis:
     @cached_property
     def span(self) -> tuple[float, float]:
         """The positions that a picture needs: a little beyond both the support and the interval."""
-        lower, upper = plotting_range(self.tested, max(4.5, self.reference.drop_to_show()))
+        beyond_interval = 0.0 if self.reference.refusal else self.reference.drop_to_show()
+        lower, upper = plotting_range(self.tested, max(4.5, beyond_interval))
         if self.given_grid is not None and not upper - lower > ROUNDING * abs(upper):
             # The curve is a spike at one of the user's values, so the user's grid sets the range.
             given = self.positions[np.isfinite(self.positions)]

@@ -15,13 +15,37 @@ from unitlik.models.trials.likelihood import TrialLikelihood
 from unitlik.numerics.arrays import Array
 from unitlik.numerics.tolerances import NEGLIGIBLE, TINY
 
+# Where the Wald interval of a mean cost reaches this multiple of it, the profile reaches hundreds, or has no end.
+_WIDEST_FACTOR = 20
+
 
 def trial_reference(source: Source, profile: Profile) -> ReferenceDistribution:
     if source.sandwich is None:
         return _for_variances(profile)
     # No variance rests on less than one arm. A smaller size comes from a curved ridge, as beside one huge cost.
     size = max(_effective_size(profile), float(_arm_sizes(profile).min()))
-    return replace(profile_reference(replace(source, own_reference=None), profile), observations=size, residual_df=size)
+    reference = profile_reference(replace(source, own_reference=None), profile)
+    refusal = reference.refusal or skewed_cost_refusal(profile, reference)
+    return replace(reference, observations=size, residual_df=size, refusal=refusal)
+
+
+def skewed_cost_refusal(profile: Profile, reference: ReferenceDistribution) -> str:
+    """Return why there is no interval, if the clusters say so little that a log link lets a mean cost run away."""
+    likelihood, mode = profile.likelihood, profile.mode
+    assert isinstance(likelihood, TrialLikelihood)
+    trial, spread = likelihood.trial, likelihood.basis @ mode.spread[:, mode.flat.shape[1] :]
+    errors = np.sqrt(reference.ratio) * reference.quantile(0.05)
+    for arm in () if trial.cost_family.is_normal else trial.compared:
+        places = likelihood.places[arm].cost
+        if np.isin(places[:1], profile.focus.uses).any() and (
+            errors * norms(trial.cost.designs[arm].mean(axis=0) @ spread[places]) > np.log(_WIDEST_FACTOR)
+        ):
+            return (
+                f"With these clusters, the {trial.cost_family.name} model cannot place the mean cost of arm "
+                f"{trial.arms[arm]!r} to within a factor of {_WIDEST_FACTOR}, as when one cost is huge or the clusters "
+                "are very few. So it gives no limits. Use cost_family='normal', whose means need no such model."
+            )
+    return ""
 
 
 def _arm_sizes(profile: Profile) -> Array:

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from unitlik.checks.analysis import focus_values
 from unitlik.display.text import Summary
+from unitlik.errors import NoIntervalError
 from unitlik.focus.trials import Comparison, Increment, icer, incremental_cost, incremental_effect, nmb
 from unitlik.inference.intervals import Interval
 from unitlik.models.trials.trial import Trial
@@ -24,6 +25,7 @@ from unitlik.trials.clusters import clusters_per_arm
 from unitlik.trials.misfit import misfit_notes
 from unitlik.trials.net_benefit import NetBenefits
 from unitlik.trials.patient_table import find_arm
+from unitlik.trials.reference import skewed_cost_refusal
 from unitlik.wording import counted, interval_text, listing, number
 
 if TYPE_CHECKING:
@@ -302,6 +304,9 @@ class CostEffectiveness(Fit):
                 f"The costs of {self.comparison} are both fixed, so the plane has no region. Use plot_net_benefit()."
             )
         pair = self.contributions((incremental_effect(), incremental_cost()))._pair
+        # A region reaches further than either interval does.
+        if self.source.sandwich and (refusal := skewed_cost_refusal(pair.margins[1].profile, pair.reference)):
+            raise NoIntervalError(refusal)
         pair = replace(pair, drawn_to=1.5 * pair.reference.drop(alpha))
         named = None if isinstance(highlight, bool) else highlight
         return contour_picture(pair, alpha, named, highlight is True or named is not None)
