@@ -455,3 +455,31 @@ def test_clusters_that_cannot_bound_a_gamma_cost_give_no_limits_and_name_the_way
     for given_one in (gamma.contributions(incremental_effect()), milder.contributions(nmb(1000))):
         assert np.isfinite(given_one.conf_int()).all()
     assert np.isfinite(fitted(47, "normal").contributions(nmb(1000)).conf_int()).all()
+
+
+def long_tailed_trial(size, seed):
+    rng, new = np.random.default_rng(seed), np.arange(size) % 2
+    cost, effect = rng.lognormal(7 + 0.2 * new, 1.2), rng.normal(0.5 + 0.1 * new, 0.2)
+    return pd.DataFrame({"arm": np.where(new, "new", "usual"), "cost": cost, "effect": effect})
+
+
+def test_gamma_intervals_take_the_variance_of_costs_with_a_longer_tail():
+    data = long_tailed_trial(4000, 0)
+    gamma, costs = fit(data, cost_family="gamma"), data.groupby("arm")["cost"]
+    variances = costs.var() / costs.size()
+    # The variance of a sample's variance, about its mean, gives Satterthwaite's degrees of freedom.
+    noise = costs.apply(lambda each: ((each - each.mean()) ** 2).var()) / costs.size() ** 3
+    welch = 2 * np.sqrt(variances.sum()) * stats.t.isf(0.025, 2 * variances.sum() ** 2 / noise.sum())
+    found = gamma.contributions(incremental_cost())
+    assert np.ptp(found.conf_int()) == pytest.approx(welch, rel=0.01)
+    assert np.ptp(found.conf_int(rule="chi2")) < 0.7 * welch
+    assert "Pearson scale" in " ".join(found.summary().notes)
+    normal = fit(data).contributions(incremental_effect()).conf_int()
+    assert gamma.contributions(incremental_effect()).conf_int() == pytest.approx(normal, rel=1e-3)
+
+
+def test_the_icer_of_long_tailed_gamma_costs_still_agrees_with_net_benefit():
+    gamma = fit(long_tailed_trial(200, 1), cost_family="gamma")
+    limits = list(gamma.contributions(icer()).conf_int())
+    assert np.ptp(limits) > 1.2 * np.ptp(gamma.contributions(icer()).conf_int(rule="chi2"))
+    assert_allclose(gamma.acceptability(limits), [0.025, 0.975], atol=1e-6)

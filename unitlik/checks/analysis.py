@@ -22,7 +22,7 @@ from unitlik.inference.methods import make_curve
 from unitlik.inference.profile import Profile
 from unitlik.inference.reference import ReferenceDistribution, check_rule
 from unitlik.inference.rescaled import rescaled
-from unitlik.inference.robust import RobustRatio
+from unitlik.inference.robust import RobustRatio, pearson_excess
 from unitlik.inference.separation import separation_refusal
 from unitlik.inference.solver.geometry import norms
 from unitlik.likelihood.penalty_unit import has_separate_penalty
@@ -81,7 +81,8 @@ class Analysis:
     @cached_property
     def _is_pointwise(self) -> bool:
         """Whether the focus is a ratio, each of whose values is tested with a variance of its own."""
-        return self.source.has_own_variance and self.focus.contrast_at(0.0) is not None
+        is_ratio = self.focus.contrast_at(0.0) is not None
+        return is_ratio and (self.source.has_own_variance or pearson_excess(self.profile) > 1)
 
     @cached_property
     def _is_rescaled(self) -> bool:

@@ -18,10 +18,10 @@ ALL = slice(None)
 _CACHE_ELEMENTS = 2**15
 
 
-def blocks(length: int, width: int = 1, elements: int = _CACHE_ELEMENTS) -> Iterator[slice]:
+def blocks(length: int, width: int = 1, elements: int = _CACHE_ELEMENTS, least: int = 16) -> Iterator[slice]:
     """Cut `range(length)` into slices, so that an array of slice × `width` stays in the cache."""
     tick()
-    size = max(elements // max(width, 1), 16)
+    size = max(elements // max(width, 1), least)
     return (slice(first, min(first + size, length)) for first in range(0, length, size))
 
 

@@ -12,6 +12,7 @@ from unitlik.inference.shares import Share, combined_reference
 from unitlik.inference.solver.geometry import norms
 from unitlik.likelihood.source import Source
 from unitlik.models.trials.likelihood import TrialLikelihood
+from unitlik.models.trials.pearson import excessive_scales
 from unitlik.numerics.arrays import Array
 from unitlik.numerics.tolerances import NEGLIGIBLE, TINY
 
@@ -21,7 +22,7 @@ _WIDEST_FACTOR = 20
 
 def trial_reference(source: Source, profile: Profile) -> ReferenceDistribution:
     if source.sandwich is None:
-        return _for_variances(profile)
+        return _with_pearson_scales(_for_variances(profile), profile)
     # No variance rests on less than one arm. A smaller size comes from a curved ridge, as beside one huge cost.
     size = max(_effective_size(profile), float(_arm_sizes(profile).min()))
     reference = profile_reference(replace(source, own_reference=None), profile)
@@ -30,10 +31,10 @@ def trial_reference(source: Source, profile: Profile) -> ReferenceDistribution:
 
 
 def skewed_cost_refusal(profile: Profile, reference: ReferenceDistribution) -> str:
-    """Return why there is no interval, if the clusters say so little that a log link lets a mean cost run away."""
-    likelihood, mode = profile.likelihood, profile.mode
+    """Return why there is no interval, if the data say so little that a log link lets a mean cost run away."""
+    likelihood = profile.likelihood
     assert isinstance(likelihood, TrialLikelihood)
-    trial, spread = likelihood.trial, likelihood.basis @ mode.spread[:, mode.flat.shape[1] :]
+    trial, spread = likelihood.trial, _finite_part(profile)[0]
     errors = np.sqrt(reference.ratio) * reference.quantile(0.05)
     for arm in () if trial.cost_family.is_normal else trial.compared:
         places = likelihood.places[arm].cost
@@ -41,9 +42,9 @@ def skewed_cost_refusal(profile: Profile, reference: ReferenceDistribution) -> s
             errors * norms(trial.cost.designs[arm].mean(axis=0) @ spread[places]) > np.log(_WIDEST_FACTOR)
         ):
             return (
-                f"With these clusters, the {trial.cost_family.name} model cannot place the mean cost of arm "
-                f"{trial.arms[arm]!r} to within a factor of {_WIDEST_FACTOR}, as when one cost is huge or the clusters "
-                "are very few. So it gives no limits. Use cost_family='normal', whose means need no such model."
+                f"The {trial.cost_family.name} model cannot place the mean cost of arm {trial.arms[arm]!r} to within a "
+                f"factor of {_WIDEST_FACTOR}, as when one cost is huge or clusters are very few. So it gives no "
+                "limits. Use cost_family='normal', whose means need no such model."
             )
     return ""
 
@@ -60,7 +61,7 @@ def _arm_sizes(profile: Profile) -> Array:
 
 
 def _for_variances(profile: Profile) -> ReferenceDistribution:
-    """All the foci of a comparison share this one, so that the ICER agrees with net benefit."""
+    """All the foci of a comparison share this one, so that the ICER agrees with net benefit at no extra cost."""
     likelihood, sizes = profile.likelihood, _arm_sizes(profile)
     assert isinstance(likelihood, TrialLikelihood)
     covariates = max(len(likelihood.trial.cost.covariates), len(likelihood.trial.effect.covariates))
@@ -70,16 +71,36 @@ def _for_variances(profile: Profile) -> ReferenceDistribution:
     )
 
 
+def _with_pearson_scales(reference: ReferenceDistribution, profile: Profile) -> ReferenceDistribution:
+    """Allow for costs that vary more than their gamma model says, as far as the focus depends on them."""
+    likelihood, mode = profile.likelihood, profile.mode
+    assert isinstance(likelihood, TrialLikelihood)
+    if not (scales := excessive_scales(likelihood.trial, mode.theta)):
+        return reference
+    tangent = np.nan_to_num(np.dot(*_finite_part(profile)))
+    shares = np.array([tangent[each.places] @ each.information @ tangent[each.places] for each in scales])
+    excesses, dfs = np.array([(each.excess, each.df) for each in scales]).T
+    ratio = 1 + shares @ (excesses - 1)
+    df = 1 / max(1 / reference.df, np.sum((shares * excesses / ratio) ** 2 / dfs))
+    reference = replace(reference, ratio=float(reference.ratio * ratio), df=float(df))
+    return replace(reference, refusal=skewed_cost_refusal(profile, reference))
+
+
+def _finite_part(profile: Profile) -> tuple[Array, Array]:
+    """Return directions that whiten the finite estimates, and the unit vector in them along which the focus rises."""
+    mode = profile.mode
+    spread = profile.likelihood.basis @ mode.spread[:, mode.flat.shape[1] :]
+    towards = profile.focus.gradient(mode.theta[None])[0] @ spread
+    return spread, towards / norms(towards)
+
+
 def _effective_size(profile: Profile) -> float:
     """Return the size of the one normal sample whose free variance would flatten its profile as much as this one is.
 
     Few clusters put an interval's ends many of the model's standard errors out, where that matters. With v the
     variance of the focus as a function of the dispersions, the size is 2 / var(log v).
     """
-    likelihood, mode = profile.likelihood, profile.mode
-    spread = likelihood.basis @ mode.spread[:, mode.flat.shape[1] :]
-    towards = profile.focus.gradient(mode.theta[None])[0] @ spread
-    towards /= norms(towards)
+    likelihood, mode, (spread, towards) = profile.likelihood, profile.mode, _finite_part(profile)
     free = spread[
         [k for k, each in enumerate(likelihood.parameters) if each.is_scale or k in likelihood.structure.dispersions]
     ]

@@ -15,6 +15,7 @@ from unitlik.display.text import Summary
 from unitlik.errors import NoIntervalError
 from unitlik.focus.trials import Comparison, Increment, icer, incremental_cost, incremental_effect, nmb
 from unitlik.inference.intervals import Interval
+from unitlik.inference.robust import pearson_excess
 from unitlik.models.trials.trial import Trial
 from unitlik.numerics.arrays import Array, quiet
 from unitlik.numerics.progress import counting, shows_progress
@@ -297,7 +298,7 @@ class CostEffectiveness(Fit):
         return draw_arms_plane(arms, order, trial.arms[trial.control], regions, slopes, ax)
 
     def _picture(self, alpha: float, highlight: Any) -> Any:
-        from unitlik.display.frames.surfaces import contour_picture
+        from unitlik.display.frames.surfaces import BEYOND_REGION, contour_picture
 
         if not np.isnan(self._trial.fixed_cost[self._trial.compared]).any():
             raise ValueError(
@@ -305,9 +306,11 @@ class CostEffectiveness(Fit):
             )
         pair = self.contributions((incremental_effect(), incremental_cost()))._pair
         # A region reaches further than either interval does.
-        if self.source.sandwich and (refusal := skewed_cost_refusal(pair.margins[1].profile, pair.reference)):
+        cost = pair.margins[1].profile
+        is_widened = self.source.sandwich is not None or pearson_excess(cost) > 1
+        if is_widened and (refusal := skewed_cost_refusal(cost, pair.reference)):
             raise NoIntervalError(refusal)
-        pair = replace(pair, drawn_to=1.5 * pair.reference.drop(alpha))
+        pair = replace(pair, drawn_to=BEYOND_REGION * pair.reference.drop(alpha))
         named = None if isinstance(highlight, bool) else highlight
         return contour_picture(pair, alpha, named, highlight is True or named is not None)
 

@@ -21,6 +21,8 @@ _FEW_GROUPS = 8
 _MOST_DOTS = 500
 _MOST_NAMED = 10
 _FINE = 161
+BEYOND_REGION = 1.25
+"""The least drop that is drawn, over the region's. A skewed surface reaches very far for a little more."""
 
 
 class _SmoothedGrid:
@@ -79,7 +81,7 @@ def contour_picture(pair: PairAnalysis, alpha: float, highlight: Any, with_units
     drawn = pair if pair.drawn_to else replace(pair, drawn_to=pair.deepest)
     # Each of m like groups has a support √m times as wide as the pooled one. With random effects it hardly closes.
     widened = outlined and not pair.margins[0].source.likelihood.structure.dispersions
-    drop = max(1.5 * shaded, pair.deepest, pair.reference.drop_at(np.sqrt(12 * len(units))) * widened)
+    drop = max(BEYOND_REGION * shaded, pair.deepest, pair.reference.drop_at(np.sqrt(12 * len(units))) * widened)
     grid = _SmoothedGrid(drawn, None if drop == pair.deepest else drop)
     levels = {f"{100 * (1 - each):g}%": pair.reference.drop(each) for each in (0.5, 0.2) if each > alpha}
     levels[f"{100 * (1 - alpha):g}%"] = shaded

@@ -5,7 +5,7 @@ The trapezoid rule in the cost's normal score converges geometrically for smooth
 Elliott 2005), and spread along a gamma's long lower tail by a double exponential one (Takahasi and Mori 1974).
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import NamedTuple
@@ -14,7 +14,7 @@ import numpy as np
 from scipy import special
 
 from unitlik.models.regressions.dispersed import Gamma, Gaussian, LogNormal
-from unitlik.numerics.arrays import Array
+from unitlik.numerics.arrays import Array, blocks
 from unitlik.numerics.dual import ScalarJet
 from unitlik.numerics.links import Identity, Log
 from unitlik.numerics.quadrature_rules import normal_trapezoid
@@ -29,6 +29,7 @@ _THINNING_ERROR = 2e-10
 # A curve is steep if every other node gives a chance that is this far out. All of them give about its square.
 _HALVING_ERROR = 3e-5
 _STEEP_SPACING = 0.36
+_STEEP_NODES = 96  # about how many a steep curve has
 # How far below both the step and a gamma's mode the nodes spread out, in the same units as that spacing.
 _TAIL_FROM = 2.5
 _SCALE_STEP = 0.1  # in the log of the cost's scale
@@ -126,19 +127,19 @@ def _thinnings(count: int) -> Array:
     return 1.0 * ((np.arange(count) - count // 2)[:, None] % np.arange(1, 5) == 0)
 
 
-def logistic_of_minus(x: Array) -> Array:
-    """Return expit(-x), in place. Averages over costs spend their time here, and scipy's takes three times as long."""
-    return np.reciprocal(np.add(np.exp(x, out=x), 1, out=x), out=x)
+def _logistic_of_minus(x: Array, out: Array | None = None) -> Array:
+    """Return expit(-x), spoiling x. Averages spend their time here, and scipy's takes three times as long."""
+    return np.reciprocal(np.add(np.exp(x, out=x), 1, out=x), out=x if out is None else out)
 
 
-def logistic_nodes(family: CostFamily, scale: Array, eta: Array, slope: Array, order: int) -> tuple[Nodes, Array]:
+def _logistic_nodes(family: CostFamily, scale: Array, eta: Array, slope: Array, order: int) -> tuple[Nodes, Array]:
     """Return the fewest nodes that average the curves expit(eta + slope × excess), (B, n), and the points too steep."""
     excess, weights = shared_nodes(family, _FOR_LOGISTIC, scale.tobytes(), order)
     steepest, lowest = slope[np.arange(len(slope)), np.abs(slope).argmax(axis=1), None], eta.min(axis=1)[:, None]
     levels = lowest - 0.5 + (eta.max(axis=1)[:, None] - lowest + 1) * np.arange(6) / 5
     kept = _thinnings(excess.shape[1])
     totals = weights[..., 0] @ kept
-    chances = logistic_of_minus(-levels[:, :, None] - (steepest * excess)[:, None])
+    chances = _logistic_of_minus(-levels[:, :, None] - (steepest * excess)[:, None])
     chances *= weights[:, None, :, 0]
     means = np.tensordot(chances, kept, 1) / totals[:, None]
     exact, errors = means[..., :1], np.abs(means - means[..., :1])
@@ -149,7 +150,7 @@ def logistic_nodes(family: CostFamily, scale: Array, eta: Array, slope: Array, o
     return Nodes(excess[:, some], weights[:, some] / totals[:, fewest, None, None]), np.flatnonzero(is_steep)
 
 
-def steep_nodes(family: CostFamily, scale: Array, eta: Array, slope: Array, order: int) -> Nodes:
+def _steep_nodes(family: CostFamily, scale: Array, eta: Array, slope: Array, order: int) -> Nodes:
     """Return nodes, (B, n, J), for each such curve. They are evenly spaced in the cost or its log, but for the step."""
     shared, mean = shared_nodes(family, _FOR_LOGISTIC, scale.tobytes(), order), family.mean(np.zeros(1))[0]
     ends, pole = shared.excess.T[[0, -1], :, None] + mean, mean + (1j * np.pi - eta) / slope
@@ -181,3 +182,41 @@ def steep_nodes(family: CostFamily, scale: Array, eta: Array, slope: Array, orde
     missing = shared.weights.sum(axis=1)[:, None, plain] - nodes.weights.sum(axis=2)[..., plain]
     nodes.weights[:, :, 0] += missing * nodes.excess[:, :, :1] ** powers
     return nodes
+
+
+def logistic_sums(family: CostFamily, scale: Array, y: Array, eta: Array, slope: Array, order: int) -> dict[str, Array]:
+    """Return sums, (B, n, k), with each set of weights, of the chance f of each effect y and its derivatives in eta."""
+    (excess, weights), steep = _logistic_nodes(family, scale, eta, slope, order)
+    sign, gentle = 2 * y - 1, np.delete(np.arange(len(eta)), steep)
+    lines, sums = np.stack([-sign * eta, -sign * slope], axis=-1), np.empty((order + 1, *eta.shape, weights.shape[2]))
+    powers = np.stack([np.ones(excess.shape), excess], axis=1)
+    for points, rows in _tiles(gentle, len(y), excess.shape[1]):
+        products = _logistic_products(lines[points, rows] @ powers[points], order)
+        sums[:, points, rows] = products @ weights[points]
+    for points, rows in _tiles(steep, len(y), _STEEP_NODES):
+        own = _steep_nodes(family, scale[points], eta[points, rows], slope[points, rows], order)
+        products = _logistic_products(lines[points, rows, :1] + lines[points, rows, 1:] * own.excess, order)
+        sums[:, points, rows] = (products[..., None, :] @ own.weights)[..., 0, :]
+    found = {"f": sums[0]}
+    if order > 0:
+        found["f'"] = sign[:, None] * sums[1]
+    if order > 1:
+        found["f''"] = sums[1] - 2 * sums[2]
+    return found
+
+
+def _tiles(points: Array, n_rows: int, n_nodes: int) -> Iterator[tuple[Array, slice]]:
+    """Yield some of the points with some of the rows, so few that their nodes stay in the cache."""
+    for rows in blocks(n_rows, n_nodes) if len(points) else ():
+        yield from ((points[some], rows) for some in blocks(len(points), n_nodes * (rows.stop - rows.start), least=1))
+
+
+def _logistic_products(x: Array, order: int) -> Array:
+    """Return f = expit(-x) and, as far as the order needs them, f (1 - f) and f² (1 - f)."""
+    products = np.empty((order + 1, *x.shape))
+    chance = _logistic_of_minus(x, products[0])
+    if order > 0:
+        np.multiply(np.subtract(1, chance, out=x), chance, out=products[1])
+    if order > 1:
+        np.multiply(products[1], chance, out=products[2])
+    return products

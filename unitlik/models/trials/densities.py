@@ -15,21 +15,13 @@ import numpy as np
 from unitlik.models.regressions.density import Columns, Density
 from unitlik.models.regressions.dispersed import Gaussian
 from unitlik.models.regressions.families import Binomial, Family
-from unitlik.models.trials.costs import (
-    FOR_NORMAL,
-    CostFamily,
-    logistic_nodes,
-    logistic_of_minus,
-    shared_nodes,
-    steep_nodes,
-)
-from unitlik.numerics.arrays import ALL, Array, blocks
+from unitlik.models.trials.costs import FOR_NORMAL, CostFamily, logistic_sums, shared_nodes
+from unitlik.numerics.arrays import Array, blocks
 from unitlik.numerics.dual import Dual, exp, logaddexp
 from unitlik.numerics.links import Identity, Logit
 from unitlik.numerics.tolerances import TINY
 
 COST, COST_SCALE, EFFECT, SLOPE, EFFECT_SCALE = range(5)
-_STEEP_NODES = 96  # about how many a steep curve has
 EFFECT_FAMILIES: Mapping[str, Family] = {"normal": Gaussian(Identity()), "binary": Binomial(Logit())}
 
 
@@ -96,7 +88,12 @@ class EffectAlone(_Outcomes, _FromJet):
         at = Dual.variables(predictors, order)
         standard_slope = at[SLOPE] if self.cost.is_normal else at[SLOPE] * exp(at[COST])
         eta, slope = np.broadcast_arrays(predictors[EFFECT], standard_slope.value)
-        log_factor, sums = self._sums(data["y"], eta, slope, predictors, order)
+        log_factor: Any = 0.0
+        if isinstance(self.effect, Binomial):
+            found = logistic_sums(self.cost, predictors[COST_SCALE], data["y"], eta, slope, order)
+        else:
+            log_factor, found = self._normal_sums(data["y"], eta, slope, predictors, order)
+        sums = {key: each.transpose(2, 0, 1) for key, each in found.items()}
         if order == 0:
             return log_factor, Dual(sums["f"][0], {}, {}, 0)
         first, second = {0: sums["f'"][0], 1: sums["f'"][1], 2: sums["f"][2]}, {}
@@ -110,56 +107,27 @@ class EffectAlone(_Outcomes, _FromJet):
         mean = Dual(sums["f"][0], first, second, order)
         return log_factor, mean.of(at[EFFECT], standard_slope, at[COST_SCALE], *at[EFFECT_SCALE:])
 
-    def _sums(
+    def _normal_sums(
         self, y: Array, eta: Array, slope: Array, predictors: Sequence[Array], order: int
     ) -> tuple[Array, dict[str, Array]]:
-        """Return that factor, and sums (k, B, n) of each derivative of the density with each set of weights."""
-        scale, log_factor, sums = predictors[COST_SCALE], np.zeros(eta.shape), dict[str, Array]()
-        if isinstance(self.effect, Binomial):
-            (excess, weights), steep = logistic_nodes(self.cost, scale, eta, slope, order)
-        else:
-            (excess, weights), steep = shared_nodes(self.cost, FOR_NORMAL, scale.tobytes(), order), np.empty(0, int)
-        gentle = np.delete(np.arange(len(eta)), steep) if len(steep) else ALL
-        excess, weights = excess[gentle], weights[gentle]
-        for rows in blocks(len(y), max(excess.size, 1)):
-            given_cost = slope[gentle, rows, None] * excess[:, None, :]
-            given_cost += eta[gentle, rows, None]
-            log_factor[gentle, rows], densities = self._densities(y[rows, None], given_cost, predictors, order)
-            for key, each in densities.items():
-                sums.setdefault(key, np.empty((*eta.shape, weights.shape[2])))[gentle, rows] = each @ weights
-        for points in (steep[some] for some in blocks(len(steep), _STEEP_NODES * len(y))):
-            for rows in blocks(len(y), _STEEP_NODES):
-                own = steep_nodes(self.cost, scale[points], eta[points, rows], slope[points, rows], order)
-                given_cost = eta[points, rows, None] + slope[points, rows, None] * own.excess
-                for key, each in self._densities(y[rows, None], given_cost, predictors, order)[1].items():
-                    sums[key][points, rows] = (each[:, :, None] @ own.weights)[:, :, 0]
-        return log_factor, {key: each.transpose(2, 0, 1) for key, each in sums.items()}
+        """Return that factor, and sums (B, n, k) with each set of weights.
 
-    def _densities(self, y: Array, eta: Array, predictors: Sequence[Array], order: int) -> tuple[Any, dict[str, Array]]:
-        """Return the effect's density f at the nodes, with derivatives in its predictor (') and its scale (s)."""
-        if isinstance(self.effect, Binomial):
-            sign = 2 * y - 1
-            chance = logistic_of_minus(np.multiply(eta, -sign, out=eta))
-            densities = {"f": chance}
-            if order > 0:
-                densities["f'"] = slope = 1 - chance
-                slope *= chance
-                slope *= sign
+        They are of the effect's density f, and of its derivatives in its predictor (') and in its scale (s).
+        """
+        excess, weights = shared_nodes(self.cost, FOR_NORMAL, predictors[COST_SCALE].tobytes(), order)
+        log_factor, sums, sigma = np.empty(eta.shape), dict[str, Array](), predictors[EFFECT_SCALE][:, :, None]
+        for rows in blocks(len(y), max(excess.size, 1)):
+            given_cost = eta[:, rows, None] + slope[:, rows, None] * excess[:, None, :]
+            jet = self.effect.jet({"y": y[rows, None]}, [given_cost, sigma], order)
+            log_factor[:, rows] = jet.value.max(axis=2)
+            density, first, second = np.exp(jet.value - log_factor[:, rows, None]), jet.first, jet.second
+            ratios = {"f": 1.0, "f'": first[0], "s": first[1]}
             if order > 1:
-                densities["f''"] = sign * densities["f'"] * (1 - 2 * chance)
-            return 0.0, densities
-        jet = self.effect.jet({"y": y}, [eta, predictors[EFFECT_SCALE][:, :, None]], order)
-        value, slope, score, second = jet.value, jet.first[0], jet.first[1], jet.second
-        highest = value.max(axis=2)
-        density = np.exp(value - highest[:, :, None])
-        ratios = {"f": 1.0, "f'": slope, "s": score}
-        if order > 1:
-            ratios |= {
-                "f''": slope**2 + second[0, 0],
-                "s'": slope * score + second[0, 1],
-                "ss": score**2 + second[1, 1],
-            }
-        return highest, {key: density * ratio for key, ratio in ratios.items()}
+                pairs = {"f''": (0, 0), "s'": (0, 1), "ss": (1, 1)}
+                ratios |= {key: first[i] * first[j] + second[i, j] for key, (i, j) in pairs.items()}
+            for key, ratio in ratios.items():
+                sums.setdefault(key, np.empty((*eta.shape, weights.shape[2])))[:, rows] = (density * ratio) @ weights
+        return log_factor, sums
 
 
 def _at(density: Density, data: Columns, predictors: Sequence[Dual], order: int) -> Dual:

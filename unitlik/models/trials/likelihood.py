@@ -14,6 +14,7 @@ from scipy import linalg, special
 from unitlik.likelihood.base import Likelihood, SearchHints, Structure, TermDerivatives, coordinates
 from unitlik.likelihood.capabilities import Centring, Traits
 from unitlik.models.product import CONCAVE_DROP, Part, Product
+from unitlik.models.trials.pearson import excessive_scales
 from unitlik.models.trials.trial import Trial
 from unitlik.numerics.arrays import ALL, Array, Rows, quiet, scattered
 from unitlik.numerics.design import Predictor
@@ -322,6 +323,9 @@ class TrialLikelihood(Product):
         if self._last_derivatives is None or self._last_derivatives[0] != key:
             self._last_derivatives = key, super().term_derivatives(theta, basis)
         return TermDerivatives(*map(np.copy, self._last_derivatives[1]))
+
+    def excess_variance(self, theta: Array) -> float:
+        return max((each.excess for each in excessive_scales(self.trial, theta)), default=1.0)
 
     def comparing(self, treated: int, control: int) -> "TrialLikelihood":
         """Return the same maximised likelihood, for a comparison of other arms."""
