@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from unitlik.checks.analysis import Analysis
-from unitlik.checks.dropping import for_workers
+from unitlik.checks.dropping import for_many_refits
 from unitlik.checks.replicates import Replicates
 from unitlik.focus.resolve import check_estimable
 from unitlik.inference.curve import unit_curves
@@ -35,7 +35,7 @@ def resampled_curves(analysis: Analysis, unit: int, n_sims: int, replicates: Rep
     peak, failures = analysis.curve.peak, Counter[str]()
     t = np.r_[analysis.positions, peak if np.isfinite(peak) else np.clip(peak, *analysis.span)]
     original = unit_curves(analysis.curve, analysis.units, t, np.array([unit]))[:, 0]
-    profile, likelihood, resampled = analysis.profile, analysis.source.likelihood, for_workers(analysis)
+    profile, likelihood, resampled = analysis.profile, analysis.source.likelihood, for_many_refits(analysis)
     if profile.has_one_ridge and likelihood.n_terms >= AMPLE * likelihood.basis.shape[1]:
         # Resamples of ample data with one ridge too seldom have a second to move the band.
         resampled = replace(resampled, restarts=likelihood.starts()[:0])

@@ -18,7 +18,7 @@ from unitlik.inference.curve import Curve
 from unitlik.inference.penalty_curve import with_penalty
 from unitlik.inference.profile import Profile
 from unitlik.inference.reference import ReferenceDistribution
-from unitlik.likelihood.capabilities import HasLeastSize, has
+from unitlik.likelihood.capabilities import HasLeastSize, SharesRefits, has
 from unitlik.likelihood.source import Source
 from unitlik.likelihood.units import Units
 from unitlik.numerics.arrays import Array
@@ -69,6 +69,14 @@ def for_workers(analysis: Analysis) -> Analysis:
     """Return the analysis with nothing computed yet and nothing that cannot be sent to another process."""
     units = replace(analysis.units, labels=pd.RangeIndex(len(analysis.units)))
     return replace(analysis, source=portable(analysis.source), units=units, given_grid=None)
+
+
+def for_many_refits(analysis: Analysis) -> Analysis:
+    """Return `for_workers`, with a likelihood that shares work among its subsets if it can."""
+    portable, likelihood = for_workers(analysis), analysis.source.likelihood
+    if not has(likelihood, SharesRefits):
+        return portable
+    return replace(portable, source=replace(portable.source, likelihood=likelihood.for_many_refits()))
 
 
 def reanalysed(analysis: Analysis, source: Source, focus: Focus, units: Units) -> Analysis:

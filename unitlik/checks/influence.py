@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from unitlik.checks.analysis import Analysis, focus_values
-from unitlik.checks.dropping import for_workers, perfect_fit_peak, without
+from unitlik.checks.dropping import for_many_refits, for_workers, perfect_fit_peak, without
 from unitlik.checks.fragility import Goal, Refit, SetSearch
 from unitlik.checks.leave_out import least_squares_refits
 from unitlik.checks.replicates import Failure, Runner, failure_note, require_count
@@ -25,6 +25,8 @@ from unitlik.wording import counted, number
 MOST_REFITS = 20_000
 MOST_REFITTED_ROWS = 500_000_000
 _MOST_REFITS_FOR_INTERVALS = 500
+# More than this repay the work that some models can share among them.
+_MANY_REFITS = 10
 
 
 def _refit(analysis: Analysis, dropped: Array) -> Analysis | float:
@@ -77,7 +79,8 @@ def leave_one_out(
             "a shift for every unit: pass the labels of the largest as units=, or group the rows with by=."
         )
     failures = {}
-    outcomes = runner.map(partial(_numbers_without, for_workers(analysis), alpha), chosen[pending].tolist(), "refits")
+    whole = for_many_refits(analysis) if len(pending) > _MANY_REFITS else for_workers(analysis)
+    outcomes = runner.map(partial(_numbers_without, whole, alpha), chosen[pending].tolist(), "refits")
     for outcome, place in zip(outcomes, pending.tolist(), strict=True):
         if isinstance(outcome, Failure):
             failures[place], found[place] = outcome.reason, np.nan
@@ -125,11 +128,14 @@ class _Refits:
             )
         self.analysis, self.null, self.alpha = analysis, null, alpha
         self._portable, self._kept = for_workers(analysis), dict[bytes, Analysis | float]()
+        self._count = 0
         self.search = SetSearch(self.refit, _summarised(analysis, analysis, null, alpha))
 
     def _without(self, dropped: Array, restarts: Array | None) -> Analysis | float:
         if restarts is not None:
-            return _refit(replace(self._portable, restarts=restarts), dropped)
+            self._count += 1
+            whole = for_many_refits(self.analysis) if self._count > _MANY_REFITS else self._portable
+            return _refit(replace(whole, restarts=restarts), dropped)
         if (key := np.sort(dropped).tobytes()) not in self._kept:
             self._kept[key] = _refit(self._portable, dropped)
         return self._kept[key]

@@ -369,6 +369,12 @@ class HasRoughForm(Protocol):
 
 
 @runtime_checkable
+class SharesRefits(Protocol):
+    def for_many_refits(self) -> Likelihood:
+        """Return the same terms, to 1e-6, in a form that is slow at first and then quick for all that is taken."""
+
+
+@runtime_checkable
 class HasInnerMaxima(Protocol):
     def frozen(self, theta: Array) -> Likelihood:
         """Return the likelihood with whatever it maximises inside its terms held at its value for `theta`, (p,)."""

@@ -17,7 +17,7 @@ from unitlik.inference.solver.bhhh import Bhhh, BhhhResult, Unbounded
 from unitlik.inference.solver.black_box_scale import (
     MANY_PARAMETERS,
     SAME_VALUE,
-    SPIKE_FAILURE,
+    SpikeError,
     at_maximum,
     start_loglik,
 )
@@ -129,7 +129,7 @@ def _new_maximum(initial: BlackBox, maxima: MultiStart[BlackBox], start: Array) 
     if not (result.loglik > top + SAME_VALUE or (matters and not _reached(result.theta, found, ON_ITS_WAY))):
         return None
     diverges = not matters and (np.abs(result.theta) > _DIVERGING * np.maximum(np.abs(start), 1)).any()
-    if diverges and not found and str(maxima.failure) == SPIKE_FAILURE:
+    if diverges and not found and isinstance(maxima.failure, SpikeError):
         return None  # it is on its way up the same spike, which takes long
     other = at_maximum(replace(initial, moderate=start), result)
     # A component that shrinks onto one row has no maximum: it is only stopped by a bound such as 1e-6.

@@ -43,10 +43,14 @@ _NO_GAIN = 1e-9
 _SHORTEST_SPAN = 1e-3
 # The curvatures that one round of whitening trusts, where there are kinks.
 _CURVATURE_RANGE = 1e-2, 1e2
-SPIKE_FAILURE = (
+_NO_MAXIMUM = (
     "The likelihood keeps rising as a spread shrinks to 0, so it has no maximum. Bound the parameter that sets it, "
     "or give resolution= if the data were rounded."
 )
+
+
+class SpikeError(SearchError):
+    """A search went up an infinite peak."""
 
 
 def at_maximum(initial: BlackBox, result: BhhhResult) -> BlackBox:
@@ -61,7 +65,7 @@ def at_maximum(initial: BlackBox, result: BhhhResult) -> BlackBox:
     if len(theta) > MANY_PARAMETERS:
         likelihood = replace(likelihood, sparsity=find_sparsity(likelihood))
     if _is_on_spike(likelihood):
-        raise SearchError(SPIKE_FAILURE)
+        raise SpikeError(_NO_MAXIMUM)
     for _ in range(10):
         # After a large gain the steps from the start are no guide, and may have ended the search early.
         before, search = start_loglik(likelihood), TrustRegion(likelihood, likelihood.start)
@@ -94,7 +98,7 @@ def _refuse_spike(likelihood: BlackBox) -> None:
     vanished = (likelihood.bounds[0] == 0) & (size < TINY) & (likelihood.moderate > 0)
     singular = vanished.any() and not np.isfinite(likelihood.loglik(np.where(vanished, 0, likelihood.start)[None])[0])
     if singular or not (likelihood.steps > _SPIKE * size + 1 / HUGE).all():
-        raise SearchError(SPIKE_FAILURE)
+        raise SpikeError(_NO_MAXIMUM)
 
 
 def _is_on_spike(likelihood: BlackBox) -> bool:

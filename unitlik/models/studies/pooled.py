@@ -5,6 +5,7 @@ local maxima in τ, so starting values come from a scan of its normal approximat
 """
 
 from collections.abc import Mapping
+from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
@@ -26,6 +27,7 @@ from unitlik.likelihood.capabilities import BetweenStudies, GroupModel, Traits
 from unitlik.likelihood.interaction import GroupLayout
 from unitlik.models.studies.alone import own_heights
 from unitlik.models.studies.base import Studies
+from unitlik.models.studies.table import StudyTable
 from unitlik.numerics.arrays import ALL, Array, Rows, blocks, quiet
 from unitlik.numerics.design import DesignFactors, Predictor, factorise
 from unitlik.numerics.jet import Jet
@@ -70,6 +72,8 @@ class MetaAnalysis(Likelihood):
         if self.studies.has_corner and self.width > 1:
             self.studies = self.studies.with_round_corners()
         self._recent: dict[bytes, Jet] = {}
+        self._table: tuple[StudyTable, Array] | None = None
+        """A table of terms, with each study's place in it. No field, since a model of other data must not keep it."""
 
     def check_size(self) -> None:
         if self.is_random and self.n_terms <= np.linalg.matrix_rank(self.design):
@@ -85,10 +89,44 @@ class MetaAnalysis(Likelihood):
     @quiet
     def solve(self, theta: Array, rows: Rows = ALL) -> tuple[Jet, Array]:
         """Return the jets, (B, n), in each study's mean effect and tau, and the own parameters, (n_own, B, n)."""
+        problems, shape = self._problems(theta, rows)
+        jet, own = self.at_effects(*problems)
+        return jet.shaped(shape), own.reshape(len(own), *shape)
+
+    def _problems(self, theta: Array, rows: Rows) -> tuple[tuple[Array, Array, Array], tuple[int, ...]]:
+        """Return the mean, tau and study of each term at each point, and the shape that they were flattened from."""
         means = theta[:, : self.width] @ self.design[rows].T
-        mean, study = means.ravel(), np.tile(np.arange(self.n_terms)[rows], len(theta))
-        jet, own = self.at_effects(mean, np.repeat(theta[:, -1], means.shape[1]), study)
-        return jet.shaped(means.shape), own.reshape(len(own), *means.shape)
+        study = np.tile(np.arange(self.n_terms)[rows], len(theta))
+        return (means.ravel(), np.repeat(theta[:, -1], means.shape[1]), study), means.shape
+
+    @quiet
+    def _term_jets(self, theta: Array, rows: Rows = ALL) -> Jet:
+        """Return the jets of `solve`, from the table wherever there is one."""
+        if self._table is None:
+            return self.solve(theta, rows)[0]
+        ((mean, tau, study), shape), (table, places) = self._problems(theta, rows), self._table
+        jet = table.terms(mean, tau, places[study])
+        if (rest := np.isnan(jet.value)).any():
+            jet.put(rest, self.at_effects(mean[rest], tau[rest], study[rest])[0])
+        return jet.shaped(shape)
+
+    def for_many_refits(self) -> Self:
+        studies = self.studies
+        is_smooth = not (studies.has_corner or studies.all_one_sided) and np.isinf(studies.effect_range).all()
+        if not (self.is_random and is_smooth) or studies.is_normal or self.held is not None or self._table:
+            return self
+        tabulated = copy(self)
+        tabulated._table, tabulated._recent = self._shared_table, {}
+        return tabulated
+
+    @cached_property
+    def _shared_table(self) -> tuple[StudyTable, Array]:
+        table = StudyTable(self.studies, self.design @ self.start[: self.width])
+        # The usual tiles are made now, since each worker would otherwise make them again.
+        means = self.start + np.linspace(-4, 4, 9)[:, None] * self.basis[:, :-1].mean(axis=1)
+        for tau in np.linspace(0, self.start[-1] + 4 * self.basis[-1, -1], 5):
+            table.terms(*self._problems(np.c_[means[:, :-1], np.full(len(means), tau)], ALL)[0])
+        return table, np.arange(self.n_terms)
 
     def at_effects(self, mean: Array, tau: Array, study: Array) -> tuple[Jet, Array]:
         """Return the same for a flat batch of studies, each at its own mean and tau."""
@@ -109,14 +147,14 @@ class MetaAnalysis(Likelihood):
         recent, key = self._recent, theta.tobytes()
         if key not in recent:
             if len(theta) > 1:
-                return self.solve(theta)[0]
+                return self._term_jets(theta)
             if len(recent) >= min(_REMEMBERED_POINTS, _REMEMBERED_TERMS // self.n_terms):
                 self._recent = recent = {}
-            recent[key] = self.solve(theta)[0]
+            recent[key] = self._term_jets(theta)
         return recent[key]
 
     def terms(self, theta: Array, rows: Rows = ALL) -> Array:
-        return self.solve(theta, rows)[0].value
+        return self._term_jets(theta, rows).value
 
     def loglik(self, theta: Array) -> Array:
         if len(theta) > 1:
@@ -136,7 +174,7 @@ class MetaAnalysis(Likelihood):
         return Derivatives(np.fmax(value.sum(axis=1), -np.inf), np.einsum("kbn,nkq->bq", gradient, moves), total)
 
     def term_derivatives(self, theta: Array, basis: Array, rows: Rows = ALL) -> TermDerivatives:
-        jet = self.solve(theta[None], rows)[0].at(np.array(0))
+        jet = self._term_jets(theta[None], rows).at(np.array(0))
         cornered = self.studies.on_corner(self.design[rows] @ theta[: self.width], np.arange(self.n_terms)[rows])
         jet.gradient[0, cornered] = 0
         return TermDerivatives(self._moves(basis, rows), jet.gradient.T, -jet.hessian.T)
@@ -265,7 +303,7 @@ class MetaAnalysis(Likelihood):
         widest = np.abs(estimate - means).max() + error.min()
         taus = np.r_[0, np.geomspace(error.min() / 2, widest, _SCANNED_TAUS)]
         points = np.c_[np.full(len(taus), theta[0]), taus]
-        jet = self.solve(points)[0]
+        jet = self._term_jets(points)
         rising = np.r_[jet.hessian[1, 1, 0].sum(), jet.gradient[1, 1:].sum(axis=1)] > 0
         # A peak lies wherever a rise is followed by a fall. The one that `theta` is on needs no second look.
         after = np.flatnonzero(np.r_[True, rising] & ~np.r_[rising, False])
@@ -312,7 +350,9 @@ class MetaAnalysis(Likelihood):
 
     def take(self, rows: Array) -> Self:
         held = None if self.held is None else self.held[:, rows]
-        return replace(self, studies=self.studies.take(rows), design=self.design[rows], held=held)
+        taken = replace(self, studies=self.studies.take(rows), design=self.design[rows], held=held)
+        taken._table = self._table and (self._table[0], self._table[1][rows])
+        return taken
 
     @quiet
     def simulate(self, theta: Array, rng: np.random.Generator) -> Self:

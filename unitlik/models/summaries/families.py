@@ -61,6 +61,10 @@ class SummaryFamily(ABC):
     def log(self, kind: str, y: Any, m: Any, s: Any) -> Array:
         """Return the log of the "pdf", the "cdf" or the "sf"."""
 
+    def log_tails(self, y: Any, m: Any, s: Any) -> Array:
+        """Return the logs of the cdf and the sf, stacked."""
+        return np.array([self.log("cdf", y, m, s), self.log("sf", y, m, s)])
+
     @abstractmethod
     def quantile(self, z: Any, m: Any, s: Any) -> Array:
         """Return the value below which the share Φ(z) lies."""
@@ -117,6 +121,13 @@ class Normal(SummaryFamily):
         if kind == "pdf":
             return -(z**2) / 2 - (s + LOG_ROOT_2PI) - (linear if self.positive else 0)
         return special.log_ndtr(z if kind == "cdf" else -z)
+
+    def log_tails(self, y: Any, m: Any, s: Any) -> Array:
+        # Reported quantiles spend their time here, and the larger tail follows from the smaller.
+        z = (self.linear(y) - m) * np.exp(-s)
+        smaller = special.log_ndtr(-np.abs(z))
+        larger = np.log1p(-np.exp(smaller))
+        return np.array([np.where(z < 0, smaller, larger), np.where(z < 0, larger, smaller)])
 
     def quantile(self, z: Any, m: Any, s: Any) -> Array:
         return self.value(m + np.exp(s) * z)

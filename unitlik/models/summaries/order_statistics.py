@@ -113,7 +113,7 @@ class OrderStatistics(Arm):
         between = np.array([each.first for each in latent] + [self.n + 1]) - [0, *(each.last for each in latent)] - 1
         chain, before = np.zeros(1), np.zeros(0)
         for each, count in zip(latent, between, strict=False):
-            tails = np.array([log("cdf", each.low, m, s), log("sf", each.low, m, s)])
+            tails = self.family.log_tails(each.low, m, s)
             if each is not latent[0]:
                 chain = _forward_step(chain, before, tails, count)
             elif count:
@@ -121,7 +121,7 @@ class OrderStatistics(Arm):
             chain = chain + each.log_weights + log("pdf", each.low, m, s)
             if each.last > each.first:
                 chain += log("pdf", each.high, m, s)
-                tails = np.array([log("cdf", each.high, m, s), log("sf", each.high, m, s)])
+                tails = self.family.log_tails(each.high, m, s)
             before = tails
         total = log_sum(chain + between[-1] * before[1] if between[-1] else chain)
         return total + special.gammaln(self.n + 1) - special.gammaln(between + 1).sum()

@@ -11,7 +11,7 @@ from unitlik.models.studies.base import Studies
 from unitlik.models.summaries.arm import Arm, Moments, SelectedArm, moments_jet
 from unitlik.models.summaries.families import NORMAL, SummaryFamily
 from unitlik.models.summaries.reports import Report
-from unitlik.models.summaries.tiles import Tiles
+from unitlik.models.summaries.tiles import ArmTiles
 from unitlik.numerics.arrays import Array, quiet
 from unitlik.numerics.batched_newton import maximise
 from unitlik.numerics.dual import Dual
@@ -55,7 +55,7 @@ class Arms:
         self.unit = np.array([arm.family.unit(s) for arm, s in zip(arms, self.s, strict=True)])
         self._closed = np.array([isinstance(arm, Moments) for arm in arms])
         self._moments = np.array([arm.row if isinstance(arm, Moments) else (0,) * 5 for arm in arms]).T
-        self._tiles = Tiles(arms, np.array([self.m, self.s, self.unit]))
+        self._tiles = ArmTiles(arms, np.array([self.m, self.s, self.unit]))
 
     def jet(self, m: Array, s: Array, arm: Array) -> Jet:
         """Return the jets in (m, s), at flat arrays of points."""
