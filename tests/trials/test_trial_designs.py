@@ -483,3 +483,12 @@ def test_the_icer_of_long_tailed_gamma_costs_still_agrees_with_net_benefit():
     limits = list(gamma.contributions(icer()).conf_int())
     assert np.ptp(limits) > 1.2 * np.ptp(gamma.contributions(icer()).conf_int(rule="chi2"))
     assert_allclose(gamma.acceptability(limits), [0.025, 0.975], atol=1e-6)
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_curve_through_few_values_of_k_is_within_a_pixel_of_all_of_them(seed):
+    trial = fit(long_tailed_trial(600, seed))
+    x, y = max(trial.plot_acceptability(K).lines, key=lambda line: len(line.get_xdata())).get_data()
+    k = np.linspace(0, 2 * K, 81)
+    assert K in x and len(x) < 41
+    assert_allclose(np.interp(k, x, y), trial.acceptability(k), atol=0.003)

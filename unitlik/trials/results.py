@@ -1,6 +1,6 @@
 """A fitted trial, with the tables and pictures that health economists expect of it."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import combinations
@@ -11,6 +11,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from unitlik.checks.analysis import focus_values
+from unitlik.display.sampling import sampled_for_drawing
 from unitlik.display.text import Summary
 from unitlik.errors import NoIntervalError
 from unitlik.focus.trials import Comparison, Increment, icer, incremental_cost, incremental_effect, nmb
@@ -213,16 +214,16 @@ class CostEffectiveness(Fit):
             self._contest(k.to_numpy()).chances_of_best(error), k, pd.Index(self._trial.arms, name="arm")
         )
 
-    def _drawn_range(self, k: ArrayLike | None, size: int) -> tuple[Array, float | None]:
-        """Return the values of k to draw, and the one to mark."""
+    @quiet
+    def _drawn(self, function: Callable[[Array], Any], k: ArrayLike | None, size: int) -> tuple[Any, float | None]:
+        """Return a function of k at the user's values, or at up to so many in a range, and the value to mark."""
         self._refuse_crowds()
         values = np.unique(self._thresholds(0 if k is None else k))
         if len(values) > 2:
-            return values, None
-        if len(values) == 2:
-            return np.linspace(values[0], values[1], size), None
-        ends = sorted([0.0, 2 * values[0] or self._natural_k()])
-        return np.linspace(ends[0], ends[1], size), None if k is None else float(values[0])
+            return function(values), None
+        lower, upper = values if len(values) == 2 else sorted([0.0, 2 * values[0] or self._natural_k()])
+        marked = None if k is None or len(values) == 2 else float(values[0])
+        return sampled_for_drawing(function, np.linspace(lower, upper, size)), marked
 
     def _refuse_crowds(self) -> None:
         if len(self._trial.compared) > _MOST_ARMS_DRAWN:
@@ -240,19 +241,18 @@ class CostEffectiveness(Fit):
         """
         from unitlik.display.decision import draw_arms_net_benefit, draw_net_benefit
 
-        values, marked = self._drawn_range(k, 41)
+        table, marked = self._drawn(lambda values: self.net_benefit(values, alpha), k, 41)
         if self._trial.treated is None:
-            return draw_arms_net_benefit(self.net_benefit(values, alpha), alpha, marked, ax)
+            return draw_arms_net_benefit(table, alpha, marked, ax)
         ratio, interval = self._estimated(icer(), alpha)
-        return draw_net_benefit(self.net_benefit(values, alpha), ratio, interval.pieces, alpha, marked, ax)
+        return draw_net_benefit(table, ratio, interval.pieces, alpha, marked, ax)
 
     @shows_progress
     def plot_acceptability(self, k: ArrayLike | None = None, ax: "Axes | None" = None) -> "Axes":
         """Draw the cost-effectiveness acceptability curve, or each arm's. `k` is as for :meth:`plot_net_benefit`."""
         from unitlik.display.decision import draw_acceptability, draw_arms_acceptability
 
-        values, marked = self._drawn_range(k, 41 if self.source.has_own_variance else 81)
-        curves = self._acceptability(self._thresholds(values), _UNSEEN)
+        curves, marked = self._drawn(lambda values: self._acceptability(self._thresholds(values), _UNSEEN), k, 81)
         if self._trial.treated is None:
             return draw_arms_acceptability(curves, marked, ax)
         return draw_acceptability(curves, self.comparison, marked, ax)
