@@ -68,6 +68,9 @@ def test_complete_separation_leaves_a_fitted_mean_no_interval(focus):
     for call in (result.conf_int, result.fragility, lambda: result.test(0.5)):
         with pytest.raises(unitlik.NoIntervalError, match=r'complete separation.*penalty="firth"'):
             call()
+    for call in (result.calibrate, lambda: result.most_influential(2), lambda: result.bootstrap(result.units.index[0])):
+        with pytest.raises(ValueError, match="complete separation"):
+            call()
     assert "none: see below" in str(result.summary())
     lower, upper = fitted(42).contributions(focus, penalty="firth").conf_int()
     assert upper - lower > 0.3
@@ -78,6 +81,12 @@ def test_a_table_of_none_or_all_keeps_its_interval(events):
     data = pd.DataFrame({"arm": np.repeat([0, 1], 12), "y": np.repeat(events, 12)})
     results = smf.glm("y ~ arm", data, family=sm.families.Binomial()).fit()
     assert results.contributions(unitlik.mean(at={"arm": 0})).conf_int() == pytest.approx((0, -np.expm1(-DROP / 12)))
+
+
+def test_a_table_of_none_or_all_has_influential_rows():
+    data = pd.DataFrame({"arm": np.repeat([0, 1], 8), "y": 0, "age": np.arange(16.0)})
+    results = smf.glm("y ~ arm + age", data, family=sm.families.Binomial()).fit()
+    assert results.contributions(unitlik.difference("arm")).most_influential(2)["shift"].abs().max() < 1e-6
 
 
 def test_a_set_whose_removal_separates_keeps_its_estimate():

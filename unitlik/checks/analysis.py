@@ -66,17 +66,21 @@ class Analysis:
     @cached_property
     def model_reference(self) -> ReferenceDistribution:
         """The reference distribution of drops on the model's own scale."""
+        if self.separation_refusal:
+            return ReferenceDistribution(refusal=self.separation_refusal)
         if self._is_pointwise:
             reference = ratio_reference(self.source, self.profile)
         else:
             reference = profile_reference(self.source, self.profile)
-        if self.method != "integrated" and (refusal := separation_refusal(self.profile)):
-            reference = replace(reference, refusal=refusal)
         if self.method in ("profile", "estimated"):
             return reference
         if concerns_variances(self.profile):
             return replace(reference, observations=np.inf, residual_df=np.inf, df=np.inf)
         return reference.restricted()
+
+    @cached_property
+    def separation_refusal(self) -> str:
+        return "" if self.method == "integrated" else separation_refusal(self.profile)
 
     @cached_property
     def _is_pointwise(self) -> bool:
@@ -167,7 +171,7 @@ class Analysis:
         profile = self.profile
         if self.is_flat or not (profile.mode.flat.size and self.focus.has_branches and self.inferential is profile):
             return self.is_flat
-        if separation_refusal(profile):
+        if self.separation_refusal:
             return True
         ends = np.ravel(self.pieces(0.05))
         beside = self.estimate + _BESIDE_ESTIMATE * (ends[~np.isclose(ends, self.estimate, atol=0)] - self.estimate)

@@ -65,6 +65,11 @@ def require_refittable(analysis: Analysis) -> None:
         )
 
 
+def require_estimate(analysis: Analysis) -> None:
+    if analysis.separation_refusal:
+        raise ValueError(analysis.separation_refusal)
+
+
 def for_workers(analysis: Analysis) -> Analysis:
     """Return the analysis with nothing computed yet and nothing that cannot be sent to another process."""
     units = replace(analysis.units, labels=pd.RangeIndex(len(analysis.units)))

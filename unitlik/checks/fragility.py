@@ -54,7 +54,10 @@ class Refit:
     @property
     def expandable(self) -> bool:
         """Whether the likelihood has a quadratic expansion about the estimate."""
-        return self.profile is not None and np.isfinite(self.profile.peak) and 0 < self.profile.standard_error < np.inf
+        profile = self.profile
+        return bool(
+            profile and np.isfinite(profile.peak) and 0 < profile.standard_error < np.inf and not profile.fits_perfectly
+        )
 
 
 @dataclass(frozen=True)

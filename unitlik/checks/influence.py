@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from unitlik.checks.analysis import Analysis, focus_values
-from unitlik.checks.dropping import for_many_refits, for_workers, perfect_fit_peak, without
+from unitlik.checks.dropping import for_many_refits, for_workers, perfect_fit_peak, require_estimate, without
 from unitlik.checks.fragility import Goal, Refit, SetSearch
 from unitlik.checks.leave_out import least_squares_refits
 from unitlik.checks.replicates import Failure, Runner, failure_note, require_count
@@ -224,6 +224,7 @@ def fragility(analysis: Analysis, null: Any, alpha: float, max_dropped: int | No
 def most_influential(analysis: Analysis, size: int, alpha: float) -> pd.DataFrame:
     if require_count(size, "size") >= len(analysis.units):
         raise ValueError(f"size must be less than the number of units, {number(len(analysis.units))}.")
+    require_estimate(analysis)
     refits = _Refits(analysis, np.nan, alpha)
     search = refits.search
     sets = {"down": search.furthest(-1, size), "up": search.furthest(1, size)}

@@ -16,14 +16,14 @@ _LEAST_CELL = 4
 
 
 def separation_refusal(profile: Profile) -> str:
-    """Return why the focus has no interval, if the cause is complete separation."""
+    """Return why nothing can be inferred about the focus, if the cause is complete separation."""
     likelihood = profile.likelihood
     if not (profile.focus.predicts and profile.fits_perfectly) or _has_pure_cells(likelihood):
         return ""
     remedy = "Give the coefficients a prior=" if firth_penalty(likelihood) is None else 'Pass penalty="firth"'
     return (
-        "The model fits every row perfectly (complete separation), so its fitted values are too extreme, and an "
-        f"interval for the {profile.focus.label} would be far too narrow. {remedy}, or use fewer covariates."
+        "The model fits every row perfectly (complete separation), so its fitted values are too extreme to trust. "
+        f"An interval for the {profile.focus.label} would be far too narrow. {remedy}, or use fewer covariates."
     )
 
 

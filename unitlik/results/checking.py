@@ -14,6 +14,7 @@ from unitlik.checks.calibration import ConflictSimulation
 from unitlik.checks.dropping import (
     dropped_analysis,
     find_units,
+    require_estimate,
     require_model,
     require_refittable,
 )
@@ -293,6 +294,7 @@ class CheckMethods:
         """
         analysis, replicates = self._analysis, Replicates(rng, Runner(n_jobs))
         require_model(analysis)
+        require_estimate(analysis)
         n_sims = require_count(n_sims, "n_sims")
         simulator = make_simulator(analysis, simulate, replicates, use_prior=True)
         return Calibration(
@@ -317,6 +319,7 @@ class CheckMethods:
         :meth:`calibrate`.
         """
         analysis = self._refittable()
+        require_estimate(analysis)
         found = find_units(analysis, unit)
         if len(found) != 1:
             raise ValueError(f"bootstrap() takes one unit, but {unit!r} names {len(found)}. Give a label of .units.")
