@@ -109,6 +109,9 @@ def logistic(n: int) -> Case:
 
     def more() -> Calls:
         yield "nnt", lambda: unitlik.nnt(fit, "sex", event="bad").plot()
+        prior = {"sex[T.M]": stats.norm(0, 1)}
+        yield "difference, prior", lambda: fit.contributions(unitlik.difference("sex"), prior=prior).summary()
+        yield "slope, prior", lambda: fit.contributions(unitlik.slope("age"), prior=prior).summary()
         yield "Firth", lambda: fit.contributions("kappa", penalty="firth").summary()
         yield "Firth table", lambda: unitlik.table(fit, penalty="firth")
 

@@ -235,6 +235,10 @@ class _Curved(_Averaged):
 
     def _log_average(self, setting: Sequence[Predictor], theta: Array, order: int, basis: Array) -> Derivatives:
         """Return the log of the average mean. It stays finite where the means themselves underflow."""
+        if not order and self.mean.link is not None:
+            plain = self._plain_average(setting, theta, order, basis)
+            if ((plain.value > 1 / HUGE) & (plain.value < HUGE)).all():
+                return plain._replace(value=np.log(plain.value))
         logs = self.mean.log([each(theta, ALL) for each in setting], order)
         largest = logs.value.max(axis=1, keepdims=True)
         scaled = np.exp(logs.value - largest)

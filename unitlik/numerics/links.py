@@ -28,6 +28,9 @@ class Link(ABC):
     def mean(self, eta: Array) -> ScalarJet:
         """Return the mean and its derivatives in the predictor."""
 
+    def mean_alone(self, eta: Array) -> Array:
+        return self.mean(eta)[0]
+
     @abstractmethod
     def predictor(self, mean: Array) -> Array:
         """Return the predictor that gives this mean."""
@@ -122,6 +125,10 @@ class Logit(Link):
         mean, rest = 1 / (1 + against), 1 / (1 + 1 / against)
         slope = mean * rest
         return mean, slope, slope * (rest - mean)
+
+    @quiet
+    def mean_alone(self, eta: Array) -> Array:
+        return 1 / (1 + np.exp(-eta))
 
     def predictor(self, mean: Array) -> Array:
         return special.logit(mean)

@@ -16,7 +16,7 @@ from unitlik.focus.base import Focus
 from unitlik.inference.bayes.bayesian import improper
 from unitlik.inference.bayes.laplace import LocalMode, local_modes, with_measured_widths
 from unitlik.inference.bayes.slices import LevelSet, Slice, choose_dependents
-from unitlik.inference.bayes.space import Space
+from unitlik.inference.bayes.space import Shear, Space
 from unitlik.inference.solver.geometry import norms
 from unitlik.inference.solver.modes import BranchFinder
 from unitlik.likelihood.capabilities import HasRoughForm
@@ -63,9 +63,12 @@ class MarginalDensity:
         self.tolerance = _QUADRATURE_TOLERANCE if self.size <= MOST_FOR_QUADRATURE else _SAMPLING_TOLERANCE
         self.depth: Callable[[float, float], float] = lambda t, laplace: 0.0
         """How far a value is below the peak, in logs. Far below it, less accuracy will do."""
-        centre, self._steps = modes[0].u, np.linalg.norm(np.linalg.inv(modes[0].laplace.root), axis=0) ** -1
         self._others = ~space.tied_to(focus) if held else np.ones(len(space.free), bool)
-        self.dependents = [] if held else choose_dependents(space, focus, centre, norms(modes[0].laplace.root))
+        self.dependents = [] if held else choose_dependents(space, focus, modes[0].u, norms(modes[0].laplace.root))
+        if focus.predicts and space.likelihood is not None and not all(each.unique for each in self.dependents):
+            self._shear()
+        space, modes = self.space, self.modes
+        centre, self._steps = modes[0].u, np.linalg.norm(np.linalg.inv(modes[0].laplace.root), axis=0) ** -1
         if self.size > MOST_FOR_QUADRATURE and len(self.dependents) > 1:
             self.tolerance *= 5  # a level set split among several coordinates is far from normal, and slow to sample
         self.spreads = [self._spread(mode) for mode in modes]
@@ -81,6 +84,26 @@ class MarginalDensity:
         if likelihood is not None and likelihood.hints.smooth is None and self.size >= MOST_FOR_QUADRATURE:
             self.tolerance = max(self.tolerance, _CALLED_TOLERANCE)
         self.most_points = int(np.clip(4e7 / (rows + 30 * len(space.base)), 2**12, 2**17))
+
+    def _shear(self) -> None:
+        """Solve for the focus along the regression of all the coordinates on it, if that has just one root.
+
+        A coefficient that moves alone soon takes every fitted mean to its limit, where an average turns back.
+        """
+        mode, space = self.modes[0], self.space
+        tangent = self._spread(mode)[2] * ~np.isin(np.arange(len(mode.u)), space.bounded) * space.tied_to(self.focus)
+        place = int(np.argmax(np.abs(tangent) / norms(mode.laplace.root)))
+        shear = Shear(place, mode.u[place], tangent / tangent[place] * (np.arange(len(tangent)) != place))
+        if not np.isfinite(shear.rates).all():
+            return
+        modes = []
+        for each in self.modes:
+            u, root = shear.moved(each.u, -1), each.laplace.root - np.outer(shear.rates, each.laplace.root[place])
+            modes.append(LocalMode(u, each.laplace._replace(centre=u, root=np.linalg.cholesky(root @ root.T))))
+        space = replace(space, shear=shear)
+        dependents = choose_dependents(space, self.focus, modes[0].u, norms(modes[0].laplace.root))
+        if all(each.unique for each in dependents):
+            self.space, self.modes, self.dependents = space, modes, dependents
 
     def _spread(self, mode: LocalMode) -> tuple[float, float, Array]:
         """Return the position at a mode, its standard deviation, and the coordinates' regression on it."""

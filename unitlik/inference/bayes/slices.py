@@ -5,7 +5,7 @@ The density of the focus is then ∫ Σ p(v, x) / |∂g/∂x| dv, summed over th
 (Tierney, Kass and Kadane 1989).
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -72,8 +72,8 @@ def choose_dependents(space: Space, focus: Focus, centre: Array, spread: Array) 
     """
     tied = np.flatnonzero(space.tied_to(focus))
     probes = centre + 1.5 * spread * scattered(24, len(centre))
-    lengths = np.subtract(*space.theta(np.array([centre + spread, centre])))[space.free]
-    rates = np.log(np.abs(focus.gradient(space.theta(probes)) @ space.moves * lengths))[:, tied]
+    lengths = np.subtract(*replace(space, shear=None).theta(np.array([centre + spread, centre])))[space.free]
+    rates = np.log(np.abs(focus.gradient(space.theta(probes)) @ space.directions * lengths))[:, tied]
     rates = np.nan_to_num(rates, nan=-700, neginf=-700, posinf=700)
     cost = rates.std(axis=0) + 0.3 * np.isin(tied, space.bounded) - 0.02 * np.median(rates, axis=0)
     size, limit = (81, 9) if len(tied) == 1 else (17, 3.2) if len(tied) <= _MOST_DEPENDENT else (11, 2.7)
@@ -90,7 +90,7 @@ def choose_dependents(space: Space, focus: Focus, centre: Array, spread: Array) 
         turns = ((changes > _NO_CHANGE).any(axis=1) & (changes < -_NO_CHANGE).any(axis=1)).any()
         if not (turns or vanishes[choice]) or not 1 < len(tied) <= _MOST_DEPENDENT:
             return [Dependent(place, grid, not turns)]
-        chosen.append(Dependent(place, grid, not turns, space.moves * lengths))
+        chosen.append(Dependent(place, grid, not turns, space.directions * lengths))
     return chosen
 
 
@@ -100,7 +100,10 @@ class LevelSet(Slice):
     def __init__(self, space: Space, focus: Focus, dependent: Dependent, t: float) -> None:
         self.space, self.focus, self.dependent, self.t = space, focus, dependent, t
         self.kept = np.delete(np.arange(len(space.free)), dependent.place)
-        self.range, self.direction = space.prior.ranges[space.free[dependent.place]], space.moves[:, [dependent.place]]
+        self.range, self.direction = (
+            space.prior.ranges[space.free[dependent.place]],
+            space.directions[:, [dependent.place]],
+        )
         self._alone = space.tied_to(focus).sum() == 1
         self.near = dependent.grid[len(dependent.grid) // 2]
         """Where searches for the dependent coordinate start."""

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from scipy import linalg
@@ -15,6 +16,17 @@ from unitlik.numerics.correlations import free_correlations, vine_correlations, 
 from unitlik.numerics.tolerances import NEGLIGIBLE
 
 _FIXED = 1e-14  # of the longest step: a parameter with a shorter one is fixed by constraints, but for rounding
+
+
+class Shear(NamedTuple):
+    """Unbounded coordinates that move along with the one at `place`, from its `origin`. This changes no volume."""
+
+    place: int
+    origin: float
+    rates: Array
+
+    def moved(self, u: Array, sign: int = 1) -> Array:
+        return u + sign * (u[..., [self.place]] - self.origin) * self.rates
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +46,7 @@ class Space:
     """(p, q): turns a move of the parameters into steps along the likelihood's basis."""
     matrices: tuple[Array, ...] = ()
     """Covariance matrices, as positions (k, k), whose covariances have partial correlations as their coordinates."""
+    shear: Shear | None = None
 
     @classmethod
     def of(cls, prior: Prior, likelihood: Likelihood) -> "Space":
@@ -88,6 +101,14 @@ class Space:
         return replace(self, free=self.free[kept], moves=self.moves[:, kept], steps=self.steps[kept])
 
     @cached_property
+    def directions(self) -> Array:
+        """The `moves` with any shear."""
+        directions = self.moves.copy()
+        if self.shear is not None:
+            directions[:, self.shear.place] += self.moves @ self.shear.rates
+        return directions
+
+    @cached_property
     def moving(self) -> Array:
         return np.asarray(self.moves.any(axis=1))
 
@@ -108,7 +129,7 @@ class Space:
         return np.asarray(self.moves[focus.uses].any(axis=0))
 
     def theta(self, u: Array) -> Array:
-        x = u.copy()
+        x = u.copy() if self.shear is None else self.shear.moved(u)
         for place in self.bounded:
             x[:, place] = self.prior.ranges[self.free[place]].bounded(u[:, place])
         plain = self.moving.sum() == len(self.free)
@@ -128,7 +149,7 @@ class Space:
         for places, slots, variances in self._correlations:
             scales = np.sqrt(self.theta(u[None])[0, variances]).prod(axis=0)
             u[places], steps[places] = free_correlations(theta[slots] / scales), np.fmin(steps[places] / scales, 1)
-        return u, steps
+        return (u if self.shear is None else self.shear.moved(u, -1)), steps
 
     def draw(self, size: int, rng: np.random.Generator, evenly: bool = False) -> Array:
         """Return parameter vectors from the prior."""

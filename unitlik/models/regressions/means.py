@@ -33,6 +33,8 @@ class Mean:
     def __call__(self, predictors: Sequence[Array], order: int) -> Dual:
         if self.link is None:
             return exp(self.log(predictors, order))
+        if not order:
+            return Dual(self.link.mean_alone(predictors[0]), {}, {}, 0)
         return Dual.variables(predictors[:1], order)[0].through(self.link.mean(predictors[0]))
 
     def log(self, predictors: Sequence[Array], order: int) -> Dual:
