@@ -15,7 +15,7 @@ from unitlik.errors import SearchError
 from unitlik.focus.base import Focus
 from unitlik.inference.bayes.bayesian import improper
 from unitlik.inference.bayes.laplace import LocalMode, local_modes, with_measured_widths
-from unitlik.inference.bayes.slices import LevelSet, Slice, choose_dependents
+from unitlik.inference.bayes.slices import LevelSet, Slice, choose_dependents, sheared_dependent
 from unitlik.inference.bayes.space import Shear, Space
 from unitlik.inference.solver.geometry import norms
 from unitlik.inference.solver.modes import BranchFinder
@@ -65,7 +65,7 @@ class MarginalDensity:
         """How far a value is below the peak, in logs. Far below it, less accuracy will do."""
         self._others = ~space.tied_to(focus) if held else np.ones(len(space.free), bool)
         self.dependents = [] if held else choose_dependents(space, focus, modes[0].u, norms(modes[0].laplace.root))
-        if focus.predicts and space.likelihood is not None and not all(each.unique for each in self.dependents):
+        if focus.predicts and not focus.flat_levels and space.likelihood is not None and not held:
             self._shear()
         space, modes = self.space, self.modes
         centre, self._steps = modes[0].u, np.linalg.norm(np.linalg.inv(modes[0].laplace.root), axis=0) ** -1
@@ -101,9 +101,8 @@ class MarginalDensity:
             u, root = shear.moved(each.u, -1), each.laplace.root - np.outer(shear.rates, each.laplace.root[place])
             modes.append(LocalMode(u, each.laplace._replace(centre=u, root=np.linalg.cholesky(root @ root.T))))
         space = replace(space, shear=shear)
-        dependents = choose_dependents(space, self.focus, modes[0].u, norms(modes[0].laplace.root))
-        if all(each.unique for each in dependents):
-            self.space, self.modes, self.dependents = space, modes, dependents
+        if dependent := sheared_dependent(space, self.focus, modes[0].u, modes[0].laplace.root):
+            self.space, self.modes, self.dependents = space, modes, [dependent]
 
     def _spread(self, mode: LocalMode) -> tuple[float, float, Array]:
         """Return the position at a mode, its standard deviation, and the coordinates' regression on it."""

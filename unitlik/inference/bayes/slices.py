@@ -5,7 +5,7 @@ The density of the focus is then ∫ Σ p(v, x) / |∂g/∂x| dv, summed over th
 (Tierney, Kass and Kadane 1989).
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -72,8 +72,8 @@ def choose_dependents(space: Space, focus: Focus, centre: Array, spread: Array) 
     """
     tied = np.flatnonzero(space.tied_to(focus))
     probes = centre + 1.5 * spread * scattered(24, len(centre))
-    lengths = np.subtract(*replace(space, shear=None).theta(np.array([centre + spread, centre])))[space.free]
-    rates = np.log(np.abs(focus.gradient(space.theta(probes)) @ space.directions * lengths))[:, tied]
+    lengths = np.subtract(*space.theta(np.array([centre + spread, centre])))[space.free]
+    rates = np.log(np.abs(focus.gradient(space.theta(probes)) @ space.moves * lengths))[:, tied]
     rates = np.nan_to_num(rates, nan=-700, neginf=-700, posinf=700)
     cost = rates.std(axis=0) + 0.3 * np.isin(tied, space.bounded) - 0.02 * np.median(rates, axis=0)
     size, limit = (81, 9) if len(tied) == 1 else (17, 3.2) if len(tied) <= _MOST_DEPENDENT else (11, 2.7)
@@ -82,16 +82,30 @@ def choose_dependents(space: Space, focus: Focus, centre: Array, spread: Array) 
         place = int(tied[choice])
         grid = centre[place] + spread[place] * np.sinh(np.linspace(-limit, limit, size))
         # Look for turning points only near the mass: a second root far from it adds nothing.
-        lines = np.repeat(probes[:8], size, axis=0)
-        lines[:, place] = np.tile(
-            grid if len(tied) == 1 else centre[place] + spread[place] * np.linspace(-5, 5, size), 8
-        )
-        changes = np.diff(focus.position(space.theta(lines)).reshape(8, size))
-        turns = ((changes > _NO_CHANGE).any(axis=1) & (changes < -_NO_CHANGE).any(axis=1)).any()
+        near = centre[place] + spread[place] * np.linspace(-5, 5, size)
+        turns = _turns(space, focus, probes[:8], place, grid if len(tied) == 1 else near)
         if not (turns or vanishes[choice]) or not 1 < len(tied) <= _MOST_DEPENDENT:
             return [Dependent(place, grid, not turns)]
-        chosen.append(Dependent(place, grid, not turns, space.directions * lengths))
+        chosen.append(Dependent(place, grid, not turns, space.moves * lengths))
     return chosen
+
+
+def _turns(space: Space, focus: Focus, probes: Array, place: int, values: Array) -> bool:
+    """Return whether the focus both rises and falls as one coordinate of any probe goes through some values."""
+    lines = np.repeat(probes, len(values), axis=0)
+    lines[:, place] = np.tile(values, len(probes))
+    changes = np.diff(focus.position(space.theta(lines)).reshape(len(probes), -1))
+    return bool(((changes > _NO_CHANGE).any(axis=1) & (changes < -_NO_CHANGE).any(axis=1)).any())
+
+
+def sheared_dependent(space: Space, focus: Focus, centre: Array, root: Array) -> Dependent | None:
+    """Return the coordinate that leads the space's shear, if its root is unique where a normal density has its mass."""
+    assert space.shear is not None
+    place, probes = space.shear.place, centre + 1.5 * scattered(8, len(centre)) @ root.T
+    spread = np.linalg.norm(root[place])
+    if _turns(space, focus, probes, place, centre[place] + spread * np.linspace(-5, 5, 11)):
+        return None
+    return Dependent(place, centre[place] + spread * np.sinh(np.linspace(-2.7, 2.7, 11)), unique=True)
 
 
 class LevelSet(Slice):
