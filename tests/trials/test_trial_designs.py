@@ -492,3 +492,10 @@ def test_a_curve_through_few_values_of_k_is_within_a_pixel_of_all_of_them(seed):
     k = np.linspace(0, 2 * K, 81)
     assert K in x and len(x) < 41
     assert_allclose(np.interp(k, x, y), trial.acceptability(k), atol=0.003)
+
+
+def test_long_tailed_gamma_costs_widen_a_credible_interval_as_they_do_the_confidence_interval():
+    gamma = fit(long_tailed_trial(300, 1), cost_family="gamma")
+    vague = gamma.contributions(incremental_cost(), prior={"log_mean_cost[new]": stats.norm(0, 100)})
+    limits = gamma.contributions(incremental_cost()).conf_int()
+    assert_allclose(vague.credible_int(), limits, atol=0.1 * np.ptp(limits))

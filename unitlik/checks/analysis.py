@@ -74,6 +74,9 @@ class Analysis:
             reference = profile_reference(self.source, self.profile)
         if self.method in ("profile", "estimated"):
             return reference
+        if self.method == "integrated" and not self.source.has_own_variance and pearson_excess(self.profile) > 1:
+            # A mean cost's likelihood falls so slowly that tails of a few df on top would leave no proper posterior.
+            reference = reference.with_light_tails()
         if concerns_variances(self.profile):
             return replace(reference, observations=np.inf, residual_df=np.inf, df=np.inf)
         return reference.restricted()

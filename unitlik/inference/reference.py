@@ -104,6 +104,11 @@ class ReferenceDistribution:
         lengths = ("observations", "residual_df", "ratio", "variance_ratio", "truncation", "floor")
         return replace(self, **{name: getattr(self, name) / self.variance_ratio for name in lengths})
 
+    def with_light_tails(self) -> Self:
+        """Return the reference with the residual degrees of freedom, and the ratio that keeps its 95% interval."""
+        light = replace(self, df=self.residual_df)
+        return replace(light, ratio=self.ratio * (self.quantile(0.05) / light.quantile(0.05)) ** 2)
+
     def restricted(self) -> Self:
         """Return the reference for a curve that has already allowed for the other coefficients, as REML does."""
         return replace(self, observations=self.residual_df + 1, truncation=0.0, floor=0.0)
