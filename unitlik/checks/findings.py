@@ -109,13 +109,9 @@ def _about_the_peak(analysis: Analysis) -> list[str]:
         notes.append(
             f"The likelihood is flat: every value of {name} fits equally well, so these data say nothing about it."
         )
-    elif analysis.is_undetermined:
-        notes += (
-            []
-            if analysis.reference.refusal
-            else [f"A range of values of {name} fits equally well, so only the interval means anything."]
-        )
-    elif np.isinf(curve.peak):
+    elif analysis.is_undetermined and not analysis.separation_refusal:
+        notes.append(f"A range of values of {name} fits equally well, so only the interval means anything.")
+    elif np.isinf(curve.peak) and not analysis.separation_refusal:
         cause = "separation or an empty cell" if profile.mode.flat.size else "its denominator is 0"
         notes.append(
             f"The likelihood keeps rising as {name} goes to {number(analysis.estimate)} ({cause}), "
@@ -128,7 +124,7 @@ def _about_the_peak(analysis: Analysis) -> list[str]:
             f"There is no finite estimate of {listing(others)} (separation, or no information). The curves are "
             "the limits, in which rows that are fitted perfectly add nothing."
         )
-    if profile.mode.flat.size and firth_penalty(likelihood) is not None:
+    if profile.mode.flat.size and firth_penalty(likelihood) is not None and not analysis.separation_refusal:
         notes.append('For finite estimates, pass penalty="firth" to contributions().')
     if profile.mode.on_boundary:
         notes.append(

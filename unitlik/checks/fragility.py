@@ -54,10 +54,9 @@ class Refit:
     @property
     def expandable(self) -> bool:
         """Whether the likelihood has a quadratic expansion about the estimate."""
-        profile = self.profile
-        return bool(
-            profile and np.isfinite(profile.peak) and 0 < profile.standard_error < np.inf and not profile.fits_perfectly
-        )
+        if self.profile is None or self.profile.fits_perfectly:
+            return False
+        return bool(np.isfinite(self.profile.peak) and 0 < self.profile.standard_error < np.inf)
 
 
 @dataclass(frozen=True)

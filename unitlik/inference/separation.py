@@ -1,7 +1,7 @@
 """When complete separation (Albert and Anderson 1984) leaves a fitted mean with no valid interval.
 
 The likelihood then rules out only what would misclassify a row, so it puts every fitted chance near 0 or 1. In
-simulations its 95% intervals for averages of such chances cover half to three quarters of the time.
+simulations its 95% intervals for averages of such chances cover about two thirds of the time.
 """
 
 import numpy as np

@@ -26,8 +26,6 @@ _DEGREE = 7
 _EXACT, _DRAWN = (1e-4, 2e-5), (0.01, 0.05)
 # A maximum this many standard errors from where its neighbours put it may be on another ridge.
 _UNLIKE = 0.02
-# So is one that another start beats by this much.
-_OTHER_RIDGE = 1e-3
 _MOST_UNSOLVED = 0.25
 _NEIGHBOURS = np.array([(-1, 0), (1, 0), (0, -1), (0, 1)])
 
@@ -113,7 +111,6 @@ class _Grid:
         self.to_standard_errors = in_frame(self.likelihood, self.mode.frame, np.eye(len(self.mode.theta)))
         self.has_branches = any(focus.has_branches for focus in self.foci)
         self.has_rivals = len(self.likelihood.starts()) > 0
-        self.has_shown_rivals = False
         self.is_smooth = not self.mode.flat.size
         """A parameter that comes back from infinity jumps, so a spline cannot follow it and every point is solved."""
 
@@ -168,9 +165,6 @@ class _Grid:
         changed = errors() > _UNLIKE
         if max(map(len, values)) <= _RESTARTED:
             changed |= self._restart(new)
-        elif self.lowest > -np.inf and not (self.has_shown_rivals or self.has_branches):
-            # A ridge that the coarse grids all missed is too small to show in a picture.
-            changed = np.isinf(self.states[..., -1])
         self._spread(changed)
         return errors()
 
@@ -185,7 +179,6 @@ class _Grid:
             higher = np.flatnonzero(found[:, -1] > known[:, -1] + TIE / 100)
             for row in higher[np.argsort(found[higher, -1])]:
                 self.states[*places[row]], raised[*places[row]] = found[row], True
-            self.has_shown_rivals |= bool((found[:, -1] > known[:, -1] + _OTHER_RIDGE)[np.isfinite(known[:, -1])].any())
         return raised
 
     def _in_doubt(self) -> Array:

@@ -114,10 +114,8 @@ class LevelSet(Slice):
     def __init__(self, space: Space, focus: Focus, dependent: Dependent, t: float) -> None:
         self.space, self.focus, self.dependent, self.t = space, focus, dependent, t
         self.kept = np.delete(np.arange(len(space.free)), dependent.place)
-        self.range, self.direction = (
-            space.prior.ranges[space.free[dependent.place]],
-            space.directions[:, [dependent.place]],
-        )
+        self.range = space.prior.ranges[space.free[dependent.place]]
+        self.direction = space.directions[:, [dependent.place]]
         self._alone = space.tied_to(focus).sum() == 1
         self.near = dependent.grid[len(dependent.grid) // 2]
         """Where searches for the dependent coordinate start."""

@@ -47,6 +47,7 @@ class Space:
     matrices: tuple[Array, ...] = ()
     """Covariance matrices, as positions (k, k), whose covariances have partial correlations as their coordinates."""
     shear: Shear | None = None
+    """Set where an average is solved for along a mix of the coefficients."""
 
     @classmethod
     def of(cls, prior: Prior, likelihood: Likelihood) -> "Space":
