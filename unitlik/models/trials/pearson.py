@@ -1,7 +1,7 @@
 """Pearson's scale of each arm's gamma costs.
 
 A gamma likelihood reads its scale from the bulk of the costs, and overlooks the longer tail that real costs often have.
-The mean is still estimated well, but its variance needs Pearson's scale (McCullagh and Nelder 1989, section 8.3.6).
+The mean is still estimated well, but its variance needs Pearson's scale (McCullagh and Nelder 1989).
 """
 
 from typing import NamedTuple
