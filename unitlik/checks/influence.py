@@ -3,7 +3,7 @@
 import warnings
 from collections import Counter
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -131,10 +131,14 @@ class _Refits:
         self._count = 0
         self.search = SetSearch(self.refit, _summarised(analysis, analysis, null, alpha))
 
+    @cached_property
+    def _shared(self) -> Analysis:
+        return for_many_refits(self.analysis)
+
     def _without(self, dropped: Array, restarts: Array | None) -> Analysis | float:
         if restarts is not None:
             self._count += 1
-            whole = for_many_refits(self.analysis) if self._count > _MANY_REFITS else self._portable
+            whole = self._shared if self._count > _MANY_REFITS else self._portable
             return _refit(replace(whole, restarts=restarts), dropped)
         if (key := np.sort(dropped).tobytes()) not in self._kept:
             self._kept[key] = _refit(self._portable, dropped)

@@ -118,7 +118,7 @@ def _standing(analysis: Analysis) -> Standing:
         return _by_conflict(analysis, "the estimate is infinite")
     if profile.fits_perfectly:
         return _by_conflict(analysis, "the data are fitted perfectly")
-    fit = Estimate(profile.peak_theta, mode.loglik, profile.likelihood.basis @ mode.spread[:, mode.flat.shape[1] :])
+    fit = Estimate(profile.peak_theta, mode.loglik, profile.likelihood.basis @ mode.finite_spread)
     untested = _why_untested(analysis)
     measured = outlyingness(likelihood, analysis.focus, units, fit, simulate=not untested)
     distances = measured.distances

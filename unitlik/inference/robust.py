@@ -22,7 +22,7 @@ _MISSED = 0.02
 def whitening_basis(profile: Profile, also_held: Sequence[int] = ()) -> Array:
     """Return directions that whiten the information, leaving out a dispersion and those with no information."""
     likelihood = profile.likelihood
-    basis = likelihood.basis @ profile.mode.spread[:, profile.mode.flat.shape[1] :]
+    basis = likelihood.basis @ profile.mode.finite_spread
     held = [each for each in likelihood.structure.dispersions if each not in profile.focus.uses]
     held += [] if likelihood.structure.dispersion is None else [likelihood.structure.dispersion]
     held += also_held

@@ -29,6 +29,7 @@ class Link(ABC):
         """Return the mean and its derivatives in the predictor."""
 
     def mean_alone(self, eta: Array) -> Array:
+        """Return the mean without its derivatives, which some links can do sooner."""
         return self.mean(eta)[0]
 
     @abstractmethod

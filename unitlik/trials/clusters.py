@@ -30,7 +30,7 @@ def _trial(source: Source) -> Trial:
 def clustered(source: Source, sandwich: Sandwich, *notes: str) -> Source:
     likelihood = source.likelihood
     mode = modes_of(likelihood)[0]
-    spread = likelihood.basis @ mode.spread[:, mode.flat.shape[1] :]
+    spread = likelihood.basis @ mode.finite_spread
     meat, _ = sandwich.covariance(likelihood.term_derivatives(mode.theta, spread), likelihood.counts)
     reported = Reported(mode.theta.copy(), spread @ meat @ spread.T, sandwich.degrees_of_freedom(likelihood.n_terms))
     return replace(source, reported=reported, robust="cluster", sandwich=sandwich, notes=(*source.notes, *notes))

@@ -34,7 +34,7 @@ def skewed_cost_refusal(profile: Profile, reference: ReferenceDistribution) -> s
     """Return why there is no interval, if the data say so little that a log link lets a mean cost run away."""
     likelihood = profile.likelihood
     assert isinstance(likelihood, TrialLikelihood)
-    trial, spread = likelihood.trial, _finite_part(profile)[0]
+    trial, spread = likelihood.trial, likelihood.basis @ profile.mode.finite_spread
     errors = np.sqrt(reference.ratio) * reference.quantile(0.05)
     for arm in () if trial.cost_family.is_normal else trial.compared:
         places = likelihood.places[arm].cost
@@ -61,7 +61,7 @@ def _arm_sizes(profile: Profile) -> Array:
 
 
 def _for_variances(profile: Profile) -> ReferenceDistribution:
-    """All the foci of a comparison share this one, so that the ICER agrees with net benefit at no extra cost."""
+    """All the foci of a comparison share this one, so that without Pearson's scales the ICER needs no other."""
     likelihood, sizes = profile.likelihood, _arm_sizes(profile)
     assert isinstance(likelihood, TrialLikelihood)
     covariates = max(len(likelihood.trial.cost.covariates), len(likelihood.trial.effect.covariates))
@@ -77,7 +77,7 @@ def _with_pearson_scales(reference: ReferenceDistribution, profile: Profile) -> 
     assert isinstance(likelihood, TrialLikelihood)
     if not (scales := excessive_scales(likelihood.trial, mode.theta)):
         return reference
-    tangent = np.nan_to_num(np.dot(*_finite_part(profile)))
+    tangent = np.nan_to_num(np.dot(*_whitened_gradient(profile)))
     shares = np.array([tangent[each.places] @ each.information @ tangent[each.places] for each in scales])
     excesses, dfs = np.array([(each.excess, each.df) for each in scales]).T
     ratio = 1 + shares @ (excesses - 1)
@@ -86,10 +86,10 @@ def _with_pearson_scales(reference: ReferenceDistribution, profile: Profile) -> 
     return replace(reference, refusal=skewed_cost_refusal(profile, reference))
 
 
-def _finite_part(profile: Profile) -> tuple[Array, Array]:
+def _whitened_gradient(profile: Profile) -> tuple[Array, Array]:
     """Return directions that whiten the finite estimates, and the unit vector in them along which the focus rises."""
     mode = profile.mode
-    spread = profile.likelihood.basis @ mode.spread[:, mode.flat.shape[1] :]
+    spread = profile.likelihood.basis @ mode.finite_spread
     towards = profile.focus.gradient(mode.theta[None])[0] @ spread
     return spread, towards / norms(towards)
 
@@ -100,7 +100,7 @@ def _effective_size(profile: Profile) -> float:
     Few clusters put an interval's ends many of the model's standard errors out, where that matters. With v the
     variance of the focus as a function of the dispersions, the size is 2 / var(log v).
     """
-    likelihood, mode, (spread, towards) = profile.likelihood, profile.mode, _finite_part(profile)
+    likelihood, mode, (spread, towards) = profile.likelihood, profile.mode, _whitened_gradient(profile)
     free = spread[
         [k for k, each in enumerate(likelihood.parameters) if each.is_scale or k in likelihood.structure.dispersions]
     ]

@@ -95,7 +95,7 @@ def effective_sample(fits: GroupFits, df: int) -> tuple[float, float]:
     bias, by one step towards REML. Both are exact in a balanced design.
     """
     split, mode, variances = fits.split, fits.modes[0], list(fits.split.structure.dispersions)
-    spread = (split.basis @ mode.spread[:, mode.flat.shape[1] :])[variances]
+    spread = (split.basis @ mode.finite_spread)[variances]
     vectors, sizes, _ = np.linalg.svd(spread, full_matrices=False)
     moves = np.zeros((len(sizes), len(mode.theta)))
     moves[:, variances] = (vectors * sizes).T

@@ -28,7 +28,7 @@ class GroupScores(NamedTuple):
     @quiet
     def of(cls, fits: GroupFits) -> "GroupScores":
         common, mode = fits.common, fits.common_mode
-        spread = common.basis @ mode.spread[:, mode.flat.shape[1] :]
+        spread = common.basis @ mode.finite_spread
         along = spread[fits.layout.pivot]
         tangent = along / max(np.linalg.norm(along), TINY)
         design, score, information = common.term_derivatives(mode.theta, spread)

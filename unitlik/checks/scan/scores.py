@@ -39,7 +39,7 @@ class Scores:
         model, self.times, chosen = _model_to_scan(fitted, profile.peak_theta, by_event)
         self.likelihood, self.theta = model.likelihood, profile.peak_theta @ model.to_fit
         is_spread = fitted.structure.dispersion in focus.uses
-        whole = fitted.basis @ profile.mode.spread[:, profile.mode.flat.shape[1] :]
+        whole = fitted.basis @ profile.mode.finite_spread
         basis, gradient = whole if is_spread else whitening_basis(profile), focus.gradient(profile.peak_theta[None])[0]
         self.towards, self.size = gradient @ basis, basis.shape[1]
         if not (

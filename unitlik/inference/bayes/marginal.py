@@ -15,7 +15,7 @@ from unitlik.errors import SearchError
 from unitlik.focus.base import Focus
 from unitlik.inference.bayes.bayesian import improper
 from unitlik.inference.bayes.laplace import LocalMode, local_modes, with_measured_widths
-from unitlik.inference.bayes.slices import LevelSet, Slice, choose_dependents, sheared_dependent
+from unitlik.inference.bayes.slices import Dependent, LevelSet, Slice, choose_dependents, sheared_dependent
 from unitlik.inference.bayes.space import Shear, Space
 from unitlik.inference.solver.geometry import norms
 from unitlik.inference.solver.modes import BranchFinder
@@ -64,10 +64,12 @@ class MarginalDensity:
         self.depth: Callable[[float, float], float] = lambda t, laplace: 0.0
         """How far a value is below the peak, in logs. Far below it, less accuracy will do."""
         self._others = ~space.tied_to(focus) if held else np.ones(len(space.free), bool)
-        self.dependents = [] if held else choose_dependents(space, focus, modes[0].u, norms(modes[0].laplace.root))
+        self.dependents: list[Dependent] = []
         if focus.predicts and not focus.flat_levels and space.likelihood is not None and not held:
             self._shear()
         space, modes = self.space, self.modes
+        if not (held or self.dependents):
+            self.dependents = choose_dependents(space, focus, modes[0].u, norms(modes[0].laplace.root))
         centre, self._steps = modes[0].u, np.linalg.norm(np.linalg.inv(modes[0].laplace.root), axis=0) ** -1
         if self.size > MOST_FOR_QUADRATURE and len(self.dependents) > 1:
             self.tolerance *= 5  # a level set split among several coordinates is far from normal, and slow to sample

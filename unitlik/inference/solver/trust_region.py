@@ -100,6 +100,11 @@ class Maximum:
         is_flat = (lengths > FLAT) & (not self.is_finite)
         return self.spread[:, is_flat] / lengths[is_flat]
 
+    @property
+    def finite_spread(self) -> Array:
+        """The columns of `spread` that are not `flat`."""
+        return self.spread[:, self.flat.shape[1] :]
+
 
 class _QuadraticModel(NamedTuple):
     """The quadratic model, in coordinates where its curvature is 1 and natural lengths are diagonal."""

@@ -190,10 +190,10 @@ def logistic_sums(family: CostFamily, scale: Array, y: Array, eta: Array, slope:
     sign, gentle = 2 * y - 1, np.delete(np.arange(len(eta)), steep)
     lines, sums = np.stack([-sign * eta, -sign * slope], axis=-1), np.empty((order + 1, *eta.shape, weights.shape[2]))
     powers = np.stack([np.ones(excess.shape), excess], axis=1)
-    for points, rows in _tiles(gentle, len(y), excess.shape[1]):
+    for points, rows in _batches(gentle, len(y), excess.shape[1]):
         products = _logistic_products(lines[points, rows] @ powers[points], order)
         sums[:, points, rows] = products @ weights[points]
-    for points, rows in _tiles(steep, len(y), _STEEP_NODES):
+    for points, rows in _batches(steep, len(y), _STEEP_NODES):
         own = _steep_nodes(family, scale[points], eta[points, rows], slope[points, rows], order)
         products = _logistic_products(lines[points, rows, :1] + lines[points, rows, 1:] * own.excess, order)
         sums[:, points, rows] = (products[..., None, :] @ own.weights)[..., 0, :]
@@ -205,7 +205,7 @@ def logistic_sums(family: CostFamily, scale: Array, y: Array, eta: Array, slope:
     return found
 
 
-def _tiles(points: Array, n_rows: int, n_nodes: int) -> Iterator[tuple[Array, slice]]:
+def _batches(points: Array, n_rows: int, n_nodes: int) -> Iterator[tuple[Array, slice]]:
     """Yield some of the points with some of the rows, so few that their nodes stay in the cache."""
     for rows in blocks(n_rows, n_nodes) if len(points) else ():
         yield from ((points[some], rows) for some in blocks(len(points), n_nodes * (rows.stop - rows.start), least=1))
