@@ -305,12 +305,18 @@ class CostEffectiveness(Fit):
                 f"The costs of {self.comparison} are both fixed, so the plane has no region. Use plot_net_benefit()."
             )
         pair = self.contributions((incremental_effect(), incremental_cost()))._pair
-        # A region reaches further than either interval does.
-        cost = pair.margins[1].profile
+        cost, drop = pair.margins[1].profile, pair.reference.drop(alpha)
+        pair = replace(pair, drawn_to=BEYOND_REGION * drop)
+        # A region reaches further than either interval does, and with a log link it can run far out of the picture.
         is_widened = self.source.sandwich is not None or pearson_excess(cost) > 1
-        if is_widened and (refusal := skewed_cost_refusal(cost, pair.reference)):
-            raise NoIntervalError(refusal)
-        pair = replace(pair, drawn_to=BEYOND_REGION * pair.reference.drop(alpha))
+        if is_widened and not self._trial.cost_family.is_normal:
+            if refusal := skewed_cost_refusal(cost, pair.reference):
+                raise NoIntervalError(refusal)
+            if (cost.pooled(pair.positions[1][[0, -1]]) > -drop).any():
+                raise NoIntervalError(
+                    f"The {self._trial.cost_family.name} model's region reaches such extreme costs that no picture can "
+                    "show it whole, as when one cost is huge. Use plot_net_benefit(), or cost_family='normal'."
+                )
         named = None if isinstance(highlight, bool) else highlight
         return contour_picture(pair, alpha, named, highlight is True or named is not None)
 
