@@ -114,6 +114,32 @@ def test_a_robust_region_holds_the_fits_own_ellipse():
     assert ratios.max() <= ratio < most
 
 
+@pytest.mark.parametrize("foci", [("between", "within"), ("within", "between")])
+@pytest.mark.parametrize("family", [sm.families.Gaussian(), sm.families.Poisson()], ids=["normal", "Poisson"])
+def test_a_region_is_stretched_along_the_focus_with_the_larger_design_effect(foci, family):
+    rng, site = np.random.default_rng(0), np.repeat(np.arange(150), 20)
+    data = pd.DataFrame({"between": site % 2, "within": rng.normal(size=len(site))})
+    data["y"] = rng.poisson(rng.gamma(4, 1, 150)[site])
+    robust = smf.glm("y ~ between + within", data, family=family).fit(cov_type="cluster", cov_kwds={"groups": site})
+    surface, covariance = robust.contributions(foci), robust.cov_params().loc[list(foci), list(foci)]
+    region = surface.conf_region()
+    away = region.boundary - robust.params[list(foci)]
+    wald = (away @ np.linalg.inv(covariance) * away.to_numpy()).sum(axis=1) / stats.chi2.isf(0.05, 2)
+    # The model's estimates are uncorrelated. The least such ellipse that holds one with correlation r touches it twice.
+    r = abs(covariance.iloc[0, 1]) / np.sqrt(np.diag(covariance).prod())
+    assert wald.min() > 1
+    assert_allclose([wald.min(), wald.max()], [1, (1 + r) / (1 - r)], rtol=0.1)
+    assert_allclose([surface.test(point).pvalue for point in region.boundary.to_numpy()[::9]], 0.05, rtol=1e-5)
+    assert_allclose(region.boundary.agg(["min", "max"]).T, region.bounds, rtol=0.01)
+    assert [tuple(surface.estimate + each * away.to_numpy()[5]) in region for each in (0, 0.99, 1.01)] == [
+        True,
+        True,
+        False,
+    ]
+    assert surface.test(1e9, 1e9).pvalue < 1e-100
+    assert "stretched along between" in str(surface.summary())
+
+
 def test_mean_and_sigma_with_nothing_left_to_maximise():
     y = CRIME["poverty"]
     surface = smf.ols("poverty ~ 1", CRIME).fit().contributions(("Intercept", "sigma"))

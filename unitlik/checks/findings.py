@@ -203,10 +203,16 @@ def about_pair(pair: PairAnalysis, bounds: tuple[Interval, Interval]) -> list[st
             notes.append(f"The region is unbounded: the data cannot rule out extreme values of {name}.")
     if pair.profile.profiles[0].mode.on_boundary:
         notes.append("The maximum is on the boundary of the valid parameters, so the coverage is approximate.")
-    if pair.reference.ratio != 1:
+    ratios = [each.ratio for each in pair.reference.margins]
+    if pair.reference.stretched is not None:
+        notes.append(
+            f"The region and tests allow for {ratios[0]:.3g} times the model's variance of {pair.labels[0]}, and "
+            f"{ratios[1]:.3g} times that of {pair.labels[1]}. The surfaces are the model's own."
+        )
+    elif ratios[0] != 1:
         notes.append(
             f"The region and tests allow for the fit's own variance, which for some mix of the foci is "
-            f"{pair.reference.ratio:.3g} times the model's, and for none is more. The surfaces are the model's own."
+            f"{ratios[0]:.3g} times the model's, and for none is more. The surfaces are the model's own."
         )
     if pair.method == "estimated":
         notes.append(

@@ -1,6 +1,6 @@
 """Two foci of one fit: the state that a `Surface` and its pictures share."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -10,15 +10,12 @@ import pandas as pd
 from unitlik.checks.analysis import Analysis
 from unitlik.checks.leave_out import QuadraticExpansion
 from unitlik.checks.shifts import shifts
-from unitlik.errors import NoIntervalError
-from unitlik.focus.base import LinearFocus
 from unitlik.inference.curve import unit_blocks
-from unitlik.inference.default_reference import profile_reference
 from unitlik.inference.estimated import Estimated
-from unitlik.inference.intervals import plotting_range
+from unitlik.inference.intervals import level_set, plotting_range
+from unitlik.inference.joint_reference import JointReference, joint_reference
 from unitlik.inference.penalty_curve import with_penalty
 from unitlik.inference.profile import Profile
-from unitlik.inference.reference import ReferenceDistribution
 from unitlik.inference.solver.geometry import norms
 from unitlik.inference.solver.subspace import subspace
 from unitlik.inference.surface import SurfacePoints, SurfaceProfile
@@ -29,6 +26,8 @@ GRID_SIZE = 41
 MAX_POINTS = 250_000
 # How far from the first point the gradients are compared again, in standard errors.
 _NUDGE = 0.01
+# A grid goes at most this many times as far as a quadratic surface would need.
+_FURTHEST = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,61 +82,36 @@ class PairAnalysis:
         return SurfaceProfile(Profile(plane, first.focus), Profile(plane, second.focus))
 
     @cached_property
-    @quiet
-    def reference(self) -> ReferenceDistribution:
-        references = [each.model_reference for each in self.margins]
-        if refusal := references[0].refusal or references[1].refusal:
-            raise NoIntervalError(refusal)
-        widest = max(references, key=lambda reference: replace(reference, ratio=1.0).drop(0.05))
-        ratio, notes = (
-            max(reference.ratio for reference in references),
-            tuple(dict.fromkeys(references[0].notes + references[1].notes)),
-        )
-        if references[0].ratio != references[1].ratio and all(each.is_regular for each in self.profile.profiles):
-            ratio = max(ratio, self._largest_ratio())
-        return ReferenceDistribution(
-            widest.observations,
-            widest.residual_df,
-            min(reference.df for reference in references),
-            ratio,
-            notes,
-            numerator_df=2,
-        )
-
-    def _largest_ratio(self) -> float:
-        """Return the most that the fit's own variance exceeds the likelihood's, for any mix of the foci.
-
-        It is the larger eigenvalue of a 2 × 2 matrix of variance ratios, which three directions determine.
-        """
-        source, first = self.margins[0].source, self.margins[0].profile
-        gradients = np.concatenate([each.focus.gradient(first.peak_theta[None]) for each in self.margins])
-        root = np.linalg.qr((gradients @ first.likelihood.basis @ first.mode.spread).T).R
-        one, other = np.linalg.solve(root.T, gradients)
-        a, b, both = (
-            profile_reference(
-                source, Profile(first.likelihood, LinearFocus("a mix of the foci", weights), first.modes)
-            ).ratio
-            for weights in (one, other, one + other)
-        )
-        return float((a + b) / 2 + np.hypot((a - b) / 2, both - (a + b) / 2))
+    def reference(self) -> JointReference:
+        own = [each.model_reference for each in self.margins]
+        return joint_reference(self.margins[0].source, self.profile.profiles, own)
 
     @property
     def deepest(self) -> float:
         """The drop that a picture shows: somewhat beyond the 95% region."""
-        return self.drawn_to or max(5.5, self.reference.drop_to_show())
+        return self.drawn_to or max(5.5, self.reference.contour.drop_to_show())
 
     def grid_for(self, drop: float) -> list[Array]:
         """Return each focus's positions: those that were given, or enough to show this drop."""
         grids = []
-        for margin in self.margins:
+        for k, margin in enumerate(self.margins):
             if margin.given_grid is not None:
                 grids.append(margin.positions)
                 continue
-            grid, peak = np.linspace(*plotting_range(margin.profile, drop), self.size), margin.profile.peak
+            grid, peak = np.linspace(*self._range(k, drop), self.size), margin.profile.peak
             if grid[0] < peak < grid[-1]:
                 grid[1 + np.argmin(np.abs(grid[1:-1] - peak))] = peak
             grids.append(grid)
         return grids
+
+    def _range(self, k: int, drop: float) -> tuple[float, float]:
+        profile, drop = self.margins[k].profile, self.reference.drop_to_show(k, drop)
+        if self.reference.margins[k].ratio <= 1 or not profile.is_regular or profile.focus.may_branch:
+            return plotting_range(profile, drop)
+        # Widened, a skewed surface can reach thousands of standard errors, and leave nothing to see near the estimate.
+        reach = _FURTHEST * profile.step * np.sqrt(2 * drop)
+        pieces = level_set(profile, drop, (profile.peak - reach, profile.peak + reach))
+        return pieces[0][0].position, pieces[-1][1].position
 
     @cached_property
     def positions(self) -> list[Array]:

@@ -39,9 +39,11 @@ class Layer(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class ContourPicture:
     plane: Plane
-    pooled: Array
+    region: Array
+    """The heights whose contours are the joint regions."""
     levels: Mapping[str, float]
     """Each confidence level's name and drop. The last is the one reported."""
+    is_cut_off: bool
     outlines: Sequence[Layer] = ()
     support: float = 2.0
     dots: Array = field(default_factory=lambda: np.empty((0, 2)))
@@ -49,6 +51,10 @@ class ContourPicture:
     named: Mapping[str, Array] = field(default_factory=dict)
     noun: str = "unit"
     warning: str | None = None
+
+    @property
+    def region_name(self) -> str:
+        return f"{list(self.levels)[-1]} joint region" + ", shown in part" * self.is_cut_off
 
 
 def contour_grid(plane: Plane, heights: Array) -> tuple[Array, Array, Array]:
@@ -68,7 +74,7 @@ def frame_plane(ax: Axes, plane: Plane, x_limits: Any = None, y_limits: Any = No
 
 def draw_regions(ax: Axes, picture: ContourPicture) -> dict[str, Any]:
     """Draw the nested regions, the estimate and the units, and return their entries for a legend."""
-    grid = contour_grid(picture.plane, picture.pooled)
+    grid = contour_grid(picture.plane, picture.region)
     key: dict[str, Any] = {}
     look: dict[str, Any]
     for depth, (name, drop) in enumerate(reversed(list(picture.levels.items()))):
@@ -77,7 +83,7 @@ def draw_regions(ax: Axes, picture: ContourPicture) -> dict[str, Any]:
         ax.contour(*grid, [-drop], colors=[style.LIKELIHOOD], zorder=3, **look).set_gid(f"contour {name}")
         shade = mpl.colors.to_rgba(style.LIKELIHOOD, 1 - 0.88 ** (depth + 1))
         edge = {"linewidth": 0.7} if depth else {"linewidth": 1.3, "linestyle": "--"}
-        key[f"{name} joint region" if not depth else name] = mpl.patches.Patch(fc=shade, ec=style.LIKELIHOOD, **edge)
+        key[name if depth else picture.region_name] = mpl.patches.Patch(fc=shade, ec=style.LIKELIHOOD, **edge)
     if np.isfinite(picture.plane.estimate).all():
         look = {"marker": "+", "markersize": 11, "markeredgewidth": 1.8, "linestyle": "", "color": style.ink()}
         key["estimate"] = ax.plot(
@@ -166,15 +172,15 @@ def draw_contours(picture: ContourPicture, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def draw_panels(plane: Plane, layers: Sequence[Layer], drop: float) -> Figure:
-    """Draw a panel per layer on one scale of colour. The last is the pooled surface, whose region all show."""
+def draw_panels(plane: Plane, layers: Sequence[Layer], region: Array, drop: float) -> Figure:
+    """Draw a panel per layer on one scale of colour. All show where the `region` has dropped so far."""
     columns = len(layers) if len(layers) <= 3 else 2 if len(layers) == 4 else 3 if len(layers) < 10 else 4
     rows = -(-len(layers) // columns)
     size = (2.9 * columns + 1.2, 2.6 * rows + 0.6)
     figure, axes = plt.subplots(
         rows, columns, figsize=size, sharex=True, sharey=True, squeeze=False, layout="constrained"
     )
-    pooled = contour_grid(plane, layers[-1].heights)
+    pooled = contour_grid(plane, region)
     near = pooled[2] > -2 * drop
     highest = max(1.0, *(contour_grid(plane, each.heights)[2][near].max(initial=0) for each in layers))
     levels = MaxNLocator(12, symmetric=True).tick_values(-max(highest, drop), max(highest, drop))

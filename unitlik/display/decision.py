@@ -176,13 +176,16 @@ def draw_arms_plane(
     ax, points = style.axes_or_new(ax), arms[["effect", "cost"]].to_numpy()
     colours, key, reach = dict(zip(arms.index, style.accents(len(arms), ()), strict=True)), {}, [points]
     for arm, picture in regions.items():
-        level, drop = list(picture.levels.items())[-1]
-        grid = contour_grid(picture.plane, picture.pooled)
+        drop = list(picture.levels.values())[-1]
+        grid = contour_grid(picture.plane, picture.region)
         ax.contourf(*grid, [-drop, np.inf], colors=[colours[arm]], alpha=0.12, zorder=1)
         edge = ax.contour(*grid, [-drop], colors=[colours[arm]], linewidths=0.8, linestyles="-", zorder=2)
         edge.set_gid(f"region-{arm}")
         reach.append(np.asarray(edge.get_paths()[0].vertices))
-        key[f"{level} joint region"] = Patch(color=style.GREY, alpha=0.25, lw=0)
+    if regions:
+        key[max(regions.values(), key=lambda each: each.is_cut_off).region_name] = Patch(
+            color=style.GREY, alpha=0.25, lw=0
+        )
     x_label, y_label = (f"incremental {what} (against {control})" for what in ("effect", "cost"))
     _frame_quadrants(ax, Plane(points[:, 0], points[:, 1], x_label, y_label, (0, 0)), np.concatenate(reach), 0.1)
     efficient = (arms["status"] == "efficient").to_numpy()

@@ -84,13 +84,13 @@ class Interval(tuple[float, float]):
 
 
 @quiet
-def level_set(curve: Curve, drop: float) -> Pieces:
-    """Return the pieces, in positions, on which the pooled curve is at least `-drop`."""
+def level_set(curve: Curve, drop: float, within: tuple[float, float] = (-np.inf, np.inf)) -> Pieces:
+    """Return the pieces, in positions, on which the pooled curve is at least `-drop`. The search stays `within`."""
     quick = curve.quick_ends(drop)
     if quick is not None:
         return [(End(quick[0], "crossed"), End(quick[1], "crossed"))]
     for _ in range(_MOST_REPAIRS):
-        search = _Search(curve, drop)
+        search = _Search(curve, drop, within)
         pieces = search.pieces()
         crossings = np.array([end.position for piece in pieces for end in piece if end.reason == "crossed"])
         if not (any(curve.repair_jump(*jump) for jump in search.jumps()) or curve.search_closely(crossings)):
@@ -101,8 +101,9 @@ def level_set(curve: Curve, drop: float) -> Pieces:
 class _Search:
     """Samples the curve outwards from each peak, then refines every change from inside to outside."""
 
-    def __init__(self, curve: Curve, drop: float) -> None:
+    def __init__(self, curve: Curve, drop: float, within: tuple[float, float]) -> None:
         self.curve, self.cut, self.first_step = curve, -drop, curve.step * np.sqrt(2 * drop)
+        self.limits = max(within[0], curve.focus.limits[0]), min(within[1], curve.focus.limits[1])
         self.samples: dict[float, float] = {curve.peak: 0.0}
         # A peak that is far out is reached from the anchor, so the side between them is searched from there.
         self.far_side = np.sign(curve.peak - curve.anchor) * (abs(curve.peak - curve.anchor) > 8 * curve.step)
@@ -156,12 +157,12 @@ class _Search:
 
     def _bracket(self, origin: float, side: int) -> None:
         """Double the distance from a origin until the curve leaves the set, or plainly never will."""
-        limit, heights = self.curve.focus.limits[side > 0], [self.height(origin)]
+        limit, heights = self.limits[side > 0], [self.height(origin)]
         uphill = side == self.far_side and (origin == self.curve.anchor or np.isinf(self.curve.peak))
         for doubling in range(200):
             if self.inside(origin) if uphill else heights[-1] < self.cut:
                 return
-            t = float(np.clip(origin + side * self.first_step * 2.0**doubling, *self.curve.focus.limits))
+            t = float(np.clip(origin + side * self.first_step * 2.0**doubling, *self.limits))
             # The limit itself may be a hard place to solve, so look first for an end short of it.
             short = (limit + (origin - limit) * 0.1**power for power in range(1, 5))
             if t == limit and not uphill and not all(map(self.inside, short)):

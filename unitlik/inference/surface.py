@@ -123,7 +123,7 @@ class SurfaceProfile:
         return states if self.held == 0 else states.swapaxes(0, 1)
 
     @quiet
-    def outline(self, drop: float, window: list[tuple[float, float]]) -> Array:
+    def outline(self, drop: float, window: Array) -> Array:
         """Return points, (m, 2), at which the surface has dropped this much, in order round each piece."""
         found = []
         for low, high in level_set(self.profiles[self.held], drop):

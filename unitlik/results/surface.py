@@ -12,7 +12,8 @@ from unitlik.checks.pair import PairAnalysis
 from unitlik.checks.selection import largest
 from unitlik.display.text import Summary, aligned
 from unitlik.inference.curve import unit_curves
-from unitlik.inference.intervals import Interval, level_set
+from unitlik.inference.intervals import Interval, Pieces, level_set
+from unitlik.inference.joint_reference import UNSTRETCHED, JointReference
 from unitlik.inference.penalty_curve import with_penalty
 from unitlik.inference.reference import LikelihoodRatioTest
 from unitlik.inference.surface import SurfaceProfile
@@ -40,48 +41,60 @@ def _points(first: Any, second: Any = None) -> Array:
 
 
 class Region:
-    """The pairs of values at which a surface is within `drop` of its peak. Ask with ``(a, b) in region``."""
+    """The pairs of values at which a surface is within `drop` of its peak. Ask with ``(a, b) in region``.
 
-    def __init__(self, pair: PairAnalysis, surface: SurfaceProfile, drop: float) -> None:
-        self._pair, self._surface, self._drop = pair, surface, drop
+    If the fit is much less sure of one focus than its likelihood is, a confidence region is stretched along that one.
+    """
+
+    def __init__(self, pair: PairAnalysis, surface: SurfaceProfile, drop: float, reference: JointReference) -> None:
+        self._pair, self._surface, self._drop, self._reference = pair, surface, drop, reference
 
     @property
     def drop(self) -> float:
-        """How far below its peak the surface is on the edge."""
+        """How far below its peak the surface is on the edge, before any stretch."""
         return self._drop
 
     def contains(self, first: Any, second: Any = None) -> bool:
         """Return whether one point is in the region."""
-        return bool(_height(self._pair, self._surface, first, second) >= -self.drop)
+        return bool(_height(self._pair, self._surface, self._reference, first, second) >= -self.drop)
 
     __contains__ = contains
 
     @cached_property
+    def _pieces(self) -> list[Pieces]:
+        return [
+            level_set(each, self._reference.margin_drop(k, self.drop)) for k, each in enumerate(self._surface.profiles)
+        ]
+
+    @cached_property
     def bounds(self) -> tuple[Interval, Interval]:
         """How far the region reaches in each focus. These intervals hold at once, so each is wider than its own."""
-        first, second = (
-            Interval.on_axis(level_set(each, self.drop), each.focus.axis) for each in self._surface.profiles
-        )
+        first, second = (Interval.on_axis(self._pieces[k], self._surface.profiles[k].focus.axis) for k in (0, 1))
         return first, second
 
     @property
     @shows_progress
     def boundary(self) -> pd.DataFrame:
         """Points on the edge, in order round it. An unbounded region has only the part that is within the grid."""
-        points = self._surface.outline(self.drop, [(t.min(), t.max()) for t in self._pair.positions])
+        window = np.array([(t.min(), t.max()) for t in self._pair.positions])
+        points = self._surface.outline(self.drop, window)
+        if (k := self._reference.stretched) is not None:
+            ends = np.array([self._pieces[k][0][0].position, self._pieces[k][-1][1].position])
+            points[:, k] = self._reference.outwards(k, points[:, k], np.where(np.isinf(ends), window[k], ends))
         values = [each.focus.axis.value(t) for each, t in zip(self._pair.margins, points.T, strict=True)]
         return pd.DataFrame(np.transpose(values), columns=self._pair.labels)
 
     def __repr__(self) -> str:
         reach = [f"{name} in {each!r}" for name, each in zip(self._pair.labels, self.bounds, strict=True)]
-        return f"<Region within {self.drop:.4g} of the peak: {', '.join(reach)}>"
+        stretched = ", stretched" * (self._reference.stretched is not None)
+        return f"<Region within {self.drop:.4g} of the peak{stretched}: {', '.join(reach)}>"
 
 
-def _height(pair: PairAnalysis, surface: SurfaceProfile, first: Any, second: Any) -> float:
+def _height(pair: PairAnalysis, surface: SurfaceProfile, reference: JointReference, first: Any, second: Any) -> float:
     points = _points(first, second)
     if len(points) != 1:
         raise ValueError("Give one point, such as (0, 0). Ask once for each.")
-    return float(surface.at(pair.to_positions(points, surface))[0, -1])
+    return float(surface.at(np.transpose(reference.inwards(pair.to_positions(points, surface).T)))[0, -1])
 
 
 class Surface:
@@ -209,11 +222,12 @@ class Surface:
         """Return the region in which the pooled surface, as drawn, is within `drop` of its peak."""
         if not 0 < drop < np.inf:
             raise ValueError(f"drop must be a positive number of log-likelihood units, such as 2, not {drop!r}.")
-        return Region(self._pair, self._pair.surface, float(drop))
+        return Region(self._pair, self._pair.surface, float(drop), UNSTRETCHED)
 
     def conf_region(self, alpha: float = 0.05) -> Region:
         """Return the joint confidence region: the pairs of values that :meth:`test` does not reject."""
-        return Region(self._pair, self._pair.profile, self._pair.reference.drop(alpha))
+        pair = self._pair
+        return Region(pair, pair.profile, pair.reference.contour.drop(alpha), pair.reference)
 
     @shows_progress
     def conf_int(self, alpha: float = 0.05) -> tuple[Interval, Interval]:
@@ -222,18 +236,22 @@ class Surface:
 
     def test(self, first: Any, second: Any = None) -> LikelihoodRatioTest:
         """Test that the foci equal a pair of values. The statistic is χ²(2), or F(2, df) with a free dispersion."""
-        return self._pair.reference.test(-_height(self._pair, self._pair.profile, first, second))
+        pair = self._pair
+        return pair.reference.contour.test(-_height(pair, pair.profile, pair.reference, first, second))
 
     @shows_progress
     def summary(self, alpha: float = 0.05) -> Summary:
         """Return the estimates, the joint region, the units in most conflict and whatever limits trust."""
         pair, region, level = self._pair, self.conf_region(alpha), f"{100 * (1 - alpha):g}%"
         source, units, table = pair.margins[0].source, pair.margins[0].units, pair.table
+        rule = f"within {number(region.drop)} of the peak, by {pair.reference.contour.describe(alpha)}"
+        if (k := pair.reference.stretched) is not None:
+            rule += f"; stretched along {pair.labels[k]} by {pair.reference.margins[k].describe(alpha)}"
         facts = [
             ("Model", source.description),
             ("Method", METHOD_NAMES[pair.method]),
             ("Units", counted(len(units), units.noun)),
-            (f"{level} joint region", f"within {number(region.drop)} of the peak, by {pair.reference.describe(alpha)}"),
+            (f"{level} joint region", rule),
         ]
         for order, margin, reach in zip(("First", "Second"), pair.margins, region.bounds, strict=True):
             alone = interval_text(margin.conf_int(alpha).pieces)
@@ -243,7 +261,7 @@ class Surface:
         shown = (
             table.iloc[top].apply(aligned).set_axis(["n", "conflict", "pull 1", "pull 2", "shift 1", "shift 2"], axis=1)
         )
-        notes = [*about_pair(pair, region.bounds), *pair.reference.notes, *source.notes]
+        notes = [*about_pair(pair, region.bounds), *pair.reference.contour.notes, *source.notes]
         return Summary(
             f"Contributions to {' and '.join(self.focus)}", facts, shown, notes, "The units in most conflict:"
         )

@@ -26,11 +26,11 @@ def trial_reference(source: Source, profile: Profile) -> ReferenceDistribution:
     # No variance rests on less than one arm. A smaller size comes from a curved ridge, as beside one huge cost.
     size = max(_effective_size(profile), float(_arm_sizes(profile).min()))
     reference = profile_reference(replace(source, own_reference=None), profile)
-    refusal = reference.refusal or skewed_cost_refusal(profile, reference)
+    refusal = reference.refusal or _skewed_cost_refusal(profile, reference)
     return replace(reference, observations=size, residual_df=size, refusal=refusal)
 
 
-def skewed_cost_refusal(profile: Profile, reference: ReferenceDistribution) -> str:
+def _skewed_cost_refusal(profile: Profile, reference: ReferenceDistribution) -> str:
     """Return why there is no interval, if the data say so little that a log link lets a mean cost run away."""
     likelihood = profile.likelihood
     assert isinstance(likelihood, TrialLikelihood)
@@ -83,7 +83,7 @@ def _with_pearson_scales(reference: ReferenceDistribution, profile: Profile) -> 
     ratio = 1 + shares @ (excesses - 1)
     df = 1 / max(1 / reference.df, np.sum((shares * excesses / ratio) ** 2 / dfs))
     reference = replace(reference, ratio=float(reference.ratio * ratio), df=float(df))
-    return replace(reference, refusal=skewed_cost_refusal(profile, reference))
+    return replace(reference, refusal=_skewed_cost_refusal(profile, reference))
 
 
 def _whitened_gradient(profile: Profile) -> tuple[Array, Array]:

@@ -13,10 +13,8 @@ from numpy.typing import ArrayLike
 from unitlik.checks.analysis import focus_values
 from unitlik.display.sampling import sampled_for_drawing
 from unitlik.display.text import Summary
-from unitlik.errors import NoIntervalError
 from unitlik.focus.trials import Comparison, Increment, icer, incremental_cost, incremental_effect, nmb
 from unitlik.inference.intervals import Interval
-from unitlik.inference.robust import pearson_excess
 from unitlik.models.trials.trial import Trial
 from unitlik.numerics.arrays import Array, quiet
 from unitlik.numerics.progress import counting, shows_progress
@@ -27,7 +25,6 @@ from unitlik.trials.clusters import clusters_per_arm
 from unitlik.trials.misfit import misfit_notes
 from unitlik.trials.net_benefit import NetBenefits
 from unitlik.trials.patient_table import find_arm
-from unitlik.trials.reference import skewed_cost_refusal
 from unitlik.wording import counted, interval_text, listing, number
 
 if TYPE_CHECKING:
@@ -305,18 +302,7 @@ class CostEffectiveness(Fit):
                 f"The costs of {self.comparison} are both fixed, so the plane has no region. Use plot_net_benefit()."
             )
         pair = self.contributions((incremental_effect(), incremental_cost()))._pair
-        cost, drop = pair.margins[1].profile, pair.reference.drop(alpha)
-        pair = replace(pair, drawn_to=BEYOND_REGION * drop)
-        # A region reaches further than either interval does, and with a log link it can run far out of the picture.
-        is_widened = self.source.sandwich is not None or pearson_excess(cost) > 1
-        if is_widened and not self._trial.cost_family.is_normal:
-            if refusal := skewed_cost_refusal(cost, pair.reference):
-                raise NoIntervalError(refusal)
-            if (cost.pooled(pair.positions[1][[0, -1]]) > -drop).any():
-                raise NoIntervalError(
-                    f"The {self._trial.cost_family.name} model's region reaches such extreme costs that no picture can "
-                    "show it whole, as when one cost is huge. Use plot_net_benefit(), or cost_family='normal'."
-                )
+        pair = replace(pair, drawn_to=BEYOND_REGION * pair.reference.contour.drop(alpha))
         named = None if isinstance(highlight, bool) else highlight
         return contour_picture(pair, alpha, named, highlight is True or named is not None)
 
