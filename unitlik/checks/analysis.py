@@ -61,7 +61,8 @@ class Analysis:
     @cached_property
     def model_curve(self) -> Curve:
         """The method's curve, on the model's own scale."""
-        return make_curve(self.source, self.profile, self.method, self.options)
+        ratio = self.model_reference.ratio if self.method == "integrated" else 1.0
+        return make_curve(self.source, self.profile, self.method, self.options, ratio)
 
     @cached_property
     def model_reference(self) -> ReferenceDistribution:

@@ -129,6 +129,10 @@ class Focus(ABC):
         """Return one focus that is the mean of this and its versions in other imputed data sets, if there is one."""
         return None
 
+    def residual(self, theta: Array, t: float) -> Array:
+        """Return a function that is 0 where the focus is at t, with no pole if one is known, and at little cost."""
+        return self.position(theta) - t
+
     def level(self, theta: Array, t: Array) -> Level:
         return Level(self.position(theta) - t, self.gradient(theta), np.ones(len(theta)))
 

@@ -209,6 +209,9 @@ class _Ratio(_OfTrial):
         level = self.level(theta, self.position(theta))
         return level.gradient / level.rate[:, None]
 
+    def residual(self, theta: Array, t: float) -> Array:
+        return self.cost.value(theta) - t * self.effect.value(theta)
+
     def level(self, theta: Array, t: Array) -> Level:
         cost, effect = (each.derivatives(theta, np.eye(theta.shape[1]), 1) for each in (self.cost, self.effect))
         return Level(cost.value - t * effect.value, cost.gradient - t[:, None] * effect.gradient, effect.value)

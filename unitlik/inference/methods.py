@@ -37,7 +37,9 @@ def choose_method(method: str | None, options: Mapping[str, Any]) -> str:
     return method
 
 
-def make_curve(source: Source, profile: Profile, method: str, options: Mapping[str, Any]) -> Curve:
+def make_curve(
+    source: Source, profile: Profile, method: str, options: Mapping[str, Any], variance_ratio: float = 1.0
+) -> Curve:
     if method == "profile":
         return profile
     if method == "estimated":
@@ -51,4 +53,4 @@ def make_curve(source: Source, profile: Profile, method: str, options: Mapping[s
             )
         return FromDraws(profile, **options)
     own = source.own_curve and source.own_curve(profile, method, prior)
-    return own or (Modified(profile) if method == "modified" else Integrated(profile, prior))
+    return own or (Modified(profile) if method == "modified" else Integrated(profile, prior, variance_ratio))

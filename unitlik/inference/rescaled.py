@@ -1,5 +1,6 @@
 """Curves divided by the fit's variance ratio: the adjusted likelihood of Royall and Tsou (2003)."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -57,11 +58,18 @@ class RescaledWithPrior(Rescaled, CurveWithPrior):
         super().__init__(own, reference.variance_ratio)
         self.reference, self.prior_description, self.integration = reference, own.prior_description, own.integration
 
+    def _from_data(self, t: Array) -> Array:
+        return self.own.pooled(t) - self.reference.ratio * self.own.prior_within(t)
+
+    @cached_property
+    def _top(self) -> float:
+        return float(np.nanmax(self._from_data(np.array([t for t, _ in self.own.search_starts()] + [self.own.anchor]))))
+
     @quiet
     def log_evidence(self, t: Array) -> Array:
-        statistic, df = self.reference.statistic(-self.own.pooled(t)), self.reference.df
+        statistic, df = self.reference.statistic(self._top - self._from_data(t)), self.reference.df
         kernel = -(df + 1) / 2 * np.log1p(statistic / df) if df < np.inf else -statistic / 2
-        return np.where(statistic > 0, kernel, -statistic / 2)
+        return np.where(statistic > 0, kernel, -statistic / 2) + self.own.prior_within(t)
 
     def log_prior(self, t: Array) -> Array:
         return self.own.log_prior(t)

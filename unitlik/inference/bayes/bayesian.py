@@ -43,6 +43,10 @@ class CurveWithPrior(Curve):
         """Return draws from the prior of all the likelihood's parameters, (size, p), or raise a ValueError."""
         raise ValueError("Parameters cannot be drawn from this prior. Give each one a scipy.stats distribution.")
 
+    def prior_within(self, t: Array) -> Array:
+        """Return the log prior that the curve holds beyond `log_prior`, as it does where that is taken as flat."""
+        return np.zeros(len(t))
+
     def log_evidence(self, t: Array) -> Array:
         """Return what the data add to the log prior."""
         return self.pooled(t)

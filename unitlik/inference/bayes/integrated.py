@@ -4,6 +4,7 @@ L(ψ) = ∫ L(ψ, λ) π(λ | ψ) dλ (Berger, Liseo and Wolpert 1999). For a fo
 as the marginal posterior of ψ over the prior that is implied for ψ.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from unitlik.inference.adjusted import Adjusted
 from unitlik.inference.bayes.bayesian import CurveWithPrior, improper
 from unitlik.inference.bayes.implied import ImpliedPrior
 from unitlik.inference.bayes.laplace import LocalMode, local_modes
-from unitlik.inference.bayes.marginal import LAPLACE, MarginalDensity
+from unitlik.inference.bayes.marginal import LAPLACE, PRIOR, MarginalDensity
 from unitlik.inference.bayes.prior import Prior
 from unitlik.inference.bayes.propriety import check_proper, check_tails
 from unitlik.inference.bayes.slices import Slice
@@ -39,7 +40,8 @@ class Integrated(Adjusted, CurveWithPrior):
     """The marginal posterior of the focus, divided by the prior that is implied for it."""
 
     @quiet
-    def __init__(self, profile: Profile, prior: Any = None) -> None:
+    def __init__(self, profile: Profile, prior: Any = None, variance_ratio: float = 1.0) -> None:
+        """`variance_ratio` is what the curve will be divided by, which must not weaken the prior."""
         super().__init__(profile)
         likelihood = self.likelihood
         if likelihood.basis.shape[1] > MOST_PARAMETERS:
@@ -52,12 +54,12 @@ class Integrated(Adjusted, CurveWithPrior):
         space = Space.of(self.prior, rough)
         check_proper(space, profile)
         self.implied = ImpliedPrior(space, profile)
-        self._space = space = space.with_correlations(self.focus)
+        self._space = space = replace(space.with_correlations(self.focus), variance_ratio=variance_ratio)
         self._marginal = marginal = MarginalDensity(space, self.focus, self._modes(), self.implied.held, profile.path)
         self._starts = [(t, step if 0 < step < np.inf else profile.step) for t, step, _ in marginal.spreads]
         self._set_depth()
         self._interpolant = Interpolant(marginal.along, self.domain, profile.anchor, profile.step)
-        self.noise = TIE if not marginal.size else marginal.tolerance
+        self.noise = TIE if not marginal.size else marginal.tolerance * max(variance_ratio, 1)
         self._describe()
 
         self.unbounded = False
@@ -106,7 +108,7 @@ class Integrated(Adjusted, CurveWithPrior):
 
     def _likelihood_and_posterior(self, t: Array, heights: Array) -> Array:
         """Return the log likelihood and log posterior that go with values of the marginal density."""
-        prior = self.implied(t)
+        prior = self._space.variance_ratio * self.implied(t)
         return np.array([heights, heights + prior] if self.implied.held else [heights - prior, heights])
 
     def _depth(self, t: float, laplace: float) -> float:
@@ -129,8 +131,14 @@ class Integrated(Adjusted, CurveWithPrior):
         values = (self._interpolant(t) if self._marginal.size else self._without_nuisance(t))[:, column]
         if self.implied.held or column == ERROR:
             return values
-        prior = self.implied(t)
+        prior = self._space.variance_ratio * self.implied(t)
         return np.where(np.isfinite(prior), values - prior, -np.inf)
+
+    @quiet
+    def prior_within(self, t: Array) -> Array:
+        if self.implied.held or self._space.variance_ratio == 1:
+            return super().prior_within(t)
+        return np.nan_to_num(self._interpolant(t)[:, PRIOR] - self.implied(t), posinf=0, neginf=0)
 
     def _without_nuisance(self, t: Array) -> Array:
         if not self.implied.held:

@@ -2,6 +2,9 @@
 
 At each position the level set's modes are found, and cubature is centred on their Laplace approximations
 (Naylor and Smith 1982). `slices` has the integrand.
+
+A robust fit's log-likelihood counts for 1 / r. The integral takes the prior to the power r instead, and is divided
+by r later, since a flattened likelihood could leave a small sample's variances with no proper posterior.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -9,23 +12,31 @@ from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
-from scipy import stats
+from scipy import special, stats
 
 from unitlik.errors import SearchError
-from unitlik.focus.base import Focus
+from unitlik.focus.base import Focus, LinearFocus
 from unitlik.inference.bayes.bayesian import improper
 from unitlik.inference.bayes.laplace import LocalMode, local_modes, with_measured_widths
-from unitlik.inference.bayes.slices import Dependent, LevelSet, Slice, choose_dependents, sheared_dependent
+from unitlik.inference.bayes.slices import (
+    Dependent,
+    LevelSet,
+    Slice,
+    choose_dependents,
+    sheared_dependent,
+    steepest_dependent,
+)
 from unitlik.inference.bayes.space import Shear, Space
-from unitlik.inference.solver.geometry import norms
+from unitlik.inference.solver.geometry import complement, norms
 from unitlik.inference.solver.modes import BranchFinder
 from unitlik.likelihood.capabilities import HasRoughForm
 from unitlik.numerics.arrays import Array
 from unitlik.numerics.cubature import MOST_FOR_QUADRATURE, integrate, sum_integrals
 from unitlik.numerics.differences import jacobian
+from unitlik.numerics.tolerances import TINY
 
-LAPLACE = 3
-"""The column after those that an `Interpolant` reads."""
+LAPLACE, PRIOR = 3, 4
+"""The columns after those that an `Interpolant` reads."""
 _WORST_ERROR = 0.3  # in a log integral near the peak: more is a failure
 _QUADRATURE_TOLERANCE, _SAMPLING_TOLERANCE = 2e-4, 1e-3  # in a log integral near the peak
 _NESTED_TOLERANCE = 3e-3  # for sampling a likelihood that is itself an integral
@@ -37,7 +48,7 @@ _NEGLIGIBLE_RATIO = 1e7  # a slice with this many times less mass than the whole
 
 
 class MarginalDensity:
-    """Maps a position to the log integral there, its error, the error allowed, and Laplace's approximation.
+    """Maps a position to the log integral there, its error, the error allowed, Laplace's approximation and `PRIOR`.
 
     Parameters
     ----------
@@ -75,9 +86,8 @@ class MarginalDensity:
             self.tolerance *= 5  # a level set split among several coordinates is far from normal, and slow to sample
         self.spreads = [self._spread(mode) for mode in modes]
         theta = space.theta(centre + np.r_[[0 * centre], _DIFFERENCE * modes[0].laplace.root.T])
-        self._branch_starts = (
-            BranchFinder(focus, theta[0], (theta[1:] - theta[0]).T / _DIFFERENCE) if focus.has_branches else None
-        )
+        self._root = (theta[1:] - theta[0]).T / _DIFFERENCE
+        self._branch_starts = BranchFinder(focus, theta[0], self._root) if focus.has_branches else None
         likelihood = space.likelihood
         rows = 0.0 if likelihood is None else likelihood.n_terms
         if likelihood is not None and isinstance(likelihood, HasRoughForm):
@@ -119,28 +129,46 @@ class MarginalDensity:
         """Return the slices whose integrals add up to the density at t, each with its modes."""
         if not self.focus.limits[0] <= t <= self.focus.limits[1]:
             return []
-        pieces: list[Slice] = [LevelSet(self.space, self.focus, dependent, t) for dependent in self.dependents]
+        on_path = self._on_path(t)
+        pieces: list[Slice] = [LevelSet(self.space, self.focus, each, t) for each in self._dependents_near(t, on_path)]
         if not pieces:
             base = self.space.base.copy()
             base[self.focus.uses] = self.focus.parameter_at(np.array(t))
             pieces = [Slice(replace(self.space.only(self._others), base=base))]
-        with_modes = [(piece, found) for piece in pieces if (found := self._modes_at(piece, t))]
+        with_modes = [(piece, found) for piece in pieces if (found := self._modes_at(piece, t, on_path))]
         for piece, found in with_modes:
             if isinstance(piece, LevelSet):
                 piece.near = found[0].u[piece.dependent.place]
         return with_modes
 
-    def _modes_at(self, piece: Slice, t: float) -> list[LocalMode]:
+    def _is_far(self, t: float) -> bool:
+        at, spread, _ = self.spreads[0]
+        return abs(t - at) > spread * (12 if self.focus.flat_levels else 2.5)
+
+    def _on_path(self, t: float) -> Array | None:
+        """Return the profile's point at t, (1, k), where the posterior's modes may be no guide."""
+        likelihood = self.space.likelihood
+        if self.path is not None and likelihood is not None and (not likelihood.concave or self._is_far(t)):
+            with suppress(SearchError):
+                return self.space.place(self.path(np.array([t]))[0])[0][None]
+        return None
+
+    def _dependents_near(self, t: float, u: Array | None) -> list[Dependent]:
+        """Far out, one coordinate may carry the focus. Solving for another would leave a thin, curved ridge."""
+        is_plain = len(self.dependents) == 1 and self.space.shear is None and not isinstance(self.focus, LinearFocus)
+        if u is None or not (is_plain and self._is_far(t) and np.isfinite(u).all()):
+            return self.dependents
+        return [
+            steepest_dependent(self.space, self.focus, u[0], norms(self.modes[0].laplace.root)) or self.dependents[0]
+        ]
+
+    def _modes_at(self, piece: Slice, t: float, on_path: Array | None) -> list[LocalMode]:
         groups = [
             mode.u + np.outer([0, 0.1, 0.5, 1], np.nan_to_num((t - at) * tangent))
             for mode, (at, _, tangent) in zip(self.modes, self.spreads, strict=True)
         ]
-        at, spread, _ = self.spreads[0]
-        likelihood, far = self.space.likelihood, spread * (12 if self.focus.flat_levels else 2.5)
-        if self.path is not None and likelihood is not None and (not likelihood.concave or abs(t - at) > far):
-            with suppress(SearchError):
-                on_path = self.space.place(self.path(np.array([t]))[0])[0][None]
-                groups = [np.r_[groups[0], on_path], *groups[1:]] if likelihood.concave else [*groups, on_path]
+        if on_path is not None and (likelihood := self.space.likelihood) is not None:
+            groups = [np.r_[groups[0], on_path], *groups[1:]] if likelihood.concave else [*groups, on_path]
         if self._branch_starts and len(branches := self._branch_starts.starts(t)) > 1:
             nearest, *others = (self.space.place(theta)[0][None] for theta in branches)
             # Cubature on one branch also covers any other that is within a few standard deviations.
@@ -159,7 +187,35 @@ class MarginalDensity:
         return local_modes(piece, [starts[:, self._others]], steps)
 
     def laplace(self, t: float) -> float:
-        return float(np.logaddexp.reduce([self._laplace(*each) for each in self._pieces(t)]))
+        pieces = self._pieces(t)
+        masses = np.array([self._laplace(*each) for each in pieces])
+        return float(np.logaddexp.reduce(masses) + self._prior_parts(t, pieces, masses)[0])
+
+    def _prior_parts(self, t: float, pieces: list[tuple[Slice, list[LocalMode]]], masses: Array) -> tuple[float, float]:
+        """Return what to add to a log integral that will be divided, and the log prior of t at the slices' modes.
+
+        That prior includes the change of variable to t. If this were flattened too, a ratio's tails would be improper.
+        """
+        space, ratio = self.space, self.space.variance_ratio
+        if ratio == 1 or not (pieces and self.dependents):
+            return 0.0, 0.0
+        theta, shares = space.theta(np.array([found[0].u for _, found in pieces])), special.softmax(masses)
+        own, flattened = shares @ np.array([self._log_thickness(t, each, np.array([1, ratio])) for each in theta])
+        powered = np.subtract(*(space.prior.log_density(theta, space.moving, power) for power in (1, 0)))
+        return ratio * flattened - own, flattened + shares @ powered
+
+    def _log_thickness(self, t: float, theta: Array, variances: Array) -> Array:
+        """Return how far the level set moves with t, on average near a point, at some multiples of the variance.
+
+        It needs the average where a ratio's denominator may have either sign.
+        """
+        _, (gradient,), (rate,) = self.focus.level(theta[None], np.array([t]))
+        normal = gradient @ self._root
+        within = self._root @ complement(normal[None])
+        slopes = jacobian(lambda near: self.focus.level(near, np.full(len(near), t)).rate, theta, within.T, _DIFFERENCE)
+        spreads = np.maximum(np.sqrt(variances) * norms(slopes), TINY)
+        mean = rate * special.erf(rate / spreads / np.sqrt(2)) + 2 * spreads * stats.norm.pdf(rate / spreads)
+        return np.log(mean / norms(normal))
 
     def _laplace(self, piece: Slice, found: list[LocalMode]) -> float:
         log_jacobian = piece.log_derivative(found[0].u[None])[0] if isinstance(piece, LevelSet) else 0.0
@@ -174,11 +230,14 @@ class MarginalDensity:
     def __call__(self, t: float) -> Array:
         pieces = self._pieces(t)
         if not pieces:
-            return np.array([-np.inf, 0, 0, -np.inf])
+            return np.array([-np.inf, 0, 0, -np.inf, 0])
         masses = np.array([self._laplace(*each) for each in pieces])
         laplace = float(np.logaddexp.reduce(masses))
-        depth = max(self.depth(t, laplace), 0)
-        tolerance = self.tolerance * (1 + depth / 2 + max(depth - 12, 0) ** 1.5 / 10)
+        added, prior = self._prior_parts(t, pieces, masses)
+        depth = max(self.depth(t, laplace + added), 0)
+        # The errors are divided by the variance ratio too.
+        ratio = max(self.space.variance_ratio, 1)
+        tolerance = self.tolerance * (ratio + depth / 2 + max(depth - 12, 0) ** 1.5 / 10)
         most_points = self.most_points // (1 if depth < 6 else 6 if depth < 20 else 32)
         parts = [
             integrate(
@@ -197,10 +256,10 @@ class MarginalDensity:
         names = [self.space.prior.names[slot] for slot in self.space.free if self.space.prior.doubtful[slot]]
         if error == np.inf and names:
             raise improper(names)
-        if not error < _WORST_ERROR + depth / 20:
+        if not error < ratio * _WORST_ERROR + depth / 20:
             raise SearchError(
                 f"The integral over {self.size} other parameters at {self.focus.label} = "
                 f"{self.focus.axis.value(t):.6g} did not settle (error {error:.2g}). Give the parameters with "
                 "little data firmer priors, or run a sampler and pass its draws=."
             )
-        return np.array([value, error, tolerance, laplace])
+        return np.array([value + added, error, tolerance, laplace + added, prior])

@@ -43,7 +43,9 @@ class Prior:
                 self.ranges[slot] = support
             if isinstance(factor, JointDensity):
                 self._inner = factor.inner
-        self.log_flat = self.flat & [each.is_scale for each in likelihood.parameters]
+        self._is_spread = np.array([each.is_scale for each in likelihood.parameters])
+        self.log_flat = self.flat & self._is_spread
+        self._is_spread[list(likelihood.structure.variance_parameters)] = True
         # A flat prior is proper on a finite range, unless the range is so vast that it only guards the arithmetic.
         confined = np.diff(self.ranges)[:, 0] < _VAST * norms(likelihood.basis)
         self.doubtful &= ~confined | self.log_flat | ~self.flat
@@ -53,13 +55,14 @@ class Prior:
         labels = csgraph.connected_components(self.coupled, directed=False)[1]
         return np.isin(labels, labels[slots])
 
-    def log_density(self, theta: Array, among: Array) -> Array:
-        """Return the log density of a block of parameters, given as a mask."""
+    def log_density(self, theta: Array, among: Array, power: float = 1.0) -> Array:
+        """Return the log density of a block of parameters, given as a mask. The coefficients' is raised to `power`."""
         total = -np.log(theta[:, self.log_flat & among]).sum(axis=1)
         for factor in self.factors:
             inside = among[factor.slots]
             if inside.any():
-                total += factor.log_density(theta if inside.all() else np.where(among, theta, self._inner))
+                own = factor.log_density(theta if inside.all() else np.where(among, theta, self._inner))
+                total += own if self._is_spread[factor.slots].all() else power * own
         return total
 
     def typical(self, theta: Array) -> tuple[Array, Array]:

@@ -90,20 +90,32 @@ def choose_dependents(space: Space, focus: Focus, centre: Array, spread: Array) 
     return chosen
 
 
-def _turns(space: Space, focus: Focus, probes: Array, place: int, values: Array) -> bool:
+def _turns(space: Space, focus: Focus, probes: Array, place: int, values: Array, t: float = 0.0) -> bool:
     """Return whether the focus both rises and falls as one coordinate of any probe goes through some values."""
     lines = np.repeat(probes, len(values), axis=0)
     lines[:, place] = np.tile(values, len(probes))
-    changes = np.diff(focus.position(space.theta(lines)).reshape(len(probes), -1))
+    changes = np.diff(focus.residual(space.theta(lines), t).reshape(len(probes), -1))
     return bool(((changes > _NO_CHANGE).any(axis=1) & (changes < -_NO_CHANGE).any(axis=1)).any())
 
 
 def sheared_dependent(space: Space, focus: Focus, centre: Array, root: Array) -> Dependent | None:
     """Return the coordinate that leads the space's shear, if its root is unique where a normal density has its mass."""
     assert space.shear is not None
-    place, probes = space.shear.place, centre + 1.5 * scattered(8, len(centre)) @ root.T
+    return _if_unique(space, focus, space.shear.place, centre, root)
+
+
+def steepest_dependent(space: Space, focus: Focus, centre: Array, spread: Array) -> Dependent | None:
+    """Return the unbounded coordinate that moves the focus most for its spread, if its root is unique."""
+    rates = np.abs(focus.gradient(space.theta(centre[None]))[0] @ space.moves) * spread
+    rates[space.bounded] = 0
+    return _if_unique(space, focus, int(rates.argmax()), centre, np.diag(spread)) if rates.max() > 0 else None
+
+
+def _if_unique(space: Space, focus: Focus, place: int, centre: Array, root: Array) -> Dependent | None:
+    probes = centre + 1.5 * scattered(8, len(centre)) @ root.T
     spread = np.linalg.norm(root[place])
-    if _turns(space, focus, probes, place, centre[place] + spread * np.linspace(-5, 5, 11)):
+    t = focus.position(space.theta(centre[None]))[0]
+    if _turns(space, focus, probes, place, centre[place] + spread * np.linspace(-5, 5, 11), t):
         return None
     return Dependent(place, centre[place] + spread * np.sinh(np.linspace(-2.7, 2.7, 11)), unique=True)
 
@@ -143,7 +155,7 @@ class LevelSet(Slice):
         length = self.lengths(self._with(v[:1], near), self.space.steps)[self.dependent.place]
 
         def residual(x: Array, rows: Array) -> Array:
-            return self.focus.position(theta[rows] + np.outer(x - theta[rows, slot], move)) - self.t
+            return self.focus.residual(theta[rows] + np.outer(x - theta[rows, slot], move), self.t)
 
         step = np.where(theta[:, slot] + 0.01 * length < self.range.upper, 0.01, -0.01) * length
         return self.range.free(secant(residual, theta[:, slot], step, _ROOT_TOLERANCE * length))
@@ -186,7 +198,7 @@ class LevelSet(Slice):
             # The level function has no poles, but costs a gradient.
             if self._alone:
                 return self.focus.level(theta, np.full(len(theta), self.t)).residual
-            return self.focus.position(theta) - self.t
+            return self.focus.residual(theta, self.t)
 
         # The grid's ends are pushed far out, to catch solutions that lie deep in a tail.
         grid = np.r_[self.dependent.grid[0] - 30 * np.ptp(self.dependent.grid), self.dependent.grid]

@@ -48,6 +48,8 @@ class Space:
     """Covariance matrices, as positions (k, k), whose covariances have partial correlations as their coordinates."""
     shear: Shear | None = None
     """Set where an average is solved for along a mix of the coefficients."""
+    variance_ratio: float = 1.0
+    """What the log density will be divided by. The prior is raised to this power, so that it keeps its weight."""
 
     @classmethod
     def of(cls, prior: Prior, likelihood: Likelihood) -> "Space":
@@ -160,7 +162,7 @@ class Space:
 
     def log_prior(self, u: Array, theta: Array) -> Array:
         """Return the log prior density of the coordinates."""
-        total = self.prior.log_density(theta, self.moving)
+        total = self.prior.log_density(theta, self.moving, self.variance_ratio)
         for place in self.bounded:
             total += self.prior.ranges[self.free[place]].log_jacobian(u[:, place])
         for places, _, variances in self._correlations:
