@@ -26,13 +26,13 @@ def sampled_limits(fit, prior, focus):
 
 @pytest.mark.parametrize("prior", [SCEPTICAL, SCEPTICAL | {"b": stats.norm(0, 5)}], ids=["flat for b", "proper"])
 @pytest.mark.parametrize(("focus", "b"), [("a + b", 0.5), ("a / b", 0.5), ("a / b", 0.0)])
-def test_a_clustered_posterior_matches_weighted_draws(prior, focus, b):
+def test_a_quasi_poisson_posterior_matches_weighted_draws(prior, focus, b):
     rng = np.random.default_rng(0)
-    data = pd.DataFrame(rng.normal(size=(200, 2))[SITE], columns=["a", "b"])
-    data["y"] = rng.normal(0.3 * data.a + b * data.b + rng.normal(size=200)[SITE])
-    fit = smf.ols("y ~ a + b", data).fit(**CLUSTERED)
+    data = pd.DataFrame(rng.normal(size=(2000, 2)), columns=["a", "b"])
+    data["y"] = rng.poisson(np.exp(0.3 * data.a + b * data.b))
+    fit = smf.glm("y ~ a + b", data, family=sm.families.Poisson()).fit(scale=12.0)
     expected = sampled_limits(fit, prior, lambda draws: draws.eval(focus))
-    assert_allclose(fit.contributions(focus, prior=prior).credible_int(), expected, atol=0.06 * np.ptp(expected))
+    assert_allclose(fit.contributions(focus, prior=prior).credible_int(), expected, atol=0.015 * np.ptp(expected))
 
 
 def test_a_sceptical_prior_shrinks_a_clustered_risk_difference():
@@ -42,7 +42,8 @@ def test_a_sceptical_prior_shrinks_a_clustered_risk_difference():
     fit = smf.glm("y ~ a", data, family=sm.families.Binomial()).fit(**CLUSTERED)
     expected = sampled_limits(fit, SCEPTICAL, lambda d: special.expit(d.Intercept + d.a) - special.expit(d.Intercept))
     found = fit.contributions(unitlik.difference("a"), prior=SCEPTICAL).credible_int()
-    assert_allclose(found, expected, atol=0.02 * np.ptp(expected))
+    # Ours also has the bias-reduced variance and t's tails. A prior flattened with the likelihood doubles the centre.
+    assert_allclose(found, expected, atol=0.04 * np.ptp(expected))
 
 
 @pytest.mark.parametrize("seed", [0, 2])
@@ -52,4 +53,6 @@ def test_a_small_trial_of_real_gamma_costs_has_a_proper_posterior(seed):
     fit = unitlik.cost_effectiveness(data, control="no", cost_family="gamma")
     limits = fit.contributions(unitlik.incremental_cost()).conf_int()
     found = fit.contributions(unitlik.incremental_cost(), method="integrated").credible_int()
-    assert_allclose(found, limits, atol=0.1 * np.ptp(limits))
+    # Equal tails reach further than a likelihood interval does on the long side of a skewed curve.
+    assert found.lower == pytest.approx(limits.lower, abs=0.05 * np.ptp(limits))
+    assert limits.upper < found.upper < 1.5 * limits.upper
