@@ -21,6 +21,11 @@ def test_the_secant_method_finds_lamberts_w(targets):
     assert_allclose(found, special.lambertw(targets).real, atol=1e-9)
 
 
+def test_a_leap_to_a_huge_residual_gives_no_false_root():
+    found = quiet(secant)(lambda x, _: np.exp(x) - 200, np.zeros(1), np.full(1, 0.01), 1e-7)
+    assert np.isnan(found[0]) or found[0] == pytest.approx(np.log(200))
+
+
 def test_an_equation_with_no_root_gives_nan_and_spoils_no_other():
     targets = np.array([-1.0, 4.0])
     found = quiet(secant)(lambda x, which: x * x - targets[which], np.full(2, 1.5), np.full(2, 0.01), 1e-9)

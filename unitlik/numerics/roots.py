@@ -27,18 +27,19 @@ def secant(residual: Residual, start: Array, step: Array, tolerance: float) -> A
     It needs no bracket, and solves a linear equation in three evaluations. That makes it several times as quick
     as SciPy's `bracket_root` and `find_root` for the nearly linear equations inside an integrand.
     """
-    roots, active, x = np.full(len(start), np.nan), np.arange(len(start)), start
-    value = residual(x, active)
+    roots, active, x = np.full(len(start), np.nan), np.arange(len(start)), start + step
+    previous, value = residual(start, active), residual(x, active)
+    small = _POLE * np.maximum(np.abs(previous), np.abs(value))
     for count in range(_SECANT_STEPS):
-        x, previous = x + step, value
-        value = residual(x, active)
         step = np.where(value == 0, 0, step * value / (previous - value))
-        done = np.abs(step) < tolerance + _STEP_ROUNDING * np.abs(x)
+        # After a leap to a huge residual, the secant is so steep that its step is tiny far from any root.
+        done = (np.abs(step) < tolerance + _STEP_ROUNDING * np.abs(x)) & (np.abs(value) <= small[active])
         roots[active[done]] = (x + step)[done]
         going = ~done & np.isfinite(step) & ((np.abs(value) < np.abs(previous)) | (count < 2))
         if not going.any():
             break
-        active, x, value, step = active[going], x[going], value[going], step[going]
+        active, x, previous, step = active[going], (x + step)[going], value[going], step[going]
+        value = residual(x, active)
     return roots
 
 

@@ -77,7 +77,8 @@ class ImpliedPrior:
         sizes[:, self.space.bounded] = np.minimum(sizes[:, self.space.bounded], 10)
         t = self.focus.position(self.space.theta(u + sizes * np.random.default_rng(0).standard_normal(sizes.shape)))
         lowest, highest = np.nanmin(t), np.nanmax(t)
-        return limits.within(Range(0.0 if lowest >= 0 else -np.inf, 1.0 if 0.999 < highest <= 1 else np.inf))
+        upper = 0.0 if highest <= 0 else 1.0 if 0.999 < highest <= 1 else np.inf
+        return limits.within(Range(0.0 if lowest >= 0 else -np.inf, upper))
 
     def _integrated(self, profile: Profile) -> Interpolant:
         space, neutral = self.space, profile.likelihood.neutral

@@ -4,6 +4,7 @@ L(ψ) = ∫ L(ψ, λ) π(λ | ψ) dλ (Berger, Liseo and Wolpert 1999). For a fo
 as the marginal posterior of ψ over the prior that is implied for ψ.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -33,6 +34,7 @@ from unitlik.numerics.tolerances import TIE
 MOST_PARAMETERS = 300
 _IMPROPER_WIDTH = 1e8  # in standard errors: a wider credible interval shows that the posterior is improper
 _LIKELIHOOD_ERROR = 1e-3  # in the log, at worst. Its errors at different points largely cancel
+_NEAREST_ZERO = 1e-6  # in standard errors
 _INWARDS = 1e-9  # the share of its distance by which a position is moved off the end of a panel
 
 
@@ -58,7 +60,7 @@ class Integrated(Adjusted, CurveWithPrior):
         self._marginal = marginal = MarginalDensity(space, self.focus, self._modes(), self.implied.held, profile.path)
         self._starts = [(t, step if 0 < step < np.inf else profile.step) for t, step, _ in marginal.spreads]
         self._set_depth()
-        self._interpolant = Interpolant(marginal.along, self.domain, profile.anchor, profile.step)
+        self._interpolant = Interpolant(self._along, self.domain, profile.anchor, profile.step)
         self.noise = TIE if not marginal.size else marginal.tolerance * max(variance_ratio, 1)
         self._describe()
 
@@ -99,6 +101,11 @@ class Integrated(Adjusted, CurveWithPrior):
         check_tails(space, modes[0].u, np.linalg.norm(modes[0].laplace.root, axis=1))
         return modes
 
+    def _along(self, t: Array) -> Iterator[Array]:
+        """A prior on the sign ends a contrast of means at 0. Very near that, the contrast is all rounding error."""
+        nearest = _NEAREST_ZERO * self.profile.step * (self.focus.predicts and 0 in self.domain)
+        return self._marginal.along(np.sign(t) * np.maximum(np.abs(t), nearest))
+
     def _set_depth(self) -> None:
         """Ask for full accuracy only near the peak of the likelihood or of the posterior."""
         marginal, places = self._marginal, np.array([self.profile.anchor, self._starts[0][0]])
@@ -113,7 +120,7 @@ class Integrated(Adjusted, CurveWithPrior):
 
     def _depth(self, t: float, laplace: float) -> float:
         # At the very end of a panel of the prior's interpolant, the next panel would be built too.
-        t += _INWARDS * (self.profile.anchor - t)
+        t += _INWARDS * (self.domain.inside(self.profile.anchor, self.profile.step) - t)
         return float(
             np.nanmin(self._peak_heights - self._likelihood_and_posterior(np.array([t]), np.array([laplace]))[:, 0])
         )

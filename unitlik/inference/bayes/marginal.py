@@ -24,7 +24,7 @@ from unitlik.inference.bayes.slices import (
     Slice,
     choose_dependents,
     sheared_dependent,
-    steepest_dependent,
+    steeper_dependent,
 )
 from unitlik.inference.bayes.space import Shear, Space
 from unitlik.inference.solver.geometry import complement, norms
@@ -44,6 +44,7 @@ _CALLED_TOLERANCE = 5e-3  # for a user's function, which is called once for each
 # A likelihood that is itself an integral evaluates each observation so often, and each integral costs so many more.
 _INNER_NODES, _PER_INTEGRAL = 10, 700
 _DIFFERENCE = 1e-3  # in standard deviations
+_PATH_REACH = 1000  # in standard deviations
 _NEGLIGIBLE_RATIO = 1e7  # a slice with this many times less mass than the whole is left out
 
 
@@ -71,7 +72,8 @@ class MarginalDensity:
     ) -> None:
         self.space, self.focus, self.modes, self.path = space, focus, modes, path
         self.size = len(space.free) - 1
-        self.tolerance = _QUADRATURE_TOLERANCE if self.size <= MOST_FOR_QUADRATURE else _SAMPLING_TOLERANCE
+        is_quick = self.size <= MOST_FOR_QUADRATURE and (focus.flat_levels or not focus.predicts)
+        self.tolerance = _QUADRATURE_TOLERANCE if is_quick else _SAMPLING_TOLERANCE
         self.depth: Callable[[float, float], float] = lambda t, laplace: 0.0
         """How far a value is below the peak, in logs. Far below it, less accuracy will do."""
         self._others = ~space.tied_to(focus) if held else np.ones(len(space.free), bool)
@@ -103,14 +105,16 @@ class MarginalDensity:
         A coefficient that moves alone soon takes every fitted mean to its limit, where an average turns back.
         """
         mode, space = self.modes[0], self.space
-        tangent = self._spread(mode)[2] * ~np.isin(np.arange(len(mode.u)), space.bounded) * space.tied_to(self.focus)
-        place = int(np.argmax(np.abs(tangent) / norms(mode.laplace.root)))
-        shear = Shear(place, mode.u[place], tangent / tangent[place] * (np.arange(len(tangent)) != place))
+        tangent, places = self._spread(mode)[2] * space.tied_to(self.focus), np.arange(len(mode.u))
+        place = int(np.argmax(np.abs(tangent) / norms(mode.laplace.root) * ~space.prior.is_spread[space.free]))
+        limits, lead = space.prior.ranges[space.free[place]], mode.u[place]
+        rates = tangent / tangent[place] * ~np.isin(places, [place, *space.bounded])
+        shear = Shear(place, float(limits.bounded(lead)), rates / np.exp(limits.log_jacobian(lead)), limits)
         if not np.isfinite(shear.rates).all():
             return
         modes = []
         for each in self.modes:
-            u, root = shear.moved(each.u, -1), each.laplace.root - np.outer(shear.rates, each.laplace.root[place])
+            u, root = shear.moved(each.u, -1), each.laplace.root - np.outer(rates, each.laplace.root[place])
             modes.append(LocalMode(u, each.laplace._replace(centre=u, root=np.linalg.cholesky(root @ root.T))))
         space = replace(space, shear=shear)
         if dependent := sheared_dependent(space, self.focus, modes[0].u, modes[0].laplace.root):
@@ -145,12 +149,17 @@ class MarginalDensity:
         at, spread, _ = self.spreads[0]
         return abs(t - at) > spread * (12 if self.focus.flat_levels else 2.5)
 
+    def _within_reach(self, t: Array) -> Array:
+        """Very far out the profile crawls along curved levels. A slice lies on its level, so a nearer start will do."""
+        at, spread, _ = self.spreads[0]
+        return t if self.focus.flat_levels else t.clip(at - _PATH_REACH * spread, at + _PATH_REACH * spread)
+
     def _on_path(self, t: float) -> Array | None:
         """Return the profile's point at t, (1, k), where the posterior's modes may be no guide."""
         likelihood = self.space.likelihood
         if self.path is not None and likelihood is not None and (not likelihood.concave or self._is_far(t)):
             with suppress(SearchError):
-                return self.space.place(self.path(np.array([t]))[0])[0][None]
+                return self.space.place(self.path(self._within_reach(np.array([t])))[0])[0][None]
         return None
 
     def _dependents_near(self, t: float, u: Array | None) -> list[Dependent]:
@@ -158,9 +167,7 @@ class MarginalDensity:
         is_plain = len(self.dependents) == 1 and self.space.shear is None and not isinstance(self.focus, LinearFocus)
         if u is None or not (is_plain and self._is_far(t) and np.isfinite(u).all()):
             return self.dependents
-        return [
-            steepest_dependent(self.space, self.focus, u[0], norms(self.modes[0].laplace.root)) or self.dependents[0]
-        ]
+        return [steeper_dependent(self.space, self.focus, self.dependents[0], u[0], norms(self.modes[0].laplace.root))]
 
     def _modes_at(self, piece: Slice, t: float, on_path: Array | None) -> list[LocalMode]:
         groups = [
@@ -224,7 +231,7 @@ class MarginalDensity:
     def along(self, t: Array) -> Iterator[Array]:
         if self.path is not None and self.space.likelihood is not None and not self.space.likelihood.concave:
             with suppress(SearchError):
-                self.path(t)  # the profile solves many positions together more quickly, and remembers them
+                self.path(self._within_reach(t))  # the profile solves them more quickly together, and remembers them
         return map(self, t.tolist())
 
     def __call__(self, t: float) -> Array:

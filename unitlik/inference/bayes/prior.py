@@ -43,9 +43,9 @@ class Prior:
                 self.ranges[slot] = support
             if isinstance(factor, JointDensity):
                 self._inner = factor.inner
-        self._is_spread = np.array([each.is_scale for each in likelihood.parameters])
-        self.log_flat = self.flat & self._is_spread
-        self._is_spread[list(likelihood.structure.variance_parameters)] = True
+        self.is_spread = np.array([each.is_scale for each in likelihood.parameters])
+        self.log_flat = self.flat & self.is_spread
+        self.is_spread[list(likelihood.structure.variance_parameters)] = True
         # A flat prior is proper on a finite range, unless the range is so vast that it only guards the arithmetic.
         confined = np.diff(self.ranges)[:, 0] < _VAST * norms(likelihood.basis)
         self.doubtful &= ~confined | self.log_flat | ~self.flat
@@ -62,7 +62,7 @@ class Prior:
             inside = among[factor.slots]
             if inside.any():
                 own = factor.log_density(theta if inside.all() else np.where(among, theta, self._inner))
-                total += own if self._is_spread[factor.slots].all() else power * own
+                total += own if self.is_spread[factor.slots].all() else power * own
         return total
 
     def typical(self, theta: Array) -> tuple[Array, Array]:

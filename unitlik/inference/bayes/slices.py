@@ -16,6 +16,7 @@ from unitlik.numerics.arrays import Array, blocks, scattered
 from unitlik.numerics.roots import all_roots, secant
 
 _MOST_DEPENDENT = 3
+_STEEPER = 3
 _ROOT_TOLERANCE = 1e-7  # in natural steps
 _NO_CHANGE = 1e-13  # a smaller change in the focus is rounding
 
@@ -62,6 +63,8 @@ class Dependent:
     unique: bool
     shared_moves: Array | None = None
     """Where several such coordinates share a level set: the parameters' move with each coordinate, (p, k)."""
+    rate: float | None = None
+    """The focus's derivative in its parameter, if that is the same everywhere."""
 
 
 def choose_dependents(space: Space, focus: Focus, centre: Array, spread: Array) -> list[Dependent]:
@@ -73,8 +76,8 @@ def choose_dependents(space: Space, focus: Focus, centre: Array, spread: Array) 
     tied = np.flatnonzero(space.tied_to(focus))
     probes = centre + 1.5 * spread * scattered(24, len(centre))
     lengths = np.subtract(*space.theta(np.array([centre + spread, centre])))[space.free]
-    rates = np.log(np.abs(focus.gradient(space.theta(probes)) @ space.moves * lengths))[:, tied]
-    rates = np.nan_to_num(rates, nan=-700, neginf=-700, posinf=700)
+    slopes = focus.gradient(space.theta(probes)) @ space.moves
+    rates = np.nan_to_num(np.log(np.abs(slopes * lengths))[:, tied], nan=-700, neginf=-700, posinf=700)
     cost = rates.std(axis=0) + 0.3 * np.isin(tied, space.bounded) - 0.02 * np.median(rates, axis=0)
     size, limit = (81, 9) if len(tied) == 1 else (17, 3.2) if len(tied) <= _MOST_DEPENDENT else (11, 2.7)
     chosen, vanishes = [], np.median(rates, axis=0) - rates.min(axis=0) > 2
@@ -85,7 +88,8 @@ def choose_dependents(space: Space, focus: Focus, centre: Array, spread: Array) 
         near = centre[place] + spread[place] * np.linspace(-5, 5, size)
         turns = _turns(space, focus, probes[:8], place, grid if len(tied) == 1 else near)
         if not (turns or vanishes[choice]) or not 1 < len(tied) <= _MOST_DEPENDENT:
-            return [Dependent(place, grid, not turns)]
+            is_linear = not focus.may_branch and np.ptp(slopes[:, place]) < _NO_CHANGE * abs(slopes[0, place])
+            return [Dependent(place, grid, not turns, rate=slopes[0, place] if is_linear else None)]
         chosen.append(Dependent(place, grid, not turns, space.moves * lengths))
     return chosen
 
@@ -104,11 +108,13 @@ def sheared_dependent(space: Space, focus: Focus, centre: Array, root: Array) ->
     return _if_unique(space, focus, space.shear.place, centre, root)
 
 
-def steepest_dependent(space: Space, focus: Focus, centre: Array, spread: Array) -> Dependent | None:
-    """Return the unbounded coordinate that moves the focus most for its spread, if its root is unique."""
+def steeper_dependent(space: Space, focus: Focus, usual: Dependent, centre: Array, spread: Array) -> Dependent:
+    """Return an unbounded coordinate that moves the focus far more than the `usual` one here, or else that one."""
     rates = np.abs(focus.gradient(space.theta(centre[None]))[0] @ space.moves) * spread
     rates[space.bounded] = 0
-    return _if_unique(space, focus, int(rates.argmax()), centre, np.diag(spread)) if rates.max() > 0 else None
+    if not rates.max() > _STEEPER * rates[usual.place]:
+        return usual
+    return _if_unique(space, focus, int(rates.argmax()), centre, np.diag(spread)) or usual
 
 
 def _if_unique(space: Space, focus: Focus, place: int, centre: Array, root: Array) -> Dependent | None:
@@ -149,7 +155,7 @@ class LevelSet(Slice):
         return np.where(tied, np.fmin(steps, np.abs(u[..., tied]).max(initial=0) or np.inf), steps)
 
     def _solve(self, v: Array, near: float) -> Array:
-        """Return the roots that the secant method finds, with NaN where it finds none."""
+        """Return the roots that the secant method finds: NaN where it finds none, and infinite if out of range."""
         theta, move = self.space.theta(self._with(v, near)), self.direction[:, 0]
         slot = self.space.free[self.dependent.place]
         length = self.lengths(self._with(v[:1], near), self.space.steps)[self.dependent.place]
@@ -157,8 +163,12 @@ class LevelSet(Slice):
         def residual(x: Array, rows: Array) -> Array:
             return self.focus.residual(theta[rows] + np.outer(x - theta[rows, slot], move), self.t)
 
-        step = np.where(theta[:, slot] + 0.01 * length < self.range.upper, 0.01, -0.01) * length
-        return self.range.free(secant(residual, theta[:, slot], step, _ROOT_TOLERANCE * length))
+        if self.dependent.rate is None:
+            step = np.where(theta[:, slot] + 0.01 * length < self.range.upper, 0.01, -0.01) * length
+            roots = secant(residual, theta[:, slot], step, _ROOT_TOLERANCE * length)
+        else:
+            roots = theta[:, slot] - self.focus.residual(theta, self.t) / self.dependent.rate
+        return self.range.free(roots.clip(*self.range))
 
     def follow(self, v: Array, near: Array) -> Array:
         start = near[self.dependent.place]
@@ -186,7 +196,7 @@ class LevelSet(Slice):
         if not self.dependent.unique:
             return self._scan(v)
         roots = self._solve(v, self.near)
-        found, failed = np.flatnonzero(np.isfinite(roots)), np.flatnonzero(~np.isfinite(roots))
+        found, failed = np.flatnonzero(np.isfinite(roots)), np.flatnonzero(np.isnan(roots))
         if not len(failed) or self.focus.flat_levels:
             return found, roots[found]
         rows, more = self._scan(v[failed])
@@ -233,5 +243,5 @@ class LevelSet(Slice):
 
     def log_derivative(self, u: Array) -> Array:
         """Return the log of the focus's absolute derivative in the dependent coordinate."""
-        rates = self.focus.gradient(self.space.theta(u)) @ self.direction[:, 0]
+        rates = self.dependent.rate or self.focus.gradient(self.space.theta(u)) @ self.direction[:, 0]
         return np.log(np.abs(rates)) + self.range.log_jacobian(u[:, self.dependent.place])

@@ -13,20 +13,22 @@ from unitlik.inference.solver.geometry import norms
 from unitlik.likelihood.base import Likelihood
 from unitlik.numerics.arrays import Array, blocks
 from unitlik.numerics.correlations import free_correlations, vine_correlations, vine_log_jacobian
+from unitlik.numerics.ranges import Range
 from unitlik.numerics.tolerances import NEGLIGIBLE
 
 _FIXED = 1e-14  # of the longest step: a parameter with a shorter one is fixed by constraints, but for rounding
 
 
 class Shear(NamedTuple):
-    """Unbounded coordinates that move along with the one at `place`, from its `origin`. This changes no volume."""
+    """Unbounded coordinates that move with the parameter at `place`, from its `origin`. This changes no volume."""
 
     place: int
     origin: float
     rates: Array
+    range: Range
 
     def moved(self, u: Array, sign: int = 1) -> Array:
-        return u + sign * (u[..., [self.place]] - self.origin) * self.rates
+        return u + sign * (self.range.bounded(u[..., [self.place]]) - self.origin) * self.rates
 
 
 @dataclass(frozen=True, eq=False)
