@@ -112,6 +112,8 @@ def logistic(n: int) -> Case:
         prior = {"sex[T.M]": stats.norm(0, 1)}
         yield "difference, prior", lambda: fit.contributions(unitlik.difference("sex"), prior=prior).summary()
         yield "slope, prior", lambda: fit.contributions(unitlik.slope("age"), prior=prior).summary()
+        vague = dict.fromkeys(fit.params.index, stats.norm(0, 10))
+        yield "difference, vague", lambda: fit.contributions(unitlik.difference("sex"), prior=vague).summary()
         yield "Firth", lambda: fit.contributions("kappa", penalty="firth").summary()
         yield "Firth table", lambda: unitlik.table(fit, penalty="firth")
 
@@ -222,6 +224,7 @@ def trial(n: int, **options: Any) -> Case:
 
     def more() -> Calls:
         yield "ICER", lambda: fit.contributions(unitlik.icer()).summary()
+        yield "flat prior", lambda: fit.contributions(unitlik.nmb(1000), method="integrated").credible_int()
         yield "net_benefit", lambda: fit.net_benefit([500, 1000, 2000])
         yield "plot_plane", lambda: fit.plot_plane(1000)
         yield "plot_net_benefit", lambda: fit.plot_net_benefit(np.linspace(0, 5000, 21))

@@ -14,6 +14,7 @@ from scipy import special
 import unitlik
 from unitlik import icer, incremental_cost, incremental_effect, nmb
 from unitlik.checks.verdict import standing_of
+from unitlik.numerics.quantiles import ImproperError
 
 K = 20_000
 
@@ -181,7 +182,7 @@ def coverage(design, replicates):
         try:
             found.append(design(rng))
         except ValueError as error:
-            if "needs at least 3" not in str(error) and not isinstance(error, unitlik.NoIntervalError):
+            if "needs at least 3" not in str(error) and not isinstance(error, unitlik.NoIntervalError | ImproperError):
                 raise
     return pd.DataFrame(found).mean(), replicates - len(found)
 

@@ -136,6 +136,11 @@ def test_a_difference_of_risks_agrees_with_a_grid():
     likelihood = stats.binom.pmf(5, 20, control) * stats.binom.pmf(11, 20, treated)
     assert_same_shape(c.log_posterior(at), np.log((weights * likelihood).sum(axis=1)), 2e-3)
     np.testing.assert_allclose(c.log_prior(at), np.log(integrate.trapezoid(weights, logit)), atol=0.02)
+    # The implied prior peaks at 0, so the curve excludes 0 where the data do not.
+    assert c.support().lower > 0.04 and stats.fisher_exact([[5, 15], [11, 9]]).pvalue > 0.05
+    with pytest.raises(unitlik.NoIntervalError, match="bends the integrated likelihood"):
+        c.conf_int()
+    assert "bends the" in " ".join(c.summary().notes)
 
 
 def test_every_form_of_one_prior_agrees(known):

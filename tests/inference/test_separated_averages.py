@@ -65,7 +65,7 @@ def test_an_undetermined_difference_is_called_so_and_no_row_stands_out():
 )
 def test_complete_separation_leaves_a_fitted_mean_no_interval(focus):
     result = fitted(42).contributions(focus)
-    for call in (result.conf_int, result.fragility, lambda: result.test(0.5)):
+    for call in (result.conf_int, result.fragility, lambda: result.test(0.5), lambda: result.heterogeneity(by="sex")):
         with pytest.raises(unitlik.NoIntervalError, match=r'complete separation.*penalty="firth"'):
             call()
     for call in (result.calibrate, lambda: result.most_influential(2), lambda: result.bootstrap(result.units.index[0])):

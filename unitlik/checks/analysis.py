@@ -103,7 +103,8 @@ class Analysis:
     @cached_property
     def reference(self) -> ReferenceDistribution:
         """The reference distribution of drops in `tested`."""
-        return self.model_reference.rescaled()
+        refusal = self.model_curve.confidence_refusal if self.method == "integrated" else ""
+        return replace(self.model_reference.rescaled(), refusal=self.model_reference.refusal or refusal)
 
     @cached_property
     def curve(self) -> Curve:

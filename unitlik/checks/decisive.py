@@ -4,6 +4,7 @@ One Newton step for each unit (Pregibon 1981) finds the few that might. Only tho
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -109,7 +110,8 @@ def _roots(
     error = abs(end - peak) / critical if np.isfinite(end) else profile.step
     root = (peak - null) / error
     if 0 < abs(root) < _FAR:
-        root = np.sign(root) * np.sqrt(analysis.reference.statistic(max(analysis.tested.drop_to_test(null), 0)))
+        with suppress(SearchError):  # a curve may be too uncertain to test there, and this only screens the units
+            root = np.sign(root) * np.sqrt(analysis.reference.statistic(max(analysis.tested.drop_to_test(null), 0)))
         error = (peak - null) / root if 0 < abs(root) < np.inf else error
     shifts, value = table["shift"].to_numpy(), axis.value(profile.peak)
 

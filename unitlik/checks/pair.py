@@ -13,7 +13,7 @@ from unitlik.checks.shifts import shifts
 from unitlik.inference.curve import unit_blocks
 from unitlik.inference.estimated import Estimated
 from unitlik.inference.intervals import level_set, plotting_range
-from unitlik.inference.joint_reference import JointReference, joint_reference
+from unitlik.inference.pair_reference import PairReference, pair_reference
 from unitlik.inference.penalty_curve import with_penalty
 from unitlik.inference.profile import Profile
 from unitlik.inference.solver.geometry import norms
@@ -82,9 +82,9 @@ class PairAnalysis:
         return SurfaceProfile(Profile(plane, first.focus), Profile(plane, second.focus))
 
     @cached_property
-    def reference(self) -> JointReference:
+    def reference(self) -> PairReference:
         own = [each.model_reference for each in self.margins]
-        return joint_reference(self.margins[0].source, self.profile.profiles, own)
+        return pair_reference(self.margins[0].source, self.profile.profiles, own)
 
     @property
     def deepest(self) -> float:

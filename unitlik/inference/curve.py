@@ -32,6 +32,8 @@ class Curve(ABC):
     other_peaks: tuple[float, ...] = ()
     notes: tuple[str, ...] = ()
     """What a reader of this curve must know, in plain sentences."""
+    confidence_refusal: str = ""
+    """Why the curve, though exact, gives no confidence interval or test, if it gives none."""
 
     @abstractmethod
     def path(self, t: Array) -> Array:

@@ -11,6 +11,7 @@ from unitlik.checks import method_notes
 from unitlik.checks.analysis import Analysis, focus_values
 from unitlik.checks.posterior import laplace_split, per_value
 from unitlik.checks.verdict import judgement_of
+from unitlik.errors import NoIntervalError
 from unitlik.inference.bayes.bayesian import CurveWithPrior
 from unitlik.inference.intervals import Interval
 from unitlik.inference.methods import OPTIONS, choose_method
@@ -70,7 +71,10 @@ class PosteriorMethods:
     def credible_int(self, alpha: float = 0.05) -> Interval:
         """Return the interval that leaves `alpha` / 2 of the posterior in each tail."""
         curve = self._with_prior("credible_int()")
-        self._analysis.named_reference(None).quantile(alpha)  # refuses an alpha that is no probability
+        reference = self._analysis.model_reference
+        reference.quantile(alpha)  # refuses an alpha that is no probability
+        if reference.refusal:
+            raise NoIntervalError(reference.refusal)
         lower, upper = curve.focus.axis.value(curve.posterior_quantile(np.array([alpha / 2, 1 - alpha / 2])))
         return Interval([(float(lower), float(upper))], ("crossed", "crossed"))
 

@@ -13,7 +13,7 @@ from unitlik.checks.selection import largest
 from unitlik.display.text import Summary, aligned
 from unitlik.inference.curve import unit_curves
 from unitlik.inference.intervals import Interval, Pieces, level_set
-from unitlik.inference.joint_reference import UNSTRETCHED, JointReference
+from unitlik.inference.pair_reference import UNSTRETCHED, PairReference
 from unitlik.inference.penalty_curve import with_penalty
 from unitlik.inference.reference import LikelihoodRatioTest
 from unitlik.inference.surface import SurfaceProfile
@@ -46,7 +46,7 @@ class Region:
     If the fit is much less sure of one focus than its likelihood is, a confidence region is stretched along that one.
     """
 
-    def __init__(self, pair: PairAnalysis, surface: SurfaceProfile, drop: float, reference: JointReference) -> None:
+    def __init__(self, pair: PairAnalysis, surface: SurfaceProfile, drop: float, reference: PairReference) -> None:
         self._pair, self._surface, self._drop, self._reference = pair, surface, drop, reference
 
     @property
@@ -90,7 +90,7 @@ class Region:
         return f"<Region within {self.drop:.4g} of the peak{stretched}: {', '.join(reach)}>"
 
 
-def _height(pair: PairAnalysis, surface: SurfaceProfile, reference: JointReference, first: Any, second: Any) -> float:
+def _height(pair: PairAnalysis, surface: SurfaceProfile, reference: PairReference, first: Any, second: Any) -> float:
     points = _points(first, second)
     if len(points) != 1:
         raise ValueError("Give one point, such as (0, 0). Ask once for each.")

@@ -14,7 +14,7 @@ from unitlik.checks.groups.fits import MOST_GROUPS, GroupFits
 from unitlik.checks.groups.robust import RobustFoci
 from unitlik.checks.reduced import is_quasi, refreshed
 from unitlik.checks.selection import unit_names
-from unitlik.errors import SearchError
+from unitlik.errors import NoIntervalError, SearchError
 from unitlik.inference.intervals import Interval, level_set
 from unitlik.inference.profile import Profile
 from unitlik.likelihood.capabilities import HasBartlettTerms, HasBinaryOutcome
@@ -38,6 +38,9 @@ class GroupEffects:
                 "heterogeneity() and effects within groups cannot serve pooled imputations. Put the interaction in "
                 "the imputation model and in the formula, and ask for its coefficients."
             )
+        # What leaves the whole fit without an interval leaves each group so too.
+        if refusal := analysis.separation_refusal or (source.own_reference and analysis.model_reference.refusal):
+            raise NoIntervalError(refusal)
         of_row = units.of_row(source.term_of_row)
         foci = (analysis.focus.take(np.flatnonzero(of_row == each)) for each in range(len(units)))
         if len(units) <= MOST_GROUPS and not any(focus.has_contrast for focus in foci):
@@ -86,9 +89,13 @@ class GroupEffects:
         if fits.split.structure.dispersion is not None:
             scale = self._analysis_of(own, scale).model_reference.ratio
         if source.own_reference is not None:
-            # Each baseline and each further focus takes one of the fit's degrees of freedom.
-            taken = fits.split.basis.shape[1] - source.likelihood.basis.shape[1]
-            return scale * self.analysis.model_reference.ratio, min(df, max(self.analysis.reference.df - taken, 1))
+            # Each baseline and each further focus takes a residual degree of freedom. Satterthwaite's fall in step.
+            reference, taken = (
+                self.analysis.model_reference,
+                fits.split.basis.shape[1] - source.likelihood.basis.shape[1],
+            )
+            left = 1 - taken / (reference.residual_df if reference.residual_df < np.inf else reference.df)
+            return scale * reference.ratio, min(df, max(reference.df * left, 1))
         return scale, df
 
     @property

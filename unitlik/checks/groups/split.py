@@ -207,3 +207,6 @@ class GroupFocus(Focus):
     def level(self, theta: Array, t: Array) -> Level:
         level = self.whole.level(theta @ self.matrix.T, t)
         return level._replace(gradient=level.gradient @ self.matrix)
+
+    def curvatures(self, theta: Array, t: Array, basis: Array, steps: Array) -> Array:
+        return self.whole.curvatures(theta @ self.matrix.T, t, self.matrix @ basis, np.abs(self.matrix) @ steps)

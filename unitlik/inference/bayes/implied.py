@@ -18,13 +18,19 @@ from unitlik.inference.bayes.log_density import LocalDensity
 from unitlik.inference.bayes.marginal import MarginalDensity
 from unitlik.inference.bayes.slices import Slice
 from unitlik.inference.bayes.space import Space
+from unitlik.inference.intervals import level_set
 from unitlik.inference.profile import Profile
+from unitlik.inference.solver.geometry import norms
 from unitlik.numerics.arrays import Array, blocks, quiet
 from unitlik.numerics.cubature import MOST_FOR_QUADRATURE
 from unitlik.numerics.interpolant import ERROR, VALUE, Interpolant
 from unitlik.numerics.quantiles import ImproperError
 from unitlik.numerics.ranges import Range
 from unitlik.numerics.tolerances import NEGLIGIBLE
+
+_MOST_DISTORTION = 0.75  # in the log: it moves the end of an interval by about a third of a standard error
+_GROSS_DISTORTION = 3.0  # such a prior is too spiked to estimate from draws
+_FURTHEST = 10  # in standard errors: how far distortion is looked for
 
 
 class ImpliedPrior:
@@ -35,7 +41,7 @@ class ImpliedPrior:
         self.prior, self.focus = space.prior, profile.focus
         tied = space.tied_to(self.focus)
         labels = csgraph.connected_components(space.coupled, directed=False)[1]
-        self.space = replace(space.only(np.isin(labels, labels[tied])), likelihood=None)
+        self.space = replace(space.only(np.isin(labels, labels[tied])), likelihood=None, variance_ratio=1.0)
         self.block = self.space.moving
         self.held = self.focus.invertible and bool(self.block.sum() == 1)
         """Whether the focus is one parameter with a prior of its own."""
@@ -43,11 +49,12 @@ class ImpliedPrior:
         self._starts = [(profile.anchor, profile.step), (inner, profile.step)]
         self.domain = self._domain(profile)
         self.refusal: str | None = None
-        """Why there is no likelihood interval, where the priors imply no density and a flat one stands in."""
+        """Why there is no likelihood interval, where a flat prior stands in for the implied one."""
+        self.confidence_refusal = ""
         self._interpolant: Interpolant | None = None
         flat = (self.prior.flat & self.prior.doubtful)[self.space.free]
         self.is_flat = bool(flat.any())
-        """Whether the prior is known to be improper."""
+        """Whether the prior is known to be improper, or is taken as flat."""
         spreads_evenly = flat & ~np.isin(np.arange(len(flat)), self.space.bounded) & self.space.tied_to(self.focus)
         if self.held or (isinstance(self.focus, LinearFocus) and spreads_evenly.any()):
             return
@@ -56,12 +63,50 @@ class ImpliedPrior:
         except (ImproperError, SearchError):
             if not self.prior.doubtful[self.block].any():
                 raise
-            self.is_flat = True
-            self.refusal = (
-                f"Improper priors on the parameters of {self.focus.label} imply no density for it, so it is taken "
-                "as flat and the curve is the marginal posterior, which gives no confidence interval or test. "
-                "Use credible_int(), or proper priors, which would tell prior from likelihood."
+            self._take_as_flat(
+                f"Improper priors on the parameters of {self.focus.label} imply no density for it",
+                "proper priors, which would tell prior from likelihood",
             )
+        else:
+            distortion = self._distortion(profile, space.variance_ratio)
+            cause = (
+                f"The prior implied for {self.focus.label} is shaped by parameters that the data rule out, as when "
+                "vague priors put many risks near 0 or 1"
+            )
+            if distortion > _GROSS_DISTORTION:
+                self._take_as_flat(cause, "leave out the prior for a confidence interval")
+            elif distortion > _MOST_DISTORTION:
+                self.confidence_refusal = (
+                    f"{cause}. That bends the integrated likelihood too much for a confidence interval or test. "
+                    "Use credible_int(), or leave out the prior."
+                )
+
+    def _take_as_flat(self, cause: str, remedy: str) -> None:
+        self.is_flat, self._interpolant = True, None
+        self.refusal = (
+            f"{cause}, so it is taken as flat and the curve is the marginal posterior, which gives no confidence "
+            f"interval or test. Use credible_int(), or {remedy}."
+        )
+
+    def _distortion(self, profile: Profile, variance_ratio: float) -> float:
+        """Return how much of an average's implied log prior, within its interval, the posterior does not hold.
+
+        That holds the change of variable, and at most the prior's own change along the profile's path. Dividing it
+        by anything more would move an interval, or cut a hole at 0.
+        """
+        if self.focus.is_formula or self.focus.flat_levels or not profile.is_regular:
+            return 0.0
+        reach = _FURTHEST * profile.step * np.sqrt(variance_ratio)
+        pieces = level_set(profile, 2 * variance_ratio, (profile.anchor - reach, profile.anchor + reach))
+        around = np.linspace(pieces[0][0].position, pieces[-1][1].position, 10)
+        t = np.r_[profile.anchor, around, np.clip(0, around[0], around[-1])]
+        if not len(t := t[(self.domain.lower < t) & (t < self.domain.upper)]):
+            return 0.0
+        theta = profile.path(t)
+        rates = norms(self.focus.gradient(theta) @ profile.likelihood.basis @ profile.mode.finite_spread)
+        implied, own = (each - each[0] for each in (self(t) + np.log(rates), self.prior.log_density(theta, self.block)))
+        excess = np.abs(implied - np.clip(implied, np.minimum(own, 0), np.maximum(own, 0)))
+        return float(np.nan_to_num(excess[np.isfinite(own)], nan=np.inf).max(initial=0))
 
     def _domain(self, profile: Profile) -> Range:
         """Return the focus's limits, narrowed to 0 or 1 if no trial point passes them, as for a square or a share."""

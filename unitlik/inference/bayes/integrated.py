@@ -53,10 +53,11 @@ class Integrated(Adjusted, CurveWithPrior):
             )
         self.prior = Prior(prior, likelihood, self.focus)
         rough = likelihood.roughly(_LIKELIHOOD_ERROR) if isinstance(likelihood, HasRoughForm) else likelihood
-        space = Space.of(self.prior, rough)
+        space = replace(Space.of(self.prior, rough), variance_ratio=variance_ratio)
         check_proper(space, profile)
         self.implied = ImpliedPrior(space, profile)
-        self._space = space = replace(space.with_correlations(self.focus), variance_ratio=variance_ratio)
+        self.confidence_refusal = self.implied.confidence_refusal
+        self._space = space = space.with_correlations(self.focus)
         self._marginal = marginal = MarginalDensity(space, self.focus, self._modes(), self.implied.held, profile.path)
         self._starts = [(t, step if 0 < step < np.inf else profile.step) for t, step, _ in marginal.spreads]
         self._set_depth()

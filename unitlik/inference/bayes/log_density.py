@@ -16,6 +16,7 @@ from unitlik.models.regressions.glm import glm
 from unitlik.numerics.arrays import Array
 from unitlik.numerics.links import Log
 from unitlik.numerics.ranges import Range
+from unitlik.numerics.tolerances import HUGE
 
 _BINS = 200
 _HIGHEST_DEGREE = 10
@@ -24,7 +25,7 @@ _PENALTY = 2.5
 # The range ends where this many independent draws are left beyond it.
 _LEFT_OUT = 4
 _WIDTH_TOLERANCE = 1e-6  # in the log of a kernel's width
-_NARROWEST = 1e-15  # a kernel's least width, relative to the distance of the furthest draw
+_FURTHEST = 100  # in a kernel's widths: any further draw has no weight
 _INTERPOLATION_TOLERANCE = 0.003  # in the log density
 
 
@@ -92,27 +93,33 @@ class LocalDensity:
 
     def __init__(self, draws: Array) -> None:
         # The means of runs of sorted draws lose nothing that a kernel could see, and the tails stay whole.
-        draws, run = np.sort(draws), max(len(draws) // 4096, 1)
+        draws, run = np.sort(draws).clip(-HUGE, HUGE), max(len(draws) // 4096, 1)
         firsts = np.r_[:512, np.arange(512, len(draws) - 512, run), len(draws) - 512 : len(draws)]
         self._weights = np.diff(np.r_[firsts, len(draws)]) / len(draws)
         self._places = np.add.reduceat(draws, firsts) / self._weights / len(draws)
         self._share = 0.35 * len(draws) ** -0.25
 
-    def _kernel(self, t: float, width: float) -> Array:
-        return self._weights * np.exp(-0.5 * ((self._places - t) / width) ** 2)
+    def _kernel(self, t: float, width: float) -> tuple[Array, Array]:
+        """Return the draws' distances in widths, and their weights. Under a log link they span hundreds of digits."""
+        z = ((self._places - t) / width).clip(-_FURTHEST, _FURTHEST)
+        return z, self._weights * np.exp(-0.5 * z**2)
 
     def _log_density(self, t: float, width: float) -> float:
-        kernel = self._kernel(t, width)
-        mean = np.average(self._places - t, weights=kernel)
-        variance = np.average((self._places - t - mean) ** 2, weights=kernel)
-        return float(np.log(kernel.sum() / np.sqrt(2 * np.pi * variance)) - mean**2 / variance / 2)
+        z, kernel = self._kernel(t, width)
+        mean = np.average(z, weights=kernel)
+        variance = np.average((z - mean) ** 2, weights=kernel)
+        return float(np.log(kernel.sum() / width / np.sqrt(2 * np.pi * variance)) - mean**2 / variance / 2)
 
     def __call__(self, t: float) -> Array:
         """Return the three columns that an `Interpolant` reads, and then the estimate's own error."""
+
+        def covered(log_width: float) -> float:
+            return float(self._kernel(t, np.exp(log_width))[1].sum())
+
         gaps = np.abs(self._places - t)
-        ends = np.log([gaps.max() * _NARROWEST, gaps.max()])
-        width = np.exp(
-            optimize.brentq(lambda x: self._kernel(t, np.exp(x)).sum() - self._share, *ends, xtol=_WIDTH_TOLERANCE)
-        )
+        ends = np.log([gaps[gaps > 0].min() / _FURTHEST, gaps.max() * _FURTHEST])
+        # Many draws can round to t itself, as a risk does to 1. The kernel must then take in more than those.
+        share = self._share + (1 - self._share) * covered(ends[0])
+        width = np.exp(optimize.brentq(lambda x: covered(x) - share, *ends, xtol=_WIDTH_TOLERANCE))
         value = self._log_density(t, width)
         return np.array([value, 0.0, _INTERPOLATION_TOLERANCE, value - self._log_density(t, width / 1.5)])

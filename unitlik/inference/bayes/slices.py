@@ -154,11 +154,11 @@ class LevelSet(Slice):
         tied = self.space.tied_to(self.focus)
         return np.where(tied, np.fmin(steps, np.abs(u[..., tied]).max(initial=0) or np.inf), steps)
 
-    def _solve(self, v: Array, near: float) -> Array:
+    def _solve(self, v: Array, near: Array | float) -> Array:
         """Return the roots that the secant method finds: NaN where it finds none, and infinite if out of range."""
         theta, move = self.space.theta(self._with(v, near)), self.direction[:, 0]
         slot = self.space.free[self.dependent.place]
-        length = self.lengths(self._with(v[:1], near), self.space.steps)[self.dependent.place]
+        length = self.lengths(self._with(v, near)[:1], self.space.steps)[self.dependent.place]
 
         def residual(x: Array, rows: Array) -> Array:
             return self.focus.residual(theta[rows] + np.outer(x - theta[rows, slot], move), self.t)
@@ -175,15 +175,15 @@ class LevelSet(Slice):
         return self._with(v, start if self._alone else self._solve(v, start))
 
     def enter(self, u: Array) -> Array:
-        rows, roots = self._roots(u[:, self.kept])
+        rows, roots = self._roots(u[:, self.kept], u[:, self.dependent.place])
         return self._with(u[rows][:, self.kept], roots)
 
-    def _roots(self, v: Array) -> tuple[Array, Array]:
+    def _roots(self, v: Array, near: Array | float) -> tuple[Array, Array]:
         """Return every root for the dependent coordinate, with the row that it belongs to."""
         if self._alone:
             roots = self._own_roots
             return np.arange(len(v)).repeat(len(roots)), np.tile(roots, len(v))
-        return self._search(v)
+        return self._search(v, near)
 
     @cached_property
     def _own_roots(self) -> Array:
@@ -192,10 +192,10 @@ class LevelSet(Slice):
         roots = roots if len(roots) else self._solve(v, self.near)
         return roots[np.isfinite(roots)]
 
-    def _search(self, v: Array) -> tuple[Array, Array]:
+    def _search(self, v: Array, near: Array | float) -> tuple[Array, Array]:
         if not self.dependent.unique:
             return self._scan(v)
-        roots = self._solve(v, self.near)
+        roots = self._solve(v, near)
         found, failed = np.flatnonzero(np.isfinite(roots)), np.flatnonzero(np.isnan(roots))
         if not len(failed) or self.focus.flat_levels:
             return found, roots[found]
@@ -219,7 +219,7 @@ class LevelSet(Slice):
     def log_integrand(self, v: Array) -> Array:
         total = np.full(len(v), -np.inf)
         for some in blocks(len(v), v.shape[1] + 1):
-            rows, roots = self._roots(v[some])
+            rows, roots = self._roots(v[some], self.near)
             if len(rows):
                 u = self._with(v[some][rows], roots)
                 logs = self.log_density(u) - self.log_derivative(u)

@@ -27,7 +27,7 @@ _WORTH_STRETCHING = 0.8
 
 
 @dataclass(frozen=True, eq=False)
-class JointReference:
+class PairReference:
     profiles: Sequence[Profile]
     contour: ReferenceDistribution
     """That of the surface's height, at a point that has been moved `inwards`."""
@@ -87,7 +87,7 @@ class JointReference:
         return own.drop_at(float(np.sqrt(share * _reach(own))))
 
 
-UNSTRETCHED = JointReference((), ReferenceDistribution(), (ReferenceDistribution(),) * 2)
+UNSTRETCHED = PairReference((), ReferenceDistribution(), (ReferenceDistribution(),) * 2)
 
 
 def _reach(reference: ReferenceDistribution) -> float:
@@ -96,9 +96,7 @@ def _reach(reference: ReferenceDistribution) -> float:
 
 
 @quiet
-def joint_reference(
-    source: Source, profiles: Sequence[Profile], own: Sequence[ReferenceDistribution]
-) -> JointReference:
+def pair_reference(source: Source, profiles: Sequence[Profile], own: Sequence[ReferenceDistribution]) -> PairReference:
     """Return the reference for two foci from each one's `own`."""
     if refusal := own[0].refusal or own[1].refusal:
         raise NoIntervalError(refusal)
@@ -107,7 +105,7 @@ def joint_reference(
     df = min(each.df for each in own)
     common = ReferenceDistribution(widest.observations, widest.residual_df, df, ratios.max(), notes, numerator_df=2)
     if ratios[0] == ratios[1] or not all(each.is_regular for each in profiles):
-        return JointReference(profiles, common, (common, common))
+        return PairReference(profiles, common, (common, common))
     model, allowed = _covariances(source, profiles)
     common = replace(common, ratio=float(max(*ratios, *linalg.eigvalsh(allowed, model))))
     # The stretch keeps the model's correlation, so both foci are widened until the region holds the fit's ellipse.
@@ -119,8 +117,8 @@ def joint_reference(
     )
     is_unimodal = not (profiles[other].other_peaks or profiles[other].focus.may_branch)
     if is_unimodal and np.sqrt(_reach(narrow) * _reach(wide)) < _WORTH_STRETCHING * _reach(common):
-        return JointReference(profiles, narrow, (wide, narrow) if surer else (narrow, wide))
-    return JointReference(profiles, common, (common, common))
+        return PairReference(profiles, narrow, (wide, narrow) if surer else (narrow, wide))
+    return PairReference(profiles, common, (common, common))
 
 
 def _covariances(source: Source, profiles: Sequence[Profile]) -> tuple[Array, Array]:
