@@ -140,6 +140,7 @@ def test_a_difference_of_risks_agrees_with_a_grid():
     assert c.support().lower > 0.04 and stats.fisher_exact([[5, 15], [11, 9]]).pvalue > 0.05
     with pytest.raises(unitlik.NoIntervalError, match="bends the integrated likelihood"):
         c.conf_int()
+    assert c.leave_one_out(units=[0])["estimate"].item() == pytest.approx(c.drop(0).estimate)
     assert "bends the" in " ".join(c.summary().notes)
 
 

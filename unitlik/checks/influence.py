@@ -48,8 +48,12 @@ def _numbers(new: Analysis | float, whole: Analysis, alpha: float) -> tuple[floa
     return estimate, estimate, estimate
 
 
-def _numbers_without(analysis: Analysis, alpha: float, unit: int) -> tuple[float, float, float]:
-    return _numbers(_refit(analysis, np.array([unit])), analysis, alpha)
+def _numbers_without(analysis: Analysis, alpha: float, intervals: bool, unit: int) -> tuple[float, float, float]:
+    new = _refit(analysis, np.array([unit]))
+    if isinstance(new, Analysis) and not intervals:
+        require_estimate(new)
+        return new.estimate, np.nan, np.nan
+    return _numbers(new, analysis, alpha)
 
 
 @quiet
@@ -71,6 +75,8 @@ def leave_one_out(
             found[:, 1:] = np.nan
         if intervals is None and not (classical and isinstance(focus, LinearFocus)):
             intervals = len(chosen) <= _MOST_REFITS_FOR_INTERVALS
+    if intervals is None and analysis.method == "integrated":
+        intervals = bool(analysis.pieces(alpha))
     width = 1 if intervals is False else 3
     pending = np.flatnonzero(np.isnan(found[:, :width]).any(axis=1))
     if len(pending) > MOST_REFITS or len(pending) * source.likelihood.n_terms > MOST_REFITTED_ROWS:
@@ -80,7 +86,7 @@ def leave_one_out(
         )
     failures = {}
     whole = for_many_refits(analysis) if len(pending) > _MANY_REFITS else for_workers(analysis)
-    outcomes = runner.map(partial(_numbers_without, whole, alpha), chosen[pending].tolist(), "refits")
+    outcomes = runner.map(partial(_numbers_without, whole, alpha, width == 3), chosen[pending].tolist(), "refits")
     for outcome, place in zip(outcomes, pending.tolist(), strict=True):
         if isinstance(outcome, Failure):
             failures[place], found[place] = outcome.reason, np.nan

@@ -31,7 +31,10 @@ def facts(analysis: Analysis, alpha: float) -> list[tuple[str, str]]:
         ("Prior", curve.prior_description),
         ("Posterior median", number(median, (upper - lower) / 20)),
         (f"{100 * (1 - alpha):g}% credible interval", interval_text([(lower, upper)])),
-        ("Prior-data conflict", "not defined for an improper prior" if conflict is None else pvalue_text(conflict)),
+        (
+            "Prior-data conflict",
+            "not defined for a flat or improper prior" if conflict is None else pvalue_text(conflict),
+        ),
         ("Integration", curve.integration + (f", error about {error:.1g}" if error else "")),
     ]
 
