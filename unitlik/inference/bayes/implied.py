@@ -18,6 +18,7 @@ from unitlik.inference.bayes.log_density import LocalDensity
 from unitlik.inference.bayes.marginal import MarginalDensity
 from unitlik.inference.bayes.slices import Slice
 from unitlik.inference.bayes.space import Space
+from unitlik.inference.hypotheses import metric
 from unitlik.inference.intervals import level_set
 from unitlik.inference.profile import Profile
 from unitlik.inference.solver.geometry import norms
@@ -30,6 +31,7 @@ from unitlik.numerics.tolerances import NEGLIGIBLE
 
 _MOST_DISTORTION = 0.75  # in the log: it moves the end of an interval by about a third of a standard error
 _GROSS_DISTORTION = 3.0  # such a prior is too spiked to estimate from draws
+_FEW_DRAWS = 2**11  # enough to see that
 _FURTHEST = 10  # in standard errors: how far distortion is looked for
 
 
@@ -38,7 +40,7 @@ class ImpliedPrior:
 
     @quiet
     def __init__(self, space: Space, profile: Profile) -> None:
-        self.prior, self.focus = space.prior, profile.focus
+        self.prior, self.focus, self._variance_ratio = space.prior, profile.focus, space.variance_ratio
         tied = space.tied_to(self.focus)
         labels = csgraph.connected_components(space.coupled, directed=False)[1]
         self.space = replace(space.only(np.isin(labels, labels[tied])), likelihood=None, variance_ratio=1.0)
@@ -68,7 +70,7 @@ class ImpliedPrior:
                 "proper priors, which would tell prior from likelihood",
             )
         else:
-            distortion = self._distortion(profile, space.variance_ratio)
+            distortion = self._distortion(self._interpolant, profile)
             cause = (
                 f"The prior implied for {self.focus.label} is shaped by parameters that the data rule out, as when "
                 "vague priors put many risks near 0 or 1"
@@ -80,6 +82,15 @@ class ImpliedPrior:
                     f"{cause}. That bends the integrated likelihood too much for a confidence interval or test. "
                     "Use credible_int(), or leave out the prior."
                 )
+            elif self._is_curved_average and profile.mode.flat.size:
+                self.confidence_refusal = (
+                    f"Under separation the prior alone shapes part of the integrated likelihood of {self.focus.label}, "
+                    "so it gives no confidence interval or test. Use credible_int()."
+                )
+
+    @property
+    def _is_curved_average(self) -> bool:
+        return not (self.focus.is_formula or self.focus.flat_levels)
 
     def _take_as_flat(self, cause: str, remedy: str) -> None:
         self.is_flat, self._interpolant = True, None
@@ -88,23 +99,25 @@ class ImpliedPrior:
             f"interval or test. Use credible_int(), or {remedy}."
         )
 
-    def _distortion(self, profile: Profile, variance_ratio: float) -> float:
+    def _distortion(self, density: Interpolant, profile: Profile) -> float:
         """Return how much of an average's implied log prior, within its interval, the posterior does not hold.
 
         That holds the change of variable, and at most the prior's own change along the profile's path. Dividing it
         by anything more would move an interval, or cut a hole at 0.
         """
-        if self.focus.is_formula or self.focus.flat_levels or not profile.is_regular:
+        if not self._is_curved_average:
             return 0.0
-        reach = _FURTHEST * profile.step * np.sqrt(variance_ratio)
-        pieces = level_set(profile, 2 * variance_ratio, (profile.anchor - reach, profile.anchor + reach))
+        reach = _FURTHEST * profile.step * np.sqrt(self._variance_ratio)
+        pieces = level_set(profile, 2 * self._variance_ratio, (profile.anchor - reach, profile.anchor + reach))
         around = np.linspace(pieces[0][0].position, pieces[-1][1].position, 10)
         t = np.r_[profile.anchor, around, np.clip(0, around[0], around[-1])]
         if not len(t := t[(self.domain.lower < t) & (t < self.domain.upper)]):
             return 0.0
         theta = profile.path(t)
-        rates = norms(self.focus.gradient(theta) @ profile.likelihood.basis @ profile.mode.finite_spread)
-        implied, own = (each - each[0] for each in (self(t) + np.log(rates), self.prior.log_density(theta, self.block)))
+        rates = norms(self.focus.gradient(theta) @ metric(profile.likelihood))
+        implied, own = (
+            each - each[0] for each in (density(t)[:, VALUE] + np.log(rates), self.prior.log_density(theta, self.block))
+        )
         excess = np.abs(implied - np.clip(implied, np.minimum(own, 0), np.maximum(own, 0)))
         return float(np.nan_to_num(excess[np.isfinite(own)], nan=np.inf).max(initial=0))
 
@@ -152,14 +165,20 @@ class ImpliedPrior:
         # A focus such as an average effect reads every row for each draw.
         rows = 1 if self.focus.is_formula else profile.likelihood.n_terms
         size = 2 ** int(np.clip(np.log2(3e7 / (rows + 20 * len(space.base))), 14, 18))
-        draws = None if _integrates_quickly(marginal) else self._draws(size)
-        if draws is not None:
-            return Interpolant(partial(map, LocalDensity(draws)), self.domain, profile.anchor, profile.step)
+        if not _integrates_quickly(marginal) and (rough := self._from_draws(_FEW_DRAWS, profile)):
+            is_gross = self._distortion(rough, profile) > _GROSS_DISTORTION
+            return rough if is_gross else self._from_draws(size, profile) or rough
         top = marginal.laplace(profile.anchor)
         marginal.depth = partial(_depth, top)
         interpolant = Interpolant(marginal.along, self.domain, profile.anchor, profile.step)
         interpolant(np.array([profile.anchor]))
         return interpolant
+
+    def _from_draws(self, size: int, profile: Profile) -> Interpolant | None:
+        draws = self._draws(size)
+        if draws is None:
+            return None
+        return Interpolant(partial(map, LocalDensity(draws)), self.domain, profile.anchor, profile.step)
 
     @quiet
     def __call__(self, t: Array) -> Array:
