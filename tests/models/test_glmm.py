@@ -305,3 +305,21 @@ def test_the_working_information_matches_dense_matrices():
     np.testing.assert_allclose(found.coefficients, x.T @ inverse @ x)
     np.testing.assert_allclose(found.slopes, -x.T @ changes @ inverse @ x)
     np.testing.assert_allclose(found.variances, np.einsum("kij,lji->kl", changes, changes) / 2)
+
+
+@pytest.mark.parametrize("seed", [0, 1, 2])
+def test_a_variance_that_runs_to_infinity_stops_near_the_supremum(seed):
+    rng, site = np.random.default_rng(seed), np.repeat(np.arange(6), 4)
+    x = rng.normal(size=24)
+    y = x + rng.normal(size=6)[site] > 0
+
+    def without_noise(line):
+        """With an infinite variance, each group's effect is a threshold that lies between its 0s and its 1s."""
+        eta = (line[0] + line[1] * x).reshape(6, 4)
+        lowest, highest = np.where(y.reshape(6, 4), eta, np.inf).min(1), np.where(y.reshape(6, 4), -np.inf, eta).max(1)
+        return -np.log(np.maximum(stats.norm.cdf(lowest) - stats.norm.cdf(highest), 1e-300)).sum()
+
+    found = unitlik.glmm(
+        "y ~ x", pd.DataFrame({"y": 1 * y, "x": x, "site": site}), groups="site", family=sm.families.Binomial()
+    )
+    assert found.llf == pytest.approx(-optimize.minimize(without_noise, [0, 1], method="Nelder-Mead").fun, abs=1e-3)

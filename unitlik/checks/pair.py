@@ -106,7 +106,8 @@ class PairAnalysis:
 
     def _range(self, k: int, drop: float) -> tuple[float, float]:
         profile, drop = self.margins[k].profile, self.reference.drop_to_show(k, drop)
-        if self.reference.margins[k].ratio <= 1 or not profile.is_regular or profile.focus.may_branch:
+        may_branch = any(each.focus.may_branch for each in self.margins)
+        if self.reference.margins[k].ratio <= 1 or not profile.is_regular or may_branch:
             return plotting_range(profile, drop)
         # Widened, a skewed surface can reach thousands of standard errors, and leave nothing to see near the estimate.
         reach = _FURTHEST * profile.step * np.sqrt(2 * drop)

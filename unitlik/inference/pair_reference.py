@@ -115,7 +115,7 @@ def pair_reference(source: Source, profiles: Sequence[Profile], own: Sequence[Re
         replace(common, ratio=float(ratios[surer]), df=own[surer].df),
         replace(common, ratio=float(ratios[other])),
     )
-    is_unimodal = not (profiles[other].other_peaks or profiles[other].focus.may_branch)
+    is_unimodal = not any(each.other_peaks or each.focus.may_branch for each in profiles)
     if is_unimodal and np.sqrt(_reach(narrow) * _reach(wide)) < _WORTH_STRETCHING * _reach(common):
         return PairReference(profiles, narrow, (wide, narrow) if surer else (narrow, wide))
     return PairReference(profiles, common, (common, common))

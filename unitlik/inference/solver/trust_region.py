@@ -42,6 +42,8 @@ from unitlik.numerics.tolerances import NEGLIGIBLE, ROUNDING, TIE
 RIDGE = 1e-20
 # A direction whose standard error is this many natural lengths may run to infinity.
 FLAT = 1e3
+# Past so many natural lengths, a search for a variance with noisy integrals may leave this much of the log-likelihood.
+_RUNAWAY, _RUNAWAY_GAIN = 1e3, 1e-4
 _MAX_STEPS, _MAX_IDLE_STEPS, _MAX_SHRINKINGS = 300, 12, 40
 _MAX_IDLE_STEPS_IF_ROUGH, _STALLED = 2, 3e-3
 
@@ -248,7 +250,8 @@ class TrustRegion:
         for _ in range(_MAX_STEPS):
             tick()
             model = self._expand()
-            noise = ROUNDING + _VALUE_ROUNDING * abs(self.value) + self.rough_gain / 5
+            rough_gain = self.rough_gain or _RUNAWAY_GAIN * self._variance_runs_away()
+            noise = ROUNDING + _VALUE_ROUNDING * abs(self.value) + rough_gain / 5
             step, predicted = self._step(model, np.inf if norms(model.gradient) < _CONVERGED_STEP else self.radius)
             short = norms(step) < _CONVERGED_STEP
             converged = predicted < 5 * noise or (predicted < _CONVERGED_GAIN and (short or idle > 2))
@@ -275,6 +278,11 @@ class TrustRegion:
                     self.theta, self.value, self.frame, spread, self.t, self.slope, self.constraints, self.on_boundary
                 )
         raise SearchError(self._failure("did not converge"))
+
+    def _variance_runs_away(self) -> bool:
+        is_noisy = self.focus is None and self.likelihood.hints.noisy_when_wide
+        variances = list(self.likelihood.structure.dispersions) if is_noisy else []
+        return bool(variances and (self.theta[variances] > _RUNAWAY * norms(self.natural[variances])).any())
 
     def _has_collapsed(self) -> bool:
         """Return whether a free scale has all but vanished, as where a few times are fitted exactly."""

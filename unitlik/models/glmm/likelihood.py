@@ -107,7 +107,7 @@ class GeneralisedMixed(Likelihood):
         if not self.covariances:
             within = self.n_terms / (self.typical_information @ self.random[:, 0] ** 2)
             transforms[len(self.parameters) - 1] = _TotalSpread(within, within + self.start[-1])
-        return SearchHints(cheap_hessian=True, transforms=transforms)
+        return SearchHints(cheap_hessian=True, noisy_when_wide=True, transforms=transforms)
 
     @property
     def constant(self) -> float:
