@@ -19,6 +19,7 @@ from unitlik.numerics.roots import support_edge
 # A tail is followed until its mass is this far below the rest, in logs.
 _NEGLIGIBLE = 14.0
 _DOUBLINGS = 44
+_FIRST_STEP = 1.5  # two doublings then end a normal tail within the middle panel of an `Interpolant`
 _PANEL_TOLERANCE = 1e-7  # the last coefficients of a panel, relative to the total mass
 _SAME_EDGE = 1e-11  # relative: an edge this close to a known bound is that bound
 _LARGEST = 1e150  # an edge beyond this, or within its reciprocal of a bound, comes from overflow or underflow
@@ -62,7 +63,7 @@ class Distribution:
         for start in np.argsort(-masses)[: np.sum(masses > top - 2 * _NEGLIGIBLE)]:
             for side in (-1, 1):
                 visited, log_masses = [points[start]], [masses[start]]
-                for distance in steps[start] * 1.7 * 2.0 ** np.arange(_DOUBLINGS):
+                for distance in steps[start] * _FIRST_STEP * 2.0 ** np.arange(_DOUBLINGS):
                     visited.append(points[start] + side * distance)
                     log_masses.append(self._log(np.array(visited[-1:]))[0] + np.log(distance))
                     top = max(top, log_masses[-1])

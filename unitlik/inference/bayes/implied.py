@@ -131,7 +131,7 @@ class ImpliedPrior:
             ends = np.sort(np.array(self.prior.ranges)[used] * self.focus.weights[used, None], axis=1)
             return limits.within(Range(*ends.sum(axis=0) + self.focus.offset))
         u, steps = self.space.place(profile.likelihood.neutral)
-        sizes = np.geomspace(0.1, 1e6, 2048)[:, None] * steps
+        sizes = np.geomspace(0.1, 1e6, 2048 if self.focus.is_formula else 256)[:, None] * steps
         sizes[:, self.space.bounded] = np.minimum(sizes[:, self.space.bounded], 10)
         t = self.focus.position(self.space.theta(u + sizes * np.random.default_rng(0).standard_normal(sizes.shape)))
         lowest, highest = np.nanmin(t), np.nanmax(t)
