@@ -108,7 +108,10 @@ class ImpliedPrior:
         if not self._is_curved_average:
             return 0.0
         reach = _FURTHEST * profile.step * np.sqrt(self._variance_ratio)
-        pieces = level_set(profile, 2 * self._variance_ratio, (profile.anchor - reach, profile.anchor + reach))
+        try:
+            pieces = level_set(profile, 2 * self._variance_ratio, (profile.anchor - reach, profile.anchor + reach))
+        except SearchError:
+            return np.inf  # the posterior needs no profile, and nothing then vouches for the likelihood
         around = np.linspace(pieces[0][0].position, pieces[-1][1].position, 10)
         t = np.r_[profile.anchor, around, np.clip(0, around[0], around[-1])]
         if not len(t := t[(self.domain.lower < t) & (t < self.domain.upper)]):

@@ -2,9 +2,6 @@
 
 At each position the level set's modes are found, and cubature is centred on their Laplace approximations
 (Naylor and Smith 1982). `slices` has the integrand.
-
-A robust fit's log-likelihood counts for 1 / r. The integral takes the prior to the power r instead, and is divided
-by r later, since a flattened likelihood could leave a small sample's variances with no proper posterior.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -27,13 +24,13 @@ from unitlik.inference.bayes.slices import (
     steeper_dependent,
 )
 from unitlik.inference.bayes.space import Shear, Space
-from unitlik.inference.solver.geometry import complement, norms
+from unitlik.inference.bayes.tempering import untempered_parts
+from unitlik.inference.solver.geometry import norms
 from unitlik.inference.solver.modes import BranchFinder
 from unitlik.likelihood.capabilities import HasRoughForm
 from unitlik.numerics.arrays import Array
 from unitlik.numerics.cubature import MOST_FOR_QUADRATURE, integrate, sum_integrals
 from unitlik.numerics.differences import jacobian
-from unitlik.numerics.tolerances import TINY
 
 LAPLACE, PRIOR = 3, 4
 """The columns after those that an `Interpolant` reads."""
@@ -198,31 +195,13 @@ class MarginalDensity:
         masses = np.array([self._laplace(*each) for each in pieces])
         return float(np.logaddexp.reduce(masses) + self._prior_parts(t, pieces, masses)[0])
 
-    def _prior_parts(self, t: float, pieces: list[tuple[Slice, list[LocalMode]]], masses: Array) -> tuple[float, float]:
-        """Return what to add to a log integral that will be divided, and the log prior of t at the slices' modes.
-
-        That prior includes the change of variable to t. If this were flattened too, a ratio's tails would be improper.
-        """
-        space, ratio = self.space, self.space.variance_ratio
-        if ratio == 1 or not (pieces and self.dependents):
-            return 0.0, 0.0
-        theta, shares = space.theta(np.array([found[0].u for _, found in pieces])), special.softmax(masses)
-        own, flattened = shares @ np.array([self._log_thickness(t, each, np.array([1, ratio])) for each in theta])
-        powered = np.subtract(*(space.prior.log_density(theta, space.moving, power) for power in (1, 0)))
-        return ratio * flattened - own, flattened + shares @ powered
-
-    def _log_thickness(self, t: float, theta: Array, variances: Array) -> Array:
-        """Return how far the level set moves with t, on average near a point, at some multiples of the variance.
-
-        It needs the average where a ratio's denominator may have either sign.
-        """
-        _, (gradient,), (rate,) = self.focus.level(theta[None], np.array([t]))
-        normal = gradient @ self._root
-        within = self._root @ complement(normal[None])
-        slopes = jacobian(lambda near: self.focus.level(near, np.full(len(near), t)).rate, theta, within.T, _DIFFERENCE)
-        spreads = np.maximum(np.sqrt(variances) * norms(slopes), TINY)
-        mean = rate * special.erf(rate / spreads / np.sqrt(2)) + 2 * spreads * stats.norm.pdf(rate / spreads)
-        return np.log(mean / norms(normal))
+    def _prior_parts(self, t: float, pieces: list[tuple[Slice, list[LocalMode]]], masses: Array) -> Array:
+        """Return the mean over the slices' modes of their `untempered_parts`."""
+        if self.space.variance_ratio == 1 or not (pieces and self.dependents):
+            return np.zeros(2)
+        modes = self.space.theta(np.array([found[0].u for _, found in pieces]))
+        parts = np.array([untempered_parts(self.space, self.focus, t, theta, self._root) for theta in modes])
+        return special.softmax(masses) @ parts
 
     def _laplace(self, piece: Slice, found: list[LocalMode]) -> float:
         log_jacobian = piece.log_derivative(found[0].u[None])[0] if isinstance(piece, LevelSet) else 0.0
