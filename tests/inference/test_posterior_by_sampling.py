@@ -1,5 +1,7 @@
 """Credible limits of curved foci, against importance sampling of likelihoods that are written out here."""
 
+from contextlib import suppress
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -10,6 +12,7 @@ from scipy import special, stats
 from statsmodels.tools.numdiff import approx_hess
 
 import unitlik
+from unitlik.numerics.quantiles import ImproperError
 
 
 def assert_tails(limits, centre, covariance, log_density_and_focus):
@@ -94,7 +97,8 @@ def test_vague_priors_give_an_average_no_distorted_confidence_interval():
 def test_an_average_beside_an_empty_cell_has_only_a_credible_interval():
     data = pd.DataFrame({"x": [0] * 30 + [1] * 10, "y": [1] * 10 + [0] * 30})
     prior = {"Intercept": stats.norm(0, 1.5), "x": stats.norm(0, 2)}
-    found = smf.logit("y ~ x", data).fit(disp=0).contributions(unitlik.difference("x"), prior=prior)
+    results = smf.glm("y ~ x", data, family=sm.families.Binomial()).fit()
+    found = results.contributions(unitlik.difference("x"), prior=prior)
     with pytest.raises(unitlik.NoIntervalError, match="credible_int"):
         found.conf_int()
 
@@ -112,3 +116,21 @@ def test_vague_priors_under_a_log_link_span_hundreds_of_digits():
     focus, vague = unitlik.difference("smsa"), dict.fromkeys(results.params.index, stats.norm(0, 10))
     plain = results.contributions(focus).conf_int()
     assert results.contributions(focus, prior=vague).credible_int() == pytest.approx(plain, abs=0.02 * np.ptp(plain))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_posterior_that_piles_up_at_a_risk_of_one_is_not_cut_short():
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"x": [0] * 40 + [1] * 15, "z": rng.normal(size=55)})
+    data["y"] = np.where(data.x == 1, 1, rng.random(55) < 0.4)
+    results, prior = smf.glm("y ~ x + z", data, family=sm.families.Binomial()).fit(), stats.norm(0, 10)
+
+    def at(draws):
+        eta, exposed = draws @ results.model.exog.T, draws @ data.assign(one=1, x=1)[["one", "x", "z"]].to_numpy().T
+        loglik = eta @ results.model.endog - np.logaddexp(0, eta).sum(axis=1)
+        return loglik + prior.logpdf(draws[:, 1]), special.expit(exposed).mean(axis=1)
+
+    # Much of the mass is within rounding error of 1, so a refusal is allowed, but a wrong limit is not.
+    with suppress(ImproperError):
+        found = results.contributions(unitlik.mean(at={"x": 1}), prior={"x": prior}).credible_int()
+        assert_tails(found, [-0.4, 10, 0], np.diag([0.2, 50, 0.2]), at)

@@ -111,10 +111,8 @@ def pair_reference(source: Source, profiles: Sequence[Profile], own: Sequence[Re
     # The stretch keeps the model's correlation, so both foci are widened until the region holds the fit's ellipse.
     ratios = ratios * max(1, *linalg.eigvalsh(allowed, model * np.sqrt(np.outer(ratios, ratios))))
     surer, other = np.argsort(ratios)
-    narrow, wide = (
-        replace(common, ratio=float(ratios[surer]), df=own[surer].df),
-        replace(common, ratio=float(ratios[other])),
-    )
+    narrow = replace(common, ratio=float(ratios[surer]), df=own[surer].df)
+    wide = replace(common, ratio=float(ratios[other]))
     is_unimodal = not any(each.other_peaks or each.focus.may_branch for each in profiles)
     if is_unimodal and np.sqrt(_reach(narrow) * _reach(wide)) < _WORTH_STRETCHING * _reach(common):
         return PairReference(profiles, narrow, (wide, narrow) if surer else (narrow, wide))

@@ -89,11 +89,10 @@ class GroupEffects:
         if fits.split.structure.dispersion is not None:
             scale = self._analysis_of(own, scale).model_reference.ratio
         if source.own_reference is not None:
-            # Each baseline and each further focus takes a residual degree of freedom. Satterthwaite's fall in step.
-            reference, taken = (
-                self.analysis.model_reference,
-                fits.split.basis.shape[1] - source.likelihood.basis.shape[1],
-            )
+            # Each baseline and each further focus takes a residual degree of freedom. A smaller df, such as
+            # Satterthwaite's, loses the same share.
+            reference = self.analysis.model_reference
+            taken = fits.split.basis.shape[1] - source.likelihood.basis.shape[1]
             left = 1 - taken / (reference.residual_df if reference.residual_df < np.inf else reference.df)
             return scale * reference.ratio, min(df, max(reference.df * left, 1))
         return scale, df

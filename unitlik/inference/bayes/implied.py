@@ -5,7 +5,7 @@ or, where those are too complicated, a density estimate from quasi-random draws.
 """
 
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 from scipy.sparse import csgraph
@@ -40,7 +40,8 @@ class ImpliedPrior:
 
     @quiet
     def __init__(self, space: Space, profile: Profile) -> None:
-        self.prior, self.focus, self._variance_ratio = space.prior, profile.focus, space.variance_ratio
+        self.prior, self.focus = space.prior, profile.focus
+        self._profile, self._variance_ratio = profile, space.variance_ratio
         tied = space.tied_to(self.focus)
         labels = csgraph.connected_components(space.coupled, directed=False)[1]
         self.space = replace(space.only(np.isin(labels, labels[tied])), likelihood=None, variance_ratio=1.0)
@@ -53,6 +54,7 @@ class ImpliedPrior:
         self.refusal: str | None = None
         """Why there is no likelihood interval, where a flat prior stands in for the implied one."""
         self.confidence_refusal = ""
+        """Why there is no confidence interval, where the implied prior is kept but bends the curve."""
         self._interpolant: Interpolant | None = None
         flat = (self.prior.flat & self.prior.doubtful)[self.space.free]
         self.is_flat = bool(flat.any())
@@ -70,7 +72,7 @@ class ImpliedPrior:
                 "proper priors, which would tell prior from likelihood",
             )
         else:
-            distortion = self._distortion(self._interpolant, profile)
+            distortion = self._distortion(self._interpolant)
             cause = (
                 f"The prior implied for {self.focus.label} is shaped by parameters that the data rule out, as when "
                 "vague priors put many risks near 0 or 1"
@@ -99,28 +101,32 @@ class ImpliedPrior:
             f"interval or test. Use credible_int(), or {remedy}."
         )
 
-    def _distortion(self, density: Interpolant, profile: Profile) -> float:
-        """Return how much of an average's implied log prior, within its interval, the posterior does not hold.
-
-        That holds the change of variable, and at most the prior's own change along the profile's path. Dividing it
-        by anything more would move an interval, or cut a hole at 0.
-        """
-        if not self._is_curved_average:
-            return 0.0
-        reach = _FURTHEST * profile.step * np.sqrt(self._variance_ratio)
-        try:
-            pieces = level_set(profile, 2 * self._variance_ratio, (profile.anchor - reach, profile.anchor + reach))
-        except SearchError:
-            return np.inf  # the posterior needs no profile, and nothing then vouches for the likelihood
+    @cached_property
+    def _along_path(self) -> tuple[Array, Array, Array]:
+        """Positions across the profile's interval, with the logs of the focus's gradient and the prior on its path."""
+        profile, reach = self._profile, _FURTHEST * self._profile.step * np.sqrt(self._variance_ratio)
+        pieces = level_set(profile, 2 * self._variance_ratio, (profile.anchor - reach, profile.anchor + reach))
         around = np.linspace(pieces[0][0].position, pieces[-1][1].position, 10)
         t = np.r_[profile.anchor, around, np.clip(0, around[0], around[-1])]
         if not len(t := t[(self.domain.lower < t) & (t < self.domain.upper)]):
-            return 0.0
+            return t, t, t
         theta = profile.path(t)
         rates = norms(self.focus.gradient(theta) @ metric(profile.likelihood))
-        implied, own = (
-            each - each[0] for each in (density(t)[:, VALUE] + np.log(rates), self.prior.log_density(theta, self.block))
-        )
+        return t, np.log(rates), self.prior.log_density(theta, self.block)
+
+    def _distortion(self, density: Interpolant) -> float:
+        """Return how far an average's implied log prior, within its interval, varies beyond what the posterior feels.
+
+        The posterior feels the change of variable, and at most the prior's own change along the profile's path.
+        Dividing it by anything more would move an interval, or cut a hole at 0.
+        """
+        if not self._is_curved_average:
+            return 0.0
+        try:
+            t, log_rates, on_path = self._along_path
+        except SearchError:
+            return np.inf  # the posterior needs no profile, and nothing then vouches for the likelihood
+        implied, own = (each - each[:1] for each in (density(t)[:, VALUE] + log_rates, on_path))
         excess = np.abs(implied - np.clip(implied, np.minimum(own, 0), np.maximum(own, 0)))
         return float(np.nan_to_num(excess[np.isfinite(own)], nan=np.inf).max(initial=0))
 
@@ -169,7 +175,7 @@ class ImpliedPrior:
         rows = 1 if self.focus.is_formula else profile.likelihood.n_terms
         size = 2 ** int(np.clip(np.log2(3e7 / (rows + 20 * len(space.base))), 14, 18))
         if not _integrates_quickly(marginal) and (rough := self._from_draws(_FEW_DRAWS, profile)):
-            is_gross = self._distortion(rough, profile) > _GROSS_DISTORTION
+            is_gross = self._distortion(rough) > _GROSS_DISTORTION
             return rough if is_gross else self._from_draws(size, profile) or rough
         top = marginal.laplace(profile.anchor)
         marginal.depth = partial(_depth, top)

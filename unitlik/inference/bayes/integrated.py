@@ -104,7 +104,8 @@ class Integrated(Adjusted, CurveWithPrior):
 
     def _along(self, t: Array) -> Iterator[Array]:
         """A prior on the sign ends a contrast of means at 0. Very near that, the contrast is all rounding error."""
-        nearest = _NEAREST_ZERO * self.profile.step * (self.focus.predicts and 0 in self.domain)
+        ends_at_zero = self.focus.predicts and 0 in self.domain and 0 not in self.focus.limits
+        nearest = _NEAREST_ZERO * self.profile.step if ends_at_zero else 0
         return self._marginal.along(np.sign(t) * np.maximum(np.abs(t), nearest))
 
     def _set_depth(self) -> None:

@@ -16,7 +16,7 @@ from unitlik.numerics.arrays import Array, blocks, scattered
 from unitlik.numerics.roots import all_roots, secant
 
 _MOST_DEPENDENT = 3
-_STEEPER = 3
+_STEEPER = 3  # another coordinate is solved for where it moves the focus so many times as much
 _ROOT_TOLERANCE = 1e-7  # in natural steps
 _NO_CHANGE = 1e-13  # a smaller change in the focus is rounding
 
