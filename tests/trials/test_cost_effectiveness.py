@@ -14,6 +14,7 @@ from trial_data import ByHand, assert_constrained_maximum, behrens_fisher, simul
 
 import unitlik
 from unitlik import icer, incremental_cost, incremental_effect, nmb
+from unitlik.inference.profile import Profile
 
 K = 20_000
 TRIAL = simulated_trial()
@@ -159,6 +160,14 @@ def test_separation_that_needs_another_cost_coefficient_is_refused(family):
     """With gamma costs the fit has a finite local maximum, and only the profile comes upon the higher one."""
     with pytest.raises(ValueError, match=r"In arm 'yes'.*separation"):
         small_real_trial(30, 3, cost_family=family).contributions(nmb(1000)).conf_int()
+
+
+def test_separation_on_a_ridge_that_shows_only_far_from_the_estimate_is_refused():
+    """A resample, as `bootstrap` takes it. Its separated maximum is 0.3 above the finite one."""
+    analysis = small_real_trial(50, 26, cost_family="gamma").contributions(nmb(1000))._analysis
+    rows = np.repeat(np.arange(50), list(map(int, "11211120111110020111111000013122810000030111201010")))
+    with pytest.raises(ValueError, match=r"In arm 'yes'.*separation"):
+        Profile(analysis.source.likelihood.take(rows), analysis.focus.take(rows)).pooled(analysis.positions)
 
 
 def test_lognormal_increment_is_of_means_and_not_of_medians():

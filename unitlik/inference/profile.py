@@ -19,10 +19,12 @@ from unitlik.inference.direct_ends import direct_ends
 from unitlik.inference.intervals import level_set
 from unitlik.inference.signed_root import signed_root_ends
 from unitlik.inference.solver.continuation import Continuation, start_on_level
+from unitlik.inference.solver.envelope import highest
 from unitlik.inference.solver.geometry import in_frame, norms
 from unitlik.inference.solver.modes import (
     BranchFinder,
     LevelSearch,
+    climb_from,
     find_modes,
     modes_of,
     modes_on_levels,
@@ -54,8 +56,6 @@ _CHECKED_DROPS = (1.920729410347062, 4.5)
 _REMEMBERED_POINTS = 5000
 # In steps: how far beyond a true jump other ridges are looked for, and how near to its limit an average is followed.
 _PAST_JUMP, _SHORT_OF_LIMIT = 1e-4, 1e-4
-# A later branch replaces an earlier one only if it is higher by more than this.
-_HIGHER = 1e-10
 # Moves off a point at which the focus may be undefined: in standard errors from a pole, and in natural lengths
 # from the neutral point.
 _OFF_POLE, _OFF_NEUTRAL = 1e-4, 1e-3
@@ -121,6 +121,10 @@ class Profile(Curve):
         return self.mode.flat.shape[1] == self.mode.spread.shape[1] > 0
 
     @property
+    def _may_have_other_modes(self) -> bool:
+        return len(self._restarts) > 0 and self.top <= self.likelihood.hints.unimodal_above
+
+    @property
     def _has_close_branches(self) -> bool:
         """Whether enough parameters are infinite for an average to have a branch for each row that can give way."""
         size, infinite = self.mode.flat.shape
@@ -132,9 +136,7 @@ class Profile(Curve):
         likelihood, focus = self.likelihood, self.focus
         self.modes, self.mode = modes, modes[0]
         self.peak_theta, self.top = self.mode.theta, self.mode.loglik
-        if self.mode.on_boundary:
-            for parameter, value in zip(likelihood.parameters, self.peak_theta, strict=True):
-                parameter.check_estimate(value)
+        self._check_bounds(self.mode)
         self.peak = self.anchor = float(focus.position(self.mode.theta[None])[0])
         self.is_flat = False
         self._panels: list[Panel] = []
@@ -143,6 +145,7 @@ class Profile(Curve):
         self._several_branches = False
         self._explorations: dict[tuple[int, int], Profile] = {}
         self._searched: list[float] = []
+        self._missed: dict[float, Maximum] = {}  # higher peaks, by where their ridges were found; copies share it
         self._remembered: dict[bytes, list[Maximum | None]] = {}
         gradient = focus.gradient(self.mode.theta[None])[0] @ likelihood.basis
         self.standard_error, natural_error = float(norms(gradient @ self.mode.spread)), float(norms(gradient))
@@ -173,6 +176,11 @@ class Profile(Curve):
         others = [mode for mode in others if abs(mode.t - self.anchor) < _DISTANT * self.step]
         self._branches += [Continuation(likelihood, focus, mode, self.step) for mode in others]
         self.other_peaks = tuple(mode.t for mode in others)
+
+    def _check_bounds(self, mode: Maximum) -> None:
+        if mode.on_boundary:
+            for parameter, value in zip(self.likelihood.parameters, mode.theta, strict=True):
+                parameter.check_estimate(value)
 
     def _approach_pole(self) -> bool:
         """If a pole of the focus is all but at the mode, follow the branch from a standard error away from it."""
@@ -255,11 +263,10 @@ class Profile(Curve):
         """Return a point on the profile that beats the mode, if a few trial positions show one."""
         if self.likelihood.concave:
             return None
-        doubtful = len(self._restarts) and self.top <= self.likelihood.hints.unimodal_above
-        t = self.anchor + self.step * np.array([-3.5, -2, -1, 1, 2, 3.5] if doubtful else [])
+        t = self.anchor + self.step * np.array([-3.5, -2, -1, 1, 2, 3.5] if self._may_have_other_modes else [])
         points = self._envelope(t if probes is None else np.r_[t, probes], precise=True)
-        best = max(filter(None, points), key=lambda point: point.loglik, default=None)
-        return best if best is not None and best.loglik > self.top + 10 * TIE else None
+        best = max([self.mode, *self._missed.values(), *filter(None, points)], key=lambda point: point.loglik)
+        return best if best.loglik > self.top + 10 * TIE else None
 
     def _modes_with(self, higher: Maximum) -> list[Maximum]:
         """Return the modes, searched for again with a start at a point that beats them all."""
@@ -286,7 +293,7 @@ class Profile(Curve):
 
     def _at_likely_starts(self) -> list[float]:
         """Return the positions of the best starts that are high enough to be drawn. A short ridge may pass there."""
-        if not len(self._restarts) or self.top > self.likelihood.hints.unimodal_above:
+        if not self._may_have_other_modes:
             return []
         t, heights = self.focus.position(self._restarts), self.likelihood.loglik(self._restarts)
         distances = np.abs(t - self.anchor) / self.step
@@ -349,6 +356,19 @@ class Profile(Curve):
             rivals = [point for point in maxima[:3] if close and point.loglik > maxima[0].loglik - 1]
             for point in rivals if len(rivals) > 1 else [point for point in maxima[:1] if point is not known]:
                 self._branches.append(Continuation(self.likelihood, self.focus, point, self.step))
+        if (new := [branch.origin for branch in self._branches[count:]]) and self._may_have_other_modes:
+            # A ridge may lead to a peak that lies between the positions at which it is solved.
+            best = climb_from(self.likelihood, [point.theta for point in new], self.modes)[0]
+            if best.loglik > self.top + 10 * TIE:
+                self._missed[max((point.t for point in new), key=lambda t: abs(t - self.anchor))] = best
+
+    def _refuse_missed_peak(self) -> None:
+        for t, peak in self._missed.items():
+            self._check_bounds(peak)
+            raise SearchError(
+                f"A ridge of the likelihood through {self.focus.label} = {self.focus.axis.value(t):.8g} leads above "
+                "the peak that was found. Include that value in grid= to take the estimate from that ridge."
+            )
 
     def _thinned(self, level: LevelSearch, turn: int, positions: list[float]) -> LevelSearch:
         """Hold some starts back. A branch that rises above a lone maximum's shows best furthest out, so not there."""
@@ -445,18 +465,7 @@ class Profile(Curve):
 
     def _best(self, t: Array, precise: bool) -> list[Maximum | None]:
         """Return the highest of the known branches at each position."""
-        best = self._branches[0].solve(t, precise)
-        unbeatable = self.top - TIE if self.likelihood.concave else np.inf
-        for branch in self._branches[1:]:
-            # A lesser branch may fail. The points that it reached still count.
-            with suppress(SearchError):
-                branch.solve(t[[point is None or point.loglik < unbeatable for point in best]], precise)
-            for place, point in enumerate(map(branch.known.get, t.tolist())):
-                rival = best[place]
-                if point is not None and (rival is None or point.loglik > rival.loglik + _HIGHER):
-                    best[place] = point
-            branch.end_where_it_joins(self._branches[0], t)
-        return best
+        return highest(self._branches, t, precise, self.top - TIE if self.likelihood.concave else np.inf)
 
     def _envelope(self, t: Array, precise: bool) -> list[Maximum | None]:
         """Return the same, after looking for other branches if there may be any."""
@@ -490,6 +499,7 @@ class Profile(Curve):
         for place, point in zip(np.flatnonzero(rest), self._envelope(t[rest], precise), strict=True):
             if point is not None:
                 states[place, :-1], states[place, -1] = point.theta, point.loglik - self.top
+        self._refuse_missed_peak()
         solved = np.isfinite(t) & (t != self.peak) & ~np.isnan(states[:, 0])
         if not self.likelihood.covariances:  # the least change in one entry can make a singular matrix invalid
             states[solved, :-1] = self.focus.snap(states[solved, :-1], t[solved])

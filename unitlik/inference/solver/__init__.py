@@ -8,6 +8,7 @@
 `elimination`       Newton's method with a large factor's levels swept out
 `least_squares`     The closed form for a linear focus in a normal linear model
 `continuation`      One branch of constrained maxima, each solved from its neighbours
+`envelope`          The highest of several branches
 `multistart`        The search from several starts, for the distinct maxima
 `modes`             It for a model, with the focus free or held
 `geometry`          Linear constraints, and projection on a level set of the focus

@@ -17,7 +17,7 @@ from unitlik.focus.base import Focus
 from unitlik.inference.solver.batch import solve_batch, solve_safeguarded
 from unitlik.inference.solver.cholesky import CholeskyParametrisation
 from unitlik.inference.solver.elimination import solve_eliminated
-from unitlik.inference.solver.geometry import LinearConstraints, norms, project, valid_loglik
+from unitlik.inference.solver.geometry import LinearConstraints, project, valid_loglik
 from unitlik.inference.solver.least_squares import LeastSquaresPath, is_least_squares
 from unitlik.inference.solver.nonsmooth import NonsmoothSearch
 from unitlik.inference.solver.search_scale import search_scale
@@ -37,8 +37,6 @@ _DEEPEST_MENDED = 10
 # Steps along the focus, in standard errors: the shortest of all, and the shortest to retry after a failed search.
 _MIN_STEP, _MIN_RETRY_STEP = 1e-10, 1e-3
 _POSITION_ROUNDING = 1e-14
-# In natural lengths.
-_SAME_PLACE = 1e-4
 
 
 class Start(NamedTuple):
@@ -163,18 +161,6 @@ class Continuation:
         while self.may_jump and is_new and self._mend_jumps():
             pass
         return [self.known.get(each) for each in t.tolist()]
-
-    def end_where_it_joins(self, other: "Continuation", t: Array) -> None:
-        """Go no further than a position, beyond both origins, at which the two branches have the same maximum."""
-        lowest, highest = sorted([self.origin.t, other.origin.t])
-        for at in () if self.origin.flat.size else t[(t < lowest) | (t > highest)].tolist():
-            own, theirs = self.known.get(at), other.known.get(at)
-            if not (own and theirs and abs(own.loglik - theirs.loglik) < TIE):
-                continue
-            if (np.abs(own.theta - theirs.theta) <= _SAME_PLACE * norms(self.likelihood.basis)).all():
-                self.reach = (
-                    [self.reach[0], min(self.reach[1], at)] if at > highest else [max(self.reach[0], at), self.reach[1]]
-                )
 
     @cached_property
     def _has_only_bounds(self) -> bool:

@@ -104,9 +104,13 @@ def find_modes(likelihood: Likelihood, extra_starts: Iterable[Array] = (), own_s
     """Return the distinct local maxima that matter, best first. `own_starts` are the likelihood's further ones."""
     first = _first_maximum(likelihood)
     restarts = likelihood.starts() if own_starts and first.loglik <= likelihood.hints.unimodal_above else ()
-    starts = np.reshape([*restarts, *extra_starts], (-1, len(likelihood.start)))
-    search = MultiStart(_height, partial(_same, likelihood), TIE / 100, [first])
-    ends = climbed(likelihood, starts, peaks_of([[first]] * len(starts), len(first.theta)))
+    return climb_from(likelihood, [*restarts, *extra_starts], [first])
+
+
+def climb_from(likelihood: Likelihood, starts: Sequence[Array], known: Sequence[Maximum]) -> list[Maximum]:
+    """Return the distinct maxima, best first, among some that are known and those to which the starts lead."""
+    size, search = len(likelihood.start), MultiStart(_height, partial(_same, likelihood), TIE / 100, list(known))
+    ends = climbed(likelihood, np.reshape(starts, (-1, size)), peaks_of([known] * len(starts), size))
     promising = _promising(ends, search.found)
     search.follow(promising, partial(_maximum_if_valid, likelihood))
     return search.distinct()
