@@ -1,7 +1,5 @@
 """Credible limits of curved foci, against importance sampling of likelihoods that are written out here."""
 
-from contextlib import suppress
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -12,7 +10,6 @@ from scipy import special, stats
 from statsmodels.tools.numdiff import approx_hess
 
 import unitlik
-from unitlik.numerics.quantiles import ImproperError
 
 
 def assert_tails(limits, centre, covariance, log_density_and_focus):
@@ -130,7 +127,27 @@ def test_a_posterior_that_piles_up_at_a_risk_of_one_is_not_cut_short():
         loglik = eta @ results.model.endog - np.logaddexp(0, eta).sum(axis=1)
         return loglik + prior.logpdf(draws[:, 1]), special.expit(exposed).mean(axis=1)
 
-    # Much of the mass is within rounding error of 1, so a refusal is allowed, but a wrong limit is not.
-    with suppress(ImproperError):
-        found = results.contributions(unitlik.mean(at={"x": 1}), prior={"x": prior}).credible_int()
-        assert_tails(found, [-0.4, 10, 0], np.diag([0.2, 50, 0.2]), at)
+    found = results.contributions(unitlik.mean(at={"x": 1}), prior={"x": prior}).credible_int()
+    assert_tails(found, [-0.4, 10, 0], np.diag([0.2, 50, 0.2]), at)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("events", "sizes"), [((12, 6), (50, 50)), ((24, 0), (40, 15))])
+def test_a_risk_difference_of_two_arms_with_a_prior_on_the_log_odds_ratio_alone(events, sizes):
+    y = np.concatenate([np.arange(size) < count for count, size in zip(events, sizes, strict=True)])
+    data, prior = pd.DataFrame({"x": np.repeat([0, 1], sizes), "y": 1 * y}), stats.norm(0, 2.5)
+    results = smf.glm("y ~ x", data, family=sm.families.Binomial()).fit()
+
+    def at(draws):
+        risks = special.expit(draws.cumsum(axis=1))
+        return stats.binom.logpmf(events, sizes, risks).sum(axis=1) + prior.logpdf(draws[:, 1]), np.diff(risks)[:, 0]
+
+    c = results.contributions(unitlik.difference("x"), prior={"x": prior})
+    assert_tails(c.credible_int(), [-0.4, -2], np.diag([1, 4]), at)
+    # The flat intercept puts infinite prior mass at no difference, so no likelihood can be told from the posterior.
+    with pytest.raises(ValueError, match="imply no density"):
+        c.conf_int()
+    assert [text.get_text() for text in c.plot().get_legend().get_texts()][:2] == [
+        "pooled, prior included",
+        "posterior",
+    ]

@@ -23,13 +23,13 @@ def per_value(axis: Axis, log_density: Array, t: Array) -> Array:
 
 @quiet
 def prior_and_posterior(curve: Curve, t: Array, on_log_axis: bool) -> dict[str, Array]:
-    """Return the log "prior" and "posterior" at positions, each 0 at its own highest, if there is a prior.
+    """Return the log "prior" and "posterior" at positions, each 0 at its own highest, where there are such.
 
     They are densities along the axis that is drawn, so that a prior which is symmetric there looks so.
     """
     if not isinstance(curve, CurveWithPrior):
         return {}
-    densities = {"prior": curve.log_prior(t), "posterior": curve.log_posterior(t)}
+    densities = ({} if curve.holds_prior else {"prior": curve.log_prior(t)}) | {"posterior": curve.log_posterior(t)}
     lines = {name: per_value(Axis() if on_log_axis else curve.focus.axis, each, t) for name, each in densities.items()}
     return {name: y - y[np.isfinite(y)].max() for name, y in lines.items() if np.isfinite(y).any()}
 

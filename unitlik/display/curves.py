@@ -17,6 +17,7 @@ from unitlik.wording import plural
 
 # Units whose curves all stay this close to level cannot be told apart beside the pooled curve.
 _TOO_SMALL = 0.32
+WITH_PRIOR = "pooled, prior included"
 _LETTERS_PER_INCH = 17
 
 
@@ -71,6 +72,13 @@ class CurvePicture:
     """The value that means no effect."""
     shifts: Shifts | None = None
 
+    @property
+    def pooled_name(self) -> str:
+        """A posterior comes with no prior where the prior could not be taken out of the pooled curve."""
+        if "posterior" not in self.overlays:
+            return "pooled"
+        return "likelihood" if "prior" in self.overlays else WITH_PRIOR
+
 
 def draw_curves(picture: CurvePicture, ax: Axes | None = None, legend: bool = True) -> Axes:
     ax = style.axes_or_new(ax)
@@ -85,7 +93,7 @@ def draw_curves(picture: CurvePicture, ax: Axes | None = None, legend: bool = Tr
     main |= {name: (y, overlay_styles[name]) for name, y in picture.overlays.items()}
     heads = {}
     for name, (y, line_style) in main.items():
-        shown = "likelihood" if name == "pooled" and picture.overlays.keys() - {"penalty"} else name
+        shown = picture.pooled_name if name == "pooled" else name
         heads[shown] = ax.plot(x, _finite(y), zorder=5, gid=name, label=shown, **line_style)[0]
     for rest in picture.rest:
         colour = style.ink() if rest.hue < 0 else hue_colours[rest.hue]
@@ -201,7 +209,7 @@ def _draw_units(ax: Axes, picture: CurvePicture, colours: list[Any], hue_colours
         name: Line2D([], [], color=colour, linewidth=1.7)
         for name, colour in zip(picture.hue_names, hue_colours, strict=True)
     }
-    if not key and not named.all() and not picture.rest:
+    if not key and not named.all():
         key[picture.units_name] = Line2D([], [], color=ordinary, linewidth=width, alpha=0.55)
     for rest in picture.rest:
         colour = style.GREY if rest.hue < 0 else hue_colours[rest.hue]

@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from unitlik.display import style
+from unitlik.display.curves import WITH_PRIOR
 from unitlik.display.labels import Label, label_curves
 
 
@@ -69,8 +70,11 @@ def side_by_side(
         _place_labels_again(ax)
     figure = axes[0].figure
     if legend:
+        with_prior = any(line.get_label() == WITH_PRIOR for ax in axes for line in ax.lines)
         key = {
-            "pooled likelihood": Line2D([], [], **style.POOLED_LINE),
+            "pooled, with any prior that is not drawn" if with_prior else "pooled likelihood": Line2D(
+                [], [], **style.POOLED_LINE
+            ),
             interval_name: style.mark_interval(axes[0], []),
         }
         key |= {line.get_gid(): line for ax in axes for line in ax.lines if line.get_gid() in ("prior", "posterior")}

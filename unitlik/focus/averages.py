@@ -234,10 +234,10 @@ class _Curved(_Averaged):
         return self._total(self.mean([each(theta, ALL) for each in setting], order), setting, basis)
 
     def _log_average(self, setting: Sequence[Predictor], theta: Array, order: int, basis: Array) -> Derivatives:
-        """Return the log of the average mean. It stays finite where the means themselves underflow."""
+        """Return the log of the average mean. It keeps its digits where the means underflow, or round to 1."""
         if not order and self.mean.link is not None:
             plain = self._plain_average(setting, theta, order, basis)
-            if ((plain.value > 1 / HUGE) & (plain.value < HUGE)).all():
+            if ((plain.value > 1 / HUGE) & (plain.value < HUGE) & (np.abs(plain.value - 1) > _CERTAIN)).all():
                 return plain._replace(value=np.log(plain.value))
         logs = self.mean.log([each(theta, ALL) for each in setting], order)
         largest = logs.value.max(axis=1, keepdims=True)
@@ -246,7 +246,10 @@ class _Curved(_Averaged):
         gradient /= value[:, None]
         along = gradient @ basis
         hessian = hessian / value[:, None, None] - along[:, :, None] * along[:, None, :]
-        return Derivatives(largest[:, 0] + np.log(value), gradient, hessian)
+        log_share = np.log(value)
+        if (alike := value > 1 - _CERTAIN).any():
+            log_share[alike] = np.log1p(np.expm1((logs.value - largest)[alike]) @ self.shares)
+        return Derivatives(largest[:, 0] + log_share, gradient, hessian)
 
 
 def _minus(left: Derivatives, right: Derivatives) -> Derivatives:

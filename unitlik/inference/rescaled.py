@@ -57,6 +57,7 @@ class RescaledWithPrior(Rescaled, CurveWithPrior):
     def __init__(self, own: CurveWithPrior, reference: ReferenceDistribution) -> None:
         super().__init__(own, reference.variance_ratio)
         self.reference, self.prior_description, self.integration = reference, own.prior_description, own.integration
+        self.holds_prior = own.holds_prior
 
     def _from_data(self, t: Array) -> Array:
         return self.own.pooled(t) - self.reference.ratio * self.own.prior_within(t)

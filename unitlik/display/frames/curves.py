@@ -197,6 +197,7 @@ def curve_picture(
             name = f"the other {left.sum():,}" if hue is None else f"other {hue_names[level]}"
             rest.append(Rest(name, spread.min(axis=0), spread.max(axis=0), placed(total, left.mean()), level))
 
+    unnamed = identical.counts[drawn[~lines["named"]]].sum()
     beneath: dict[str, Any] = {}
     if rows:
         row_curves, owners = _rows_beneath(analysis, t, shown, lines["named"].to_numpy())
@@ -213,7 +214,7 @@ def curve_picture(
         interval=analysis.pieces(alpha),
         interval_name=interval_name(alpha),
         estimate=np.nan if analysis.is_undetermined else analysis.estimate,
-        units_name=counted(len(units), units.noun),
+        units_name=f"the {unnamed:,} most extreme" if many else counted(len(units), units.noun),
         log_x=_log_x(analysis, x),
         hue_names=hue_names,
         rest=rest,

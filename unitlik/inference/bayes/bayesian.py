@@ -26,6 +26,8 @@ class CurveWithPrior(Curve):
     """The prior in a few words, for the summary."""
     integration: str = "quadrature"
     """How the other parameters were integrated out, for the summary."""
+    holds_prior: bool = False
+    """Whether the prior could not be divided out, so that the curve is the marginal posterior."""
 
     @abstractmethod
     def log_prior(self, t: Array) -> Array:

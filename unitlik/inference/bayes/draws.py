@@ -47,7 +47,7 @@ class FromDraws(Adjusted, CurveWithPrior):
             space = Space.of(known, self.likelihood)
             self._implied, self.prior_description = ImpliedPrior(space, profile), str(known)
             self.notes = tuple(known.notes(self._implied.block))
-            self.confidence_refusal = self._implied.confidence_refusal
+            self.confidence_refusal, self.holds_prior = self._implied.confidence_refusal, bool(self._implied.refusal)
         else:
             self._prior_columns = _columns(prior_draws)
             self._prior_t = self._positions(self._prior_columns, "prior")

@@ -16,6 +16,7 @@ from unitlik.inference.bayes.bayesian import PRIOR_SAMPLE, even_sample
 from unitlik.inference.bayes.laplace import local_modes
 from unitlik.inference.bayes.log_density import LocalDensity
 from unitlik.inference.bayes.marginal import MarginalDensity
+from unitlik.inference.bayes.propriety import FAR
 from unitlik.inference.bayes.slices import Slice
 from unitlik.inference.bayes.space import Space
 from unitlik.inference.hypotheses import metric
@@ -50,7 +51,7 @@ class ImpliedPrior:
         """Whether the focus is one parameter with a prior of its own."""
         inner = self.focus.position(self.prior.typical(profile.likelihood.neutral)[0][None])[0]
         self._starts = [(profile.anchor, profile.step), (inner, profile.step)]
-        self.domain = self._domain(profile)
+        self.domain = self._domain()
         self.refusal: str | None = None
         """Why there is no likelihood interval, where a flat prior stands in for the implied one."""
         self.confidence_refusal = ""
@@ -63,7 +64,7 @@ class ImpliedPrior:
         if self.held or (isinstance(self.focus, LinearFocus) and spreads_evenly.any()):
             return
         try:
-            self._interpolant = self._integrated(profile)
+            self._interpolant = self._integrated()
         except (ImproperError, SearchError):
             if not self.prior.doubtful[self.block].any():
                 raise
@@ -77,7 +78,12 @@ class ImpliedPrior:
                 f"The prior implied for {self.focus.label} is shaped by parameters that the data rule out, as when "
                 "vague priors put many risks near 0 or 1"
             )
-            if distortion > _GROSS_DISTORTION:
+            if np.isnan(distortion):
+                self.confidence_refusal = (
+                    f"The profile of {self.focus.label} could not be followed, and without it the integrated "
+                    "likelihood cannot be checked for a confidence interval or test. Use credible_int()."
+                )
+            elif distortion > _GROSS_DISTORTION:
                 self._take_as_flat(cause, "leave out the prior for a confidence interval")
             elif distortion > _MOST_DISTORTION:
                 self.confidence_refusal = (
@@ -118,19 +124,19 @@ class ImpliedPrior:
         """Return how far an average's implied log prior, within its interval, varies beyond what the posterior feels.
 
         The posterior feels the change of variable, and at most the prior's own change along the profile's path.
-        Dividing it by anything more would move an interval, or cut a hole at 0.
+        Dividing it by anything more would move an interval, or cut a hole at 0. It is NaN if that path is lost.
         """
         if not self._is_curved_average:
             return 0.0
         try:
             t, log_rates, on_path = self._along_path
         except SearchError:
-            return np.inf  # the posterior needs no profile, and nothing then vouches for the likelihood
+            return np.nan  # the posterior needs no profile
         implied, own = (each - each[:1] for each in (density(t)[:, VALUE] + log_rates, on_path))
         excess = np.abs(implied - np.clip(implied, np.minimum(own, 0), np.maximum(own, 0)))
         return float(np.nan_to_num(excess[np.isfinite(own)], nan=np.inf).max(initial=0))
 
-    def _domain(self, profile: Profile) -> Range:
+    def _domain(self) -> Range:
         """Return the focus's limits, narrowed to 0 or 1 if no trial point passes them, as for a square or a share."""
         limits = Range(*self.focus.limits)
         if self.held:
@@ -139,7 +145,7 @@ class ImpliedPrior:
             used = self.focus.uses
             ends = np.sort(np.array(self.prior.ranges)[used] * self.focus.weights[used, None], axis=1)
             return limits.within(Range(*ends.sum(axis=0) + self.focus.offset))
-        u, steps = self.space.place(profile.likelihood.neutral)
+        u, steps = self.space.place(self._profile.likelihood.neutral)
         sizes = np.geomspace(0.1, 1e6, 2048 if self.focus.is_formula else 256)[:, None] * steps
         sizes[:, self.space.bounded] = np.minimum(sizes[:, self.space.bounded], 10)
         t = self.focus.position(self.space.theta(u + sizes * np.random.default_rng(0).standard_normal(sizes.shape)))
@@ -147,13 +153,14 @@ class ImpliedPrior:
         upper = 0.0 if highest <= 0 else 1.0 if 0.999 < highest <= 1 else np.inf
         return limits.within(Range(0.0 if lowest >= 0 else -np.inf, upper))
 
-    def _integrated(self, profile: Profile) -> Interpolant:
-        space, neutral = self.space, profile.likelihood.neutral
+    def _integrated(self) -> Interpolant:
+        space, profile = self.space, self._profile
+        neutral = profile.likelihood.neutral
         centre, spread = self.prior.typical(neutral if profile.mode.flat.size else profile.mode.theta)
         space = replace(space, steps=np.where(np.isfinite(spread[space.free]), spread[space.free], space.steps))
         u, steps = space.place(centre)
         flat = (self.prior.flat & self.prior.doubtful)[space.free]
-        if flat.sum() > 1:
+        if flat.sum() > 1 or (flat.any() and self._levels_off(space, u, steps * flat)):
             raise ImproperError
         piece = Slice(space)
         modes = local_modes(piece, [u[None]], steps)
@@ -174,20 +181,32 @@ class ImpliedPrior:
         # A focus such as an average effect reads every row for each draw.
         rows = 1 if self.focus.is_formula else profile.likelihood.n_terms
         size = 2 ** int(np.clip(np.log2(3e7 / (rows + 20 * len(space.base))), 14, 18))
-        if not _integrates_quickly(marginal) and (rough := self._from_draws(_FEW_DRAWS, profile)):
+        if not _integrates_quickly(marginal) and (rough := self._from_draws(_FEW_DRAWS)):
             is_gross = self._distortion(rough) > _GROSS_DISTORTION
-            return rough if is_gross else self._from_draws(size, profile) or rough
+            return rough if is_gross else self._from_draws(size) or rough
         top = marginal.laplace(profile.anchor)
         marginal.depth = partial(_depth, top)
         interpolant = Interpolant(marginal.along, self.domain, profile.anchor, profile.step)
         interpolant(np.array([profile.anchor]))
         return interpolant
 
-    def _from_draws(self, size: int, profile: Profile) -> Interpolant | None:
+    def _levels_off(self, space: Space, u: Array, step: Array) -> bool:
+        """Return whether an average tends to a value within its range along a line, as a risk difference tends to 0.
+
+        A flat prior on that line puts infinite mass there.
+        """
+        if not self._is_curved_average:
+            return False
+        near, far = self.focus.position(space.theta(u + np.outer(np.outer(FAR, [-1, 1]), step))).reshape(2, 2)
+        tolerance = NEGLIGIBLE * self._profile.step
+        is_inside = (self.domain.lower + tolerance < far) & (far < self.domain.upper - tolerance)
+        return bool((is_inside & (np.abs(far - near) < tolerance)).any())
+
+    def _from_draws(self, size: int) -> Interpolant | None:
         draws = self._draws(size)
         if draws is None:
             return None
-        return Interpolant(partial(map, LocalDensity(draws)), self.domain, profile.anchor, profile.step)
+        return Interpolant(partial(map, LocalDensity(draws)), self.domain, self._profile.anchor, self._profile.step)
 
     @quiet
     def __call__(self, t: Array) -> Array:

@@ -56,7 +56,7 @@ class Integrated(Adjusted, CurveWithPrior):
         space = replace(Space.of(self.prior, rough), variance_ratio=variance_ratio)
         check_proper(space, profile)
         self.implied = ImpliedPrior(space, profile)
-        self.confidence_refusal = self.implied.confidence_refusal
+        self.confidence_refusal, self.holds_prior = self.implied.confidence_refusal, bool(self.implied.refusal)
         self._space = space = space.with_correlations(self.focus)
         self._marginal = marginal = MarginalDensity(space, self.focus, self._modes(), self.implied.held, profile.path)
         self._starts = [(t, step if 0 < step < np.inf else profile.step) for t, step, _ in marginal.spreads]

@@ -12,7 +12,8 @@ from unitlik.likelihood.wrappers import Wrapper
 from unitlik.numerics.arrays import Array
 from unitlik.numerics.tolerances import INVOLVED
 
-_FAR = np.array([1e4, 1e7])  # two distances, in natural steps, at which a tail's mass is compared
+FAR = np.array([1e4, 1e7])
+"""Two distances, in natural steps, at which a tail is compared with itself."""
 _FAR_IN_LOGS = np.array([14.0, 20.0])  # the same for a bounded parameter, on its log or logit scale
 
 
@@ -40,11 +41,11 @@ def check_tails(space: Space, u: Array, steps: Array) -> None:
     if not len(doubtful):
         return
     bounded = np.isin(doubtful, space.bounded)
-    distances = np.where(bounded[:, None], _FAR_IN_LOGS, steps[doubtful, None] * _FAR)
+    distances = np.where(bounded[:, None], _FAR_IN_LOGS, steps[doubtful, None] * FAR)
     moves = np.eye(len(u))[doubtful][:, None, None, :] * (distances[:, None, :, None] * [[[-1]], [[1]]])
     heights = space.log_density(u + np.r_[np.zeros((1, len(u))), moves.reshape(-1, len(u))])
     near, far = np.moveaxis(heights[1:].reshape(-1, 2, 2), -1, 0)
     # A plateau that is hundreds of units down comes from a likelihood that clips its probabilities.
-    level = (far + np.where(bounded, 0, np.log(_FAR[1] / _FAR[0]))[:, None] > near - 0.05) & (far > heights[0] - 300)
+    level = (far + np.where(bounded, 0, np.log(FAR[1] / FAR[0]))[:, None] > near - 0.05) & (far > heights[0] - 300)
     if np.isfinite(heights[0]) and level.any():
         raise improper([space.prior.names[slot] for slot in space.free[doubtful[level.any(axis=1)]]])
