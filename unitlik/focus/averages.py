@@ -235,10 +235,16 @@ class _Curved(_Averaged):
 
     def _log_average(self, setting: Sequence[Predictor], theta: Array, order: int, basis: Array) -> Derivatives:
         """Return the log of the average mean. It keeps its digits where the means underflow, or round to 1."""
-        if not order and self.mean.link is not None:
-            plain = self._plain_average(setting, theta, order, basis)
-            if ((plain.value > 1 / HUGE) & (plain.value < HUGE) & (np.abs(plain.value - 1) > _CERTAIN)).all():
-                return plain._replace(value=np.log(plain.value))
+        if order or self.mean.link is None:
+            return self._average_in_logs(setting, theta, order, basis)
+        plain = self._plain_average(setting, theta, order, basis)
+        is_plain = (plain.value > 1 / HUGE) & (plain.value < HUGE) & (np.abs(plain.value - 1) > _CERTAIN)
+        value = np.log(plain.value, out=np.empty(len(theta)), where=is_plain)
+        if not is_plain.all():
+            value[~is_plain] = self._average_in_logs(setting, theta[~is_plain], order, basis).value
+        return plain._replace(value=value)
+
+    def _average_in_logs(self, setting: Sequence[Predictor], theta: Array, order: int, basis: Array) -> Derivatives:
         logs = self.mean.log([each(theta, ALL) for each in setting], order)
         largest = logs.value.max(axis=1, keepdims=True)
         scaled = np.exp(logs.value - largest)

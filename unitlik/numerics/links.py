@@ -36,6 +36,10 @@ class Link(ABC):
     def predictor(self, mean: Array) -> Array:
         """Return the predictor that gives this mean."""
 
+    def log_mean(self, eta: Array, order: int = 2) -> ScalarJet:
+        """Return the log of a mean that is a probability, with its derivatives up to at least `order`."""
+        return self.log_tails(eta)[0]
+
     def log_tails(self, eta: Array) -> tuple[ScalarJet, ScalarJet]:
         """Return log(mean) and log(1 - mean), for a mean that is a probability."""
         mean, first, second = self.mean(eta)
@@ -147,7 +151,6 @@ class SymmetricLink(Link):
     """The distribution function of a density that is symmetric about 0."""
 
     def log_mean(self, eta: Array, order: int = 2) -> ScalarJet:
-        """Return log(mean), with its derivatives up to at least `order`."""
         return log_of(self.mean(eta))
 
     def log_tails(self, eta: Array) -> tuple[ScalarJet, ScalarJet]:
@@ -158,6 +161,9 @@ class Probit(SymmetricLink):
     def mean(self, eta: Array) -> ScalarJet:
         density = np.exp(-0.5 * eta * eta) / np.sqrt(2 * np.pi)
         return special.ndtr(eta), density, -eta * density
+
+    def mean_alone(self, eta: Array) -> Array:
+        return special.ndtr(eta)
 
     def predictor(self, mean: Array) -> Array:
         return special.ndtri(mean)

@@ -44,25 +44,37 @@ class PopulationAveraged(Density):
         eta, variance = np.broadcast_arrays(*predictors)
         if isinstance(self.conditional.link, Log):
             return Dual(eta + variance / 2, {0: np.ones(eta.shape), 1: np.full(eta.shape, 0.5)}, {}, order)
-        value, first, second = self._log_risks(eta.ravel(), variance.ravel()).shaped(eta.shape)
+        link = self.conditional.link
+        assert link is not None
+        risks = _risks(link, eta.ravel(), variance.ravel(), order > 0)
+        least = np.where(isinstance(link, Logit | CLogLog) & (variance < _WIDE), _UNDERFLOW, _RARE)
+        value = np.log(risks[0]).reshape(eta.shape)
+        hard = np.flatnonzero(~(value > least))
+        if not (order or len(hard)):
+            return Dual(value, {}, {}, 0)
+        jets = _log_jet(*risks) if order else Jet.zeros(2, (eta.size,))._replace(value=value.ravel())
+        for some in (hard[each] for each in blocks(len(hard), 8)):
+            jets.put(some, self._as_likelihood(eta.flat[some], variance.flat[some]))
+        value, first, second = jets.shaped(eta.shape)
         pairs = {(i, j): second[i, j] for i, j in ((0, 0), (0, 1), (1, 1)) if order > 1}
         return Dual(value, dict(enumerate(first[: 2 * order])), pairs, order)
 
-    def _log_risks(self, eta: Array, variance: Array) -> Jet:
-        jets, link = Jet.zeros(2, eta.shape), self.conditional.link
-        assert link is not None
-        for rule, chosen in ((_over_effect, variance < _WIDE), (_over_threshold, ~(variance < _WIDE))):
-            rows = np.flatnonzero(chosen)
-            for some in (rows[each] for each in blocks(len(rows), 64)):
-                jets.put(some, rule(link, eta[some], variance[some]))
-        # A risk is also the likelihood of a group whose one row has an event. That is slower, but never fails.
-        least = np.where(isinstance(link, Logit | CLogLog) & (variance < _WIDE), _UNDERFLOW, _RARE)
-        hard, one, only = np.flatnonzero(~(jets.value > least)), np.ones(1), np.zeros(1, int)
-        for some in (hard[each] for each in blocks(len(hard), 8)):
-            row = GroupedRows(self.conditional, {"y": one}, None, Groups(only), one[None])
-            marginal = Marginal(row, [eta[some, None]], variance[some, None, None], only, _ACCURACY)
-            jets.put(some, marginal.jets([np.array([[1.0, 0.0]])], np.array([[[0.0]], [[1.0]]])))
-        return jets
+    def _as_likelihood(self, eta: Array, variance: Array) -> Jet:
+        """A risk is also the likelihood of a group whose one row has an event. That is slower, but never fails."""
+        one, only = np.ones(1), np.zeros(1, int)
+        row = GroupedRows(self.conditional, {"y": one}, None, Groups(only), one[None])
+        marginal = Marginal(row, [eta[:, None]], variance[:, None, None], only, _ACCURACY)
+        return marginal.jets([np.array([[1.0, 0.0]])], np.array([[[0.0]], [[1.0]]]))
+
+
+def _risks(link: Link, eta: Array, variance: Array, with_slopes: bool) -> Array:
+    """Return a row of risks and, if asked, rows of their first four derivatives in η = x'β."""
+    risks = np.empty((5 if with_slopes else 1, len(eta)))
+    for rule, chosen in ((_over_effect, variance < _WIDE), (_over_threshold, ~(variance < _WIDE))):
+        rows = np.flatnonzero(chosen)
+        for some in (rows[each] for each in blocks(len(rows), 64)):
+            risks[:, some] = rule(link, eta[some], variance[some], with_slopes)
+    return risks
 
 
 def _spacing(link: Link) -> float:
@@ -70,26 +82,32 @@ def _spacing(link: Link) -> float:
     return _SPACING / (2 if isinstance(link, CLogLog | LogLog) else 1)
 
 
-def _over_effect(link: Link, eta: Array, variance: Array) -> Jet:
+def _over_effect(link: Link, eta: Array, variance: Array, with_slopes: bool) -> list[Array]:
     """Average the risk over the random effect. Stein's lemma gives its higher derivatives from the link's second."""
-    spread = np.sqrt(np.maximum(variance, _LEAST_VARIANCE))
+    spread = np.sqrt(np.maximum(variance, _LEAST_VARIANCE * with_slopes))
     density = np.hypot(1 / _SPACING, spread.max() / _spacing(link))
     reach = _REACH + np.ceil(spread.max())  # a rare risk comes from effects of that many standard deviations
     z, weights = normal_trapezoid(reach / np.ceil(reach * density), reach)
-    risks, slopes, curvatures = link.mean(eta[:, None] + spread[:, None] * z)
+    predictors = eta[:, None] + spread[:, None] * z
+    if not with_slopes:
+        return [link.mean_alone(predictors) @ weights]
+    risks, slopes, curvatures = link.mean(predictors)
     curvature, third, fourth = weights * np.array([z**0, z, z * z - 1]) @ curvatures.T / spread ** np.c_[0:3]
     risk = risks @ weights + curvature / 2 * (variance - spread**2)
-    return _log_jet(risk, slopes @ weights, curvature, third, fourth)
+    return [risk, slopes @ weights, curvature, third, fourth]
 
 
-def _over_threshold(link: Link, eta: Array, variance: Array) -> Jet:
+def _over_threshold(link: Link, eta: Array, variance: Array, with_slopes: bool) -> list[Array]:
     """Average the chance that the effect passes a threshold, whose distribution function is the inverse link."""
     thresholds = np.arange(-_LOGIT_REACH, _LOGIT_REACH, _spacing(link))
     weights, spread = link.mean(thresholds)[1] * _spacing(link), np.sqrt(variance)
     z = (eta[:, None] - thresholds) / spread[:, None]
+    risk = special.ndtr(z) @ weights
+    if not with_slopes:
+        return [risk]
     density, squares = np.exp(-z * z / 2 - LOG_ROOT_2PI), z * z
     slopes = [density, -z * density, (squares - 1) * density, z * (3 - squares) * density]
-    return _log_jet(special.ndtr(z) @ weights, *(each @ weights / spread**k for k, each in enumerate(slopes, 1)))
+    return [risk, *(each @ weights / spread**k for k, each in enumerate(slopes, 1))]
 
 
 def _log_jet(risk: Array, slope: Array, curvature: Array, third: Array, fourth: Array) -> Jet:

@@ -46,7 +46,7 @@ class Mean:
         if self.link is None:
             return self.density.log_expected(predictors, order)
         if self.range == (0, 1):
-            return eta.through(self.link.log_tails(eta.value)[0])
+            return eta.through(self.link.log_mean(eta.value, order))
         return log(self(predictors, order))
 
     def linked(self, predictors: Sequence[Array], order: int) -> Dual:
