@@ -31,7 +31,6 @@ def highest(branches: Sequence[Continuation], t: Array, precise: bool, unbeatabl
     best = branches[0].solve(t, precise)
     for count, branch in enumerate(branches[1:], 1):
         earlier, heights = branches[:count], np.array([-np.inf if point is None else point.loglik for point in best])
-        _end_where_it_joins(branch, earlier, np.array([branch.origin.t]))
         wanted = heights < unbeatable
         # A lesser branch may fail. The points that it reached still count.
         with suppress(SearchError):
@@ -74,10 +73,13 @@ def _meet(branch: Continuation, other: Continuation, t: float) -> bool:
 
 
 def _end_where_it_joins(branch: Continuation, earlier: Sequence[Continuation], t: Array) -> None:
-    """Let a branch go no further than where it meets another that is going the same way."""
+    """Let a branch go no further than where, beyond both their origins, it meets another.
+
+    One may start on another, to go on where that has dropped to a lower ridge.
+    """
     for other in () if branch.origin.flat.size else earlier:
         first, last = sorted([branch.origin.t, other.origin.t])
-        for at in t[(t <= first) | (t >= last)].tolist():
+        for at in t[(t < first) | (t > last)].tolist():
             if _meet(branch, other, at):
                 lower, upper = branch.reach
-                branch.reach = [max(lower, at) if at <= first else lower, min(upper, at) if at >= last else upper]
+                branch.reach = [max(lower, at), upper] if at < first else [lower, min(upper, at)]
