@@ -76,6 +76,10 @@ class Goal:
             return bool(self.direction * (fit.peak - self.null) > SAME_POSITION * step)
         return bool(self.direction * fit.root + self.end * fit.critical > 0)
 
+    def is_dead_end(self, fit: Refit) -> bool:
+        """Whatever fits all the units perfectly also fits any of them, so no removal takes it past a null."""
+        return fit.profile is None or (self.end == 0 and not np.isnan(self.null) and fit.profile.fits_perfectly)
+
     def distance(self, fit: Refit) -> float:
         """Return roughly how many standard errors remain to go."""
         beyond_estimate = self.end * fit.critical if self.end else 0.0  # a critical value costs maximisations
@@ -223,7 +227,7 @@ class SetSearch:
                 new = self._without(trial, goal)
                 if new is not None and goal.reached(new, self.step):
                     return self._shortest(goal, trial, len(dropped)), True
-                if new is not None and (new.profile is not None or len(trial) == limit):
+                if new is not None and (not goal.is_dead_end(new) or len(trial) == limit):
                     fit, dropped = new, trial
                     break
                 n_failed += 1
