@@ -94,18 +94,25 @@ def _is_bounded(likelihood: Likelihood, moving: Array) -> Array:
 
 
 class AlongEstimate(Wrapper):
-    """The likelihood with some coefficients held in proportion to their estimates. New data give new estimates."""
+    """The likelihood with some coefficients held in proportion to their estimates.
 
-    def __init__(self, whole: Likelihood, places: Sequence[int]) -> None:
-        self.places, self.contrasts = places, estimable_contrasts(whole, places)
-        mode = modes_of(whole)[0]
-        held = linalg.null_space((self.contrasts @ mode.theta)[None]).T @ self.contrasts if len(self.contrasts) else []
-        self._onto = _OntoHypothesis(np.reshape(held, (-1, len(mode.theta))), whole.basis)
+    New data give new estimates, unless some are `given`.
+    """
+
+    def __init__(self, whole: Likelihood, places: Sequence[int], given: Array | None = None) -> None:
+        self.places, self.contrasts, self._given = places, estimable_contrasts(whole, places), given
+        self._estimate = theta = modes_of(whole)[0].theta if given is None else given
+        held = linalg.null_space((self.contrasts @ theta)[None]).T @ self.contrasts if len(self.contrasts) else []
+        self._onto = _OntoHypothesis(np.reshape(held, (-1, len(theta))), whole.basis)
         basis = _free_directions(whole, self._onto.contrasts) if len(held) else whole.basis
-        super().__init__(whole, start=mode.theta, basis=basis)
+        super().__init__(whole, start=theta if given is None else self._onto.inverse(whole.start[None])[0], basis=basis)
 
     def _around(self, whole: Likelihood) -> Likelihood:
-        return AlongEstimate(whole, self.places)
+        return AlongEstimate(whole, self.places, self._given)
+
+    def in_proportions_of(self, other: "AlongEstimate") -> "AlongEstimate":
+        """Return these data held to another's proportions, as are then any that are taken or drawn from them."""
+        return AlongEstimate(self.whole, self.places, other._estimate)
 
     @property
     def neutral(self) -> Array:

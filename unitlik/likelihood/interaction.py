@@ -31,6 +31,10 @@ class GroupLayout:
         """The whole's parameter behind each split one."""
         self.own = slice(self.pivot, self.pivot + n_groups)
         self.moved = np.flatnonzero(self.direction)
+        self.apart = np.eye(len(self.origin))[:, self.own][:, 1:]
+        """The moves of the split parameters, (P, k), that make the groups differ."""
+        self.aliased = self.apart[:, :0]
+        """Any further ones, which change no term."""
 
     def common(self, theta: Array) -> Array:
         """Return the split parameters, (..., P), at which every group has these of the whole, (..., p)."""

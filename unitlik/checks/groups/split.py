@@ -22,6 +22,7 @@ from unitlik.likelihood.base import (
 from unitlik.likelihood.capabilities import HasInteraction, HasOwnPoints, paired, partial_sum_of
 from unitlik.likelihood.interaction import GroupLayout
 from unitlik.numerics.arrays import ALL, Array, Rows
+from unitlik.numerics.tolerances import INVOLVED, NEGLIGIBLE
 
 # A parameter that is out of bounds by less than this many standard errors is on the bound.
 _ON_BOUND = 1e-8
@@ -32,6 +33,26 @@ def split_likelihood(whole: Likelihood, layout: GroupLayout, codes: Array, theta
     # A design with the interaction in it keeps the model's own speed, and shows which groups are aliased.
     own = whole.with_interaction(layout, codes, theta) if isinstance(whole, HasInteraction) else None
     return Split(whole, codes, layout, theta) if own is None else own
+
+
+def layout_without_aliases(whole: Likelihood, direction: Array, codes: Array, n_groups: int) -> GroupLayout:
+    """Return a layout whose groups differ only in ways that the model lacks. It may already have them as a factor."""
+    layout = GroupLayout(whole, direction, n_groups)
+    split = split_likelihood(whole, layout, codes, whole.start)
+    if not isinstance(split, Split):
+        return layout
+    theta, basis = split.neutral, split.basis
+    changes = np.r_[
+        split.derivatives(theta[None], basis, 2).hessian[0], split.term_derivatives(theta, basis).gradients()
+    ]
+    _, sizes, moves = np.linalg.svd(np.nan_to_num(changes), full_matrices=False)
+    idle = moves[sizes < NEGLIGIBLE * sizes[0]].T
+    mixes, shares, order = np.linalg.svd(idle[whole.basis.shape[1] :])
+    if count := int((shares > INVOLVED).sum()):
+        aliased = basis @ idle @ order[:count].T
+        layout.aliased = aliased * (np.abs(aliased) > INVOLVED * norms(basis)[:, None])
+        layout.apart = layout.apart @ mixes[:, count:]
+    return layout
 
 
 class Split(Likelihood):
@@ -68,8 +89,7 @@ class Split(Likelihood):
     def basis(self) -> Array:
         layout, whole = self.layout, self.whole
         length = 1 / norms(coordinates(whole, layout.direction)) * np.sqrt(layout.n_groups)
-        apart = np.eye(len(layout.origin))[:, layout.own][:, 1:] * length
-        return np.c_[layout.common(whole.basis.T).T, apart]
+        return np.c_[layout.common(whole.basis.T).T, layout.apart * length]
 
     @cached_property
     def inequalities(self) -> Inequalities:
@@ -79,7 +99,7 @@ class Split(Likelihood):
 
     @property
     def aliased(self) -> Array:
-        return self.layout.common(self.whole.aliased.T).T
+        return np.c_[self.layout.common(self.whole.aliased.T).T, self.layout.aliased]
 
     @property
     def neutral(self) -> Array:
@@ -207,6 +227,9 @@ class GroupFocus(Focus):
     def level(self, theta: Array, t: Array) -> Level:
         level = self.whole.level(theta @ self.matrix.T, t)
         return level._replace(gradient=level.gradient @ self.matrix)
+
+    def check_limit(self, theta: Array, spread: Array, natural: Array) -> None:
+        self.whole.check_limit(self.matrix @ theta, self.matrix @ spread, self.matrix @ natural)
 
     def curvatures(self, theta: Array, t: Array, basis: Array, steps: Array) -> Array:
         return self.whole.curvatures(theta @ self.matrix.T, t, self.matrix @ basis, np.abs(self.matrix) @ steps)
