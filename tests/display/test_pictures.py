@@ -132,3 +132,13 @@ def test_few_degrees_of_freedom_do_not_shrink_the_interval_in_its_picture():
     results = smf.ols("y ~ 1", pd.DataFrame({"y": [1.0, 3.0]})).fit()
     result = results.contributions("Intercept")
     assert np.ptp(result.grid) == pytest.approx(np.sqrt(1.8) * np.ptp(results.conf_int().to_numpy()))
+
+
+def test_the_key_of_many_rows_accounts_for_every_one():
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"x": rng.normal(size=600)}).assign(y=lambda d: d.x + rng.uniform(size=600))
+    texts = [
+        text.get_text() for text in smf.ols("y ~ x", data).fit().contributions("x").plot().get_legend().get_texts()
+    ]
+    drawn, rest = (next(text for text in texts if words in text) for words in ("extreme rows", "range of the other"))
+    assert int(drawn.split()[0]) + int(rest.split()[-1]) == 600

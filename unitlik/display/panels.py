@@ -57,9 +57,10 @@ def side_by_side(
     floors, ceilings = zip(*(ax.get_ylim() for ax in axes), strict=True)
     # A curve that is far too narrow would otherwise flatten all the others.
     heights = max(min(floors), max(floors) - 2.6), max(ceilings)
-    for ax, title in zip(axes, panels, strict=True):
+    with_prior = [any(line.get_label() == WITH_PRIOR for line in ax.lines) for ax in axes]
+    for ax, title, has_prior in zip(axes, panels, with_prior, strict=True):
         ax.set_title("", loc="left")
-        ax.set(title=style.plain(title), ylim=heights)
+        ax.set(title=style.plain(title) + ", prior included" * has_prior, ylim=heights)
         if ax is axes[0]:
             ax.set_ylabel(" ".join(["log-likelihood", *ax.get_ylabel().split("log-likelihood")[1:]]).replace(" ,", ","))
         else:
@@ -70,11 +71,8 @@ def side_by_side(
         _place_labels_again(ax)
     figure = axes[0].figure
     if legend:
-        with_prior = any(line.get_label() == WITH_PRIOR for ax in axes for line in ax.lines)
         key = {
-            "pooled, with any prior that is not drawn" if with_prior else "pooled likelihood": Line2D(
-                [], [], **style.POOLED_LINE
-            ),
+            "pooled" if any(with_prior) else "pooled likelihood": Line2D([], [], **style.POOLED_LINE),
             interval_name: style.mark_interval(axes[0], []),
         }
         key |= {line.get_gid(): line for ax in axes for line in ax.lines if line.get_gid() in ("prior", "posterior")}

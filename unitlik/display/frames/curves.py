@@ -214,7 +214,7 @@ def curve_picture(
         interval=analysis.pieces(alpha),
         interval_name=interval_name(alpha),
         estimate=np.nan if analysis.is_undetermined else analysis.estimate,
-        units_name=f"the {unnamed:,} most extreme" if many else counted(len(units), units.noun),
+        units_name=counted(unnamed, f"extreme {units.noun}") if many else counted(len(units), units.noun),
         log_x=_log_x(analysis, x),
         hue_names=hue_names,
         rest=rest,
