@@ -71,7 +71,8 @@ def label(unit: Any) -> str:
 
 
 def plural(noun: str) -> str:
-    return {"study": "studies", "stratum": "strata"}.get(noun, f"{noun}s")
+    before, space, last = noun.rpartition(" ")
+    return before + space + {"study": "studies", "stratum": "strata"}.get(last, f"{last}s")
 
 
 def counted(count: int, noun: str) -> str:
