@@ -151,3 +151,19 @@ def test_a_risk_difference_of_two_arms_with_a_prior_on_the_log_odds_ratio_alone(
         "pooled, prior included",
         "posterior",
     ]
+
+
+def test_a_lost_profile_leaves_the_credible_interval_and_refuses_the_confidence_interval(monkeypatch):
+    def lost(_):
+        raise unitlik.SearchError("lost")
+
+    def contributions():
+        return results.contributions(unitlik.difference("x"), prior=dict.fromkeys(["Intercept", "x"], stats.norm(0, 1)))
+
+    data = pd.DataFrame({"x": np.repeat([0, 1], 50), "y": 1 * (np.arange(100) % 50 < np.repeat([12, 20], 50))})
+    results = smf.logit("y ~ x", data).fit(disp=0)
+    expected = contributions().credible_int()
+    monkeypatch.setattr("unitlik.inference.bayes.implied.ImpliedPrior._along_path", property(lost))
+    assert contributions().credible_int() == pytest.approx(expected, abs=1e-3)
+    with pytest.raises(ValueError, match="could not be followed"):
+        contributions().conf_int()

@@ -21,6 +21,11 @@ def per_value(axis: Axis, log_density: Array, t: Array) -> Array:
     return np.where(np.isfinite(t) & (log_density != -np.inf), values, -np.inf)
 
 
+def holds_prior(curve: Curve) -> bool:
+    """Return whether the pooled curve includes a prior that could not be divided out."""
+    return isinstance(curve, CurveWithPrior) and curve.holds_prior
+
+
 @quiet
 def prior_and_posterior(curve: Curve, t: Array, on_log_axis: bool) -> dict[str, Array]:
     """Return the log "prior" and "posterior" at positions, each 0 at its own highest, where there are such.

@@ -17,7 +17,6 @@ from unitlik.wording import plural
 
 # Units whose curves all stay this close to level cannot be told apart beside the pooled curve.
 _TOO_SMALL = 0.32
-WITH_PRIOR = "pooled, prior included"
 _LETTERS_PER_INCH = 17
 
 
@@ -71,13 +70,7 @@ class CurvePicture:
     null: float | None = None
     """The value that means no effect."""
     shifts: Shifts | None = None
-
-    @property
-    def pooled_name(self) -> str:
-        """A posterior comes with no prior where the prior could not be taken out of the pooled curve."""
-        if "posterior" not in self.overlays:
-            return "pooled"
-        return "likelihood" if "prior" in self.overlays else WITH_PRIOR
+    pooled_name: str = "pooled"
 
 
 def draw_curves(picture: CurvePicture, ax: Axes | None = None, legend: bool = True) -> Axes:

@@ -12,7 +12,6 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from unitlik.display import style
-from unitlik.display.curves import WITH_PRIOR
 from unitlik.display.labels import Label, label_curves
 
 
@@ -40,7 +39,7 @@ def _place_labels_again(ax: Axes) -> None:
 
 
 def side_by_side(
-    panels: Mapping[str, Callable[..., Any]], interval_name: str, axes: Any, legend: bool, hue: bool
+    panels: Mapping[str, Callable[..., Any]], pooled_name: str, interval_name: str, axes: Any, legend: bool, hue: bool
 ) -> Figure:
     """Call each panel's drawing function on axes of its own, under its title."""
     if axes is None:
@@ -57,10 +56,9 @@ def side_by_side(
     floors, ceilings = zip(*(ax.get_ylim() for ax in axes), strict=True)
     # A curve that is far too narrow would otherwise flatten all the others.
     heights = max(min(floors), max(floors) - 2.6), max(ceilings)
-    with_prior = [any(line.get_label() == WITH_PRIOR for line in ax.lines) for ax in axes]
-    for ax, title, has_prior in zip(axes, panels, with_prior, strict=True):
+    for ax, title in zip(axes, panels, strict=True):
         ax.set_title("", loc="left")
-        ax.set(title=style.plain(title) + ", prior included" * has_prior, ylim=heights)
+        ax.set(title=style.plain(title), ylim=heights)
         if ax is axes[0]:
             ax.set_ylabel(" ".join(["log-likelihood", *ax.get_ylabel().split("log-likelihood")[1:]]).replace(" ,", ","))
         else:
@@ -71,10 +69,7 @@ def side_by_side(
         _place_labels_again(ax)
     figure = axes[0].figure
     if legend:
-        key = {
-            "pooled" if any(with_prior) else "pooled likelihood": Line2D([], [], **style.POOLED_LINE),
-            interval_name: style.mark_interval(axes[0], []),
-        }
+        key = {pooled_name: Line2D([], [], **style.POOLED_LINE), interval_name: style.mark_interval(axes[0], [])}
         key |= {line.get_gid(): line for ax in axes for line in ax.lines if line.get_gid() in ("prior", "posterior")}
         rest = [line for line in axes[0].lines if line.get_gid() == "rest"]
         key |= {"sum of the other units": rest[0]} if rest and not hue else hues

@@ -110,10 +110,6 @@ class AlongEstimate(Wrapper):
     def _around(self, whole: Likelihood) -> Likelihood:
         return AlongEstimate(whole, self.places, self._given)
 
-    def in_proportions_of(self, other: "AlongEstimate") -> "AlongEstimate":
-        """Return these data held to another's proportions, as are then any that are taken or drawn from them."""
-        return AlongEstimate(self.whole, self.places, other._estimate)
-
     @property
     def neutral(self) -> Array:
         return self._onto.inverse(self.whole.neutral[None])[0]
@@ -123,3 +119,10 @@ class AlongEstimate(Wrapper):
 
     def rivals(self, theta: Array) -> Array:
         return self._onto.inverse(self.whole.rivals(theta))
+
+
+def in_proportions_of(fitted: Likelihood, other: Likelihood) -> Likelihood:
+    """Return other data held to any proportions that a fit has, as are then all that are taken or drawn from them."""
+    if isinstance(fitted, AlongEstimate) and isinstance(other, AlongEstimate):
+        return AlongEstimate(other.whole, other.places, fitted._estimate)
+    return other

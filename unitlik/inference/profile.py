@@ -560,5 +560,6 @@ class Profile(Curve):
             away = direct_ends(self.likelihood, self.mode, np.tile(self.focus.weights, (2, 1)), targets)
         if np.isnan(away).any():
             away = signed_root_ends(solve, targets, np.full(2, error), self.likelihood, self.mode.on_boundary)
+        self._refuse_missed_peak()
         lower, upper = self.peak + away
         return None if np.isnan(lower + upper) else (lower, upper)

@@ -9,7 +9,7 @@ import pandas as pd
 
 from unitlik.checks import method_notes
 from unitlik.checks.analysis import Analysis, focus_values
-from unitlik.checks.posterior import laplace_split, per_value
+from unitlik.checks.posterior import holds_prior, laplace_split, per_value
 from unitlik.checks.verdict import judgement_of
 from unitlik.errors import NoIntervalError
 from unitlik.inference.bayes.bayesian import CurveWithPrior
@@ -141,11 +141,12 @@ class PosteriorMethods:
             shown: Any = type(self)(each.on_grid(grid))  # type: ignore[call-arg]
             title = each.method + " (too narrow)" * (each.method == "estimated")
             title += " (misleads)" * (each.method == "profile" and each.distortion is not None)
+            title += ", prior included" * holds_prior(each.curve)
             panels[title] = partial(shown.plot, legend=False, **options)
         axes = None if axes is None else list(np.ravel(axes))
-        return side_by_side(
-            panels, interval_name(options.get("alpha", 0.05)), axes, legend, options.get("hue") is not None
-        )
+        pooled = "pooled" if any(holds_prior(each.curve) for each in analyses) else "pooled likelihood"
+        interval = interval_name(options.get("alpha", 0.05))
+        return side_by_side(panels, pooled, interval, axes, legend, options.get("hue") is not None)
 
     def _by_method(self, method: str, prior: Any) -> Analysis:
         analysis = self._analysis

@@ -6,12 +6,12 @@ from functools import cached_property
 import numpy as np
 
 from unitlik.checks.groups.baselines import focus_direction, is_level, model_to_compare
-from unitlik.checks.groups.split import GroupFocus, layout_without_aliases, split_likelihood
+from unitlik.checks.groups.split import GroupFocus, split_likelihood, split_without_aliases
 from unitlik.checks.tolerances import NO_INFORMATION
 from unitlik.errors import SearchError
 from unitlik.focus.resolve import check_estimable
 from unitlik.inference.default_reference import concerns_variances
-from unitlik.inference.hypotheses import AlongEstimate
+from unitlik.inference.hypotheses import in_proportions_of
 from unitlik.inference.profile import Profile
 from unitlik.inference.solver.geometry import complement, norms
 from unitlik.inference.solver.modes import find_modes, modes_of
@@ -96,8 +96,7 @@ class GroupFits:
         """Whether the focus depends on a group's rows or baseline, so that groups differ in it under `common`."""
 
     def _model(self, likelihood: Likelihood) -> GroupModel:
-        if isinstance(likelihood, AlongEstimate) and isinstance(own := self.profile.likelihood, AlongEstimate):
-            likelihood = likelihood.in_proportions_of(own)  # the groups differ along the fit's own direction
+        likelihood = in_proportions_of(self.profile.likelihood, likelihood)  # groups differ along the fit's direction
         kept = likelihood if len(self.terms) == likelihood.n_terms else likelihood.take(self.terms)
         return model_to_compare(kept, np.searchsorted(self.present, self.units.of_term[self.terms]), self._direction)
 
@@ -113,8 +112,8 @@ class GroupFits:
             reached = _information(likelihood, likelihood.neutral, moves[number]) > 0
             if len(np.unique(self.codes[reached])) < 2:
                 continue
-            layout = layout_without_aliases(likelihood, moves[number], self.codes, count)
-            wider = split_likelihood(likelihood, layout, self.codes, likelihood.start)
+            layout = GroupLayout(likelihood, moves[number], count)
+            wider = split_without_aliases(likelihood, layout, self.codes)
             if wider.basis.shape[1] > likelihood.basis.shape[1]:
                 likelihood, moves = wider, layout.common(moves)
                 self._to_fit = [each @ layout.to_group(group) for group, each in enumerate(self._to_fit)]

@@ -35,12 +35,14 @@ def split_likelihood(whole: Likelihood, layout: GroupLayout, codes: Array, theta
     return Split(whole, codes, layout, theta) if own is None else own
 
 
-def layout_without_aliases(whole: Likelihood, direction: Array, codes: Array, n_groups: int) -> GroupLayout:
-    """Return a layout whose groups differ only in ways that the model lacks. It may already have them as a factor."""
-    layout = GroupLayout(whole, direction, n_groups)
+def split_without_aliases(whole: Likelihood, layout: GroupLayout, codes: Array) -> Likelihood:
+    """Return the split likelihood, after narrowing `layout` to differences between groups that the model lacks.
+
+    It may already have the groups as a factor.
+    """
     split = split_likelihood(whole, layout, codes, whole.start)
     if not isinstance(split, Split):
-        return layout
+        return split
     theta, basis = split.neutral, split.basis
     changes = np.r_[
         split.derivatives(theta[None], basis, 2).hessian[0], split.term_derivatives(theta, basis).gradients()
@@ -52,7 +54,8 @@ def layout_without_aliases(whole: Likelihood, direction: Array, codes: Array, n_
         aliased = basis @ idle @ order[:count].T
         layout.aliased = aliased * (np.abs(aliased) > INVOLVED * norms(basis)[:, None])
         layout.apart = layout.apart @ mixes[:, count:]
-    return layout
+        del split.basis
+    return split
 
 
 class Split(Likelihood):

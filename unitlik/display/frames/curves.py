@@ -10,7 +10,7 @@ from unitlik.checks.analysis import GRID_SIZE, Analysis, focus_values
 from unitlik.checks.decisive import null_of
 from unitlik.checks.method_notes import plot_warning
 from unitlik.checks.plain_words import effect_of
-from unitlik.checks.posterior import prior_and_posterior
+from unitlik.checks.posterior import holds_prior, prior_and_posterior
 from unitlik.checks.selection import IdenticalCurves, kind_of, largest
 from unitlik.checks.tolerances import INTERPOLATED
 from unitlik.checks.unit_table import SUPPORT
@@ -203,6 +203,7 @@ def curve_picture(
         row_curves, owners = _rows_beneath(analysis, t, shown, lines["named"].to_numpy())
         beneath = {"rows": placed(row_curves, 1 / len(units) / np.bincount(owners)[owners]), "row_lines": owners}
     x, effect, own_choice = analysis.focus.axis.value(t), effect_of(analysis), highlight is not None or hue is not None
+    densities = prior_and_posterior(curve, t, _log_x(analysis, x))
     return CurvePicture(
         x=x,
         x_label=str(effect) if effect.measure and effect.contrast else effect.measure or analysis.focus.label,
@@ -218,12 +219,13 @@ def curve_picture(
         log_x=_log_x(analysis, x),
         hue_names=hue_names,
         rest=rest,
-        overlays={name: placed(y, 1.0) for name, y in prior_and_posterior(curve, t, _log_x(analysis, x)).items()}
+        overlays={name: placed(y, 1.0) for name, y in densities.items()}
         | ({"penalty": placed(penalty, 0.0)} if analysis.is_penalised else {}),
         warning=plot_warning(analysis),
         verdict="" if own_choice else headline(analysis, alpha),
         null=null_of(analysis),
         shifts=_shifts(analysis, named) if many and not own_choice else None,
+        pooled_name="pooled, prior included" if holds_prior(curve) else "likelihood" if densities else "pooled",
         **beneath,
     )
 

@@ -22,6 +22,8 @@ _HIGHER = 1e-10
 _SAME_PLACE = 1e-4
 # Two points of a branch bound it between them if they are within so many steps.
 _CLOSE = 0.5
+# In steps: the bins from each of which one point is solved first. On an even grid those points are close.
+_SPACING = 0.3
 # For each step between them, it may rise this far above that bound.
 _MARGIN = 0.5
 
@@ -34,7 +36,7 @@ def highest(branches: Sequence[Continuation], t: Array, precise: bool, unbeatabl
         wanted = heights < unbeatable
         # A lesser branch may fail. The points that it reached still count.
         with suppress(SearchError):
-            if 2 * len(some := _spaced(t[wanted], _CLOSE * branch.step)) < wanted.sum():
+            if 2 * len(some := _spaced(t[wanted], _SPACING * branch.step)) < wanted.sum():
                 branch.solve(some, precise)
                 _end_where_it_joins(branch, earlier, some)
             branch.solve(t[wanted & ~_is_beaten(branch, t, heights)], precise)
@@ -45,10 +47,10 @@ def highest(branches: Sequence[Continuation], t: Array, precise: bool, unbeatabl
     return best
 
 
-def _spaced(t: Array, gap: float) -> Array:
-    """Return the two outermost positions, and enough of the rest to leave less than `gap` between neighbours."""
+def _spaced(t: Array, width: float) -> Array:
+    """Return the first position in each bin of this width, and the last of all."""
     t = np.sort(t)
-    return np.union1d(t[np.unique((t - t[:1]) // (0.6 * gap), return_index=True)[1]], t[-1:])
+    return np.union1d(t[np.unique((t - t[:1]) // width, return_index=True)[1]], t[-1:])
 
 
 def _is_beaten(branch: Continuation, t: Array, heights: Array) -> Array:
