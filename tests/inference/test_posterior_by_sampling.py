@@ -167,3 +167,29 @@ def test_a_lost_profile_leaves_the_credible_interval_and_refuses_the_confidence_
     assert contributions().credible_int() == pytest.approx(expected, abs=1e-3)
     with pytest.raises(ValueError, match="could not be followed"):
         contributions().conf_int()
+
+
+def test_the_net_benefit_of_a_binary_effect_with_a_covariate():
+    rng = np.random.default_rng(0)
+    arm, age = np.arange(300) % 2, rng.normal(size=300)
+    excess = rng.normal(size=300)
+    well = 1 * (rng.random(300) < special.expit(0.5 * arm - age + 0.3 * excess))
+    data = pd.DataFrame({"arm": arm, "age": age - age.mean(), "cost": 5 + arm + age + excess, "well": well})
+    fit = unitlik.cost_effectiveness(data, "cost ~ age", "well ~ age", arm="arm", control=0)
+    nodes, masses = np.polynomial.hermite_e.hermegauss(9)
+    age, cost = data["age"].to_numpy(), data["cost"].to_numpy()
+
+    def at(draws):
+        means, on_age, sigmas, logits, logit_on_age, slopes = np.split(draws, [2, 3, 5, 7, 8], axis=1)
+        excess = cost - means[:, arm] - on_age * age
+        eta = logits[:, arm] + logit_on_age * age + slopes[:, arm] * excess
+        terms = well * eta - np.logaddexp(0, eta) - (excess / sigmas[:, arm]) ** 2 / 2 - np.log(np.abs(sigmas[:, arm]))
+        by_arm = logits[..., None] + (logit_on_age * age)[:, None]
+        chances = sum(
+            m * special.expit(by_arm + (slopes * sigmas * z)[..., None]) for z, m in zip(nodes, masses, strict=True)
+        )
+        benefit = np.diff(10 * chances.mean(axis=2) / masses.sum() - means)[:, 0]
+        return terms.sum(axis=1) - np.log(np.abs(sigmas)).sum(axis=1), benefit
+
+    found = fit.contributions(unitlik.nmb(10), method="integrated").credible_int()
+    assert_tails(found, fit.params, np.diag(np.square([0.1, 0.1, 0.07, 0.07, 0.07, 0.21, 0.21, 0.17, 0.21, 0.21])), at)

@@ -20,6 +20,7 @@ from unitlik.numerics.design import Predictor, hessian_along, hessians_along, is
 from unitlik.numerics.differences import first_difference
 from unitlik.numerics.dual import Dual
 from unitlik.numerics.links import Identity, Log
+from unitlik.numerics.subsampling import subsample
 from unitlik.numerics.tolerances import HUGE, NEGLIGIBLE
 
 # A level set's other branches have an appreciable likelihood only with few rows for each parameter.
@@ -190,6 +191,20 @@ class _Curved(_Averaged):
     def expand(self, theta: Array, order: int, basis: Array) -> Derivatives:
         """Return the position, its gradient in the parameters, and its Hessian along `basis`."""
 
+    def _row_values(self, theta: Array) -> list[Array]:
+        """Return what is averaged, (B, n), for each average that the position is made of."""
+        return [self.mean([each(theta, ALL) for each in setting], 0).value for setting in self.settings if setting]
+
+    def near(self, theta: Array) -> Focus:
+        count = len(self.shares)
+        found = subsample(count, lambda: np.vstack([np.ones(count), *self._row_values(theta)]) * self.shares)
+        if found is None:
+            return self
+        rows, factors = found
+        fewer = type(self)(replace(self.recipe.take(rows), weights=self.shares[rows] * factors))
+        fewer.may_branch, fewer.uses = self.may_branch, self.uses
+        return fewer
+
     def _in_batches(self, theta: Array, order: int) -> tuple[Array, Array]:
         size, no_basis = max(2**16 // len(self.shares), 1), np.empty((theta.shape[1], 0))
         value, gradient = np.empty(len(theta)), np.empty(theta.shape)
@@ -327,7 +342,13 @@ class _Slope(_Curved):
                 "close to a row gives a slope of any size at no cost. Use the coefficient, or a difference()."
             )
 
+    def _row_values(self, theta: Array) -> list[Array]:
+        return [self._slopes(theta, 0).value]
+
     def expand(self, theta: Array, order: int, basis: Array) -> Derivatives:
+        return self._total(self._slopes(theta, order), [*self.settings[0], *self.settings[1]], basis)
+
+    def _slopes(self, theta: Array, order: int) -> Dual:
         at = [each(theta, ALL) for each in self.settings[0]]
         rates = {k: each(theta, ALL) for k, each in enumerate(self.settings[1]) if each.design is not None}
         mean, count = self.mean(at, min(order + 1, 2)), len(at)
@@ -350,4 +371,4 @@ class _Slope(_Curved):
             )
             pairs = (pair for pair in combinations_with_replacement(range(count), 2) if pair in up)
             rows.second |= {pair: first_difference(down[pair], up[pair], step) for pair in pairs}
-        return self._total(rows, [*self.settings[0], *self.settings[1]], basis)
+        return rows

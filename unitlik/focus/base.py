@@ -121,6 +121,10 @@ class Focus(ABC):
         """Return the focus for a fit to some of the rows used. One that averages over the rows changes."""
         return self
 
+    def near(self, theta: Array) -> "Focus":
+        """Return the same focus, to about five digits at parameters like these, (B, p), from fewer rows if it can."""
+        return self
+
     def contrast_at(self, t: float) -> "Focus | None":
         """Return the focus a - t b, if this one is known to be a ratio a / b. For an infinite t it is b."""
         return None

@@ -4,8 +4,10 @@ Net monetary benefit is k ΔE - ΔC (Stinnett and Mullahy 1998). The ratio ΔC /
 ΔC - t ΔE = 0, as in Fieller's (1954) method.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from copy import copy
 from dataclasses import dataclass
+from functools import partial
 from numbers import Real
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -15,11 +17,14 @@ import numpy as np
 from unitlik.focus.base import Axis, Focus, FocusRequest, Level, LinearFocus
 from unitlik.likelihood.base import Derivatives, Likelihood
 from unitlik.likelihood.source import Source
+from unitlik.models.product import Part
+from unitlik.models.regressions.density import Density
 from unitlik.models.trials.densities import Chance, ExpectedCost
 from unitlik.models.trials.likelihood import TrialLikelihood
 from unitlik.models.trials.trial import Trial
-from unitlik.numerics.arrays import Array
+from unitlik.numerics.arrays import ALL, Array, Rows
 from unitlik.numerics.links import Log
+from unitlik.numerics.subsampling import subsample
 
 _SHORT_OF_CERTAIN = 1e-7
 """How near to 1 or -1 a difference in probabilities is followed. No finite logits reach those."""
@@ -31,8 +36,9 @@ _DIFFERENCES: "WeakKeyDictionary[Trial, dict[tuple[bool, int], Increment]]" = We
 class _Averages:
     """One average over the patients, at the parameters of each of some arms. They share each pass over the rows."""
 
-    def __init__(self, model: Likelihood) -> None:
-        self.model, self.places, self.signs = model, np.empty((0, len(model.parameters)), int), np.empty(0)
+    def __init__(self, model: Likelihood, shares: Array, on_rows: Callable[[Rows, Array], Part]) -> None:
+        self.model, self.shares, self.on_rows = model, shares, on_rows
+        self.places, self.signs = np.empty((0, len(model.parameters)), int), np.empty(0)
         self._last: tuple[bytes, Derivatives] | None = None
 
     def add(self, places: Array, sign: float) -> None:
@@ -40,6 +46,14 @@ class _Averages:
 
     def _points(self, theta: Array) -> Array:
         return theta[:, self.places].swapaxes(0, 1).reshape(-1, self.places.shape[1])
+
+    def near(self, theta: Array) -> "_Averages":
+        found = subsample(len(self.shares), lambda: self.model.terms(self._points(theta)))
+        if found is None:
+            return self
+        fewer, (rows, factors) = copy(self), found
+        fewer.model, fewer._last = self.on_rows(rows, self.shares[rows] * factors).likelihood, None
+        return fewer
 
     def value(self, theta: Array) -> Array:
         return self.signs @ self.model.terms(self._points(theta)).sum(axis=1).reshape(len(self.signs), -1)
@@ -52,6 +66,13 @@ class _Averages:
             by_arm = (each.reshape(len(self.signs), len(each) // len(self.signs), *each.shape[1:]) for each in found)
             self._last = last = theta.tobytes(), Derivatives(*by_arm)
         return last[1]
+
+
+def _averaged_rows(
+    trial: Trial, arm: int, mean: Density, designs: Sequence[Array], effect: float, rows: Rows, shares: Array
+) -> Part:
+    data = trial.effect_family.columns(np.full(len(shares), effect))
+    return trial.part(arm, mean, data, [each[rows] for each in designs], shares)
 
 
 class Increment:
@@ -82,11 +103,11 @@ class Increment:
             distinct = rows[first]
             designs = np.split(distinct, [designs[0].shape[1]], axis=1)[: len(designs)]
             mean = ExpectedCost() if of_cost else Chance(trial.density(arm, np.nan, True))
-            data = trial.effect_family.columns(np.full(len(counts), float(sign != short_of)))
-            part = trial.part(arm, mean, data, designs, counts / counts.sum())
+            on_rows = partial(_averaged_rows, trial, arm, mean, designs, float(sign != short_of))
+            part = on_rows(ALL, shares := counts / counts.sum())
             form = rows.tobytes(), len(part.places), trial.two_part[arm], sign != short_of
             if form not in described:
-                described[form] = _Averages(part.likelihood)
+                described[form] = _Averages(part.likelihood, shares, on_rows)
                 self.parts.append(described[form])
             described[form].add(part.places, 1 if short_of else sign)
         averaged = [each for part in self.parts for each in part.places]
@@ -97,6 +118,11 @@ class Increment:
 
     def value(self, theta: Array) -> Array:
         return sum((part.value(theta) for part in self.parts), theta @ self.weights + self.offset)
+
+    def near(self, theta: Array) -> "Increment":
+        fewer = copy(self)
+        fewer.parts = [part.near(theta) for part in self.parts]
+        return fewer
 
     def rounded(self, theta: Array) -> Array:
         value = self.value(theta)
@@ -154,6 +180,11 @@ class _Contrast(_OfTrial):
         self.label, self.increments = label, increments
         self.uses = _in_order([each.uses for _, each in increments])
 
+    def near(self, theta: Array) -> Focus:
+        fewer = copy(self)
+        fewer.increments = [(weight, each.near(theta)) for weight, each in self.increments]
+        return fewer
+
     def position(self, theta: Array) -> Array:
         return np.sum([weight * each.value(theta) for weight, each in self.increments], axis=0)
 
@@ -200,6 +231,11 @@ class _Ratio(_OfTrial):
     def __init__(self, label: str, cost: Increment, effect: Increment) -> None:
         self.label, self.cost, self.effect = label, cost, effect
         self.uses, self.flat_levels = _in_order([cost.uses, effect.uses]), not (cost.parts or effect.parts)
+
+    def near(self, theta: Array) -> Focus:
+        fewer = copy(self)
+        fewer.cost, fewer.effect = self.cost.near(theta), self.effect.near(theta)
+        return fewer
 
     def position(self, theta: Array) -> Array:
         cost = self.cost.rounded(theta)

@@ -148,8 +148,13 @@ class ImpliedPrior:
         u, steps = self.space.place(self._profile.likelihood.neutral)
         sizes = np.geomspace(0.1, 1e6, 2048 if self.focus.is_formula else 256)[:, None] * steps
         sizes[:, self.space.bounded] = np.minimum(sizes[:, self.space.bounded], 10)
-        t = self.focus.position(self.space.theta(u + sizes * np.random.default_rng(0).standard_normal(sizes.shape)))
-        lowest, highest = np.nanmin(t), np.nanmax(t)
+        theta = self.space.theta(u + sizes * np.random.default_rng(0).standard_normal(sizes.shape))
+        lowest, highest = np.inf, -np.inf
+        for nearest_first in np.split(theta, 16):
+            t = self.focus.position(nearest_first)
+            lowest, highest = np.nanmin(t, initial=lowest), np.nanmax(t, initial=highest)
+            if lowest < 0 and highest > 1:
+                break  # the furthest points are the slowest
         upper = 0.0 if highest <= 0 else 1.0 if 0.999 < highest <= 1 else np.inf
         return limits.within(Range(0.0 if lowest >= 0 else -np.inf, upper))
 

@@ -28,7 +28,7 @@ from unitlik.inference.bayes.tempering import untempered_parts
 from unitlik.inference.solver.geometry import norms
 from unitlik.inference.solver.modes import BranchFinder
 from unitlik.likelihood.capabilities import HasRoughForm
-from unitlik.numerics.arrays import Array
+from unitlik.numerics.arrays import Array, scattered
 from unitlik.numerics.cubature import MOST_FOR_QUADRATURE, integrate, sum_integrals
 from unitlik.numerics.differences import jacobian
 
@@ -41,8 +41,15 @@ _CALLED_TOLERANCE = 5e-3  # for a user's function, which is called once for each
 # A likelihood that is itself an integral evaluates each observation so often, and each integral costs so many more.
 _INNER_NODES, _PER_INTEGRAL = 10, 700
 _DIFFERENCE = 1e-3  # in standard deviations
+_DEEP = 25  # in logs below the peak
 _PATH_REACH = 1000  # in standard deviations
 _NEGLIGIBLE_RATIO = 1e7  # a slice with this many times less mass than the whole is left out
+_TRIAL_POINTS, _TRIAL_WIDTHS = 240, (1, 2, 3)  # at which an average from fewer rows must match; in standard deviations
+
+
+def _around(mode: LocalMode) -> Array:
+    moves = scattered(_TRIAL_POINTS, len(mode.u)) * np.resize(_TRIAL_WIDTHS, (_TRIAL_POINTS, 1))
+    return mode.u + moves @ mode.laplace.root.T
 
 
 class MarginalDensity:
@@ -67,6 +74,9 @@ class MarginalDensity:
         held: bool = False,
         path: Callable[[Array], Array] | None = None,
     ) -> None:
+        self._exact_focus = focus
+        if space.likelihood is not None and not focus.flat_levels:
+            focus = focus.near(space.theta(np.concatenate([_around(mode) for mode in modes])))
         self.space, self.focus, self.modes, self.path = space, focus, modes, path
         self.size = len(space.free) - 1
         is_quick = self.size <= MOST_FOR_QUADRATURE and (focus.flat_levels or not focus.predicts)
@@ -126,12 +136,12 @@ class MarginalDensity:
         rates = jacobian(position, mode.u, mode.laplace.root.T, _DIFFERENCE)
         return float(position(mode.u[None])[0]), float(norms(rates)), mode.laplace.root @ rates / (rates @ rates)
 
-    def _pieces(self, t: float) -> list[tuple[Slice, list[LocalMode]]]:
+    def _pieces(self, t: float, focus: Focus) -> list[tuple[Slice, list[LocalMode]]]:
         """Return the slices whose integrals add up to the density at t, each with its modes."""
         if not self.focus.limits[0] <= t <= self.focus.limits[1]:
             return []
         on_path = self._on_path(t)
-        pieces: list[Slice] = [LevelSet(self.space, self.focus, each, t) for each in self._dependents_near(t, on_path)]
+        pieces: list[Slice] = [LevelSet(self.space, focus, each, t) for each in self._dependents_near(t, on_path)]
         if not pieces:
             base = self.space.base.copy()
             base[self.focus.uses] = self.focus.parameter_at(np.array(t))
@@ -191,7 +201,7 @@ class MarginalDensity:
         return local_modes(piece, [starts[:, self._others]], steps)
 
     def laplace(self, t: float) -> float:
-        pieces = self._pieces(t)
+        pieces = self._pieces(t, self.focus)
         masses = np.array([self._laplace(*each) for each in pieces])
         return float(np.logaddexp.reduce(masses) + self._prior_parts(t, pieces, masses)[0])
 
@@ -213,14 +223,17 @@ class MarginalDensity:
                 self.path(self._within_reach(t))  # the profile solves them more quickly together, and remembers them
         return map(self, t.tolist())
 
-    def __call__(self, t: float) -> Array:
-        pieces = self._pieces(t)
+    def __call__(self, t: float, exactly: bool = False) -> Array:
+        focus = self._exact_focus if exactly else self.focus
+        pieces = self._pieces(t, focus)
         if not pieces:
             return np.array([-np.inf, 0, 0, -np.inf, 0])
         masses = np.array([self._laplace(*each) for each in pieces])
         laplace = float(np.logaddexp.reduce(masses))
         added, prior = self._prior_parts(t, pieces, masses)
         depth = max(self.depth(t, laplace + added), 0)
+        if depth > _DEEP and focus is not self._exact_focus:
+            return self(t, exactly=True)  # beyond the trial points, a subsample of the rows goes astray
         # The errors are divided by the variance ratio too.
         ratio = max(self.space.variance_ratio, 1)
         tolerance = self.tolerance * (ratio + depth / 2 + max(depth - 12, 0) ** 1.5 / 10)
@@ -237,7 +250,7 @@ class MarginalDensity:
             if slack < _NEGLIGIBLE_RATIO
         ]
         value, error = sum_integrals(parts)
-        if depth > 25 and not (np.isfinite(value) and error < 1):
+        if depth > _DEEP and not (np.isfinite(value) and error < 1):
             value, error = laplace, 1.0  # this deep, a rough value changes no result
         names = [self.space.prior.names[slot] for slot in self.space.free if self.space.prior.doubtful[slot]]
         if error == np.inf and names:
