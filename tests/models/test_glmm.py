@@ -323,3 +323,14 @@ def test_a_variance_that_runs_to_infinity_stops_near_the_supremum(seed):
         "y ~ x", pd.DataFrame({"y": 1 * y, "x": x, "site": site}), groups="site", family=sm.families.Binomial()
     )
     assert found.llf == pytest.approx(-optimize.minimize(without_noise, [0, 1], method="Nelder-Mead").fun, abs=1e-3)
+
+
+@pytest.mark.parametrize("focus", [unitlik.difference("x"), unitlik.slope("z"), unitlik.mean()])
+def test_an_average_over_identical_groups_has_the_support_of_a_plain_regression(focus):
+    rng = np.random.default_rng(0)
+    one_group = pd.DataFrame({"x": np.arange(40) % 2, "z": rng.normal(size=40), "y": rng.integers(2, size=40)})
+    data = pd.concat([one_group.assign(group=each) for each in range(6)], ignore_index=True)
+    mixed = unitlik.glmm("y ~ x + z", data, groups="group", family=sm.families.Binomial()).contributions(focus)
+    plain = smf.logit("y ~ x + z", data).fit(disp=0).contributions(focus)
+    assert mixed._analysis.profile.quick_ends(1) is not None
+    assert mixed.support(1) == pytest.approx(plain.support(1), abs=1e-6)

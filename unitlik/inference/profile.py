@@ -545,7 +545,8 @@ class Profile(Curve):
     def quick_ends(self, drop: float) -> tuple[float, float] | None:
         # Where only other parameters are on a bound, the focus still has a standard error.
         is_free = self.mode.on_boundary and not self.mode.flat.size and self.standard_error > _FREE * self.step
-        if not (self.is_regular or (is_free and self.focus.flat_levels and self.peak == self.anchor)):
+        is_free &= self.focus.flat_levels or self.focus.predicts
+        if not (self.is_regular or (is_free and self.peak == self.anchor)):
             return None
         if self.other_peaks or not self.step > _SMALLEST_ERROR * abs(self.peak):
             return None
