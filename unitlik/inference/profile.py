@@ -236,7 +236,9 @@ class Profile(Curve):
                 return True
             if has_usual_error and not on_plateau and not self._has_close_branches:
                 return False
-            past = np.nan_to_num(abs(self.peak - self.anchor), posinf=0)
+            # A concave profile that is at its top already need not be followed to wherever the search stopped.
+            is_there = on_plateau and likelihood.concave and focus.flat_levels
+            past = 0.0 if is_there else np.nan_to_num(abs(self.peak - self.anchor), posinf=0)
             # A curve that falls just beyond a finite estimate need not be followed to where searches are hard.
             beyond = past + self.step * np.array([1, 4] if past else [])
             for far in self.anchor + side * np.r_[beyond, 2 * past + 100 * self.step]:
