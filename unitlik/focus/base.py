@@ -122,7 +122,7 @@ class Focus(ABC):
         return self
 
     def near(self, theta: Array) -> "Focus":
-        """Return the same focus, to about five digits at parameters like these, (B, p), from fewer rows if it can."""
+        """Return an approximation from fewer rows, made for parameters like these, (B, p), or else this focus."""
         return self
 
     def contrast_at(self, t: float) -> "Focus | None":

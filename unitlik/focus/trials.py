@@ -9,7 +9,7 @@ from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from numbers import Real
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -31,6 +31,16 @@ _SHORT_OF_CERTAIN = 1e-7
 _ZERO_INCREMENT = 1e-9
 """In standard deviations of the outcome: an increment this small is rounding error."""
 _DIFFERENCES: "WeakKeyDictionary[Trial, dict[tuple[bool, int], Increment]]" = WeakKeyDictionary()
+_T = TypeVar("_T")
+
+
+def _with(original: _T, **attributes: object) -> _T:
+    """Return a copy with these attributes, or the original if it has them already."""
+    if all(getattr(original, name) == value for name, value in attributes.items()):
+        return original
+    changed = copy(original)
+    vars(changed).update(attributes)
+    return changed
 
 
 class _Averages:
@@ -51,9 +61,8 @@ class _Averages:
         found = subsample(len(self.shares), lambda: self.model.terms(self._points(theta)))
         if found is None:
             return self
-        fewer, (rows, factors) = copy(self), found
-        fewer.model, fewer._last = self.on_rows(rows, self.shares[rows] * factors).likelihood, None
-        return fewer
+        rows, factors = found
+        return _with(self, model=self.on_rows(rows, self.shares[rows] * factors).likelihood, _last=None)
 
     def value(self, theta: Array) -> Array:
         return self.signs @ self.model.terms(self._points(theta)).sum(axis=1).reshape(len(self.signs), -1)
@@ -120,9 +129,7 @@ class Increment:
         return sum((part.value(theta) for part in self.parts), theta @ self.weights + self.offset)
 
     def near(self, theta: Array) -> "Increment":
-        fewer = copy(self)
-        fewer.parts = [part.near(theta) for part in self.parts]
-        return fewer
+        return _with(self, parts=[part.near(theta) for part in self.parts])
 
     def rounded(self, theta: Array) -> Array:
         value = self.value(theta)
@@ -181,9 +188,7 @@ class _Contrast(_OfTrial):
         self.uses = _in_order([each.uses for _, each in increments])
 
     def near(self, theta: Array) -> Focus:
-        fewer = copy(self)
-        fewer.increments = [(weight, each.near(theta)) for weight, each in self.increments]
-        return fewer
+        return _with(self, increments=[(weight, each.near(theta)) for weight, each in self.increments])
 
     def position(self, theta: Array) -> Array:
         return np.sum([weight * each.value(theta) for weight, each in self.increments], axis=0)
@@ -233,9 +238,7 @@ class _Ratio(_OfTrial):
         self.uses, self.flat_levels = _in_order([cost.uses, effect.uses]), not (cost.parts or effect.parts)
 
     def near(self, theta: Array) -> Focus:
-        fewer = copy(self)
-        fewer.cost, fewer.effect = self.cost.near(theta), self.effect.near(theta)
-        return fewer
+        return _with(self, cost=self.cost.near(theta), effect=self.effect.near(theta))
 
     def position(self, theta: Array) -> Array:
         cost = self.cost.rounded(theta)

@@ -237,8 +237,8 @@ class Profile(Curve):
             if has_usual_error and not on_plateau and not self._has_close_branches:
                 return False
             # A concave profile that is at its top already need not be followed to wherever the search stopped.
-            is_there = on_plateau and likelihood.concave and focus.flat_levels
-            past = 0.0 if is_there else np.nan_to_num(abs(self.peak - self.anchor), posinf=0)
+            is_level_to_peak = on_plateau and likelihood.concave and focus.flat_levels
+            past = 0.0 if is_level_to_peak else np.nan_to_num(abs(self.peak - self.anchor), posinf=0)
             # A curve that falls just beyond a finite estimate need not be followed to where searches are hard.
             beyond = past + self.step * np.array([1, 4] if past else [])
             for far in self.anchor + side * np.r_[beyond, 2 * past + 100 * self.step]:

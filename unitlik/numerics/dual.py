@@ -14,6 +14,7 @@ from numpy.polynomial import polynomial
 from scipy import special
 
 from unitlik.numerics.arrays import Array
+from unitlik.numerics.tolerances import TINY
 
 ScalarJet: TypeAlias = tuple[Any, Any, Any]
 """A function of one variable: its value, and its first and second derivatives if they were asked for."""
@@ -141,6 +142,12 @@ def where(condition: Array, chosen: Dual, other: Dual) -> Dual:
 def exp(x: Dual) -> Dual:
     value = np.exp(x.value)
     return x.through((value, value, value))
+
+
+def log_by_ratios(x: Dual) -> Dual:
+    """Return log x. Dividing by x first keeps the derivatives finite where it is tiny."""
+    size = np.maximum(x.value, TINY)
+    return x.linear(lambda each: each / size).through((np.log(size), 1.0, -1.0))
 
 
 def log(x: Dual) -> Dual:

@@ -1,7 +1,7 @@
 """A few rows, with positive weights, whose sums stand for those of all the rows.
 
 This is Carathéodory-Tchakaloff subsampling (Piazzon, Sommariva and Vianello 2017). The sums that are matched are
-those of a function at trial parameters, as in the empirical cubature of Hernández, Caicedo and Ferrer (2017).
+those of a function at test parameters, as in the empirical cubature of Hernández, Caicedo and Ferrer (2017).
 """
 
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from unitlik.numerics.arrays import Array
 _FEWEST_ROWS, _MOST_ROWS = 24, 20_000
 # Both are shares of a sum of absolute values: the least variation that is matched, and the error allowed.
 _MATCHED, _ERROR = 1e-6, 1e-5
-_WITHIN_ERROR = 0.9  # the share of the sums that must be. Trial points reach far beyond where accuracy matters
+_WITHIN_ERROR = 0.9  # the share of the sums that must be. Test points reach far beyond where accuracy matters
 
 
 def subsample(n_rows: int, all_terms: Callable[[], Array]) -> tuple[Array, Array] | None:

@@ -54,7 +54,7 @@ def split_without_aliases(whole: Likelihood, layout: GroupLayout, codes: Array) 
         aliased = basis @ idle @ order[:count].T
         layout.aliased = aliased * (np.abs(aliased) > INVOLVED * norms(basis)[:, None])
         layout.apart = layout.apart @ mixes[:, count:]
-        del split.basis
+        del split.basis  # it was cached before the layout changed
     return split
 
 

@@ -137,7 +137,7 @@ class ImpliedPrior:
         return float(np.nan_to_num(excess[np.isfinite(own)], nan=np.inf).max(initial=0))
 
     def _domain(self) -> Range:
-        """Return the focus's limits, narrowed to 0 or 1 if no trial point passes them, as for a square or a share."""
+        """Return the focus's limits, narrowed to 0 or 1 if no test point passes them, as for a square or a share."""
         limits = Range(*self.focus.limits)
         if self.held:
             return limits
@@ -150,7 +150,7 @@ class ImpliedPrior:
         sizes[:, self.space.bounded] = np.minimum(sizes[:, self.space.bounded], 10)
         theta = self.space.theta(u + sizes * np.random.default_rng(0).standard_normal(sizes.shape))
         lowest, highest = np.inf, -np.inf
-        for nearest_first in np.split(theta, 16):
+        for nearest_first in np.split(theta, 1 if self.focus.is_formula else 16):
             t = self.focus.position(nearest_first)
             lowest, highest = np.nanmin(t, initial=lowest), np.nanmax(t, initial=highest)
             if lowest < 0 and highest > 1:

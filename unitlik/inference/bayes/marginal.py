@@ -44,11 +44,12 @@ _DIFFERENCE = 1e-3  # in standard deviations
 _DEEP = 25  # in logs below the peak
 _PATH_REACH = 1000  # in standard deviations
 _NEGLIGIBLE_RATIO = 1e7  # a slice with this many times less mass than the whole is left out
-_TRIAL_POINTS, _TRIAL_WIDTHS = 240, (1, 2, 3)  # at which an average from fewer rows must match; in standard deviations
+_TEST_POINTS, _TEST_WIDTHS = 240, (1, 2, 3)  # at which an average from fewer rows must match; in standard deviations
+_CHECKED_POINTS = 8  # about each mode of a level set
 
 
 def _around(mode: LocalMode) -> Array:
-    moves = scattered(_TRIAL_POINTS, len(mode.u)) * np.resize(_TRIAL_WIDTHS, (_TRIAL_POINTS, 1))
+    moves = scattered(_TEST_POINTS, len(mode.u)) * np.resize(_TEST_WIDTHS, (_TEST_POINTS, 1))
     return mode.u + moves @ mode.laplace.root.T
 
 
@@ -217,6 +218,19 @@ class MarginalDensity:
         log_jacobian = piece.log_derivative(found[0].u[None])[0] if isinstance(piece, LevelSet) else 0.0
         return found[0].laplace.log_mass - (log_jacobian if np.isfinite(log_jacobian) else 0)
 
+    def _misplacement(self, t: float, pieces: list[tuple[Slice, list[LocalMode]]]) -> float:
+        """Return how far, in standard deviations, a subsample of the rows has moved the level about its modes."""
+        moves = scattered(_CHECKED_POINTS, self.size)
+        points = [
+            piece.follow(mode.laplace.centre + moves @ mode.laplace.root.T, mode.u)
+            for piece, found in pieces
+            for mode in found
+        ]
+        theta = self.space.theta(np.concatenate([*points, [found[0].u for _, found in pieces]]))
+        theta = theta[np.isfinite(theta).all(axis=1)]
+        rates = norms(self.focus.level(theta, np.full(len(theta), t)).gradient @ self._root)
+        return float(np.mean(np.abs(self._exact_focus.residual(theta, t)) / rates))
+
     def along(self, t: Array) -> Iterator[Array]:
         if self.path is not None and self.space.likelihood is not None and not self.space.likelihood.concave:
             with suppress(SearchError):
@@ -232,11 +246,11 @@ class MarginalDensity:
         laplace = float(np.logaddexp.reduce(masses))
         added, prior = self._prior_parts(t, pieces, masses)
         depth = max(self.depth(t, laplace + added), 0)
-        if depth > _DEEP and focus is not self._exact_focus:
-            return self(t, exactly=True)  # beyond the trial points, a subsample of the rows goes astray
         # The errors are divided by the variance ratio too.
         ratio = max(self.space.variance_ratio, 1)
         tolerance = self.tolerance * (ratio + depth / 2 + max(depth - 12, 0) ** 1.5 / 10)
+        if focus is not self._exact_focus and not self._misplacement(t, pieces) * np.sqrt(1 + 2 * depth) < tolerance:
+            return self(t, exactly=True)
         most_points = self.most_points // (1 if depth < 6 else 6 if depth < 20 else 32)
         parts = [
             integrate(

@@ -1,4 +1,4 @@
-"""The families of a patient's cost, and the nodes on which anything is averaged over one.
+"""The families of a patient's cost, and the nodes on which anything is averaged over a skewed one.
 
 The trapezoid rule in the cost's normal score converges geometrically for smooth integrands (Trefethen and Weideman
 2014). A logistic curve that is nearly a step gets nodes of its own, gathered round the step by a sinh map (Johnston and
@@ -151,13 +151,12 @@ def _logistic_nodes(family: CostFamily, scale: Array, eta: Array, slope: Array, 
 
 
 def _steep_nodes(family: CostFamily, scale: Array, eta: Array, slope: Array, order: int) -> Nodes:
-    """Return nodes, (B, n, J), for each such curve. They are evenly spaced in the cost or its log, but for the step."""
+    """Return nodes, (B, n, J), for each such curve. They are evenly spaced in the log of the cost, but for the step."""
     shared, mean = shared_nodes(family, _FOR_LOGISTIC, scale.tobytes(), order), family.mean(np.zeros(1))[0]
     ends, pole = shared.excess.T[[0, -1], :, None] + mean, mean + (1j * np.pi - eta) / slope
-    if not family.is_normal:
-        # The curve cannot tell a smaller cost from 0.
-        ends, pole = np.log(np.maximum(ends, _THINNING_ERROR / np.abs(slope).clip(1))), np.log(pole)
-    centre, unit = pole.real.clip(*ends), np.minimum((ends[1] - ends[0]) / 10, np.inf if family.is_normal else 1)
+    # The curve cannot tell a smaller cost from 0.
+    ends, pole = np.log(np.maximum(ends, _THINNING_ERROR / np.abs(slope).clip(1))), np.log(pole)
+    centre, unit = pole.real.clip(*ends), np.minimum((ends[1] - ends[0]) / 10, 1)
     narrowing = np.sin(np.fmin(np.abs(pole - centre) / unit, np.pi / 2))
     lower, upper = (ends - centre) / unit
     # Below both the step and a gamma's mode the integrand is a power of the cost, and the nodes spread out fast.
@@ -173,7 +172,7 @@ def _steep_nodes(family: CostFamily, scale: Array, eta: Array, slope: Array, ord
         spread = np.exp(tail[..., None] - x)
         x, widths = x - spread + np.exp(tail)[..., None], widths * (1 + spread)
     x = centre[..., None] + unit[..., None] * x
-    cost, log_widths = (x, np.log(widths)) if family.is_normal else (np.exp(x), np.log(widths) + x)
+    cost, log_widths = np.exp(x), np.log(widths) + x
     log_widths += family.density.constant(family.density.columns(cost))
     nodes = _weighted(family, cost, scale[..., None], log_widths, order)
     # The mass below the first node is put on it. Moments of the cost are not made up so: their error is in the tail.

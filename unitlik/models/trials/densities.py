@@ -3,7 +3,7 @@
 The predictors are, in order: the cost's linear predictor, its scale, the effect's linear predictor at the
 patient's expected cost, the slope of the effect on cost, and for a continuous effect its standard deviation. A two-part
 cost adds a last one, the logit of the chance of any cost.
-Unless both are normal, the cost is integrated out on the nodes of `costs`.
+A cost that is not normal is integrated out on the nodes of `costs`.
 """
 
 from collections.abc import Mapping, Sequence
@@ -17,9 +17,9 @@ from unitlik.models.regressions.dispersed import Gaussian
 from unitlik.models.regressions.families import Binomial, Family
 from unitlik.models.trials.costs import FOR_NORMAL, CostFamily, logistic_sums, shared_nodes
 from unitlik.numerics.arrays import Array, blocks
-from unitlik.numerics.dual import Dual, exp, logaddexp
+from unitlik.numerics.dual import Dual, exp, log_by_ratios, logaddexp
 from unitlik.numerics.links import Identity, Logit
-from unitlik.numerics.tolerances import TINY
+from unitlik.numerics.normal_average import normal_average
 
 COST, COST_SCALE, EFFECT, SLOPE, EFFECT_SCALE = range(5)
 EFFECT_FAMILIES: Mapping[str, Family] = {"normal": Gaussian(Identity()), "binary": Binomial(Logit())}
@@ -71,9 +71,7 @@ class EffectAlone(_Outcomes, _FromJet):
         if self.cost.is_normal and isinstance(self.effect, Gaussian):
             return self._normal_jet(data, predictors, order)
         log_factor, mean = self._integral(data, predictors, order)
-        # Dividing by the density first keeps the derivatives of its log finite where it is tiny.
-        size = np.maximum(mean.value, TINY)
-        return mean.linear(lambda each: each / size).through((np.log(size) + log_factor, 1.0, -1.0))
+        return log_by_ratios(mean) + log_factor
 
     def _normal_jet(self, data: Columns, predictors: Sequence[Array], order: int) -> Dual:
         """A normal effect given a normal cost is normal, with the variance sigma² + (slope × the cost's sigma)²."""
@@ -86,7 +84,11 @@ class EffectAlone(_Outcomes, _FromJet):
     def _integral(self, data: Columns, predictors: Sequence[Array], order: int) -> tuple[Any, Dual]:
         """Return the log of a factor that was taken out, and the rest of the mean density with its derivatives."""
         at = Dual.variables(predictors, order)
-        standard_slope = at[SLOPE] if self.cost.is_normal else at[SLOPE] * exp(at[COST])
+        if self.cost.is_normal:
+            logit, spread = at[EFFECT] * (2 * data["y"] - 1), at[SLOPE] * at[COST_SCALE]
+            variance = spread * spread
+            return 0.0, normal_average(self.effect.link, logit.value, variance.value, order).of(logit, variance)
+        standard_slope = at[SLOPE] * exp(at[COST])
         eta, slope = np.broadcast_arrays(predictors[EFFECT], standard_slope.value)
         log_factor: Any = 0.0
         if isinstance(self.effect, Binomial):
