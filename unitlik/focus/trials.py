@@ -50,6 +50,7 @@ class _Averages:
         self.model, self.shares, self.on_rows = model, shares, on_rows
         self.places, self.signs = np.empty((0, len(model.parameters)), int), np.empty(0)
         self._last: tuple[bytes, Derivatives] | None = None
+        self._values: dict[bytes, Array] = {}
 
     def add(self, places: Array, sign: float) -> None:
         self.places, self.signs = np.r_[self.places, places[None]], np.r_[self.signs, sign]
@@ -62,10 +63,17 @@ class _Averages:
         if found is None:
             return self
         rows, factors = found
-        return _with(self, model=self.on_rows(rows, self.shares[rows] * factors).likelihood, _last=None)
+        return _with(self, model=self.on_rows(rows, self.shares[rows] * factors).likelihood, _last=None, _values={})
 
     def value(self, theta: Array) -> Array:
-        return self.signs @ self.model.terms(self._points(theta)).sum(axis=1).reshape(len(self.signs), -1)
+        """A search along one coefficient moves only one arm, so the last values of each are kept."""
+        by_arm, known = theta[:, self.places].swapaxes(0, 1), self._values
+        keys = [each.tobytes() for each in by_arm]
+        if moved := [arm for arm, key in enumerate(keys) if key not in known]:
+            found = self.model.terms(np.concatenate(by_arm[moved])).sum(axis=1).reshape(len(moved), -1)
+            known = known | {keys[arm]: each for arm, each in zip(moved, found, strict=True)}
+        self._values = {key: known[key] for key in keys}
+        return self.signs @ [known[key] for key in keys]
 
     def derivatives(self, theta: Array, order: int) -> Derivatives:
         """Return those of each arm's average in its own parameters. Solvers ask for a curvature and then its level."""

@@ -28,8 +28,10 @@ def normal_average(link: Link, mean: Array, variance: Array, order: int) -> Dual
         np.broadcast(mean, variance).shape,
         *(each.ravel() for each in np.broadcast_arrays(mean, variance)),
     )
-    found, is_narrow = np.empty((2 * order + 1, len(eta))), variance < WIDE
-    for rule, rows in ((_over_effect, np.flatnonzero(is_narrow)), (_over_threshold, np.flatnonzero(~is_narrow))):
+    found = np.empty((2 * order + 1, len(eta)))
+    # The widest in a block sets its number of nodes, so like variances go together.
+    by_rule = np.split(np.argsort(variance), [np.count_nonzero(variance < WIDE)])
+    for rule, rows in zip((_over_effect, _over_threshold), by_rule, strict=True):
         for some in (rows[each] for each in blocks(len(rows), 32)):
             found[:, some] = rule(link, eta[some], variance[some], order)
     risk, *slopes = found.reshape(len(found), *shape)
