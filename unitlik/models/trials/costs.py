@@ -5,9 +5,9 @@ The trapezoid rule in the cost's normal score converges geometrically for smooth
 Elliott 2005), and spread along a gamma's long lower tail by a double exponential one (Takahasi and Mori 1974).
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -20,19 +20,17 @@ from unitlik.numerics.links import Identity, Log
 from unitlik.numerics.quadrature_rules import normal_trapezoid
 from unitlik.numerics.tolerances import TINY
 
-Rule = tuple[float, float]
-"""The spacing and the reach of the normal scores."""
-# A normal density in the effect can be much narrower than a logistic curve.
-FOR_NORMAL, _FOR_LOGISTIC = (0.04, 8.0), (0.16, 6.72)
-# Nodes are left out as far as changes a logit by less than this.
-_THINNING_ERROR = 2e-10
-# A curve is steep if every other node gives a chance that is this far out. All of them give about its square.
-_HALVING_ERROR = 3e-5
-_STEEP_SPACING = 0.36
-_STEEP_NODES = 96  # about how many a steep curve has
-# How far below both the step and a gamma's mode the nodes spread out, in the same units as that spacing.
+# For a normal effect: the spacing and the reach of the normal scores, and the step in the log of the cost's scale.
+_SCORES, _SCALE_STEP = (0.04, 8.0), 0.1
+# For a binary effect: the reach in normal scores, and a change in a logit that does not count.
+_REACH, _NO_CHANGE = 6.72, 2e-10
+# The widest spacing, and that for each unit of distance to a pole. The error is exp(-2π × distance / spacing).
+_SPACING, _PER_DISTANCE, _WIDEST = 0.36, 0.27, 10
+# Steps that are so far apart as to need a finer spacing get nodes of their own.
+_LEAST_SPACING = 0.04
+_USUAL_NODES = 128
+# How far below both the steps and a gamma's mode the nodes spread out.
 _TAIL_FROM = 2.5
-_SCALE_STEP = 0.1  # in the log of the cost's scale
 
 
 def _normal_quantile(z: Array, sigma: Array) -> Array:
@@ -83,16 +81,18 @@ class Nodes(NamedTuple):
     excess: Array
     """(..., J): standardised costs less their mean."""
     weights: Array
-    """(..., J, 3 or 6): each node's mass times 1, the excess and the score in the scale.
+    """(..., J, 1, 3 or 6): each node's mass times 1, the excess and the score in the scale.
 
     Second derivatives also need it times excess², excess × score, and score² plus the score's own slope.
     """
 
 
 def _weighted(family: CostFamily, cost: Array, scale: Array, log_widths: Array, order: int) -> Nodes:
-    jet = family.density.jet(family.density.columns(cost), [np.zeros_like(scale), scale], max(order, 1))
-    excess, score = cost - family.mean(np.zeros(1))[0], jet.first[1]
-    mass = np.exp(jet.value + log_widths)
+    data, predictors, excess = family.density.columns(cost), [np.zeros_like(scale), scale], cost - 1
+    if not order:
+        return Nodes(excess, np.exp(family.density.log_density(data, predictors) + log_widths)[..., None])
+    jet = family.density.jet(data, predictors, order)
+    mass, score = np.exp(jet.value + log_widths), jet.first[1]
     weights = [mass, first := mass * excess, scored := mass * score]
     if order > 1:
         weights += [first * excess, first * score, scored * score + mass * jet.second[1, 1]]
@@ -100,102 +100,118 @@ def _weighted(family: CostFamily, cost: Array, scale: Array, log_widths: Array, 
 
 
 @lru_cache(maxsize=512)
-def _quantiles(family: CostFamily, rule: Rule, scale: float) -> Array:
-    """Return standardised costs at the rule's normal scores, and the logs of their weights over their densities."""
-    (z, weights), scales = normal_trapezoid(*rule), [np.zeros((1, 1)), np.full((1, 1), scale)]
+def _quantiles(family: CostFamily, scale: float) -> Array:
+    """Return standardised costs at evenly spaced normal scores, and the logs of their weights over their densities."""
+    (z, weights), scales = normal_trapezoid(*_SCORES), [np.zeros((1, 1)), np.full((1, 1), scale)]
     cost = family.quantile(z, scales[1])
     return np.r_[cost, np.log(weights) - family.density.log_density(family.density.columns(cost), scales)]
 
 
-@lru_cache(maxsize=4)
-def shared_nodes(family: CostFamily, rule: Rule, scales: bytes, order: int) -> Nodes:
-    """Return the nodes, (B, J), at each of some scales.
+def score_nodes(family: CostFamily, scale: Array, order: int) -> Nodes:
+    """Return nodes, (B, J), that are evenly spaced in the normal score, at each of some scales, (B, 1).
 
     Gamma quantiles are slow, so they are those of a rounded scale, reweighted by the ratio of the two densities.
-    Each block of steep curves asks for the same again, so the last few are kept.
     """
-    scale = np.frombuffer(scales)[:, None]
     rounded, places = np.unique(np.exp(np.rint(np.log(scale[:, 0]) / _SCALE_STEP) * _SCALE_STEP), return_inverse=True)
-    cost, log_widths = np.array([_quantiles(family, rule, each) for each in rounded.tolist()])[places].swapaxes(0, 1)
-    excess, weights = _weighted(family, cost, scale, log_widths, order)
+    cost, log_widths = np.array([_quantiles(family, each) for each in rounded.tolist()])[places].swapaxes(0, 1)
+    excess, weights = _weighted(family, cost, scale, log_widths, max(order, 1))
     return Nodes(excess, weights / weights[..., :1].sum(axis=1, keepdims=True))
 
 
-@cache
-def _thinnings(count: int) -> Array:
-    """Return masks, (J, 4), of every node, and of one in two, three and four."""
-    return 1.0 * ((np.arange(count) - count // 2)[:, None] % np.arange(1, 5) == 0)
+class _Layout(NamedTuple):
+    """For each point, (B, 1), the nodes in the log of the cost: centre + unit × asinh(narrowing × sinh(u))."""
+
+    centre: Array
+    unit: Array
+    narrowing: Array
+    tail: Array
+    """In units from the centre: below this a gamma's nodes spread out."""
+    first: Array
+    last: Array
+    spacing: Array
+    """The widest that will do, in u."""
 
 
-def _logistic_of_minus(x: Array, out: Array | None = None) -> Array:
-    """Return expit(-x), spoiling x. Averages spend their time here, and scipy's takes three times as long."""
-    return np.reciprocal(np.add(np.exp(x, out=x), 1, out=x), out=x if out is None else out)
+def _log_range(family: CostFamily, scale: Array) -> tuple[Array, Array]:
+    """Return logs that bound all but a negligible share of the costs. Chernoff's bounds spare slow gamma quantiles."""
+    if not isinstance(family.density, Gamma):
+        return -scale * (_REACH + scale / 2), scale * (_REACH - scale / 2)
+    excess = _REACH * np.sqrt(scale) + _REACH**2 * scale / 2
+    return -excess, np.log1p(excess)
 
 
-def _logistic_nodes(family: CostFamily, scale: Array, eta: Array, slope: Array, order: int) -> tuple[Nodes, Array]:
-    """Return the fewest nodes that average the curves expit(eta + slope × excess), (B, n), and the points too steep."""
-    excess, weights = shared_nodes(family, _FOR_LOGISTIC, scale.tobytes(), order)
-    steepest, lowest = slope[np.arange(len(slope)), np.abs(slope).argmax(axis=1), None], eta.min(axis=1)[:, None]
-    levels = lowest - 0.5 + (eta.max(axis=1)[:, None] - lowest + 1) * np.arange(6) / 5
-    kept = _thinnings(excess.shape[1])
-    totals = weights[..., 0] @ kept
-    chances = _logistic_of_minus(-levels[:, :, None] - (steepest * excess)[:, None])
-    chances *= weights[:, None, :, 0]
-    means = np.tensordot(chances, kept, 1) / totals[:, None]
-    exact, errors = means[..., :1], np.abs(means - means[..., :1])
-    is_steep = (errors[..., 1] > _HALVING_ERROR).any(axis=1)
-    too_few = (errors > _THINNING_ERROR * exact * np.abs(1 - exact))[~is_steep].any(axis=(0, 1))
-    fewest = np.flatnonzero(~too_few)[-1]
-    some = slice(kept[:, fewest].argmax(), None, fewest + 1)
-    return Nodes(excess[:, some], weights[:, some] / totals[:, fewest, None, None]), np.flatnonzero(is_steep)
+def _layout(family: CostFamily, scale: Array, eta: Array, slope: Array) -> _Layout:
+    """Return nodes that serve all of each point's curves expit(eta + slope × excess), (B, n).
 
-
-def _steep_nodes(family: CostFamily, scale: Array, eta: Array, slope: Array, order: int) -> Nodes:
-    """Return nodes, (B, n, J), for each such curve. They are evenly spaced in the log of the cost, but for the step."""
-    shared, mean = shared_nodes(family, _FOR_LOGISTIC, scale.tobytes(), order), family.mean(np.zeros(1))[0]
-    ends, pole = shared.excess.T[[0, -1], :, None] + mean, mean + (1j * np.pi - eta) / slope
-    # The curve cannot tell a smaller cost from 0.
-    ends, pole = np.log(np.maximum(ends, _THINNING_ERROR / np.abs(slope).clip(1))), np.log(pole)
-    centre, unit = pole.real.clip(*ends), np.minimum((ends[1] - ends[0]) / 10, 1)
-    narrowing = np.sin(np.fmin(np.abs(pole - centre) / unit, np.pi / 2))
-    lower, upper = (ends - centre) / unit
-    # Below both the step and a gamma's mode the integrand is a power of the cost, and the nodes spread out fast.
-    tail = np.minimum(-centre / unit, 0) - _TAIL_FROM if isinstance(family.density, Gamma) else None
-    lower = lower if tail is None else np.maximum(lower, tail - np.log1p((tail - lower).clip(0)))
+    They gather round the sharpest step. The rule's error is set by the distance of the curves' poles from the nodes.
+    """
+    lowest, highest = _log_range(family, scale)
+    # No curve can tell a smaller cost from 0.
+    least = np.log(_NO_CHANGE / np.abs(slope).max(axis=1, keepdims=True).clip(1))
+    lowest, highest = np.maximum(lowest, least), np.maximum(highest, least + 1)
+    unit, rise = np.minimum((highest - lowest) / 10, 1), (slope - eta) * np.sign(slope)
+    poles = np.log((rise * rise + np.pi**2) / (slope * slope)) / 2
+    steps = poles.clip(lowest, highest)
+    widths = np.fmin(np.sqrt((poles - steps) ** 2 + np.arctan2(np.pi, rise) ** 2) / unit, _WIDEST)
+    sharpest = np.arange(len(eta)), widths.argmin(axis=1), None
+    centre, narrowing = steps[sharpest], np.sin(np.minimum(widths[sharpest], np.pi / 2))
+    lower, upper = (lowest - centre) / unit, (highest - centre) / unit
+    # Below both the steps and a gamma's mode the integrand is a power of the cost, and the nodes spread out fast.
+    tail = np.full(lower.shape, -np.inf)
+    if isinstance(family.density, Gamma):
+        tail = (np.minimum(steps.min(axis=1, keepdims=True), 0) - centre) / unit - _TAIL_FROM
+        lower = np.maximum(lower, tail - np.log1p((tail - lower).clip(0)))
     first, last = np.arcsinh(np.sinh([lower, upper]) / narrowing)
-    count = int(np.nan_to_num(last - first, posinf=0).max() / _STEEP_SPACING) + 1
+    apart = np.tanh((steps - centre) / unit) ** 2
+    distances = widths / np.sqrt(narrowing**2 * (1 - apart) + apart)
+    spacing = np.minimum(_PER_DISTANCE * distances.min(axis=1, keepdims=True), _SPACING)
+    return _Layout(centre, unit, narrowing, tail, first, last, spacing)
+
+
+def _logistic_nodes(family: CostFamily, scale: Array, layout: _Layout, count: int, order: int) -> Nodes:
+    """Return the nodes, (B, J), that cut each point's range into so many parts."""
+    centre, unit, narrowing, tail, first, last, _ = layout
     spacing = (last - first) / count
-    u = first[..., None] + spacing[..., None] * np.arange(count + 1)
-    stretched = narrowing[..., None] * np.sinh(u)
-    x, widths = np.arcsinh(stretched), (unit * narrowing * spacing)[..., None] * np.cosh(u) / np.sqrt(1 + stretched**2)
-    if tail is not None:
-        spread = np.exp(tail[..., None] - x)
-        x, widths = x - spread + np.exp(tail)[..., None], widths * (1 + spread)
-    x = centre[..., None] + unit[..., None] * x
-    cost, log_widths = np.exp(x), np.log(widths) + x
-    log_widths += family.density.constant(family.density.columns(cost))
-    nodes = _weighted(family, cost, scale[..., None], log_widths, order)
+    stretched = narrowing * np.sinh(first + spacing * np.arange(count + 1))
+    squares, x = stretched * stretched, np.arcsinh(stretched)
+    spread = np.exp(tail - x)
+    widths = unit * spacing * (1 + spread) * np.sqrt((narrowing**2 + squares) / (1 + squares))
+    cost = np.exp(centre + unit * (x - spread + np.exp(tail)))
+    log_widths = np.log(widths * cost) + family.density.constant(family.density.columns(cost))
+    nodes = _weighted(family, cost, scale, log_widths, order)
     # The mass below the first node is put on it. Moments of the cost are not made up so: their error is in the tail.
     # So each weight is taken as a `plain` one, which has no factor of the excess, times a power of the excess.
     plain, powers = np.array([[0, 0, 2, 0, 2, 5], [0, 1, 0, 2, 1, 0]])[:, : nodes.weights.shape[-1]]
-    missing = shared.weights.sum(axis=1)[:, None, plain] - nodes.weights.sum(axis=2)[..., plain]
-    nodes.weights[:, :, 0] += missing * nodes.excess[:, :, :1] ** powers
+    nodes.weights[:, 0] += ((plain == 0) - nodes.weights.sum(axis=1)[:, plain]) * nodes.excess[:, :1] ** powers
     return nodes
+
+
+def _sums(family: CostFamily, order: int, scale: Array, sign: Array, eta: Array, slope: Array) -> Array:
+    """Return the sums, (order + 1, B, n, k), of the `_logistic_products` of sign × (eta + slope × excess), (B, n)."""
+    layout, n_rows = _layout(family, scale, eta, slope), eta.shape[1]
+    counts = np.nan_to_num((layout.last - layout.first) / layout.spacing, posinf=0)[:, 0].clip(0).astype(int) + 1
+    is_scattered = (layout.spacing[:, 0] < _LEAST_SPACING) & (n_rows > 1)
+    sums = np.empty((order + 1, *eta.shape, (1, 3, 6)[order]))
+    if is_scattered.any():
+        each_row = (each[is_scattered].reshape(-1, 1) for each in np.broadcast_arrays(scale, sign, eta, slope))
+        sums[:, is_scattered] = _sums(family, order, *each_row).reshape(order + 1, -1, *sums.shape[2:])
+    shared = np.flatnonzero(~is_scattered)
+    shared, lines = shared[np.argsort(counts[shared])], np.stack([-sign * eta, -sign * slope], axis=-1)
+    for points in (shared[some] for some in blocks(len(shared), _USUAL_NODES)):
+        count, own = counts[points].max(), _Layout(*(each[points] for each in layout))
+        excess, weights = _logistic_nodes(family, scale[points], own, count, order)
+        powers = np.stack([np.ones(excess.shape), excess], axis=1)
+        for rows in blocks(n_rows, count):
+            for some in blocks(len(points), count * (rows.stop - rows.start), least=1):
+                products = _logistic_products(lines[points[some], rows] @ powers[some], order)
+                sums[:, points[some], rows] = products @ weights[some]
+    return sums
 
 
 def logistic_sums(family: CostFamily, scale: Array, y: Array, eta: Array, slope: Array, order: int) -> dict[str, Array]:
     """Return sums, (B, n, k), with each set of weights, of the chance f of each effect y and its derivatives in eta."""
-    (excess, weights), steep = _logistic_nodes(family, scale, eta, slope, order)
-    sign, gentle = 2 * y - 1, np.delete(np.arange(len(eta)), steep)
-    lines, sums = np.stack([-sign * eta, -sign * slope], axis=-1), np.empty((order + 1, *eta.shape, weights.shape[2]))
-    powers = np.stack([np.ones(excess.shape), excess], axis=1)
-    for points, rows in _batches(gentle, len(y), excess.shape[1]):
-        products = _logistic_products(lines[points, rows] @ powers[points], order)
-        sums[:, points, rows] = products @ weights[points]
-    for points, rows in _batches(steep, len(y), _STEEP_NODES):
-        own = _steep_nodes(family, scale[points], eta[points, rows], slope[points, rows], order)
-        products = _logistic_products(lines[points, rows, :1] + lines[points, rows, 1:] * own.excess, order)
-        sums[:, points, rows] = (products[..., None, :] @ own.weights)[..., 0, :]
+    sign = 2 * y - 1
+    sums = _sums(family, order, scale, sign, eta, slope)
     found = {"f": sums[0]}
     if order > 0:
         found["f'"] = sign[:, None] * sums[1]
@@ -204,16 +220,11 @@ def logistic_sums(family: CostFamily, scale: Array, y: Array, eta: Array, slope:
     return found
 
 
-def _batches(points: Array, n_rows: int, n_nodes: int) -> Iterator[tuple[Array, slice]]:
-    """Yield some of the points with some of the rows, so few that their nodes stay in the cache."""
-    for rows in blocks(n_rows, n_nodes) if len(points) else ():
-        yield from ((points[some], rows) for some in blocks(len(points), n_nodes * (rows.stop - rows.start), least=1))
-
-
 def _logistic_products(x: Array, order: int) -> Array:
     """Return f = expit(-x) and, as far as the order needs them, f (1 - f) and f² (1 - f)."""
     products = np.empty((order + 1, *x.shape))
-    chance = _logistic_of_minus(x, products[0])
+    # Averages spend their time here, and SciPy's expit takes three times as long.
+    chance = np.reciprocal(np.add(np.exp(x, out=x), 1, out=x), out=products[0])
     if order > 0:
         np.multiply(np.subtract(1, chance, out=x), chance, out=products[1])
     if order > 1:

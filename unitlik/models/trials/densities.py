@@ -15,7 +15,7 @@ import numpy as np
 from unitlik.models.regressions.density import Columns, Density
 from unitlik.models.regressions.dispersed import Gaussian
 from unitlik.models.regressions.families import Binomial, Family
-from unitlik.models.trials.costs import FOR_NORMAL, CostFamily, logistic_sums, shared_nodes
+from unitlik.models.trials.costs import CostFamily, logistic_sums, score_nodes
 from unitlik.numerics.arrays import Array, blocks
 from unitlik.numerics.dual import Dual, exp, log_by_ratios, logaddexp
 from unitlik.numerics.links import Identity, Logit
@@ -116,7 +116,7 @@ class EffectAlone(_Outcomes, _FromJet):
 
         They are of the effect's density f, and of its derivatives in its predictor (') and in its scale (s).
         """
-        excess, weights = shared_nodes(self.cost, FOR_NORMAL, predictors[COST_SCALE].tobytes(), order)
+        excess, weights = score_nodes(self.cost, predictors[COST_SCALE], order)
         log_factor, sums, sigma = np.empty(eta.shape), dict[str, Array](), predictors[EFFECT_SCALE][:, :, None]
         for rows in blocks(len(y), max(excess.size, 1)):
             given_cost = eta[:, rows, None] + slope[:, rows, None] * excess[:, None, :]
