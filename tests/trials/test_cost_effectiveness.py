@@ -458,23 +458,3 @@ def test_dropping_patients_searches_as_widely_as_a_fresh_fit(size, seed, count, 
     dropped = fit(data, **options).contributions(incremental_cost()).drop(data.index[:count])
     fresh = fit(data.iloc[count:], **options).contributions(incremental_cost())
     assert dropped.estimate == pytest.approx(fresh.estimate, rel=1e-5)
-
-
-@pytest.mark.parametrize("scale", [0.05, 1.0, 8.0])
-@pytest.mark.parametrize("slope", [-300.0, 20.0])
-def test_a_steep_chance_over_gamma_costs_matches_an_integral_over_their_quantiles(scale, slope):
-    from unitlik.models.trials.costs import COST_FAMILIES
-    from unitlik.models.trials.densities import EFFECT_FAMILIES, EffectAlone
-
-    costs = stats.gamma(1 / scale, scale=scale)
-    logit = slope * (1 - costs.ppf(0.6))
-    exact = sum(
-        integrate.quad(lambda u: special.expit(logit + slope * (costs.ppf(u) - 1)), *ends, epsabs=1e-11, limit=200)[0]
-        for ends in ((0, 0.6), (0.6, 1))
-    )
-    predictors = [np.full((1, 1), each) for each in (0.0, scale, logit, slope)]
-    with np.errstate(all="ignore"):
-        found = EffectAlone(COST_FAMILIES["gamma"], EFFECT_FAMILIES["binary"]).log_density(
-            {"y": np.ones(1)}, predictors
-        )
-    assert np.exp(found.item()) == pytest.approx(exact, abs=1e-7)

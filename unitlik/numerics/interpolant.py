@@ -20,6 +20,7 @@ _FAR = 16  # beyond this, x grows only as the logarithm of the distance
 _ENDS = np.r_[1, 4, _FAR + 4 * np.arange(200)]
 _ENDS = np.r_[-_ENDS[::-1], _ENDS]
 _MOST_HALVINGS = 8
+_UNEVEN = 5
 _LINEAR_ENOUGH = 0.006  # a panel on which this much error is allowed is interpolated linearly after two halvings
 _VALUE_ROUNDING = 1e-13  # the relative rounding error of the function
 
@@ -94,10 +95,12 @@ class Interpolant:
             allowed = values[:, TOLERANCE].min() * 2 ** max(depth - 4, 0)
             # Where coefficients decay slowly, as at a cusp, the many that are left out add up.
             truncation = tail * np.clip(size * np.sqrt(tail / earlier) / 2, 1, size / 2)
+            # More nodes would not help where a far end is much noisier than the rest may be.
+            is_uneven = values[:, ERROR].max() > _UNEVEN * (allowed + noise)
             values[:, ERROR] = np.hypot(values[:, ERROR], tail)
             if truncation < allowed or tail < noise:
                 return Panel(points, values, True)
             wanted = (allowed + noise) / 2 ** (depth * (size > 9))
-            if (size > 9 or depth > 1) and not is_worth_doubling(tail, earlier, wanted):
+            if is_uneven or ((size > 9 or depth > 1) and not is_worth_doubling(tail, earlier, wanted)):
                 break
         return Panel(points, values, False)

@@ -150,7 +150,7 @@ class MarginalDensity:
         with_modes = [(piece, found) for piece in pieces if (found := self._modes_at(piece, t, on_path))]
         for piece, found in with_modes:
             if isinstance(piece, LevelSet):
-                piece.near = found[0].u[piece.dependent.place]
+                piece.start_on_tangent(found[0].u, found[0].laplace.root)
         return with_modes
 
     def _is_far(self, t: float) -> bool:

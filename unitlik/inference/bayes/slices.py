@@ -13,11 +13,14 @@ import numpy as np
 from unitlik.focus.base import Focus
 from unitlik.inference.bayes.space import Space
 from unitlik.numerics.arrays import Array, blocks, scattered
+from unitlik.numerics.differences import jacobian
 from unitlik.numerics.roots import all_roots, secant
 
 _MOST_DEPENDENT = 3
 _STEEPER = 3  # another coordinate is solved for where it moves the focus so many times as much
-_ROOT_TOLERANCE = 1e-7  # in natural steps
+# In natural steps: the secant method's last step, where roots are differenced and where they are only integrated over.
+_ROOT_TOLERANCE, _ROUGH_ROOT = 1e-7, 1e-3
+_DIFFERENCE = 1e-3  # in standard deviations
 _NO_CHANGE = 1e-13  # a smaller change in the focus is rounding
 
 
@@ -135,8 +138,15 @@ class LevelSet(Slice):
         self.range = space.prior.ranges[space.free[dependent.place]]
         self.direction = space.directions[:, [dependent.place]]
         self._alone = space.tied_to(focus).sum() == 1
-        self.near = dependent.grid[len(dependent.grid) // 2]
-        """Where searches for the dependent coordinate start."""
+        self._near, self._tangent = dependent.grid[len(dependent.grid) // 2], np.zeros(len(self.kept))
+
+    def start_on_tangent(self, u: Array, root: Array) -> None:
+        """Start searches for the dependent coordinate on the plane that touches the level at a mode."""
+        self._near = u[self.dependent.place]
+        if self.dependent.unique and self.dependent.rate is None and not self._alone:
+            rates = jacobian(lambda v: self.follow(v, u)[:, self.dependent.place], u[self.kept], root.T, _DIFFERENCE)
+            self._tangent = np.nan_to_num(np.linalg.solve(root.T, rates), posinf=0, neginf=0)
+            self._near -= u[self.kept] @ self._tangent
 
     @property
     def coupled(self) -> Array:
@@ -154,7 +164,7 @@ class LevelSet(Slice):
         tied = self.space.tied_to(self.focus)
         return np.where(tied, np.fmin(steps, np.abs(u[..., tied]).max(initial=0) or np.inf), steps)
 
-    def _solve(self, v: Array, near: Array | float) -> Array:
+    def _solve(self, v: Array, near: Array | float, tolerance: float = _ROOT_TOLERANCE) -> Array:
         """Return the roots that the secant method finds: NaN where it finds none, and infinite if out of range."""
         theta, move = self.space.theta(self._with(v, near)), self.direction[:, 0]
         slot = self.space.free[self.dependent.place]
@@ -165,7 +175,7 @@ class LevelSet(Slice):
 
         if self.dependent.rate is None:
             step = np.where(theta[:, slot] + 0.01 * length < self.range.upper, 0.01, -0.01) * length
-            roots = secant(residual, theta[:, slot], step, _ROOT_TOLERANCE * length)
+            roots = secant(residual, theta[:, slot], step, tolerance * length)
         else:
             roots = theta[:, slot] - self.focus.residual(theta, self.t) / self.dependent.rate
         return self.range.free(roots.clip(*self.range))
@@ -178,24 +188,24 @@ class LevelSet(Slice):
         rows, roots = self._roots(u[:, self.kept], u[:, self.dependent.place])
         return self._with(u[rows][:, self.kept], roots)
 
-    def _roots(self, v: Array, near: Array | float) -> tuple[Array, Array]:
+    def _roots(self, v: Array, near: Array, tolerance: float = _ROOT_TOLERANCE) -> tuple[Array, Array]:
         """Return every root for the dependent coordinate, with the row that it belongs to."""
         if self._alone:
             roots = self._own_roots
             return np.arange(len(v)).repeat(len(roots)), np.tile(roots, len(v))
-        return self._search(v, near)
+        return self._search(v, near, tolerance)
 
     @cached_property
     def _own_roots(self) -> Array:
         v = np.zeros((1, len(self.kept)))
         roots = self._scan(v)[1]
-        roots = roots if len(roots) else self._solve(v, self.near)
+        roots = roots if len(roots) else self._solve(v, self._near)
         return roots[np.isfinite(roots)]
 
-    def _search(self, v: Array, near: Array | float) -> tuple[Array, Array]:
+    def _search(self, v: Array, near: Array, tolerance: float) -> tuple[Array, Array]:
         if not self.dependent.unique:
             return self._scan(v)
-        roots = self._solve(v, near)
+        roots = self._solve(v, near, tolerance)
         found, failed = np.flatnonzero(np.isfinite(roots)), np.flatnonzero(np.isnan(roots))
         if not len(failed) or self.focus.flat_levels:
             return found, roots[found]
@@ -219,7 +229,7 @@ class LevelSet(Slice):
     def log_integrand(self, v: Array) -> Array:
         total = np.full(len(v), -np.inf)
         for some in blocks(len(v), v.shape[1] + 1):
-            rows, roots = self._roots(v[some], self.near)
+            rows, roots = self._roots(v[some], self._near + v[some] @ self._tangent, _ROUGH_ROOT)
             if len(rows):
                 u = self._with(v[some][rows], roots)
                 logs = self.log_density(u) - self.log_derivative(u)

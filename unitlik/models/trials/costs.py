@@ -134,7 +134,7 @@ class _Layout(NamedTuple):
 
 def _log_range(family: CostFamily, scale: Array) -> tuple[Array, Array]:
     """Return logs that bound all but a negligible share of the costs. Chernoff's bounds spare slow gamma quantiles."""
-    if not isinstance(family.density, Gamma):
+    if family.name == "lognormal":
         return -scale * (_REACH + scale / 2), scale * (_REACH - scale / 2)
     excess = _REACH * np.sqrt(scale) + _REACH**2 * scale / 2
     return -excess, np.log1p(excess)
@@ -149,7 +149,7 @@ def _layout(family: CostFamily, scale: Array, eta: Array, slope: Array) -> _Layo
     # No curve can tell a smaller cost from 0.
     least = np.log(_NO_CHANGE / np.abs(slope).max(axis=1, keepdims=True).clip(1))
     lowest, highest = np.maximum(lowest, least), np.maximum(highest, least + 1)
-    unit, rise = np.minimum((highest - lowest) / 10, 1), (slope - eta) * np.sign(slope)
+    unit, rise = np.minimum((highest - lowest) / 13, 1), (slope - eta) * np.sign(slope)
     poles = np.log((rise * rise + np.pi**2) / (slope * slope)) / 2
     steps = poles.clip(lowest, highest)
     widths = np.fmin(np.sqrt((poles - steps) ** 2 + np.arctan2(np.pi, rise) ** 2) / unit, _WIDEST)
@@ -158,7 +158,7 @@ def _layout(family: CostFamily, scale: Array, eta: Array, slope: Array) -> _Layo
     lower, upper = (lowest - centre) / unit, (highest - centre) / unit
     # Below both the steps and a gamma's mode the integrand is a power of the cost, and the nodes spread out fast.
     tail = np.full(lower.shape, -np.inf)
-    if isinstance(family.density, Gamma):
+    if family.name == "gamma":
         tail = (np.minimum(steps.min(axis=1, keepdims=True), 0) - centre) / unit - _TAIL_FROM
         lower = np.maximum(lower, tail - np.log1p((tail - lower).clip(0)))
     first, last = np.arcsinh(np.sinh([lower, upper]) / narrowing)
