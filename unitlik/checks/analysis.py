@@ -25,6 +25,7 @@ from unitlik.inference.rescaled import rescaled
 from unitlik.inference.robust import RobustRatio, pearson_excess
 from unitlik.inference.separation import separation_refusal
 from unitlik.inference.solver.geometry import norms
+from unitlik.inference.solver.modes import modes_of
 from unitlik.likelihood.penalty_unit import has_separate_penalty
 from unitlik.likelihood.source import Source
 from unitlik.likelihood.units import Units
@@ -84,7 +85,12 @@ class Analysis:
 
     @cached_property
     def separation_refusal(self) -> str:
-        return "" if self.method == "integrated" else separation_refusal(self.profile)
+        if self.method == "integrated":
+            return ""
+        likelihood = self.source.likelihood
+        # Under separation an average's profile is slow to build, and a concave likelihood's mode does not need it.
+        mode = modes_of(likelihood)[0] if likelihood.concave else self.profile.mode
+        return separation_refusal(likelihood, self.focus, mode)
 
     @cached_property
     def _is_pointwise(self) -> bool:

@@ -84,15 +84,19 @@ def for_many_refits(analysis: Analysis) -> Analysis:
     return replace(portable, source=replace(portable.source, likelihood=likelihood.for_many_refits()))
 
 
-def reanalysed(analysis: Analysis, source: Source, focus: Focus, units: Units) -> Analysis:
+def reanalysed(
+    analysis: Analysis, source: Source, focus: Focus, units: Units, needs_estimate: bool = False
+) -> Analysis:
     """Return the same analysis of a source whose likelihood has changed."""
     check_estimable(focus, source.likelihood)
     new = replace(analysis, source=source, focus=focus, units=units)
+    if needs_estimate:
+        require_estimate(new)
     return new.with_source(refreshed(source, analysis.source, new.profile, lambda: analysis.variance_ratio))
 
 
-def without(analysis: Analysis, dropped: Array) -> Analysis:
-    """Return what a fresh fit to the other units would give."""
+def without(analysis: Analysis, dropped: Array, needs_estimate: bool = False) -> Analysis:
+    """Return what a fresh fit to the other units would give. Complete separation can leave it with no estimate."""
     stay = Selection(analysis.source, analysis.units, dropped)
     source = stay.source(analysis.source.likelihood.take(stay.terms))
     if has(source.likelihood, HasLeastSize):
@@ -101,7 +105,7 @@ def without(analysis: Analysis, dropped: Array) -> Analysis:
         pairs = zip(source.imputations, foci_of(analysis.focus, len(source.imputations)), strict=True)
         refits = (without(replace(analysis, source=each, focus=focus), dropped) for each, focus in pairs)
         source = replace(source, imputations=tuple(refit.source for refit in refits))
-    new = reanalysed(analysis, source, analysis.focus.take(stay.rows), stay.units)
+    new = reanalysed(analysis, source, analysis.focus.take(stay.rows), stay.units, needs_estimate)
     if new.is_flat and not analysis.is_flat:
         raise ValueError(f"The focus {analysis.focus.label!r} is not estimable: every value fits equally well.")
     return new

@@ -54,7 +54,7 @@ class Refit:
     @property
     def expandable(self) -> bool:
         """Whether the likelihood has a quadratic expansion about the estimate."""
-        if self.profile is None or self.profile.fits_perfectly:
+        if self.profile is None or self.profile.mode.fits_perfectly:
             return False
         return bool(np.isfinite(self.profile.peak) and 0 < self.profile.standard_error < np.inf)
 
@@ -78,7 +78,7 @@ class Goal:
 
     def is_dead_end(self, fit: Refit) -> bool:
         """Whatever fits all the units perfectly also fits any of them, so no removal takes it past a null."""
-        return fit.profile is None or (self.end == 0 and not np.isnan(self.null) and fit.profile.fits_perfectly)
+        return fit.profile is None or (self.end == 0 and not np.isnan(self.null) and fit.profile.mode.fits_perfectly)
 
     def distance(self, fit: Refit) -> float:
         """Return roughly how many standard errors remain to go."""

@@ -29,10 +29,10 @@ _MOST_REFITS_FOR_INTERVALS = 500
 _MANY_REFITS = 10
 
 
-def _refit(analysis: Analysis, dropped: Array) -> Analysis | float:
+def _refit(analysis: Analysis, dropped: Array, needs_estimate: bool) -> Analysis | float:
     """Return the analysis without some units, or only the position of the estimate if the rest fit perfectly."""
     try:
-        return without(analysis, dropped)
+        return without(analysis, dropped, needs_estimate)
     except ValueError:
         peak = perfect_fit_peak(analysis, dropped)
         if peak is None:
@@ -49,9 +49,8 @@ def _numbers(new: Analysis | float, whole: Analysis, alpha: float) -> tuple[floa
 
 
 def _numbers_without(analysis: Analysis, alpha: float, intervals: bool, unit: int) -> tuple[float, float, float]:
-    new = _refit(analysis, np.array([unit]))
+    new = _refit(analysis, np.array([unit]), needs_estimate=True)
     if isinstance(new, Analysis) and not intervals:
-        require_estimate(new)
         return new.estimate, np.nan, np.nan
     return _numbers(new, analysis, alpha)
 
@@ -135,6 +134,8 @@ class _Refits:
         self.analysis, self.null, self.alpha = analysis, null, alpha
         self._portable, self._kept = for_workers(analysis), dict[bytes, Analysis | float]()
         self._count = 0
+        # Under complete separation an average has a range of best values, which may lie on both sides of a null.
+        self._needs_estimate = not np.isnan(null)
         self.search = SetSearch(self.refit, _summarised(analysis, analysis, null, alpha))
 
     @cached_property
@@ -145,9 +146,9 @@ class _Refits:
         if restarts is not None:
             self._count += 1
             whole = self._shared if self._count > _MANY_REFITS else self._portable
-            return _refit(replace(whole, restarts=restarts), dropped)
+            return _refit(replace(whole, restarts=restarts), dropped, self._needs_estimate)
         if (key := np.sort(dropped).tobytes()) not in self._kept:
-            self._kept[key] = _refit(self._portable, dropped)
+            self._kept[key] = _refit(self._portable, dropped, self._needs_estimate)
         return self._kept[key]
 
     def refit(self, dropped: Array, restarts: Array | None) -> Refit:

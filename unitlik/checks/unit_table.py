@@ -79,7 +79,7 @@ def unit_table(
     slope /= np.sqrt(-total) if informative and total < 0 else 1
     slope[np.abs(slope) < _NO_PULL] = 0
     curvature /= total
-    is_pulled = np.isfinite(curve.peak) and not (profile.fits_perfectly and curve.peak == profile.peak)
+    is_pulled = np.isfinite(curve.peak) and not (profile.mode.fits_perfectly and curve.peak == profile.peak)
     slope[:], curvature[:] = slope if is_pulled else 0, curvature + 0.0 if informative else 0
     least, most = range_of_values(curve)
     for t in (peak, lower, upper):

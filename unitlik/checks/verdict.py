@@ -116,7 +116,7 @@ def _standing(analysis: Analysis) -> Standing:
         return _by_conflict(analysis, "there is no other to compare it with")
     if not np.isfinite(profile.peak):
         return _by_conflict(analysis, "the estimate is infinite")
-    if profile.fits_perfectly:
+    if profile.mode.fits_perfectly:
         return _by_conflict(analysis, "the data are fitted perfectly")
     fit = Estimate(profile.peak_theta, mode.loglik, profile.likelihood.basis @ mode.finite_spread)
     untested = _why_untested(analysis)

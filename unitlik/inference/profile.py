@@ -99,7 +99,8 @@ class Profile(Curve):
         self.likelihood, self.focus = likelihood, focus
         self._own_starts, self._restarts = restarts is None, likelihood.starts() if restarts is None else restarts
         if modes is None:
-            modes = modes_of(likelihood) if restarts is None else find_modes(likelihood, restarts, own_starts=False)
+            is_usual = restarts is None or likelihood.concave
+            modes = modes_of(likelihood) if is_usual else find_modes(likelihood, self._restarts, own_starts=False)
         for _ in range(10):
             self._start_from(modes)
             higher = self._higher_point(probes)
@@ -114,11 +115,6 @@ class Profile(Curve):
     def has_one_ridge(self) -> bool:
         """Whether the search so far has found a single branch."""
         return len(self._branches) == 1
-
-    @property
-    def fits_perfectly(self) -> bool:
-        """Whether no direction has a finite estimate, as under complete separation."""
-        return self.mode.flat.shape[1] == self.mode.spread.shape[1] > 0
 
     @property
     def _may_have_other_modes(self) -> bool:

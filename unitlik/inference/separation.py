@@ -6,7 +6,8 @@ simulations its 95% intervals for averages of such chances cover about two third
 
 import numpy as np
 
-from unitlik.inference.profile import Profile
+from unitlik.focus.base import Focus
+from unitlik.inference.solver.trust_region import Maximum
 from unitlik.likelihood.base import Likelihood
 from unitlik.likelihood.capabilities import HasDesign, HasEvents
 from unitlik.models.firth import firth_penalty
@@ -15,15 +16,14 @@ from unitlik.models.firth import firth_penalty
 _LEAST_CELL = 4
 
 
-def separation_refusal(profile: Profile) -> str:
+def separation_refusal(likelihood: Likelihood, focus: Focus, mode: Maximum) -> str:
     """Return why nothing can be inferred about the focus, if the cause is complete separation."""
-    likelihood = profile.likelihood
-    if not (profile.focus.predicts and profile.fits_perfectly) or _has_pure_cells(likelihood):
+    if not (focus.predicts and mode.fits_perfectly) or _has_pure_cells(likelihood):
         return ""
     remedy = "Give the coefficients a prior=" if firth_penalty(likelihood) is None else 'Pass penalty="firth"'
     return (
         "The model fits every row perfectly (complete separation), so its fitted values are too extreme to trust. "
-        f"An interval for the {profile.focus.label} would be far too narrow. {remedy}, or use fewer covariates."
+        f"An interval for the {focus.label} would be far too narrow. {remedy}, or use fewer covariates."
     )
 
 

@@ -283,6 +283,8 @@ class Continuation:
             # A start far below the last point may lead to another branch, or to overflow.
             drop = abs(self.origin.loglik - point.loglik)
             plausible = point.loglik - value < (1e4 if self.unique else 100) + 20 * drop
+            # From a perfect fit a curved level is reached by way of the neutral point, however short the step.
+            plausible |= point.fits_perfectly and not self.focus.flat_levels
             if theta is not None and np.isfinite(value) and (plausible or tiny):
                 try:
                     point = TrustRegion(self.likelihood, theta, self.focus, target, point.frame, constraints).run()

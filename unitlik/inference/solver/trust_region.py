@@ -103,6 +103,11 @@ class Maximum:
         return self.spread[:, is_flat] / lengths[is_flat]
 
     @property
+    def fits_perfectly(self) -> bool:
+        """Whether no direction has a finite estimate, as under complete separation."""
+        return self.flat.shape[1] == self.spread.shape[1] > 0
+
+    @property
     def finite_spread(self) -> Array:
         """The columns of `spread` that are not `flat`."""
         return self.spread[:, self.flat.shape[1] :]

@@ -1,8 +1,8 @@
 """The families of a patient's cost, and the nodes on which anything is averaged over a skewed one.
 
 The trapezoid rule in the cost's normal score converges geometrically for smooth integrands (Trefethen and Weideman
-2014). A logistic curve that is nearly a step gets nodes of its own, gathered round the step by a sinh map (Johnston and
-Elliott 2005), and spread along a gamma's long lower tail by a double exponential one (Takahasi and Mori 1974).
+2014). A logistic curve can be nearly a step, so its nodes are gathered round that by a sinh map (Johnston and Elliott
+2005), and spread along a gamma's long lower tail by a double exponential one (Takahasi and Mori 1974).
 """
 
 from collections.abc import Callable
