@@ -125,7 +125,10 @@ class Profile(Curve):
         """Whether enough parameters are infinite for an average to have a branch for each row that can give way."""
         size, infinite = self.mode.flat.shape
         enough = infinite > 0 if self.focus.saturates else 2 * infinite > size
-        return self.focus.has_branches and enough and not eliminated_levels(self.likelihood)
+        # A perfect fit with covariates has them however many rows there are.
+        is_curved = self.focus.predicts and not self.focus.flat_levels
+        may_branch = self.focus.has_branches or (is_curved and self.mode.fits_perfectly and size > 2)
+        return may_branch and enough and not eliminated_levels(self.likelihood)
 
     def _start_from(self, modes: Sequence[Maximum]) -> None:
         """Set the estimate, and the point from which the main branch is followed."""

@@ -87,7 +87,7 @@ def _thresholds(link: Link) -> tuple[Array, Array, Array]:
 
 @cache
 def _logistic_mixture() -> tuple[Array, Array, Array]:
-    """A logistic variable is normal, with a scale that is twice a Kolmogorov variable (Andrews and Mallows 1974)."""
+    """A logistic variable is normal, with a scale that is twice a Kolmogorov variable (Stefanski 1991)."""
     scales = np.exp(_LOG_SCALES)
     weights = stats.kstwobign.pdf(scales / 2) * scales
     return np.zeros(1), scales**2, weights / weights.sum()
