@@ -24,17 +24,15 @@ _LEAST_VARIANCE = 1e-9
 
 def normal_average(link: Link, mean: Array, variance: Array, order: int) -> Dual:
     """Return the average risk, with its derivatives in the predictor's mean η and its variance v."""
-    shape, eta, variance = (
-        np.broadcast(mean, variance).shape,
-        *(each.ravel() for each in np.broadcast_arrays(mean, variance)),
-    )
+    mean, variance = np.broadcast_arrays(mean, variance)
+    eta, variance = mean.ravel(), variance.ravel()
     found = np.empty((2 * order + 1, len(eta)))
     # The widest in a block sets its number of nodes, so like variances go together.
     by_rule = np.split(np.argsort(variance), [np.count_nonzero(variance < WIDE)])
     for rule, rows in zip((_over_effect, _over_threshold), by_rule, strict=True):
         for some in (rows[each] for each in blocks(len(rows), 32)):
             found[:, some] = rule(link, eta[some], variance[some], order)
-    risk, *slopes = found.reshape(len(found), *shape)
+    risk, *slopes = found.reshape(len(found), *mean.shape)
     # The heat equation: ∂/∂v = ½ ∂²/∂η².
     first = {0: slopes[0], 1: slopes[1] / 2} if order else {}
     second = {(0, 0): slopes[1], (0, 1): slopes[2] / 2, (1, 1): slopes[3] / 4} if order > 1 else {}
@@ -58,24 +56,23 @@ def _over_effect(link: Link, eta: Array, variance: Array, order: int) -> list[Ar
     risks, slopes, curvatures = link.mean(predictors)
     curvature = curvatures @ weights
     found = [risks @ weights + curvature / 2 * (variance - spread**2), slopes @ weights, curvature]
-    return (
-        found + list(weights * np.array([z, z * z - 1]) @ curvatures.T / spread ** np.c_[1:3]) if order > 1 else found
-    )
+    if order > 1:
+        found += list(weights * np.array([z, z * z - 1]) @ curvatures.T / spread ** np.c_[1:3])
+    return found
 
 
 def _over_threshold(link: Link, eta: Array, variance: Array, order: int) -> list[Array]:
     """Return the same as the chance of passing a threshold, whose distribution function is the inverse link."""
     thresholds, variances, weights = _logistic_mixture() if isinstance(link, Logit) else _thresholds(link)
-    precision = (variance[:, None] + variances) ** -0.5
-    z = (eta[:, None] - thresholds) * precision
-    found, earlier, term = (
-        [special.ndtr(z) @ weights],
-        0.0,
-        order and np.exp(-z * z / 2) / np.sqrt(2 * np.pi) * precision,
-    )
+    inverse_sd = (variance[:, None] + variances) ** -0.5
+    z = (eta[:, None] - thresholds) * inverse_sd
+    found = [special.ndtr(z) @ weights]
+    if not order:
+        return found
+    earlier, term = 0.0, np.exp(-z * z / 2) / np.sqrt(2 * np.pi) * inverse_sd
     for k in range(2 * order):  # the recurrence of the Hermite polynomials
         found.append(term @ weights)
-        earlier, term = term, -precision * (z * term + k * precision * earlier)
+        earlier, term = term, -inverse_sd * (z * term + k * inverse_sd * earlier)
     return found
 
 

@@ -25,10 +25,11 @@ _SCORES, _SCALE_STEP = (0.04, 8.0), 0.1
 # For a binary effect: the reach in normal scores, and a change in a logit that does not count.
 _REACH, _NO_CHANGE = 6.72, 2e-10
 # The widest spacing, and that for each unit of distance to a pole. The error is exp(-2π × distance / spacing).
-_SPACING, _PER_DISTANCE, _WIDEST = 0.36, 0.27, 10
+_SPACING, _PER_DISTANCE = 0.36, 0.27
+_WIDEST = 10  # a wider step, as of a slope of 0, has no say in the spacing
 # Steps that are so far apart as to need a finer spacing get nodes of their own.
 _LEAST_SPACING = 0.04
-_USUAL_NODES = 128
+_USUAL_NODES = 128  # for sizing blocks of points
 # How far below both the steps and a gamma's mode the nodes spread out.
 _TAIL_FROM = 2.5
 
@@ -150,6 +151,7 @@ def _layout(family: CostFamily, scale: Array, eta: Array, slope: Array) -> _Layo
     least = np.log(_NO_CHANGE / np.abs(slope).max(axis=1, keepdims=True).clip(1))
     lowest, highest = np.maximum(lowest, least), np.maximum(highest, least + 1)
     unit, rise = np.minimum((highest - lowest) / 13, 1), (slope - eta) * np.sign(slope)
+    # A curve has a pole at the cost (rise + iπ) / |slope|. Its size places the step, and its angle is the width.
     poles = np.log((rise * rise + np.pi**2) / (slope * slope)) / 2
     steps = poles.clip(lowest, highest)
     widths = np.fmin(np.sqrt((poles - steps) ** 2 + np.arctan2(np.pi, rise) ** 2) / unit, _WIDEST)
@@ -162,6 +164,7 @@ def _layout(family: CostFamily, scale: Array, eta: Array, slope: Array) -> _Layo
         tail = (np.minimum(steps.min(axis=1, keepdims=True), 0) - centre) / unit - _TAIL_FROM
         lower = np.maximum(lower, tail - np.log1p((tail - lower).clip(0)))
     first, last = np.arcsinh(np.sinh([lower, upper]) / narrowing)
+    # A pole's distance in u is its width over the slope of the map there.
     apart = np.tanh((steps - centre) / unit) ** 2
     distances = widths / np.sqrt(narrowing**2 * (1 - apart) + apart)
     spacing = np.minimum(_PER_DISTANCE * distances.min(axis=1, keepdims=True), _SPACING)
