@@ -71,7 +71,8 @@ def memory_rows() -> Iterator[Row]:
     arrays = model(300_000, 20, "Poisson")
     data = pd.DataFrame(arrays.exog).add_prefix("x").assign(y=arrays.endog)
     formula = smf.glm("y ~ " + " + ".join(data.columns[1:-1]), data, family=arrays.family)
-    for name, each in (("a formula", formula), ("arrays", arrays)):
+    frame = sm.GLM(data["y"], sm.add_constant(data.iloc[:, 1:-1]), arrays.family)
+    for name, each in (("a formula", formula), ("a frame", frame), ("arrays", arrays)):
         results = each.fit()
         tracemalloc.start()
         results.contributions("x1").summary()

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from unitlik.adapters.design import ModelDesign
 from unitlik.adapters.rows import ModelRows
@@ -20,9 +21,13 @@ def own_copy(values: Any) -> Array:
 
 
 def design_matrix(model: Any) -> Array:
-    """Return a model's design. One that a formula made is no array of the user's, so it need not be copied."""
-    is_made = getattr(model, "formula", None) is not None and np.shape(model.exog)[-1] > 1
-    return np.asarray(model.exog, float) if is_made else own_copy(model.exog)
+    """Return a model's design, copied only if the user's later changes to their own data could reach it."""
+    given, design = model.data.orig_exog, np.asarray(model.exog, float)
+    if getattr(model, "formula", None) is not None and design.shape[-1] > 1:
+        return design
+    # The model has an array of its own if a frame's columns were stored apart, as after `add_constant`.
+    parts = (column for _, column in given.items()) if isinstance(given, pd.DataFrame) else [given]
+    return own_copy(design) if any(np.may_share_memory(design, each) for each in parts) else design
 
 
 def weights_of(values: Any) -> Array | None:

@@ -8,7 +8,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations_with_replacement
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from unitlik.focus.base import Axis, Focus, Level, LinearFocus
 from unitlik.likelihood.base import Derivatives
 from unitlik.models.regressions.means import Mean
 from unitlik.numerics.arrays import ALL, Array, blocks
-from unitlik.numerics.design import Predictor, hessian_along, hessians_along, is_wide
+from unitlik.numerics.design import Predictor, hessian_along, hessians_along, is_wide, stacked
 from unitlik.numerics.differences import first_difference
 from unitlik.numerics.dual import Dual
 from unitlik.numerics.links import Identity, Log
@@ -181,11 +181,14 @@ class _Curved(_Averaged):
     """An average with curved levels."""
 
     no_pole = predicts = True
+    n_sets = 1
+    """The rows are so many imputed data sets of one size, and the position is the mean of theirs."""
 
     def __init__(self, recipe: Averaging) -> None:
         self.recipe, self.label, self.uses = recipe, recipe.label, recipe.uses()
         self.mean, self.settings, self.shares = recipe.mean, recipe.settings, recipe.weights / recipe.weights.sum()
         self.may_branch = 1 < len(self.shares) <= _ROWS_PER_PARAMETER_FOR_BRANCHES * len(self.uses)
+        self.averages_chances = self.mean.link is not None and self.mean.range == (0, 1)
 
     @abstractmethod
     def expand(self, theta: Array, order: int, basis: Array) -> Derivatives:
@@ -204,6 +207,18 @@ class _Curved(_Averaged):
         fewer = type(self)(replace(self.recipe.take(rows), weights=self.shares[rows] * factors))
         fewer.may_branch, fewer.uses = self.may_branch, self.uses
         return fewer
+
+    def merged(self, others: Sequence[Any]) -> Focus | None:
+        versions = [self, *others]
+        if self.mean.link is None or any(type(each) is not type(self) for each in others):
+            return None
+        first, second = (stacked([each.settings[setting] for each in versions]) for setting in (0, 1))
+        if first is None or second is None:
+            return None
+        weights = np.concatenate([each.shares for each in versions])
+        together = type(self)(replace(self.recipe, settings=[first, second], weights=weights))
+        together.n_sets = len(versions)
+        return together
 
     def _in_batches(self, theta: Array, order: int) -> tuple[Array, Array]:
         size, no_basis = max(2**16 // len(self.shares), 1), np.empty((theta.shape[1], 0))
@@ -232,9 +247,7 @@ class _Curved(_Averaged):
     def _total(self, rows: Dual, predictors: Sequence[Predictor], basis: Array) -> Derivatives:
         """Average rows that are functions of the predictors, and carry their derivatives to the parameters."""
         count, size = len(rows.value), basis.shape[1]
-        gradient, hessian = np.zeros((count, len(basis))), np.zeros((count, size, size))
-        for index, first in rows.first.items():
-            gradient[:, predictors[index].slots] += predictors[index].summed(np.atleast_2d(first * self.shares), ALL)
+        hessian = np.zeros((count, size, size))
         if basis.size:
             shape = count, len(self.shares)
             second = {pair: np.broadcast_to(each * self.shares, shape) for pair, each in rows.second.items()}
@@ -243,7 +256,19 @@ class _Curved(_Averaged):
                     hessian[row] = hessian_along(predictors, {pair: each[row] for pair, each in second.items()}, basis)
             else:
                 hessian += hessians_along(predictors, second, basis)
-        return Derivatives(rows.value @ self.shares, gradient, hessian)
+        return Derivatives(rows.value @ self.shares, self._gradient_over(ALL, rows, predictors), hessian)
+
+    def _gradient_over(self, some: slice, rows: Dual, predictors: Sequence[Predictor]) -> Array:
+        gradient = np.zeros((len(rows.value), self.recipe.size))
+        for index, first in rows.first.items():
+            values = np.broadcast_to(first, rows.value.shape)[:, some] * self.shares[some]
+            gradient[:, predictors[index].slots] += predictors[index].summed(values, some)
+        return gradient
+
+    def _in_each_set(self, values: Array) -> Array:
+        """Return the averages, (B, sets), of the rows' values."""
+        by_set = values.reshape(len(values), self.n_sets, -1).swapaxes(0, 1)
+        return self.n_sets * (by_set @ self.shares.reshape(self.n_sets, -1, 1))[..., 0].T
 
     def _plain_average(self, setting: Sequence[Predictor], theta: Array, order: int, basis: Array) -> Derivatives:
         return self._total(self.mean([each(theta, ALL) for each in setting], order), setting, basis)
@@ -252,25 +277,29 @@ class _Curved(_Averaged):
         """Return the log of the average mean. It keeps its digits where the means underflow, or round to 1."""
         if order or self.mean.link is None:
             return self._average_in_logs(setting, theta, order, basis)
-        plain = self._plain_average(setting, theta, order, basis)
-        is_plain = (plain.value > 1 / HUGE) & (plain.value < HUGE) & (np.abs(plain.value - 1) > _CERTAIN)
-        value = np.log(plain.value, out=np.empty(len(theta)), where=is_plain)
+        plain = self._in_each_set(self.mean([each(theta, ALL) for each in setting], 0).value)
+        is_plain = ((plain > 1 / HUGE) & (plain < HUGE) & (np.abs(plain - 1) > _CERTAIN)).all(axis=1)
+        value = np.log(np.where(is_plain[:, None], plain, 1)).mean(axis=1)
         if not is_plain.all():
             value[~is_plain] = self._average_in_logs(setting, theta[~is_plain], order, basis).value
-        return plain._replace(value=value)
+        return Derivatives(value, np.zeros(theta.shape), np.empty((len(theta), 0, 0)))
 
     def _average_in_logs(self, setting: Sequence[Predictor], theta: Array, order: int, basis: Array) -> Derivatives:
         logs = self.mean.log([each(theta, ALL) for each in setting], order)
-        largest = logs.value.max(axis=1, keepdims=True)
-        scaled = np.exp(logs.value - largest)
-        value, gradient, hessian = self._total(logs.through((scaled, scaled, scaled)), setting, basis)
-        gradient /= value[:, None]
-        along = gradient @ basis
-        hessian = hessian / value[:, None, None] - along[:, :, None] * along[:, None, :]
-        log_share = np.log(value)
-        if (alike := value > 1 - _CERTAIN).any():
-            log_share[alike] = np.log1p(np.expm1((logs.value - largest)[alike]) @ self.shares)
-        return Derivatives(largest[:, 0] + log_share, gradient, hessian)
+        by_set = logs.value.reshape(len(theta), self.n_sets, -1)
+        largest = by_set.max(axis=2, keepdims=True)
+        scaled = np.exp(by_set - largest)
+        averages = self._in_each_set(scaled)
+        rows = logs.through(((scaled / averages[..., None]).reshape(logs.value.shape),) * 3)
+        _, gradient, hessian = self._total(rows, setting, basis)
+        length = by_set.shape[2]
+        for first in range(0, len(self.shares), length) if basis.size else ():
+            along = self._gradient_over(slice(first, first + length), rows, setting) @ basis
+            hessian -= self.n_sets * along[:, :, None] * along[:, None, :]
+        log_shares = np.log(averages)
+        if (alike := averages > 1 - _CERTAIN).any():
+            log_shares[alike] = np.log1p(self._in_each_set(np.expm1(by_set - largest))[alike])
+        return Derivatives((largest[..., 0] + log_shares).mean(axis=1), gradient, hessian)
 
 
 def _minus(left: Derivatives, right: Derivatives) -> Derivatives:

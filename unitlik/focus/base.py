@@ -85,6 +85,8 @@ class Focus(ABC):
     """Whether it is known to be finite wherever the parameters are."""
     connected_levels: bool = False
     """Whether each level set is known to be connected, so that even a focus with a pole needs no more starts."""
+    averages_chances: bool = False
+    """Whether it averages fitted probabilities, which turn into steps as the coefficients grow."""
     saturates: bool = False
     """Whether a much steeper fit can have the same value, as with the average slope of a probability."""
     predicts: bool = False

@@ -34,7 +34,7 @@ class _Mean(_OverImputations):
     def __init__(self, parts: Sequence[Focus]) -> None:
         first, self.parts, self.uses = parts[0], parts, _uses(parts)
         self.label, self.axis, self.limits = first.label, first.axis, first.limits
-        self.predicts = first.predicts
+        self.predicts, self.averages_chances = first.predicts, first.averages_chances
         self.flat_levels = all(part.flat_levels for part in parts)
         self.may_branch = any(part.may_branch for part in parts)
         self.no_pole, self.connected_levels, self.saturates = first.no_pole, first.connected_levels, first.saturates

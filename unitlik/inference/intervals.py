@@ -19,8 +19,8 @@ from unitlik.numerics.tolerances import TINY
 
 # Differences in the log-likelihood: none at all, a true dip, a point above the peak, and a jump.
 _LEVEL, _DIP, _ABOVE_PEAK, _JUMP = 1e-9, 1e-6, 1e-5, 1e-3
-# Lengths on the axis, in standard errors: the error in an end, and the width of a jump.
-_END_ERROR, _JUMP_WIDTH = 1e-11, 1e-9
+# Lengths on the axis, in standard errors: the error in an end, the width of a jump, and a little past an end.
+_END_ERROR, _JUMP_WIDTH, _PAST_END = 1e-11, 1e-9, 1e-4
 _POSITION_ROUNDING = 4e-16
 # The error in the bottom of a dip, as a share of its bracket.
 _DIP_ERROR = 1e-5
@@ -86,16 +86,23 @@ class Interval(tuple[float, float]):
 @quiet
 def level_set(curve: Curve, drop: float, within: tuple[float, float] = (-np.inf, np.inf)) -> Pieces:
     """Return the pieces, in positions, on which the pooled curve is at least `-drop`. The search stays `within`."""
-    quick = curve.quick_ends(drop)
-    if quick is not None:
-        return [(End(quick[0], "crossed"), End(quick[1], "crossed"))]
+    if (quick := curve.quick_ends(drop)) is not None:
+        pieces: Pieces = [(End(quick[0], "crossed"), End(quick[1], "crossed"))]
+        if not _has_risen_beyond(curve, pieces):
+            return pieces
     for _ in range(_MOST_REPAIRS):
         search = _Search(curve, drop, within)
         pieces = search.pieces()
-        crossings = np.array([end.position for piece in pieces for end in piece if end.reason == "crossed"])
-        if not (any(curve.repair_jump(*jump) for jump in search.jumps()) or curve.search_closely(crossings)):
+        if not (any(curve.repair_jump(*jump) for jump in search.jumps()) or _has_risen_beyond(curve, pieces)):
             return pieces
     raise SearchError(f"The profile of {curve.focus.label} has too many ridges to follow. Simplify the model.")
+
+
+def _has_risen_beyond(curve: Curve, pieces: Pieces) -> bool:
+    """Look for other ridges a little outside the ends. At a jump, rounding hides which side an end is on."""
+    outwards = _PAST_END * min(curve.step, 1) * np.array([-1, 1])
+    ends = [(end, past) for piece in pieces for end, past in zip(piece, outwards, strict=True)]
+    return curve.search_closely(np.array([end.position + past for end, past in ends if end.reason == "crossed"]))
 
 
 class _Search:

@@ -54,8 +54,8 @@ ROUNDING = 1e-9
 # The drops at which a profile with several branches is checked for jumps: a 95% interval's, and a picture's.
 _CHECKED_DROPS = (1.920729410347062, 4.5)
 _REMEMBERED_POINTS = 5000
-# In steps: how far beyond a true jump other ridges are looked for, and how near to its limit an average is followed.
-_PAST_JUMP, _SHORT_OF_LIMIT = 1e-4, 1e-4
+# In steps: how near to its limit an average is followed.
+_SHORT_OF_LIMIT = 1e-4
 # Moves off a point at which the focus may be undefined: in standard errors from a pole, and in natural lengths
 # from the neutral point.
 _OFF_POLE, _OFF_NEUTRAL = 1e-4, 1e-3
@@ -69,6 +69,9 @@ _SMALLEST_ERROR = 1e-9
 _FREE = 0.5
 # A standard error of so many natural lengths comes from separation, or from data that all but have it.
 _HUGE_ERROR = 100
+# With one of so many in some direction, the likelihood allows fitted chances that are all but steps.
+_NEARLY_SEPARATED = 5
+_SHRINKINGS = np.geomspace(1, 1e-3, 40)
 # With a standard error of about one step, an average is not on its way to a limit.
 _USUAL_ERRORS = 0.1, 10
 
@@ -130,6 +133,13 @@ class Profile(Curve):
         may_branch = self.focus.has_branches or (is_curved and self.mode.fits_perfectly and size > 2)
         return may_branch and enough and not eliminated_levels(self.likelihood)
 
+    @property
+    def _may_have_close_branches(self) -> bool:
+        """Whether it has them, or is so near to separation that one in a hundred such profiles does."""
+        is_near = self.focus.averages_chances and norms(self.mode.finite_spread.T).max(initial=0) > _NEARLY_SEPARATED
+        may_branch = self.focus.has_branches and not eliminated_levels(self.likelihood)
+        return (is_near and may_branch) or self._has_close_branches
+
     def _start_from(self, modes: Sequence[Maximum]) -> None:
         """Set the estimate, and the point from which the main branch is followed."""
         likelihood, focus = self.likelihood, self.focus
@@ -165,7 +175,7 @@ class Profile(Curve):
             focus.check_limit(self.mode.theta, likelihood.basis @ self.mode.spread, likelihood.basis)
         if self.mode.flat.size and (self.is_nearly_infinite or not focus.flat_levels):
             self._approach_from_neutral(origin)
-        elif not (focus.may_branch and self._approach_pole()):
+        elif not (focus.may_branch and (self._approach_saturation() or self._approach_pole())):
             if np.isnan(self.peak):
                 raise ValueError(f"The focus {focus.label!r} is not defined at the estimates. Choose another.")
             if not 0 < self.step < np.inf:
@@ -202,6 +212,21 @@ class Profile(Curve):
         start = start_on_level(likelihood, focus, beside[nearer], self.anchor, self.mode.frame, None)[0]
         origin = TrustRegion(likelihood, theta if start is None else start, focus, self.anchor).run()
         self._branches, self.is_regular = [Continuation(likelihood, focus, origin, self.step)], False
+        return True
+
+    def _approach_saturation(self) -> bool:
+        """If chances are so near 0 or 1 that the focus has no gradient to speak of, follow it from a gentler fit."""
+        likelihood, focus = self.likelihood, self.focus
+        if not self._may_have_close_branches:
+            return False
+        gentler = likelihood.neutral + np.outer(_SHRINKINGS, self.mode.theta - likelihood.neutral)
+        gentler = gentler[likelihood.loglik(gentler) > self.top - _CHECKED_DROPS[0]][-1]
+        t = float(focus.position(gentler[None])[0])
+        if not abs(t - self.peak) > _HUGE_ERROR * self.standard_error:
+            return False
+        self.peak = float(np.clip(self.peak, *focus.limits))
+        self.anchor, self.step, self.is_regular = t, abs(t - self.peak), False
+        self._branches = [Continuation(likelihood, focus, TrustRegion(likelihood, gentler, focus, t).run(), self.step)]
         return True
 
     def _spread_around(self, theta: Array) -> float:
@@ -406,8 +431,9 @@ class Profile(Curve):
 
     @quiet
     def repair_jump(self, high: float, low: float) -> bool:
-        # A product can have a true jump at 0, which it nears as one factor runs to infinity.
-        if not self.likelihood.hints.smooth or abs(high) < _AT_ZERO * self.step:
+        # A product can have a true jump at 0, which it nears as one factor runs to infinity. So can a risk difference.
+        unit = width if np.isfinite(width := np.ptp(self.focus.limits)) else self.step
+        if not self.likelihood.hints.smooth or abs(high) < _AT_ZERO * unit:
             return False
         if self._several_branches:
             # The exploration missed a branch, so the results kept from it are void.
@@ -422,21 +448,18 @@ class Profile(Curve):
             self._branches.append(Continuation(self.likelihood, self.focus, above, self.step))
             if self._best(np.array([low]), precise=True)[0] is below:
                 del self._branches[-1]
-            elif len(self._branches) <= (_MOST_CLOSE_BRANCHES if self._has_close_branches else 3 * _MAX_BRANCHES):
+            elif len(self._branches) <= (_MOST_CLOSE_BRANCHES if self._may_have_close_branches else 3 * _MAX_BRANCHES):
                 return True
-        if not self._has_close_branches or len(self._branches) > _MOST_CLOSE_BRANCHES:
+        if not self._may_have_close_branches or len(self._branches) > _MOST_CLOSE_BRANCHES:
             raise SearchError(
                 f"The profile breaks off at {self.focus.label} = {self.focus.axis.value(high):.6g}, where a ridge of "
                 "the likelihood was lost. Check that the focus is smooth, or simplify the model."
             )
-        # An average truly jumps where separation lets no more rows change sides for nothing. Other ridges are looked
-        # for a little beyond, since at the jump rounding hides which side a point is on.
-        self._searched += [high, low]
-        return self.search_closely(np.array([low + np.sign(low - high) * _PAST_JUMP * min(self.step, 1)]))
+        return False  # an average truly jumps where separation lets no more rows change sides for nothing
 
     @quiet
     def search_closely(self, t: Array) -> bool:
-        if not self._has_close_branches:
+        if not self._may_have_close_branches:
             return False
         t = t[(self.focus.limits[0] < t) & (t < self.focus.limits[1]) & (t != self.peak)]
         t = t[np.abs(t[:, None] - self._searched).min(axis=1, initial=np.inf) > _AT_ZERO * self.step]
@@ -448,7 +471,7 @@ class Profile(Curve):
         levels = [LevelSearch(at, starts, point, is_remote=True) for at, point in zip(t.tolist(), known, strict=True)]
         count = len(own._branches)
         for level, maxima in zip(levels, modes_on_levels(self.likelihood, self.focus, levels), strict=True):
-            if level.known and maxima[0].loglik > level.known.loglik + 10 * TIE:
+            if maxima and (level.known is None or maxima[0].loglik > level.known.loglik + 10 * TIE):
                 own._branches.append(Continuation(self.likelihood, self.focus, maxima[0], self.step))
             else:
                 self._searched.append(level.t)

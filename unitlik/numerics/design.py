@@ -25,6 +25,8 @@ WIDE = 32
 """With this many columns, it is quicker to form X'WX and then change its basis than to change that of every row."""
 # From this many rows times columns, a Hessian's arithmetic outweighs the cost of taking each point by itself.
 _MANY_CELLS = 20_000
+# Past so many rows times columns in each, designs gain little time from being stacked.
+_MOST_STACKED_CELLS = 10_000
 # From this many products in a batch of Hessians, it pays to reduce the basis for each predictor.
 _MANY_PRODUCTS = 1_000_000
 # X'WX is formed first only if it magnifies the rounding errors by less than this.
@@ -233,6 +235,23 @@ class Predictor:
         taken = replace(self, **{name: each[rows] for name, each in arrays.items() if each is not None})
         vars(taken)["dummies"] = None if self.dummies is None else self.dummies.take(rows)
         return taken
+
+
+def stacked(versions: Sequence[Sequence[Predictor]]) -> list[Predictor] | None:
+    """Return predictors with the rows of each version in turn, or None if the versions are unlike or large.
+
+    One pass over many small versions costs little more than a pass over one.
+    """
+    found = []
+    for same in zip(*versions, strict=True):
+        arrays = {}
+        for name in ("design", "offset"):
+            parts = [getattr(each, name) for each in same]
+            if len(set(map(np.shape, parts))) > 1 or np.size(parts[0]) > _MOST_STACKED_CELLS:
+                return None
+            arrays[name] = None if parts[0] is None else np.concatenate(parts)
+        found.append(Predictor(same[0].slots, **arrays))
+    return found
 
 
 def hessian_along(predictors: Sequence[Predictor], second: Mapping[tuple[int, int], Array], basis: Array) -> Array:

@@ -7,7 +7,7 @@ The step along the focus doubles after a success, and is quartered after a failu
 import copy
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -37,6 +37,7 @@ _DEEPEST_MENDED = 10
 # Steps along the focus, in standard errors: the shortest of all, and the shortest to retry after a failed search.
 _MIN_STEP, _MIN_RETRY_STEP = 1e-10, 1e-3
 _POSITION_ROUNDING = 1e-14
+_PLUNGE = 10  # a fall in the log-likelihood for each standard error
 
 
 class Start(NamedTuple):
@@ -270,12 +271,25 @@ class Continuation:
             return _better(found, other)
         return found
 
+    def _from_neutral(self, t: float) -> Maximum | None:
+        frame = np.eye(len(self.origin.frame))
+        start = start_on_level(self.likelihood, self.focus, self.likelihood.neutral, t, frame, None)
+        return maximum_from(self.likelihood, self.focus, t, frame, start)
+
     def _continue_to(self, point: Maximum, t: float) -> None:
         """Go from a solved point to t, in steps that shrink after a poor start or a failed search."""
         side, length = np.sign(t - point.t), float(self._max_step(point.t))
         constraints = point.constraints
         failures: list[SearchError] = []
+        afresh = cache(partial(self._from_neutral, t))
         for _ in range(_MAX_STEPS):
+            # An average's ridge can plunge to -inf as it nears a multiple of 1/n, and then never reaches t.
+            plunges = (
+                self.focus.has_branches and -side * point.slope * self.step > _PLUNGE and length < abs(t - point.t)
+            )
+            if plunges and (other := afresh()) and other.loglik > point.loglik:
+                self.known[t] = other
+                return
             length = min(length, abs(t - point.t), float(self._max_step(point.t)))
             target = t if length == abs(t - point.t) else point.t + side * length
             theta, value, constraints = self._predict(point, target, constraints)
