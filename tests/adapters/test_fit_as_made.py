@@ -331,12 +331,21 @@ def test_weights_count_in_an_average_only_under_a_robust_covariance(model, cov_t
     assert fit.contributions(difference("t")).estimate == pytest.approx(want, abs=1e-4)
 
 
-@pytest.mark.parametrize("by_formula", [True, False])
-def test_a_result_does_not_change_with_the_users_arrays(by_formula):
+@pytest.mark.parametrize(
+    "model_of",
+    [
+        lambda data, values: smf.ols("y ~ 0 + x1 + x2", data),
+        lambda data, values: sm.OLS(values[:, 0], values[:, 1:]),
+        lambda data, values: sm.OLS(data["y"], data.iloc[:, 1:]),
+        lambda data, values: sm.OLS(data["y"], data["x1"]),
+        lambda data, values: sm.OLS(data["y"], sm.add_constant(data.iloc[:, 1:])),
+    ],
+    ids=["formula", "arrays", "a view of a frame", "a column", "a frame with a constant"],
+)
+def test_a_result_does_not_change_with_the_users_arrays(model_of):
     values = np.random.default_rng(0).normal(size=(30, 3))
     data = pd.DataFrame(values, columns=["y", "x1", "x2"], copy=False)
-    model = smf.ols("y ~ 0 + x1 + x2", data) if by_formula else sm.OLS(values[:, 0], values[:, 1:])
-    results = model.fit()
+    results = model_of(data, values).fit()
     before, c = results.contributions("x1").units, results.contributions("x1")
     values[:] = 1
     pd.testing.assert_frame_equal(c.units, before)

@@ -290,3 +290,9 @@ def test_a_transformed_variable_has_an_odds_ratio_but_a_splines_column_has_none(
     fit = smf.logit("event ~ np.exp(x) + bs(g, df=3)", DATA).fit(disp=0)
     assert dict(fit.contributions("np.exp(x)").summary().facts)["Focus"].startswith("log odds ratio for each 1 more")
     assert "odds ratio" not in str(fit.contributions("bs(g, df=3)[0]").summary()).lower()
+
+
+def test_a_whole_term_is_refused_by_name_in_a_pair():
+    fit = smf.ols("invest ~ value + firm", sm.datasets.grunfeld.load_pandas().data).fit()
+    with pytest.raises(ValueError, match="whole term cannot be one of a pair"):
+        fit.contributions(("firm", "value"))

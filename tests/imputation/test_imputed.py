@@ -11,8 +11,9 @@ import statsmodels.api as sm
 import statsmodels.formula.api as smf
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy import stats
+from scipy import special, stats
 from statsmodels.imputation import mice
+from statsmodels.tools import numdiff
 
 import unitlik
 
@@ -234,3 +235,23 @@ def test_a_whole_term_against_the_d1_test():
     fit = unitlik.imputed(fits)
     assert unitlik.anova(fit).loc["C(site % 3)", "statistic"] == pytest.approx(d1, rel=1e-4)
     assert unitlik.table(fit).loc["x", ["lower", "upper"]].tolist() == pytest.approx(fit.contributions("x").conf_int())
+
+
+@pytest.mark.parametrize(
+    ("focus", "weights"),
+    [(unitlik.mean({"arm": 1}), (0, 1)), (unitlik.difference("arm", ratio=True), (-1, 1))],
+    ids=["mean", "ratio"],
+)
+def test_a_logged_average_is_the_mean_of_each_imputations_log(focus, weights):
+    sets = [each.assign(x=each["x"] + number) for number, each in enumerate(simulated(size=40))]
+    fits = [smf.logit("event ~ x + arm", each).fit(disp=0) for each in sets]
+
+    def position(b):
+        logs = [np.log([special.expit(b[0] + b[1] * each["x"] + b[2] * arm).mean() for arm in (0, 1)]) for each in sets]
+        return np.mean(logs, axis=0) @ weights
+
+    found, b = unitlik.imputed(fits).contributions(focus)._analysis.focus, np.array([[-2, 0.8, 1]])
+    assert found.position(b)[0] == pytest.approx(position(b[0]))
+    assert found.gradient(b)[0] == pytest.approx(numdiff.approx_fprime(b[0], position, centered=True))
+    curvature = found.curvatures(b, np.zeros(1), np.eye(3), np.ones(3))[0]
+    assert curvature == pytest.approx(numdiff.approx_hess(b[0], position), abs=1e-5)

@@ -86,3 +86,17 @@ def test_the_panels_round_a_kink_are_evaluated_together_and_no_node_twice():
     for panel in panels:
         t = np.linspace(panel.nodes[0], panel.nodes[-1], 50)
         assert_allclose(panel(t), np.abs(t - 0.3) ** 3, atol=1e-6)
+
+
+def test_noise_at_one_end_of_a_panel_does_not_blur_the_other():
+    rng, asked = np.random.default_rng(0), []
+
+    def function(t):
+        asked.append(t)
+        error = 1e-5 + 0.5 * (t > 5)
+        return np.array([np.sin(t / 2) + error * rng.normal(), error, 1e-4 + error])
+
+    t = np.linspace(-6, -1, 30)
+    found = quiet(Interpolant(lambda at: map(function, at), Range(), 0.0, 1.0).__call__)(t)
+    assert_allclose(found[:, VALUE], np.sin(t / 2), atol=2e-4)
+    assert sum(each > 0.1 for each in asked) == 4

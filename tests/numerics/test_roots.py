@@ -50,3 +50,10 @@ def test_a_pole_is_no_root():
 def test_an_edge_is_told_from_underflow():
     assert support_edge(stats.uniform(0, 0.7).logpdf, 0.1, 50, -500, 60) == pytest.approx(0.7, abs=1e-14)
     assert support_edge(lambda x: np.log(stats.norm.pdf(x)), 0.1, 50, -500, 60) is None
+
+
+@seeded
+@given(st.floats(-1.5, 1.5), st.floats(0.5, 2))
+def test_a_rough_last_step_leaves_a_far_smaller_error(root, rate):
+    found = quiet(secant)(lambda x, _: np.expm1(rate * (x - root) / 3), np.zeros(1), np.full(1, 0.01), 1e-3)
+    assert found[0] == pytest.approx(root, abs=3e-5)

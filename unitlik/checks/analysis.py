@@ -11,6 +11,7 @@ import pandas as pd
 from unitlik.checks.leave_out import QuadraticExpansion
 from unitlik.checks.replication import Distortion, distortion
 from unitlik.checks.selection import IdenticalCurves
+from unitlik.checks.tolerances import PLATEAU_DROP
 from unitlik.checks.unit_table import unit_table
 from unitlik.errors import NoIntervalError
 from unitlik.focus.base import Focus
@@ -36,8 +37,8 @@ GRID_SIZE = 101
 MAX_CELLS = 50_000_000
 # A parameter is held by a boundary if its standard error is below this share of a rough one.
 _ON_BOUNDARY = 1e-6
-# A curve has a plateau if it drops by less than this over such a share of the way to an end of its interval.
-_PLATEAU_DROP, _BESIDE_ESTIMATE = 1e-5, 0.1
+# A plateau is looked for at this share of the way to each end of the interval.
+_BESIDE_ESTIMATE = 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -186,7 +187,7 @@ class Analysis:
             return True
         ends = np.ravel(self.pieces(0.05))
         beside = self.estimate + _BESIDE_ESTIMATE * (ends[~np.isclose(ends, self.estimate, atol=0)] - self.estimate)
-        return bool((profile.pooled(self.to_positions(beside[np.isfinite(beside)])) > -_PLATEAU_DROP).any())
+        return bool((profile.pooled(self.to_positions(beside[np.isfinite(beside)])) > -PLATEAU_DROP).any())
 
     @cached_property
     def span(self) -> tuple[float, float]:

@@ -14,7 +14,7 @@ import numpy as np
 
 from unitlik.checks.leave_out import After, QuadraticExpansion
 from unitlik.checks.set_search import LARGEST_SET, promising_sets, ranked
-from unitlik.checks.tolerances import SAME_POSITION
+from unitlik.checks.tolerances import PLATEAU_DROP, SAME_POSITION
 from unitlik.errors import SearchError
 from unitlik.inference.curve import unit_curves
 from unitlik.inference.profile import Profile
@@ -52,6 +52,13 @@ class Refit:
         return self.find_critical()
 
     @property
+    def has_no_side(self) -> bool:
+        """Whether separation leaves a range of best values that holds the null, so that the peak's side is chance."""
+        if self.profile is None or self.profile.is_regular or not self.profile.mode.flat.size:
+            return False
+        return bool(self.root**2 / 2 < PLATEAU_DROP)
+
+    @property
     def expandable(self) -> bool:
         """Whether the likelihood has a quadratic expansion about the estimate."""
         if self.profile is None or self.profile.mode.fits_perfectly:
@@ -73,12 +80,14 @@ class Goal:
 
     def reached(self, fit: Refit, step: float) -> bool:
         if self.end == 0:
-            return bool(self.direction * (fit.peak - self.null) > SAME_POSITION * step)
+            return bool(self.direction * (fit.peak - self.null) > SAME_POSITION * step) and not fit.has_no_side
         return bool(self.direction * fit.root + self.end * fit.critical > 0)
 
     def is_dead_end(self, fit: Refit) -> bool:
         """Whatever fits all the units perfectly also fits any of them, so no removal takes it past a null."""
-        return fit.profile is None or (self.end == 0 and not np.isnan(self.null) and fit.profile.mode.fits_perfectly)
+        if fit.profile is None or fit.has_no_side:
+            return True
+        return self.end == 0 and not np.isnan(self.null) and fit.profile.mode.fits_perfectly
 
     def distance(self, fit: Refit) -> float:
         """Return roughly how many standard errors remain to go."""
@@ -231,6 +240,8 @@ class SetSearch:
                     fit, dropped = new, trial
                     break
                 n_failed += 1
+                if block == 1 and new is not None and new.has_no_side:
+                    return dropped, False  # the rest all but separate already, and each such refit is slow
                 if block == 1:
                     excluded[remaining[order[0]]] = True
                     order = ranked(np.where(excluded[remaining], np.nan, merits), 1)

@@ -8,3 +8,5 @@ INTERPOLATED = 1e-6
 """The error allowed in a curve that is interpolated for drawing, in log-likelihood units."""
 NO_INFORMATION = 1e-6
 """A direction or a group with less than this share of its usual information has none."""
+PLATEAU_DROP = 1e-5
+"""A value at which the curve has dropped by less fits as well as the estimate."""

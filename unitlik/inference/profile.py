@@ -284,6 +284,7 @@ class Profile(Curve):
         elif 1 / _DISTANT < self.standard_error / self.step < _INFINITE and not on_plateau:
             self.anchor, self.step, self.is_regular = self.peak, self.standard_error, not limit.on_boundary
             self._branches = [Continuation(likelihood, focus, limit, self.step)]
+            self._branches[0].may_jump |= focus.has_branches
 
     def _higher_point(self, probes: Array | None) -> Maximum | None:
         """Return a point on the profile that beats the mode, if a few trial positions show one."""

@@ -16,6 +16,8 @@ from unitlik.numerics.arrays import Array
 
 Batched = Callable[[Array], Array]
 
+WHITENED_STEP = 1e-3
+"""A step along a direction that is one standard deviation long."""
 _COMPLEX_STEP = 1e-100  # its square vanishes beside any value, so there is no truncation error
 _SUM_ROUNDING = 3e-15  # the relative rounding error of a sum of terms
 _LEAST_MAGNITUDE = 300.0  # a sum that is small by cancellation is taken to have the rounding of one this large
@@ -60,7 +62,7 @@ def partial_differences(
     return value, first, {(i, j): each / (steps[i] * steps[j]) for (i, j), each in unscaled.items()}
 
 
-def jacobian(function: Batched, point: Array, directions: Array, step: float | Array) -> Array:
+def jacobian(function: Batched, point: Array, directions: Array, step: float | Array = WHITENED_STEP) -> Array:
     """Return the derivatives (k, ...) at one point along `directions` (k, p), with one step or one for each.
 
     `function` maps points (B, p) to values (B, ...), and is called once.

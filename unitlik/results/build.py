@@ -86,9 +86,9 @@ def _clusters_of(source: Source) -> pd.Index | None:
 
 
 def _focus(request: Any, source: Source) -> Focus:
+    if isinstance(request, str) and (term := bare_term(request, source)) is not None:
+        request = TermRequest((request,)) if len(term.places) > 1 else source.likelihood.names[term.places[0]]
     if isinstance(request, str):
-        term = bare_term(request, source)
-        request = request if term is None or len(term.places) > 1 else source.likelihood.names[term.places[0]]
         request = source.named_foci.get("_".join(request.lower().split()), request)
     return resolve_focus(request, source)
 

@@ -30,7 +30,7 @@ from unitlik.inference.solver.modes import BranchFinder
 from unitlik.likelihood.capabilities import HasRoughForm
 from unitlik.numerics.arrays import Array, scattered
 from unitlik.numerics.cubature import MOST_FOR_QUADRATURE, integrate, sum_integrals
-from unitlik.numerics.differences import jacobian
+from unitlik.numerics.differences import WHITENED_STEP, jacobian
 
 LAPLACE, PRIOR = 3, 4
 """The columns after those that an `Interpolant` reads."""
@@ -40,7 +40,6 @@ _NESTED_TOLERANCE = 3e-3  # for sampling a likelihood that is itself an integral
 _CALLED_TOLERANCE = 5e-3  # for a user's function, which is called once for each point
 # A likelihood that is itself an integral evaluates each observation so often, and each integral costs so many more.
 _INNER_NODES, _PER_INTEGRAL = 10, 700
-_DIFFERENCE = 1e-3  # in standard deviations
 _DEEP = 25  # in logs below the peak
 _PATH_REACH = 1000  # in standard deviations
 _NEGLIGIBLE_RATIO = 1e7  # a slice with this many times less mass than the whole is left out
@@ -95,8 +94,8 @@ class MarginalDensity:
         if self.size > MOST_FOR_QUADRATURE and len(self.dependents) > 1:
             self.tolerance *= 5  # a level set split among several coordinates is far from normal, and slow to sample
         self.spreads = [self._spread(mode) for mode in modes]
-        theta = space.theta(centre + np.r_[[0 * centre], _DIFFERENCE * modes[0].laplace.root.T])
-        self._root = (theta[1:] - theta[0]).T / _DIFFERENCE
+        theta = space.theta(centre + np.r_[[0 * centre], WHITENED_STEP * modes[0].laplace.root.T])
+        self._root = (theta[1:] - theta[0]).T / WHITENED_STEP
         self._branch_starts = BranchFinder(focus, theta[0], self._root) if focus.has_branches else None
         likelihood = space.likelihood
         rows = 0.0 if likelihood is None else likelihood.n_terms
@@ -134,7 +133,7 @@ class MarginalDensity:
         def position(u: Array) -> Array:
             return self.focus.position(self.space.theta(u))
 
-        rates = jacobian(position, mode.u, mode.laplace.root.T, _DIFFERENCE)
+        rates = jacobian(position, mode.u, mode.laplace.root.T)
         return float(position(mode.u[None])[0]), float(norms(rates)), mode.laplace.root @ rates / (rates @ rates)
 
     def _pieces(self, t: float, focus: Focus) -> list[tuple[Slice, list[LocalMode]]]:

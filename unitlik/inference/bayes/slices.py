@@ -20,7 +20,6 @@ _MOST_DEPENDENT = 3
 _STEEPER = 3  # another coordinate is solved for where it moves the focus so many times as much
 # In natural steps: the secant method's last step, where roots are differenced and where they are only integrated over.
 _ROOT_TOLERANCE, _ROUGH_ROOT = 1e-7, 1e-3
-_DIFFERENCE = 1e-3  # in standard deviations
 _NO_CHANGE = 1e-13  # a smaller change in the focus is rounding
 
 
@@ -144,7 +143,7 @@ class LevelSet(Slice):
         """Start searches for the dependent coordinate on the plane that touches the level at a mode."""
         self._near = u[self.dependent.place]
         if self.dependent.unique and self.dependent.rate is None and not self._alone:
-            rates = jacobian(lambda v: self.follow(v, u)[:, self.dependent.place], u[self.kept], root.T, _DIFFERENCE)
+            rates = jacobian(lambda v: self.follow(v, u)[:, self.dependent.place], u[self.kept], root.T)
             self._tangent = np.nan_to_num(np.linalg.solve(root.T, rates), posinf=0, neginf=0)
             self._near -= u[self.kept] @ self._tangent
 

@@ -15,8 +15,6 @@ from unitlik.numerics.arrays import Array
 from unitlik.numerics.differences import jacobian
 from unitlik.numerics.tolerances import TINY
 
-_DIFFERENCE = 1e-3  # in standard deviations
-
 
 def untempered_parts(space: Space, focus: Focus, t: float, theta: Array, root: Array) -> tuple[float, float]:
     """Return what to add to a slice's log integral before it is divided, and the log prior of t at its mode `theta`.
@@ -37,7 +35,7 @@ def _log_jacobians(focus: Focus, t: float, theta: Array, root: Array, variances:
     _, (gradient,), (rate,) = focus.level(theta[None], np.array([t]))
     normal = gradient @ root
     within = root @ complement(normal[None])
-    slopes = jacobian(lambda near: focus.level(near, np.full(len(near), t)).rate, theta, within.T, _DIFFERENCE)
+    slopes = jacobian(lambda near: focus.level(near, np.full(len(near), t)).rate, theta, within.T)
     spreads = np.maximum(np.sqrt(variances) * norms(slopes), TINY)
     mean = rate * special.erf(rate / spreads / np.sqrt(2)) + 2 * spreads * stats.norm.pdf(rate / spreads)
     return np.log(mean / norms(normal))
