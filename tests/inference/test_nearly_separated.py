@@ -26,6 +26,14 @@ def residents(seed, n):
     return logistic("death ~ kappa + x + sex", data.assign(x=data.age))
 
 
+def simulated(seed, cuts):
+    rng = np.random.default_rng(seed)
+    data = pd.DataFrame({"a": np.arange(rng.choice([20, 30, 45])) % 2})
+    data = data.assign(x=rng.normal(size=len(data)), z=rng.normal(size=len(data)))
+    eta = rng.normal(-0.5, 1) + data.a + rng.uniform(1.5, 4) * data.x + rng.uniform(0, 2) * data.z
+    return data.assign(y=np.digitize(eta + rng.logistic(size=len(data)), cuts))
+
+
 def extremes(results, weights_at, drop=DROP):
     """Return the range of a weighted sum of means standardised to values of x, among fits within `drop` of the best."""
     X, sign, column = results.model.exog, 1 - 2 * results.model.endog, results.model.exog_names.index("x")
@@ -94,3 +102,30 @@ def test_a_range_of_best_values_that_holds_the_null_is_no_change_of_sign():
     result = logistic("death ~ kappa + age + sex + rare", data).contributions(unitlik.difference("rare"))
     # No rare row has an event, so whatever is left out, a lower risk for them never fits worse.
     assert np.isnan(result.fragility(max_dropped=4).loc["sign", "n_dropped"])
+
+
+def test_a_mean_whose_interval_all_but_reaches_1_ends_there():
+    data = simulated(31, cuts=[0])
+    model = smf.glm("y ~ a + x + z", data, family=sm.families.Binomial(sm.families.links.CLogLog()))
+    results = model.fit()
+    lower, upper = results.contributions(unitlik.mean({"x": 1.5}), method="profile").conf_int()
+    design = np.where(np.arange(4) == 2, 1.5, model.exog)
+    room = {"type": "ineq", "fun": lambda b: model.loglike(b) - results.llf + DROP}
+    least = optimize.minimize(
+        lambda b: model.predict(b, design).mean(), 0.7 * results.params, constraints=room, tol=1e-10
+    )
+    assert (lower, upper) == pytest.approx((least.fun, 1), abs=1e-6)
+
+
+def test_a_categorys_chance_is_searched_closely_too():
+    data = simulated(165, cuts=[-1.5, 2])
+    results = smf.mnlogit("y ~ a + x", data).fit(disp=0)
+    model, focus = results.model, unitlik.difference("x", 1, -0.5, outcome=2)
+
+    def difference(b):
+        high, low = (np.where(np.arange(3) == 2, x, model.exog) @ b.reshape(2, 3).T for x in (1, -0.5))
+        return np.subtract(*(special.softmax(np.c_[0 * data.a, each], axis=1)[:, 2].mean() for each in (high, low)))
+
+    room = {"type": "ineq", "fun": lambda b: model.loglike(b) - results.llf + DROP}
+    least = optimize.minimize(difference, [0.8, 0.7, 4.6, -1, 0.6, 3.7], constraints=room, tol=1e-10)
+    assert results.contributions(focus, method="profile").conf_int().lower == pytest.approx(least.fun, abs=1e-5)

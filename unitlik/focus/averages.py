@@ -188,7 +188,7 @@ class _Curved(_Averaged):
         self.recipe, self.label, self.uses = recipe, recipe.label, recipe.uses()
         self.mean, self.settings, self.shares = recipe.mean, recipe.settings, recipe.weights / recipe.weights.sum()
         self.may_branch = 1 < len(self.shares) <= _ROWS_PER_PARAMETER_FOR_BRANCHES * len(self.uses)
-        self.averages_chances = self.mean.link is not None and self.mean.range == (0, 1)
+        self.averages_chances = self.mean.range == (0, 1) and bool(self.mean.link or self.mean.density.outcomes)
 
     @abstractmethod
     def expand(self, theta: Array, order: int, basis: Array) -> Derivatives:

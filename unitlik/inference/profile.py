@@ -18,7 +18,7 @@ from unitlik.inference.curve import Curve
 from unitlik.inference.direct_ends import direct_ends
 from unitlik.inference.intervals import level_set
 from unitlik.inference.signed_root import signed_root_ends
-from unitlik.inference.solver.continuation import Continuation, start_on_level
+from unitlik.inference.solver.continuation import SHORT_OF_LIMIT, Continuation, start_on_level
 from unitlik.inference.solver.envelope import highest
 from unitlik.inference.solver.geometry import in_frame, norms
 from unitlik.inference.solver.modes import (
@@ -54,8 +54,6 @@ ROUNDING = 1e-9
 # The drops at which a profile with several branches is checked for jumps: a 95% interval's, and a picture's.
 _CHECKED_DROPS = (1.920729410347062, 4.5)
 _REMEMBERED_POINTS = 5000
-# In steps: how near to its limit an average is followed.
-_SHORT_OF_LIMIT = 1e-4
 # Moves off a point at which the focus may be undefined: in standard errors from a pole, and in natural lengths
 # from the neutral point.
 _OFF_POLE, _OFF_NEUTRAL = 1e-4, 1e-3
@@ -220,13 +218,14 @@ class Profile(Curve):
         if not self._may_have_close_branches:
             return False
         gentler = likelihood.neutral + np.outer(_SHRINKINGS, self.mode.theta - likelihood.neutral)
-        gentler = gentler[likelihood.loglik(gentler) > self.top - _CHECKED_DROPS[0]][-1]
-        t = float(focus.position(gentler[None])[0])
-        if not abs(t - self.peak) > _HUGE_ERROR * self.standard_error:
+        t, last = focus.position(gentler), np.flatnonzero(likelihood.loglik(gentler) > self.top - _CHECKED_DROPS[0])[-1]
+        if not abs(t[last] - self.peak) >= _HUGE_ERROR * self.standard_error:
             return False
-        self.peak = float(np.clip(self.peak, *focus.limits))
-        self.anchor, self.step, self.is_regular = t, abs(t - self.peak), False
-        self._branches = [Continuation(likelihood, focus, TrustRegion(likelihood, gentler, focus, t).run(), self.step)]
+        chosen = max(last, np.argmax(np.abs(t - self.peak) > _AT_ZERO))
+        self.peak, self.anchor = float(np.clip(self.peak, *focus.limits)), float(t[chosen])
+        self.step, self.is_regular = abs(self.anchor - self.peak), False
+        origin = TrustRegion(likelihood, gentler[chosen], focus, self.anchor).run()
+        self._branches = [Continuation(likelihood, focus, origin, self.step)]
         return True
 
     def _spread_around(self, theta: Array) -> float:
@@ -253,7 +252,7 @@ class Profile(Curve):
         branch.may_jump |= not focus.flat_levels
 
         # An average reaches a limit only at infinity, where it has no gradient, so searches stop short of it.
-        within = np.add(focus.limits, np.array([1, -1]) * _SHORT_OF_LIMIT * self.step * focus.has_branches)
+        within = np.add(focus.limits, np.array([1, -1]) * SHORT_OF_LIMIT * self.step * focus.has_branches)
 
         def stays_at_top(side: float) -> bool:
             if abs(self.peak - focus.limits[side > 0]) < _AT_ZERO * self.step:

@@ -37,6 +37,8 @@ _DEEPEST_MENDED = 10
 # Steps along the focus, in standard errors: the shortest of all, and the shortest to retry after a failed search.
 _MIN_STEP, _MIN_RETRY_STEP = 1e-10, 1e-3
 _POSITION_ROUNDING = 1e-14
+SHORT_OF_LIMIT = 1e-4
+"""In steps: how near an average need be followed to a limit, where rounding hides its levels."""
 _PLUNGE = 10  # a fall in the log-likelihood for each standard error
 
 
@@ -303,6 +305,12 @@ class Continuation:
                 try:
                     point = TrustRegion(self.likelihood, theta, self.focus, target, point.frame, constraints).run()
                 except SearchError as error:
+                    if (
+                        self.focus.predicts
+                        and abs(point.t - self.focus.limits[int(side > 0)]) < SHORT_OF_LIMIT * self.step
+                    ):
+                        self.reach[int(side > 0)] = point.t
+                        return
                     if len(failures) > _MAX_FAILURES or (failures and length < _MIN_RETRY_STEP * self.step):
                         raise
                     failures.append(error)
