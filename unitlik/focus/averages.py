@@ -7,7 +7,7 @@ derivative in that variable is the average marginal effect.
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import combinations_with_replacement
+from itertools import combinations_with_replacement, pairwise
 from typing import Any, Literal
 
 import numpy as np
@@ -256,19 +256,21 @@ class _Curved(_Averaged):
                     hessian[row] = hessian_along(predictors, {pair: each[row] for pair, each in second.items()}, basis)
             else:
                 hessian += hessians_along(predictors, second, basis)
-        return Derivatives(rows.value @ self.shares, self._gradient_over(ALL, rows, predictors), hessian)
+        return Derivatives(rows.value @ self.shares, self._gradients(rows, predictors, [ALL])[0], hessian)
 
-    def _gradient_over(self, some: slice, rows: Dual, predictors: Sequence[Predictor]) -> Array:
-        gradient = np.zeros((len(rows.value), self.recipe.size))
+    def _gradients(self, rows: Dual, predictors: Sequence[Predictor], parts: Sequence[slice]) -> Array:
+        """Return what each part of the rows adds to the gradient of their average, (parts, B, p)."""
+        gradients = np.zeros((len(parts), len(rows.value), self.recipe.size))
         for index, first in rows.first.items():
-            values = np.broadcast_to(first, rows.value.shape)[:, some] * self.shares[some]
-            gradient[:, predictors[index].slots] += predictors[index].summed(values, some)
-        return gradient
+            predictor, weighted = predictors[index], np.atleast_2d(first * self.shares)
+            for gradient, some in zip(gradients, parts, strict=True):
+                gradient[:, predictor.slots] += predictor.summed(weighted[:, some], some)
+        return gradients
 
     def _in_each_set(self, values: Array) -> Array:
         """Return the averages, (B, sets), of the rows' values."""
-        by_set = values.reshape(len(values), self.n_sets, -1).swapaxes(0, 1)
-        return self.n_sets * (by_set @ self.shares.reshape(self.n_sets, -1, 1))[..., 0].T
+        shares = self.shares.reshape(self.n_sets, -1)
+        return self.n_sets * np.vecdot(values.reshape(len(values), *shares.shape), shares)
 
     def _plain_average(self, setting: Sequence[Predictor], theta: Array, order: int, basis: Array) -> Derivatives:
         return self._total(self.mean([each(theta, ALL) for each in setting], order), setting, basis)
@@ -279,7 +281,7 @@ class _Curved(_Averaged):
             return self._average_in_logs(setting, theta, order, basis)
         plain = self._in_each_set(self.mean([each(theta, ALL) for each in setting], 0).value)
         is_plain = ((plain > 1 / HUGE) & (plain < HUGE) & (np.abs(plain - 1) > _CERTAIN)).all(axis=1)
-        value = np.log(np.where(is_plain[:, None], plain, 1)).mean(axis=1)
+        value = np.log(np.where(is_plain[:, None], plain, 1)).sum(axis=1) / self.n_sets
         if not is_plain.all():
             value[~is_plain] = self._average_in_logs(setting, theta[~is_plain], order, basis).value
         return Derivatives(value, np.zeros(theta.shape), np.empty((len(theta), 0, 0)))
@@ -292,14 +294,14 @@ class _Curved(_Averaged):
         averages = self._in_each_set(scaled)
         rows = logs.through(((scaled / averages[..., None]).reshape(logs.value.shape),) * 3)
         _, gradient, hessian = self._total(rows, setting, basis)
-        length = by_set.shape[2]
-        for first in range(0, len(self.shares), length) if basis.size else ():
-            along = self._gradient_over(slice(first, first + length), rows, setting) @ basis
-            hessian -= self.n_sets * along[:, :, None] * along[:, None, :]
+        if basis.size:
+            sets = [slice(*ends) for ends in pairwise(range(0, len(self.shares) + 1, by_set.shape[2]))]
+            along = self._gradients(rows, setting, sets) @ basis
+            hessian -= self.n_sets * along.transpose(1, 2, 0) @ along.swapaxes(0, 1)
         log_shares = np.log(averages)
         if (alike := averages > 1 - _CERTAIN).any():
             log_shares[alike] = np.log1p(self._in_each_set(np.expm1(by_set - largest))[alike])
-        return Derivatives((largest[..., 0] + log_shares).mean(axis=1), gradient, hessian)
+        return Derivatives((largest[..., 0] + log_shares).sum(axis=1) / self.n_sets, gradient, hessian)
 
 
 def _minus(left: Derivatives, right: Derivatives) -> Derivatives:
