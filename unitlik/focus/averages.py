@@ -270,7 +270,7 @@ class _Curved(_Averaged):
     def _in_each_set(self, values: Array) -> Array:
         """Return the averages, (B, sets), of the rows' values."""
         shares = self.shares.reshape(self.n_sets, -1)
-        return self.n_sets * np.vecdot(values.reshape(len(values), *shares.shape), shares)
+        return self.n_sets * np.einsum("bsn,sn->bs", values.reshape(len(values), *shares.shape), shares)
 
     def _plain_average(self, setting: Sequence[Predictor], theta: Array, order: int, basis: Array) -> Derivatives:
         return self._total(self.mean([each(theta, ALL) for each in setting], order), setting, basis)
