@@ -133,7 +133,7 @@ class Profile(Curve):
 
     @property
     def _may_have_close_branches(self) -> bool:
-        """Whether it has them, or is so near to separation that one in a hundred such profiles does."""
+        """Whether it has them, or is so near to separation that the ends of its intervals must be checked for them."""
         is_near = self.focus.averages_chances and norms(self.mode.finite_spread.T).max(initial=0) > _NEARLY_SEPARATED
         may_branch = self.focus.has_branches and not eliminated_levels(self.likelihood)
         return (is_near and may_branch) or self._has_close_branches

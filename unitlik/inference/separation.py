@@ -18,7 +18,7 @@ from unitlik.numerics.arrays import Array
 
 # With fewer observations to a cell, dummies tell the rows apart as a measurement does.
 _LEAST_CELL = 4
-_MOST_ROWS_ALIKE = 1000
+_MOST_ROWS = 1000  # with one outcome and several continuous covariates
 
 
 def separation_refusal(likelihood: Likelihood, focus: Focus, mode: Maximum) -> str:
@@ -42,10 +42,10 @@ def _cause(likelihood: Likelihood, focus: Focus) -> str:
     columns = list(likelihood.design_columns().values()) if isinstance(likelihood, HasDesign) else []
     if np.any(events > 0) and not np.all(events > 0):
         return "" if _has_pure_cells(columns, events > 0, totals) else too_extreme
-    if focus.flat_levels or len(events) <= _MOST_ROWS_ALIKE or sum(len(np.unique(each)) > 2 for each in columns) < 2:
+    if focus.flat_levels or len(events) <= _MOST_ROWS or sum(len(np.unique(each)) > 2 for each in columns) < 2:
         return ""
     return (
-        f"Every row has the same outcome, so the data say nothing of the covariates. With over {_MOST_ROWS_ALIKE:,} "
+        f"Every row has the same outcome, so the data say nothing of the covariates. With over {_MOST_ROWS:,} "
         f"rows and several continuous covariates, the limits of the {focus.label} cannot be found reliably."
     )
 

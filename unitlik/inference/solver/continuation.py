@@ -281,15 +281,13 @@ class Continuation:
     def _continue_to(self, point: Maximum, t: float) -> None:
         """Go from a solved point to t, in steps that shrink after a poor start or a failed search."""
         side, length = np.sign(t - point.t), float(self._max_step(point.t))
-        constraints = point.constraints
+        constraints, end = point.constraints, int(side > 0)
         failures: list[SearchError] = []
         afresh = cache(partial(self._from_neutral, t))
         for _ in range(_MAX_STEPS):
             # An average's ridge can plunge to -inf as it nears a multiple of 1/n, and then never reaches t.
-            plunges = (
-                self.focus.has_branches and -side * point.slope * self.step > _PLUNGE and length < abs(t - point.t)
-            )
-            if plunges and (other := afresh()) and other.loglik > point.loglik:
+            plunges = self.focus.has_branches and -side * point.slope * self.step > _PLUNGE
+            if plunges and length < abs(t - point.t) and (other := afresh()) and other.loglik > point.loglik:
                 self.known[t] = other
                 return
             length = min(length, abs(t - point.t), float(self._max_step(point.t)))
@@ -305,11 +303,8 @@ class Continuation:
                 try:
                     point = TrustRegion(self.likelihood, theta, self.focus, target, point.frame, constraints).run()
                 except SearchError as error:
-                    if (
-                        self.focus.predicts
-                        and abs(point.t - self.focus.limits[int(side > 0)]) < SHORT_OF_LIMIT * self.step
-                    ):
-                        self.reach[int(side > 0)] = point.t
+                    if self.focus.predicts and abs(point.t - self.focus.limits[end]) < SHORT_OF_LIMIT * self.step:
+                        self.reach[end] = point.t
                         return
                     if len(failures) > _MAX_FAILURES or (failures and length < _MIN_RETRY_STEP * self.step):
                         raise
@@ -321,7 +316,7 @@ class Continuation:
                     length *= 2
                     continue
             elif tiny or (theta is None and self.focus.flat_levels and not self.focus.may_branch):
-                self.reach[int(side > 0)] = np.nextafter(target, -side * np.inf)
+                self.reach[end] = np.nextafter(target, -side * np.inf)
                 return
             length /= 4
         if failures:
