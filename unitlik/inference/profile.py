@@ -69,6 +69,7 @@ _FREE = 0.5
 _HUGE_ERROR = 100
 # With one of so many in some direction, the likelihood allows fitted chances that are all but steps.
 _NEARLY_SEPARATED = 5
+# The factors by which such a fit's coefficients are shrunk, in turn.
 _SHRINKINGS = np.geomspace(1, 1e-3, 40)
 # With a standard error of about one step, an average is not on its way to a limit.
 _USUAL_ERRORS = 0.1, 10
@@ -218,10 +219,12 @@ class Profile(Curve):
         if not self._may_have_close_branches:
             return False
         gentler = likelihood.neutral + np.outer(_SHRINKINGS, self.mode.theta - likelihood.neutral)
-        t, last = focus.position(gentler), np.flatnonzero(likelihood.loglik(gentler) > self.top - _CHECKED_DROPS[0])[-1]
+        t = focus.position(gentler)
+        # If the gentlest fit within the interval is very many standard errors away, the standard error is no guide.
+        last = np.flatnonzero(likelihood.loglik(gentler) > self.top - _CHECKED_DROPS[0])[-1]
         if not abs(t[last] - self.peak) >= _HUGE_ERROR * self.standard_error:
             return False
-        chosen = max(last, np.argmax(np.abs(t - self.peak) > _AT_ZERO))
+        chosen = max(last, np.argmax(np.abs(t - self.peak) > _AT_ZERO))  # further, if that fit is saturated too
         self.peak, self.anchor = float(np.clip(self.peak, *focus.limits)), float(t[chosen])
         self.step, self.is_regular = abs(self.anchor - self.peak), False
         origin = TrustRegion(likelihood, gentler[chosen], focus, self.anchor).run()
@@ -432,7 +435,8 @@ class Profile(Curve):
     @quiet
     def repair_jump(self, high: float, low: float) -> bool:
         # A product can have a true jump at 0, which it nears as one factor runs to infinity. So can a risk difference.
-        unit = width if np.isfinite(width := np.ptp(self.focus.limits)) else self.step
+        width = np.ptp(self.focus.limits)
+        unit = width if self.focus.averages_chances and np.isfinite(width) else self.step
         if not self.likelihood.hints.smooth or abs(high) < _AT_ZERO * unit:
             return False
         if self._several_branches:

@@ -100,6 +100,12 @@ def maximum_from(likelihood: Likelihood, focus: Focus, t: float, frame: Array, s
     return None
 
 
+def maximum_on_level(likelihood: Likelihood, focus: Focus, t: float, theta: Array) -> Maximum | None:
+    """Return the same from a point that is not yet on the level, and has no maximum nearby to give a frame."""
+    frame = np.eye(likelihood.basis.shape[1])
+    return maximum_from(likelihood, focus, t, frame, start_on_level(likelihood, focus, theta, t, frame, None))
+
+
 class Continuation:
     """The constrained maxima that connect to one origin. It remembers them, to start each from its neighbours."""
 
@@ -273,20 +279,16 @@ class Continuation:
             return _better(found, other)
         return found
 
-    def _from_neutral(self, t: float) -> Maximum | None:
-        frame = np.eye(len(self.origin.frame))
-        start = start_on_level(self.likelihood, self.focus, self.likelihood.neutral, t, frame, None)
-        return maximum_from(self.likelihood, self.focus, t, frame, start)
-
     def _continue_to(self, point: Maximum, t: float) -> None:
         """Go from a solved point to t, in steps that shrink after a poor start or a failed search."""
         side, length = np.sign(t - point.t), float(self._max_step(point.t))
         constraints, end = point.constraints, int(side > 0)
         failures: list[SearchError] = []
-        afresh = cache(partial(self._from_neutral, t))
+        afresh = cache(partial(maximum_on_level, self.likelihood, self.focus, t, self.likelihood.neutral))
+        # The ridge of an average of chances can plunge to -inf as it nears a multiple of 1/n, and never reach t.
+        may_plunge = self.focus.averages_chances and self.focus.has_branches
         for _ in range(_MAX_STEPS):
-            # An average's ridge can plunge to -inf as it nears a multiple of 1/n, and then never reaches t.
-            plunges = self.focus.has_branches and -side * point.slope * self.step > _PLUNGE
+            plunges = may_plunge and -side * point.slope * self.step > _PLUNGE
             if plunges and length < abs(t - point.t) and (other := afresh()) and other.loglik > point.loglik:
                 self.known[t] = other
                 return

@@ -12,7 +12,7 @@ import numpy as np
 
 from unitlik.errors import SearchError
 from unitlik.focus.base import Focus
-from unitlik.inference.solver.continuation import maximum_from, start_on_level
+from unitlik.inference.solver.continuation import maximum_on_level
 from unitlik.inference.solver.geometry import in_frame, norms, valid_loglik
 from unitlik.inference.solver.multistart import MultiStart
 from unitlik.inference.solver.newton import BatchedNewton
@@ -130,17 +130,12 @@ def modes_on_levels(likelihood: Likelihood, focus: Focus, levels: Sequence[Level
     for number, (level, search) in enumerate(zip(levels, searches, strict=True)):
         behind = ends.reached <= search.top + TIE if level.is_remote else False
         promising = _promising(ends.at((level_of == number) & np.logical_not(behind)), search.found)
-        search.follow(promising, partial(_maximum_on_level, likelihood, focus, level.t))
+        search.follow(promising, partial(maximum_on_level, likelihood, focus, level.t))
     return [search.distinct(np.inf) for search in searches]
 
 
 def _maximum_if_valid(likelihood: Likelihood, start: Array) -> Maximum | None:
     return TrustRegion(likelihood, start).run() if np.isfinite(valid_loglik(likelihood, start)) else None
-
-
-def _maximum_on_level(likelihood: Likelihood, focus: Focus, t: float, theta: Array) -> Maximum | None:
-    frame = np.eye(likelihood.basis.shape[1])
-    return maximum_from(likelihood, focus, t, frame, start_on_level(likelihood, focus, theta, t, frame, None))
 
 
 def _promising(ends: Ends, found: list[Maximum]) -> Iterator[Array]:
