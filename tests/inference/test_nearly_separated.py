@@ -36,12 +36,17 @@ def simulated(seed, cuts):
 
 def extremes(results, weights_at, drop=DROP):
     """Return the range of a weighted sum of means standardised to values of x, among fits within `drop` of the best."""
-    X, sign, column = results.model.exog, 1 - 2 * results.model.endog, results.model.exog_names.index("x")
+    X, is_x = results.model.exog, np.array(results.model.exog_names) == "x"
+    designs = [(weight, np.where(is_x, x, X)) for x, weight in weights_at.items()]
+    return extremes_of(lambda b: sum(w * special.expit(design @ b).mean() for w, design in designs), results, drop)
+
+
+def extremes_of(function, results, drop=DROP):
+    X, sign = results.model.exog, 1 - 2 * results.model.endog
     whitening = np.linalg.inv(np.linalg.qr(X).R) * np.sqrt(len(X))
-    designs = [(weight, np.where(np.arange(X.shape[1]) == column, x, X)) for x, weight in weights_at.items()]
 
     def average(b):
-        return sum(weight * special.expit(design @ whitening @ b).mean() for weight, design in designs)
+        return function(whitening @ b)
 
     def room(b):
         return drop - results.llf - np.logaddexp(0, X @ whitening @ b * sign).sum()
@@ -67,11 +72,25 @@ def test_a_mean_goes_on_past_a_ridge_that_plunges(seed, n, age):
         assert result.support(drop) == pytest.approx(extremes(results, {age: 1}, drop), abs=2e-4)
 
 
-def test_the_default_interval_is_the_same_in_other_units():
-    results = residents(194, 24)
+@pytest.mark.parametrize(("seed", "age"), [(194, 80), (120, 55)])
+def test_the_default_interval_is_the_same_in_other_units(seed, age):
+    results = residents(seed, 24)
     rescaled = logistic("death ~ sex + x + kappa", results.model.data.frame.assign(x=lambda d: (d.age - 65) / 10))
-    found, same = (fit.contributions(unitlik.mean({"x": x})) for fit, x in ((results, 80), (rescaled, 1.5)))
+    found, same = (
+        fit.contributions(unitlik.mean({"x": x})) for fit, x in ((results, age), (rescaled, (age - 65) / 10))
+    )
     assert found.method == "modified" and found.conf_int() == pytest.approx(same.conf_int(), abs=1e-5)
+
+
+def test_a_slope_of_twenty_rows_is_searched_closely_though_no_standard_error_is_large():
+    results = residents(365, 20)
+    X = results.model.exog
+
+    def slope(b):
+        return b[-1] * np.mean(special.expit(X @ b) * special.expit(-X @ b))
+
+    found = results.contributions(unitlik.slope("x"), method="profile").conf_int(rule="chi2")
+    assert found == pytest.approx(extremes_of(slope, results), abs=2e-5)
 
 
 def test_a_curve_has_no_gap_where_a_ridge_plunges():
@@ -129,3 +148,14 @@ def test_a_categorys_chance_is_searched_closely_too():
     room = {"type": "ineq", "fun": lambda b: model.loglike(b) - results.llf + DROP}
     least = optimize.minimize(difference, [0.8, 0.7, 4.6, -1, 0.6, 3.7], constraints=room, tol=1e-10)
     assert results.contributions(focus, method="profile").conf_int().lower == pytest.approx(least.fun, abs=1e-5)
+
+
+@pytest.mark.parametrize("outcome", [0, 1, 2])
+def test_no_category_has_a_slope_if_the_variable_separates_one_of_them(outcome):
+    x = np.linspace(-2, 2, 30)
+    data = pd.DataFrame({"x": x, "y": np.where(x < -1, 0, 1 + np.arange(30) % 2)})
+    results = smf.mnlogit("y ~ x", data).fit(method="bfgs", disp=0)
+    with pytest.raises(ValueError, match="has no estimate: by separation"):
+        results.contributions(unitlik.slope("x", outcome=outcome))
+    lower, upper = results.contributions(unitlik.difference("x", 1, 0, outcome=2)).conf_int()
+    assert -1 < lower < 0 < upper < 1

@@ -362,12 +362,15 @@ class _Slope(_Curved):
         self.saturates = self.mean.range == (0, 1)
 
     def check_limit(self, theta: Array, spread: Array, natural: Array) -> None:
-        if self.mean.link is None or not self.saturates:
+        if not self.saturates:
             return
-        (here, *_), (rates, *_) = self.settings
-        errors, usual = (np.linalg.norm(rates.along(each, ALL), axis=1) for each in (spread, natural))
-        chances = self.mean.link.mean(here(theta[None], ALL)[0])[0][errors > 100 * usual]
-        if len(chances) and (chances * (1 - chances)).max() < _CERTAIN:
+        rates = {k: each for k, each in enumerate(self.settings[1]) if each.design is not None}
+        moves, usual = (np.array([rate.along(each, ALL) for rate in rates.values()]) for each in (spread, natural))
+        errors, usual = np.linalg.norm(moves, axis=(0, 2)), np.linalg.norm(usual, axis=(0, 2))
+        # A predictor's rate has no estimate, and yet the chance of each such row is too near 0 or 1 to show it.
+        first = self.mean([each(theta[None], ALL) for each in self.settings[0]], 1).first
+        shown = np.linalg.norm(sum(first[k].T * move for k, move in zip(rates, moves, strict=True)), axis=1)
+        if (unknown := errors > 100 * usual).any() and (shown < _CERTAIN * errors)[unknown].all():
             raise ValueError(
                 f"The {self.label} has no estimate: by separation the fitted curve is a step, and moving the step "
                 "close to a row gives a slope of any size at no cost. Use the coefficient, or a difference()."

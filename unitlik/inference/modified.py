@@ -87,6 +87,10 @@ class Modified(Adjusted):
         moving = np.abs(profile.terms(around)(ALL)).max(axis=0) > _CONSTANT_TERM
         return counts * moving if moving.any() else counts
 
+    def search_closely(self, t: Array) -> bool:
+        # A parabola in the signed root holds on any ridge, whereas a table of the adjustment is of those known so far.
+        return self._parabola is not None and self.profile.search_closely(t)
+
     def _columns(self, t: Array) -> Iterator[Array]:
         return (np.array([value, 0.0, self._adjustment.tolerance]) for value in self._adjustment.along(t))
 
@@ -155,6 +159,8 @@ def _smoothed(adjustment: Adjustment) -> Polynomial | None:
         known = np.isfinite(roots + values)
         if known.sum() < len(t) / 2:
             break
+        # Where a nuisance parameter has all but run to infinity, what is left of its information is the solver's error.
+        known &= values > np.median(values[known]) + np.log(_NO_INFORMATION) / 2
         parabola = Polynomial.fit(roots[known], values[known], 2)
         if parabola(np.array([-root, root])).max() - drop < parabola(0) - _LEAST_COVERED_DROP:
             return parabola

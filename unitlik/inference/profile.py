@@ -67,8 +67,9 @@ _SMALLEST_ERROR = 1e-9
 _FREE = 0.5
 # A standard error of so many natural lengths comes from separation, or from data that all but have it.
 _HUGE_ERROR = 100
-# With one of so many in some direction, the likelihood allows fitted chances that are all but steps.
-_NEARLY_SEPARATED = 5
+# With one of so many in some direction, the likelihood allows fitted chances that are all but steps. In a few dozen
+# rows it takes fewer, since a row's predictor has a standard error of about that length over √n.
+_NEARLY_SEPARATED, _UNCERTAIN_PREDICTOR = 5, 0.5
 # The factors by which such a fit's coefficients are shrunk, in turn.
 _SHRINKINGS = np.geomspace(1, 1e-3, 40)
 # With a standard error of about one step, an average is not on its way to a limit.
@@ -135,7 +136,8 @@ class Profile(Curve):
     @property
     def _may_have_close_branches(self) -> bool:
         """Whether it has them, or is so near to separation that the ends of its intervals must be checked for them."""
-        is_near = self.focus.averages_chances and norms(self.mode.finite_spread.T).max(initial=0) > _NEARLY_SEPARATED
+        widest = min(_NEARLY_SEPARATED, _UNCERTAIN_PREDICTOR * np.sqrt(self.likelihood.n_terms))
+        is_near = self.focus.averages_chances and norms(self.mode.finite_spread.T).max(initial=0) > widest
         may_branch = self.focus.has_branches and not eliminated_levels(self.likelihood)
         return (is_near and may_branch) or self._has_close_branches
 
