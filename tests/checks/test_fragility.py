@@ -76,6 +76,18 @@ def test_the_sets_are_as_good_as_any(seed, slope):
             )
 
 
+def test_sets_beside_one_that_fell_well_short_are_not_refitted_and_no_set_is_lost(monkeypatch):
+    rng = np.random.default_rng(3)
+    data = pd.DataFrame({"x": rng.normal(size=200)})
+    results = smf.poisson("y ~ x", data.assign(y=rng.poisson(np.exp(0.4 * data.x)))).fit(disp=0)
+    refits = []
+    monkeypatch.setattr("unitlik.checks.influence.without", lambda *each: refits.append(1) or without(*each))
+    found, count = results.contributions("x").fragility(), len(refits)
+    monkeypatch.setattr("unitlik.checks.fragility._LARGE_SET", 200)
+    assert found["units"].tolist() == results.contributions("x").fragility()["units"].tolist()
+    assert found["n_dropped"].min() > 8 and count < 0.8 * (len(refits) - count)
+
+
 def test_a_large_logistic_set_is_confirmed_by_a_fresh_fit_and_an_odds_ratios_null_is_1():
     rng = np.random.default_rng(0)
     data = pd.DataFrame(rng.normal(size=(800, 2)), columns=["x", "z"]).rename(index="p{}".format)

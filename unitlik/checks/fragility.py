@@ -27,6 +27,8 @@ _MOST_PRUNED = 25
 _MOST_FAILURES = 20
 # After so many proposed sets that go less than half of the way, one more ends the tries at its size.
 _MOST_WIDE_MISSES = 8
+# Beside a set of at least so many units, another is taken to do at most this many times what they do on average.
+_LARGE_SET, _MOST_GAIN = 8, 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,6 +127,13 @@ class RemovalResult(NamedTuple):
     share_left: float = np.nan
 
 
+def _falls_short_too(dropped: Array, missed: Array, share_left: float) -> bool:
+    """Return whether a set has too few new units to make up what a large one that was refitted left to go."""
+    if len(missed) < _LARGE_SET or not 0 < share_left < 1:
+        return False
+    return _MOST_GAIN * len(set(dropped) - set(missed)) * (1 - share_left) / len(missed) < share_left
+
+
 class SetSearch:
     """Searches among the units of one fit.
 
@@ -186,13 +195,16 @@ class SetSearch:
     def _smallest(self, goal: Goal, limit: int) -> Array | None:
         path, reached = self._greedy(goal, limit)
         best = self._pruned(goal, path) if reached else None
-        needed, wide_misses = goal.distance(self.whole), 0
+        needed, wide_misses, misses = goal.distance(self.whole), 0, list[tuple[Array, float]]()
         for sets, merits in self._promising(goal, limit if best is None else len(best) - 1):
             # The expansion understates what a removal does, so half of the way is worth a refit.
             for dropped in sets[merits > 0.5 * needed][:_TRIED_PER_SIZE]:
+                if any(_falls_short_too(dropped, *miss) for miss in misses):
+                    continue
                 result = self._result(goal, dropped)
                 if result.reached:
                     return self._pruned(goal, dropped)
+                misses.append((dropped, result.share_left))
                 wide_misses += result.share_left > 0.5
                 if result.share_left > 0.5 and wide_misses > _MOST_WIDE_MISSES:
                     break

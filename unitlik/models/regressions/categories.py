@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import reduce
-from itertools import combinations_with_replacement
+from itertools import accumulate, combinations_with_replacement
 from typing import Any
 
 import numpy as np
@@ -44,22 +44,16 @@ class Multinomial(Categorical):
     def jet(self, data: Columns, predictors: Sequence[Array], order: int) -> Dual:
         top: Array = np.maximum(reduce(np.maximum, predictors), 0)
         logs = [-top, *(each - top for each in predictors)]
-        # The likeliest category is kept apart, so that 1 minus its chance has all its digits.
-        likeliest = [(each == 0).astype(float) for each in logs]
-        odds = [np.exp(each) - is_top for each, is_top in zip(logs, likeliest, strict=True)]
-        others = reduce(np.add, odds) + (reduce(np.add, likeliest) - 1)
-        observed = [data["y"] == category for category in range(1, len(logs))]
-        value = logs[0]
-        for is_observed, each in zip(observed, logs[1:], strict=True):
-            value = np.where(is_observed, each, value)
-        value -= np.log1p(others)
+        odds, observed = [np.exp(each) for each in logs], [1.0 * (data["y"] == each) for each in range(len(logs))]
+        below = list(accumulate(odds))
+        value = reduce(np.add, map(np.multiply, observed, logs)) - np.log(below[-1])
         if not order:
             return Dual(value, {}, {}, 0)
-        share, first, chance, rest = 1 / (1 + others), {}, [], []
-        for place, (own, is_top) in enumerate(zip(odds[1:], likeliest[1:], strict=True)):
-            chance.append((own + is_top) * share)
-            rest.append((others - own + (1 - is_top)) * share)
-            first[place] = np.where(observed[place], rest[place], -chance[place])
+        # The other categories are added up, so that 1 minus a chance near 1 has all its digits.
+        above = list(accumulate(odds[:1:-1]))[::-1]
+        share, others = 1 / below[-1], [*map(np.add, below, above), below[-2]]
+        chance, rest = [each * share for each in odds[1:]], [each * share for each in others]
+        first = {k: is_own * rest[k] - (1 - is_own) * chance[k] for k, is_own in enumerate(observed[1:])}
         pairs = combinations_with_replacement(range(len(chance) if order > 1 else 0), 2)
         return Dual(value, first, {(i, j): chance[i] * (-rest[i] if i == j else chance[j]) for i, j in pairs}, order)
 
