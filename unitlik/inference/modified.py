@@ -26,6 +26,7 @@ from unitlik.likelihood.base import Likelihood
 from unitlik.likelihood.capabilities import HasFrequencyWeights, eliminated_levels, stand_in_for, traits_of
 from unitlik.likelihood.wrappers import Penalised, Subset
 from unitlik.models.regressions.glm import GeneralisedLinear
+from unitlik.models.regressions.regression import Regression
 from unitlik.numerics.arrays import ALL, Array, blocks, quiet
 from unitlik.numerics.arrow import Arrow
 from unitlik.numerics.differences import differentiate
@@ -43,8 +44,11 @@ _ON_BOUND = 1e-6
 _LEAST_EIGENVALUE = 1e-7
 # How closely the adjustment is worth interpolating if it comes from finite differences, and from simulated data.
 _DIFFERENCING_ERROR, _SIMULATION_ERROR = 5e-5, 2e-3
-_SIMULATED_TERMS = 3000
+# At least so many terms are simulated. A regression's rows are cheap, so it gets so many scores in all.
+_SIMULATED_TERMS, _SIMULATED_SCORES = 3000, 150_000
 _FEW_PARAMETERS = 8
+# At these standard errors from the estimate, an adjustment must be within so much of a parabola.
+_CHECKED_STEPS, _ROUGH = np.linspace(-2, 2, 9), 0.25
 # A smoothed adjustment is fitted at these shares of the way from the peak to where the profile has dropped so far.
 # The first drop is taken at which the modified curve has dropped enough too, so that no interval is extrapolated.
 _SMOOTHED_SHARES, _SMOOTHED_DROPS, _LEAST_COVERED_DROP = np.arange(0.5, 8) / 8, (3.0, 6.0, 12.0, 24.0), 1.9
@@ -77,6 +81,20 @@ class Modified(Adjusted):
         self._settle(peak)
         if self.peak != self.anchor and not np.isinf(profile.peak) and not profile.is_flat:
             raise too_few
+        is_unsmoothed = isinstance(self._adjustment, _Empirical) and self._parabola is None
+        if is_unsmoothed and profile.is_regular and not self.focus.flat_levels:
+            self._check_smooth()
+
+    def _check_smooth(self) -> None:
+        """The approximation takes the adjustment to change slowly. A spike in it would pass for information."""
+        t = self.profile.peak + self.profile.step * _CHECKED_STEPS
+        values = self._height(t) - self.profile.pooled(t)
+        t, values = t[np.isfinite(values)], values[np.isfinite(values)]
+        if len(t) > 3 and np.abs(values - Polynomial.fit(t, values, 2)(t)).max() > _ROUGH:
+            raise ValueError(
+                f"The data are too few to modify the profile of {self.focus.label}: the adjustment changes too "
+                'sharply to be trusted, as it does near separation. Use method="profile", or simplify the model.'
+            )
 
     def _shares(self) -> Array:
         """Rows that an infinite parameter fits perfectly have dropped out, and take no share."""
@@ -193,7 +211,7 @@ class _FromScores(Adjustment):
         t = np.clip(profile.anchor + profile.step * probes, *self.focus.limits)
         path = profile.path(t)
         t, path = t[np.isfinite(path).all(axis=1)], path[np.isfinite(path).all(axis=1)]
-        self.reference, reach = path[0], norms(likelihood.basis)
+        self.reference, self._probed, reach = path[0], path, norms(likelihood.basis)
         held = np.any([np.abs(path - bound) < _ON_BOUND * reach for bound in likelihood.bounds], axis=(0, 1))
         if self.focus.parameter is not None:
             held[self.focus.parameter] = False
@@ -363,11 +381,15 @@ class _Empirical(_FromScores):
         self._span = np.linalg.qr(np.r_[scores, self._shrinkage.T @ whole] @ nuisance).Q
 
     def _simulate(self) -> None:
-        n_terms = self.likelihood.n_terms
+        likelihood, n_terms = self.likelihood, self.likelihood.n_terms
         copies = _SIMULATED_TERMS // n_terms
         if copies >= 8:
+            if isinstance(likelihood, Regression):
+                copies = max(copies, _SIMULATED_SCORES // (n_terms * likelihood.basis.shape[1]))
+            # Each term gets the same draws however the rows were sorted.
+            order = np.argsort(likelihood.terms(self._probed).sum(axis=0))
             with suppress(ValueError):  # the model cannot draw data
-                repeated = stand_in_for(self.likelihood).take(np.tile(np.arange(n_terms), copies))
+                repeated = stand_in_for(likelihood).take(np.tile(order, copies))
                 if not isinstance(repeated, Subset):  # whose repeats would all be one draw
                     self._sample, self._copies = repeated.simulate(self.reference, np.random.default_rng(0)), copies
                     self.tolerance = _SIMULATION_ERROR
