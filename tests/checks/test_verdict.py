@@ -163,3 +163,13 @@ def test_many_clean_rows_show_how_far_each_moves_the_estimate():
     (inset,) = c.plot().child_axes
     counts, edges, _ = inset.patches[0].get_data()
     assert counts.sum() == 5000 and edges[-1] == c.units["shift"].abs().max()
+
+
+@pytest.mark.parametrize("by", [None, "g"])
+def test_a_simulated_pvalue_is_the_same_in_any_order_of_the_rows(by):
+    rng = np.random.default_rng(5)
+    data = pd.DataFrame({"x": rng.normal(size=60), "g": np.arange(60) % 6})
+    data["y"] = rng.poisson(np.exp(1 + 0.3 * data.x) * rng.gamma(2, 0.5, 60))
+    fits = [smf.negativebinomial("y ~ x", each).fit(disp=0) for each in (data, data.sample(frac=1, random_state=0))]
+    found, same = (each.contributions("x", by=by).verdict.pvalue for each in fits)
+    assert 0.05 < found == same < 1

@@ -252,10 +252,18 @@ def _drawn_scores(
         yield from np.nan_to_num(scores).reshape(copies, likelihood.n_terms)
 
 
+def _in_order_of_pull(likelihood: Likelihood, units: Units, fit: Estimate, pulls: Pulls) -> tuple[Likelihood, Units]:
+    """Sort the terms by their units' pulls and then their own heights, so that their draws do not follow the rows."""
+    order = np.lexsort((likelihood.terms(fit.theta[None])[0], pulls.scores[units.of_term]))
+    return likelihood.take(order), replace(units, codes=units.of_term[order])
+
+
 def _simulated(likelihood: Likelihood, focus: Focus, units: Units, fit: Estimate, pulls: Pulls) -> Outlyingness:
     # The data give the seed. One seed for all would repeat its Monte Carlo error, and so miss the level, in every fit.
     seed = np.rint(100 * np.sort(np.abs(np.nan_to_num(pulls.scores, posinf=0, neginf=0)))[-8:]) % 2**32
     n_terms, rng = likelihood.n_terms, np.random.default_rng(seed.astype(np.uint32))
+    if n_terms <= _MANY_TERMS:
+        likelihood, units = _in_order_of_pull(likelihood, units, fit, pulls)
     size = max(n_terms, min(likelihood.counts.sum(), 20 * n_terms))
     n_sims = next((each for each in _SIMULATIONS if each * size <= _SIMULATED_ROWS), _SIMULATIONS[-1])
     copies = int(np.clip(_SIMULATED_ROWS // size, 1, n_sims))
@@ -274,9 +282,8 @@ def _simulated(likelihood: Likelihood, focus: Focus, units: Units, fit: Estimate
     # A refit would take back a share of the unit's own pull, and add the error of all the others.
     refitted = np.flatnonzero(leverage > _SLIGHT_LEVERAGE) if are_many else ALL
     errors = np.sqrt(variances * leverage * (1 - leverage))[refitted]
-    drawn[:, refitted] = (
-        drawn[:, refitted] * (1 - leverage[refitted]) + rng.standard_normal((n_sims, len(errors))) * errors
-    )
+    noise = rng.standard_normal((n_sims, len(errors)))[:, pulls.scores[refitted].argsort().argsort()]
+    drawn[:, refitted] = drawn[:, refitted] * (1 - leverage[refitted]) + noise * errors
     furthest = np.abs(drawn * scales)[:, : 1 if len(units) == 2 else None].max(axis=1)
     return Outlyingness(
         np.nan_to_num(np.abs(pulls.scores) * scales),
