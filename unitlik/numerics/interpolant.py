@@ -8,6 +8,7 @@ As there, the last coefficients of f(x) ≈ Σ cₖ Tₖ(x) estimate a panel's e
 from collections.abc import Callable, Iterable
 
 import numpy as np
+from scipy import interpolate
 
 from unitlik.numerics.arrays import Array
 from unitlik.numerics.chebyshev import Panel, decay, is_worth_doubling, nodes
@@ -19,8 +20,10 @@ _MIDDLE = 6.75
 _FAR = 16  # beyond this, x grows only as the logarithm of the distance
 _ENDS = np.r_[1, 4, _FAR + 4 * np.arange(200)]
 _ENDS = np.r_[-_ENDS[::-1], _ENDS]
-_MOST_HALVINGS = 8
+_MOST_HALVINGS, _EXACT_FROM = 8, 4  # the second for a panel on part of which the function is infinite
 _UNEVEN = 5
+_NOISY = 0.5
+_GUESS = 1.0  # a value with this error is little more than one
 _LINEAR_ENOUGH = 0.006  # a panel on which this much error is allowed is interpolated linearly after two halvings
 _VALUE_ROUNDING = 1e-13  # the relative rounding error of the function
 
@@ -63,6 +66,8 @@ class Interpolant:
         return np.array([self._known[each] for each in t.tolist()])
 
     def _interpolate(self, x: Array, lower: float, upper: float, depth: int) -> Array:
+        if depth < _EXACT_FROM and self._has_one_wild_end(lower, upper):
+            return self._by_halves(x, lower, upper, depth)
         if (lower, upper) not in self._panels:
             self._panels[lower, upper] = self._panel(lower, upper, depth)
         panel = self._panels[lower, upper]
@@ -75,13 +80,25 @@ class Interpolant:
             return values
         if depth >= 2 and finite.all() and panel.values[:, TOLERANCE].min() > _LINEAR_ENOUGH:
             return np.transpose([np.interp(x, panel.nodes, column) for column in panel.values.T])
-        if not finite.any() or (depth >= 4 and not finite.all()):
+        if depth >= 3 and finite.all() and decay(panel.values[:, VALUE])[0] < _NOISY * panel.values[:, ERROR].max():
+            # Halves would be as noisy. A spline keeps each node's error to its own neighbourhood.
+            values = np.transpose([np.interp(x, panel.nodes, column) for column in panel.values.T])
+            values[:, VALUE] = interpolate.CubicSpline(panel.nodes, panel.values[:, VALUE])(x)
+            return values
+        if not finite.any() or (depth >= _EXACT_FROM and not finite.all()):
             return self.exact(self._position(x))
-        middle, values = (lower + upper) / 2, np.empty((len(x), panel.values.shape[1]))
-        for half, ends in ((x <= middle, (lower, middle)), (x > middle, (middle, upper))):
-            if half.any():
-                values[half] = self._interpolate(x[half], *ends, depth + 1)
-        return values
+        return self._by_halves(x, lower, upper, depth)
+
+    def _by_halves(self, x: Array, lower: float, upper: float, depth: int) -> Array:
+        middle = (lower + upper) / 2
+        halves = (x <= middle, (lower, middle)), (x > middle, (middle, upper))
+        parts = [self._interpolate(x[half], *ends, depth + 1) for half, ends in halves if half.any()]
+        return np.concatenate(parts)[np.argsort(np.argsort(x > middle, kind="stable"))]
+
+    def _has_one_wild_end(self, lower: float, upper: float) -> bool:
+        """Return whether just one end is infinite or a mere guess. No polynomial would fit, so the rest can wait."""
+        ends = self.exact(self._position(np.array([lower, upper])))
+        return bool(np.count_nonzero(np.isfinite(ends[:, VALUE]) & (ends[:, ERROR] < _GUESS)) == 1)
 
     def _panel(self, lower: float, upper: float, depth: int) -> Panel:
         for size in (9, 17, 33):

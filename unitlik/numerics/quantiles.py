@@ -20,6 +20,7 @@ from unitlik.numerics.roots import support_edge
 _NEGLIGIBLE = 14.0
 _DOUBLINGS = 44
 _FIRST_STEP = 1.5  # two doublings then end a normal tail within the middle panel of an `Interpolant`
+_STEEP, _LEAST_GROWTH = 2.0, 1.25  # after a fall of so many logs, the next step may be less than a doubling
 _PANEL_TOLERANCE = 1e-7  # the last coefficients of a panel, relative to the total mass
 _SAME_EDGE = 1e-11  # relative: an edge this close to a known bound is that bound
 _LARGEST = 1e150  # an edge beyond this, or within its reciprocal of a bound, comes from overflow or underflow
@@ -29,6 +30,14 @@ _TO_SERIES = np.linalg.inv(legendre.legvander(_NODES, 15))
 
 class ImproperError(ValueError):
     """A density has no finite integral."""
+
+
+def _growth(visited: list[float], log_masses: list[float], floor: float) -> float:
+    """Return by how much to go further: twice, unless less should reach the floor. Far out, each value is costly."""
+    before, distance = np.abs(np.subtract(visited[-2:], visited[0]))
+    if len(visited) < 3 or not (fall := log_masses[-2] - log_masses[-1]) > _STEEP:
+        return 2.0
+    return float(np.clip(1.1 + (log_masses[-1] - floor) / fall * (1 - before / distance), _LEAST_GROWTH, 2))
 
 
 class Distribution:
@@ -63,7 +72,8 @@ class Distribution:
         for start in np.argsort(-masses)[: np.sum(masses > top - 2 * _NEGLIGIBLE)]:
             for side in (-1, 1):
                 visited, log_masses = [points[start]], [masses[start]]
-                for distance in steps[start] * _FIRST_STEP * 2.0 ** np.arange(_DOUBLINGS):
+                distance = steps[start] * _FIRST_STEP
+                for _ in range(_DOUBLINGS):
                     visited.append(points[start] + side * distance)
                     log_masses.append(self._log(np.array(visited[-1:]))[0] + np.log(distance))
                     top = max(top, log_masses[-1])
@@ -81,6 +91,7 @@ class Distribution:
                         and -0.01 < log_masses[-1] - log_masses[-2] > log_masses[-2] - log_masses[-3] - 0.01
                     ):
                         raise ImproperError
+                    distance *= _growth(visited, log_masses, top - _NEGLIGIBLE)
                 else:
                     if log_masses[-1] > top - 7:
                         raise ImproperError
