@@ -50,7 +50,8 @@ print(scan.text)
 c.plot_along("nodes")
 
 # %%
-# The first few nodes matter far more than the later ones. On a log scale no patient stands out.
+# The first few nodes matter far more than the later ones. On a log scale the furthest patient is
+# borderline, and hardly moves the estimate.
 
 logged = smf.phreg(f"years ~ np.log1p(nodes) + {others}", patients, status="death", ties="efron").fit()
 by_log = logged.contributions("np.log1p(nodes)")

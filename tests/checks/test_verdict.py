@@ -173,3 +173,20 @@ def test_a_simulated_pvalue_is_the_same_in_any_order_of_the_rows(by):
     fits = [smf.negativebinomial("y ~ x", each).fit(disp=0) for each in (data, data.sample(frac=1, random_state=0))]
     found, same = (each.contributions("x", by=by).verdict.pvalue for each in fits)
     assert 0.05 < found == same < 1
+
+
+def test_a_borderline_pvalue_is_simulated_again_with_more_data_sets(monkeypatch):
+    """Each data set is its own seed, so one that is moved a little gives a fresh simulation of the same p-value."""
+    rng = np.random.default_rng(1)
+    data = pd.DataFrame({"x": rng.normal(size=500)})
+    data["y"] = rng.poisson(np.exp(1 + 0.3 * data.x) * rng.gamma(2, 0.5, 500))
+
+    def pvalues():
+        moved = (data.assign(x=data.x + 0.01 * np.random.default_rng(k).normal(size=500)) for k in range(8))
+        return [smf.negativebinomial("y ~ x", each).fit(disp=0).contributions("x").verdict.pvalue for each in moved]
+
+    data.loc[0] = 2.5, 27
+    found = pvalues()
+    monkeypatch.setattr("unitlik.checks.outlying._CLOSER_LOOK", 1)
+    rough = pvalues()
+    assert np.mean(found) == pytest.approx(np.mean(rough), abs=0.02) and np.std(found) < 0.6 * np.std(rough)

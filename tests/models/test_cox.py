@@ -241,4 +241,4 @@ def test_the_rotterdam_vignette(run_vignette):
     refit = smf.phreg(f"years ~ nodes + {found['others']}", patients.drop(ten), status="death", ties="efron").fit()
     assert found["without"].estimate == pytest.approx(np.exp(refit.params[refit.model.exog_names.index("nodes")]))
     assert found["without"].estimate > found["c"].conf_int().upper
-    assert not found["by_log"].verdict.units and found["by_log"].scan("years").found
+    assert 0.02 < found["by_log"].verdict.pvalue < 0.1 and found["by_log"].scan("years").found

@@ -35,7 +35,7 @@ from unitlik.likelihood.capabilities import (
     traits_of,
 )
 from unitlik.likelihood.units import Units
-from unitlik.numerics.arrays import ALL, Array, blocks, membership, quiet
+from unitlik.numerics.arrays import ALL, Array, blocks, membership, quiet, sorted_by
 from unitlik.numerics.tolerances import TINY
 
 # A row's squared weight is its leverage odds, times 0.4 if it cannot move the focus, plus 0.05 of the mean leverage.
@@ -43,7 +43,11 @@ from unitlik.numerics.tolerances import TINY
 _OFF_FOCUS_PART, _EQUAL_PART = 0.4, 0.05
 _MOST_LEVERAGE = 1 - 1e-6
 # The numbers of simulated data sets, each of which has a p-value of exactly 0.05, and the observations in them all.
-_SIMULATIONS, _SIMULATED_ROWS = (399, 199, 99, 39), 50_000
+_SIMULATIONS, _SIMULATED_ROWS = (1999, 999, 399, 199, 99, 39), 50_000
+_FIRST_SIMULATIONS = 399
+# A p-value within so many of its standard errors of 0.05 is simulated again with so many times the observations,
+# unless this share of the distance would still be beyond every simulated one.
+_BORDERLINE, _CLOSER_LOOK, _FAR_BEYOND = 2.5, 10, 0.8
 _COPIES_FOR_INFORMATION, _ROWS_FOR_INFORMATION = 50, 10_000
 # With this many observations, or events, in the average group and rows in the smallest, pulls are normal.
 _LARGE_GROUP = 100
@@ -254,19 +258,43 @@ def _drawn_scores(
 
 def _in_order_of_pull(likelihood: Likelihood, units: Units, fit: Estimate, pulls: Pulls) -> tuple[Likelihood, Units]:
     """Sort the terms by their units' pulls and then their own heights, so that their draws do not follow the rows."""
-    order = np.lexsort((likelihood.terms(fit.theta[None])[0], pulls.scores[units.of_term]))
+    order = sorted_by(pulls.scores[units.of_term], likelihood.terms(fit.theta[None])[0])
     return likelihood.take(order), replace(units, codes=units.of_term[order])
 
 
 def _simulated(likelihood: Likelihood, focus: Focus, units: Units, fit: Estimate, pulls: Pulls) -> Outlyingness:
+    """Simulate a few data sets, and many more if luck could decide whether the furthest unit stands out."""
     # The data give the seed. One seed for all would repeat its Monte Carlo error, and so miss the level, in every fit.
     seed = np.rint(100 * np.sort(np.abs(np.nan_to_num(pulls.scores, posinf=0, neginf=0)))[-8:]) % 2**32
     n_terms, rng = likelihood.n_terms, np.random.default_rng(seed.astype(np.uint32))
     if n_terms <= _MANY_TERMS:
         likelihood, units = _in_order_of_pull(likelihood, units, fit, pulls)
     size = max(n_terms, min(likelihood.counts.sum(), 20 * n_terms))
-    n_sims = next((each for each in _SIMULATIONS if each * size <= _SIMULATED_ROWS), _SIMULATIONS[-1])
-    copies = int(np.clip(_SIMULATED_ROWS // size, 1, n_sims))
+    first, second = (
+        next((each for each in _SIMULATIONS if each * size <= rows), _SIMULATIONS[-1])
+        for rows in (_SIMULATED_ROWS, _CLOSER_LOOK * _SIMULATED_ROWS)
+    )
+    first = min(first, _FIRST_SIMULATIONS)
+    copies = int(np.clip(_SIMULATED_ROWS // size, 1, first))
+    from_sets = partial(_from_simulated_sets, likelihood, focus, units, fit, pulls, rng, copies)
+    found = from_sets(first)
+    assert found.chance is not None
+    furthest = found.distances.max()
+    is_close = abs(found.chance(furthest) - 0.05) < _BORDERLINE * np.sqrt(0.05 * 0.95 / first)
+    is_close &= found.chance(_FAR_BEYOND * furthest) > found.least_chance
+    return from_sets(second) if is_close and second > first else found
+
+
+def _from_simulated_sets(
+    likelihood: Likelihood,
+    focus: Focus,
+    units: Units,
+    fit: Estimate,
+    pulls: Pulls,
+    rng: np.random.Generator,
+    copies: int,
+    n_sims: int,
+) -> Outlyingness:
     scores = _drawn_scores(likelihood, fit, pulls.direction, copies, rng)
     drawn = np.array([units.total(each) for each in islice(scores, n_sims)])
     are_many = len(units) > _MANY_TERMS
@@ -282,7 +310,7 @@ def _simulated(likelihood: Likelihood, focus: Focus, units: Units, fit: Estimate
     # A refit would take back a share of the unit's own pull, and add the error of all the others.
     refitted = np.flatnonzero(leverage > _SLIGHT_LEVERAGE) if are_many else ALL
     errors = np.sqrt(variances * leverage * (1 - leverage))[refitted]
-    noise = rng.standard_normal((n_sims, len(errors)))[:, pulls.scores[refitted].argsort().argsort()]
+    noise = rng.standard_normal((n_sims, len(errors)))[:, sorted_by(pulls.scores[refitted]).argsort()]
     drawn[:, refitted] = drawn[:, refitted] * (1 - leverage[refitted]) + noise * errors
     furthest = np.abs(drawn * scales)[:, : 1 if len(units) == 2 else None].max(axis=1)
     return Outlyingness(

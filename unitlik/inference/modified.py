@@ -27,7 +27,7 @@ from unitlik.likelihood.capabilities import HasFrequencyWeights, eliminated_leve
 from unitlik.likelihood.wrappers import Penalised, Subset
 from unitlik.models.regressions.glm import GeneralisedLinear
 from unitlik.models.regressions.regression import Regression
-from unitlik.numerics.arrays import ALL, Array, blocks, quiet
+from unitlik.numerics.arrays import ALL, Array, blocks, quiet, sorted_by
 from unitlik.numerics.arrow import Arrow
 from unitlik.numerics.differences import differentiate
 from unitlik.numerics.interpolant import VALUE, Interpolant
@@ -387,7 +387,7 @@ class _Empirical(_FromScores):
             if isinstance(likelihood, Regression):
                 copies = max(copies, _SIMULATED_SCORES // (n_terms * likelihood.basis.shape[1]))
             # Each term gets the same draws however the rows were sorted.
-            order = np.argsort(likelihood.terms(self._probed).sum(axis=0))
+            order = sorted_by(likelihood.terms(self._probed).sum(axis=0))
             with suppress(ValueError):  # the model cannot draw data
                 repeated = stand_in_for(likelihood).take(np.tile(order, copies))
                 if not isinstance(repeated, Subset):  # whose repeats would all be one draw

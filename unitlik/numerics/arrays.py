@@ -39,6 +39,11 @@ def membership(codes: Array, n_groups: int) -> sparse.csc_array:
     return sparse.csc_array((np.ones(codes.size), codes.ravel(), starts), (n_groups, len(codes)))
 
 
+def sorted_by(*keys: Array) -> Array:
+    """Return the order that sorts by the first key and then the next. Differences that are rounding error are ties."""
+    return np.lexsort(np.round(keys[::-1], 8))
+
+
 @lru_cache(64)
 def scattered(count: int, size: int) -> Array:
     """Return standard normal points (count, size) from a Halton sequence. They are fixed, and read-only."""

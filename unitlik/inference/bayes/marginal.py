@@ -15,12 +15,13 @@ from unitlik.errors import SearchError
 from unitlik.focus.base import Focus, LinearFocus
 from unitlik.inference.bayes.bayesian import improper
 from unitlik.inference.bayes.laplace import LocalMode, local_modes, with_measured_widths
+from unitlik.inference.bayes.propriety import has_light_tails
 from unitlik.inference.bayes.slices import (
     Dependent,
     LevelSet,
     Slice,
     choose_dependents,
-    sheared_dependent,
+    dependent_at,
     steeper_dependent,
 )
 from unitlik.inference.bayes.space import Shear, Space
@@ -107,7 +108,7 @@ class MarginalDensity:
         self.most_points = int(np.clip(4e7 / (rows + 30 * len(space.base)), 2**12, 2**17))
 
     def _shear(self) -> None:
-        """Solve for the focus along the regression of all the coordinates on it, if that has just one root.
+        """Solve for the focus along the regression of all the coordinates on it.
 
         A coefficient that moves alone soon takes every fitted mean to its limit, where an average turns back.
         """
@@ -123,9 +124,8 @@ class MarginalDensity:
         for each in self.modes:
             u, root = shear.moved(each.u, -1), each.laplace.root - np.outer(rates, each.laplace.root[place])
             modes.append(LocalMode(u, each.laplace._replace(centre=u, root=np.linalg.cholesky(root @ root.T))))
-        space = replace(space, shear=shear)
-        if dependent := sheared_dependent(space, self.focus, modes[0].u, modes[0].laplace.root):
-            self.space, self.modes, self.dependents = space, modes, [dependent]
+        self.space, self.modes = replace(space, shear=shear), modes
+        self.dependents = [dependent_at(self.space, self.focus, place, modes[0].u, modes[0].laplace.root)]
 
     def _spread(self, mode: LocalMode) -> tuple[float, float, Array]:
         """Return the position at a mode, its standard deviation, and the coordinates' regression on it."""
@@ -164,7 +164,9 @@ class MarginalDensity:
     def _on_path(self, t: float) -> Array | None:
         """Return the profile's point at t, (1, k), where the posterior's modes may be no guide."""
         likelihood = self.space.likelihood
-        if self.path is not None and likelihood is not None and (not likelihood.concave or self._is_far(t)):
+        # An average may turn back along the shear before it reaches t.
+        may_mislead = self._is_far(t) or (self.space.shear is not None and not self.dependents[0].unique)
+        if self.path is not None and likelihood is not None and (not likelihood.concave or may_mislead):
             with suppress(SearchError):
                 return self.space.place(self.path(self._within_reach(np.array([t])))[0])[0][None]
         return None
@@ -266,7 +268,7 @@ class MarginalDensity:
         if depth > _DEEP and not (np.isfinite(value) and error < 1):
             value, error = laplace, 1.0  # this deep, a rough value changes no result
         names = [self.space.prior.names[slot] for slot in self.space.free if self.space.prior.doubtful[slot]]
-        if error == np.inf and names:
+        if error == np.inf and names and not has_light_tails(self.space.likelihood):
             raise improper(names)
         if not error < ratio * _WORST_ERROR + depth / 20:
             raise SearchError(

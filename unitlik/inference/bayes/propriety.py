@@ -7,7 +7,9 @@ from unitlik.inference.bayes.bayesian import improper
 from unitlik.inference.bayes.space import Space
 from unitlik.inference.profile import Profile
 from unitlik.inference.solver.geometry import norms
+from unitlik.inference.solver.modes import modes_of
 from unitlik.inference.solver.trust_region import TrustRegion
+from unitlik.likelihood.base import Likelihood
 from unitlik.likelihood.wrappers import Wrapper
 from unitlik.numerics.arrays import Array
 from unitlik.numerics.tolerances import INVOLVED
@@ -33,6 +35,13 @@ def check_proper(space: Space, profile: Profile) -> None:
                 raise improper(list(names[unbounded & (norms(basis @ flat) > INVOLVED * norms(basis))]))
     u, steps = space.place(prior.typical(likelihood.neutral)[0] if profile.mode.flat.size else profile.mode.theta)
     check_tails(space, u, steps)
+
+
+def has_light_tails(likelihood: Likelihood | None) -> bool:
+    """Return whether it is concave with a finite maximum, and so falls fast enough for any flat prior."""
+    if likelihood is None or not likelihood.concave or likelihood.structure.variance_parameters:
+        return False
+    return not modes_of(likelihood)[0].flat.size
 
 
 def check_tails(space: Space, u: Array, steps: Array) -> None:

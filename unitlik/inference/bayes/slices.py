@@ -104,28 +104,23 @@ def _turns(space: Space, focus: Focus, probes: Array, place: int, values: Array,
     return bool(((changes > _NO_CHANGE).any(axis=1) & (changes < -_NO_CHANGE).any(axis=1)).any())
 
 
-def sheared_dependent(space: Space, focus: Focus, centre: Array, root: Array) -> Dependent | None:
-    """Return the coordinate that leads the space's shear, if its root is unique where a normal density has its mass."""
-    assert space.shear is not None
-    return _if_unique(space, focus, space.shear.place, centre, root)
-
-
 def steeper_dependent(space: Space, focus: Focus, usual: Dependent, centre: Array, spread: Array) -> Dependent:
     """Return an unbounded coordinate that moves the focus far more than the `usual` one here, or else that one."""
     rates = np.abs(focus.gradient(space.theta(centre[None]))[0] @ space.moves) * spread
     rates[space.bounded] = 0
     if not rates.max() > _STEEPER * rates[usual.place]:
         return usual
-    return _if_unique(space, focus, int(rates.argmax()), centre, np.diag(spread)) or usual
+    steeper = dependent_at(space, focus, int(rates.argmax()), centre, np.diag(spread))
+    return steeper if steeper.unique else usual
 
 
-def _if_unique(space: Space, focus: Focus, place: int, centre: Array, root: Array) -> Dependent | None:
+def dependent_at(space: Space, focus: Focus, place: int, centre: Array, root: Array) -> Dependent:
+    """Return one coordinate, with whether its root is unique where a normal density has its mass."""
     probes = centre + 1.5 * scattered(8, len(centre)) @ root.T
     spread = np.linalg.norm(root[place])
     t = focus.position(space.theta(centre[None]))[0]
-    if _turns(space, focus, probes, place, centre[place] + spread * np.linspace(-5, 5, 11), t):
-        return None
-    return Dependent(place, centre[place] + spread * np.sinh(np.linspace(-2.7, 2.7, 11)), unique=True)
+    turns = _turns(space, focus, probes, place, centre[place] + spread * np.linspace(-5, 5, 11), t)
+    return Dependent(place, centre[place] + spread * np.sinh(np.linspace(-2.7, 2.7, 11)), unique=not turns)
 
 
 class LevelSet(Slice):
@@ -185,6 +180,11 @@ class LevelSet(Slice):
 
     def enter(self, u: Array) -> Array:
         rows, roots = self._roots(u[:, self.kept], u[:, self.dependent.place])
+        if not (self.dependent.unique or self._alone):
+            # A grid can miss two close roots, though a start lies on one of them.
+            own = self._solve(u[:, self.kept], u[:, self.dependent.place])
+            missed = np.flatnonzero(np.isfinite(own) & ~np.isclose(own[:, None], roots).any(axis=1))
+            rows, roots = np.r_[rows, missed], np.r_[roots, own[missed]]
         return self._with(u[rows][:, self.kept], roots)
 
     def _roots(self, v: Array, near: Array, tolerance: float = _ROOT_TOLERANCE) -> tuple[Array, Array]:
