@@ -25,7 +25,7 @@ from unitlik.likelihood.base import (
 )
 from unitlik.likelihood.interaction import GroupLayout
 from unitlik.models.regressions.density import Columns, Density
-from unitlik.numerics.arrays import ALL, Array, Rows, blocks, quiet, scattered
+from unitlik.numerics.arrays import ALL, Array, Rows, blocks, by_blocks, quiet, scattered
 from unitlik.numerics.arrow import Arrow
 from unitlik.numerics.design import WIDE, Predictor, hessian_along, hessians_along, is_wide
 from unitlik.numerics.dual import Dual
@@ -83,6 +83,11 @@ class Regression(Likelihood):
         linear[self.predictors[0].slots] = self.density.is_linear_normal
         return linear
 
+    @property
+    def _depth(self) -> int:
+        """About how many times the arrays of one predictor a jet holds. Blocks that outgrow the cache are slow."""
+        return len(self.predictors) ** 2
+
     def _inputs(self, theta: Array, rows: Rows) -> tuple[Columns, list[Array]]:
         data = {name: column[..., rows] for name, column in self.data.items()}
         return data, [predictor(theta, rows) for predictor in self.predictors]
@@ -102,7 +107,7 @@ class Regression(Likelihood):
             return Derivatives.stack(self._wide_derivatives(point, basis) for point in theta)
         value, gradient = np.zeros(batch), np.zeros(theta.shape)
         hessian = np.zeros((batch, size, size) if order > 1 else 0)
-        width = batch * max(min(size, 128) // 4, 1) if order > 1 else max(batch, min(size, 32) // 4)
+        width = batch * max(min(size, 128) // 4, 1) if order > 1 else max(batch * self._depth, min(size, 32) // 4)
         for rows in blocks(self.n_terms, width):
             jet = self.density.jet(*self._inputs(theta, rows), order)
             shape = jet.value.shape
@@ -157,9 +162,12 @@ class Regression(Likelihood):
         return moving, self.density.partials(*self._inputs(theta, rows), order, moving)
 
     def term_scores(self, theta: Array, directions: Array) -> Array:
-        moving, jet = self._partials(theta, directions.T, ALL, 1)
-        scores = sum(jet.first.get(i, 0.0) * self.predictors[i].along(directions.T, ALL).T for i in moving)
-        return self._weighted(scores, ALL, (len(theta), self.n_terms))
+        def scores(rows: slice) -> Array:
+            moving, jet = self._partials(theta, directions.T, rows, 1)
+            parts = (jet.first.get(i, 0.0) * self.predictors[i].along(directions.T, rows).T for i in moving)
+            return self._weighted(sum(parts), rows)
+
+        return by_blocks(scores, (len(theta), self.n_terms), len(theta) * self._depth)
 
     def paired_with(self, replicates: Sequence[Self]) -> Self | None:
         alike = all(each.data.keys() == replicates[0].data.keys() for each in replicates)
