@@ -27,7 +27,7 @@ _MOST_PRUNED = 25
 _MOST_FAILURES = 20
 # After so many proposed sets that go less than half of the way, one more ends the tries at its size.
 _MOST_WIDE_MISSES = 8
-# Beside a set of at least so many units, another is taken to do at most this many times what they do on average.
+# A set of at least so many units shows what one removal does on average. One more is taken to do at most twice that.
 _LARGE_SET, _MOST_GAIN = 8, 2
 
 
@@ -195,7 +195,7 @@ class SetSearch:
     def _smallest(self, goal: Goal, limit: int) -> Array | None:
         path, reached = self._greedy(goal, limit)
         best = self._pruned(goal, path) if reached else None
-        needed, wide_misses, misses = goal.distance(self.whole), 0, list[tuple[Array, float]]()
+        needed, misses = goal.distance(self.whole), list[tuple[Array, float]]()
         for sets, merits in self._promising(goal, limit if best is None else len(best) - 1):
             # The expansion understates what a removal does, so half of the way is worth a refit.
             for dropped in sets[merits > 0.5 * needed][:_TRIED_PER_SIZE]:
@@ -205,8 +205,7 @@ class SetSearch:
                 if result.reached:
                     return self._pruned(goal, dropped)
                 misses.append((dropped, result.share_left))
-                wide_misses += result.share_left > 0.5
-                if result.share_left > 0.5 and wide_misses > _MOST_WIDE_MISSES:
+                if result.share_left > 0.5 and sum(left > 0.5 for _, left in misses) > _MOST_WIDE_MISSES:
                     break
         return best
 

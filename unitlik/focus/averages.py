@@ -365,8 +365,8 @@ class _Slope(_Curved):
         if not self.saturates:
             return
         rates = {k: each for k, each in enumerate(self.settings[1]) if each.design is not None}
-        moves, usual = (np.array([rate.along(each, ALL) for rate in rates.values()]) for each in (spread, natural))
-        errors, usual = np.linalg.norm(moves, axis=(0, 2)), np.linalg.norm(usual, axis=(0, 2))
+        moves, steps = (np.array([rate.along(each, ALL) for rate in rates.values()]) for each in (spread, natural))
+        errors, usual = (np.linalg.norm(each, axis=(0, 2)) for each in (moves, steps))
         # A predictor's rate has no estimate, and yet the chance of each such row is too near 0 or 1 to show it.
         first = self.mean([each(theta[None], ALL) for each in self.settings[0]], 1).first
         shown = np.linalg.norm(sum(first[k].T * move for k, move in zip(rates, moves, strict=True)), axis=1)

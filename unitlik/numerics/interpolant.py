@@ -20,10 +20,11 @@ _MIDDLE = 6.75
 _FAR = 16  # beyond this, x grows only as the logarithm of the distance
 _ENDS = np.r_[1, 4, _FAR + 4 * np.arange(200)]
 _ENDS = np.r_[-_ENDS[::-1], _ENDS]
-_MOST_HALVINGS, _EXACT_FROM = 8, 4  # the second for a panel on part of which the function is infinite
+_MOST_HALVINGS = 8
+_EXACT_FROM = 4  # after so many halvings, a panel that is partly infinite is no longer interpolated
 _UNEVEN = 5
-_NOISY = 0.5
-_GUESS = 1.0  # a value with this error is little more than one
+_NOISY = 0.5  # last coefficients below this share of a panel's largest error may be only noise
+_GUESS = 1.0  # a value with an error this large is only a guess
 _LINEAR_ENOUGH = 0.006  # a panel on which this much error is allowed is interpolated linearly after two halvings
 _VALUE_ROUNDING = 1e-13  # the relative rounding error of the function
 
@@ -66,9 +67,9 @@ class Interpolant:
         return np.array([self._known[each] for each in t.tolist()])
 
     def _interpolate(self, x: Array, lower: float, upper: float, depth: int) -> Array:
-        if depth < _EXACT_FROM and self._has_one_wild_end(lower, upper):
-            return self._by_halves(x, lower, upper, depth)
         if (lower, upper) not in self._panels:
+            if depth < _EXACT_FROM and self._has_one_unknown_end(lower, upper):
+                return self._by_halves(x, lower, upper, depth)
             self._panels[lower, upper] = self._panel(lower, upper, depth)
         panel = self._panels[lower, upper]
         finite = np.isfinite(panel.values[:, VALUE])
@@ -95,7 +96,7 @@ class Interpolant:
         parts = [self._interpolate(x[half], *ends, depth + 1) for half, ends in halves if half.any()]
         return np.concatenate(parts)[np.argsort(np.argsort(x > middle, kind="stable"))]
 
-    def _has_one_wild_end(self, lower: float, upper: float) -> bool:
+    def _has_one_unknown_end(self, lower: float, upper: float) -> bool:
         """Return whether just one end is infinite or a mere guess. No polynomial would fit, so the rest can wait."""
         ends = self.exact(self._position(np.array([lower, upper])))
         return bool(np.count_nonzero(np.isfinite(ends[:, VALUE]) & (ends[:, ERROR] < _GUESS)) == 1)
