@@ -332,7 +332,7 @@ class Timing(NamedTuple):
 
 
 def timed(call: Callable[[], object], limit: float) -> Timing:
-    result, started = None, time.process_time()
+    result, started, clock = None, time.process_time(), time.monotonic()
     with warnings.catch_warnings(record=True) as caught, redirect_stderr(StringIO()) as bar:
         signal.setitimer(signal.ITIMER_PROF, limit)
         try:
@@ -352,7 +352,7 @@ def timed(call: Callable[[], object], limit: float) -> Timing:
             signal.setitimer(signal.ITIMER_PROF, 0)
             plt.close("all")
     spent = time.process_time() - started
-    if spent > SILENT and outcome == "ran" and not bar.getvalue():
+    if time.monotonic() - clock > SILENT and outcome == "ran" and not bar.getvalue():
         outcome = "NO BAR"
     return Timing(result, spent, outcome, " ".join(message.split())[:200])
 

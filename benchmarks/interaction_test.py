@@ -1,4 +1,4 @@
-"""How often heterogeneity() rejects at 5% when the groups share their effect. All data are simulated."""
+"""How often heterogeneity() rejects at 5%, and its intervals cover, when simulated groups share their effect."""
 
 import warnings
 from contextlib import suppress
@@ -44,6 +44,20 @@ def draw(rng: np.random.Generator, kind: str, groups: int, size: int, continuous
     return sm.OLS(y, design).fit(cov_type="cluster", cov_kwds={"groups": cluster}), group
 
 
+def unequal_clusters(rng: np.random.Generator, kind: str, clusters: int) -> tuple[Any, Any]:
+    """Return the same for two groups that each have rows in all the clusters, whose sizes are lognormal."""
+    cluster = np.repeat(np.arange(clusters), 4 + rng.lognormal(2.2, 0.8, clusters).astype(int))
+    group, shared = np.arange(len(cluster)) % 2, rng.normal(0, 0.35, clusters)[cluster]
+    if kind == "cluster trial":
+        arm = cluster % 2
+        data = {"arm": arm, "cost": rng.normal(10 + 0.5 * arm + shared), "effect": rng.normal(arm), "site": cluster}
+        return unitlik.cost_effectiveness(pd.DataFrame(data), control=0, cluster="site"), group
+    x = rng.normal(size=len(cluster))
+    model = sm.OLS(rng.normal((0.5 + shared) * x), sm.add_constant(x))
+    return model.fit(cov_type="cluster", cov_kwds={"groups": cluster}), group
+
+
+FOCI = {"trial": unitlik.incremental_effect(), "cluster trial": unitlik.incremental_cost()}
 DESIGNS = {
     "Logistic, 8 groups of 20, two arms": partial(draw, kind="logistic", groups=8, size=20),
     "Logistic, 6 groups of 12, a slope": partial(draw, kind="logistic", groups=6, size=12, continuous=True),
@@ -52,17 +66,21 @@ DESIGNS = {
     "Your own Poisson likelihood, 4 groups of 8": partial(draw, kind="own", groups=4, size=8, continuous=True),
     "HC0, 10 groups of 30, unequal variances": partial(draw, kind="robust", groups=10, size=30, continuous=True),
     "3 groups of 6 clusters, random slopes": partial(draw, kind="clustered", groups=3, size=60, continuous=True),
+    "2 groups across 8 unequal clusters": partial(unequal_clusters, kind="clustered", clusters=8),
+    "A trial's cost, 2 groups across 10 unequal clusters": partial(unequal_clusters, kind="cluster trial", clusters=10),
 }
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    print("| Design | `pvalue` | Uncorrected | `SearchError` |\n|---|---|---|---|")
+    print("| Design | `pvalue` | Uncorrected | Groups covered | Refused |\n|---|---|---|---|---|")
     for name, design in DESIGNS.items():
-        focus = unitlik.incremental_effect() if design.keywords["kind"] == "trial" else "x1"
-        tests = []
+        kind, tests, covered = design.keywords["kind"], [], []
         for seed in range(N_DATA_SETS):
             fit, group = design(np.random.default_rng(seed))
-            with suppress(unitlik.SearchError):
-                tests.append(fit.contributions(focus, by=group).heterogeneity())
+            with suppress(unitlik.SearchError, ValueError):
+                tests.append(fit.contributions(FOCI.get(kind, "x1"), by=group).heterogeneity())
+                if kind != "trial":  # whose risk difference depends on the group's baseline
+                    covered += list(tests[-1].groups.dropna().eval("lower <= 0.5 <= upper"))
         rejected = np.mean([(each.pvalue < 0.05, each.large_sample_pvalue < 0.05) for each in tests], axis=0)
-        print(f"| {name} | {rejected[0]:.1%} | {rejected[1]:.1%} | {N_DATA_SETS - len(tests)} |", flush=True)
+        cells = *(f"{each:.1%}" for each in rejected), f"{np.mean(covered):.1%}" if covered else ""
+        print(f"| {name} | {' | '.join(cells)} | {N_DATA_SETS - len(tests)} |", flush=True)

@@ -123,6 +123,17 @@ def test_like_clusters_give_the_t_test_of_their_own_effects():
     np.testing.assert_allclose(found.groups.iloc[0, 2:], stats.ttest_1samp(own[0], 0).confidence_interval())
 
 
+def test_many_contrasts_of_like_clusters_get_hotellings_test():
+    """So many take the quicker degrees of freedom, which are exact here."""
+    rng, cluster, site = np.random.default_rng(0), np.arange(4800) // 120, np.arange(4800) % 30
+    data = pd.DataFrame({"site": site, "t": np.arange(4800) // 30 % 2, "y": rng.normal(size=4800)})
+    fit = smf.ols("y ~ t", data).fit(cov_type="cluster", cov_kwds={"groups": cluster})
+    own = np.diff(data.groupby([cluster, "site", "t"]).y.mean().diff()[1::2].to_numpy().reshape(40, 30))
+    hotelling = 40 * own.mean(axis=0) @ np.linalg.solve(np.cov(own.T), own.mean(axis=0))
+    expected = stats.f.sf(hotelling * 11 / (39 * 29), 29, 11)
+    assert fit.contributions("t", by="site").heterogeneity().pvalue == pytest.approx(expected)
+
+
 def test_a_covariance_that_cannot_be_honoured_is_refused_by_name():
     data = trial()
     model = smf.ols("y ~ t", data)

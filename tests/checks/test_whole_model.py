@@ -146,7 +146,19 @@ def test_anova_agrees_with_car_and_clubsandwich():
     assert_allclose(found[["statistic", "df"]], CAR["logit"], rtol=1e-5)
     clusters = {"cov_type": "cluster", "cov_kwds": {"groups": data.firm.factorize()[0]}}
     robust = unitlik.anova(smf.ols("np.log(invest) ~ C(era) + np.log(value)", data).fit(**clusters)).loc["C(era)"]
-    assert_allclose(robust[["statistic", "df_denom"]].tolist(), CAR["clustered"], rtol=0.02)
+    assert_allclose(robust[["statistic", "df_denom"]].tolist(), CAR["clustered"], rtol=1e-6)
+
+
+def test_unequal_clusters_get_clubsandwichs_tests_and_intervals():
+    firm, years = FIRMS.firm.factorize()[0], np.array([20, 4, 3, 5, 18, 3, 6, 3, 4, 9, 3])
+    data = FIRMS.assign(era=(FIRMS.year - 1935) % 3, id=firm)[FIRMS.year - 1935 < years[firm]]
+    clusters, expected = {"cov_type": "cluster", "cov_kwds": {"groups": data.id}}, CAR["unequal"]
+    term = unitlik.anova(smf.ols("np.log(invest) ~ C(era) + np.log(value)", data).fit(**clusters)).loc["C(era)"]
+    assert_allclose(term[["statistic", "df_denom", "pvalue"]].tolist(), expected["term"], rtol=1e-6)
+    slope = smf.ols("np.log(invest) ~ np.log(value)", data).fit(**clusters).contributions("np.log(value)")
+    found = slope.heterogeneity(by="era")
+    assert_allclose(found.pvalue, expected["interaction"], rtol=1e-6)
+    assert_allclose(found.groups[["lower", "upper"]], expected["slopes"], rtol=1e-6)
 
 
 def test_a_balanced_mixed_model_gets_the_exact_f_test():

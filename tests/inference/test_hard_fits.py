@@ -67,6 +67,22 @@ def test_an_odds_ratio_under_separation(focus):
     np.testing.assert_allclose([c.estimate, *c.conf_int()], np.exp([inf, 1.130704, inf]), rtol=1e-6)
 
 
+@pytest.mark.parametrize("null", [0, -0.02, 0.05])
+def test_an_average_beside_an_empty_cell_is_profiled_to_either_side_of_no_effect(null):
+    rng = np.random.default_rng(0)
+    x, rare = rng.normal(size=400), np.arange(400) < 12
+    y = rng.binomial(1, special.expit(x - 1)) * ~rare
+    fit = glm("y ~ x + rare", {"x": x, "y": y, "rare": rare * 1}).fit()
+
+    def drop(others):
+        eta = others[0] + others[1] * x
+        effect = optimize.brentq(lambda b: np.mean(special.expit(eta + b) - special.expit(eta)) - null, -20, 20)
+        return fit.llf - stats.bernoulli.logpmf(y, special.expit(eta + effect * rare)).sum()
+
+    expected = 2 * optimize.minimize(drop, [-1, 1]).fun
+    assert fit.contributions(unitlik.difference("rare")).test(null).statistic == pytest.approx(expected, rel=1e-6)
+
+
 def test_a_risk_difference_is_finite_under_separation():
     c = glm("y ~ x", EMPTY_CELL).fit().contributions("expit(Intercept + x) - expit(Intercept)")
 

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 from scipy import linalg
 
 from unitlik.api import source_of
-from unitlik.inference.leverage import cluster_codes, cluster_leverages
+from unitlik.inference.leverage import cluster_codes, cluster_leverages, sandwich_df
 from unitlik.inference.satterthwaite import ClusterVariances
 
 
@@ -24,12 +24,12 @@ def test_the_variance_and_its_df_follow_the_hat_matrix(seed, by_row):
     bread, sigma = np.linalg.inv(X.T @ X), np.sqrt(fit.ssr / 30)
     residual_maker = np.eye(30) - X @ bread @ X.T
 
-    def weights(power):
-        """Each cluster's pull on the slope, as a linear function of the response."""
+    def weights(power, gradient=(0, 1, 0)):
+        """Each cluster's pull on a focus, as a linear function of the response."""
         blocks = [(groups == each, residual_maker[np.ix_(groups == each, groups == each)]) for each in set(groups)]
         return np.array(
             [
-                bread[1] @ X[rows].T @ linalg.fractional_matrix_power(m, -power) @ residual_maker[rows]
+                gradient @ bread @ X[rows].T @ linalg.fractional_matrix_power(m, -power) @ residual_maker[rows]
                 for rows, m in blocks
             ]
         ).real
@@ -45,3 +45,9 @@ def test_the_variance_and_its_df_follow_the_hat_matrix(seed, by_row):
     found, form = ClusterVariances(likelihood, theta, basis, clusters).of(basis[1]), weights(0.5) @ weights(0.5).T
     assert_allclose(found.ratio * sigma**2 * bread[1, 1], np.sum((weights(0.5) @ fit.resid) ** 2))
     assert_allclose(found.df, np.trace(form) ** 2 / np.sum(form**2))
+
+    # Each element of the covariance of two foci is a quadratic form y'Ay, whose variance is 2 tr(A²).
+    gradients = np.linalg.inv(np.linalg.cholesky(bread[1:, 1:])) @ np.eye(3)[1:]
+    pulls = [weights(0.5, each) for each in gradients]
+    variance = sum(np.sum((a.T @ b + b.T @ a) ** 2) / 2 for a in pulls for b in pulls)
+    assert_allclose(sandwich_df(parts, gradients @ basis[:3] / sigma), 2 * 3 / variance)

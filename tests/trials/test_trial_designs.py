@@ -50,6 +50,18 @@ def bell_mccaffrey(data, k):
 CLUSTERED = cluster_trial()
 
 
+def test_a_groups_interval_in_a_cluster_trial_is_near_bell_and_mccaffreys():
+    """With so few clusters the ends are many standard errors out, where free variances flatten the profile."""
+    data = cluster_trial((30, 12, 10, 26, 14, 16)).assign(half=lambda d: np.arange(len(d)) % 2)
+    # An effect that is unrelated to cost, even in these rows, lends the groups' costs no information.
+    data["effect"] = smf.ols("effect ~ arm * half * cost", data).fit().resid
+    found = fit(data, cluster="site").contributions(nmb(0)).heterogeneity(by="half").groups
+    for half, rows in data.groupby("half"):
+        _, variance, df = bell_mccaffrey(rows, 0)
+        width = found.upper[half] - found.lower[half]
+        assert_allclose(width, 2 * stats.t.ppf(0.975, df) * np.sqrt(variance), rtol=0.03)
+
+
 @pytest.mark.parametrize("sizes", [(9, 25, 14, 30, 6, 12, 21, 17, 28, 8), (40, 12, 9, 33, 21, 17)])
 @pytest.mark.parametrize("k", [0, K])
 def test_clustered_interval_is_bell_and_mccaffreys(sizes, k):

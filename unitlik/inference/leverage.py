@@ -6,7 +6,7 @@ variance is the sum of the squared pulls. With a = 1/2 this is CR2 (Bell and McC
 a cluster. With a = 1 it is the jackknife, or HC3 (MacKinnon and White 1985).
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -46,6 +46,28 @@ class ClusterLeverages(NamedTuple):
         """Return their part of the sandwich covariance of foci with these gradients, (G, q)."""
         pulls = np.einsum("mrq,mr->mq", self.axes, self.scores * self.inflation**power) @ gradients.T
         return (pulls.T * self.repeats) @ pulls
+
+
+def sandwich_df(parts: Sequence[ClusterLeverages], gradients: Array) -> float:
+    """Return the degrees of freedom of the CR2 covariance of foci whose gradients, (G, q), are orthonormal.
+
+    They match the total variance of its elements, under the model, to a Wishart's (Pustejovsky and Tipton 2018).
+    For one focus that is Satterthwaite's rule. The work grows as the clusters times (G q)².
+    """
+    # The pulls of clusters m and n have the covariance -UₘUₙ', and if m is n a matrix B besides.
+    (count, size), total = gradients.shape, 0.0
+    products = np.zeros((gradients.size,) * 2)
+    for part in parts:
+        along = np.tensordot(part.axes, gradients, (2, 1)) * np.sqrt(part.inflation)[..., None]
+        weighted = along * part.leverages[..., None]
+        informed, own = (np.einsum("mrg,mrq->mgq", weighted, each) for each in (part.axes, along))
+        rest = own - 2 * np.einsum("mgq,mhq->mgh", informed, informed)
+        total += part.repeats @ (np.einsum("mgh,mgh->m", own, rest) + np.einsum("mgg,mhh->m", own, rest))
+        informed = informed.reshape(len(informed), -1)
+        products += (informed.T * part.repeats) @ informed
+    products = products.reshape(count, size, count, size)
+    total += np.sum(products * (products + products.swapaxes(0, 2)))
+    return float(np.divide(count * (count + 1), max(total, 0)))
 
 
 def cluster_codes(likelihood: Likelihood, clusters: Array | None) -> tuple[Array, Array]:

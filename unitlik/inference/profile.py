@@ -289,6 +289,9 @@ class Profile(Curve):
             self.anchor, self.step, self.is_regular = self.peak, self.standard_error, not limit.on_boundary
             self._branches = [Continuation(likelihood, focus, limit, self.step)]
             self._branches[0].may_jump |= focus.has_branches
+            if not (focus.has_branches or len(self._restarts)):
+                # The one ridge passes here, at no effect, which takes dozens of steps to reach from infinity.
+                self._branches[0].known[branch.origin.t] = branch.origin
 
     def _higher_point(self, probes: Array | None) -> Maximum | None:
         """Return a point on the profile that beats the mode, if a few trial positions show one."""

@@ -8,6 +8,7 @@ import numpy as np
 from unitlik.inference.curve import Curve
 from unitlik.inference.profile import Profile
 from unitlik.inference.solver.geometry import complement, norms
+from unitlik.likelihood.base import Likelihood
 from unitlik.likelihood.capabilities import excess_variance_of
 from unitlik.likelihood.source import Source
 from unitlik.numerics.arrays import Array, quiet
@@ -25,10 +26,14 @@ def whitening_basis(profile: Profile, also_held: Sequence[int] = ()) -> Array:
     basis = likelihood.basis @ profile.mode.finite_spread
     held = [each for each in likelihood.structure.dispersions if each not in profile.focus.uses]
     held += [] if likelihood.structure.dispersion is None else [likelihood.structure.dispersion]
-    held += also_held
+    return holding(likelihood, basis, [*held, *also_held])
+
+
+def holding(likelihood: Likelihood, basis: Array, held: list[int]) -> Array:
+    """Return the mixes of some directions that leave some parameters where they are."""
     # A variance on its bound is held already. Its row is rounding error, which must not cost a direction.
-    if moving := [each for each in held if norms(basis[each]) > NEGLIGIBLE * norms(likelihood.basis[each])]:
-        basis = basis @ complement(basis[moving])
+    moving = [each for each in held if norms(basis[each]) > NEGLIGIBLE * norms(likelihood.basis[each])]
+    basis = basis @ complement(basis[moving]) if moving else basis.copy()
     basis[held] = 0
     return basis
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from unitlik.errors import SearchError
-from unitlik.inference.leverage import ClusterLeverages, cluster_codes, cluster_leverages
+from unitlik.inference.leverage import ClusterLeverages, cluster_codes, cluster_leverages, sandwich_df
 from unitlik.inference.profile import Profile
 from unitlik.inference.reference import ReferenceDistribution
 from unitlik.likelihood.base import Likelihood, TermDerivatives, VarianceComponents
@@ -154,19 +154,13 @@ class ClusterVariances:
         if many := _if_many(self.likelihood, self.theta, self.basis @ tangent, self._codes, copies, size):
             return many
         tangent = tangent @ self._leverages[0]
-        # The variance is a quadratic form in the scores. Its df come from the squares of that form's elements.
-        variance, largest_unchecked, squares, products = 0.0, 0.0, 0.0, np.zeros((size, size))
-        for part in self._leverages[1]:
-            along, inflation = part.axes @ tangent, part.inflation
-            unchecked = (along**2 * (inflation == 0)).sum(axis=1)
+        variance, largest_unchecked, parts = 0.0, 0.0, self._leverages[1]
+        for part in parts:
+            unchecked = ((part.axes @ tangent) ** 2 * (part.inflation == 0)).sum(axis=1)
             variance += part.covariance(tangent[None]).item() + unchecked.sum()
             largest_unchecked = max(largest_unchecked, unchecked.max())
-            informed = np.einsum("mr,mrq->mq", part.leverages * np.sqrt(inflation) * along, part.axes)
-            diagonal = (part.leverages * inflation * along**2).sum(axis=1)
-            squares += part.repeats @ (diagonal * (diagonal - 2 * (informed**2).sum(axis=1)))
-            products += (informed.T * part.repeats) @ informed
         total = float(tangent @ tangent)
-        df = np.clip(np.divide(total**2, max(squares + np.sum(products**2), 0)), 1, copies.sum() - 1)
+        df = np.clip(sandwich_df(parts, tangent[None] / np.sqrt(total)), 1, copies.sum() - 1)
         return ClusterVariance(float(variance), float(df), float(largest_unchecked / total))
 
 

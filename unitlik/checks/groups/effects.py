@@ -133,8 +133,11 @@ class GroupEffects:
         else:
             return self._analysis_of(profile, source.quasi_scale).conf_int(alpha)
         critical = ratio * stats.t.isf(alpha / 2, df) ** 2
-        linear = split.structure.dispersion is not None if self.is_robust else self.has_variances
-        drop = n / 2 * np.log1p(critical / n) if linear else critical / 2
+        if self.is_robust and split.structure.dispersion is None:
+            # Any other variances, such as a trial's, flatten a group's profile as they do the whole fit's.
+            drop = self.analysis.model_reference.drop_at(np.sqrt(critical))
+        else:
+            drop = n / 2 * np.log1p(critical / n) if self.has_variances else critical / 2
         return Interval.on_axis(level_set(profile, drop), profile.focus.axis)
 
     def table(self, alpha: float) -> pd.DataFrame:

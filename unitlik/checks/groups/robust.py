@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
-from scipy import linalg, special
+from scipy import special
 
 from unitlik.focus.base import Focus
-from unitlik.inference.leverage import cluster_codes, cluster_leverages
+from unitlik.inference.leverage import cluster_codes, cluster_leverages, sandwich_df
+from unitlik.inference.robust import holding
 from unitlik.likelihood.base import Likelihood
 from unitlik.numerics.arrays import Array, quiet
 
@@ -19,6 +20,8 @@ from unitlik.numerics.arrays import Array, quiet
 _SINGULAR = 1e-7
 # A focus has a robust variance if this share of its model variance shows in the residuals.
 _LEAST_CHECKED = 0.75
+# The exact degrees of freedom are found with up to so many products, counting at least so many clusters for the memory.
+_MOST_PRODUCTS, _FEWEST_COUNTED = 2e8, 100
 
 
 class RobustFoci:
@@ -26,11 +29,10 @@ class RobustFoci:
 
     @quiet
     def __init__(self, likelihood: Likelihood, theta: Array, foci: Sequence[Focus], clusters: Array | None) -> None:
-        basis = likelihood.basis
-        if likelihood.structure.dispersion is not None and not any(
-            likelihood.structure.dispersion in each.uses for each in foci
-        ):
-            basis = basis[:, basis[likelihood.structure.dispersion] == 0]
+        # One outlier has nearly all the observed information on a variance, which would pass for a leverage of 1.
+        variances = {likelihood.structure.dispersion, *likelihood.structure.dispersions}
+        unused = variances - {place for each in foci for place in each.uses}
+        basis = holding(likelihood, likelihood.basis, [each for each in unused if each is not None])
         _, gradient, hessian = likelihood.derivatives(theta[None], basis, 2)
         eigenvalues, directions = np.linalg.eigh(-hessian[0])
         kept = eigenvalues > _SINGULAR * eigenvalues.max()
@@ -55,13 +57,15 @@ class RobustFoci:
 
     def df(self, contrasts: Array) -> float:
         """Return the degrees of freedom of the covariance of some contrasts of the foci, (G, q)."""
-        size = contrasts.shape[1]
-        whitened = contrasts @ linalg.inv(linalg.cholesky(contrasts.T @ self.model_covariance @ contrasts))
-        total = 0.0
+        gradients = np.linalg.qr(self._gradients.T @ contrasts).Q.T
+        clusters = max(sum(len(part.repeats) for part in self._parts), _FEWEST_COUNTED)
+        if clusters * gradients.size**2 <= _MOST_PRODUCTS:
+            return sandwich_df(self._parts, gradients)
+        size, total = len(gradients), 0.0
         for part in self._parts:
-            moves, inflation, repeats = part.axes @ (self._gradients.T @ whitened), part.inflation, part.repeats
+            moves, inflation, repeats = part.axes @ gradients.T, part.inflation, part.repeats
             products, shares = moves @ moves.transpose(0, 2, 1), part.checked.clip(min=0)
-            # The inflation approximates the covariances between clusters' residuals. For equal clusters it is exact.
+            # The inflation stands in for the covariances between clusters. That errs low, unless they are equal.
             lengths, inflated = np.diagonal(products, axis1=1, axis2=2), shares * inflation
             total += np.einsum("mrs,mr,ms,m->", products**2, shares, inflated, repeats)
             total += repeats @ ((lengths * shares).sum(axis=1) * (lengths * inflated).sum(axis=1))
@@ -70,7 +74,7 @@ class RobustFoci:
     def ratio_and_df(self, which: int) -> tuple[float, float]:
         """Return one focus's robust variance over the model's, and its degrees of freedom."""
         ratio = self.covariance[which, which] / self.model_covariance[which, which]
-        return float(ratio), self.df(np.eye(len(self.positions))[:, [which]])
+        return float(ratio), max(self.df(np.eye(len(self.positions))[:, [which]]), 1.0)
 
     def equality_test(self) -> tuple[float, int, float, float]:
         """Return Wald's statistic for equal foci, its df, its denominator's, and Hotelling's p-value."""
