@@ -7,6 +7,8 @@ import statsmodels.api as sm
 import statsmodels.formula.api as smf
 from scipy import optimize, stats
 
+import unitlik
+
 VALUES = [0.7, 1.3]
 INDEXES = {
     "default": lambda d: d,
@@ -143,3 +145,27 @@ def test_large_groups_have_the_support_of_their_own_counts():
     for end in ("lower", "upper"):
         drops = stats.poisson.logpmf(totals, totals) - stats.poisson.logpmf(totals, sizes * np.exp(units[end]))
         np.testing.assert_allclose(drops, 2, atol=1e-4)
+
+
+def test_a_groups_peak_is_found_beside_where_the_path_reaches_a_variance_of_0():
+    """The curves have a corner there, which no one polynomial fits."""
+    estimates = {"estimate": [0.1, 0.75, -0.3, 0.4, 0.22, 0.05], "se": [0.2, 0.3, 0.35, 0.15, 0.4, 0.25]}
+    c = unitlik.meta.estimates(pd.DataFrame(estimates), effects="random").contributions(method="profile")
+    y, variances = np.array(estimates["estimate"]), np.square(estimates["se"])
+
+    def terms(mean):
+        def at(tau2):
+            return -(np.log(variances + tau2) + (y - mean) ** 2 / (variances + tau2)) / 2
+
+        def score(tau2):
+            return np.sum(((y - mean) ** 2 - variances - tau2) / (variances + tau2) ** 2)
+
+        return at(optimize.brentq(score, 0, 10) if score(0) > 0 else 0)
+
+    grid = np.linspace(-0.5, 1, 1501)
+    curves = np.array(list(map(terms, grid))) - terms(c.estimate)
+    for study, best in enumerate(grid[curves.argmax(axis=0)]):
+        bounds = {"bounds": (best - 1e-3, best + 1e-3), "options": {"xatol": 1e-9}}
+        peak = optimize.minimize_scalar(lambda mean, study=study: -terms(mean)[study], **bounds)
+        expected = peak.x, -peak.fun - terms(c.estimate)[study]
+        np.testing.assert_allclose(c.units.iloc[study][["peak", "conflict"]], expected, atol=1e-4)

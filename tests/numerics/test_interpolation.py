@@ -41,9 +41,20 @@ def test_panels_cover_runges_function_to_their_tolerance(centre, sharpness):
         assert_allclose(panel(x[panel.covers(x)]), function(x[panel.covers(x)]), atol=1e-7)
 
 
-def test_only_the_panel_with_a_kink_is_unresolved():
-    panels = chebyshev.approximate(lambda x: np.abs(x - 0.3), 0, 1, 1e-9)
+def test_only_the_panel_with_a_jump_is_unresolved():
+    panels = chebyshev.approximate(lambda x: np.sign(x - 0.3), 0, 1, 1e-9)
     assert [panel.resolved for panel in panels] == [not panel.covers(0.3) for panel in panels]
+
+
+@seeded
+@given(st.floats(-2.5, 2.5))
+def test_a_panel_is_split_at_its_corner(corner):
+    def function(x):
+        return np.c_[np.sin(x / 2), np.exp(x / 3)] + np.maximum(x - corner, 0)[:, None] * [0.1, -0.05]
+
+    for panel in chebyshev.approximate(function, -3, 3, 1e-6, splits=3):
+        x = np.linspace(panel.nodes[0], panel.nodes[-1], 200)
+        assert_allclose(panel(x), function(x), atol=1e-4)
 
 
 def interpolant(function, limits):
@@ -82,7 +93,7 @@ def test_the_panels_round_a_kink_are_evaluated_together_and_no_node_twice():
     asked = []
     panels = chebyshev.approximate(lambda t: asked.append(t) or np.abs(t - 0.3) ** 3, -1, 1, 1e-9, splits=3)
     assert len(asked) <= 12 and len(np.unique(np.concatenate(asked))) == sum(map(len, asked))
-    assert [panel.resolved for panel in panels] == [not panel.covers(0.3) for panel in panels]
+    assert all(panel.resolved or panel.covers(0.3) for panel in panels)
     for panel in panels:
         t = np.linspace(panel.nodes[0], panel.nodes[-1], 50)
         assert_allclose(panel(t), np.abs(t - 0.3) ** 3, atol=1e-6)

@@ -65,8 +65,8 @@ def sandwich_df(parts: Sequence[ClusterLeverages], gradients: Array) -> float:
         total += part.repeats @ (np.einsum("mgh,mgh->m", own, rest) + np.einsum("mgg,mhh->m", own, rest))
         informed = informed.reshape(len(informed), -1)
         products += (informed.T * part.repeats) @ informed
-    products = products.reshape(count, size, count, size)
-    total += np.sum(products * (products + products.swapaxes(0, 2)))
+    by_focus = products.reshape(count, size, count, size)
+    total += np.sum(by_focus * (by_focus + by_focus.swapaxes(0, 2)))
     return float(np.divide(count * (count + 1), max(total, 0)))
 
 

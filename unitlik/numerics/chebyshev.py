@@ -1,7 +1,8 @@
 """Piecewise Chebyshev interpolation of a costly smooth function.
 
 On each panel, f(x) ≈ Σ cₖ Tₖ(x) through the Chebyshev points of the second kind. The last coefficients
-estimate the error, and a panel on which they have not decayed gets more points or is halved (Trefethen 2013).
+estimate the error, and a panel on which they have not decayed gets more points or is split (Trefethen 2013).
+It is split at a corner if it shows one, as in Pachón, Platte and Trefethen (2010).
 """
 
 from collections.abc import Callable
@@ -11,9 +12,13 @@ from itertools import pairwise
 
 import numpy as np
 from numpy.polynomial import chebyshev
+from scipy import interpolate
 
 from unitlik.numerics.arrays import Array
 from unitlik.numerics.tolerances import ROUNDING, TINY
+
+# The nodes on each side of a corner whose polynomials meet there, and the share of all roughness that it must have.
+_BESIDE_CORNER, _AT_CORNER = 5, 0.8
 
 
 @cache
@@ -76,6 +81,31 @@ class Panel:
         return (t >= self.nodes[0]) & (t <= self.nodes[-1])
 
 
+def _place_to_split(points: Array, values: Array) -> float:
+    """Return any clear corner, such as a path has where a variance reaches 0, or else the middle."""
+    size, values = _BESIDE_CORNER, values.reshape(len(points), -1)
+    # Each run of nodes is as rough as a polynomial through all but one of them is wrong.
+    runs = np.arange(len(points) - size)[:, None] + np.arange(size + 1)
+    weights = 1 / (points[runs, None] - points[runs][:, None] + np.eye(size + 1)).prod(axis=2)
+    roughness = np.linalg.norm(np.einsum("rk,rkm->rm", weights, values[runs]), axis=1) / np.abs(weights).sum(axis=1)
+    across_gaps = np.convolve(roughness, np.ones(size))
+    gap = int(np.argmax(across_gaps))
+    if not (1 < gap < len(points) - 3 and across_gaps[gap] > _AT_CORNER * roughness.sum()):
+        return float(points[len(points) // 2])
+    # Beside the gap that holds the corner, the polynomials meet only at a node.
+    shares = {each: _meeting(points, values, each) for each in range(gap - 1, gap + 2)}
+    gap = min(shares, key=lambda each: abs(shares[each] - 0.5))
+    return float(points[gap] + shares[gap] * (points[gap + 1] - points[gap]))
+
+
+def _meeting(points: Array, values: Array, gap: int) -> float:
+    """Return the share of the way across a gap between nodes at which polynomials from its two sides come closest."""
+    t, size = np.linspace(points[gap], points[gap + 1], 2001), _BESIDE_CORNER
+    sides = slice(max(gap + 1 - size, 0), gap + 1), slice(gap + 1, gap + 1 + size)
+    left, right = (interpolate.krogh_interpolate(points[side], values[side], t) for side in sides)
+    return float(np.argmin(np.linalg.norm(left - right, axis=1)) / (len(t) - 1))
+
+
 def approximate(
     function: Callable[[Array], Array],
     lower: float,
@@ -86,7 +116,7 @@ def approximate(
 ) -> list[Panel]:
     """Cover a range with panels, in order, on which `function` (K,) -> (K, ...) is a polynomial.
 
-    A panel that misses the tolerance is halved up to `splits` times, and then kept as not resolved.
+    A panel that misses the tolerance is split up to `splits` times, and then kept as not resolved.
     """
     known: dict[float, Array] = {}
     panels: list[Panel] = []
@@ -100,12 +130,13 @@ def approximate(
             values, size = np.array([known[x] for x in points.tolist()]), len(points)
             tail, earlier = decay(values)
             allowed = tolerance + ROUNDING * np.abs(values).max(initial=0)
-            # A panel that is left unresolved after its last halving is still used, so it gets every node.
+            # A panel that is left unresolved after its last split is still used, so it gets every node.
             doubles = size == sizes[0] or is_worth_doubling(tail, earlier, allowed) or splits > left == 0
             if not tail < allowed and size < sizes[-1] and doubles:
                 waiting.append((nodes(points[0], points[-1], 2 * size - 1), left))
             elif tail < allowed or not left:
                 panels.append(Panel(points, values, bool(tail < allowed)))
             else:
-                waiting += [(nodes(a, b, sizes[0]), left - 1) for a, b in pairwise(points[[0, size // 2, -1]])]
+                ends = points[0], _place_to_split(points, values), points[-1]
+                waiting += [(nodes(a, b, sizes[0]), left - 1) for a, b in pairwise(ends)]
     return sorted(panels, key=lambda panel: panel.nodes[0])

@@ -26,7 +26,8 @@ from unitlik.inference.bayes.slices import (
 )
 from unitlik.inference.bayes.space import Shear, Space
 from unitlik.inference.bayes.tempering import untempered_parts
-from unitlik.inference.solver.geometry import norms
+from unitlik.inference.solver.continuation import start_on_level
+from unitlik.inference.solver.geometry import LinearConstraints, norms
 from unitlik.inference.solver.modes import BranchFinder
 from unitlik.likelihood.capabilities import HasRoughForm
 from unitlik.numerics.arrays import Array, scattered
@@ -171,6 +172,17 @@ class MarginalDensity:
                 return self.space.place(self.path(self._within_reach(np.array([t])))[0])[0][None]
         return None
 
+    def _within_constraints(self, t: float) -> Array | None:
+        """Return a point at t, (1, k), clear of any constraints, such as those on risks under an identity link."""
+        likelihood = self.space.likelihood
+        if likelihood is None or not len(likelihood.inequalities.limits):
+            return None
+        frame = np.eye(likelihood.basis.shape[1])
+        theta = start_on_level(
+            likelihood, self.focus, likelihood.neutral, t, frame, LinearConstraints(likelihood)
+        ).theta
+        return None if theta is None else self.space.place(theta)[0][None]
+
     def _dependents_near(self, t: float, u: Array | None) -> list[Dependent]:
         """Far out, one coordinate may carry the focus. Solving for another would leave a thin, curved ridge."""
         is_plain = len(self.dependents) == 1 and self.space.shear is None and not isinstance(self.focus, LinearFocus)
@@ -193,6 +205,8 @@ class MarginalDensity:
                 groups += [nearest, *apart]
         steps = self._steps[self._others]
         found = local_modes(piece, [group[:, self._others] for group in groups], steps)
+        if not found and (inside := self._within_constraints(t)) is not None:
+            found = local_modes(piece, [inside[:, self._others]], steps)
         if found or not self.size:
             return found
         mode = self.modes[0]

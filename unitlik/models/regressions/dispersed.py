@@ -13,14 +13,11 @@ from scipy import optimize, special
 from unitlik.models.regressions.density import LOG_ROOT_2PI, Columns, require_single_rows
 from unitlik.models.regressions.families import Family, times
 from unitlik.models.regressions.tails import ContinuousDensity
+from unitlik.models.regressions.tweedie import log_series
 from unitlik.numerics.arrays import Array
-from unitlik.numerics.differences import central_differences
 from unitlik.numerics.dual import Dual, ScalarJet, compose
 from unitlik.numerics.links import Identity, Link, Log, Power
 from unitlik.numerics.tolerances import HUGE, ROUNDING
-
-_LOG_STEP = 3e-4
-"""The step in log k for finite differences of the Tweedie series."""
 
 
 class DispersedFamily(Family):
@@ -287,19 +284,13 @@ class InverseGaussian(PowerVariance, ContinuousFamily):
 
 
 class Tweedie(PowerVariance):
-    """A Poisson number of gamma amounts: a power between 1 and 2. Its density is Dunn and Smyth's (2005) series."""
-
-    def _series(self, data: Columns, k: Array) -> Array:
-        y, power = np.where(data["y"] > 0, data["y"], 1.0), self.power
-        shape = (2 - power) / (power - 1)
-        size = (y * k / (power - 1)) ** shape * k / (2 - power)
-        series = special.log_wright_bessel(shape, 0, size) - np.log(y)
-        return np.where(data["y"] > 0, series + k * data["saturated"], 0.0)
+    """A Poisson number of gamma amounts: a power between 1 and 2."""
 
     def normaliser(self, data: Columns, k: Array, order: int) -> ScalarJet:
-        if order == 0:
-            return self._series(data, k), None, None
-        return central_differences(lambda change: self._series(data, k * np.exp(change)), 0.0, _LOG_STEP)
+        y, power = np.where(data["y"] > 0, data["y"], 1.0), self.power
+        value, slope, curvature = log_series((2 - power) / (power - 1), k * y ** (2 - power) / (2 - power))
+        value, slope, curvature = (np.where(data["y"] > 0, each, 0.0) for each in (value - np.log(y), slope, curvature))
+        return value, slope, curvature
 
     def draw(self, mean: Array, scale: Array, rng: np.random.Generator) -> Array:
         power = self.power
