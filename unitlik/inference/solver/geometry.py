@@ -90,10 +90,14 @@ class LinearConstraints:
     def slack(self, theta: Array) -> Array:
         return self.normals @ theta - self.limits
 
+    def touching(self, theta: Array) -> Array:
+        """Return the normals of the constraints that have no slack."""
+        rounding = _SLACK_ROUNDING * (np.abs(self.normals) @ np.abs(theta))
+        return self.normals[self.slack(theta) <= 10 * _TOUCHING + rounding]
+
     def binding(self, theta: Array, basis: Array, gradient: Array, level: Array) -> tuple[Array, Array]:
         """Return the active constraints' normals along `basis`, and the gradient less its part along them."""
-        rounding = _SLACK_ROUNDING * (np.abs(self.normals) @ np.abs(theta))
-        touching = self.normals[self.slack(theta) <= 10 * _TOUCHING + rounding] @ basis
+        touching = self.touching(theta) @ basis
         if not len(touching):
             return touching, gradient
         normals = np.r_[-touching, level, -level]

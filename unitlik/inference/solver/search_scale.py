@@ -45,6 +45,8 @@ class SearchScale(Transform):
 
 
 def search_scale(likelihood: Likelihood) -> SearchScale | None:
+    if likelihood.covariances:  # they are searched in their Cholesky factors, which a scale would hide
+        return None
     if likelihood.hints.transforms:
         return LinkScale(likelihood)
     centring = likelihood.centring() if has(likelihood, HasCentring) else None

@@ -363,8 +363,14 @@ class TrustRegion:
             theta = snapped(self.likelihood, theta)
         if self.focus is None:
             return theta, np.ones(len(theta), bool)
-        basis = self.natural @ self.frame
-        return project(self.focus, theta, np.full(len(theta), self.t), basis, self.natural, self.constraints)
+        basis, t = self.natural @ self.frame, np.full(len(theta), self.t)
+        is_one_curved = len(theta) == 1 and not self.focus.flat_levels
+        if is_one_curved and self.constraints is not None and len(reached := self.constraints.touching(theta[0])):
+            # The shortest way back would lift the point just off these constraints, and they would never bind.
+            along = project(self.focus, theta, t, basis @ complement(reached @ basis), self.natural, self.constraints)
+            if along[1][0]:
+                return along
+        return project(self.focus, theta, t, basis, self.natural, self.constraints)
 
     def _try(self, *steps: Array, is_likely: bool = False) -> tuple[Array, float]:
         """Return the best point that any of the steps leads to, and its gain."""
