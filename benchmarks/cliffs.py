@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ import statsmodels.api as sm
 import statsmodels.formula.api as smf
 from harness import Row, seconds
 from models import silently
+
+import unitlik
 
 COVARIATES = 8
 
@@ -61,6 +64,16 @@ def sleep_study(focus: str) -> Row:
     return Row(f"heterogeneity() of {focus}", "sleepstudy", cost, "its fit", seconds(fit, 0.3), 30)
 
 
+def tweedie_costs(n: int, seed: int) -> Row:
+    """The Tweedie density is a series, and the gamma's a closed form."""
+    X, d = simulated(n, seed)
+    costs, log = np.random.default_rng(seed).gamma(d["count"], 100), sm.families.links.Log()
+    tweedie = sm.GLM(costs, X, sm.families.Tweedie(log, var_power=1.3)).fit()
+    gamma = sm.GLM(costs + 1, X, sm.families.Gamma(log)).fit()
+    cost, peer = (seconds(partial(unitlik.table, each), 0.5) for each in (tweedie, gamma))
+    return Row("Tweedie `table`", f"{n:,} × {COVARIATES + 1}", cost, "a gamma's", peer)
+
+
 def rows(seed: int = 0) -> Iterator[Row]:
     for n in (50, 440, 450):
         yield row("Zero-inflated NB", n, "interval", lambda c: c.conf_int(), 2, seed)
@@ -69,3 +82,4 @@ def rows(seed: int = 0) -> Iterator[Row]:
     for kind, n in (("NB", 1000), ("Multinomial", 1000), ("Zero-inflated NB", 300), ("Random slopes", 1000)):
         yield row(kind, n, "calibrate(199)", lambda c: c.calibrate(199, progress=False), 60, seed)
     yield from map(sleep_study, ("Days", "scale"))
+    yield tweedie_costs(5000, seed)
