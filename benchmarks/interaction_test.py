@@ -72,12 +72,12 @@ DESIGNS = {
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    print("| Design | `pvalue` | Uncorrected | Groups covered | Refused |\n|---|---|---|---|---|")
+    print("| Design | `pvalue` | Uncorrected | Groups covered | `SearchError` |\n|---|---|---|---|---|")
     for name, design in DESIGNS.items():
         kind, tests, covered = design.keywords["kind"], [], []
         for seed in range(N_DATA_SETS):
             fit, group = design(np.random.default_rng(seed))
-            with suppress(unitlik.SearchError, ValueError):
+            with suppress(unitlik.SearchError):
                 tests.append(fit.contributions(FOCI.get(kind, "x1"), by=group).heterogeneity())
                 if kind != "trial":  # whose risk difference depends on the group's baseline
                     covered += list(tests[-1].groups.dropna().eval("lower <= 0.5 <= upper"))

@@ -62,6 +62,17 @@ class TermDerivatives(NamedTuple):
         """Return the derivatives of terms that have no simpler form than (n, q) and (n, q, q)."""
         return cls(np.broadcast_to(np.eye(gradients.shape[1]), hessians.shape), gradients, -hessians)
 
+    @classmethod
+    def gathered(
+        cls, parts: Iterable[tuple[Rows, "TermDerivatives"]], shape: tuple[int, int, int]
+    ) -> "TermDerivatives":
+        """Return those of a design of this shape, from parts that go in some of its rows and may have a smaller k."""
+        design, score, information = np.zeros(shape), np.zeros(shape[:2]), np.zeros((*shape[:2], shape[1]))
+        for where, found in parts:
+            k = found.score.shape[1]
+            design[where, :k], score[where, :k], information[where, :k, :k] = found
+        return cls(design, score, information)
+
     def gradients(self) -> Array:
         return np.einsum("nk,nkq->nq", self.score, self.design)
 

@@ -117,13 +117,8 @@ class Product(Likelihood):
 
         # Callers stack blocks of terms, so every block is as deep as the deepest part.
         depth, count = max(of(part, slice(1)).score.shape[1] for part in self.parts), len(self.owner[rows])
-        design, score = np.zeros((count, depth, basis.shape[1])), np.zeros((count, depth))
-        information = np.zeros((count, depth, depth))
-        for part, where, own in self._split(rows):
-            found = of(part, own)
-            k = found.score.shape[1]
-            design[where, :k], score[where, :k], information[where, :k, :k] = found
-        return TermDerivatives(design, score, information)
+        parts = ((where, of(part, own)) for part, where, own in self._split(rows))
+        return TermDerivatives.gathered(parts, (count, depth, basis.shape[1]))
 
     def partial_sum(self, rows: Array) -> "Product | None":
         parts = []

@@ -197,10 +197,11 @@ class Split(Likelihood):
     def term_derivatives(self, theta: Array, basis: Array, rows: Rows = ALL) -> TermDerivatives:
         chosen, (directions, chains), parts = np.arange(self.n_terms)[rows], self._along(basis), []
         for group in np.unique(self.codes[chosen]):
-            found = self._group_derivatives(theta, group, directions[group], chosen[self.codes[chosen] == group])
-            parts.append(found._replace(design=found.design @ chains[group]))
-        back = np.argsort(np.argsort(self.codes[chosen], kind="stable"))
-        return TermDerivatives(*(np.concatenate(each)[back] for each in zip(*parts, strict=True)))
+            where = np.flatnonzero(self.codes[chosen] == group)
+            found = self._group_derivatives(theta, group, directions[group], chosen[where])
+            parts.append((where, found._replace(design=found.design @ chains[group])))
+        depth = max(found.score.shape[1] for _, found in parts)
+        return TermDerivatives.gathered(parts, (len(chosen), depth, basis.shape[1]))
 
     def simulate(self, theta: Array, rng: np.random.Generator) -> "Split":
         drawn = copy(self)
