@@ -337,6 +337,7 @@ def test_an_average_over_identical_groups_has_the_support_of_a_plain_regression(
     assert mixed.support(1) == pytest.approx(plain.support(1), abs=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("seed", "far"), [(376, -4.0), (281, -2.52)])
 def test_a_negative_binomial_with_no_excess_follows_the_poisson_far_out_in_few_steps(seed, far, monkeypatch):
     """There alpha is on its bound and the covariance is singular, while the average's levels are curved."""

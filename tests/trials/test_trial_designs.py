@@ -538,6 +538,7 @@ def test_groups_of_a_long_tailed_trial_keep_its_degrees_of_freedom():
     assert ((groups.upper - groups.lower) / np.ptp(found.conf_int())).between(1, 10).all()
 
 
+@pytest.mark.slow
 def test_groups_across_clusters_are_compared_in_every_simulated_trial():
     for seed in range(60):
         data = cluster_trial(seed=seed).assign(half=lambda d: np.arange(len(d)) % 2)
