@@ -41,6 +41,11 @@ def test_panels_cover_runges_function_to_their_tolerance(centre, sharpness):
         assert_allclose(panel(x[panel.covers(x)]), function(x[panel.covers(x)]), atol=1e-7)
 
 
+def test_a_kink_is_resolved_or_left_in_one_tiny_panel():
+    panels = chebyshev.approximate(lambda x: np.abs(x - 0.3), 0, 1, 1e-9)
+    assert all(panel.resolved or (panel.covers(0.3) and np.ptp(panel.nodes) <= 2**-6) for panel in panels)
+
+
 def test_only_the_panel_with_a_jump_is_unresolved():
     panels = chebyshev.approximate(lambda x: np.sign(x - 0.3), 0, 1, 1e-9)
     assert [panel.resolved for panel in panels] == [not panel.covers(0.3) for panel in panels]
@@ -93,7 +98,7 @@ def test_the_panels_round_a_kink_are_evaluated_together_and_no_node_twice():
     asked = []
     panels = chebyshev.approximate(lambda t: asked.append(t) or np.abs(t - 0.3) ** 3, -1, 1, 1e-9, splits=3)
     assert len(asked) <= 12 and len(np.unique(np.concatenate(asked))) == sum(map(len, asked))
-    assert all(panel.resolved or panel.covers(0.3) for panel in panels)
+    assert all(panel.resolved for panel in panels)
     for panel in panels:
         t = np.linspace(panel.nodes[0], panel.nodes[-1], 50)
         assert_allclose(panel(t), np.abs(t - 0.3) ** 3, atol=1e-6)

@@ -37,7 +37,7 @@ _SEARCHED_TOGETHER = 10_000
 _MANY_TERMS = 50_000
 _WIDEST = 64  # standard errors
 # How often a panel may be split. An unbounded ratio is drawn over hundreds of standard errors, and turns within one.
-_SPLITS, _SPLITS_IF_WIDE = 3, 7
+_SPLITS, _SPLITS_IF_LONG = 3, 7
 _LEVEL = 1e-7  # curves that differ by less are level
 # Below this total curvature per squared step, no unit has a share of the information.
 _LEAST_CURVATURE = 1e-5
@@ -155,7 +155,7 @@ def _search_panels(curve: Curve, units: Units, span: tuple[float, float], branch
         return unit_curves(curve, units, t) if is_wide else curve.pooled(t)
 
     def cover(lower: float, upper: float) -> list[Panel]:
-        splits = _SPLITS_IF_WIDE if upper - lower > _WIDEST * curve.step else _SPLITS
+        splits = _SPLITS_IF_LONG if upper - lower > _WIDEST * curve.step else _SPLITS
         effort: dict[str, Any] = {"splits": 0, "sizes": (17,)} if has_kinks else {"splits": splits}
         return approximate(heights, lower, upper, _UNIT_ERROR if is_wide else _POOLED_ERROR, **effort)
 

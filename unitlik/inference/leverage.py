@@ -54,7 +54,7 @@ def sandwich_df(parts: Sequence[ClusterLeverages], gradients: Array) -> float:
     They match the total variance of its elements, under the model, to a Wishart's (Pustejovsky and Tipton 2018).
     For one focus that is Satterthwaite's rule. The work grows as the clusters times (G q)².
     """
-    # The pulls of clusters m and n have the covariance -UₘUₙ', and if m is n a matrix B besides.
+    # With U for `informed`, the pulls of clusters m and n have the covariance -UₘUₙ', plus `own` if m is n.
     (count, size), total = gradients.shape, 0.0
     products = np.zeros((gradients.size,) * 2)
     for part in parts:

@@ -17,8 +17,8 @@ from scipy import interpolate
 from unitlik.numerics.arrays import Array
 from unitlik.numerics.tolerances import ROUNDING, TINY
 
-# The nodes on each side of a corner whose polynomials meet there, and the share of all roughness that it must have.
-_BESIDE_CORNER, _AT_CORNER = 5, 0.8
+_BESIDE_CORNER = 5  # the nodes on each side of a corner, whose two polynomials meet there
+_AT_CORNER = 0.8  # the least share of the roughness of a panel that shows a corner
 
 
 @cache
@@ -84,7 +84,7 @@ class Panel:
 def _place_to_split(points: Array, values: Array) -> float:
     """Return any clear corner, such as a path has where a variance reaches 0, or else the middle."""
     size, values = _BESIDE_CORNER, values.reshape(len(points), -1)
-    # Each run of nodes is as rough as a polynomial through all but one of them is wrong.
+    # Roughness is the scaled divided difference over a run of nodes. It is large only for runs that span a corner.
     runs = np.arange(len(points) - size)[:, None] + np.arange(size + 1)
     weights = 1 / (points[runs, None] - points[runs][:, None] + np.eye(size + 1)).prod(axis=2)
     roughness = np.linalg.norm(np.einsum("rk,rkm->rm", weights, values[runs]), axis=1) / np.abs(weights).sum(axis=1)
