@@ -111,12 +111,18 @@ def survival(
         notes=_notes(*ends[:2], len(frame) - len(kept)),
     )
     try:
-        return Fit(source)
+        fit = Fit(source)
     except SearchError as error:
         raise SearchError(
             "The likelihood has no maximum that could be found. That happens where the terms fit the few event times "
             'exactly, or late entry leaves too little. Fit fewer terms, or distribution="exponential".'
         ) from error
+    if likelihood.hints.scale_power and np.isinf(fit.bse.iloc[-1]):
+        raise SearchError(
+            f"The likelihood has no maximum: every row enters late, and the hazard falls faster than a {title} model's "
+            'can, so the scale runs to infinity. Use distribution="exponential", or a Cox model with entry=.'
+        )
+    return fit
 
 
 def _times(column: pd.Series, name: str) -> Array:

@@ -134,6 +134,15 @@ def at_a_fixed_centre():
     return search_scale(found.source.likelihood).likelihood(), None
 
 
+def with_scaled_coefficients():
+    data = DATA.assign(entry=DATA.cost / 2)
+    whole = unitlik.survival("cost ~ x", data, "event", "lognormal", entry="entry").source
+    focus = unitlik.Fit(whole).contributions("x / scale")._analysis.focus
+    scale = search_scale(whole.likelihood, focus)
+    likelihood = scale.likelihood()
+    return likelihood, scale.focus(focus, likelihood)
+
+
 def in_factors():
     profile = profile_of("mixed")
     whole, focus = profile.likelihood, focus_of("mixed", "x Var")
@@ -156,7 +165,9 @@ def focus_of(name, text):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("make", [on_log_scale, at_a_fixed_centre, in_factors, on_curved_level, with_ridge_penalty])
+@pytest.mark.parametrize(
+    "make", [on_log_scale, at_a_fixed_centre, with_scaled_coefficients, in_factors, on_curved_level, with_ridge_penalty]
+)
 def test_the_chain_rule_matches_finite_differences(make):
     likelihood, focus = make()
     basis = likelihood.basis

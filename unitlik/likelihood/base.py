@@ -135,6 +135,8 @@ class SearchHints:
     """A log-likelihood above which every maximum is unique, with the focus held or free, so `starts` are not needed."""
     transforms: Mapping[int, Link] = field(default_factory=dict)
     """Parameters, by position, that are searched along a link's predictor. A link leaves finite bounds in place."""
+    scale_power: int = 0
+    """If the one transformed parameter is a scale, the power of it as which all the others can run to infinity."""
     noisy_when_wide: bool = False
     """Whether its values lose digits as a variance between groups runs to infinity."""
 

@@ -56,7 +56,7 @@ def start_on_level(
     likelihood: Likelihood, focus: Focus, theta: Array, t: float, frame: Array, constraints: LinearConstraints | None
 ) -> Start:
     """Return a point near `theta` with the focus at t."""
-    if scale := search_scale(likelihood):
+    if scale := search_scale(likelihood, focus):
         inner, theta = scale.likelihood(), scale.inverse(theta)
         focus, frame = scale.focus(focus, inner), scale.rescale(frame, theta, -1)
         point, value, constraints = start_on_level(inner, focus, theta, t, frame, constraints)

@@ -141,7 +141,7 @@ def _in_search_coordinates(
     if likelihood.covariances:
         cholesky = CholeskyParametrisation(likelihood, near, off_zero=_OFF_ZERO)
         return cholesky.likelihood, [reparametrised(focus, cholesky.likelihood, cholesky.entries) for focus in foci]
-    if not (scale := search_scale(likelihood)):
+    if not (scale := search_scale(likelihood, *foci)):
         return None, foci
     inner = scale.likelihood()
     return inner, [scale.focus(focus, inner) for focus in foci]

@@ -2,8 +2,10 @@
 
 A dispersion can run to infinity along a ridge that is straight in its logarithm, but so curved in the parameter
 itself that Newton's method hardly moves. So can an intercept that is centred on a mean with a log link.
+With late entry, a survival model's coefficients run to infinity together with its scale.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -15,6 +17,7 @@ from unitlik.likelihood.base import Likelihood, coordinates
 from unitlik.likelihood.capabilities import Centring, HasCentring, has
 from unitlik.likelihood.wrappers import Expansion, Reparametrised, Transform
 from unitlik.numerics.arrays import Array
+from unitlik.numerics.dual import ScalarJet, compose
 
 # A frame only guides a search, and rescaling it by more than this would lose its short columns to rounding.
 _MAX_RESCALING = 1e4
@@ -44,11 +47,11 @@ class SearchScale(Transform):
         raise NotImplementedError
 
 
-def search_scale(likelihood: Likelihood) -> SearchScale | None:
+def search_scale(likelihood: Likelihood, *held: Focus | None) -> SearchScale | None:
     if likelihood.covariances:  # they are searched in their Cholesky factors, which a scale would hide
         return None
     if likelihood.hints.transforms:
-        return LinkScale(likelihood)
+        return ScaledCoefficients(likelihood, held) if likelihood.hints.scale_power else LinkScale(likelihood)
     centring = likelihood.centring() if has(likelihood, HasCentring) else None
     return None if centring is None else FixedCentre(likelihood, centring)
 
@@ -100,6 +103,70 @@ class LinkScale(SearchScale):
     def _carried(self, frame: Array, point: Array, power: int) -> Array:
         rates = np.fmin(self.step_factors(point)[self.places], _MAX_RESCALING).clip(1 / _MAX_RESCALING) ** power
         return frame * np.where(self.whole.basis[self.places] != 0, rates[:, None], 1).prod(axis=0)[:, None]
+
+
+class ScaledCoefficients(SearchScale):
+    """A scale σ is replaced as in `LinkScale`, and the others' distances from neutral are divided by a power of it.
+
+    The divisor is (1 + σ² / σ₀²) ^ (power / 2), where σ₀ is neutral, so it leaves a small scale's coefficients alone.
+    """
+
+    judges_flatness = True
+
+    def __init__(self, whole: Likelihood, held: Sequence[Focus | None]) -> None:
+        self.whole, self.scale, self.steps = whole, LinkScale(whole), norms(whole.basis)
+        ((self.place, self.link),) = whole.hints.transforms.items()
+        self.is_scale = np.arange(len(self.steps)) == self.place
+        # A coefficient that is held cannot run away, and dividing it would only bend its levels.
+        self.powers = np.where(self.is_scale, 0, whole.hints.scale_power)
+        self.powers[[each.uses[0] for each in held if each and each.flat_levels and len(each.uses) == 1]] = 0
+        self.places = np.flatnonzero(self.is_scale | (self.powers > 0))
+
+    def _jets(self, point: Array) -> tuple[ScalarJet, ScalarJet]:
+        """Return the scale and the divisor, with their derivatives in the scale's coordinate."""
+        scale = self.link.mean(point[..., self.place, None])
+        power, total = self.powers, self.whole.neutral[self.place] ** 2 + scale[0] ** 2
+        divisor = (total / self.whole.neutral[self.place] ** 2) ** (power / 2)
+        rate = power * divisor / total
+        return scale, compose((divisor, rate * scale[0], rate * (1 + (power - 2) * scale[0] ** 2 / total)), scale)
+
+    def natural(self, point: Array) -> Array:
+        scale, divisor = self._jets(point)
+        return np.where(self.is_scale, scale[0], self.whole.neutral + divisor[0] * (point - self.whole.neutral))
+
+    def inverse(self, theta: Array) -> Array:
+        point, neutral = self.scale.inverse(theta), self.whole.neutral
+        return np.where(self.is_scale, point, neutral + (theta - neutral) / self._jets(point)[1][0])
+
+    def step_factors(self, point: Array) -> Array:
+        scale, divisor = self._jets(point)
+        return np.where(self.is_scale, scale[1], divisor[0])
+
+    def _rates(self, point: Array, order: int) -> tuple[Array, Array]:
+        """Return each natural parameter's derivatives: once in its own coordinate, and only in the scale's."""
+        scale, divisor = self._jets(point)
+        in_scale = np.where(self.is_scale, scale[order], divisor[order] * (point - self.whole.neutral))
+        return ~self.is_scale * divisor[order - 1], in_scale
+
+    def pull_back(self, point: Array, gradient: Array) -> Array:
+        own, in_scale = self._rates(point, 1)
+        return gradient * own + self.is_scale * (gradient * in_scale).sum(axis=1, keepdims=True)
+
+    def expand(self, point: Array, basis: Array, order: int) -> Expansion:
+        move, steps, curvatures = basis[self.place], self.steps[:, None], None
+        if order > 1:
+            own, in_scale = self._rates(point, 2)
+            half = ((own[..., None] * basis + in_scale[..., None] * move / 2) / steps)[..., None] * move
+            curvatures = half + half.swapaxes(2, 3)
+        own, in_scale = self._rates(point, 1)
+        slopes = ((own[..., None] - 1) * basis + in_scale[..., None] * move) / steps
+        return Expansion(self.natural(point), np.c_[basis, np.diag(self.steps)], slopes, curvatures)
+
+    def _carried(self, frame: Array, point: Array, power: int) -> Array:
+        own, in_scale = self._rates(point, 1)
+        jacobian = np.diag(own) + np.outer(in_scale, self.is_scale)
+        jacobian *= np.fmin(_MAX_RESCALING / np.diag(jacobian), 1)[:, None]
+        return coordinates(self.whole, (np.linalg.matrix_power(jacobian, power) @ self.whole.basis @ frame).T).T
 
 
 class FixedCentre(SearchScale):

@@ -51,7 +51,8 @@ def on_level_set(
     # A search in other coordinates would leave the level set, unless the held focus does not use their parameters.
     covariances = tuple(each for each in whole.covariances if not np.isin(each, held.uses).any())
     links = {place: link for place, link in whole.hints.transforms.items() if place not in held.uses}
-    changes = {"covariances": covariances, "hints": replace(whole.hints, transforms=links)}
+    power = whole.hints.scale_power * (held.flat_levels and len(held.uses) == 1)
+    changes = {"covariances": covariances, "hints": replace(whole.hints, transforms=links, scale_power=power)}
     if held.flat_levels:
         return confined(whole, _Hyperplane(whole, held, t, start), start, basis, **changes), moving
     if transformed := [*links, *(place for each in covariances for place in each.flat)]:

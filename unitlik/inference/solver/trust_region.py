@@ -192,7 +192,7 @@ class TrustRegion:
         try:
             if self.likelihood.covariances:
                 return self._maximise_in_factors()
-            if scale := search_scale(self.likelihood):
+            if scale := search_scale(self.likelihood, self.focus):
                 return self._maximise_on(scale)
             return self._newton() if self.likelihood.hints.smooth else self._unless_spike(self._maximise_nonsmooth())
         except np.linalg.LinAlgError as error:

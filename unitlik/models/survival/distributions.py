@@ -7,18 +7,30 @@ from scipy import special
 
 from unitlik.models.regressions.density import LOG_ROOT_2PI
 from unitlik.numerics.arrays import Array
-from unitlik.numerics.dual import Dual, ScalarJet, gammaln
+from unitlik.numerics.dual import Dual, ScalarJet, exp, gammaln, where
 from unitlik.numerics.links import CLogLog, Link, Logit, Probit
 from unitlik.numerics.quadrature_rules import gauss_legendre
+
+_FAR_TAIL, _FRACTION_TERMS = 20, 10
 
 
 class ErrorDistribution(ABC):
     name: str
     link: Link
     """Its inverse is the distribution function of W."""
+    scale_power: int
+    """With late entry the hazard has a limit as η falls like this power of σ. It is 0 if σ need not grow for that."""
 
     @abstractmethod
     def log_density(self, z: Array) -> ScalarJet: ...
+
+    @abstractmethod
+    def log_hazard(self, z: Array) -> ScalarJet: ...
+
+    def log_survival_over(self, z: Dual, length: Dual) -> Dual:
+        """Return log S(z) - log S(z - length). Light tails need a form of their own, to keep its digits far out."""
+        before = z - length
+        return z.through(self.log_survival(z.value)) - before.through(self.log_survival(before.value))
 
     @abstractmethod
     def log_share_lived(self, z: Array, scale: Array) -> Array:
@@ -40,7 +52,7 @@ class ErrorDistribution(ABC):
 
 
 class StandardExtremeValue(ErrorDistribution):
-    name, link = "Weibull", CLogLog()
+    name, link, scale_power = "Weibull", CLogLog(), 1
 
     def log_density(self, z: Array) -> ScalarJet:
         hazard = np.exp(z)
@@ -48,6 +60,13 @@ class StandardExtremeValue(ErrorDistribution):
 
     def log_survival(self, z: Array) -> ScalarJet:
         return (-np.exp(z),) * 3
+
+    def log_hazard(self, z: Array) -> ScalarJet:
+        return z, 1.0, 0.0
+
+    def log_survival_over(self, z: Dual, length: Dual) -> Dual:
+        left = np.exp(-length.value)
+        return exp(z) * length.through((np.expm1(-length.value), -left, left))
 
     def with_log_survival(self, log_survival: Array) -> Array:
         return np.log(-log_survival)
@@ -63,7 +82,7 @@ class StandardExtremeValue(ErrorDistribution):
 
 
 class StandardNormal(ErrorDistribution):
-    name, link = "lognormal", Probit()
+    name, link, scale_power = "lognormal", Probit(), 2
 
     def log_density(self, z: Array) -> ScalarJet:
         return -z * z / 2 - LOG_ROOT_2PI, -z, -1.0
@@ -71,6 +90,28 @@ class StandardNormal(ErrorDistribution):
     def log_survival(self, z: Array) -> ScalarJet:
         value, slope, curvature = self.link.log_mean(-z)
         return value, -slope, curvature
+
+    def log_hazard(self, z: Array) -> ScalarJet:
+        # Far below 0, where erfcx overflows, the hazard is the density.
+        value = np.fmax(np.log(np.sqrt(2 / np.pi) / special.erfcx(z / np.sqrt(2))), -z * z / 2 - LOG_ROOT_2PI)
+        hazard = np.exp(value)
+        slope = hazard - z
+        curvature = hazard * slope - 1
+        if (far := z > _FAR_TAIL).any():
+            # Both differences cancel there, so they come from Laplace's continued fraction for the Mills ratio.
+            x, rest = z[far], 0.0
+            for k in range(_FRACTION_TERMS, 1, -1):
+                rest = k / (x + rest)
+            slope[far] = 1 / (x + rest)
+            curvature[far] = slope[far] * (slope[far] - rest)
+        return value, slope, curvature
+
+    def log_survival_over(self, z: Dual, length: Dual) -> Dual:
+        near, before = super().log_survival_over(z, length), z - length
+        if not (far := before.value > _FAR_TAIL).any():
+            return near
+        hazards = before.through(self.log_hazard(before.value)) - z.through(self.log_hazard(z.value))
+        return where(far, hazards - length * (z + before) * 0.5, near)
 
     def with_log_survival(self, log_survival: Array) -> Array:
         return -special.ndtri_exp(log_survival)
@@ -83,11 +124,14 @@ class StandardNormal(ErrorDistribution):
 
 
 class StandardLogistic(ErrorDistribution):
-    name, link = "log-logistic", Logit()
+    name, link, scale_power = "log-logistic", Logit(), 0
 
     def log_density(self, z: Array) -> ScalarJet:
         below, above = special.expit(z), special.expit(-z)
         return 2 * special.log_expit(z) - z, above - below, -2 * below * above
+
+    def log_hazard(self, z: Array) -> ScalarJet:
+        return self.link.log_tails(z)[0]
 
     def with_log_survival(self, log_survival: Array) -> Array:
         return np.log(np.expm1(-log_survival))

@@ -5,16 +5,17 @@ probability S(zₗ) - S(zᵤ). Late entry divides either by S at the entry.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 
-from unitlik.models.regressions.compound import Compound, CompoundDensity
+from unitlik.models.regressions.compound import Compound, CompoundDensity, LogAbove
 from unitlik.models.regressions.density import Columns
 from unitlik.models.survival.censoring import censored_like
 from unitlik.models.survival.distributions import ErrorDistribution
 from unitlik.numerics.arrays import Array
+from unitlik.numerics.design import WIDE
 from unitlik.numerics.differences import partial_differences
 from unitlik.numerics.dual import Dual, ScalarJet, log, log1mexp, where
 from unitlik.numerics.links import Link, Log
@@ -82,15 +83,24 @@ class FailureTime(CompoundDensity):
         def log_survival(z: Dual, log_time: Array) -> ScalarJet:
             return _chosen(np.isfinite(log_time), self.error.log_survival(z.value), (0.0, 0.0, 0.0), order)
 
-        z = standardised(lower)
-        found = z.through(_chosen(seen, self.error.log_density(z.value), log_survival(z, lower), order))
-        found = found - log(scale) * seen
-        if bounded.any():
-            found = where(bounded, self._between(z, standardised(upper), np.isinf(lower)), found)
-        if self.truncated:
-            z = standardised(data["entry"])
-            found = found - z.through(log_survival(z, data["entry"]))
-        return found
+        def from_start() -> Dual:
+            found = z.through(_chosen(seen, self.error.log_density(z.value), log_survival(z, lower), order))
+            if bounded.any():
+                found = where(bounded, self._between(z, standardised(upper), np.isinf(lower)), found)
+            return found
+
+        def from_entry() -> Dual:
+            followed = inverse * np.where(late, lower - data["entry"], 0)
+            found = self.error.log_survival_over(z, followed) + z.through(self.error.log_hazard(z.value)) * seen
+            if bounded.any():
+                length = inverse * np.where(bounded, upper - lower, 1)
+                within = self.error.log_survival_over(standardised(upper), length)
+                found = where(bounded, found + log1mexp(within), found)
+            return found
+
+        z, late = standardised(lower), np.isfinite(data["entry"])
+        found = from_entry() if late.all() else where(late, from_entry(), from_start()) if late.any() else from_start()
+        return found - log(scale) * seen
 
     def _between(self, low: Dual, high: Dual, from_zero: Array) -> Dual:
         """Return the log-probability of an interval, as a difference of the tails in which it keeps its digits."""
@@ -151,6 +161,16 @@ def _chosen(condition: Array, jet: ScalarJet, other: ScalarJet, order: int) -> S
 
 class FailureTimes(Compound):
     """A regression of censored times, which knows its events."""
+
+    density: FailureTime
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        # If no row is seen from the start, the hazard tends to c / t as the scale grows, which may fit well.
+        power = self.density.error.scale_power * self.density.has_scale
+        if power and np.isfinite(self.data["entry"]).all() and len(self.parameters) < WIDE:
+            link = LogAbove(0.0, float(self.density.neutral_predictor(self.data, 1)))
+            self.hints = replace(self.hints, transforms={self.structure.shapes[0]: link}, scale_power=power)
 
     def events(self) -> tuple[Array, Array, bool] | None:
         lower, upper, entry = (self.data[name] for name in ("lower", "upper", "entry"))
