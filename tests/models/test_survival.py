@@ -252,6 +252,16 @@ def test_outcomes_belong_to_survival_models():
         unitlik.restricted_mean(-1)
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_scan_of_times_between_visits_finds_a_planted_difference():
+    data = follow_up(5, 300)
+    data["time"] *= np.exp(3 * data.arm * (data.x > 0))
+    data["upper"] = np.where(data.died, 1.2 * data.time, np.inf)
+    assert (
+        "differs with x" in unitlik.survival("time ~ arm + x", data, upper="upper").contributions("arm").scan("x").text
+    )
+
+
 def test_times_that_are_fitted_exactly_give_no_fit():
     data = pd.DataFrame({"time": [2, 5, 1, 1.5, 1.2, 0.5], "died": [1, 1, 0, 0, 0, 0], "x": [0, 1, 0, 1, 0.5, 0.2]})
     with pytest.raises(unitlik.SearchError, match="no maximum"):

@@ -6,7 +6,7 @@ variance is the sum of the squared pulls. With a = 1/2 this is CR2 (Bell and McC
 a cluster. With a = 1 it is the jackknife, or HC3 (MacKinnon and White 1985).
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -76,6 +76,17 @@ def cluster_codes(likelihood: Likelihood, clusters: Array | None) -> tuple[Array
         return np.arange(likelihood.n_terms), np.maximum(likelihood.counts, 1)
     codes = np.unique(clusters, return_inverse=True)[1]
     return codes, np.ones(codes.max() + 1)
+
+
+def whitened_again(terms: Iterable[TermDerivatives]) -> tuple[Array, Array]:
+    """Return matrices that take a basis, and moves along it, to one along which the terms' information adds up to I.
+
+    Only there has a cluster's own parameter a leverage of exactly 1.
+    """
+    total = sum(np.tensordot(each.design, each.information @ each.design, ((0, 1), (0, 1))) for each in terms)
+    sizes, axes = np.linalg.eigh(total)
+    roots = np.sqrt(sizes.clip(min=_NO_RESIDUAL))
+    return axes / roots, axes * roots
 
 
 def cluster_leverages(

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from unitlik.errors import SearchError
-from unitlik.inference.leverage import ClusterLeverages, cluster_codes, cluster_leverages, sandwich_df
+from unitlik.inference.leverage import ClusterLeverages, cluster_codes, cluster_leverages, sandwich_df, whitened_again
 from unitlik.inference.profile import Profile
 from unitlik.inference.reference import ReferenceDistribution
 from unitlik.likelihood.base import Likelihood, TermDerivatives, VarianceComponents
@@ -136,17 +136,13 @@ class ClusterVariances:
     @cached_property
     def _leverages(self) -> tuple[Array, list[ClusterLeverages]]:
         """Return the matrix that takes a tangent to the leverages' own basis, and the leverages."""
-        design, score, information = _without_negative_information(
-            self.likelihood.term_derivatives(self.theta, self.basis)
-        )
-        # That has made the whole information a little larger, so it is whitened again.
-        size = self.basis.shape[1]
-        sizes, axes = np.linalg.eigh(design.reshape(-1, size).T @ (information @ design).reshape(-1, size))
+        whole = _without_negative_information(self.likelihood.term_derivatives(self.theta, self.basis))
+        of_basis, of_moves = whitened_again([whole])
 
         def terms(rows: Array) -> TermDerivatives:
-            return TermDerivatives(design[rows] @ (axes / np.sqrt(sizes)), score[rows], information[rows])
+            return TermDerivatives(whole.design[rows] @ of_basis, whole.score[rows], whole.information[rows])
 
-        return axes * np.sqrt(sizes), list(cluster_leverages(terms, size, self._codes, self._copies))
+        return of_moves, list(cluster_leverages(terms, len(of_moves), self._codes, self._copies))
 
     def of(self, tangent: Array) -> ClusterVariance:
         """Return the variance of a move along `basis @ tangent`."""

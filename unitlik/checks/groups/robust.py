@@ -11,10 +11,10 @@ import numpy as np
 from scipy import special
 
 from unitlik.focus.base import Focus
-from unitlik.inference.leverage import cluster_codes, cluster_leverages, sandwich_df
+from unitlik.inference.leverage import cluster_codes, cluster_leverages, sandwich_df, whitened_again
 from unitlik.inference.robust import holding
 from unitlik.likelihood.base import Likelihood
-from unitlik.numerics.arrays import Array, quiet
+from unitlik.numerics.arrays import Array, blocks, quiet
 
 # Directions with less than this share of the largest information are left out.
 _SINGULAR = 1e-7
@@ -38,21 +38,26 @@ class RobustFoci:
         kept = eigenvalues > _SINGULAR * eigenvalues.max()
         whitening = directions[:, kept] / np.sqrt(eigenvalues[kept])
         basis, step = basis @ whitening, gradient[0] @ whitening
-        self._gradients = gradients = np.array([each.gradient(theta[None])[0] for each in foci]) @ basis
+        gradients = np.array([each.gradient(theta[None])[0] for each in foci]) @ basis
         self.positions = np.array([each.position(theta[None])[0] for each in foci]) + gradients @ step
+        self.model_covariance = gradients @ gradients.T
 
-        terms = partial(likelihood.term_derivatives, theta, basis)
+        # The information of a Cox model's rows adds up to a little less than the whole.
+        of_basis, of_moves = whitened_again(
+            likelihood.term_derivatives(theta, basis, rows) for rows in blocks(likelihood.n_terms, len(step))
+        )
+        self._gradients = gradients = gradients @ of_moves
+        terms, step = partial(likelihood.term_derivatives, theta, basis @ of_basis), step @ of_moves
         self._parts = [
             part._replace(scores=part.scores - part.leverages * (part.axes @ step))
             for part in cluster_leverages(terms, len(step), *cluster_codes(likelihood, clusters))
         ]
-        self.model_covariance = gradients @ gradients.T
         power = 1 if clusters is None else 0.5
         self.covariance = np.sum([part.covariance(gradients, power) for part in self._parts], axis=0)
         checked = sum(
             np.einsum("mrg,mr,m->g", (part.axes @ gradients.T) ** 2, part.checked, part.repeats) for part in self._parts
         )
-        self.has_variance = checked > _LEAST_CHECKED * self.model_covariance.diagonal()
+        self.has_variance = checked > _LEAST_CHECKED * (gradients**2).sum(axis=1)
         """Whether each focus rests on several clusters, so that their spread says how sure it is."""
 
     def df(self, contrasts: Array) -> float:

@@ -19,7 +19,7 @@ from unitlik.likelihood.capabilities import (
     traits_of,
 )
 from unitlik.likelihood.penalty_unit import data_part
-from unitlik.numerics.arrays import ALL, Array, Rows
+from unitlik.numerics.arrays import ALL, Array, Rows, quiet
 
 # A focus whose standard error is below this share of its step is held by a boundary.
 _LEAST_ERROR = 1e-6
@@ -82,6 +82,7 @@ class Scores:
         if isinstance(fitted, HasDesign):  # where events are rare, each is worth about four rows
             self.n_observations = min(self.n_observations, 4 * fitted.effective_observations())
 
+    @quiet
     def derivatives(self, theta: Array, rows: Rows) -> TermDerivatives:
         terms = self.likelihood.term_derivatives(theta, self.basis, rows)
         terms = terms._replace(design=np.require(terms.design, requirements=["C", "W", "O"]))

@@ -140,7 +140,7 @@ class ScaledCoefficients(SearchScale):
 
     def step_factors(self, point: Array) -> Array:
         scale, divisor = self._jets(point)
-        return np.where(self.is_scale, scale[1], divisor[0])
+        return np.asarray(np.where(self.is_scale, scale[1], divisor[0]))
 
     def _rates(self, point: Array, order: int) -> tuple[Array, Array]:
         """Return each natural parameter's derivatives: once in its own coordinate, and only in the scale's."""

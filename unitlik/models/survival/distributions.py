@@ -99,7 +99,7 @@ class StandardNormal(ErrorDistribution):
         curvature = hazard * slope - 1
         if (far := z > _FAR_TAIL).any():
             # Both differences cancel there, so they come from Laplace's continued fraction for the Mills ratio.
-            x, rest = z[far], 0.0
+            x, rest = z[far], np.zeros(1)
             for k in range(_FRACTION_TERMS, 1, -1):
                 rest = k / (x + rest)
             slope[far] = 1 / (x + rest)
