@@ -48,10 +48,11 @@ class GroupEffects:
                 f"No {units.noun} can estimate {analysis.focus.label} for itself, as none holds both arms. "
                 "Choose groups that do, with by=."
             )
-        self.fits = GroupFits(analysis.profile, units, source.term_of_row)
+        clusters = source.clusters if source.sandwich is None else source.sandwich.clusters
+        has_limits = clusters is None or pd.Series(clusters).groupby(units.of_term).nunique().max() > 1
+        self.fits = GroupFits(analysis.profile, units, source.term_of_row, has_limits)
         self.is_robust = source.robust is not None or source.clusters is not None
         self._is_scaled = source.quasi_scale != 1 or source.own_reference is not None
-        clusters = source.clusters if source.sandwich is None else source.sandwich.clusters
         self._clusters = None if clusters is None else pd.factorize(clusters[self.fits.terms])[0]
         self.can_remake = clusters is not None or str(source.robust).upper().startswith("HC")
         """Whether the robust covariance is of independent rows or clusters, which the larger model can have too."""

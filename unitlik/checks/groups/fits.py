@@ -49,10 +49,11 @@ class GroupFits:
     """Two nested models: `common`, with a baseline for each group, and `split`, which adds its own focus.
 
     Groups whose baseline is infinite, such as those with no events, say nothing and are in neither.
+    Their profiles are searched for other ridges only if they are to have limits: the estimates are those of `modes`.
     """
 
     @quiet
-    def __init__(self, profile: Profile, units: Units, term_of_row: Array | None) -> None:
+    def __init__(self, profile: Profile, units: Units, term_of_row: Array | None, has_limits: bool = True) -> None:
         if not 2 <= len(units) <= MOST_GROUPS:
             raise ValueError(
                 f"Effects within groups need 2 to {MOST_GROUPS} groups, but there are {len(units):,} units. "
@@ -66,6 +67,7 @@ class GroupFits:
                 f"value of its own. Name sets of {plural(units.noun)} with by=, such as the arms of a trial."
             )
         self.profile, self.units, self._direction = profile, units, focus_direction(profile)
+        self._has_limits = has_limits
         levels = baselines_of(profile.likelihood, profile.focus.uses)
         needed = [] if _has_baselines(profile, units) else levels
         self._levels = [each for each in needed if not is_level(profile.focus, each)]
@@ -153,12 +155,13 @@ class GroupFits:
     @quiet
     def profiles(self) -> dict[int, Profile]:
         """The profile of each group that can estimate the focus, by its place in `present`."""
-        found = {}
+        found, restarts = {}, None if self._has_limits else np.empty((0, len(self.split.parameters)))
         for code, focus in enumerate(self.foci):
             with suppress(ValueError):
                 check_estimable(focus, self.split)
                 held = self._with_others_held(focus)
-                own = Profile(self.split, focus, self.modes) if held is None else Profile(held, focus)
+                likelihood, modes = (self.split, self.modes) if held is None else (held, None)
+                own = Profile(likelihood, focus, modes, restarts=restarts)
                 if not own.is_flat:
                     found[code] = own
         return found
