@@ -69,6 +69,7 @@ def answers(c, **options):
     ]
 
 
+@pytest.mark.slow
 def test_one_seed_gives_one_answer_on_any_number_of_workers(logistic):
     state = np.random.get_state()[1].copy()  # noqa: NPY002
     for serial, parallel in zip(answers(logistic), answers(logistic, n_jobs=2), strict=True):
@@ -241,6 +242,7 @@ def test_a_prior_makes_the_data_prior_predictive():
     assert "from the fitted model" in repr(c.calibrate(3, simulate="fitted"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "prior",
     [

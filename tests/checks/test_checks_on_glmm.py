@@ -105,6 +105,7 @@ def test_the_districts(run_vignette):
     assert np.ptp(np.log(tuple(found["typical"].conf_int()))) > np.ptp(np.log(tuple(found["odds_ratio"].conf_int())))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_a_variance_of_zero_costs_the_shifts_no_coefficient(seed):
     """Groups with the same outcomes leave no variance between them, so a shift is nearly the plain GLM's."""

@@ -171,6 +171,7 @@ def test_a_set_whose_last_refit_fails_is_still_listed(monkeypatch):
     assert found.loc["down", "units"] == [11] and found["lower"].isna().all()
 
 
+@pytest.mark.slow
 def test_a_risk_difference_with_an_empty_cell_cannot_change_its_sign():
     data = pd.DataFrame({"x": np.repeat([0, 1], 8), "y": 1 * (np.arange(16) < 2)})
     results = smf.glm("y ~ x", data, family=sm.families.Binomial()).fit()

@@ -111,6 +111,7 @@ def test_rows_that_mask_each_other_are_found(noise):
     assert sorted(c.verdict.units) == [10, 11, 12] and c.calibrate(19).unit == c.verdict.units[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cov_type", ["nonrobust", "HC1"])
 def test_the_conclusion_changes_exactly_when_a_refit_says_so(cov_type):
     changed = []
@@ -175,6 +176,7 @@ def test_a_simulated_pvalue_is_the_same_in_any_order_of_the_rows(by):
     assert 0.05 < found == same < 1
 
 
+@pytest.mark.slow
 def test_a_borderline_pvalue_is_simulated_again_with_more_data_sets(monkeypatch):
     """Each data set is its own seed, so one that is moved a little gives a fresh simulation of the same p-value."""
     rng = np.random.default_rng(1)

@@ -30,6 +30,7 @@ def test_a_product_takes_the_better_arm_of_its_hyperbola(data, focus):
     np.testing.assert_allclose(c.at(values).sum(), [brute_profile(fit, np.c_[x, v / x]) for v in values], atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("focus", ["x / w", "1 + 2 * x / w", lambda p: p["x"] / p["w"]])
 @pytest.mark.parametrize("alpha", [0.05, 0.3, 0.999, 1e-14])
 def test_a_ratio_has_fiellers_set(fit, focus, alpha):

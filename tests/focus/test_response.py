@@ -142,6 +142,7 @@ MODELS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "kind"),
     [
@@ -218,6 +219,7 @@ def two_arm_drop(events, sizes, second_risk, lowest, highest):
     return loglik(*np.divide(events, sizes)) - max(-inner.fun, at(lowest), at(highest))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("events", [(0, 5), (0, 0), (0, 9), (12, 3)])
 def test_risk_difference_with_an_empty_cell_is_that_of_two_binomials(events):
     sizes = (12, 9)
@@ -233,6 +235,7 @@ def test_risk_difference_with_an_empty_cell_is_that_of_two_binomials(events):
         assert drop(end) == pytest.approx(0 if end == 1 else DROP, abs=1e-6)
 
 
+@pytest.mark.slow
 def test_slope_finds_the_ridge_on_which_an_arm_without_events_has_some():
     x = [-2.06, -0.64, -0.06, 0, 0, 0.42, 0.64, 0.74, 0.77, -1.42, -0.82, -0.6, 0.47, 0.48, 0.95, 1.15, 1.45, 2.09]
     d = pd.DataFrame({"x": x, "arm": np.repeat([0, 1], 9), "y": (np.arange(18) == 4) * 1})
@@ -243,6 +246,7 @@ def test_slope_finds_the_ridge_on_which_an_arm_without_events_has_some():
     assert results.llf + best.fun == pytest.approx(DROP, abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("controls", "treated", "event", "focus", "start"),
     [

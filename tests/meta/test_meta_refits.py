@@ -23,6 +23,7 @@ def quartiles(size=11):
     return pd.DataFrame({"study": range(size), "n": 25, **columns})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fit", "data"), [(unitlik.meta.two_by_two, sparse_counts()), (unitlik.meta.summaries, quartiles())]
 )

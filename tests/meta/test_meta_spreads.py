@@ -152,6 +152,7 @@ ARMS = table(n=[8, 9, 12, 10, 7, 8], mean=[1, 2.1, 1.4, 1.2, 0.3, 3.3], sd=[0.7,
 COUNTS = {"treated_events": [3, 0, 0, 12], "treated_total": 40, "control_events": [9, 2, 0, 5], "control_total": 42}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("entry", "data", "effects"),
     [(meta.summaries, ARMS, "common"), (meta.two_by_two, COUNTS, "common"), (meta.two_by_two, COUNTS, "random")],

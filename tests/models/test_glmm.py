@@ -308,6 +308,7 @@ def test_the_working_information_matches_dense_matrices():
     np.testing.assert_allclose(found.variances, np.einsum("kij,lji->kl", changes, changes) / 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, 1, 2])
 def test_a_variance_that_runs_to_infinity_stops_near_the_supremum(seed):
     rng, site = np.random.default_rng(seed), np.repeat(np.arange(6), 4)

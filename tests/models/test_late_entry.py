@@ -47,13 +47,14 @@ def weibull_profile(data, slope):
     return highest(loglik, [2, 0, 1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "size", "seed", "is_finite"),
     [
         ("lung", 60, 1, [True, True]),
         ("melanoma", 100, 17, [False, True]),
         ("melanoma", 100, 28, [True, True]),
-        pytest.param("lung", 25, 3, [False, False], marks=pytest.mark.slow),
+        ("lung", 25, 3, [False, False]),
     ],
 )
 def test_a_weibull_profile_is_that_of_proportional_hazards(name, size, seed, is_finite):

@@ -35,6 +35,7 @@ def logistic(params, data):
     return data["y"] * eta - np.logaddexp(0, eta)
 
 
+@pytest.mark.slow
 @settings(max_examples=8)
 @example(8, 1e6, 5)
 @given(st.integers(-9, 9), st.sampled_from([0, 3, 1e6]), st.sampled_from([5, 41]))
@@ -114,6 +115,7 @@ def test_mistakes_are_named(changes, message):
         unitlik.fit(**{"loglik": normal, "data": NOISE, "start": {"mu": 0, "sd": 1}} | changes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("value", "n"), [(1, 5), (1, 8), (3.7, 2), (0, 5)])
 def test_an_unbounded_likelihood_is_an_error(value, n):
     with pytest.raises(unitlik.SearchError, match="no maximum"):
@@ -217,6 +219,7 @@ def test_median_regression_matches_linear_programming():
         assert 30 * np.log(least(x[:, :2], y - end * x[:, 2]) / least(x, y)) == pytest.approx(DROP, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_an_edge_that_depends_on_the_parameters():
     y = np.random.default_rng(5).uniform(0, 3, 20)
     fit = unitlik.fit(lambda p, y: np.where(y <= p.top, -np.log(p.top), -np.inf), y, {"top": 10}, {"top": POSITIVE})

@@ -25,6 +25,7 @@ def textbook_bernoulli(link):
     return loglik
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("link", MEANS)
 def test_zero_times_log_zero_does_not_hide_separation(link):
     x, y = AGES - 65.0, 1.0 * (AGES > 75)

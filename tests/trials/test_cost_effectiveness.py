@@ -45,6 +45,7 @@ def test_reference(case):
         assert [text.get_text() for text in result.plot().texts if text.get_text()] == ["patient 44"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["normal", "gamma", "lognormal"])
 @pytest.mark.parametrize("effect", ["effect", "ok"])
 def test_each_model_against_its_formulas_with_covariates_and_missing_outcomes(family, effect):
@@ -149,6 +150,7 @@ def small_real_trial(size, seed, **options):
     return unitlik.cost_effectiveness(data, "cost ~ age", "well ~ age", arm="idp", control="no", **options)
 
 
+@pytest.mark.slow
 def test_a_summary_does_not_need_every_refit_without_one_patient():
     c = small_real_trial(36, 9).contributions(nmb(1000))
     assert "net benefit" in str(c.summary())
@@ -162,6 +164,7 @@ def test_separation_that_needs_another_cost_coefficient_is_refused(family):
         small_real_trial(30, 3, cost_family=family).contributions(nmb(1000)).conf_int()
 
 
+@pytest.mark.slow
 def test_separation_on_a_ridge_that_shows_only_far_from_the_estimate_is_refused():
     """A resample, as `bootstrap` takes it. Its separated maximum is 0.3 above the finite one."""
     analysis = small_real_trial(50, 26, cost_family="gamma").contributions(nmb(1000))._analysis
@@ -441,6 +444,7 @@ def test_incremental_effect_of_all_against_none(control, side):
     assert sorted(side * np.array(c.support())) == pytest.approx([2 * np.exp(-2 / 20) - 1, 1])
 
 
+@pytest.mark.slow
 def test_an_icer_under_flat_priors_has_no_likelihood_interval():
     c = fit().contributions(icer(), method="integrated")
     for ask in (c.conf_int, lambda: c.test(0)):
@@ -448,6 +452,7 @@ def test_an_icer_under_flat_priors_has_no_likelihood_interval():
             ask()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "seed", "count", "binary"), [(50, 44, 15, False), (30, 18, 1, True)])
 def test_dropping_patients_searches_as_widely_as_a_fresh_fit(size, seed, count, binary):
     """The other patients have a higher maximum than the one that the plain start leads to."""
