@@ -21,6 +21,7 @@ from unitlik.likelihood.capabilities import HasBartlettTerms, HasBinaryOutcome
 from unitlik.likelihood.source import DataRows, Source
 from unitlik.likelihood.units import Units, make_units
 from unitlik.numerics.arrays import Array, quiet
+from unitlik.numerics.progress import counting
 
 _FEWEST_ROWS = 4  # in an average group, for most effects within groups to be finite
 _FEWEST_AVERAGED = 8  # the same for a curved focus, which is slow to follow to infinity
@@ -48,11 +49,10 @@ class GroupEffects:
                 f"No {units.noun} can estimate {analysis.focus.label} for itself, as none holds both arms. "
                 "Choose groups that do, with by=."
             )
-        clusters = source.clusters if source.sandwich is None else source.sandwich.clusters
-        has_limits = clusters is None or pd.Series(clusters).groupby(units.of_term).nunique().max() > 1
-        self.fits = GroupFits(analysis.profile, units, source.term_of_row, has_limits)
+        self.fits = GroupFits(analysis.profile, units, source.term_of_row)
         self.is_robust = source.robust is not None or source.clusters is not None
         self._is_scaled = source.quasi_scale != 1 or source.own_reference is not None
+        clusters = source.clusters if source.sandwich is None else source.sandwich.clusters
         self._clusters = None if clusters is None else pd.factorize(clusters[self.fits.terms])[0]
         self.can_remake = clusters is not None or str(source.robust).upper().startswith("HC")
         """Whether the robust covariance is of independent rows or clusters, which the larger model can have too."""
@@ -117,17 +117,18 @@ class GroupEffects:
             return two_by_two_excess(fits, *table)
         return np.zeros(len(fits.profiles))
 
+    def _robust_for(self, profile: Profile) -> RobustFoci:
+        return self.at_estimates if np.isfinite(profile.peak) else self.at_common
+
+    def _has_limits(self, place: int, profile: Profile) -> bool:
+        return not self.is_robust or (self.can_remake and self._robust_for(profile).has_variance[place])
+
     @quiet
     def _interval(self, place: int, profile: Profile, alpha: float) -> tuple[float, float]:
         split, source = self.fits.split, self.analysis.source
         n = split.counts.sum()
         if self.is_robust:
-            if not self.can_remake:
-                return np.nan, np.nan
-            robust = self.at_estimates if np.isfinite(profile.peak) else self.at_common
-            if not robust.has_variance[place]:
-                return np.nan, np.nan
-            ratio, df = robust.ratio_and_df(place)
+            ratio, df = self._robust_for(profile).ratio_and_df(place)
         elif (small := matters(self.excess[place], 1)) or (split.structure.dispersion is None and self._is_scaled):
             ratio, df = self.scale_and_df
             ratio *= n / self.fits.residual_df if self.has_variances else 1 + small * self.excess[place]
@@ -143,10 +144,13 @@ class GroupEffects:
 
     def table(self, alpha: float) -> pd.DataFrame:
         found = np.full((len(self.units), 3), np.nan)
-        for place, (code, profile) in enumerate(self.fits.profiles.items()):
+        for place, (code, profile) in enumerate(counting(self.fits.profiles.items(), "groups")):
             group = self.fits.present[code]
             try:
-                found[group] = profile.focus.axis.value(profile.peak), *self._interval(place, profile, alpha)
+                has_limits = self._has_limits(place, profile)
+                profile = self.fits.searched(profile) if has_limits else profile
+                limits = self._interval(place, profile, alpha) if has_limits else (np.nan, np.nan)
+                found[group] = profile.focus.axis.value(profile.peak), *limits
             except SearchError as error:
                 name = unit_names(self.units.labels[[group]], self.units.noun)
                 raise SearchError(f"There is no interval for {name}. Name larger groups with by=. {error}") from error

@@ -49,11 +49,10 @@ class GroupFits:
     """Two nested models: `common`, with a baseline for each group, and `split`, which adds its own focus.
 
     Groups whose baseline is infinite, such as those with no events, say nothing and are in neither.
-    Their profiles are searched for other ridges only if they are to have limits: the estimates are those of `modes`.
     """
 
     @quiet
-    def __init__(self, profile: Profile, units: Units, term_of_row: Array | None, has_limits: bool = True) -> None:
+    def __init__(self, profile: Profile, units: Units, term_of_row: Array | None) -> None:
         if not 2 <= len(units) <= MOST_GROUPS:
             raise ValueError(
                 f"Effects within groups need 2 to {MOST_GROUPS} groups, but there are {len(units):,} units. "
@@ -67,7 +66,6 @@ class GroupFits:
                 f"value of its own. Name sets of {plural(units.noun)} with by=, such as the arms of a trial."
             )
         self.profile, self.units, self._direction = profile, units, focus_direction(profile)
-        self._has_limits = has_limits
         levels = baselines_of(profile.likelihood, profile.focus.uses)
         needed = [] if _has_baselines(profile, units) else levels
         self._levels = [each for each in needed if not is_level(profile.focus, each)]
@@ -154,17 +152,26 @@ class GroupFits:
     @cached_property
     @quiet
     def profiles(self) -> dict[int, Profile]:
-        """The profile of each group that can estimate the focus, by its place in `present`."""
-        found, restarts = {}, None if self._has_limits else np.empty((0, len(self.split.parameters)))
+        """The profile of each group that can estimate the focus, by its place in `present`.
+
+        Each follows only the ridges through `modes`, which is enough for an estimate. Limits need `searched`.
+        """
+        found, no_restarts = {}, np.empty((0, len(self.split.parameters)))
         for code, focus in enumerate(self.foci):
             with suppress(ValueError):
                 check_estimable(focus, self.split)
                 held = self._with_others_held(focus)
-                likelihood, modes = (self.split, self.modes) if held is None else (held, None)
-                own = Profile(likelihood, focus, modes, restarts=restarts)
+                own = (
+                    Profile(self.split, focus, self.modes, None, no_restarts) if held is None else Profile(held, focus)
+                )
                 if not own.is_flat:
                     found[code] = own
         return found
+
+    def searched(self, profile: Profile) -> Profile:
+        """Return one of `profiles` with the search for other ridges, which costs far more with many groups."""
+        is_complete = profile.likelihood is not self.split or not len(self.split.starts())
+        return profile if is_complete else Profile(self.split, profile.focus, self.modes)
 
     def _with_others_held(self, focus: GroupFocus) -> Likelihood | None:
         """Return `split` with the other groups' infinite parameters left where they are, or None if it has none.

@@ -1,5 +1,6 @@
 """Regressions for one of several categories, numbered from 0: multinomial logit, and ordinal (McCullagh 1980)."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from functools import reduce
 from itertools import accumulate, combinations_with_replacement
@@ -25,12 +26,11 @@ class Categorical(CompoundDensity):
         return counts / counts.sum()
 
     def sample(self, data: Columns, predictors: Sequence[Array], repeats: Array, rng: np.random.Generator) -> Columns:
-        return {"y": (np.cumsum(self._chances(predictors), axis=0) < rng.random(len(repeats))).sum(axis=0)}
+        return {"y": (self._cumulative(predictors) < rng.random(len(repeats))).sum(axis=0)}
 
-    def _chances(self, predictors: Sequence[Array]) -> Array:
-        """Return the rows' chances of each category but the last, from predictors (n,)."""
-        y = np.indices((len(self.outcomes) - 1, len(predictors[0])))[0]
-        return np.exp(self.log_density({"y": y}, [np.broadcast_to(each, y.shape) for each in predictors]))
+    @abstractmethod
+    def _cumulative(self, predictors: Sequence[Array]) -> Array:
+        """Return the rows' chances of being in each category but the last, or below it, from predictors (n,)."""
 
 
 class Multinomial(Categorical):
@@ -57,8 +57,8 @@ class Multinomial(Categorical):
         pairs = combinations_with_replacement(range(len(chance) if order > 1 else 0), 2)
         return Dual(value, first, {(i, j): chance[i] * (-rest[i] if i == j else chance[j]) for i, j in pairs}, order)
 
-    def _chances(self, predictors: Sequence[Array]) -> Array:
-        return special.softmax([np.zeros(len(predictors[0])), *predictors], axis=0)[:-1]
+    def _cumulative(self, predictors: Sequence[Array]) -> Array:
+        return special.softmax([np.zeros(len(predictors[0])), *predictors], axis=0)[:-1].cumsum(axis=0)
 
     def neutral_predictor(self, data: Columns, index: int) -> Array:
         shares = self._shares(data)
@@ -101,6 +101,10 @@ class Ordered(Categorical):
     @property
     def coefficient_link(self) -> Link:
         return self.distribution
+
+    def _cumulative(self, predictors: Sequence[Array]) -> Array:
+        eta, first_cut, *log_gaps = predictors
+        return self.distribution.mean_alone(np.cumsum([first_cut, *np.exp(np.minimum(log_gaps, 100))], axis=0) - eta)
 
     def jet(self, data: Columns, predictors: Sequence[Array], order: int) -> Dual:
         y, last = data["y"], len(self.outcomes) - 1
