@@ -5,10 +5,12 @@ from dataclasses import replace
 import numpy as np
 
 from unitlik.likelihood.base import Likelihood, Parameter
-from unitlik.numerics.arrays import Array
+from unitlik.numerics.arrays import ALL, Array, Rows
 
 # A parameter takes no part in the direction if its share of it, in standard errors, is below this.
 _NO_PART = 1e-10
+MOST_INTERACTION_CELLS = 30_000_000
+"""The most rows times groups that a design is widened to hold."""
 
 
 class GroupLayout:
@@ -53,12 +55,13 @@ class GroupLayout:
         """Return where one of the whole's parameters stands among the split ones; for the pivot, the first."""
         return old + (self.n_groups - 1) * (old > self.pivot)
 
-    def interaction(self, design: Array, codes: Array, first: int = 0) -> Array:
-        """Split a design whose columns go with the parameters from `first` on."""
-        width, pivot = design.shape[1], self.pivot - first
-        wider = design[:, self.origin[first : first + width + self.n_groups - 1] - first]
+    def interaction(self, design: Array, codes: Array, slots: Rows = ALL) -> Array:
+        """Split a design whose columns go with the first of the parameters in `slots`."""
+        places = np.arange(len(self.direction))[slots][: design.shape[1]]
+        pivot = np.searchsorted(places, self.pivot)
+        wider = design[:, np.repeat(np.arange(len(places)), np.where(places == self.pivot, self.n_groups, 1))]
         wider[:, pivot : pivot + self.n_groups] = 0
-        wider[np.arange(len(codes)), pivot + codes] = design @ self.direction[first : first + width]
+        wider[np.arange(len(codes)), pivot + codes] = design @ self.direction[places]
         return wider
 
     def parameters(self, whole: Likelihood) -> tuple[Parameter, ...]:

@@ -14,6 +14,7 @@ from scipy import special
 
 from unitlik.likelihood.base import Derivatives, Parameter
 from unitlik.likelihood.capabilities import Traits
+from unitlik.likelihood.interaction import MOST_INTERACTION_CELLS, GroupLayout
 from unitlik.models.stacked import Stack, Stacked, alike, products
 from unitlik.numerics.arrays import ALL, Array, Rows, quiet
 from unitlik.numerics.design import DesignFactors, factorise
@@ -213,6 +214,18 @@ class Conditional(Stacked):
         sizes = self.sizes[rows]
         kept = np.repeat(self._firsts[rows] - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())
         return replace(self, y=self.y[kept], design=self.design[kept], offset=self.offset[kept], sizes=sizes)
+
+    def with_interaction(self, layout: GroupLayout, codes: Array, theta: Array) -> Self | None:
+        places = np.arange(len(self.parameters))[self.slots]
+        if not np.isin(layout.moved, places).all() or len(self.y) * layout.n_groups > MOST_INTERACTION_CELLS:
+            return None
+        return replace(
+            self,
+            design=layout.interaction(self.design, np.repeat(codes, self.sizes), places),
+            parameters=layout.parameters(self),
+            start=layout.common(theta),
+            slots=np.flatnonzero(np.isin(layout.origin, places)),
+        )
 
     @quiet
     def simulate(self, theta: Array, rng: np.random.Generator) -> Self:

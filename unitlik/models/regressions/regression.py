@@ -23,7 +23,7 @@ from unitlik.likelihood.base import (
     TermDerivatives,
     coordinates,
 )
-from unitlik.likelihood.interaction import GroupLayout
+from unitlik.likelihood.interaction import MOST_INTERACTION_CELLS, GroupLayout
 from unitlik.models.regressions.density import Columns, Density
 from unitlik.numerics.arrays import ALL, Array, Rows, blocks, by_blocks, quiet, scattered
 from unitlik.numerics.arrow import Arrow
@@ -40,7 +40,6 @@ _ROWS_PER_PARAMETER_FOR_RESTARTS = 40
 _FEW_STARTS = 3
 # Eliminating a factor pays once the cube of its levels is this many times the numbers in the other columns.
 _WORTH_ELIMINATING = 50
-_MOST_INTERACTION_CELLS = 30_000_000
 # A design spans the constant if it fits a column of 1 this closely, and smaller parts of that fit are rounding.
 _SPANNED, _NO_PART = 1e-6, 1e-7
 
@@ -324,9 +323,9 @@ class Regression(Likelihood):
     def with_interaction(self, layout: GroupLayout, codes: Array, theta: Array) -> Self | None:
         host = next(each for each in self.predictors if each.slots.start <= layout.pivot < each.slots.stop)
         within_host = host.slots.start <= layout.moved.min() and layout.moved.max() < host.slots.stop
-        if host.design is None or not within_host or self.n_terms * layout.n_groups > _MOST_INTERACTION_CELLS:
+        if host.design is None or not within_host or self.n_terms * layout.n_groups > MOST_INTERACTION_CELLS:
             return None
-        design, ties = layout.interaction(host.design, codes, host.slots.start), self.restrictions
+        design, ties = layout.interaction(host.design, codes, host.slots), self.restrictions
         predictors = [
             replace(
                 each,

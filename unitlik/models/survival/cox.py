@@ -17,7 +17,7 @@ import numpy as np
 
 from unitlik.likelihood.base import Derivatives, Likelihood, Parameter, SearchHints, TermDerivatives
 from unitlik.likelihood.capabilities import GroupModel, Traits
-from unitlik.likelihood.interaction import GroupLayout
+from unitlik.likelihood.interaction import MOST_INTERACTION_CELLS, GroupLayout
 from unitlik.models.regressions.families import Poisson
 from unitlik.models.regressions.regression import Regression
 from unitlik.models.survival.risk_sets import EventSampler, RiskSets
@@ -29,7 +29,6 @@ from unitlik.numerics.tolerances import TINY
 
 _LARGEST_PREDICTOR = 300
 _ELEMENTS = 2**19
-_MOST_CELLS = 30_000_000
 
 
 @dataclass(eq=False)
@@ -210,7 +209,7 @@ class Cox(Likelihood):
         return GroupModel(replace(self, sets=self.sets.stratified(codes)), codes, np.eye(len(self.parameters)))
 
     def with_interaction(self, layout: GroupLayout, codes: Array, theta: Array) -> Self:
-        if self.n_terms * layout.n_groups > _MOST_CELLS:
+        if self.n_terms * layout.n_groups > MOST_INTERACTION_CELLS:
             raise ValueError(f"{self.n_terms:,} rows in {layout.n_groups} groups are too many for a Cox model.")
         design = layout.interaction(self.design, codes)
         return replace(self, design=design, parameters=layout.parameters(self), start=layout.common(theta))
