@@ -33,14 +33,14 @@ def highest(loglik, start):
     return -optimize.minimize(lambda p: -loglik(*p), start, bounds=bounds, jac="3-point", options=options).fun
 
 
-def weibull_profile(data, slope):
-    """The hazard is exp(a + b sex - shape × slope × x) t ^ (shape - 1), whose likelihood is concave."""
+def weibull_profile(data, slope=0, log_hazard_ratio=0):
+    """The hazard is exp(a + b sex + c x) t ^ (shape - 1), whose likelihood is concave. A slope is -c / shape."""
     x, first, last = data.x - data.x.mean(), np.log(data.age / 60), np.log(data.exit / 60)
     x, first, last, sex, died = map(np.asarray, (x, first, last, data.sex, data.died))
 
     def loglik(a, b, stretched):
         shape = stretched / max(abs(slope) * x.std(), 1)
-        eta = a + b * sex - shape * slope * x
+        eta = a + b * sex + (log_hazard_ratio - shape * slope) * x
         exposure = np.exp(shape * first) * (last - first) * special.exprel(shape * (last - first))
         return died @ (eta + shape * last - np.log(data.exit.to_numpy())) - np.exp(eta) @ exposure
 
@@ -69,6 +69,14 @@ def test_a_weibull_profile_is_that_of_proportional_hazards(name, size, seed, is_
     values = [-3, -0.3, 0.3, 3]
     expected = [weibull_profile(data, each) - fit.llf for each in values]
     np.testing.assert_allclose(c.at(values).sum(), expected, atol=1e-6)
+
+
+def test_an_unbounded_scale_leaves_the_hazard_ratio_its_limits():
+    data = by_age("melanoma", 100, 17)
+    fit = fitted(data, "weibull")
+    assert fit.contributions("scale").conf_int().upper == np.inf
+    for end in fit.contributions("exp(-x / scale)").conf_int(rule="chi2"):
+        assert fit.llf - weibull_profile(data, log_hazard_ratio=np.log(end)) == pytest.approx(DROP, abs=1e-6)
 
 
 @pytest.mark.slow

@@ -122,6 +122,10 @@ class ScaledCoefficients(SearchScale):
         self.powers[[each.uses[0] for each in held if each and each.flat_levels and len(each.uses) == 1]] = 0
         self.places = np.flatnonzero(self.is_scale | (self.powers > 0))
 
+    def focus(self, focus: Focus, likelihood: Reparametrised) -> Focus:
+        is_of_scale = focus.uses.tolist() == [self.place]
+        return self.scale.focus(focus, likelihood) if is_of_scale else super().focus(focus, likelihood)
+
     def _jets(self, point: Array) -> tuple[ScalarJet, ScalarJet]:
         """Return the scale and the divisor, with their derivatives in the scale's coordinate."""
         scale = self.link.mean(point[..., self.place, None])
